@@ -1,0 +1,17 @@
+"""Optional dependencies, imported on first use."""
+
+import importlib
+from typing import Any
+
+from evalckpt.errors import MissingExtra
+
+
+def missing(package: str, purpose: str) -> MissingExtra:
+    return MissingExtra(f"{purpose} needs {package}. Install it with: pip install {package}")
+
+
+def require(module: str, purpose: str, package: str | None = None) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise missing(package or module.partition(".")[0], purpose) from error

@@ -1,0 +1,37 @@
+"""The one place that touches storage.
+
+A `Storage` is a folder, local or at any fsspec URL. It guarantees that a whole file appears
+complete and durable or not at all, and that an outage is an error and never an empty folder.
+"""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from evalckpt.errors import BadInput
+from evalckpt.fs.local import LocalStorage
+from evalckpt.fs.storage import Storage
+
+PathLike = str | os.PathLike[str]
+Options = Mapping[str, Any] | None
+
+__all__ = ["LocalStorage", "Options", "PathLike", "Storage", "open_parent", "open_storage"]
+
+
+def open_storage(path: PathLike, options: Options = None) -> Storage:
+    """The folder at a path or URL. Nothing is created."""
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise BadInput(f"Expected a path or a URL, got {path!r:.80}.")
+    url = os.fspath(path)
+    if "://" not in url:
+        return LocalStorage(url)
+    from evalckpt.fs.remote import open_url  # fsspec is slow to import.
+
+    return open_url(url, options or {})
+
+
+def open_parent(path: PathLike, options: Options = None) -> tuple[Storage, str]:
+    """The folder that holds a file, and the file's name in it."""
+    url = os.fspath(path)
+    folder, name = url.rsplit("/", 1) if "://" in url else os.path.split(url)
+    return open_storage(f"{folder}/" if folder.endswith(":/") else folder or ".", options), name

@@ -1,0 +1,167 @@
+"""A folder on a disk, with the syncs that fsspec's local file system leaves out."""
+
+import errno
+import io
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, BinaryIO
+
+from evalckpt.errors import StorageError
+from evalckpt.fs import disk
+from evalckpt.fs.storage import TEMPORARY, Listing, Storage
+
+
+def _failure(action: str, path: str, error: OSError) -> StorageError:
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        advice = "Free some space, then run again"
+    elif error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+        advice = "Check the permissions, or use another path"
+    else:
+        advice = "Check the path and the disk, then run again"
+    cause = error.strerror or error
+    return StorageError(f"Cannot {action} {path}: {cause}. {advice}; what was saved is kept.")
+
+
+class NewFile(io.RawIOBase):
+    """A file that did not exist. Each write is handed to the system before it returns."""
+
+    _descriptor = -1
+
+    def __init__(self, path: str, label: str) -> None:
+        self._label = label
+        self._descriptor = disk.create(path)
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        try:
+            written = disk.write(self._descriptor, data)
+            while written < len(data):
+                written += disk.write(self._descriptor, memoryview(data)[written:])
+        except OSError as error:
+            raise _failure("write", self._label, error) from error
+        return written
+
+    def tell(self) -> int:
+        return os.lseek(self._descriptor, 0, os.SEEK_CUR)
+
+    def sync(self) -> None:
+        try:
+            disk.sync(self._descriptor)
+        except OSError as error:
+            # The cache may now hold bytes that the disk never will. A resume must not see them.
+            with suppress(OSError, AttributeError):
+                os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+            raise _failure("sync", self._label, error) from error
+
+    def close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, -1
+        super().close()
+        if descriptor >= 0:
+            # All that counts as saved has been synced, and a sync reports its own failure.
+            with suppress(OSError):
+                disk.close(descriptor)
+
+
+class LocalStorage(Storage):
+    def __init__(self, path: str) -> None:
+        self.label = path
+        self.address = os.path.abspath(os.path.expanduser(path))
+        self._durable_folders: set[str] = set()
+
+    def child(self, name: str) -> Storage:
+        return LocalStorage(os.path.normpath(self._shown(name)))
+
+    def path(self, name: str) -> str:
+        return f"{self.address}/{name}" if name else self.address
+
+    def _shown(self, name: str) -> str:
+        return os.path.join(self.label, name) if name else self.label
+
+    def list(self, folder: str = "") -> Listing:
+        found = Listing({}, [])
+        try:
+            with os.scandir(self.path(folder)) as entries:
+                for entry in entries:
+                    with suppress(FileNotFoundError):  # renamed since the scan began
+                        if entry.is_dir():
+                            found.folders.append(entry.name)
+                        else:
+                            found.files[entry.name] = entry.stat().st_size
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            raise _failure("list", self._shown(folder), error) from error
+        return found
+
+    def read(self, name: str, start: int = 0, size: int | None = None) -> bytes:
+        try:
+            with open(self.path(name), "rb", buffering=0) as file:
+                file.seek(start)
+                return file.readall() if size is None else file.read(size)
+        except FileNotFoundError:
+            raise
+        except OSError as error:
+            raise _failure("read", self._shown(name), error) from error
+
+    def _make_folder(self, path: str) -> None:
+        if path in self._durable_folders:
+            return
+        parent = os.path.dirname(path)
+        if not os.path.isdir(parent) or path.startswith(self.address + os.sep):
+            self._make_folder(parent)
+        if not os.path.isdir(path):
+            with suppress(FileExistsError):
+                disk.make_folder(path)
+        # Whoever made a folder may have died before its name was durable, so sync even if
+        # it was there. Above our own folder, some may be closed to us.
+        while True:
+            with suppress(PermissionError):
+                disk.sync_path(parent)
+            if path != self.address or parent == os.path.dirname(parent):
+                break
+            parent = os.path.dirname(parent)
+        self._durable_folders.add(path)
+
+    def create(self, name: str) -> NewFile:
+        """A new file to append to, with a durable name."""
+        folder = os.path.dirname(self.path(name))
+        try:
+            self._make_folder(folder)
+            file = NewFile(self.path(name), self._shown(name))
+            disk.sync_path(folder)
+        except OSError as error:
+            raise _failure("create", self._shown(name), error) from error
+        return file
+
+    @contextmanager
+    def writing(self, name: str) -> Iterator[BinaryIO]:
+        folder = os.path.dirname(self.path(name))
+        temporary = os.path.join(folder, TEMPORARY + os.urandom(8).hex())
+        try:
+            self._make_folder(folder)
+            with NewFile(temporary, self._shown(name)) as file:
+                buffered = io.BufferedWriter(file, 1 << 16)
+                yield buffered
+                buffered.flush()
+                file.sync()
+            disk.rename(temporary, self.path(name))
+            # The name is durable only once its folder is synced.
+            disk.sync_path(folder)
+        except BaseException as error:
+            with suppress(OSError):
+                os.unlink(temporary)
+            if isinstance(error, OSError):
+                raise _failure("write", self._shown(name), error) from error
+            raise
+
+    def settle(self, *names: str) -> None:
+        for name in names:
+            try:
+                disk.sync_path(self.path(name))
+            except FileNotFoundError:
+                continue
+            except OSError as error:
+                raise _failure("sync", self._shown(name), error) from error

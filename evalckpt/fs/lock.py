@@ -1,0 +1,113 @@
+"""A lock that dies with its process.
+
+It is a POSIX record lock, which forked children do not inherit. Such a lock belongs to the
+whole process and is dropped when any descriptor of its file is closed, so this module keeps
+track of the ones it holds and never opens their files a second time.
+"""
+
+import errno
+import fcntl
+import hashlib
+import os
+import tempfile
+import threading
+import time
+from contextlib import suppress
+
+from evalckpt.errors import RunLocked, StorageError
+from evalckpt.fs.local import LocalStorage
+from evalckpt.fs.storage import Storage
+
+FOLDER = "locks"
+_TAKEN = (errno.EAGAIN, errno.EACCES)
+_NO_LOCKS_HERE = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EINVAL)
+_guard = threading.Lock()
+_held: dict[str, int] = {}  # path: descriptor
+
+
+def _forget() -> None:
+    global _guard
+    _guard = threading.Lock()
+    _held.clear()
+
+
+os.register_at_fork(after_in_child=_forget)
+
+
+def _path(storage: Storage, name: str) -> str:
+    if isinstance(storage, LocalStorage):
+        return os.path.realpath(storage.path(f"{FOLDER}/{name}"))
+    run = hashlib.sha256(os.fsencode(storage.address)).hexdigest()[:24]
+    return os.path.join(tempfile.gettempdir(), f"evalckpt-{os.getuid()}", f"{run}-{name}")
+
+
+def _take(descriptor: int) -> bool:
+    for _ in range(10):  # A reader's probe holds the lock for an instant.
+        try:
+            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        except OSError as error:
+            if error.errno in _NO_LOCKS_HERE:
+                return True  # The lock only saves money: the log is safe with many writers.
+            if error.errno not in _TAKEN:
+                raise
+        time.sleep(0.02)
+    return False
+
+
+class Lock:
+    def __init__(self, storage: Storage, name: str) -> None:
+        self._path = _path(storage, name)
+        with _guard:
+            try:
+                holder = f"this process ({os.getpid()})" if self._path in _held else self._acquire()
+            except OSError as error:
+                raise StorageError(
+                    f"Cannot write {storage.label}: {error.strerror}. Check the permissions and "
+                    "the free space, or use another path. open_run() reads without writing."
+                ) from error
+        if holder:
+            raise RunLocked(
+                f"{storage.label} is being written by {holder}. Wait for it or stop it. To share "
+                "the work, give each writer its own shard=(index, count)."
+            )
+
+    def _acquire(self) -> str | None:
+        """Returns who holds the lock, if it is not us."""
+        os.makedirs(os.path.dirname(self._path), exist_ok=True)
+        descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            if not _take(descriptor):
+                return os.read(descriptor, 200).decode(errors="replace").strip() or "a process"
+            with suppress(OSError):  # Only a courtesy to whoever comes second.
+                holder = f"process {os.getpid()} on {os.uname().nodename}"
+                os.write(descriptor, holder.ljust(200).encode())
+            _held[self._path] = descriptor
+            return None
+        finally:
+            if self._path not in _held:
+                os.close(descriptor)
+
+    def release(self) -> None:
+        with _guard:
+            if self._path in _held:
+                os.close(_held.pop(self._path))
+
+
+def is_held(storage: Storage, name: str) -> bool | None:
+    """Whether a process holds the lock, or None if that cannot be told. Writes nothing."""
+    path = _path(storage, name)
+    with _guard:
+        if path in _held:
+            return True
+        try:
+            descriptor = os.open(path, os.O_RDONLY)
+        except OSError as error:
+            return False if error.errno == errno.ENOENT else None
+        try:
+            fcntl.lockf(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            return False
+        except OSError as error:
+            return True if error.errno in _TAKEN else None
+        finally:
+            os.close(descriptor)

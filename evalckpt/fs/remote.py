@@ -1,0 +1,132 @@
+"""A folder at an fsspec URL, treated as an object store: whole objects, no appends."""
+
+import random
+import re
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, BinaryIO, TypeVar, cast
+
+from fsspec.core import url_to_fs
+
+from evalckpt.errors import BadInput, StorageError
+from evalckpt.extras import missing
+from evalckpt.fs.local import LocalStorage
+from evalckpt.fs.storage import Listing, Storage
+
+T = TypeVar("T")
+
+OUTAGE_SECONDS = 60.0  # how long a store that has answered before is waited for
+_REQUEST_SECONDS = 20.0  # plus a second for each 100 kB sent
+_PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs"}
+_PACKAGES |= {"abfs": "adlfs", "http": "aiohttp", "https": "aiohttp", "hf": "huggingface_hub"}
+
+
+def open_url(url: str, options: Mapping[str, Any]) -> Storage:
+    label = re.sub(r"(?<=://)[^/]*@", "", url)  # A URL may hold a password.
+    protocol = url.partition("://")[0]
+    # A cached listing would hide what other writers add.
+    fresh = {"use_listings_cache": False, "skip_instance_cache": True}
+    try:
+        fs, root = url_to_fs(url, **{**options, **fresh})
+    except ImportError as error:
+        if protocol not in _PACKAGES:
+            raise BadInput(f"Cannot open {label}: {error}") from error
+        raise missing(_PACKAGES[protocol], f"A {protocol}:// URL") from error
+    except (ValueError, TypeError, OSError) as error:
+        raise BadInput(f"Cannot open {label}: {error}. Check the URL and its options.") from error
+    if getattr(fs, "local_file", False):
+        return LocalStorage(root)
+    return RemoteStorage(fs, root.rstrip("/"), label.rstrip("/"))
+
+
+class RemoteStorage(Storage):
+    def __init__(self, fs: Any, root: str, label: str) -> None:
+        self._fs = fs
+        self._root = root
+        self.label = self.address = label
+        self._has_answered = False
+        # On a bucket store, makedirs would create a mistyped bucket.
+        self._needs_folders = not fs.async_impl
+
+    def child(self, name: str) -> Storage:
+        return RemoteStorage(self._fs, self._path(name), f"{self.label}/{name}")
+
+    def _path(self, name: str) -> str:
+        return f"{self._root}/{name}" if name else self._root
+
+    def _request(self, action: str, name: str, send: Callable[[], T]) -> T:
+        """Ride out a passing outage. Every request here is harmless to repeat."""
+        deadline = time.monotonic() + OUTAGE_SECONDS
+        pause = 0.1
+        while True:
+            try:
+                answer = send()
+            except Exception as error:  # Each store has its own; many are no OSError.
+                if isinstance(error, FileNotFoundError) and action != "write":
+                    self._has_answered = True
+                    raise
+                final = isinstance(error, PermissionError | FileNotFoundError)
+                if final or not self._has_answered or time.monotonic() + pause > deadline:
+                    raise StorageError(
+                        f"Cannot {action} {self.label}/{name}: {type(error).__name__}: {error}. "
+                        "Check the address, the bucket and the credentials, then run again; "
+                        "what was saved is kept."
+                    ) from error
+                time.sleep(pause * random.SystemRandom().uniform(0.5, 1))
+                pause = min(pause * 2, 2.0)
+            else:
+                self._has_answered = True
+                return answer
+
+    def list(self, folder: str = "") -> Listing:
+        path = self._path(folder)
+        found = Listing({}, [])
+        try:
+            entries = self._request("list", folder, lambda: self._fs.ls(path, detail=True))
+        except FileNotFoundError:
+            return found
+        for entry in entries:
+            full = entry["name"].rstrip("/")
+            if full.strip("/") == path.strip("/"):
+                continue
+            if entry["type"] == "directory":
+                found.folders.append(full.rpartition("/")[2])
+            else:
+                found.files[full.rpartition("/")[2]] = entry["size"]
+        return found
+
+    def read(self, name: str, start: int = 0, size: int | None = None) -> bytes:
+        span = {} if size is None and not start else {"start": start, "end": size and start + size}
+        return bytes(
+            self._request("read", name, lambda: self._fs.cat_file(self._path(name), **span))
+        )
+
+    def _upload(self, name: str, size: int, send: Callable[..., object]) -> None:
+        path = self._path(name)
+        # A PUT can hang past the client's own read timeout.
+        bound = {"timeout": _REQUEST_SECONDS + size / 1e5} if self._fs.async_impl else {}
+
+        def upload() -> None:
+            if self._needs_folders:
+                self._fs.makedirs(path.rpartition("/")[0], exist_ok=True)
+            send(path, **bound)
+
+        self._request("write", name, upload)
+
+    def put(self, name: str, data: bytes) -> None:
+        self._upload(name, len(data), lambda path, **bound: self._fs.pipe_file(path, data, **bound))
+
+    @contextmanager
+    def writing(self, name: str) -> Iterator[BinaryIO]:
+        # An object opened for writing is published even if the block raises, so spool first.
+        with tempfile.NamedTemporaryFile() as spool:
+            yield cast(BinaryIO, spool.file)
+            spool.flush()
+            self._upload(
+                name, spool.tell(), lambda path, **kw: self._fs.put_file(spool.name, path, **kw)
+            )
+
+    def settle(self, *names: str) -> None:
+        """An object is durable as soon as it is listed."""

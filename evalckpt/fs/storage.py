@@ -1,0 +1,42 @@
+"""What the layers above may ask of a folder."""
+
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
+from typing import BinaryIO, NamedTuple
+
+TEMPORARY = ".evalckpt-tmp-"
+
+
+class Listing(NamedTuple):
+    files: dict[str, int]  # name: size
+    folders: list[str]
+
+
+class Storage(ABC):
+    """A folder. Names are relative to it and use `/`. Failures raise `StorageError`."""
+
+    label: str  # as the user gave it, for messages
+    address: str  # the same from any working directory
+
+    @abstractmethod
+    def child(self, name: str) -> "Storage": ...
+
+    @abstractmethod
+    def list(self, folder: str = "") -> Listing:
+        """What a folder holds now. One that does not exist is empty."""
+
+    @abstractmethod
+    def read(self, name: str, start: int = 0, size: int | None = None) -> bytes:
+        """Raises `FileNotFoundError` only if the file is known to be absent."""
+
+    @abstractmethod
+    def writing(self, name: str) -> AbstractContextManager[BinaryIO]:
+        """A file that replaces `name`, whole and durably, if the block ends without an error."""
+
+    def put(self, name: str, data: bytes) -> None:
+        with self.writing(name) as file:
+            file.write(data)
+
+    @abstractmethod
+    def settle(self, *names: str) -> None:
+        """Make durable the files and folders that a killed writer may have left unsynced."""

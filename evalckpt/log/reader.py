@@ -1,0 +1,209 @@
+"""The recovery pass: whole lines out of sequence files, and a report of all else."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple, TypeVar
+from zlib import crc32
+
+from evalckpt.fs import LocalStorage
+from evalckpt.log.files import LENGTH_BITS, WHOLE_READ_BYTES, Files, Writer
+from evalckpt.log.lines import CHECKED_FROM, MAX_LINE, OPENER, PREFIX, salvage
+
+A = TypeVar("A")
+B = TypeVar("B")
+Lines = list[tuple[int, bytes]]  # position, line
+
+_BLOCK = 1 << 18
+_CONCURRENT_READS = 16
+_UNFINISHED = "an unfinished record"
+
+
+@dataclass(frozen=True)
+class Damage:
+    file: str
+    offset: int
+    reason: str
+
+
+class Scanner:
+    """Takes one file's bytes in order, in blocks of any size."""
+
+    def __init__(self, name: str, base: int) -> None:
+        self.name = name
+        self.offset = 0  # of the first byte not yet accounted for
+        self.number = 0  # expected next
+        self.damaged: list[Damage] = []
+        self.torn: Damage | None = None
+        self._base = base
+        self._skipping = False  # whether bytes were skipped since the last whole line
+
+    def scan(self, blocks: Iterable[bytes]) -> Iterator[Lines]:
+        """Scan from `offset` to the present end. A torn tail is left to be scanned again."""
+        self.torn = None
+        held: list[bytes] = []
+        size = 0
+        for block in blocks:
+            lines = block.split(b"\n")
+            rest = lines.pop()
+            if lines:
+                lines[0] = b"".join([*held, lines[0]])
+                held, size = [], 0
+                yield self._lines(lines)
+            held.append(rest)
+            size += len(rest)
+            if size > 2 * MAX_LINE:
+                # No newline is coming: keep only what could still start a line.
+                data = b"".join(held)
+                cut = data.rfind(OPENER, size - MAX_LINE)
+                cut = size - len(OPENER) if cut < 0 else cut
+                yield self._salvage(data[:cut], 0)
+                held, size = [data[cut:]], size - cut
+        if size:
+            yield self._tail(b"".join(held))
+
+    def _lines(self, lines: list[bytes]) -> Lines:
+        found: Lines = []
+        base, offset, number = self._base, self.offset, self.number
+        for line in lines:
+            length = len(line)
+            if length <= MAX_LINE and line.startswith(
+                PREFIX % (crc32(line[CHECKED_FROM:]), number)
+            ):
+                found.append((base + (offset << LENGTH_BITS) + length, line))
+                offset += length + 1
+                number += 1
+                self._skipping = False
+            else:
+                self.offset, self.number = offset, number
+                found += self._salvage(line, 1)
+                offset, number = self.offset, self.number
+        self.offset, self.number = offset, number
+        return found
+
+    def _salvage(self, data: bytes, newline: int) -> Lines:
+        found, end = self._whole_lines(data)
+        self._skip(data[end:], end)
+        self.offset += len(data) + newline
+        return found
+
+    def _tail(self, data: bytes) -> Lines:
+        found, end = self._whole_lines(data)
+        self.offset += end
+        if data[end:].strip(b"\r"):
+            self.torn = Damage(self.name, self.offset, _UNFINISHED)
+        return found
+
+    def _whole_lines(self, data: bytes) -> tuple[Lines, int]:
+        found: Lines = []
+        done = 0
+        for start, end, number in salvage(data):
+            if end - start > MAX_LINE:
+                continue
+            self._skip(data[done:start], done)
+            offset = self.offset + start
+            if number > self.number and not self._skipping:
+                which = f"records {self.number} to {number - 1} are missing"
+                reason = f"record {self.number} is missing" if number == self.number + 1 else which
+                self.damaged.append(Damage(self.name, offset, reason))
+            elif number < self.number:
+                self.damaged.append(Damage(self.name, offset, f"record {number} is out of order"))
+            found.append((self._base + (offset << LENGTH_BITS) + end - start, data[start:end]))
+            self.number, self._skipping, done = max(self.number, number + 1), False, end
+        return found, done
+
+    def _skip(self, junk: bytes, start: int) -> None:
+        if not junk.strip(b"\r"):
+            return
+        if len(junk) > MAX_LINE:
+            reason = f"longer than the limit of {MAX_LINE >> 20} MiB for a record"
+        elif junk.startswith(OPENER):
+            reason = "checksum mismatch"
+        elif self._skipping:
+            return  # the remains of what has just been reported
+        else:
+            reason = "not a record"
+        self.damaged.append(Damage(self.name, self.offset + start, reason))
+        self._skipping = True
+
+
+def read_ahead(function: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
+    """`map`, with a bounded number of calls running ahead on threads."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    remaining = iter(items)
+    with ThreadPoolExecutor(_CONCURRENT_READS) as pool:
+        running = deque(pool.submit(function, a) for a in islice(remaining, _CONCURRENT_READS))
+        while running:
+            yield running.popleft().result()
+            running.extend(pool.submit(function, a) for a in islice(remaining, 1))
+
+
+class _Unread(NamedTuple):
+    writer: Writer
+    scanner: Scanner
+    size: int
+
+
+class LogReader:
+    """Reads one folder of sequence files. Each call reads only what is new."""
+
+    def __init__(self, files: Files, folder: str) -> None:
+        self._files = files
+        self._folder = folder
+        self._scanners: dict[str, Scanner] = {}
+        self._numbers: dict[Writer, int] = {}  # The parts of a series are numbered as one file.
+        self.names: dict[Writer, list[str]] = {}
+
+    @property
+    def damaged(self) -> list[Damage]:
+        return [damage for scanner in self._scanners.values() for damage in scanner.damaged]
+
+    @property
+    def torn(self) -> list[Damage]:
+        return [scanner.torn for scanner in self._scanners.values() if scanner.torn]
+
+    def read(self, skip: Writer | None = None) -> Iterator[tuple[Writer, Lines]]:
+        """New lines, writer by writer in their order."""
+        unread = self._list(skip)
+        local = isinstance(self._files.storage, LocalStorage)
+        fetched = map(self._blocks, unread) if local else read_ahead(self._fetch, unread)
+        for (writer, scanner, _), blocks in zip(unread, fetched, strict=True):
+            scanner.number = self._numbers.get(writer, 0)
+            for lines in scanner.scan(blocks):
+                yield writer, lines
+            self._numbers[writer] = scanner.number
+
+    def _list(self, skip: Writer | None) -> list[_Unread]:
+        unread = []
+        for short, size in sorted(self._files.storage.list(self._folder).files.items()):
+            if not short.endswith(".jsonl") or short.startswith("."):
+                continue
+            writer = Writer.of(short) or Writer(0, short)  # A renamed file is still read.
+            name = f"{self._folder}/{short}"
+            if writer == skip:
+                continue
+            if name not in self._scanners:
+                self._scanners[name] = Scanner(name, self._files.add(name, writer))
+                self.names.setdefault(writer, []).append(name)
+            scanner = self._scanners[name]
+            self._files.sizes[name] = size
+            if size == 0:
+                scanner.torn = Damage(name, 0, "an empty file")
+            elif size > scanner.offset:
+                unread.append(_Unread(writer, scanner, size))
+        return sorted(unread, key=lambda file: file.writer)
+
+    def _blocks(self, file: _Unread, block: int = _BLOCK) -> Iterable[bytes]:
+        name = file.scanner.name
+        for start in range(file.scanner.offset, file.size, block):
+            try:
+                yield self._files.storage.read(name, start, min(block, file.size - start))
+            except FileNotFoundError:
+                file.scanner.damaged.append(Damage(name, start, "removed while it was being read"))
+                return
+
+    def _fetch(self, file: _Unread) -> Iterable[bytes]:
+        blocks = self._blocks(file, WHOLE_READ_BYTES)
+        return list(blocks) if file.size <= WHOLE_READ_BYTES else blocks

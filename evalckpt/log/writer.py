@@ -1,0 +1,223 @@
+"""Appending lines, with flushes that are shared between them and run beside the work."""
+
+import os
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+
+from evalckpt.errors import EvalckptError, StorageError, Unstorable
+from evalckpt.fs import LocalStorage
+from evalckpt.log.files import LENGTH_BITS, Files, Writer
+from evalckpt.log.lines import MAX_LINE, frame
+
+MAX_UNSAVED_BYTES = 32 << 20
+MAX_UNSAVED_SECONDS = 2.0
+SYNC_SECONDS = 0.05  # how long lines gather before a sync that no one waits for
+PART_SECONDS = 1.0
+PART_BYTES = 4 << 20
+
+
+class SequenceWriter(ABC):
+    """Safe across threads. Lines below the number `saved` are durable."""
+
+    gather_seconds: float
+
+    def __init__(self) -> None:
+        self.appended = 0
+        self.saved = 0
+        self.failure: EvalckptError | None = None
+        self._unsaved_bytes = 0
+        self._unsaved_since: float | None = None  # when the oldest unsaved line was appended
+        self._process = os.getpid()
+        self._closed = False
+        self._lock = threading.Lock()
+        self._waiters: deque[tuple[int, threading.Lock]] = deque()
+        self._work = threading.Event()
+        self._hurry = threading.Event()
+        self._flusher = threading.Thread(target=self._run, name="evalckpt-flush", daemon=True)
+        self._flusher.start()
+
+    @abstractmethod
+    def _write(self, line: bytes) -> int:
+        """Take a line, under the lock. Returns the position at which it starts."""
+
+    @abstractmethod
+    def _flush(self) -> int:
+        """Make lines durable, outside the lock. Returns how many are, from the file's start."""
+
+    def _release(self) -> None:  # noqa: B027
+        """Let go of the file."""
+
+    def append(self, body: bytes) -> int:
+        """Add a record, and return its position. It is durable only after `sync`."""
+        if len(body) > MAX_LINE - 64:
+            raise Unstorable(
+                f"A record of {len(body):,} bytes is over the limit of {MAX_LINE >> 20} MiB. "
+                "Keep keys, config and notes smaller."
+            )
+        if self._unsaved_bytes > MAX_UNSAVED_BYTES:
+            self.sync()
+        with self._lock:
+            if self.failure or self._closed:
+                raise self.failure or StorageError("The run has been closed. Open it again.")
+            line = frame(self.appended, body)
+            try:
+                position = self._write(line)
+                self.appended += 1
+            except BaseException as error:
+                # Half a line may be in the file, so nothing can follow it.
+                self._fail(error)
+                raise
+            self._unsaved_bytes += len(line)
+            if self._unsaved_since is None:
+                self._unsaved_since = time.monotonic()
+                self._work.set()
+        return position + len(line) - 1
+
+    def sync(self) -> None:
+        """Wait until all that has been appended is durable."""
+        with self._lock:
+            target = self.appended
+            if self.saved >= target:
+                return
+            if self.failure:
+                raise self.failure
+            if not self._waiters:
+                self._hurry.set()
+            # A lock each, so that a flush wakes only those whom it served.
+            waiter = threading.Lock()
+            waiter.acquire()
+            self._waiters.append((target, waiter))
+        waiter.acquire()
+        if self.failure and self.saved < target:
+            raise self.failure
+
+    def is_behind(self) -> bool:
+        """Whether new work should wait for `sync`, so that a crash cannot cost much."""
+        since = self._unsaved_since
+        return since is not None and time.monotonic() - since > MAX_UNSAVED_SECONDS
+
+    def close(self) -> None:
+        if self._closed or os.getpid() != self._process:
+            return
+        try:
+            self.sync()
+        finally:
+            with self._lock:
+                self._closed = True
+                self._work.set()
+                self._hurry.set()
+
+    def _fail(self, error: BaseException) -> None:
+        if not isinstance(error, EvalckptError):
+            error = StorageError(f"A write was cut short by {error!r}. Run again to resume.")
+        self.failure = self.failure or error
+        self._work.set()
+        while self._waiters:
+            self._waiters.popleft()[1].release()
+
+    def _run(self) -> None:
+        try:
+            while self._work.wait() and not self.failure:
+                self._hurry.wait(self.gather_seconds)
+                if self.saved < self.appended and not self.failure:
+                    self._flush_once()
+                with self._lock:
+                    if not self._waiters and not self._closed:
+                        self._hurry.clear()
+                    if self.saved == self.appended and not self.failure:
+                        self._unsaved_since = None
+                        if self._closed:
+                            return
+                        self._work.clear()
+        except BaseException as error:
+            # After a failed sync the system may drop the bytes and report success next time.
+            with self._lock:
+                self._fail(error)
+        finally:
+            self._release()
+
+    def _flush_once(self) -> None:
+        with self._lock:
+            started, size = time.monotonic(), self._unsaved_bytes
+        saved = self._flush()
+        with self._lock:
+            self.saved = saved
+            self._unsaved_bytes -= size
+            self._unsaved_since = started
+            while self._waiters and self._waiters[0][0] <= saved:
+                self._waiters.popleft()[1].release()
+
+
+class FileWriter(SequenceWriter):
+    """One file on a disk. A line reaches the system at once, and so survives a kill."""
+
+    gather_seconds = SYNC_SECONDS
+
+    def __init__(self, files: Files, storage: LocalStorage, folder: str, writer: Writer) -> None:
+        name = f"{folder}/{writer.file_name()}"
+        self._file = storage.create(name)
+        self._end = files.add(name, writer)
+        super().__init__()
+
+    def _write(self, line: bytes) -> int:
+        position = self._end
+        self._end += self._file.write(line) << LENGTH_BITS
+        return position
+
+    def _flush(self) -> int:
+        appended = self.appended
+        self._file.sync()
+        return appended
+
+    def _release(self) -> None:
+        self._file.close()
+
+
+class SeriesWriter(SequenceWriter):
+    """A series of immutable objects, uploaded in order, for a store that cannot append."""
+
+    gather_seconds = PART_SECONDS
+
+    def __init__(self, files: Files, folder: str, writer: Writer) -> None:
+        self._files = files
+        self._folder = folder
+        self._writer = writer
+        self._count = 0
+        self._full: list[tuple[str, bytearray]] = []
+        self._begin_part()
+        super().__init__()
+
+    def _begin_part(self) -> None:
+        self._name = f"{self._folder}/{self._writer.file_name(self._count)}"
+        self._base = self._files.add(self._name, self._writer)
+        self._part = bytearray()
+        self._count += 1
+
+    def _end_part(self) -> None:
+        if self._part:
+            self._full.append((self._name, self._part))
+            self._begin_part()
+
+    def _write(self, line: bytes) -> int:
+        position = self._base + (len(self._part) << LENGTH_BITS)
+        self._part += line
+        if len(self._part) >= PART_BYTES:
+            self._end_part()
+            self._hurry.set()
+        return position
+
+    def _flush(self) -> int:
+        with self._lock:
+            self._end_part()
+            parts, self._full, appended = self._full, [], self.appended
+        for name, part in parts:
+            self._files.storage.put(name, bytes(part))
+        return appended
+
+
+def open_writer(files: Files, folder: str, writer: Writer) -> SequenceWriter:
+    if isinstance(files.storage, LocalStorage):
+        return FileWriter(files, files.storage, folder, writer)
+    return SeriesWriter(files, folder, writer)
