@@ -1,0 +1,101 @@
+"""Stored JSON back to values."""
+
+from base64 import b64decode
+from collections.abc import Callable, Collection
+from typing import Any
+
+import msgspec
+
+from evalckpt.errors import Damaged, EvalckptError, UnsupportedFormat
+from evalckpt.records import objects
+from evalckpt.records.encoding import MAX_BYTES, MAX_DEPTH, TAG
+from evalckpt.records.tags import REBUILDERS, REGISTERED
+
+ReadBlob = Callable[[str], bytes]
+
+_parse = msgspec.json.Decoder().decode
+_DEEPEST = 3 * MAX_DEPTH + 8  # A level of a value takes up to three of JSON.
+
+
+def _no_blobs(name: str) -> bytes:
+    raise Damaged("A value names a blob where none can be.")
+
+
+def unpack(
+    json: bytes | msgspec.Raw,
+    read_blob: ReadBlob = _no_blobs,
+    fields: Collection[str] | None = None,
+) -> Any:
+    """The value. With `fields`, a dict comes back with only those, and no other is decoded."""
+    data = bytes(json)
+    try:
+        tree = _parse(data)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise Damaged(f"A stored value is not valid JSON, or too deep: {error}") from error
+    if fields is not None and type(tree) is dict and TAG not in tree:
+        tree = {name: member for name, member in tree.items() if name in fields}
+    return decode(tree, read_blob) if b'"$"' in data else tree
+
+
+def decode(tree: Any, read_blob: ReadBlob = _no_blobs) -> Any:
+    try:
+        return _Decoder(read_blob).value(tree, 0)
+    except EvalckptError:
+        raise
+    except Exception as error:  # A tag's members reach constructors that raise what they like.
+        raise Damaged(f"A stored value cannot be read: {type(error).__name__}: {error}") from error
+
+
+class _Decoder:
+    def __init__(self, read_blob: ReadBlob) -> None:
+        self._read_blob = read_blob
+        self._bytes = 0
+
+    def value(self, tree: Any, depth: int) -> Any:
+        kind = type(tree)
+        if kind is not list and kind is not dict:
+            return tree
+        if depth > _DEEPEST:
+            raise Damaged(f"A stored value is nested beyond the limit of {MAX_DEPTH} levels.")
+        if kind is list:
+            return [self.value(item, depth + 1) for item in tree]
+        if TAG not in tree:
+            return {name: self.value(member, depth + 1) for name, member in tree.items()}
+        return self._tagged(tree[TAG], tree, depth + 1)
+
+    def _blob(self, name: str) -> bytes:
+        data = self._read_blob(name)
+        self._bytes += len(data)
+        if self._bytes > 2 * MAX_BYTES:
+            raise Damaged("A stored value is beyond the limit of 1 GiB.")
+        return data
+
+    def _tagged(self, tag: str, tree: dict[str, Any], depth: int) -> Any:
+        if tag == "json":
+            if depth > 1:
+                raise Damaged("A whole value's blob is named inside another value.")
+            return self.value(_parse(self._blob(tree["blob"])), depth)
+        if tag in ("text", "bytes"):
+            data = self._blob(tree["blob"]) if "blob" in tree else b64decode(tree["v"])
+            return data if tag == "bytes" else data.decode("utf-8", "surrogatepass")
+        content = self.value(tree["v"], depth)
+        if tag in REBUILDERS:
+            return REBUILDERS[tag](content)
+        if tag in _PLAIN:
+            return _PLAIN[tag](content)
+        if tag in objects.FAMILIES:
+            state = self.value(tree.get("state"), depth)
+            return objects.rebuild(tag, tree["class"], content, state)
+        if tag.startswith(REGISTERED):
+            return content
+        raise UnsupportedFormat(
+            f"A stored value has the unknown tag {tag!r:.60}. Upgrade evalckpt."
+        )
+
+
+_PLAIN: dict[str, Callable[[Any], Any]] = {
+    "dict": dict,
+    "int": lambda text: int(text, 16),
+    "float": float.fromhex,
+    "unstored": lambda name: f"<{name}, not stored>",
+}

@@ -1,0 +1,238 @@
+"""Values to JSON, in two forms: the stored one, and the canonical one that is hashed."""
+
+import math
+from base64 import b64encode
+from hashlib import sha256
+from typing import Any, NamedTuple
+
+import msgspec
+
+from evalckpt.errors import Unstorable
+from evalckpt.records import objects
+from evalckpt.records.secrets import HIDDEN, is_secret_name, is_secret_value, texts_in
+from evalckpt.records.tags import form_of
+
+TAG = "$"
+BLOB_BYTES = 16 << 10  # A string or bytes from this size is a blob.
+INLINE_BYTES = 64 << 10  # So is a whole value that is still this large.
+MAX_BYTES = 1 << 30
+MAX_DEPTH = 100
+MAX_ITEMS = 10_000_000
+HASH_DIGITS = 24
+
+_RESERVED = (TAG, "#")  # An object with a "#" member could pass for the start of a line.
+_LARGEST_INT = (1 << 63) - 1
+_stored_json = msgspec.json.Encoder().encode
+_sorted_json = msgspec.json.Encoder(order="sorted").encode
+
+
+class Packed(NamedTuple):
+    json: bytes
+    blobs: dict[str, bytes]  # by content hash
+
+
+NOTHING = Packed(b"null", {})
+
+
+class _Refusal(Exception):
+    """Collects the path to the value on the way out."""
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+        self.path: list[object] = []
+
+
+def _is_utf8(text: str) -> bool:
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeEncodeError:
+        return False
+
+
+class Encoder:
+    """Turns one value into a tree of JSON types."""
+
+    def __init__(
+        self,
+        *,
+        canonical: bool = False,
+        blobs: dict[str, bytes] | None = None,
+        lenient: bool = False,
+        secrets: list[str] | None = None,
+    ) -> None:
+        self._canonical = canonical
+        self._blobs = blobs  # Without it, all stays inline.
+        self._lenient = lenient  # Whether a placeholder stands in for what cannot be stored.
+        self._secrets = secrets  # With it, credentials are left out and collected here.
+        self._open: set[int] = set()
+        self._items = 0
+        self._bytes = 0
+
+    def encode(self, value: Any, name: str) -> Any:
+        try:
+            return self._member(None, value, 0)
+        except _Refusal as refusal:
+            steps = [f"[{step!r:.60}]" for step in reversed(refusal.path) if step is not None]
+            path = "".join(steps[:8]) + ("..." if len(steps) > 8 else "")
+            raise Unstorable(f"{name}{path} cannot be stored: {refusal.reason}") from None
+
+    def _member(self, step: object, value: Any, depth: int) -> Any:
+        kind = type(value)
+        try:
+            if kind is str:
+                return self._text(value)
+            if value is None or kind is bool:
+                return value
+            if kind is int:
+                return value if abs(value) <= _LARGEST_INT else {TAG: "int", "v": hex(value)}
+            if kind is float:
+                if math.isfinite(value) and not self._canonical:
+                    return value
+                return {TAG: "float", "v": value.hex()}
+            if kind is bytes:
+                return self._binary("bytes", value)
+            return self._container(value, depth)
+        except _Refusal as refusal:
+            if self._lenient and (step is None or self._items <= MAX_ITEMS):
+                return {TAG: "unstored", "v": kind.__qualname__}
+            refusal.path.append(step)
+            raise
+
+    def _text(self, text: str) -> Any:
+        if (self._blobs is None or len(text) < BLOB_BYTES) and _is_utf8(text):
+            self._spend(0, len(text))
+            return text
+        return self._binary("text", text.encode("utf-8", "surrogatepass"))
+
+    def _binary(self, tag: str, data: bytes) -> Any:
+        self._spend(0, len(data))
+        if self._canonical:
+            return {TAG: tag, "v": sha256(data).hexdigest()}
+        if self._blobs is not None and len(data) >= BLOB_BYTES:
+            return _blob(tag, data, self._blobs)
+        return {TAG: tag, "v": b64encode(data).decode()}
+
+    def _spend(self, items: int, size: int) -> None:
+        self._items += items
+        self._bytes += size
+        if self._items > MAX_ITEMS:
+            raise _Refusal(f"it has over {MAX_ITEMS:,} items. Use an array, or store less.")
+        if self._bytes > MAX_BYTES:
+            raise _Refusal("it is over 1 GiB. Save it to a file and store the path.")
+
+    def _container(self, value: Any, depth: int) -> Any:
+        if id(value) in self._open:
+            raise _Refusal("it contains itself. Break the cycle.")
+        if depth >= MAX_DEPTH:
+            raise _Refusal(f"it is nested over {MAX_DEPTH} levels deep. Flatten it.")
+        self._open.add(id(value))
+        try:
+            if type(value) is list:
+                self._spend(len(value), 0)
+                return [self._member(i, item, depth + 1) for i, item in enumerate(value)]
+            if type(value) is dict:
+                return self._dict(value, depth + 1)
+            return self._tagged(value, depth)
+        finally:
+            self._open.discard(id(value))
+
+    def _dict(self, value: dict[Any, Any], depth: int) -> Any:
+        self._spend(len(value), 0)
+        value = self._without_secrets(value)
+        if all(type(k) is str and k not in _RESERVED and _is_utf8(k) for k in value):
+            return {k: self._member(k, v, depth) for k, v in value.items()}
+        pairs = [[self._member(k, k, depth), self._member(k, v, depth)] for k, v in value.items()]
+        return {TAG: "dict", "v": sorted(pairs, key=_sorted_json) if self._canonical else pairs}
+
+    def _without_secrets(self, value: Any) -> Any:
+        if self._secrets is None:
+            return value
+        hidden = [k for k, v in value.items() if is_secret_name(k) or is_secret_value(v)]
+        self._secrets += [text for k in hidden for text in texts_in(value[k])]
+        return {k: v for k, v in value.items() if k not in hidden}
+
+    def _tagged(self, value: Any, depth: int) -> Any:
+        kind = type(value)
+        if self._secrets is not None and is_secret_value(value):
+            self._secrets += texts_in(value)
+            return HIDDEN
+        if form := form_of(kind):
+            if form.tag == "ordereddict":
+                value = self._without_secrets(value)
+            try:
+                reduced = form.reduce(value)
+            except Exception as error:
+                raise _Refusal(f"encoding it raised {type(error).__name__}: {error}") from error
+            if form.tag == "image" and self._canonical:
+                reduced.pop()  # A file's metadata is no part of its picture.
+            tree = self._member(None, reduced, depth + (type(reduced) not in (list, dict)))
+            if kind in (set, frozenset) and type(tree) is list:
+                tree.sort(key=_sorted_json)
+            return {TAG: form.tag, "v": tree}
+        family = objects.family_of(kind)
+        if family is None:
+            raise _Refusal(
+                f"a {kind.__qualname__} has no stable form. Convert it to plain data, or "
+                "call evalckpt.register_type for its class."
+            )
+        fields = objects.fields_of(value, family)
+        tree = {TAG: family, "v": self._member(None, fields, depth + (family == "enum"))}
+        if self._canonical:
+            # A module's name changes with how its file is started.
+            return {**tree, "class": kind.__name__}
+        if state := objects.state_of(value, family):
+            # Private attributes often hold a client or a cache, which must not cost the value.
+            tree["state"] = Encoder(lenient=True, secrets=self._secrets)._member(None, state, depth)
+        return {**tree, "class": objects.class_name(kind)}
+
+
+def _blob(tag: str, data: bytes, blobs: dict[str, bytes]) -> dict[str, Any]:
+    name = sha256(data).hexdigest()
+    blobs[name] = data
+    return {TAG: tag, "blob": name}
+
+
+def is_flat(value: Any) -> bool:
+    """Whether this is a short string, or a dict of such scalars: JSON in both forms as it is."""
+    if type(value) is not dict:
+        return type(value) is str and len(value) < BLOB_BYTES
+    for name, member in value.items():
+        kind = type(member)
+        if kind is str:
+            if len(member) >= BLOB_BYTES:
+                return False
+        elif not (member is None or kind is bool or (kind is int and abs(member) <= _LARGEST_INT)):
+            return False
+        if type(name) is not str or name in _RESERVED:
+            return False
+    return True
+
+
+def pack(value: Any, name: str, lenient: bool = False) -> Packed:
+    """The stored form. `name` is what an error calls the value."""
+    blobs: dict[str, bytes] = {}
+    try:
+        json = _stored_json(value) if is_flat(value) else None
+    except UnicodeEncodeError:
+        json = None
+    if json is None:
+        json = _stored_json(Encoder(blobs=blobs, lenient=lenient).encode(value, name))
+    if len(json) > MAX_BYTES:
+        raise Unstorable(f"{name} cannot be stored: it is over 1 GiB. Store less.")
+    if len(json) >= INLINE_BYTES:
+        json = _stored_json(_blob("json", json, blobs))
+    return Packed(json, blobs)
+
+
+def digest(value: Any, name: str = "the value", lenient: bool = False) -> str:
+    """The hash of the canonical form. Equal values of the same types hash alike."""
+    if is_flat(value):
+        try:
+            return sha256(_sorted_json(value)).hexdigest()[:HASH_DIGITS]
+        except UnicodeEncodeError:
+            pass
+    return digest_tree(Encoder(canonical=True, lenient=lenient).encode(value, name))
+
+
+def digest_tree(tree: Any) -> str:
+    return sha256(_sorted_json(tree)).hexdigest()[:HASH_DIGITS]

@@ -1,0 +1,277 @@
+"""The records of format 1, as docs/format.md describes them.
+
+Records with a payload have a *head*: the members that recovery keeps in memory. Decoding a
+head passes over the payload without building it.
+"""
+
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Raw, Struct
+
+FORMAT = 1
+FINGERPRINTS = 1
+SKIPPABLE = "x-"  # A reader passes over an unknown kind with this prefix, and refuses others.
+MAX_REPEATS = 1_000_000
+
+Key = str | int
+Number = int | float
+Usage = dict[str, Number]
+ScoreValue = bool | int | float | None
+Repeat = Annotated[int, msgspec.Meta(ge=0, lt=MAX_REPEATS)]
+Moment = Annotated[float, msgspec.Meta(ge=-1e10, le=1e11)]  # seconds since 1970
+NULL = Raw(b"null")
+
+
+class Record(Struct, tag_field="kind", omit_defaults=True, gc=False):
+    pass
+
+
+class Error(Struct, frozen=True):
+    """What a task or a scorer raised."""
+
+    type: str
+    message: str
+    traceback: str
+
+    def __str__(self) -> str:
+        return f"{self.type}: {self.message}" if self.message else self.type
+
+
+# Records that steer a run. Each is written twice; `order` is its place among its writer's.
+
+
+class Header(Record, tag="run"):
+    order: int
+    format: int
+    fingerprints: int
+    identity: str
+    config_hash: str
+    config: Any = None
+    task: dict[str, str] | None = None  # what the task is made of: a hash for each part
+    variant: str = ""  # the hash of `switches`
+    switches: dict[str, str] = {}
+    accepts: list[str] = []  # other identities whose outputs were kept
+    scorers: dict[str, str] = {}
+    repeats: Annotated[int, msgspec.Meta(ge=1, le=MAX_REPEATS)] | None = None
+    custom: Any = None
+    launch: Any = None  # how `evalckpt resume` starts the run again
+    lock: str = ""
+    about: dict[str, Any] = {}
+
+
+class Chunk(Record, tag="chunk"):
+    id: str
+    examples: Raw
+
+
+class ChunkExamples(Struct, omit_defaults=True):
+    keys: list[Key]
+    hashes: list[str]
+    wholes: list[str] | None = None
+
+
+class Dataset(Record, tag="dataset"):
+    order: int
+    chunks: list[str]
+    size: int
+    ended: bool  # whether the iteration ended
+    replaces: bool  # whether the examples that it lacks leave the run
+
+
+class Rerun(Record, tag="rerun"):
+    order: int
+    id: str
+    identities: list[str]
+    generation: int
+    scores_only: bool
+    targets: list[tuple[Key, Repeat]]
+
+
+class End(Record, tag="end"):
+    order: int
+    finished: list[str] = []  # reruns
+    stopped: bool = False  # whether it left before its work was done
+
+
+# Records about one example.
+
+
+class Mark(Struct, frozen=True, gc=False):
+    """What recovery keeps of a score record. Marks of one output form a list."""
+
+    name: str
+    scorer: str
+    whole: str
+    generation: int
+    value: ScoreValue | dict[str, ScoreValue]
+    failed: bool
+    set_aside: bool
+    position: int  # 0 where the record holds nothing more
+    older: "Mark | None"
+
+
+class Head(Record):
+    id: int
+    identity: str
+    key: Key
+    hash: str
+    repeat: Repeat = 0
+    whole: str = ""  # where it differs from `hash`
+    generation: int = 0
+    loose: bool = False  # The recorded dataset does not have this example yet.
+    seconds: float = 0.0
+    usage: Usage | None = None
+    spent: Usage | None = None  # where it differs from `usage`: steps count their own
+    blobs: list[str] | None = None
+    input_blobs: list[str] | None = None
+    scores: dict[str, ScoreValue] | None = None  # given to `save`
+    # Set by recovery, never stored:
+    position: int = 0
+    marks: Any = None
+    older: Any = None
+
+
+class OutputHead(Head, tag="output"):
+    pass
+
+
+class ErrorHead(Head, tag="error"):
+    set_aside: bool = False
+    keep_steps: bool = False
+
+
+class OutputRecord(OutputHead, tag="output"):
+    started: Moment | None = None
+    input: Raw = NULL
+    output: Raw = NULL
+    metadata: Raw = NULL
+    explanations: dict[str, str] | None = None
+
+
+class ErrorRecord(ErrorHead, tag="error"):
+    started: Moment | None = None
+    input: Raw = NULL
+    metadata: Raw = NULL
+    error: Error | None = None
+
+
+class ScoreRecord(Record, tag="score"):
+    of: int
+    key: Key
+    name: str
+    scorer: str
+    value: ScoreValue | dict[str, ScoreValue]
+    repeat: Repeat = 0
+    whole: str = ""  # where it differs from the output record's
+    generation: int = 0
+    usage: Usage | None = None
+    explanations: dict[str, str] | None = None
+    error: Error | None = None
+    set_aside: bool = False
+
+
+class ExampleHead(Record, tag="example"):
+    """An example as it is now, where no output record holds it."""
+
+    key: Key
+    hash: str
+    whole: str
+    loose: bool = False
+    binds: list[tuple[Repeat, int]] = []  # outputs saved with no input, which answer this one
+    input_blobs: list[str] | None = None
+    position: int = 0
+
+
+class ExampleRecord(ExampleHead, tag="example"):
+    input: Raw = NULL
+
+
+class StepHead(Record, tag="step"):
+    identity: str
+    key: Key
+    hash: str
+    call: str
+    repeat: Repeat = 0
+    generation: int = 0
+    usage: Usage | None = None
+    spent: Usage | None = None
+    blobs: list[str] | None = None
+    position: int = 0
+
+
+class StepRecord(StepHead, tag="step"):
+    name: str = ""
+    awaited: bool = False
+    output: Raw = NULL
+    metadata: Raw = NULL
+
+
+class Attempt(Record, tag="attempt"):
+    """A try that gave no result: what it cost, and whether its steps are void."""
+
+    identity: str
+    key: Key
+    hash: str
+    repeat: Repeat = 0
+    seconds: float = 0.0
+    spent: Usage | None = None
+    keep_steps: bool = False
+
+
+class Flight(Record, tag="flight"):
+    """Work on an example began or ended. Written only after a death, to find its cause."""
+
+    identity: str
+    key: Key
+    hash: str
+    began: bool
+    repeat: Repeat = 0
+    generation: int = 0
+    alone: bool = False
+
+
+Steering = Header | Dataset | Rerun | End
+Indexed = (
+    Steering
+    | Chunk
+    | OutputHead
+    | ErrorHead
+    | ScoreRecord
+    | ExampleHead
+    | StepHead
+    | Attempt
+    | Flight
+)
+Full = OutputRecord | ErrorRecord | ScoreRecord | ExampleRecord | StepRecord
+KINDS = frozenset(kind.__struct_config__.tag for kind in Indexed.__args__)
+
+
+class Envelope(Struct):
+    """As much as can be read from a record of any format."""
+
+    kind: str
+    format: int = FORMAT
+    fingerprints: int = FINGERPRINTS
+
+
+_encode = msgspec.json.Encoder().encode
+decode_head = msgspec.json.Decoder(Indexed).decode
+decode_full = msgspec.json.Decoder(Full).decode
+# ValueError covers msgspec's own errors and bad UTF-8.
+UNDECODABLE = (msgspec.DecodeError, ValueError, RecursionError)
+
+
+def encode(record: Record) -> bytes:
+    return one_line(_encode(record))
+
+
+def one_line(body: bytes) -> bytes:
+    if b"\xe2" not in body and b"\x85" not in body:
+        return body
+    # JSON allows these three raw, but some tools end a line at them.
+    return (
+        body.replace(b"\xe2\x80\xa8", b"\\u2028")
+        .replace(b"\xe2\x80\xa9", b"\\u2029")
+        .replace(b"\xc2\x85", b"\\u0085")
+    )

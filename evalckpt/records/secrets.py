@@ -1,0 +1,57 @@
+"""Which names hold credentials, and how their values are kept out of messages."""
+
+import re
+from collections.abc import Iterable
+
+HIDDEN = "**********"
+_NAMES = frozenset({"authorization", "credentials", "token"})
+_ENDINGS = (
+    "api_key",
+    "apikey",
+    "access_key",
+    "access_key_id",
+    "private_key",
+    "secret_key",
+    "password",
+    "secret",
+    "access_token",
+    "api_token",
+    "auth_token",
+    "bearer_token",
+    "hf_token",
+    "session_token",
+)
+_SHORTEST = 4  # Hiding "x" everywhere would only garble the message.
+
+
+def is_secret_name(name: object) -> bool:
+    if not isinstance(name, str):
+        return False
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name).lower().strip("_")
+    return words in _NAMES or any(f"_{words}".endswith(f"_{ending}") for ending in _ENDINGS)
+
+
+def is_secret_value(value: object) -> bool:
+    return hasattr(type(value), "get_secret_value")
+
+
+def texts_in(value: object, depth: int = 4) -> list[str]:
+    """The strings to hide, given a credential."""
+    if is_secret_value(value):
+        value = value.get_secret_value()  # type: ignore[attr-defined]
+    if isinstance(value, bytes):
+        value = value.decode(errors="replace")
+    if isinstance(value, str):
+        return [value, repr(value)[1:-1], value.removeprefix("Bearer ")]
+    if isinstance(value, dict):
+        value = list(value.values())
+    if depth and isinstance(value, list | tuple):
+        return [text for item in value for text in texts_in(item, depth - 1)]
+    return []
+
+
+def scrub(text: str, secrets: Iterable[str]) -> str:
+    for secret in sorted(secrets, key=len, reverse=True):
+        if len(secret) >= _SHORTEST:
+            text = text.replace(secret, HIDDEN)
+    return text

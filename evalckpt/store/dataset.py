@@ -1,0 +1,95 @@
+"""The recorded dataset: keys and hashes in order, in chunks named by their content."""
+
+from collections.abc import Iterable, Iterator
+from hashlib import sha256
+from itertools import chain, repeat
+
+import msgspec
+
+from evalckpt.log.files import Writer
+from evalckpt.records.schema import Chunk, ChunkExamples, Dataset, ExampleHead, Head, Key
+from evalckpt.store.examples import Entry
+from evalckpt.store.index import Index, decode_chunk
+
+CHUNK_SIZE = 1024
+
+Known = dict[Key, Entry]
+
+
+def to_chunks(entries: list[Entry]) -> list[Chunk]:
+    chunks = []
+    for start in range(0, len(entries), CHUNK_SIZE):
+        keys, hashes, wholes = map(list, zip(*entries[start : start + CHUNK_SIZE], strict=True))
+        json = msgspec.json.encode(ChunkExamples(keys, hashes, wholes if any(wholes) else None))
+        chunks.append(Chunk(sha256(json).hexdigest()[:24], msgspec.Raw(json)))
+    return chunks
+
+
+def overlay(entries: Iterable[Entry], older: Known) -> Known:
+    """An unfinished pass saw the start of the dataset, and says nothing about the rest."""
+    merged = {entry[0]: entry for entry in entries}
+    merged.update((key, entry) for key, entry in older.items() if key not in merged)
+    return merged
+
+
+def _entry(record: Head | ExampleHead) -> Entry:
+    return record.key, record.hash, "" if record.whole == record.hash else record.whole
+
+
+class RecordedDataset:
+    """The last whole dataset, with what later writers have seen laid over it."""
+
+    def __init__(self, index: Index) -> None:
+        self._index = index
+        self._layers: list[Dataset | list[Head | ExampleHead]] = []
+        self.ended = False
+        records: dict[Writer, list[Dataset]] = {writer: [] for writer in index.loose}
+        for writer, record in index.steering(Dataset):
+            records.setdefault(writer, []).append(record)
+        for writer in sorted(records):
+            if writer in index.loose:
+                self._layers.append(index.loose[writer])
+            for record in records[writer]:
+                if record.replaces and self._is_whole(record):
+                    self._layers.clear()
+                self._layers.append(record)
+                self.ended = self.ended or record.ended
+        datasets = [layer for layer in self._layers if isinstance(layer, Dataset)]
+        self._has_gaps = not datasets or not all(map(self._is_whole, datasets))
+        self.least_size = datasets[-1].size if datasets else 0
+
+    def _is_whole(self, record: Dataset) -> bool:
+        return all(chunk in self._index.chunks for chunk in record.chunks)
+
+    def _chunk(self, name: str) -> Iterable[Entry]:
+        if name not in self._index.chunks:
+            return ()
+        examples = decode_chunk(self._index.chunks[name])
+        return zip(examples.keys, examples.hashes, examples.wholes or repeat(""), strict=False)
+
+    def _entries(self, record: Dataset) -> Iterator[Entry]:
+        return chain.from_iterable(map(self._chunk, dict.fromkeys(record.chunks)))
+
+    def chunk_names(self) -> list[str] | None:
+        """Where the dataset is one sound record and nothing more."""
+        if len(self._layers) == 1 and isinstance(self._layers[0], Dataset) and not self._has_gaps:
+            return self._layers[0].chunks
+        return None
+
+    def __iter__(self) -> Iterator[Entry]:
+        if self.chunk_names() is not None and isinstance(self._layers[0], Dataset):
+            return self._entries(self._layers[0])  # The usual case, a chunk at a time.
+        return iter(self.by_key().values())
+
+    def by_key(self) -> Known:
+        known: Known = {}
+        for layer in self._layers:
+            if isinstance(layer, Dataset):
+                known = overlay(self._entries(layer), known)
+            else:
+                known.update((record.key, _entry(record)) for record in layer)
+        if self._has_gaps:
+            # A lost record must not hide results, so each speaks for its own example.
+            for head in self._index.heads.values():
+                known.setdefault(head.key, _entry(head))
+        return known

@@ -1,0 +1,52 @@
+"""Finding runs under a folder, and telling whether anyone is writing one."""
+
+import os
+from collections.abc import Collection, Iterator
+
+from evalckpt.errors import EvalckptError
+from evalckpt.fs import LocalStorage, Storage, lock
+from evalckpt.records.schema import End, Header
+from evalckpt.store.folder import LOG, MARKER, has_log
+from evalckpt.store.index import Index
+
+MARKERS = (MARKER,)
+
+
+def candidates(root: Storage, markers: Collection[str]) -> Iterator[Storage]:
+    """Folders with one of the markers, or with a log that has lost its marker."""
+    waiting, seen = [root], set()
+    while waiting:
+        folder = waiting.pop()
+        place = os.path.realpath(folder.address) if isinstance(folder, LocalStorage) else folder
+        if place in seen:  # A link may lead in a circle.
+            continue
+        seen.add(place)
+        try:
+            files, folders = folder.list()
+            marked = any(name in files or name in folders for name in markers)
+            found = marked or (MARKER in markers and LOG in folders and has_log(folder))
+        except EvalckptError:
+            if folder is root:
+                raise
+            yield folder  # Opening it will give the reason.
+            continue
+        if found:
+            yield folder
+        if not found or MARKER not in files:
+            visible = sorted(name for name in folders if not name.startswith("."))
+            waiting += [folder.child(name) for name in reversed(visible)]
+
+
+def is_being_written(index: Index) -> bool | None:
+    """`None` where a writer that has not ended was on another machine."""
+    ended = {writer for writer, _ in index.steering(End)}
+    last_of_shard = {header.lock: (writer, header) for writer, header in index.steering(Header)}
+    answers: list[bool | None] = []
+    for name, (writer, header) in last_of_shard.items():
+        if writer not in ended and name.replace("-", "").isalnum():
+            held = lock.is_held(index.storage, name)
+            here = header.about.get("host") == os.uname().nodename
+            # A bucket's lock is a local file, which another container would not share.
+            sure = here and isinstance(index.storage, LocalStorage)
+            answers.append(held if held or sure else None)
+    return True if True in answers else None if None in answers else False

@@ -1,0 +1,133 @@
+"""One writer's files: the sequence file, and a second copy of the records that steer the run."""
+
+import os
+import sys
+import threading
+import time
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from msgspec.structs import replace
+
+from evalckpt.errors import EvalckptError
+from evalckpt.fs import LocalStorage
+from evalckpt.log.files import Writer
+from evalckpt.log.writer import SequenceWriter, open_writer
+from evalckpt.records import schema
+from evalckpt.records.schema import End, Header, Record
+from evalckpt.store.folder import COPIES, LOG
+from evalckpt.store.index import Index
+from evalckpt.version import VERSION
+
+
+def _git_commit() -> str | None:
+    import subprocess
+
+    with suppress(OSError, subprocess.SubprocessError):
+        command = ["git", "rev-parse", "--verify", "--quiet", "HEAD"]
+        return subprocess.run(command, capture_output=True, text=True, timeout=2).stdout.strip()
+    return None
+
+
+def _about() -> dict[str, Any]:
+    """For people only: nothing is decided by it."""
+    return {
+        "evalckpt": VERSION,
+        "python": sys.version.split()[0],
+        "host": os.uname().nodename,
+        "time": round(time.time(), 3),
+        "git": _git_commit() or None,
+    }
+
+
+class Journal:
+    """Makes its files at the first record, so a resume with nothing to do leaves no trace.
+
+    All that is appended also goes into the index. In a dry run it goes only there.
+    """
+
+    def __init__(self, index: Index, header: Header, dry_run: bool) -> None:
+        self.writer = Writer.after(max((writer.epoch for writer in index.writers()), default=0))
+        self.log: SequenceWriter | None = None
+        self.refusal: EvalckptError | None = None
+        self.appends_at_once = isinstance(index.storage, LocalStorage)
+        self._copies: SequenceWriter | None = None
+        self._index = index
+        self._header = header
+        self._dry_run = dry_run
+        self._order = 0
+        self._closed = False
+        self._lock = threading.RLock()
+
+    def begin(self) -> None:
+        with self._lock:
+            if self._order:
+                return
+            if not self._dry_run:
+                self.log = self.log or open_writer(self._index.files, LOG, self.writer)
+                self._copies = open_writer(self._index.files, COPIES, self.writer)
+            self._order = 1
+            self.steer(replace(self._header, about={} if self._dry_run else _about()))
+
+    def append(self, record: Record) -> int:
+        """Returns the record's position. It is durable after `sync`."""
+        body = schema.encode(record)
+        with self._lock:
+            if not self._order:
+                self.begin()
+            position = self.log.append(body) if self.log else 0
+            self._index.add(self.writer, [(position, body)])
+        return position
+
+    def steer(self, *records: schema.Steering | schema.Chunk) -> None:
+        """Write records twice, in two files, and wait until both are durable."""
+        with self._lock:
+            self.begin()
+            bodies = []
+            for record in records:
+                if not isinstance(record, schema.Chunk):
+                    record.order, self._order = self._order - 1, self._order + 1
+                bodies.append(schema.encode(record))
+            for log in (self.log, self._copies):
+                if log:
+                    for body in bodies:
+                        log.append(body)
+                    log.sync()
+            self._index.add(self.writer, [(0, body) for body in bodies])
+
+    @property
+    def failure(self) -> EvalckptError | None:
+        return self.log.failure if self.log else None
+
+    @property
+    def is_open(self) -> bool:
+        return not self._closed and self.failure is None
+
+    def fail(self, error: EvalckptError) -> None:
+        """Take no new work after a failed write elsewhere. What is in flight is still saved."""
+        self.refusal = self.refusal or error
+
+    def check(self) -> None:
+        """Before a paid call: raise unless its result could be saved, and wait if the log lags."""
+        self.begin()
+        if self.log and self.log.is_behind():
+            self.log.sync()
+        if failure := self.failure or self.refusal:
+            raise failure
+
+    def sync(self) -> None:
+        if self.log:
+            self.log.sync()
+
+    def close(self, end: End | None) -> None:
+        """Without an end record, the next writer takes this one to have died."""
+        self._closed = True
+        with ExitStack() as files:
+            for log in (self._copies, self.log):
+                if log:
+                    files.callback(log.close)
+            if end is None or self.failure:
+                return
+            if self._order or end.finished:
+                self.sync()  # An end record vouches for all before it.
+                self.steer(end)

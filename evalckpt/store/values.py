@@ -1,0 +1,136 @@
+"""What tasks and scorers hand in, checked and put in its stored form."""
+
+import math
+import traceback
+from collections.abc import Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+from evalckpt.errors import BadInput
+from evalckpt.records.schema import Error, Number, ScoreValue, Usage
+from evalckpt.records.secrets import scrub
+from evalckpt.store.index import add_usage
+from evalckpt.text import encodable
+
+_LONGEST_TEXT = 1 << 20
+
+
+@dataclass(frozen=True)
+class Output:
+    """What a task may return, to save usage and metadata beside its value."""
+
+    value: Any
+    _: KW_ONLY
+    usage: Mapping[str, Any] | None = None
+    metadata: Mapping[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Score:
+    """What a scorer may return, to save an explanation and usage beside its value."""
+
+    value: ScoreValue
+    explanation: str | None = None
+    usage: Mapping[str, Any] | None = None
+
+
+class Verdict(NamedTuple):
+    """All that one scorer said. The explanation of a lone score has the name ""."""
+
+    value: ScoreValue | dict[str, ScoreValue]
+    explanations: dict[str, str] | None = None
+    usage: Usage | None = None
+
+
+def _number(value: Any) -> Number | None:
+    """A finite number that JSON holds, from Python's, numpy's or torch's."""
+    if type(value) not in (int, float, bool) and getattr(value, "shape", None) == ():
+        value = value.item()
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, Integral):
+        return int(value) if abs(int(value)) < 1 << 63 else None
+    if isinstance(value, Real) or type(value).__name__ == "Decimal":
+        return float(value) if math.isfinite(value) else None
+    return None
+
+
+def as_usage(usage: Any) -> Usage:
+    """Amounts by name. A provider's usage object works: nested names are joined with a dot,
+    and members that are not numbers are left out, since they must not cost a paid output."""
+    if hasattr(usage, "model_dump"):
+        usage = usage.model_dump()
+    flat: Usage = {}
+    for name, amount in usage.items() if isinstance(usage, Mapping) else ():
+        label = encodable(str(name))
+        if isinstance(amount, Mapping):
+            flat.update((f"{label}.{inner}", n) for inner, n in as_usage(amount).items())
+        elif (number := _number(amount)) is not None:
+            flat[label] = number + 0  # True counts as 1.
+    return flat
+
+
+def _bounded(text: str) -> str:
+    if len(text) > _LONGEST_TEXT:
+        text = f"{text[: _LONGEST_TEXT // 2]}\n[cut]\n{text[-_LONGEST_TEXT // 2 :]}"
+    return encodable(text)
+
+
+def as_verdict(returned: Any) -> Verdict:
+    if type(returned) is bool:
+        return Verdict(returned)
+    explanations: dict[str, str] = {}
+    usage: Usage = {}
+
+    def score(name: str, value: Any) -> ScoreValue:
+        if isinstance(value, Score):
+            add_usage(usage, as_usage(value.usage))
+            if value.explanation is not None:
+                explanations[name] = _bounded(str(value.explanation))
+            value = value.value
+        number = _number(value)
+        if number is None and value is not None:
+            raise BadInput(
+                f"The score{f' {name!r}' if name else ''} is {value!r:.60}. A score must be a "
+                'bool, a finite number, a Score, a dict of those, or None for "does not apply".'
+            )
+        return number
+
+    if isinstance(returned, Mapping):
+        names = [encodable(str(name)) for name in returned]
+        value: Any = dict(zip(names, map(score, names, returned.values()), strict=True))
+    else:
+        value = score("", returned)
+    return Verdict(value, explanations or None, usage or None)
+
+
+class RemoteFailure(Exception):
+    """An error from another process, described there, where its traceback is."""
+
+    def __init__(self, error: Error, advice: BaseException | None) -> None:
+        super().__init__(str(error))
+        self.error = error
+        self.advice = advice  # on whether to try again
+
+
+def describe(error: BaseException | str, secrets: Iterable[str] = ()) -> Error:
+    if isinstance(error, str):
+        parts = ["Error", error, ""]
+    elif isinstance(error, RemoteFailure):
+        parts = [error.error.type, error.error.message, error.error.traceback]
+    else:
+        try:
+            message = str(error)
+        except Exception:  # A broken __str__ must not hide the failure.
+            message = "(no message)"
+        frames = error.__traceback__
+        while frames and _is_ours(frames.tb_frame.f_globals):
+            frames = frames.tb_next
+        lines = traceback.format_exception(type(error), error, frames)
+        parts = [type(error).__name__, message, "".join(lines)]
+    return Error(*(_bounded(scrub(part, secrets)) for part in parts))
+
+
+def _is_ours(namespace: dict[str, Any]) -> bool:
+    return str(namespace.get("__name__")).startswith("evalckpt.runner.")
