@@ -1,0 +1,26 @@
+# Each target makes the environment that it needs.
+PYTHON ?= python3
+
+.PHONY: demo test lint
+
+demo: .venv-demo/ready
+	.venv-demo/bin/evalckpt demo
+
+test: .venv/ready
+	.venv/bin/pytest -n auto
+
+lint: .venv/ready
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+.venv-demo/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/pip install --quiet --disable-pip-version-check --editable .
+	touch $@
+
+.venv/ready: pyproject.toml
+	$(PYTHON) -m venv .venv
+	.venv/bin/pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	touch $@

@@ -1,0 +1,38 @@
+"""Checkpoints for LLM evaluation runs, one example at a time.
+
+    run = evalckpt.evaluate("runs/gsm8k", examples, solve, scorers={"correct": is_correct})
+
+To resume after a crash, run the same code again. All that `__all__` does not name is private.
+"""
+
+from evalckpt.analysis.run import Run, open_run
+from evalckpt.errors import ConfigMismatch, EvalckptError, RunStopped
+from evalckpt.records.tags import register_type
+from evalckpt.runner.context import current
+from evalckpt.runner.evaluate import aevaluate, evaluate
+from evalckpt.runner.options import Scorer
+from evalckpt.runner.steps import step
+from evalckpt.store.checkpointer import PerExampleCheckpointer
+from evalckpt.store.result import Result
+from evalckpt.store.values import Output, Score
+from evalckpt.version import VERSION
+
+__version__ = VERSION
+
+__all__ = [
+    "ConfigMismatch",
+    "EvalckptError",
+    "Output",
+    "PerExampleCheckpointer",
+    "Result",
+    "Run",
+    "RunStopped",
+    "Score",
+    "Scorer",
+    "aevaluate",
+    "current",
+    "evaluate",
+    "open_run",
+    "register_type",
+    "step",
+]

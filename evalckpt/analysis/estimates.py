@@ -1,0 +1,74 @@
+"""Means, 95% intervals and tests. Written out, so that a summary needs no scipy."""
+
+import math
+from collections.abc import Sequence
+
+_Z = 1.959963984540054
+_SERIES_DEGREES = 200  # Above this, the expansion of Student's quantile is good to 1e-10.
+
+
+def mean_and_stderr(values: Sequence[float]) -> tuple[float, float | None]:
+    n = len(values)
+    try:
+        mean = math.fsum(values) / n
+    except OverflowError:
+        mean = math.fsum(value / n for value in values)
+    if n < 2:
+        return mean, None
+    return mean, math.dist(values, [mean] * n) / math.sqrt(n * (n - 1))
+
+
+def wilson_interval(rate: float, n: float) -> tuple[float, float]:
+    """Unlike mean ± 1.96 standard errors, it has a width at 0% and at 100%."""
+    pull = _Z * _Z / n
+    centre = (rate + pull / 2) / (1 + pull)
+    half = _Z * math.sqrt(rate * (1 - rate) / n + pull / (4 * n)) / (1 + pull)
+    return 0.0 if rate == 0 else centre - half, 1.0 if rate == 1 else centre + half
+
+
+def t_test(t: float, degrees: int) -> float:
+    """The two-sided p-value, by the finite series for whole degrees of freedom."""
+    angle = math.atan(abs(t) / math.sqrt(degrees))
+    cosine, odd = math.cos(angle), degrees % 2
+    term, total = cosine if odd else 1.0, 0.0
+    for k in range(odd + 2, degrees + 1, 2):
+        total += term
+        term *= cosine * cosine * (k - 1) / k
+    inside = math.sin(angle) * total
+    return max(0.0, 1 - ((angle + inside) * 2 / math.pi if odd else inside))
+
+
+def t_interval(mean: float, stderr: float, n: int) -> tuple[float, float]:
+    half = _t_quantile(n - 1) * stderr
+    return mean - half, mean + half
+
+
+def _t_quantile(degrees: int) -> float:
+    if degrees > _SERIES_DEGREES:
+        terms = [
+            (_Z**3 + _Z) / 4,
+            (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / 96,
+            (3 * _Z**7 + 19 * _Z**5 + 17 * _Z**3 - 15 * _Z) / 384,
+        ]
+        return _Z + math.fsum(term / degrees**power for power, term in enumerate(terms, 1))
+    low, high = _Z, 13.0
+    for _ in range(45):
+        middle = (low + high) / 2
+        low, high = (middle, high) if t_test(middle, degrees) > 0.05 else (low, middle)
+    return low
+
+
+def mcnemar_test(better: int, worse: int) -> float:
+    """The exact two-sided p-value: could a fair coin have split the changed examples so?"""
+    n = better + worse
+    whole = math.lgamma(n + 1) - n * math.log(2)
+    tail = math.fsum(
+        math.exp(whole - math.lgamma(k + 1) - math.lgamma(n - k + 1))
+        for k in range(min(better, worse) + 1)
+    )
+    return min(1.0, 2 * tail)
+
+
+def pass_at_k(samples: int, correct: int, k: int) -> float:
+    """The chance that k of the samples, drawn without replacement, hold a correct one."""
+    return 1 - math.comb(samples - correct, k) / math.comb(samples, k)

@@ -1,0 +1,104 @@
+"""A run in a few lines, the same for a terminal, a notebook and a report."""
+
+from collections.abc import Mapping
+from html import escape
+from typing import TYPE_CHECKING, NamedTuple
+
+from evalckpt import text
+from evalckpt.analysis.summary import ScoreSummary
+from evalckpt.store.view import Counts
+
+if TYPE_CHECKING:
+    from evalckpt.analysis.run import Run
+
+_MOST_ERRORS = 5
+
+
+class Overview(NamedTuple):
+    title: str
+    table: list[list[str]]  # The first row is the heading.
+    notes: list[str]
+
+
+def number(value: float | None, sign: str = "") -> str:
+    if value is None:
+        return "-"
+    if value and not 1e-3 <= abs(value) < 1e9:
+        return f"{value:{sign}.3g}"
+    return f"{value:{sign},.4f}" if abs(value) < 100 else f"{value:{sign},.1f}"
+
+
+def interval(low: float | None, high: float | None, sign: str = "") -> str:
+    return "-" if low is None else f"{number(low, sign)} to {number(high, sign)}"
+
+
+def progress(counts: Counts) -> str:
+    total = "an unknown total" if counts.total is None else f"{counts.total:,}"
+    return f"{counts.done:,} of {total} done, {counts.failed:,} failed, {counts.pending:,} pending"
+
+
+def left_out(score: ScoreSummary) -> str:
+    names = ("failed", "pending", "unscored", "not_applicable")
+    parts = [f"{score[name]:,} {name.replace('_', ' ')}" for name in names if score[name]]
+    return ", ".join(parts) or "none"
+
+
+def score_table(summary: Mapping[str, ScoreSummary]) -> list[list[str]]:
+    rows = [
+        [name, number(s.mean), number(s.stderr), interval(s.low, s.high), f"{s.n:,}", left_out(s)]
+        for name, s in summary.items()
+    ]
+    return [["score", "mean", "stderr", "95% interval", "n", "left out"], *rows] if rows else []
+
+
+def of_run(run: "Run") -> Overview:
+    summary = run.summary()
+    notes = [
+        f"{name}: " + ", ".join(f"pass@{k} {number(rate)}" for k, rate in score.pass_at_k.items())
+        for name, score in summary.items()
+        if score.pass_at_k
+    ]
+    errors = run.errors()
+    for kind, results in list(errors.items())[:_MOST_ERRORS]:
+        first = results[0]
+        error = first.error or first.score_errors[kind.partition(" in scorer ")[2]]
+        example = f"key {first.key!r:.40}: {text.brief(error.message, 160)}"
+        notes.append(f"{len(results):,} x {text.brief(kind)}, such as {example}")
+    if len(errors) > _MOST_ERRORS:
+        notes.append(f"and {text.count(len(errors) - _MOST_ERRORS, 'more kind')} of error")
+    if earlier := run.earlier_outputs:
+        verb = "is" if earlier == 1 else "are"
+        notes.append(f"{text.count(earlier, 'output')} {verb} from earlier settings.")
+    if damaged := run.recovery.damaged:
+        places = text.count(len(damaged), "place")
+        notes.append(f"Damage was found and skipped in {places}: see `evalckpt verify`.")
+    spent = [
+        f"{amount:,.10g} {text.brief(name, 60)}" for name, amount in run.usage.items() if amount
+    ]
+    if run.seconds >= 0.05:
+        spent.append(f"{text.duration(run.seconds)} in task calls")
+    if spent:
+        notes.append(f"The whole run spent {', '.join(spent)}.")
+    return Overview(f"{run.path}: {progress(run.counts)}", score_table(summary), notes)
+
+
+def as_text(overview: Overview) -> str:
+    table = text.table(overview.table).split("\n") if overview.table else []
+    lines = [overview.title, *(f"  {line}" for line in [*table, *overview.notes])]
+    return text.printable("\n".join(lines))
+
+
+def _html(words: str) -> str:
+    # In a notebook, MathJax would typeset what stands between two dollar signs.
+    return escape(text.printable(words)).replace("$", "<span>$</span>")
+
+
+def as_html(overview: Overview) -> str:
+    rows = [
+        "".join(f"<{tag}>{_html(cell)}</{tag}>" for cell in row)
+        for position, row in enumerate(overview.table)
+        for tag in ["td" if position else "th"]
+    ]
+    table = f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>" if rows else ""
+    notes = "".join(f"<div>{_html(note)}</div>" for note in overview.notes)
+    return f"<div><p><b>{_html(overview.title)}</b></p>{table}{notes}</div>"

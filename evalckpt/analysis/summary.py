@@ -1,0 +1,138 @@
+"""Each score's mean, with its uncertainty and what it leaves out."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from evalckpt.analysis import estimates
+from evalckpt.errors import BadInput
+from evalckpt.records.schema import ErrorHead, Head, Key, OutputHead
+from evalckpt.store.values import as_verdict
+from evalckpt.store.view import Counts, View, flatten
+
+_USUAL_K = (1, 2, 3, 4, 5, 8, 10, 16, 20, 25, 32, 50, 64, 100, 128, 256, 512, 1000, 1024)
+
+
+class Fields(Mapping[str, Any]):
+    """Lets a dataclass be read as a mapping too, as `pandas.DataFrame` and `dict` do."""
+
+    def __iter__(self: Any) -> Iterator[str]:
+        return (member.name for member in fields(self))
+
+    def __len__(self: Any) -> int:
+        return len(fields(self))
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in iter(self):
+            raise KeyError(name)
+        return getattr(self, name)
+
+
+@dataclass(frozen=True)
+class ScoreSummary(Fields):
+    """One score. Each example weighs the same in `mean`, however many repeats it has."""
+
+    mean: float | None
+    stderr: float | None  # clustered by example; None with fewer than two examples
+    n: int  # results in the mean
+    low: float | None  # the 95% interval
+    high: float | None
+    failed: int
+    pending: int
+    unscored: int  # outputs whose scorer raised, or has not run yet
+    not_applicable: int  # outputs that the scorer gave no such score
+    pass_at_k: dict[int, float] = field(default_factory=dict)
+
+
+class Samples:
+    """One score's values, and the example of each."""
+
+    def __init__(self) -> None:
+        self.keys: list[Key] = []
+        self.values: list[Any] = []
+        self.unscored = 0
+        self.scored = 0
+
+    @property
+    def is_binary(self) -> bool:
+        return set(self.values) <= {0, 1}
+
+    def by_example(self) -> dict[Key, list[float]]:
+        grouped = defaultdict(list)
+        for key, value in zip(self.keys, self.values, strict=True):
+            grouped[key].append(value)
+        return grouped
+
+
+def collect(view: View, rows: list[Head], failed: float | None = None) -> dict[str, Samples]:
+    """The values of each score. With `failed`, a failed example has that value for each."""
+    if failed is not None:
+        try:
+            failed = as_verdict(failed).value + 0  # type: ignore[operator]
+        except (BadInput, TypeError):
+            raise BadInput(f"failed must be a number or None, not {failed!r:.60}.") from None
+    found: dict[str, Samples] = defaultdict(Samples)
+    answered: Counter[str] = Counter()
+    done = 0
+    for heads in view.alike(rows):
+        marks = view.marks(heads[0])
+        done += len(heads)
+        answered.update({name: len(heads) for name, mark in marks.items() if not mark.failed})
+        for name, value in flatten(heads[0], marks).items():
+            samples = found[name]
+            if value is not None:
+                samples.keys += [head.key for head in heads]
+                samples.values += [value] * len(heads)
+    ordered: dict[str, Samples] = {}
+    for scorer in view.rules.header.scorers:
+        names = [name for name in found if name == scorer or name.startswith(f"{scorer}.")]
+        for name in names or [scorer]:
+            ordered[name] = found[name]
+            ordered[name].unscored = done - answered[scorer]
+    ordered.update(found)
+    failures = [] if failed is None else [head.key for head in rows if type(head) is ErrorHead]
+    for samples in ordered.values():
+        samples.scored = len(samples.values)
+        samples.keys += failures
+        samples.values += [failed] * len(failures)
+    return ordered
+
+
+def summarise(samples: Samples, counts: Counts, has_repeats: bool) -> ScoreSummary:
+    left_out = counts.failed, counts.pending, samples.unscored
+    not_applicable = counts.done - samples.scored - samples.unscored
+    n = len(samples.values)
+    if not n:
+        return ScoreSummary(None, None, 0, None, None, *left_out, not_applicable)
+    groups = list(samples.by_example().values()) if has_repeats else []
+    means = [sum(group) / len(group) for group in groups] or samples.values
+    mean, stderr = estimates.mean_and_stderr(means)
+    low = high = None
+    passes = {}
+    if samples.is_binary:
+        # Repeats of one example agree more than chance, so they count for less than n.
+        worth = mean * (1 - mean) / stderr**2 if stderr else n if 0 < mean < 1 else 0
+        low, high = estimates.wilson_interval(mean, min(max(worth, len(means)), n))
+        passes = _passes(groups)
+    elif stderr is not None:
+        low, high = estimates.t_interval(mean, stderr, len(means))
+    return ScoreSummary(mean, stderr, n, low, high, *left_out, not_applicable, passes)
+
+
+def _passes(groups: list[list[float]]) -> dict[int, float]:
+    """Only for a k that every example has the samples for: leaving some out would bias it."""
+    if max(map(len, groups), default=0) < 2:
+        return {}
+    fewest = min(map(len, groups))
+    tallies = Counter((len(group), int(sum(group))) for group in groups)
+    return {
+        k: sum(estimates.pass_at_k(*tally, k) * n for tally, n in tallies.items()) / len(groups)
+        for k in sorted({k for k in _USUAL_K if k < fewest} | {fewest})
+    }
+
+
+def earlier_outputs(view: View, rows: list[Head]) -> int:
+    """How many outputs were made with settings that have changed since."""
+    stamp = view.rules.stamp
+    return sum(head.identity != stamp and type(head) is OutputHead for head in rows)

@@ -1,0 +1,43 @@
+"""What every command shares: exit statuses, options and ways to print."""
+
+import argparse
+import json
+from collections.abc import Callable
+from typing import Any
+
+from evalckpt.analysis.plain import to_plain
+from evalckpt.text import printable
+
+FINE, TROUBLE, REFUSED, INTERRUPTED = 0, 1, 2, 130
+
+Commands = Any  # what `add_subparsers` returns
+Handler = Callable[[argparse.Namespace], int]
+
+
+def _json_object(text: str) -> Any:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError("""expected a JSON object, such as '{"anon": true}'""")
+    return value
+
+
+def add_command(commands: Commands, name: str, handler: Handler) -> argparse.ArgumentParser:
+    """The handler's docstring is the command's help."""
+    about = handler.__doc__ or name
+    parser: argparse.ArgumentParser = commands.add_parser(
+        name, help=about.partition("\n")[0], description=about, allow_abbrev=False
+    )
+    parser.set_defaults(handler=handler)
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    if name != "demo":
+        parser.add_argument(
+            "--storage-options", type=_json_object, metavar="JSON", help="fsspec options for a URL"
+        )
+    return parser
+
+
+def report(arguments: argparse.Namespace, data: Any, text: str) -> None:
+    print(json.dumps(to_plain(data)) if arguments.json else printable(text), flush=True)

@@ -1,0 +1,29 @@
+"""`evalckpt export`."""
+
+import argparse
+
+from evalckpt import text
+from evalckpt.analysis import overview
+from evalckpt.analysis.run import open_run
+from evalckpt.cli.command import FINE, TROUBLE, Commands, add_command, report
+
+
+def add_to(commands: Commands) -> None:
+    parser = add_command(commands, "export", export)
+    parser.add_argument("path", help="a run")
+    parser.add_argument("out", help="a path or URL that ends in .jsonl, .csv, .parquet or .html")
+    parser.add_argument("--columns", metavar="A,B", help="such as key,output,score,metadata")
+
+
+def export(arguments: argparse.Namespace) -> int:
+    """Write a run's results as a table or a report."""
+    options = arguments.storage_options
+    run = open_run(arguments.path, storage_options=options)
+    columns = [name.strip() for name in arguments.columns.split(",")] if arguments.columns else None
+    run.export(arguments.out, columns=columns, storage_options=options)
+    damaged = len(run.recovery.damaged)
+    line = f"Wrote {arguments.out}: {overview.progress(run.counts)}."
+    if damaged:
+        line += f" Skipped damage in {text.count(damaged, 'place')}: see `evalckpt verify`."
+    report(arguments, {"path": arguments.out, "counts": run.counts, "damaged": damaged}, line)
+    return TROUBLE if damaged else FINE

@@ -1,0 +1,73 @@
+"""The entry point: picks a command, and turns its errors into messages and exit statuses."""
+
+import argparse
+import io
+import os
+import re
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+
+from evalckpt.cli import demo, export, status, verify
+from evalckpt.cli.command import INTERRUPTED, REFUSED, TROUBLE
+from evalckpt.errors import Damaged, EvalckptError, RunStopped
+from evalckpt.text import tell
+from evalckpt.version import VERSION
+
+# The library's messages name keywords, which here are flags.
+_AS_FLAGS = {
+    r'on_change="(\w+)"': r"--on-change \1",
+    r"shard=\(index, count\)": "--shard I/N",
+    r"\b(rerun|rescore)=True": r"--\1",
+    r"only=\[its key\]": "--only KEY",
+    r"\b(key|inputs|only)=(?=[ ,.]|$)": r"--\1",
+    r"\bscorers=": "--scorer",
+    r"\bmax_errors\b": "--max-errors",
+}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="evalckpt",
+        description="Checkpoints for LLM evaluation runs, one example at a time.",
+        epilog="Exit status: 0 fine, 1 failed examples or damage, 2 refused, 130 interrupted.",
+    )
+    parser.add_argument("--version", action="version", version=f"evalckpt {VERSION}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for module in (demo, status, verify, export):
+        module.add_to(commands)
+    return parser
+
+
+def _in_flags(message: object) -> str:
+    text = str(message)
+    for pattern, flag in _AS_FLAGS.items():
+        text = re.sub(pattern, flag, text)
+    return text
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    parser = _parser()
+    arguments = parser.parse_args(argv)
+    if "handler" not in arguments:
+        parser.print_help(sys.stderr)
+        return REFUSED
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: tell(f"Warning: {_in_flags(message)}")
+            return int(arguments.handler(arguments))
+    except EvalckptError as error:
+        tell(f"evalckpt: {_in_flags(error)}")
+        return TROUBLE if isinstance(error, RunStopped | Damaged) else REFUSED
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except SystemExit as error:
+        if error.code == 128 + signal.SIGTERM:
+            return INTERRUPTED
+        raise
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE

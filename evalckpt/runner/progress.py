@@ -1,0 +1,99 @@
+"""What a run says on stderr while it works."""
+
+import sys
+import time
+from typing import Any
+
+from evalckpt.analysis.overview import number
+from evalckpt.records.schema import Error, ErrorHead, Head
+from evalckpt.runner.plan import Job, Planner
+from evalckpt.store.rules import Rules
+from evalckpt.store.view import flatten
+from evalckpt.text import brief, tell
+
+_SHOWN_SCORES = 3
+_SHOWN_ERRORS = 5
+
+
+def _is_watched() -> bool:
+    try:
+        return sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel")
+    except (AttributeError, ValueError):
+        return False
+
+
+class Progress:
+    """`wanted` is True for a bar, False for silence, and None for notes and, if watched, a bar."""
+
+    def __init__(self, rules: Rules, planner: Planner, wanted: bool | None) -> None:
+        self.is_shown = _is_watched() if wanted is None else bool(wanted)
+        self._is_silent = wanted is not None and not wanted
+        self._rules = rules
+        self._kept = planner.kept = [] if self.is_shown else None
+        self._bar: Any = None
+        self._drawn = 0.0
+        self._failed = 0
+        self._sums: dict[str, list[float]] = {}
+        self._errors: set[tuple[str, str]] = set()
+
+    def start(self, total: int | None) -> None:
+        if self.is_shown:
+            from tqdm import tqdm
+
+            restored = self._count_kept()
+            self._bar = tqdm(
+                total=total,
+                initial=restored,
+                postfix=self._status(),
+                unit=" examples",
+                dynamic_ncols=True,
+                smoothing=0.05,
+            )
+
+    def _count_kept(self) -> int:
+        count = len(self._kept or ())
+        while self._kept:
+            self._count(*self._kept.pop())
+        return count
+
+    def _count(self, head: Head, whole: str) -> None:
+        self._failed += type(head) is ErrorHead
+        for name, value in flatten(head, self._rules.marks(head, whole)).items():
+            if value is not None:
+                tally = self._sums.setdefault(name, [0, 0])
+                tally[0] += value
+                tally[1] += 1
+
+    def _status(self) -> str:
+        scores = list(self._sums.items())[:_SHOWN_SCORES]
+        means = [f"{brief(name, 24)} {number(total / n)}" for name, (total, n) in scores]
+        return ", ".join([f"{self._failed:,} failed", *means])
+
+    def add(self, head: Head, whole: str) -> None:
+        if self._bar is None:
+            return
+        self._count(head, whole)
+        if time.monotonic() - self._drawn > 0.05:
+            self._drawn = time.monotonic()
+            self._bar.set_postfix_str(self._status(), refresh=False)
+        self._bar.update(1 + self._count_kept())  # A stream's restored rows come as it is read.
+
+    def say(self, message: str) -> None:
+        if self._bar is not None:
+            with self._bar.external_write_mode(sys.stderr):
+                tell(message)
+        elif not self._is_silent:
+            tell(message)
+
+    def error(self, who: str, job: Job, error: Error) -> None:
+        """Show the first of each kind at once: it may be worth stopping for."""
+        if (who, error.type) not in self._errors and len(self._errors) < _SHOWN_ERRORS:
+            self._errors.add((who, error.type))
+            self.say(f"{who} failed on key {job.key!r:.60}: {brief(str(error), 300)}")
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.update(self._count_kept())
+            self._bar.set_postfix_str(self._status(), refresh=False)
+            self._bar.close()
+            self._bar = None

@@ -1,0 +1,181 @@
+"""Checkpoints inside an example."""
+
+import inspect
+import threading
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar, cast
+
+from msgspec import Raw
+
+from evalckpt.errors import BadInput, EvalckptError, Unstorable
+from evalckpt.records.decoding import unpack
+from evalckpt.records.encoding import Encoder, digest, digest_tree, pack
+from evalckpt.records.schema import StepRecord
+from evalckpt.runner.context import ACTIVE, STEP_PATH, Charge, Current
+from evalckpt.runner.plan import Job
+from evalckpt.store.values import Output
+from evalckpt.store.writer import RunWriter
+from evalckpt.text import encodable
+
+T = TypeVar("T")
+Path = tuple[str, ...]
+
+ELSEWHERE = object()  # stands for the steps of a task in another process, far from the log
+ENDED = object()  # and for those of a try that is over
+_making = threading.Lock()
+
+
+class TryEnded(BaseException):
+    """Unwinds a task that has been given up on, so that it makes no more paid calls."""
+
+
+def step(name: str, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """Call `function(*args, **kwargs)` once: after a crash, its saved value is returned.
+
+    Await it if the function is async. Outside a task it only calls the function.
+    """
+    if not isinstance(name, str) or not callable(function):
+        raise BadInput("step takes a name, a function, and then the function's arguments.")
+    context = ACTIVE.get(None)
+    if context is None or context._steps is None:
+        return function(*args, **kwargs)
+    if context._steps is ELSEWHERE:
+        raise BadInput(
+            "step() cannot be used in a task that runs in another process, since only the driver "
+            "writes the log. Call the function directly, or use shard= in place of executor=."
+        )
+    with _making:  # Few tasks have steps, so they are set up at the first.
+        steps = context._steps
+        if steps is ENDED:
+            raise TryEnded
+        if not isinstance(steps, Steps):
+            steps = context._steps = Steps(context, *steps)
+    return cast(T, steps.run(name, function, args, kwargs))
+
+
+class Steps:
+    """The steps of one try."""
+
+    def __init__(self, context: Current, writer: RunWriter, job: Job) -> None:
+        self._context = context
+        self._writer = writer
+        self._job = job
+        self._saved = writer.rules.steps(job.key, job.repeat, job.hash)
+        self._occurrences: Counter[str] = Counter()
+        self._errors: list[BaseException] = []
+        self._lock = threading.Lock()
+        self._running = 0
+        self._ended = self._was_cancelled = False
+
+    def end(self, error: BaseException | None, timed_out: bool) -> bool:
+        """Take no more steps. Returns whether the error came from inside one."""
+        with self._lock:
+            self._ended = True
+        if timed_out:
+            return self._running > 0 or self._was_cancelled
+        causes, seen = [error], set()
+        while causes:
+            cause = causes.pop()
+            if any(cause is raised for raised in self._errors):
+                return True
+            if cause is not None and id(cause) not in seen:
+                seen.add(id(cause))
+                causes += [cause.__cause__, cause.__context__, *getattr(cause, "exceptions", ())]
+        return False
+
+    def _path(self, name: str, args: Any, kwargs: Any) -> Path:
+        try:
+            tree = Encoder(canonical=True, secrets=[]).encode([*args, kwargs], "its arguments")
+        except Unstorable as error:
+            raise Unstorable(
+                f"Step {name!r:.60}: {error} Or let the function close over that value, if the "
+                "answer does not depend on it."
+            ) from None
+        outer = STEP_PATH.get()
+        call = digest([outer[-1:], name, digest_tree(tree)])
+        with self._lock:
+            if self._ended:
+                raise TryEnded
+            self._occurrences[call] += 1
+            return (*outer, f"{call}-{self._occurrences[call]}")
+
+    def run(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        path = self._path(name, args, kwargs)
+        saved = self._saved.get(path[-1])
+        if saved and self._writer.index.blobs.are_sound(saved.blobs):
+            return self._replay(path, saved.position)
+        self._writer.journal.check()
+        before = self._metadata_hashes()
+        with self._inside(path):
+            returned = function(*args, **kwargs)
+        if inspect.isawaitable(returned):
+            return self._awaited(name, path, before, returned)
+        return self._save(name, path, before, returned, awaited=False)
+
+    async def _awaited(
+        self, name: str, path: Path, before: dict[str, str], pending: Awaitable[Any]
+    ) -> Any:
+        with self._inside(path):
+            returned = await pending
+        return self._save(name, path, before, returned, awaited=True)
+
+    @contextmanager
+    def _inside(self, path: Path) -> Iterator[None]:
+        token = STEP_PATH.set(path)
+        with self._lock:
+            self._running += 1
+        try:
+            yield
+        except BaseException as error:
+            self._errors.append(error)
+            self._was_cancelled = self._was_cancelled or not isinstance(error, Exception)
+            raise
+        finally:
+            with self._lock:
+                self._running -= 1
+            STEP_PATH.reset(token)
+
+    def _metadata_hashes(self) -> dict[str, str]:
+        return {name: digest(v, "", True) for name, v in list(self._context.metadata.items())}
+
+    def _save(
+        self, name: str, path: Path, before: dict[str, str], returned: Any, awaited: bool
+    ) -> Any:
+        context, writer, job = self._context, self._writer, self._job
+        if isinstance(returned, Output):
+            with self._inside(path):
+                context.add_usage(returned.usage)
+            context.metadata.update(returned.metadata or {})
+            returned = returned.value
+        record = StepRecord(writer.rules.stamp, job.key, job.hash, path[-1], job.repeat)
+        record.generation, record.name, record.awaited = job.generation, encodable(name), awaited
+        try:
+            value = pack(returned, f"The value of step {name!r:.60}")
+        except EvalckptError as error:
+            self._errors.append(error)
+            raise
+        changed = [n for n, h in self._metadata_hashes().items() if before.get(n) != h]
+        metadata = pack({n: context.metadata[n] for n in changed} or None, "metadata", True)
+        record.output, record.metadata = Raw(value.json), Raw(metadata.json)
+        record.blobs = writer.put_blobs(value, metadata)
+        with self._lock:
+            if self._ended:
+                raise TryEnded
+            record.usage, spent = context._settle(path)
+            record.spent = spent or None
+            writer.journal.append(record)
+        return unpack(value.json, value.blobs.__getitem__)
+
+    def _replay(self, path: Path, position: int) -> Any:
+        index = self._writer.index
+        record: StepRecord = index.read(position)
+        self._context._charges.append(Charge(path, record.usage or {}, is_logged=True))
+        self._context.metadata.update(unpack(record.metadata, index.blobs.read) or {})
+        value = unpack(record.output, index.blobs.read)
+        return _ready(value) if record.awaited else value
+
+
+async def _ready(value: T) -> T:
+    return value

@@ -1,0 +1,101 @@
+"""Stopping a run: the first cause, the grace for calls in flight, and signals."""
+
+import _thread
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from evalckpt.text import tell
+
+GRACE_SECONDS = 5.0
+
+
+class Stop:
+    """Plain attributes and no locks, since a signal handler sets them."""
+
+    def __init__(self) -> None:
+        self.cause: BaseException | None = None  # Once it is set, no new call is made.
+        self.interrupted = False
+        self._deadline = float("inf")
+
+    def request(self, cause: BaseException) -> None:
+        """Calls in flight are waited for: they are paid for already."""
+        if self.cause is None:
+            self.cause = cause
+
+    def interrupt(self, cause: BaseException, grace: float | None = None) -> None:
+        """Calls in flight get a short grace. A second interrupt leaves them at once."""
+        if grace is None:
+            grace = 0 if self.interrupted else GRACE_SECONDS
+        if not self.interrupted:
+            self.cause, self.interrupted = cause, True
+        self._deadline = min(self._deadline, time.monotonic() + grace)
+
+    @property
+    def is_overdue(self) -> bool:
+        return self.interrupted and time.monotonic() >= self._deadline
+
+
+class Signals:
+    """Turns Ctrl-C and SIGTERM into a stop. Only the main thread can."""
+
+    def __init__(self, stop: Stop) -> None:
+        self._stop = stop
+        self._process = os.getpid()
+        self._previous: dict[int, Any] = {}
+        self._received: int | None = None
+        self._is_breakable = False
+        self._is_patient = True
+
+    @contextmanager
+    def handled(self) -> Iterator[None]:
+        number: int
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                if signal.getsignal(number) not in (None, signal.SIG_IGN):
+                    self._previous[number] = signal.signal(number, self._handle)
+        try:
+            yield
+        finally:
+            for number, handler in self._previous.items():
+                signal.signal(number, handler)
+            handler = self._previous.get(self._received or 0)
+            if callable(handler) and handler is not signal.default_int_handler:
+                handler(self._received, None)  # The program's own, now that all is saved.
+
+    @contextmanager
+    def breakable(self, patient: bool = True) -> Iterator[None]:
+        """The main thread may be stuck in users' code here, so only an exception gets it out."""
+        self._is_breakable, self._is_patient = True, patient
+        try:
+            yield
+        finally:
+            self._is_breakable, self._is_patient = False, True
+
+    def _handle(self, number: int, frame: Any) -> None:
+        if os.getpid() != self._process:  # A forked child has inherited this handler.
+            signal.signal(number, self._previous[number])
+            signal.raise_signal(number)
+            return
+        first = not self._stop.interrupted
+        self._received = self._received or number
+        cause = KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+        self._stop.interrupt(cause)
+        if first and self._is_patient:
+            _thread.start_new_thread(self._wait_out_grace, (number,))
+        elif self._is_breakable:
+            raise self._stop.cause or cause
+
+    def _wait_out_grace(self, number: int) -> None:
+        tell(
+            f"\nStopping: calls in flight have {GRACE_SECONDS:.0f} s to finish. "
+            "Interrupt again to leave at once."
+        )
+        while not self._stop.is_overdue:
+            time.sleep(0.05)
+        if self._is_breakable:
+            signal.pthread_kill(threading.main_thread().ident or 0, number)
