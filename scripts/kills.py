@@ -1,0 +1,97 @@
+"""Usage: kills.py [KILLS] [SEED]. Kill an eval at random moments, and count what is lost.
+
+An example is finished once its scorer has seen its output, or `on_result` has. The child notes
+that, and each call, in files of its own, so evalckpt has no say in the count.
+"""
+
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from random import Random
+
+import evalckpt
+
+EXAMPLES = 1500
+WORKERS = 8
+
+
+def answer(number: int) -> str:
+    return f"{number} " * (10_000 if number % 50 == 0 else 20)  # Some are blobs.
+
+
+def child(folder: Path) -> None:
+    def note(name: str, number: object) -> None:
+        with (folder / name).open("a") as file:
+            file.write(f"{number}\n")
+
+    def task(number: int) -> str:
+        note("calls", number)
+        time.sleep(Random(number).random() / 100)
+        return answer(number)
+
+    def scorer(number: int, output: str) -> bool:
+        note("finished", number)
+        return output == answer(number)
+
+    print("imported", flush=True)
+    evalckpt.evaluate(
+        folder / "run",
+        range(EXAMPLES),
+        task,
+        scorers={"correct": scorer},
+        key=int,
+        workers=WORKERS,
+        progress=False,
+        on_result=lambda result: note("finished", result.key),
+    )
+
+
+def noted(path: Path) -> list[int]:
+    return list(map(int, path.read_text().split())) if path.exists() else []
+
+
+def one_run(folder: Path, random: Random, kills_left: int) -> tuple[int, int, int]:
+    """Resume until the run ends. Returns kills, examples lost, and the most calls repeated."""
+    kills = lost = most_repeated = 0
+    while True:
+        called, finished = noted(folder / "calls"), set(noted(folder / "finished"))
+        command = [sys.executable, __file__, "--child", str(folder)]
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+            assert process.stdout and process.stdout.readline()
+            try:
+                process.wait(random.uniform(0, 0.3) if kills < kills_left else None)
+            except subprocess.TimeoutExpired:
+                process.kill()
+        again = noted(folder / "calls")[len(called) :]
+        lost += len(finished.intersection(again))
+        most_repeated = max(most_repeated, len(set(called).intersection(again)))
+        if process.returncode == 0:
+            break
+        if process.returncode != -9:
+            sys.exit(f"A resume ended with status {process.returncode}.")
+        kills += 1
+    run = evalckpt.open_run(folder / "run")
+    lost += sum(run[n].output != answer(n) or not run[n].scores["correct"] for n in range(EXAMPLES))
+    return kills, lost, most_repeated
+
+
+def main(wanted: int = 200, seed: int = 0) -> int:
+    random = Random(seed)
+    runs: list[tuple[int, int, int]] = []
+    while (left := wanted - sum(kills for kills, _, _ in runs)) > 0:
+        with tempfile.TemporaryDirectory() as folder:
+            runs.append(one_run(Path(folder), random, left))
+    kills, lost, repeated = zip(*runs, strict=True)
+    print(f"kills: {sum(kills)}, over {len(runs)} runs of {EXAMPLES:,} examples")
+    print(f"most calls repeated by one resume: {max(repeated)}, with {WORKERS} workers")
+    print(f"finished examples lost: {sum(lost)}")
+    return 1 if sum(lost) else 0
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--child"]:
+        child(Path(sys.argv[2]))
+    else:
+        sys.exit(main(*map(int, sys.argv[1:])))

@@ -1,0 +1,43 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from evalckpt.runner import retry
+from tests.rigs.evals import Eval
+from tests.rigs.processes import Script
+
+# No client may look for a cloud's metadata service, or for a hub.
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["HF_DATASETS_OFFLINE"] = "1"
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "run"
+
+
+@pytest.fixture
+def attempt(path):
+    return Eval(path)
+
+
+@pytest.fixture
+def script(tmp_path):
+    script = Script(tmp_path)
+    yield script
+    script.close()
+
+
+@pytest.fixture
+def short_pauses(monkeypatch):
+    monkeypatch.setattr(retry, "FIRST_PAUSE_SECONDS", 0.001)

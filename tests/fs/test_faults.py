@@ -1,0 +1,155 @@
+"""Fail each I/O call in turn, fail again during the resume, and check what is left."""
+
+import itertools
+from random import Random
+
+import pytest
+
+import evalckpt
+from evalckpt.errors import NotARun, StorageError
+from tests.rigs.disk import ERRORS, FAULTS, POWER_CUTS, Disk
+from tests.rigs.evals import outputs
+
+KEYS = [0, 1, 2]
+
+
+class Job:
+    """Each call gives a new output, so one that is paid for twice, or comes back, shows."""
+
+    def __init__(self, path, disk):
+        self.path, self.disk = path, disk
+        self.made = {key: [] for key in KEYS}
+        self.acknowledged = {}
+        self.late_calls = 0
+
+    def call(self, key):
+        assert key not in self.acknowledged, "an acknowledged output was paid for again"
+        self.late_calls += self.disk.struck
+        self.made[key].append(f"{key}:{len(self.made[key])} " * (5000 if key == 1 else 1))
+        return self.made[key][-1]
+
+    def prepare(self):
+        pass
+
+    def check(self):
+        try:
+            found = outputs(evalckpt.open_run(self.path))
+        except NotARun:
+            found = {}
+        assert found.items() >= self.acknowledged.items(), "an acknowledged output was lost"
+        assert all(output in self.made[key] for key, output in found.items())
+        return found
+
+
+class Evaluate(Job):
+    def run(self, **keywords):
+        def acknowledge(result):
+            assert result.scores == {"long": len(result.output)}, result.error
+            self.acknowledged[result.key] = result.output
+
+        run = evalckpt.evaluate(
+            self.path,
+            KEYS,
+            lambda key: evalckpt.step("call", self.call, key),
+            scorers={"long": lambda example, output: len(output)},
+            key=int,
+            version=1,
+            progress=False,
+            on_result=acknowledge,
+            **keywords,
+        )
+        self.acknowledged = outputs(run)
+
+
+class Restart(Evaluate):
+    def prepare(self):
+        super().run()
+        self.old, self.acknowledged = self.acknowledged, {}
+
+    def run(self):
+        super().run(config="new", on_change="restart")
+
+    def check(self):
+        found = super().check()
+        assert found == self.old or not found.items() & self.old.items(), "old and new are mixed"
+
+
+class Rerun(Restart):
+    def run(self):
+        Evaluate.run(self, rerun=not self.acknowledged)
+
+
+class Save(Job):
+    def run(self):
+        with evalckpt.PerExampleCheckpointer(self.path) as checkpointer:
+            for key, _ in checkpointer.pending(iter(KEYS), key=int):
+                checkpointer.save(key, output := self.call(key))
+                self.acknowledged[key] = output
+
+
+def attempt(job, fault, call):
+    """Returns whether the fault struck."""
+    job.disk.arm(fault, call)
+    job.late_calls = 0
+    try:
+        job.run()
+    except StorageError as error:
+        assert job.disk.struck and "what was saved is kept" in str(error)
+    else:
+        assert not job.disk.struck, "a failure was swallowed"
+    assert job.late_calls <= 1  # It may have begun as the fault struck on another thread.
+    if fault in POWER_CUTS:
+        job.disk.power_cut(fault)
+    job.check()
+    return job.disk.struck
+
+
+def explore(tmp_path, monkeypatch, kind, fault, ignored=()):
+    for call in itertools.count():
+        random = Random(f"{fault} {call}")
+        job = kind(tmp_path / str(call) / "run", Disk(monkeypatch, random, ignored))
+        job.prepare()
+        if not attempt(job, fault, call):
+            return call
+        if kind is Rerun and len(job.acknowledged) == len(KEYS):
+            continue  # The rerun is over, so asking again would rightly start another.
+        attempt(job, random.choice(FAULTS), random.randrange(40))
+        attempt(job, "dropped", None)
+        assert len(job.check() or job.acknowledged) == len(KEYS)
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("kind", [Evaluate, Save, Restart, Rerun])
+def test_no_fault_loses_an_acknowledged_record_or_gives_a_wrong_one(
+    tmp_path, monkeypatch, kind, fault
+):
+    assert explore(tmp_path, monkeypatch, kind, fault) > 25
+
+
+@pytest.mark.parametrize("kind", [Evaluate, Save])
+@pytest.mark.parametrize("removed", ["sync", "sync_path"], ids=["file sync", "folder sync"])
+def test_the_harness_catches_a_removed_sync(tmp_path, monkeypatch, kind, removed):
+    with pytest.raises(AssertionError, match="an acknowledged output was lost"):
+        explore(tmp_path, monkeypatch, kind, "dropped", ignored=[removed])
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet"])
+def test_an_export_that_fails_leaves_the_earlier_file_whole(tmp_path, monkeypatch, fault, suffix):
+    run = evalckpt.evaluate(tmp_path / "run", range(30), lambda n: Random(n).randbytes(3000))
+    target = tmp_path / f"table.{suffix}"
+    run.export(target)
+    whole = target.read_bytes()
+    for call in itertools.count():
+        target.write_bytes(b"earlier")
+        disk = Disk(monkeypatch, Random(call))
+        disk.arm(fault, call)
+        try:
+            run.export(target)
+        except StorageError:
+            assert disk.struck
+        disk.power_cut("dropped" if fault in (*ERRORS, "kill") else fault)
+        if not disk.struck:
+            break
+        assert target.read_bytes() in (b"earlier", whole)
+    assert target.read_bytes() == whole

@@ -1,0 +1,113 @@
+"""Usage: python -m tests.golden.make FOLDER. Writes the golden runs of the present format.
+
+Run it once for each new format version. The runs of a released one are never made again.
+"""
+
+import contextlib
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import evalckpt
+from evalckpt.analysis.plain import to_plain
+from evalckpt.records.encoding import digest
+
+# Compiled under a name of its own, so that tracebacks hold no path of the machine.
+TASK = """
+import evalckpt
+
+PROMPT = "Say {}"
+MAX_TOKENS = 5
+FAULTS = {}
+CALLS = []
+
+def ask(prompt):
+    return evalckpt.Output(prompt.upper(), usage={"tokens": MAX_TOKENS})
+
+def task(example):
+    CALLS.append(example["question"])
+    answer = evalckpt.step("ask", ask, PROMPT.format(example["question"]))
+    evalckpt.current().metadata["turns"] = 1
+    if example["question"] in FAULTS:
+        raise FAULTS[example["question"]]
+    return answer * (5000 if example["question"] == "long" else 1)
+
+def judge(example, output):
+    hit = example["answer"] in output
+    share = 1 / len(example["answer"])
+    return {"hit": evalckpt.Score(hit, "why", usage={"tokens": 1}), "share": share}
+"""
+
+
+def load_task():
+    import linecache
+
+    linecache.cache["task.py"] = (len(TASK), None, TASK.splitlines(keepends=True), "task.py")
+    namespace = {"__name__": "task"}
+    exec(compile(TASK, "task.py", "exec"), namespace)
+    return SimpleNamespace(**namespace)
+
+
+def examples(answer="A"):
+    questions = {"a": "a", 1: "long", "1": "fails", "unscorable": "é", "last": "interrupted"}
+    answers = {"a": answer, "unscorable": ""}
+    return [{"id": k, "question": q, "answer": answers.get(k, "X")} for k, q in questions.items()]
+
+
+def evaluate(path, module, rows, **keywords):
+    keywords = {"config": {"model": "m", "stop": ("\n",)}, "repeats": 2, **keywords}
+    scorers = {"judge": module.judge}
+    return evalckpt.evaluate(
+        path, rows, module.task, scorers=scorers, key="id", inputs=["question"], **keywords
+    )
+
+
+def every_record(path):
+    module = load_task()
+    evaluate(path, module, iter(examples()), limit=1, config={"model": "old"})
+    module.FAULTS.update(fails=ValueError, interrupted=SystemExit)
+    for keywords in ({"on_change": "keep", "custom": {"note": "golden"}}, {}):
+        with contextlib.suppress(SystemExit):
+            evaluate(path, module, examples(), **keywords)
+    evaluate(path, module, examples("B"), only=[1], rerun=True)
+    evaluate(path, module, examples("B"), only=["a"], rescore=True)
+
+
+def every_value(path):
+    from PIL import Image
+
+    from tests.records.test_values import VALUES
+
+    with evalckpt.PerExampleCheckpointer(path) as checkpointer:
+        for key, value in enumerate([*VALUES, Image.new("P", (2, 2), 3)]):
+            checkpointer.save(key, value, scores={"given": key})
+
+
+def contents(path):
+    """All that a reader should find."""
+    run = evalckpt.open_run(path)
+    results = [
+        [
+            *(r.key, r.repeat, r.status, digest(r.input), digest(r.output), r.scores),
+            *(r.explanations, str(r.error), list(r.score_errors), r.usage, r.metadata),
+        ]
+        for r in run.results()
+    ]
+    facts = [run.config, run.custom, run.counts, run.usage, run.earlier_outputs, run.recovery]
+    return to_plain([facts, *results])
+
+
+if __name__ == "__main__":
+    about = mock.patch("evalckpt.store.journal._about", return_value={"host": "golden"})
+    for make in (every_record, every_value):
+        folder = Path(sys.argv[1], make.__name__.replace("_", "-"))
+        os.makedirs(folder)
+        with about:
+            make(folder)
+        shutil.rmtree(folder / "locks")
+        lines = [json.dumps(line) + "\n" for line in contents(folder)]
+        folder.with_suffix(".expected").write_text("".join(lines))

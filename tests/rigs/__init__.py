@@ -1,0 +1,1 @@
+"""What the tests stand on: small evals, real processes, damaged files, a disk that fails."""

@@ -1,0 +1,29 @@
+"""Outside data and programs. Where one is absent a test skips, except in CI, where it fails."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+def absent(reason):
+    if os.environ.get("CI"):
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+def data(name):
+    path = ROOT.parent / "shared" / "data" / name
+    if not path.exists():
+        absent(f"needs ../shared/data/{name}")
+    return path
+
+
+def program(*names):
+    for name in names:
+        if found := shutil.which(name):
+            return found
+    return absent(f"needs {names[0]} on the PATH")

@@ -1,0 +1,83 @@
+"""Real child processes."""
+
+import subprocess
+import sys
+import textwrap
+import time
+
+PRELUDE = """\
+import os, signal, sys, time
+import evalckpt
+
+def note(text, name="calls"):
+    with open(name, "a") as file:
+        file.write(f"{text}\\n")
+
+"""
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.002)
+
+
+def lines_of(path):
+    return path.read_text().split() if path.exists() else []
+
+
+class Script:
+    """A program in a folder of its own. In it, `note(x)` adds x to `calls`."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self._children = []
+
+    def write(self, source, name="main.py"):
+        (self.folder / name).write_text(PRELUDE + textwrap.dedent(source), encoding="utf-8")
+
+    def spawn(self, *command, **options):
+        options = {
+            "cwd": self.folder,
+            "stdout": subprocess.PIPE,
+            "stderr": subprocess.PIPE,
+        } | options
+        child = subprocess.Popen(list(map(str, command)), text=True, **options)
+        self._children.append(child)
+        return child
+
+    def start(self, *arguments, **options):
+        return self.spawn(sys.executable, "main.py", *arguments, **options)
+
+    def run(self, *arguments, status=0, **options):
+        return finish(self.start(*arguments, **options), status)
+
+    def evalckpt(self, *arguments, status=0, **options):
+        return finish(self.spawn(sys.executable, "-m", "evalckpt", *arguments, **options), status)
+
+    @property
+    def calls(self):
+        return lines_of(self.folder / "calls")
+
+    def wait_for_calls(self, child, count):
+        wait_until(lambda: len(self.calls) >= count or child.poll() is not None)
+        assert len(self.calls) >= count, child.communicate()
+
+    def kill_at(self, child, count):
+        self.wait_for_calls(child, count)
+        child.kill()
+        child.wait()
+
+    def close(self):
+        for child in self._children:
+            child.kill()
+            child.wait()
+            for pipe in filter(None, (child.stdout, child.stderr)):
+                pipe.close()
+
+
+def finish(child, status=0):
+    out, err = child.communicate(timeout=300)
+    assert status is None or child.returncode == status, f"{child.returncode}\n{out}\n{err}"
+    return subprocess.CompletedProcess(child.args, child.returncode, out, err)
