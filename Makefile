@@ -1,7 +1,7 @@
 # Each target makes the environment that it needs.
 PYTHON ?= python3
 
-.PHONY: demo test lint
+.PHONY: demo test lint bench
 
 demo: .venv-demo/ready
 	.venv-demo/bin/evalckpt demo
@@ -14,6 +14,14 @@ lint: .venv/ready
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+
+bench: .venv/ready .venv-peers/ready
+	.venv/bin/python benchmarks/run.py --write
+
+.venv-peers/ready: benchmarks/peers.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet --disable-pip-version-check -r benchmarks/peers.txt
+	touch $@
 
 .venv-demo/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-demo

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from io import BytesIO
 from itertools import islice
 from typing import NamedTuple, TypeVar
 from zlib import crc32
@@ -13,7 +14,7 @@ from evalckpt.log.lines import CHECKED_FROM, MAX_LINE, OPENER, PREFIX, salvage
 
 A = TypeVar("A")
 B = TypeVar("B")
-Lines = list[tuple[int, bytes]]  # position, line
+Lines = list[tuple[int, bytes]]  # position, and the line with or without its newline
 
 _BLOCK = 1 << 18
 _CONCURRENT_READS = 16
@@ -45,8 +46,8 @@ class Scanner:
         held: list[bytes] = []
         size = 0
         for block in blocks:
-            lines = block.split(b"\n")
-            rest = lines.pop()
+            lines = BytesIO(block).readlines()  # several times as fast as `split`
+            rest = lines.pop() if lines and not block.endswith(b"\n") else b""
             if lines:
                 lines[0] = b"".join([*held, lines[0]])
                 held, size = [], 0
@@ -67,9 +68,9 @@ class Scanner:
         found: Lines = []
         base, offset, number = self._base, self.offset, self.number
         for line in lines:
-            length = len(line)
+            length = len(line) - 1
             if length <= MAX_LINE and line.startswith(
-                PREFIX % (crc32(line[CHECKED_FROM:]), number)
+                PREFIX % (crc32(line[CHECKED_FROM:-1]), number)
             ):
                 found.append((base + (offset << LENGTH_BITS) + length, line))
                 offset += length + 1
@@ -77,7 +78,7 @@ class Scanner:
                 self._skipping = False
             else:
                 self.offset, self.number = offset, number
-                found += self._salvage(line, 1)
+                found += self._salvage(line[:-1], 1)
                 offset, number = self.offset, self.number
         self.offset, self.number = offset, number
         return found

@@ -39,7 +39,7 @@ class SequenceWriter(ABC):
         self._flusher.start()
 
     @abstractmethod
-    def _write(self, line: bytes) -> int:
+    def _write(self, line: bytes, awaited: bool) -> int:
         """Take a line, under the lock. Returns the position at which it starts."""
 
     @abstractmethod
@@ -49,8 +49,11 @@ class SequenceWriter(ABC):
     def _release(self) -> None:  # noqa: B027
         """Let go of the file."""
 
-    def append(self, body: bytes) -> int:
-        """Add a record, and return its position. It is durable only after `sync`."""
+    def append(self, body: bytes, awaited: bool = False) -> int:
+        """Add a record, and return its position. It is durable only after `sync`.
+
+        `awaited` promises that `sync` is next, so the write may be shared as the sync is.
+        """
         if len(body) > MAX_LINE - 64:
             raise Unstorable(
                 f"A record of {len(body):,} bytes is over the limit of {MAX_LINE >> 20} MiB. "
@@ -63,7 +66,7 @@ class SequenceWriter(ABC):
                 raise self.failure or StorageError("The run has been closed. Open it again.")
             line = frame(self.appended, body)
             try:
-                position = self._write(line)
+                position = self._write(line, awaited)
                 self.appended += 1
             except BaseException as error:
                 # Half a line may be in the file, so nothing can follow it.
@@ -159,15 +162,26 @@ class FileWriter(SequenceWriter):
         name = f"{folder}/{writer.file_name()}"
         self._file = storage.create(name)
         self._end = files.add(name, writer)
+        self._queued: list[bytes] = []
         super().__init__()
 
-    def _write(self, line: bytes) -> int:
+    def _write(self, line: bytes, awaited: bool) -> int:
         position = self._end
-        self._end += self._file.write(line) << LENGTH_BITS
+        self._end += len(line) << LENGTH_BITS
+        if awaited or self._queued:
+            # A write lets go of the GIL while the lock is held, and many threads then queue up.
+            self._queued.append(line)
+        else:
+            self._file.write(line)
         return position
 
     def _flush(self) -> int:
-        appended = self.appended
+        with self._lock:
+            appended, lines = self.appended, self._queued[:]
+        if lines:
+            self._file.write(b"".join(lines))
+            with self._lock:
+                del self._queued[: len(lines)]  # Only now may a line be written directly.
         self._file.sync()
         return appended
 
@@ -200,7 +214,7 @@ class SeriesWriter(SequenceWriter):
             self._full.append((self._name, self._part))
             self._begin_part()
 
-    def _write(self, line: bytes) -> int:
+    def _write(self, line: bytes, awaited: bool) -> int:
         position = self._base + (len(self._part) << LENGTH_BITS)
         self._part += line
         if len(self._part) >= PART_BYTES:

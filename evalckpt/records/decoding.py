@@ -8,7 +8,7 @@ import msgspec
 
 from evalckpt.errors import Damaged, EvalckptError, UnsupportedFormat
 from evalckpt.records import objects
-from evalckpt.records.encoding import MAX_BYTES, MAX_DEPTH, TAG
+from evalckpt.records.encoding import MAX_BYTES, MAX_DEPTH, TAG, Packed
 from evalckpt.records.tags import REBUILDERS, REGISTERED
 
 ReadBlob = Callable[[str], bytes]
@@ -35,6 +35,11 @@ def unpack(
     if fields is not None and type(tree) is dict and TAG not in tree:
         tree = {name: member for name, member in tree.items() if name in fields}
     return decode(tree, read_blob) if b'"$"' in data else tree
+
+
+def reopen(packed: Packed) -> Any:
+    """A value that was packed just now, as a reader will get it."""
+    return _parse(packed.json) if packed.is_flat else unpack(packed.json, packed.blobs.__getitem__)
 
 
 def decode(tree: Any, read_blob: ReadBlob = _no_blobs) -> Any:

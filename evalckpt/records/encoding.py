@@ -3,7 +3,7 @@
 import math
 from base64 import b64encode
 from hashlib import sha256
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -20,15 +20,17 @@ MAX_DEPTH = 100
 MAX_ITEMS = 10_000_000
 HASH_DIGITS = 24
 
-_RESERVED = (TAG, "#")  # An object with a "#" member could pass for the start of a line.
+# An object with a "#" member could pass for the start of a line.
+_RESERVED = frozenset({TAG, "#"})
 _LARGEST_INT = (1 << 63) - 1
 _stored_json = msgspec.json.Encoder().encode
 _sorted_json = msgspec.json.Encoder(order="sorted").encode
 
 
-class Packed(NamedTuple):
+class Packed(msgspec.Struct, gc=False):
     json: bytes
     blobs: dict[str, bytes]  # by content hash
+    is_flat: bool = False  # whether it is a string, or a dict of scalars, with no tag
 
 
 NOTHING = Packed(b"null", {})
@@ -192,31 +194,31 @@ def _blob(tag: str, data: bytes, blobs: dict[str, bytes]) -> dict[str, Any]:
     return {TAG: tag, "blob": name}
 
 
-def is_flat(value: Any) -> bool:
-    """Whether this is a short string, or a dict of such scalars: JSON in both forms as it is."""
-    if type(value) is not dict:
-        return type(value) is str and len(value) < BLOB_BYTES
+def _is_flat(value: Any) -> bool:
+    """Whether this is a dict of plain scalars, which is JSON in both forms as it is."""
+    if type(value) is not dict or TAG in value or "#" in value:
+        return False
     for name, member in value.items():
-        kind = type(member)
-        if kind is str:
-            if len(member) >= BLOB_BYTES:
-                return False
-        elif not (member is None or kind is bool or (kind is int and abs(member) <= _LARGEST_INT)):
-            return False
-        if type(name) is not str or name in _RESERVED:
+        if type(name) is not str or not (
+            type(member) is str
+            or member is None
+            or type(member) is bool
+            or (type(member) is int and abs(member) <= _LARGEST_INT)
+        ):
             return False
     return True
 
 
 def pack(value: Any, name: str, lenient: bool = False) -> Packed:
     """The stored form. `name` is what an error calls the value."""
+    if len(value) < BLOB_BYTES if type(value) is str else _is_flat(value):
+        try:
+            if len(json := _stored_json(value)) < BLOB_BYTES:
+                return Packed(json, {}, True)
+        except UnicodeEncodeError:
+            pass
     blobs: dict[str, bytes] = {}
-    try:
-        json = _stored_json(value) if is_flat(value) else None
-    except UnicodeEncodeError:
-        json = None
-    if json is None:
-        json = _stored_json(Encoder(blobs=blobs, lenient=lenient).encode(value, name))
+    json = _stored_json(Encoder(blobs=blobs, lenient=lenient).encode(value, name))
     if len(json) > MAX_BYTES:
         raise Unstorable(f"{name} cannot be stored: it is over 1 GiB. Store less.")
     if len(json) >= INLINE_BYTES:
@@ -226,7 +228,7 @@ def pack(value: Any, name: str, lenient: bool = False) -> Packed:
 
 def digest(value: Any, name: str = "the value", lenient: bool = False) -> str:
     """The hash of the canonical form. Equal values of the same types hash alike."""
-    if is_flat(value):
+    if type(value) is str or _is_flat(value):
         try:
             return sha256(_sorted_json(value)).hexdigest()[:HASH_DIGITS]
         except UnicodeEncodeError:

@@ -263,11 +263,12 @@ UNDECODABLE = (msgspec.DecodeError, ValueError, RecursionError)
 
 
 def encode(record: Record) -> bytes:
-    return one_line(_encode(record))
+    body = _encode(record)
+    return body if body.isascii() else one_line(body)
 
 
 def one_line(body: bytes) -> bytes:
-    if b"\xe2" not in body and b"\x85" not in body:
+    if 0xA8 not in body and 0xA9 not in body and 0x85 not in body:
         return body
     # JSON allows these three raw, but some tools end a line at them.
     return (

@@ -99,14 +99,13 @@ class Attempt:
     def _work(self, writer: RunWriter, jobs: Iterator[Job], progress: Progress) -> None:
         options, stop = self._options, self.stop
         with ExitStack() as stack:
-            workers = options.workers or 1
-            task: Any = lambda lane, example: lane.call(options.task, example)  # noqa: E731
+            remote, workers = None, options.workers or 1
             if options.executor is not None:
                 from evalckpt.runner.executors import Remote
 
                 remote = stack.enter_context(closing(Remote(options, stop)))
-                task, workers = remote.call, options.workers or remote.size
-            work = Work(writer, options, stop, task, progress.error)
+                workers = options.workers or remote.size
+            work = Work(writer, options, stop, remote, progress.error)
             on_result = options.on_result
             if on_result:
                 on_result = partial(self._call_back, Lane(None, self._loop))

@@ -126,7 +126,7 @@ class Remote:
             return max(1, sum(client.nthreads().values()))
         return int(getattr(self._executor, "_max_workers", 1))
 
-    async def call(self, lane: Lane, example: Any) -> Any:
+    def call(self, example: Any) -> Any:
         if not self._task:
             work = Lane(self._options.timeout).call(self._options.task, example)
             return self._wait(self._executor, contextvars.copy_context().run, drive, work)

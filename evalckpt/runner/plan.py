@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from evalckpt.records.schema import ErrorHead, Head, Key, OutputHead
-from evalckpt.store.examples import Entry
+from evalckpt.store.examples import Entry, clone
 from evalckpt.store.index import IDENTITY_DIGITS, Slot, slot_of
 from evalckpt.store.rules import Rules
 from evalckpt.text import brief, count
@@ -36,6 +36,7 @@ class Job(Struct, gc=False):
     loose: bool = False
     row: int = 0
     example: Any = None
+    copy: Any = clone  # or a quicker way, once the example is known to be flat
 
 
 class Planner:

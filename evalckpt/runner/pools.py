@@ -58,8 +58,7 @@ class CallingThread(Pool):
         super().__init__(work, lane, stop, 1)
         self.capacity = 1
 
-    def submit(self, job: Job) -> None:
-        self._do(job)
+    submit = Pool._do
 
 
 class Threads(Pool):

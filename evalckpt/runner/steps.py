@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 from msgspec import Raw
 
 from evalckpt.errors import BadInput, EvalckptError, Unstorable
-from evalckpt.records.decoding import unpack
+from evalckpt.records.decoding import reopen, unpack
 from evalckpt.records.encoding import Encoder, digest, digest_tree, pack
 from evalckpt.records.schema import StepRecord
 from evalckpt.runner.context import ACTIVE, STEP_PATH, Charge, Current
@@ -166,7 +166,7 @@ class Steps:
             record.usage, spent = context._settle(path)
             record.spent = spent or None
             writer.journal.append(record)
-        return unpack(value.json, value.blobs.__getitem__)
+        return reopen(value)
 
     def _replay(self, path: Path, position: int) -> Any:
         index = self._writer.index

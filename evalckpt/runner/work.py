@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import Raw
 
-from evalckpt.records.decoding import unpack
+from evalckpt.records.decoding import reopen
 from evalckpt.records.encoding import NOTHING, Packed, pack
 from evalckpt.records.schema import (
     Attempt,
@@ -25,8 +25,11 @@ from evalckpt.runner.plan import FAILED, GUILTY_DEATHS, SUSPECT_DEATHS, Job
 from evalckpt.runner.steps import ENDED, Steps
 from evalckpt.runner.stop import Stop
 from evalckpt.store.examples import clone, given
+from evalckpt.store.index import slot_of
 from evalckpt.store.values import Output, as_verdict, describe
 from evalckpt.store.writer import RunWriter
+
+_WARY_SECONDS = 5.0  # after a writer died before it had saved anything
 
 Notify = Callable[[str, Job, Error], None]
 
@@ -50,18 +53,19 @@ Killer.__name__ = Killer.__qualname__ = "ProcessDied"
 
 class Work:
     def __init__(
-        self, writer: RunWriter, options: Options, stop: Stop, task: Any, notify: Notify
+        self, writer: RunWriter, options: Options, stop: Stop, remote: Any, notify: Notify
     ) -> None:
         self.has_skipped = False  # whether a stop has left a job undone
         self._writer = writer
         self._journal = writer.journal
         self._options = options
         self._stop = stop
-        self._task = task  # called with a lane and the example; awaited
+        self._remote = remote
         self._notify = notify
         self._breaker = retry.Breaker(options.max_errors)
         # Flights cost two more records for each example, so they wait for a first death.
         self._logs_flights = writer.follows_death or bool(writer.index.flights)
+        self._wary_until = time.monotonic() + _WARY_SECONDS * writer.follows_barren_death
 
     async def do(self, job: Job, lane: Lane) -> Head | None:
         """Returns the job's result, or None if the run is stopping and it stays pending."""
@@ -92,7 +96,7 @@ class Work:
             Flight(stamp, job.key, job.hash, began, job.repeat, job.generation, alone)
         )
         # On a bucket, a record that is not uploaded dies with the process.
-        wary = began and (job.deaths or self._writer.follows_barren_death)
+        wary = began and (job.deaths or time.monotonic() < self._wary_until)
         if wary and not self._journal.appends_at_once:
             await lane.block(self._journal.sync)
 
@@ -101,11 +105,15 @@ class Work:
     async def _generate(self, job: Job, lane: Lane) -> tuple[Head | None, Packed | None]:
         writer, inputs = self._writer, self._options.inputs
         example = pack(job.example, "the example", True)
+        copy = job.copy = dict if example.is_flat and type(job.example) is dict else clone
         input_blobs = await lane.block(writer.put_blobs, example) if example.blobs else None
         tries = 0
         while True:
             tries += 1
-            if writer.index.steps and not self._journal.appends_at_once:
+            if (
+                not self._journal.appends_at_once
+                and slot_of(job.key, job.repeat) in writer.index.steps
+            ):
                 await lane.block(self._journal.sync)  # Steps are replayed from the bucket.
             context = Current(job.key, job.repeat, (writer, job))
             token = ACTIVE.set(context)
@@ -114,9 +122,13 @@ class Work:
             try:
                 if job.deaths_alone >= GUILTY_DEATHS:
                     raise Killer
-                returned = await self._task(
-                    lane, clone(job.example if inputs is None else given(job.example, inputs))
+                argument = (
+                    copy(job.example) if inputs is None else clone(given(job.example, inputs))
                 )
+                if self._remote:
+                    returned = self._remote.call(argument)
+                else:
+                    returned = await lane.call(self._options.task, argument)
                 if type(returned) is Output:
                     context.add_usage(returned.usage)
                     context.metadata.update(returned.metadata or {})
@@ -129,7 +141,7 @@ class Work:
                 raise
             finally:
                 ACTIVE.reset(token)
-            seconds = round(time.perf_counter() - clock, 6)
+            seconds = int((time.perf_counter() - clock) * 1e6) / 1e6
             steps, context._steps = context._steps, ENDED
             in_step = type(steps) is Steps and steps.end(error, isinstance(error, TimedOut))
             record: OutputRecord | ErrorRecord
@@ -151,7 +163,7 @@ class Work:
                 return None, None
 
         record.repeat, record.whole, record.generation = job.repeat, job.whole, job.generation
-        record.loose, record.started, record.seconds = job.loose, round(started, 3), seconds
+        record.loose, record.started, record.seconds = job.loose, int(started * 1e3) / 1e3, seconds
         record.input, record.input_blobs = Raw(example.json), input_blobs
         if context._charges:
             record.usage, spent = context._settle()
@@ -164,7 +176,7 @@ class Work:
             record.blobs = await lane.block(writer.put_blobs, output or NOTHING, metadata)
         if output and isinstance(record, OutputRecord):
             record.output = Raw(output.json)
-        return writer.save_result(record), output
+        return self._journal.append(record), output
 
     def _give_up(self, job: Job, context: Current, seconds: float, keep_steps: bool) -> None:
         """Log what a try without a result has cost."""
@@ -224,11 +236,13 @@ class Work:
                 if job.deaths_alone >= GUILTY_DEATHS and job.head and name == job.scorers[0]:
                     raise Killer
                 # From its stored form, so that a scorer sees the same fresh or restored.
-                value = unpack(output.json, output.blobs.__getitem__)
+                value = reopen(output)
                 function = self._options.scorers[name].function
-                verdict = as_verdict(await lane.call(function, clone(job.example), value))
-                record.value, record.explanations, usage = verdict
-                if usage:
+                returned = await lane.call(function, job.copy(job.example), value)
+                if type(returned) is bool:
+                    record.value = returned
+                else:
+                    record.value, record.explanations, usage = as_verdict(returned)
                     context.add_usage(usage)
                 break
             except Exception as raised:

@@ -157,21 +157,22 @@ class PerExampleCheckpointer:
         key = as_key(key)
         if type(repeat) is not int or not 0 <= repeat < MAX_REPEATS:
             raise BadInput(f"repeat must be an integer from 0 to 999,999, not {repeat!r:.60}.")
-        if scores is not None and not isinstance(scores, Mapping):
+        if not (scores is None or type(scores) is dict or isinstance(scores, Mapping)):
             raise BadInput(
                 f'scores must be a dict such as {{"correct": True}}, not {scores!r:.60}.'
             )
         self._check_open()
         writer = self._writer
-        given = output if isinstance(output, Output) else Output(output)
         record = (OutputRecord if error is None else ErrorRecord)(
             writer.new_id(), writer.rules.stamp, key, "", repeat
         )
-        usage = as_usage(given.usage) if given.usage else {}
-        metadata = pack(dict(given.metadata), "metadata", True) if given.metadata else NOTHING
-        value = NOTHING
+        usage, metadata, value = {}, NOTHING, NOTHING
+        if isinstance(output, Output):
+            usage = as_usage(output.usage)
+            metadata = pack(dict(output.metadata or {}) or None, "metadata", True)
+            output = output.value
         if isinstance(record, OutputRecord):
-            value = pack(given.value, "output")
+            value = pack(output, "output")
             record.output = Raw(value.json)
             if scores:  # In the output's own record, since nothing would make them again.
                 verdict: Any = as_verdict(scores)
@@ -203,7 +204,7 @@ class PerExampleCheckpointer:
             record.generation = writer.rules.generation(slot)
             if isinstance(record, OutputRecord) and writer.rules.head(slot, record.hash):
                 record.generation += 1
-            writer.save_result(record)
+            writer.journal.append(record, awaited=True)
             writer.known[key] = self._dataset[key] = entry
             if isinstance(record, OutputRecord):
                 self._handed_out.pop(key, None)

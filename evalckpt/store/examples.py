@@ -101,7 +101,7 @@ def clone(value: Any) -> Any:
     kind = type(value)
     if kind in _ATOMS:
         return value
-    if kind is dict and _ATOMS.issuperset(map(type, value.values())):
+    if kind is dict and {*map(type, value.values())} <= _ATOMS:
         return value.copy()
     try:
         return _clone(value, {})
@@ -181,7 +181,10 @@ class Identifier:
 
     def _own_key(self, example: Any) -> Any:
         option: Any = self._key
-        key = _field(example, option, "key", self._row) if type(option) is str else option(example)
+        if type(option) is not str:
+            key = option(example)
+        elif type(example) is not dict or (key := example.get(option)) is None:
+            key = _field(example, option, "key", self._row)
         if not (type(key) is str and key.isascii() and len(key) <= _LONGEST_KEY):
             key = as_key(key, f"The key of examples[{self._row}]")
         if (first := self._rows.setdefault(key, self._row)) != self._row:

@@ -1,9 +1,9 @@
 """Recovery: every sound record of a run, folded into memory as heads and positions."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import msgspec
 
@@ -76,6 +76,8 @@ class Index:
         self._steering: dict[tuple[Writer, int], schema.Steering] = {}
         self._readers = [LogReader(self.files, COPIES), LogReader(self.files, LOG)]
         self._invalid: list[Damage] = []
+        self._stamper: Writer | None = None  # who wrote the last output, and under what identity
+        self._stamp = ""
         self._strings: dict[str, str] = {}
         self._marks: dict[tuple[Any, ...], Mark] = {}
 
@@ -127,12 +129,7 @@ class Index:
             except schema.UNDECODABLE as error:
                 self._reject(position, line, error)
                 continue
-            if type(record) is OutputHead or type(record) is ErrorHead:
-                self._add_head(writer, record, position)
-            elif type(record) is ScoreRecord:
-                self._add_score(record, position)
-            else:
-                self._add_other(writer, record, position)
+            ADDERS[type(record)](self, writer, record, position)
 
     def _reject(self, position: int, line: bytes, error: Exception) -> None:
         """A line with a sound checksum that is no record of ours."""
@@ -164,7 +161,12 @@ class Index:
         if head.repeat:
             slot = (key, head.repeat)
             self.repeats[key] = max(self.repeats.get(key, 0), head.repeat + 1)
-        head.identity = identity = self._strings.setdefault(head.identity, head.identity)
+        identity = head.identity
+        if identity == self._stamp and writer is self._stamper:
+            head.identity = self._stamp  # One string serves them all.
+        elif type(head) is OutputHead:
+            self._stamper, self._stamp = writer, identity
+            self.identities[writer] = identity
         head.position, head.marks, head.older = position, None, self.heads.get(slot)
         self.heads[slot] = head
         self.seconds += head.seconds
@@ -176,8 +178,6 @@ class Index:
             self.has_blobs = True
         if head.loose:
             self.loose[writer].append(head)
-        if type(head) is not ErrorHead:
-            self.identities[writer] = identity
         if self.steps and not getattr(head, "keep_steps", False):
             self._drop_steps(slot, head)
 
@@ -192,7 +192,7 @@ class Index:
         if kept:
             self.steps[slot] = kept
 
-    def _add_score(self, score: ScoreRecord, position: int) -> None:
+    def _add_score(self, writer: Writer, score: ScoreRecord, position: int) -> None:
         if score.usage:
             add_usage(self.usage, score.usage)
         head = self.heads.get((score.key, score.repeat) if score.repeat else score.key)
@@ -227,19 +227,12 @@ class Index:
             older,
         )
 
-    def _add_other(self, writer: Writer, record: Any, position: int) -> None:
-        if isinstance(record, Chunk):
-            self._add_chunk(record, position)
-        elif isinstance(record, ExampleHead):
-            self._add_example(writer, record, position)
-        elif isinstance(record, StepHead | Attempt | Flight):
-            self._add_progress(writer, record, position)
-        else:
-            if isinstance(record, Header):
-                self._check_versions(record)
-            self._steering.setdefault((writer, record.order), record)
+    def _add_steering(self, writer: Writer, record: schema.Steering, position: int) -> None:
+        if isinstance(record, Header):
+            self._check_versions(record)
+        self._steering.setdefault((writer, record.order), record)
 
-    def _add_chunk(self, chunk: Chunk, position: int) -> None:
+    def _add_chunk(self, writer: Writer, chunk: Chunk, position: int) -> None:
         if chunk.id in self.chunks:
             return
         try:
@@ -290,3 +283,14 @@ class Index:
             self.seconds += record.seconds
             if not record.keep_steps:
                 self._drop_steps(slot, record)
+
+
+# By kind, what takes a record into an index, given its writer and its position.
+ADDERS: dict[type, Callable[[Index, Writer, Any, int], None]] = {
+    **dict.fromkeys((OutputHead, ErrorHead), Index._add_head),
+    **dict.fromkeys((StepHead, Attempt, Flight), Index._add_progress),
+    **dict.fromkeys(get_args(schema.Steering), Index._add_steering),
+    ScoreRecord: Index._add_score,
+    Chunk: Index._add_chunk,
+    ExampleHead: Index._add_example,
+}

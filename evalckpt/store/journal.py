@@ -14,9 +14,9 @@ from evalckpt.fs import LocalStorage
 from evalckpt.log.files import Writer
 from evalckpt.log.writer import SequenceWriter, open_writer
 from evalckpt.records import schema
-from evalckpt.records.schema import End, Header, Record
+from evalckpt.records.schema import End, Header, Record, ScoreRecord
 from evalckpt.store.folder import COPIES, LOG
-from evalckpt.store.index import Index
+from evalckpt.store.index import ADDERS, Index
 from evalckpt.version import VERSION
 
 
@@ -56,7 +56,7 @@ class Journal:
         self._header = header
         self._dry_run = dry_run
         self._order = 0
-        self._closed = False
+        self._has_begun = self._closed = False
         self._lock = threading.RLock()
 
     def begin(self) -> None:
@@ -68,16 +68,18 @@ class Journal:
                 self._copies = open_writer(self._index.files, COPIES, self.writer)
             self._order = 1
             self.steer(replace(self._header, about={} if self._dry_run else _about()))
+            self._has_begun = True
 
-    def append(self, record: Record) -> int:
-        """Returns the record's position. It is durable after `sync`."""
+    def append(self, record: Record, awaited: bool = False) -> Any:
+        """Returns what stands for the record in the index. It is durable after `sync`."""
         body = schema.encode(record)
+        if not self._has_begun:
+            self.begin()
+        position = self.log.append(body, awaited) if self.log else 0
+        head = record if type(record) is ScoreRecord else schema.decode_head(body)
         with self._lock:
-            if not self._order:
-                self.begin()
-            position = self.log.append(body) if self.log else 0
-            self._index.add(self.writer, [(position, body)])
-        return position
+            ADDERS[type(head)](self._index, self.writer, head, position)
+        return head
 
     def steer(self, *records: schema.Steering | schema.Chunk) -> None:
         """Write records twice, in two files, and wait until both are durable."""

@@ -45,7 +45,9 @@ class Verdict(NamedTuple):
 
 def _number(value: Any) -> Number | None:
     """A finite number that JSON holds, from Python's, numpy's or torch's."""
-    if type(value) not in (int, float, bool) and getattr(value, "shape", None) == ():
+    if type(value) is bool or (type(value) is float and math.isfinite(value)):
+        return value
+    if type(value) is not int and getattr(value, "shape", None) == ():
         value = value.item()
     if isinstance(value, bool):
         return value
@@ -78,8 +80,11 @@ def _bounded(text: str) -> str:
 
 
 def as_verdict(returned: Any) -> Verdict:
-    if type(returned) is bool:
-        return Verdict(returned)
+    if type(returned) is dict and all(
+        type(value) is bool and type(name) is str and name.isascii()
+        for name, value in returned.items()
+    ):
+        return Verdict(dict(returned))
     explanations: dict[str, str] = {}
     usage: Usage = {}
 

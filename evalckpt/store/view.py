@@ -53,8 +53,9 @@ class View:
         dataset = RecordedDataset(rules.index)
         repeats, saved_repeats = rules.header.repeats, rules.index.repeats
         find, add = rules.head, self.rows.append
+        usual = tuple(range(repeats or 0))
         for key, content, whole in dataset:
-            for repeat in range(repeats or saved_repeats.get(key, 1)):
+            for repeat in usual or range(saved_repeats.get(key, 1)):
                 head = find((key, repeat) if repeat else key, content)
                 if head is None:
                     head = Pending(0, "", key, content, repeat, whole)

@@ -10,7 +10,6 @@ from msgspec import Raw
 from evalckpt.errors import StorageError
 from evalckpt.fs import Storage
 from evalckpt.fs.lock import Lock
-from evalckpt.records import schema
 from evalckpt.records.encoding import Packed, pack
 from evalckpt.records.schema import Dataset, End, ExampleRecord, Head, Header, Key, Rerun
 from evalckpt.store import folder
@@ -33,7 +32,7 @@ class RunWriter:
         self.index = index = Index(storage)
         self._lock: Lock | None = None
         self._known: Known | None = None
-        self._ids = itertools.count(int.from_bytes(os.urandom(6), "big"))
+        self.new_id = itertools.count(int.from_bytes(os.urandom(6), "big")).__next__
         # Whatever can refuse comes before the first write.
         unmarked = folder.needs_marker(storage)
         index.refresh()
@@ -147,17 +146,6 @@ class RunWriter:
                     raise
                 names += value.blobs
         return names or None
-
-    def new_id(self) -> int:
-        return next(self._ids)
-
-    def save_result(self, record: schema.OutputRecord | schema.ErrorRecord) -> Head:
-        """Returns the head that stands for it in the index."""
-        self.journal.append(record)
-        head = self.index.heads[slot_of(record.key, record.repeat)]
-        while head.id != record.id:
-            head = head.older
-        return head
 
     def rerun(self, targets: list[tuple[Key, int]], scores_only: bool) -> None:
         """Set outputs or scores back to pending, unless an unfinished rerun already has."""

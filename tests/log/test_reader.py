@@ -16,7 +16,7 @@ WHOLE = [line[:-1] for line in LINES]
 def scan(data, block=1 << 20):
     scanner = Scanner("file", 0)
     blocks = [data[n : n + block] for n in range(0, len(data), block)]
-    return [line for lines in scanner.scan(blocks) for _, line in lines], scanner
+    return [line.rstrip(b"\n") for lines in scanner.scan(blocks) for _, line in lines], scanner
 
 
 @pytest.mark.parametrize("block", [1, 7, 1 << 20])
@@ -48,7 +48,7 @@ def test_a_deleted_line_is_reported_at_its_place():
 
 def test_a_tail_that_was_torn_is_read_once_it_is_whole():
     _, scanner = scan(DATA[:-9])
-    again = [line for lines in scanner.scan([DATA[scanner.offset :]]) for _, line in lines]
+    again = [line[:-1] for lines in scanner.scan([DATA[scanner.offset :]]) for _, line in lines]
     assert again == WHOLE[-1:]
     assert scanner.torn is None
 

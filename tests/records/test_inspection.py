@@ -227,7 +227,10 @@ def test_the_source_hash_is_the_same_on_other_pythons(tmp_path):
         package.__path__ = {evalckpt.__path__!r}
         encode = lambda value: json.dumps(value, sort_keys=True).encode()
         encoder = lambda **_: types.SimpleNamespace(encode=encode)
-        sys.modules["msgspec"] = types.SimpleNamespace(json=types.SimpleNamespace(Encoder=encoder))
+        msgspec = sys.modules["msgspec"] = types.ModuleType("msgspec")
+        msgspec.json = types.SimpleNamespace(Encoder=encoder)
+        ignore = lambda *_, **__: None
+        msgspec.Struct = type("Struct", (), dict(__init_subclass__=ignore, __init__=ignore))
         from evalckpt.records.inspection import makeup_of
         import subject
         makeup = makeup_of(subject.task)
