@@ -66,7 +66,8 @@ def evaluate() -> int | None:
 
 
 def audit() -> None:
-    evaluate()
+    if evaluate() is None:
+        raise SystemExit("The resume failed.")
     log = logs.read_eval_log(logs.list_eval_logs(f"{case.folder}/logs")[0])
     work.audit({sample.id: sample.output.completion for sample in log.samples})
 

@@ -5,6 +5,8 @@
 To resume after a crash, run the same code again. All that `__all__` does not name is private.
 """
 
+from evalckpt.analysis.catalogue import find_runs
+from evalckpt.analysis.comparison import compare
 from evalckpt.analysis.run import Run, open_run
 from evalckpt.errors import ConfigMismatch, EvalckptError, RunStopped
 from evalckpt.records.tags import register_type
@@ -30,8 +32,10 @@ __all__ = [
     "Score",
     "Scorer",
     "aevaluate",
+    "compare",
     "current",
     "evaluate",
+    "find_runs",
     "open_run",
     "register_type",
     "step",

@@ -34,8 +34,16 @@ def t_test(t: float, degrees: int) -> float:
     for k in range(odd + 2, degrees + 1, 2):
         total += term
         term *= cosine * cosine * (k - 1) / k
-    inside = math.sin(angle) * total
-    return max(0.0, 1 - ((angle + inside) * 2 / math.pi if odd else inside))
+    scale = 2 / math.pi if odd else 1.0
+    p_value = 1 - scale * (odd * angle + math.sin(angle) * total)
+    if p_value > 1e-4:
+        return p_value
+    # The whole series adds up to 1, so its rest gives the digits that subtracting loses.
+    rest, k = 0.0, degrees
+    while rest + term > rest:
+        rest, k = rest + term, k + 2
+        term *= cosine * cosine * (k - 1) / k
+    return scale * math.sin(angle) * rest
 
 
 def t_interval(mean: float, stderr: float, n: int) -> tuple[float, float]:

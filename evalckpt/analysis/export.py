@@ -17,7 +17,6 @@ from evalckpt.fs import Options, PathLike, Storage, open_parent
 from evalckpt.records.schema import one_line
 from evalckpt.store.folder import BLOBS, COPIES, LOG
 from evalckpt.store.result import Result
-from evalckpt.text import encodable
 
 _BATCH_BYTES = 16 << 20
 # What a spreadsheet would run. A plain signed number is harmless, and stays a number.
@@ -61,10 +60,9 @@ def write_table(
 def _write_jsonl(file: BinaryIO, kinds: Kinds, rows: Rows) -> None:
     import jsonlines
 
-    labels = {name: encodable(name) for name in kinds}
     with jsonlines.Writer(file, dumps=lambda row: one_line(msgspec.json.encode(row))) as writer:
         for row in rows:
-            writer.write({label: to_plain(row.get(name)) for name, label in labels.items()})
+            writer.write({name: to_plain(row.get(name)) for name in kinds})
 
 
 def _speller(name: str, kinds: set[type]) -> Callable[[Any], str]:
@@ -81,7 +79,7 @@ def _write_csv(file: BinaryIO, kinds: Kinds, rows: Rows) -> None:
     text = io.TextIOWrapper(file, "utf-8", newline="")
     try:
         writer = csv.writer(text)
-        writer.writerow(_inert(encodable(name)) for name in kinds)
+        writer.writerow(kinds)
         spellers = {name: _speller(name, held) for name, held in kinds.items()}
         for row in rows:
             writer.writerow(
@@ -112,7 +110,7 @@ def _write_parquet(file: BinaryIO, kinds: Kinds, rows: Rows) -> None:
     import pyarrow.parquet
 
     columns = {name: _arrow_column(pyarrow, name, held) for name, held in kinds.items()}
-    schema = pyarrow.schema((encodable(name), kind) for name, (kind, _) in columns.items())
+    schema = pyarrow.schema((name, kind) for name, (kind, _) in columns.items())
     with pyarrow.parquet.ParquetWriter(file, schema) as writer:
         while True:
             batch, size = [], 0

@@ -1,8 +1,9 @@
 """A run in a few lines, the same for a terminal, a notebook and a report."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from html import escape
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from evalckpt import text
 from evalckpt.analysis.summary import ScoreSummary
@@ -20,12 +21,29 @@ class Overview(NamedTuple):
     notes: list[str]
 
 
+class Shown(ABC):
+    """Prints, and appears in a notebook, as its overview."""
+
+    @abstractmethod
+    def _overview(self) -> Overview: ...
+
+    def __repr__(self) -> str:
+        return as_text(self._overview())
+
+    def _repr_html_(self) -> str:
+        return as_html(self._overview())
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(repr(self))
+
+
 def number(value: float | None, sign: str = "") -> str:
     if value is None:
         return "-"
     if value and not 1e-3 <= abs(value) < 1e9:
         return f"{value:{sign}.3g}"
-    return f"{value:{sign},.4f}" if abs(value) < 100 else f"{value:{sign},.1f}"
+    digits = 0 if type(value) is int else 4 if abs(value) < 10 else 2
+    return f"{value:{sign},.{digits}f}"
 
 
 def interval(low: float | None, high: float | None, sign: str = "") -> str:
@@ -99,6 +117,7 @@ def as_html(overview: Overview) -> str:
         for position, row in enumerate(overview.table)
         for tag in ["td" if position else "th"]
     ]
-    table = f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>" if rows else ""
+    body = "".join(f"<tr>{row}</tr>" for row in rows)
+    table = f'<div style="overflow-x:auto"><table>{body}</table></div>' if rows else ""
     notes = "".join(f"<div>{_html(note)}</div>" for note in overview.notes)
     return f"<div><p><b>{_html(overview.title)}</b></p>{table}{notes}</div>"

@@ -27,15 +27,20 @@ if TYPE_CHECKING:
 Summary = dict[str, ScoreSummary]
 
 
-class Run(Mapping[Key, Result]):
+class Run(overview.Shown, Mapping[Key, Result]):
     """Each example's first repeat, in dataset order, as they were when the run was opened.
 
     It holds positions, not outputs. Make one with `open_run` or `evaluate`.
     """
 
     def __init__(
-        self, view: View, rows: list[Head] | None = None, own: Writer | None = None
+        self,
+        view: View,
+        rows: list[Head] | None = None,
+        own: Writer | None = None,
+        is_live: bool | None = False,
     ) -> None:
+        self._is_live = is_live
         self._view = view
         self._index = view.rules.index
         self._rows = view.rows if rows is None else rows
@@ -52,7 +57,7 @@ class Run(Mapping[Key, Result]):
         return Result(self._view.rules, head, self._view.whole(head))
 
     def _subset(self, rows: list[Head]) -> "Run":
-        return Run(self._view, rows, self._own)
+        return Run(self._view, rows, self._own, self._is_live)
 
     def __getitem__(self, key: Key) -> Result:
         return self._result(self._first[key])
@@ -115,12 +120,11 @@ class Run(Mapping[Key, Result]):
     def state(self) -> str:
         """`"running"`, `"complete"`, `"partial"` (by `limit`, `only` or `shard`),
         `"interrupted"`, or `"unknown"` where a writer on another machine may be at work."""
-        writing = is_being_written(self._index)
-        if writing:
+        if self._is_live:
             return "running"
         if self._view.is_complete():
             return "complete"
-        if writing is None:
+        if self._is_live is None:
             return "unknown"
         last = max(self._index.writers(), default=None)
         end = dict(self._index.steering(End)).get(last) if last else None
@@ -194,31 +198,27 @@ class Run(Mapping[Key, Result]):
         else:
             export.write_table(self.results, columns, export.suffix_of(path), target)
 
-    def __repr__(self) -> str:
-        return overview.as_text(overview.of_run(self))
-
-    def _repr_html_(self) -> str:
-        return overview.as_html(overview.of_run(self))
-
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(repr(self))
+    def _overview(self) -> overview.Overview:
+        return overview.of_run(self)
 
 
 def run_of(index: Index) -> Run:
-    """The run as an index has it now."""
-    return Run(View(Rules(index, current_header(index))))
-
-
-def read_index(storage: Storage) -> Index:
-    require_run(storage)
-    index = Index(storage)
+    """The run as it is now. Only what the index has not seen yet is read."""
     index.refresh()
-    return index
+    # A writer that has let go of its lock may have written its last records just before.
+    while (is_live := is_being_written(index)) is False and index.refresh():
+        pass
+    return Run(View(Rules(index, current_header(index))), is_live=is_live)
+
+
+def index_of(storage: Storage) -> Index:
+    require_run(storage)
+    return Index(storage)
 
 
 def open_run(path: PathLike, *, storage_options: Options = None) -> Run:
     """Read a run, also while it is being written. Nothing is changed."""
-    return run_of(read_index(open_storage(path, storage_options)))
+    return run_of(index_of(open_storage(path, storage_options)))
 
 
 def view_of(run: Run) -> tuple[View, list[Head]]:

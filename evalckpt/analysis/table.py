@@ -67,7 +67,7 @@ class Columns:
             if spread is not None:
                 for name, member in spread.items():
                     if chosen is None or name in chosen:
-                        row[f"{group}.{name}"] = member
+                        row[f"{group}.{encodable(name)}"] = member
             elif chosen is None and value is not None:
                 row[group] = value
         if damage and "status" not in row:

@@ -9,7 +9,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from evalckpt.cli import demo, export, status, verify
+from evalckpt.cli import compare, demo, export, status, verify
 from evalckpt.cli.command import INTERRUPTED, REFUSED, TROUBLE
 from evalckpt.errors import Damaged, EvalckptError, RunStopped
 from evalckpt.text import tell
@@ -35,7 +35,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"evalckpt {VERSION}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for module in (demo, status, verify, export):
+    for module in (demo, status, verify, export, compare):
         module.add_to(commands)
     return parser
 

@@ -1,18 +1,34 @@
 """`evalckpt status`."""
 
 import argparse
+import time
+from collections import deque
 from typing import Any
 
+from evalckpt import text
 from evalckpt.analysis import overview
-from evalckpt.analysis.run import Run, open_run
+from evalckpt.analysis.catalogue import Runs, scan
+from evalckpt.analysis.run import Run, index_of, run_of
 from evalckpt.cli.command import FINE, TROUBLE, Commands, add_command, report
+from evalckpt.errors import NotARun
+from evalckpt.fs import open_storage
+from evalckpt.store.discovery import MARKERS
+from evalckpt.store.folder import MARKER, has_log
+from evalckpt.store.index import Index
 
-_STATES = {"unknown": "unknown, since its writer is on another machine or writes to a bucket"}
+_STATES = {"unknown": "unknown: its writer is on another machine, or writes to a bucket"}
+_RATE_SAMPLES = 30
 
 
 def add_to(commands: Commands) -> None:
     parser = add_command(commands, "status", status)
-    parser.add_argument("path", help="a run")
+    parser.add_argument("path", help="a run, or a folder with runs under it")
+    parser.add_argument("--by", metavar="FIELD", help="break the scores down by a field")
+    parser.add_argument("--watch", action="store_true", help="follow until nothing is running")
+    parser.add_argument("--interval", type=float, default=2, metavar="S", help="between updates")
+    parser.add_argument(
+        "--marker", action="append", metavar="NAME", help="another file name that marks a run"
+    )
 
 
 def facts(run: Run) -> dict[str, Any]:
@@ -33,15 +49,69 @@ def facts(run: Run) -> dict[str, Any]:
     }
 
 
-def exit_status(run: Run) -> int:
-    return TROUBLE if run.errors() or run.recovery.damaged else FINE
+def exit_status(*runs: Run) -> int:
+    return TROUBLE if any(run.errors() or run.recovery.damaged for run in runs) else FINE
+
+
+def show_runs(arguments: argparse.Namespace, runs: Runs) -> int:
+    unreadable = [{"path": path, "reason": why} for path, why in runs.unreadable.items()]
+    report(arguments, {"runs": list(map(facts, runs)), "unreadable": unreadable}, repr(runs))
+    return TROUBLE if unreadable else exit_status(*runs)
+
+
+def _show_run(arguments: argparse.Namespace, run: Run) -> int:
+    known, lines = facts(run), overview.of_run(run)
+    lines.notes.append(f"State: {_STATES.get(known['state'], known['state'])}.")
+    if arguments.by:
+        groups = run.summary(by=arguments.by)
+        known["by"] = [{"value": value, "scores": scores} for value, scores in groups.items()]
+        table = [[arguments.by, *lines.table[0]]] if lines.table else []
+        for value, scores in groups.items():
+            table += [[text.brief(str(value), 40), *r] for r in overview.score_table(scores)[1:]]
+        lines.notes.extend(["", *text.table(table).split("\n")])
+    report(arguments, known, overview.as_text(lines))
+    return exit_status(run)
+
+
+class _Pace:
+    """How fast one run goes, by this machine's clock alone."""
+
+    def __init__(self) -> None:
+        self._seen: deque[tuple[float, int]] = deque(maxlen=_RATE_SAMPLES)
+
+    def report(self, arguments: argparse.Namespace, run: Run) -> None:
+        counts = run.counts
+        self._seen.append((time.monotonic(), counts.done + counts.failed))
+        (then, before), (now, after) = self._seen[0], self._seen[-1]
+        rate = max(after - before, 0) / (now - then) if now > then else None
+        left = counts.pending / rate if rate and counts.total is not None else None
+        known: dict[str, Any] = facts(run) | {"rate": rate, "seconds_left": left}
+        parts = [overview.progress(counts)]
+        parts += [f"{name} {overview.number(s.mean)}" for name, s in known["scores"].items()]
+        parts += [] if rate is None else [f"{rate:,.1f} a second"]
+        parts += [] if left is None else [f"{text.duration(left)} left"]
+        state = _STATES.get(known["state"], known["state"])
+        report(arguments, known, f"{run.path}: {', '.join(parts)} ({state})")
 
 
 def status(arguments: argparse.Namespace) -> int:
-    """Show a run's state, counts and scores."""
-    run = open_run(arguments.path, storage_options=arguments.storage_options)
-    known = facts(run)
-    lines = overview.of_run(run)
-    lines.notes.append(f"State: {_STATES.get(known['state'], known['state'])}.")
-    report(arguments, known, overview.as_text(lines))
-    return exit_status(run)
+    """Show a run's state, counts and scores, or a table of all the runs under a folder."""
+    root = open_storage(arguments.path, arguments.storage_options)
+    single = index_of(root) if MARKER in root.list().files or has_log(root) else None
+    indexes: dict[str, Index] = {}
+    paces: dict[str, _Pace] = {}
+    while True:
+        if single:
+            runs = Runs(root.label, [run_of(single)], {})
+        else:
+            runs = scan(root, [*MARKERS, *(arguments.marker or ())], indexes)
+        live = [run for run in runs if arguments.watch and run.state in ("running", "unknown")]
+        if not live:
+            break
+        for run in live:
+            paces.setdefault(run.path, _Pace()).report(arguments, run)
+        time.sleep(arguments.interval if 0.01 <= arguments.interval < 1e6 else 2)
+    if not runs and not runs.unreadable:
+        found = "no run in or under it" if any(root.list()) else "nothing there"
+        raise NotARun(f"{root.label} is not a run: there is {found}. Check the path.")
+    return _show_run(arguments, runs[0]) if single else show_runs(arguments, runs)

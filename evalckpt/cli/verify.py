@@ -3,7 +3,7 @@
 import argparse
 
 from evalckpt import text
-from evalckpt.analysis.run import read_index, run_of, view_of
+from evalckpt.analysis.run import index_of, run_of, view_of
 from evalckpt.cli.command import FINE, TROUBLE, Commands, add_command, report
 from evalckpt.fs import open_storage
 from evalckpt.log.reader import Damage
@@ -17,7 +17,7 @@ def add_to(commands: Commands) -> None:
 
 def verify(arguments: argparse.Namespace) -> int:
     """Check every record and every blob in use, and list what is damaged."""
-    index = read_index(open_storage(arguments.path, arguments.storage_options))
+    index = index_of(open_storage(arguments.path, arguments.storage_options))
     run = run_of(index)
     view, rows = view_of(run)
     index.blobs.check(name for head in rows for name in view.rules.blobs(head, view.whole(head)))

@@ -19,6 +19,7 @@ from evalckpt.runner.schedule import Scheduler
 from evalckpt.runner.source import Source
 from evalckpt.runner.stop import Signals, Stop
 from evalckpt.runner.work import Work
+from evalckpt.store.discovery import is_being_written
 from evalckpt.store.identity import current_header, is_same
 from evalckpt.store.rules import Rules
 from evalckpt.store.view import View
@@ -161,4 +162,4 @@ class Attempt:
                     "shard with the same config and task.",
                     stacklevel=4,
                 )
-        return Run(View(rules), own=writer.journal.writer)
+        return Run(View(rules), own=writer.journal.writer, is_live=is_being_written(index))

@@ -10,14 +10,8 @@ import evalckpt
 from evalckpt.errors import RunLocked
 from tests.rigs import needs
 from tests.rigs.evals import counts, outputs
+from tests.rigs.gsm8k import CORRECT
 from tests.rigs.processes import finish, lines_of, wait_until
-
-CORRECT = {
-    "175b_verification": 742,
-    "6b_finetuning": 286,
-    "6b_verification": 515,
-    "175b_finetuning": 458,
-}
 
 
 @pytest.mark.parametrize("model", CORRECT)

@@ -1,0 +1,25 @@
+import nbclient
+import nbformat
+import pytest
+
+from tests.rigs.needs import ROOT
+
+
+def text_of(notebook):
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    return "".join(o.get("text") or "".join(map(str, o["data"].items())) for o in outputs)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("wrap-and-resume", ["Interrupted after", "200 calls in all", "201 calls", "200/200"]),
+        ("analyse-and-compare", ["image/png", "pass@4", "paired t", "<table>"]),
+    ],
+)
+def test_a_notebook_is_saved_with_its_outputs_and_runs_in_a_real_kernel(tmp_path, name, expected):
+    notebook = nbformat.read(ROOT / f"notebooks/{name}.ipynb", as_version=4)
+    saved = text_of(notebook)
+    nbclient.NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
+    for words in expected:
+        assert words in saved and words in text_of(notebook)
