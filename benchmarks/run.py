@@ -28,7 +28,9 @@ def main() -> None:
     arguments = parser.parse_args()
     if not DATA.exists():
         parser.error(f"{DATA} is missing. It comes from github.com/openai/grade-school-math.")
-    if "bucket" in arguments.only and not shutil.which("weed"):
+    if "bucket" in arguments.only and not (
+        shutil.which("weed") or (ROOT / ".tools/bin/weed").exists()
+    ):
         parser.error("SeaweedFS's `weed` is not on the PATH: run scripts/install-tools.")
 
     samples = defaultdict(list)

@@ -9,6 +9,11 @@ from evalckpt.analysis.catalogue import find_runs
 from evalckpt.analysis.comparison import compare
 from evalckpt.analysis.run import Run, open_run
 from evalckpt.errors import ConfigMismatch, EvalckptError, RunStopped
+from evalckpt.integrations.chat import Chat
+from evalckpt.integrations.datasets import read_dataset
+from evalckpt.integrations.langfun import langfun_plugin
+from evalckpt.integrations.scorers import Match
+from evalckpt.integrations.sweeps import sweep
 from evalckpt.records.tags import register_type
 from evalckpt.runner.context import current
 from evalckpt.runner.evaluate import aevaluate, evaluate
@@ -22,8 +27,10 @@ from evalckpt.version import VERSION
 __version__ = VERSION
 
 __all__ = [
+    "Chat",
     "ConfigMismatch",
     "EvalckptError",
+    "Match",
     "Output",
     "PerExampleCheckpointer",
     "Result",
@@ -36,7 +43,10 @@ __all__ = [
     "current",
     "evaluate",
     "find_runs",
+    "langfun_plugin",
     "open_run",
+    "read_dataset",
     "register_type",
     "step",
+    "sweep",
 ]

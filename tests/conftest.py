@@ -4,6 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from evalckpt.runner import retry
+from tests.rigs.endpoint import Endpoint
 from tests.rigs.evals import Eval
 from tests.rigs.processes import Script
 
@@ -36,6 +37,14 @@ def script(tmp_path):
     script = Script(tmp_path)
     yield script
     script.close()
+
+
+@pytest.fixture
+def endpoint(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-made-up")
+    with Endpoint() as endpoint:
+        yield endpoint
+        endpoint.shutdown()
 
 
 @pytest.fixture

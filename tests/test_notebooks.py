@@ -14,7 +14,7 @@ def text_of(notebook):
     ("name", "expected"),
     [
         ("wrap-and-resume", ["Interrupted after", "200 calls in all", "201 calls", "200/200"]),
-        ("analyse-and-compare", ["image/png", "pass@4", "paired t", "<table>"]),
+        ("analyse-and-compare", ["image/png", "pass@2", "paired t", "<table>"]),
     ],
 )
 def test_a_notebook_is_saved_with_its_outputs_and_runs_in_a_real_kernel(tmp_path, name, expected):

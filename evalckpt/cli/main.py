@@ -9,7 +9,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from evalckpt.cli import compare, demo, export, status, verify
+from evalckpt.cli import compare, demo, export, importing, merge, run, status, verify
 from evalckpt.cli.command import INTERRUPTED, REFUSED, TROUBLE
 from evalckpt.errors import Damaged, EvalckptError, RunStopped
 from evalckpt.text import tell
@@ -21,7 +21,7 @@ _AS_FLAGS = {
     r"shard=\(index, count\)": "--shard I/N",
     r"\b(rerun|rescore)=True": r"--\1",
     r"only=\[its key\]": "--only KEY",
-    r"\b(key|inputs|only)=(?=[ ,.]|$)": r"--\1",
+    r"\b(key|inputs|only|encoding|repeats)=(?=[ ,.]|$)": r"--\1",
     r"\bscorers=": "--scorer",
     r"\bmax_errors\b": "--max-errors",
 }
@@ -35,7 +35,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"evalckpt {VERSION}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for module in (demo, status, verify, export, compare):
+    for module in (demo, run, status, verify, export, compare, merge, importing):
         module.add_to(commands)
     return parser
 

@@ -15,7 +15,15 @@ from evalckpt.fs.storage import Storage
 PathLike = str | os.PathLike[str]
 Options = Mapping[str, Any] | None
 
-__all__ = ["LocalStorage", "Options", "PathLike", "Storage", "open_parent", "open_storage"]
+__all__ = [
+    "LocalStorage",
+    "Options",
+    "PathLike",
+    "Storage",
+    "open_parent",
+    "open_storage",
+    "read_file",
+]
 
 
 def open_storage(path: PathLike, options: Options = None) -> Storage:
@@ -35,3 +43,16 @@ def open_parent(path: PathLike, options: Options = None) -> tuple[Storage, str]:
     url = os.fspath(path)
     folder, name = url.rsplit("/", 1) if "://" in url else os.path.split(url)
     return open_storage(f"{folder}/" if folder.endswith(":/") else folder or ".", options), name
+
+
+def read_file(path: PathLike, options: Options = None) -> tuple[str, bytes]:
+    """A user's file: its name for messages, which holds no credential, and its content."""
+    label, query = os.fspath(path), ""
+    if label.startswith(("http://", "https://")) and "?" in label:
+        label, query = label[: label.index("?")], label[label.index("?") :]
+    folder, name = open_parent(label, options)
+    label = f"{folder.label}/{name}" if "://" in label else label
+    try:
+        return label, folder.read(name + query)
+    except FileNotFoundError:
+        raise BadInput(f"There is no file {label}. Check the path.") from None

@@ -137,6 +137,7 @@ _LIBRARY_FORMS = (
     ("PIL.Image", "Image", True, Form("image", _image, _from_image)),
     ("pandas", "Timestamp", False, Form("timestamp", _moment, _from_timestamp)),
     ("pyglove", "Dict", False, Form("pg.dict", lambda v: dict(v.sym_items()), _symbolic("Dict"))),
+    ("pyglove", "Ref", False, Form("pg.ref", lambda v: v.value, _symbolic("Ref"))),
     ("pyglove", "List", False, Form("pg.list", lambda v: list(v.sym_values()), _symbolic("List"))),
 )
 

@@ -60,6 +60,11 @@ def _dumps(value: Any, by_value: bool = False) -> bytes:
     return bytes(cloudpickle.dumps(value))
 
 
+def _call(task: Any, example: Any, timeout: float | None) -> Any:
+    """In the worker, so that time spent in the executor's queue does not count."""
+    return drive(Lane(timeout).call(task, example))
+
+
 def _serve(request: Request) -> Reply | None:
     """Runs in a worker. None asks for the task."""
     with _tasks_lock:
@@ -74,7 +79,7 @@ def _serve(request: Request) -> Reply | None:
     token = ACTIVE.set(context)
     returned = error = advice = None
     try:
-        value = drive(Lane(request.timeout).call(task, pickle.loads(request.example)))
+        value = _call(task, pickle.loads(request.example), request.timeout)
         try:
             returned = _dumps(value)
         except Exception:
@@ -128,8 +133,8 @@ class Remote:
 
     def call(self, example: Any) -> Any:
         if not self._task:
-            work = Lane(self._options.timeout).call(self._options.task, example)
-            return self._wait(self._executor, contextvars.copy_context().run, drive, work)
+            run, options = contextvars.copy_context().run, self._options
+            return self._wait(self._executor, run, _call, options.task, example, options.timeout)
         context = ACTIVE.get()
         task = self._task if len(self._task) <= _SMALL_TASK else None
         sent = _dumps(example, by_value=not self._is_pool)

@@ -58,6 +58,10 @@ class Blobs:
                 self._sound.add(name)
         return name in self._sound
 
+    def is_durable(self, name: str) -> bool:
+        """Whether `put` has had it."""
+        return name in self._durable
+
     def are_sound(self, names: list[str] | None) -> bool:
         return not names or all(map(self.is_sound, names))
 

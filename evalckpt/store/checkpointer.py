@@ -148,6 +148,7 @@ class PerExampleCheckpointer:
         repeat: int = 0,
         error: BaseException | str | None = None,
         seconds: float | None = None,
+        started: float | None = None,
     ) -> None:
         """Save an output, in place of any earlier one, and return once it is durable.
 
@@ -183,7 +184,10 @@ class PerExampleCheckpointer:
         if seconds is not None:
             if not 0 <= seconds < 1e9:
                 raise BadInput(f"seconds must be a duration, not {seconds!r:.60}.")
-            record.started, record.seconds = time.time() - seconds, float(seconds)
+            record.seconds = float(seconds)
+            record.started = time.time() - seconds if started is None else float(started)
+            if not 0 <= record.started < 1e11:
+                raise BadInput(f"started must be what time.time() gave, not {started!r:.60}.")
         example = self._handed_out.get(key) or (NOTHING if input is None else pack(input, "input"))
         record.usage = usage or None
         record.input, record.metadata = Raw(example.json), Raw(metadata.json)

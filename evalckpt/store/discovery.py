@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 
 from evalckpt.errors import EvalckptError
 from evalckpt.fs import LocalStorage, Storage, lock
+from evalckpt.fs.storage import Listing
 from evalckpt.records.schema import End, Header
 from evalckpt.store.folder import LOG, MARKER, has_log
 from evalckpt.store.index import Index
@@ -12,8 +13,8 @@ from evalckpt.store.index import Index
 MARKERS = (MARKER,)
 
 
-def candidates(root: Storage, markers: Collection[str]) -> Iterator[Storage]:
-    """Folders with one of the markers, or with a log that has lost its marker."""
+def walk(root: Storage) -> Iterator[tuple[Storage, Listing | None]]:
+    """Each folder with its listing, or None if it cannot be listed. Runs are not entered."""
     waiting, seen = [root], set()
     while waiting:
         folder = waiting.pop()
@@ -22,19 +23,31 @@ def candidates(root: Storage, markers: Collection[str]) -> Iterator[Storage]:
             continue
         seen.add(place)
         try:
-            files, folders = folder.list()
-            marked = any(name in files or name in folders for name in markers)
-            found = marked or (MARKER in markers and LOG in folders and has_log(folder))
+            listing = folder.list()
         except EvalckptError:
             if folder is root:
                 raise
-            yield folder  # Opening it will give the reason.
-            continue
+            listing = None
+        yield folder, listing
+        if listing and MARKER not in listing.files:
+            visible = sorted(name for name in listing.folders if not name.startswith("."))
+            waiting += [folder.child(name) for name in reversed(visible)]
+
+
+def candidates(root: Storage, markers: Collection[str]) -> Iterator[Storage]:
+    """Folders with one of the markers, or with a log that has lost its marker."""
+    for folder, listing in walk(root):
+        try:
+            found = listing is None or any(
+                m in listing.files or m in listing.folders for m in markers
+            )
+            found = found or bool(
+                listing and MARKER in markers and LOG in listing.folders and has_log(folder)
+            )
+        except EvalckptError:
+            found = True  # Opening it will give the reason.
         if found:
             yield folder
-        if not found or MARKER not in files:
-            visible = sorted(name for name in folders if not name.startswith("."))
-            waiting += [folder.child(name) for name in reversed(visible)]
 
 
 def is_being_written(index: Index) -> bool | None:

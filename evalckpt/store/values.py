@@ -113,7 +113,7 @@ def as_verdict(returned: Any) -> Verdict:
 class RemoteFailure(Exception):
     """An error from another process, described there, where its traceback is."""
 
-    def __init__(self, error: Error, advice: BaseException | None) -> None:
+    def __init__(self, error: Error, advice: BaseException | None = None) -> None:
         super().__init__(str(error))
         self.error = error
         self.advice = advice  # on whether to try again

@@ -22,7 +22,8 @@ def counts(run):
 
 
 def snapshot(folder):
-    return {str(p): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+    files = [p for p in folder.rglob("*") if p.is_file() and p.parent.name != "locks"]
+    return {str(file): file.read_bytes() for file in files}
 
 
 def records(folder, kind=None):

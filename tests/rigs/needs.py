@@ -24,6 +24,6 @@ def data(name):
 
 def program(*names):
     for name in names:
-        if found := shutil.which(name):
+        if found := shutil.which(name) or shutil.which(name, path=ROOT / ".tools/bin"):
             return found
-    return absent(f"needs {names[0]} on the PATH")
+    return absent(f"needs {names[0]} on the PATH (see scripts/install-tools)")

@@ -1,0 +1,119 @@
+"""From checked settings to a call of the runner. This is where users' code is imported."""
+
+import importlib
+import importlib.util
+import os
+import re
+import sys
+from functools import reduce
+from typing import Any
+
+from evalckpt.analysis.run import Run
+from evalckpt.cli.settings import Settings
+from evalckpt.errors import BadInput
+from evalckpt.fs import Options as StorageOptions
+from evalckpt.integrations.chat import Chat
+from evalckpt.integrations.datasets import DataFile, read_data_file
+from evalckpt.integrations.scorers import METHODS, Match
+from evalckpt.runner.evaluate import start
+from evalckpt.runner.options import Options
+from evalckpt.store.values import describe
+from evalckpt.text import printable
+
+_ENDPOINT_RETRIES = 4
+
+
+def _import_file(path: str) -> Any:
+    for module in list(sys.modules.values()):
+        if getattr(module, "__dict__", {}).get("__file__") == path:
+            return module
+    folder, name = os.path.split(path.removesuffix(".py"))
+    sys.path.insert(0, folder)  # As `python file.py` would, for its own imports.
+    while name in sys.modules:
+        name += "_"
+    spec: Any = importlib.util.spec_from_file_location(name, path)
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _function(name: str) -> Any:
+    place, _, attribute = name.rpartition(":")
+    if not place:
+        raise BadInput(
+            f"{name!r} is not module:function or file.py:function. The ready scorers are "
+            f"{', '.join(METHODS)}."
+        )
+    try:
+        module = _import_file(place) if place.endswith(".py") else importlib.import_module(place)
+    except Exception as error:
+        frames = re.findall(r'File "([^<].*)", (line \d+)', describe(error).traceback)
+        own = [f" ({file}, {line})" for file, line in frames if "importlib" not in file][2:]
+        cause = f"{type(error).__name__}: {error}{''.join(own[-1:])}"
+        raise BadInput(f"Cannot import {place}: {cause}") from error
+    try:
+        return reduce(getattr, attribute.split("."), module)
+    except AttributeError:
+        raise BadInput(f"{place} has no function {attribute!r}.") from None
+
+
+def _scorers(settings: Settings, data: DataFile) -> dict[str, Any] | None:
+    target = settings.target and data.require([settings.target], "--target")[0]
+    if target and not settings.scorers:
+        raise BadInput(f"--target needs a --scorer: {', '.join(METHODS)}, or module:function.")
+    scorers = {}
+    for name in dict.fromkeys(settings.scorers or ()):
+        if name in METHODS and not target:
+            raise BadInput(f"The scorer {name} needs --target, the field with the right answer.")
+        label = name.rpartition(":")[2]
+        if label in scorers:
+            raise BadInput(f"Two scorers are named {label!r}. Rename one.")
+        scorers[label] = Match(name, str(target)) if name in METHODS else _function(name)
+    return None if settings.scorers is None else scorers
+
+
+def _chat(settings: Settings) -> Chat:
+    own = settings.model_dump(include={"temperature", "max_tokens"}, exclude_none=True)
+    connection = settings.model_dump(
+        include={"model", "prompt", "system", "base_url", "api_key_env"}
+    )
+    if clash := connection.keys() & (settings.sampling or {}):
+        raise BadInput(f"{min(clash)} is a setting of its own, not one of sampling.")
+    chat = Chat(**connection, **(settings.sampling or {}) | own)
+    if not chat.fields:
+        raise BadInput("The prompt names no field. Write one in braces, such as {question}.")
+    if not settings.dry_run:
+        chat.connect()
+    return chat
+
+
+def launch(path: str, settings: Settings, folder: str, storage_options: StorageOptions) -> Run:
+    """`folder` is where modules are imported from."""
+    data = read_data_file(settings.data, settings.encoding, storage_options)
+    if not data.rows:
+        raise BadInput(f"{data.label} has no rows. The run is untouched.")
+    sys.path.insert(0, folder)
+    keywords = settings.model_dump() | {"storage_options": storage_options}
+    keywords["scorers"] = _scorers(settings, data)
+    keywords["key"] = key = settings.key and data.require([settings.key], "--key")[0]
+    keywords["shard"] = settings.shard and tuple(map(int, settings.shard.split("/")))
+    if settings.only is not None:  # A flag cannot say whether 7 is a number.
+        typed = {str(row[key]): row[key] for row in data.rows} if key else {}
+        keywords["only"] = [typed.get(str(name), name) for name in settings.only]
+    task = _chat(settings) if settings.task is None else _function(settings.task)
+    if settings.task is None:
+        keywords["inputs"] = data.require(task.fields, "the prompt")
+    elif settings.inputs:
+        keywords["inputs"] = data.require(settings.inputs, "--inputs")
+    if settings.retries is None:
+        keywords["retries"] = _ENDPOINT_RETRIES if isinstance(task, Chat) else 0
+    record = {"folder": folder, "settings": settings.to_remember()}
+    try:
+        run = start(path, data.rows, Options(task, keywords), record)
+    except BadInput as error:
+        places = re.sub(r"examples\[(\d+)\]", lambda row: data.place(int(row[1])), str(error))
+        raise BadInput(places) from error
+    if settings.dry_run and isinstance(task, Chat):
+        for message in task.messages(data.rows[0]):
+            print(printable(f"\nThe first {message['role']} prompt:\n{message['content']}"))
+    return run

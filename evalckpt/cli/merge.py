@@ -1,0 +1,32 @@
+"""`evalckpt merge`."""
+
+import argparse
+
+from evalckpt.analysis.run import index_of, open_run, run_of, view_of
+from evalckpt.cli.command import FINE, TROUBLE, Commands, add_command, report
+from evalckpt.cli.status import facts
+from evalckpt.fs import open_storage
+from evalckpt.store import merge as merging
+from evalckpt.text import count, tell
+
+
+def add_to(commands: Commands) -> None:
+    parser = add_command(commands, "merge", merge)
+    parser.add_argument("out", help="a new folder or URL")
+    parser.add_argument("runs", nargs="+", metavar="run", help="runs with the same settings")
+
+
+def merge(arguments: argparse.Namespace) -> int:
+    """Join runs, or compact one, into a new run. They are left as they are."""
+    options = arguments.storage_options
+    storages = {s.address: s for s in (open_storage(path, options) for path in arguments.runs)}
+    runs = [run_of(index_of(storage)) for storage in storages.values()]
+    merging.merge(open_storage(arguments.out, options), [view_of(run)[0].rules for run in runs])
+    for run in runs:
+        if damaged := run.recovery.damaged:
+            tell(f"{run.path}: skipped damage in {count(len(damaged), 'place')}.")
+        if run.state == "running":
+            tell(f"{run.path} is still being written, and its later results are not merged.")
+    merged = open_run(arguments.out, storage_options=options)
+    report(arguments, facts(merged), repr(merged))
+    return TROUBLE if any(run.recovery.damaged for run in runs) else FINE

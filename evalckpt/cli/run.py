@@ -1,0 +1,143 @@
+"""`evalckpt run` and `evalckpt resume`."""
+
+import argparse
+import json
+import os
+import re
+import sys
+from contextlib import redirect_stdout
+from typing import Any
+
+from evalckpt.analysis.run import index_of
+from evalckpt.cli.command import FINE, Commands, add_command, report
+from evalckpt.cli.status import exit_status, facts
+from evalckpt.errors import BadInput
+from evalckpt.fs import LocalStorage, open_storage
+from evalckpt.records.decoding import decode
+from evalckpt.store.identity import headers_of
+from evalckpt.text import count, tell
+
+_TABLES = ("sampling", "config", "custom")
+
+
+def _pair(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not name or not equals:
+        raise argparse.ArgumentTypeError("expected NAME=VALUE")
+    try:
+        return name, json.loads(value)
+    except ValueError:
+        return name, value
+
+
+def _add_settings(parser: argparse.ArgumentParser) -> None:
+    """A flag that is not given is absent, so that it overrides nothing."""
+    group = parser.add_argument_group("what to run", argument_default=argparse.SUPPRESS)
+    add = group.add_argument
+    add("--data", metavar="FILE", help="JSON Lines, JSON, CSV, TSV or Parquet; a path or URL")
+    add("--encoding", help="the file's text encoding, if it is not UTF-8, UTF-16 or Windows-1252")
+    add("--key", metavar="FIELD", help="the field that names each example")
+    add("--task", metavar="MODULE:FUNCTION", help="or FILE.py:FUNCTION; called with each example")
+    add("--inputs", nargs="+", action="extend", metavar="FIELD", help="all that the task is given")
+    add("--version", help="stands in for the task's code")
+    add("--model", metavar="NAME", help="a model at an OpenAI-compatible endpoint")
+    add("--prompt", metavar="TEMPLATE", help="with fields in braces, such as {question}")
+    add("--system", metavar="TEMPLATE", help="a system prompt")
+    add("--base-url", metavar="URL", help="such as http://localhost:8000/v1")
+    add("--api-key-env", metavar="NAME", help="the variable with the key (OPENAI_API_KEY)")
+    add("--temperature", type=float, metavar="T")
+    add("--max-tokens", type=int, metavar="N")
+    pairs: dict[str, Any] = {"type": _pair, "action": "append", "metavar": "NAME=VALUE"}
+    add("--sampling", **pairs, help="another member of the request, such as top_p=0.9")
+    add("--config", **pairs, help="something else that the outputs depend on")
+    add("--custom", **pairs, help="a note to store")
+    add("--target", metavar="FIELD", help="the field with the right answer")
+    scorers = "exact, contains, number, choice or MODULE:FUNCTION; repeatable"
+    add("--scorer", action="append", dest="scorers", metavar="NAME", help=scorers)
+    add("--repeats", type=int, metavar="N", help="samples for each example")
+
+    add = parser.add_argument_group("how", argument_default=argparse.SUPPRESS).add_argument
+    add("--workers", type=int, metavar="N", help="calls in flight (1)")
+    add("--limit", type=int, metavar="N", help="the first N examples only")
+    add("--only", nargs="+", action="extend", metavar="KEY", help="these examples only")
+    add("--shard", metavar="I/N", help="part I of N only, counted from 0")
+    add("--retries", type=int, metavar="N", help="further tries (4 with --model, otherwise 0)")
+    add("--timeout", type=float, metavar="S", help="seconds for each try")
+    add("--max-errors", type=int, metavar="N", help="failures at which to stop")
+    switch = argparse.BooleanOptionalAction
+    add("--retry-errors", action=switch, help="try examples again that failed before (yes)")
+    add("--on-change", choices=["refuse", "keep", "restart"], help="if the settings have changed")
+    add("--rerun", action="store_true", help="make the selected examples' outputs again")
+    add("--rescore", action="store_true", help="make their scores again")
+    add("--dry-run", action="store_true", help="say what would run, and show the first prompt")
+    add("--progress", action=switch, help="a bar, or silence")
+
+
+def add_to(commands: Commands) -> None:
+    parser = add_command(commands, "run", run)
+    parser.add_argument("path", help="the run's folder or URL")
+    parser.add_argument("file", nargs="?", help="a TOML file of settings, which flags override")
+    _add_settings(parser)
+    parser = add_command(commands, "resume", resume)
+    parser.add_argument("path", help="a run that `evalckpt run` started")
+    parser.add_argument("--all", action="store_true", help="lift its --limit, --only and --shard")
+    _add_settings(parser)
+
+
+def _go(arguments: argparse.Namespace, path: str, earlier: dict[str, Any], folder: str) -> int:
+    from evalckpt.cli.launch import launch  # pydantic is slow to import.
+    from evalckpt.cli.settings import Settings, anchored, checked
+
+    flags = {name: v for name, v in vars(arguments).items() if name in Settings.model_fields}
+    for name in flags.keys() & _TABLES:
+        table = earlier.get(name)
+        flags[name] = (table if isinstance(table, dict) else {}) | dict(flags[name])
+    settings = checked(earlier | anchored(flags, ""))
+    if os.path.isdir(folder):
+        os.chdir(folder)  # The task may open files of its own.
+    # What a task prints must not spoil the result.
+    with redirect_stdout(sys.stdout if settings.dry_run and not arguments.json else sys.stderr):
+        result = launch(path, settings, folder, arguments.storage_options)
+    if arguments.json or not settings.dry_run:
+        report(arguments, facts(result), repr(result))
+    if settings.dry_run:
+        return FINE
+    if settings.model and settings.progress is not False:
+        endings = [r.metadata.get("finish_reason") for r in result.results()]
+        if cut := endings.count("length"):
+            tell(f"The token limit cut {count(cut, 'output')} short: see --max-tokens.")
+    return exit_status(result)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """Run a task or a model on a dataset file, or go on with such a run."""
+    from evalckpt.cli.settings import from_file
+
+    earlier = from_file(arguments.file) if arguments.file else {}
+    return _go(arguments, arguments.path, earlier, os.getcwd())
+
+
+def resume(arguments: argparse.Namespace) -> int:
+    """Go on with a run, with the settings that it was started with.
+
+    This imports and calls the task and the scorers that the run names.
+    """
+    storage = open_storage(arguments.path, arguments.storage_options)
+    index = index_of(storage)
+    index.refresh()
+    headers = headers_of(index)
+    record = decode(headers[-1].launch) if headers else None
+    if not isinstance(record, dict) or not isinstance(record.get("settings"), dict):
+        raise BadInput(
+            f"{storage.label} holds no record of a command. Resume it as it was started: run the "
+            "same script again, or the same `evalckpt run`."
+        )
+    settings, folder = record["settings"], str(record.get("folder"))
+    # A folder that only one shard has written is that shard's; other machines do the rest.
+    (lock, *others) = {header.lock for header in headers}
+    if not others and (shard := re.fullmatch(r"shard-(\d+)-of-(\d+)", lock)):
+        settings["shard"] = f"{shard[1]}/{shard[2]}"
+    if arguments.all:
+        settings |= dict.fromkeys(("limit", "only", "shard"))
+    moves = isinstance(storage, LocalStorage) and folder != os.getcwd()
+    return _go(arguments, storage.address if moves else arguments.path, settings, folder)

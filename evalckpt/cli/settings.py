@@ -1,0 +1,131 @@
+"""The settings of `evalckpt run`, from a TOML file, flags or a run's own record."""
+
+import os
+import re
+import sys
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import pydantic
+
+from evalckpt.errors import BadInput
+from evalckpt.fs import read_file
+from evalckpt.integrations.datasets.encodings import to_text
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+_MODEL_ONLY = ("prompt", "system", "base_url", "temperature", "max_tokens", "sampling")
+
+
+class Settings(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="forbid", strict=True, hide_input_in_errors=True)
+
+    data: str
+    encoding: str | None = None
+    task: str | None = None
+    model: str | None = None
+    prompt: str | None = None
+    system: str | None = None
+    base_url: str | None = None
+    api_key_env: str = "OPENAI_API_KEY"
+    temperature: float | None = None
+    max_tokens: pydantic.PositiveInt | None = None
+    sampling: dict[str, Any] | None = None
+    target: str | None = None
+    scorers: list[str] | None = None
+    key: str | None = None
+    inputs: list[str] | None = None
+    only: list[str | int] | None = None
+    shard: str | None = pydantic.Field(None, pattern=r"^\d{1,9}/\d{1,9}$")
+    # These go to `evaluate` as they are.
+    config: dict[str, Any] | None = None
+    custom: dict[str, Any] | None = None
+    version: str | int | None = None
+    workers: int | None = None
+    repeats: int = 1
+    limit: int | None = None
+    rerun: bool = False
+    rescore: bool = False
+    dry_run: bool = False
+    retry_errors: bool = True
+    retries: int | None = None
+    timeout: float | None = None
+    max_errors: int | None = None
+    on_change: Literal["refuse", "keep", "restart"] = "refuse"
+    progress: bool | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _has_one_task(self) -> "Settings":
+        if (self.task is None) == (self.model is None):
+            raise ValueError("give either --task, or --model with --prompt")
+        if self.model is not None and (self.prompt is None or self.inputs):
+            raise ValueError("--model needs --prompt, whose fields are the inputs")
+        if self.task and (stray := [n for n in _MODEL_ONLY if getattr(self, n) is not None]):
+            raise ValueError(f"{stray[0]} is for --model; give a task's settings in --config")
+        return self
+
+    def to_remember(self) -> dict[str, Any]:
+        """A limit stays, so that a resume pays for no more than was asked for."""
+        once = {"rerun", "rescore", "dry_run", "on_change", "progress", "shard"}
+        return self.model_dump(exclude=once, exclude_defaults=True)
+
+
+def checked(given: Mapping[str, Any]) -> Settings:
+    try:
+        return Settings.model_validate(given)
+    except pydantic.ValidationError as error:
+        problems = "; ".join(map(_problem, error.errors()))
+        raise BadInput(f"The settings cannot be used: {problems}.") from None
+
+
+def _problem(detail: Any) -> str:
+    from difflib import get_close_matches
+
+    name = str(detail["loc"][0]) if detail["loc"] else ""
+    if detail["type"] == "extra_forbidden":
+        near = get_close_matches(name, Settings.model_fields, 1)
+        return f"there is no setting {name!r}" + (f" (did you mean {near[0]!r}?)" if near else "")
+    if detail["type"] == "missing":
+        return f"--{name} is missing"
+    if name == "shard":
+        return "shard must look like 0/4"
+    return f"{name}: {detail['msg']}" if name else detail["msg"].removeprefix("Value error, ")
+
+
+def anchored(given: dict[str, Any], folder: str) -> dict[str, Any]:
+    """The settings with their files named so that they are found from any folder."""
+
+    def absolute(path: Any) -> Any:
+        if not isinstance(path, str) or "://" in path:
+            return path
+        return os.path.abspath(os.path.join(folder, os.path.expanduser(path)))
+
+    def function(name: Any) -> Any:
+        return absolute(name) if isinstance(name, str) and re.search(r"\.py:\w", name) else name
+
+    found = dict(given)
+    for name, anchor in (("data", absolute), ("task", function)):
+        if name in found:
+            found[name] = anchor(found[name])
+    if isinstance(found.get("scorers"), list):
+        found["scorers"] = list(map(function, found["scorers"]))
+    return found
+
+
+def from_file(path: str) -> dict[str, Any]:
+    """Paths in the file are relative to it. A setting may be spelled as its flag is."""
+    label, data = read_file(path, None)
+    try:
+        table = tomllib.loads(to_text(data, label, None))
+    except tomllib.TOMLDecodeError as error:
+        raise BadInput(f"{label} is not valid TOML: {error}.") from None
+    found = {name.replace("-", "_"): value for name, value in table.items()}
+    if "scorer" in found and "scorers" not in found:
+        found["scorers"] = found.pop("scorer")
+    for name in ("scorers", "inputs", "only"):
+        if isinstance(found.get(name), str):
+            found[name] = [found[name]]
+    return anchored(found, os.path.dirname(path))

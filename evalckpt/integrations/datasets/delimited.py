@@ -1,0 +1,131 @@
+"""Rows from CSV and TSV: finds the separator and the header, and keeps every cell as text."""
+
+import csv
+import io
+import re
+import warnings
+from collections import Counter
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from evalckpt.errors import BadInput
+
+_SEPARATORS = ",;\t|"
+_HINT = re.compile(r'"?sep=(.)"?[^\S\r\n]*(?=[\r\n])')  # Excel's first line
+_SAMPLE_ROWS = 200
+
+
+class Line(NamedTuple):
+    number: int
+    cells: list[str]
+
+    @property
+    def filled(self) -> int:
+        return sum(bool(cell.strip()) for cell in self.cells)
+
+
+def _split(text: str, separator: str, most: int | None = None, **dialect: Any) -> list[Line]:
+    """The rows that are not blank. A `csv.Error` has the line as its second argument."""
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, **dialect)
+    lines, number = [], 1
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                lines.append(Line(number, cells))
+                if len(lines) == most:
+                    break
+            number = reader.line_num + 1
+    except csv.Error as error:
+        raise csv.Error(str(error), number) from None
+    return lines
+
+
+def _header_at(lines: list[Line]) -> int:
+    """The header is the first row that names the columns. What stands above it is a title."""
+    usual = Counter(line.filled for line in lines[1:_SAMPLE_ROWS]).most_common(1)
+    blank_below = [b.number > a.number + 1 for a, b in pairwise(lines[:6])]
+    for number, line in enumerate(lines[:-1]):
+        # pandas leaves its index, the first column, unnamed.
+        named = line.filled + (not line.cells[0].strip())
+        is_padded = not all(cell.strip() for cell in line.cells[1:])
+        is_narrow = named < usual[0][0] and len(lines) > number + 2
+        if named > 1 and not (is_narrow and (is_padded or any(blank_below[number:]))):
+            return number
+    return 0
+
+
+def _is_spaced(text: str, separator: str) -> bool:
+    """Whether a space follows each separator, as in a file typed by hand."""
+    lines = _split(text, separator, _SAMPLE_ROWS)
+    seconds = [line.cells[1] for line in lines[_header_at(lines) :] if line.cells[1:]]
+    return all(cell.startswith(" ") for cell in seconds if cell)
+
+
+def _fit(text: str, separator: str) -> tuple[float, int]:
+    """How well a separator makes a table of the text."""
+    try:
+        lines = _split(text, separator, _SAMPLE_ROWS, skipinitialspace=True)
+    except csv.Error:
+        return 0, 0
+    start = _header_at(lines)
+    width = len(lines[start].cells) if lines else 0
+    even = sum(len(line.cells) == width for line in lines[start:])
+    if width < 2 or (start and even < 0.8 * (len(lines) - start)):
+        return 0, 0
+    return even / len(lines), -start
+
+
+def _lines(text: str, label: str, usual: str) -> list[Line]:
+    if hint := _HINT.match(text):
+        separator, text = hint[1], text[hint.end() :]
+    else:
+        separator = max(usual + _SEPARATORS, key=lambda candidate: _fit(text, candidate))
+    try:
+        return _split(text, separator, strict=True, skipinitialspace=_is_spaced(text, separator))
+    except csv.Error as error:
+        if separator == "\t" and "\0" not in text:  # Many tools write TSV with no quoting.
+            return _split(text, separator, quoting=csv.QUOTE_NONE)
+        reason, number = error.args
+        raise BadInput(
+            f"{label}, line {number} is not valid CSV ({reason}). Close its quotes, and double "
+            "each quote inside a cell."
+        ) from None
+
+
+def _names(header: Line, body: list[Line], label: str) -> dict[int, str]:
+    names: dict[int, str] = {}
+    for column, cell in enumerate(header.cells):
+        name = cell.strip()
+        if name in names.values():
+            raise BadInput(f"{label}, line {header.number} has two columns {name!r}. Rename one.")
+        if name or any("".join(line.cells[column : column + 1]).strip() for line in body):
+            names[column] = name or f"column {column + 1}"
+    return names
+
+
+def parse(text: str, label: str, usual: str) -> tuple[list[Any], list[int]]:
+    limit = csv.field_size_limit(max(len(text), csv.field_size_limit()))
+    try:
+        lines = _lines(text, label, usual)
+    finally:
+        csv.field_size_limit(limit)
+    if not lines:
+        return [], []
+    start = _header_at(lines)
+    header, body = lines[start], lines[start + 1 :]
+    if start:
+        warnings.warn(
+            f"{label}: took line {header.number} as the header, and all above it as a title.",
+            stacklevel=4,
+        )
+    names = _names(header, body, label)
+    width = max(names) + 1
+    for line in body:
+        if len(line.cells) < width or "".join(line.cells[len(header.cells) :]).strip():
+            raise BadInput(
+                f"{label}, line {line.number} has {len(line.cells)} cells, but the header on line "
+                f"{header.number} has {width}. Add the missing cells, or quote those that hold "
+                "the separator."
+            )
+    rows = [{name: line.cells[column] for column, name in names.items()} for line in body]
+    return rows, [line.number for line in body]

@@ -1,0 +1,92 @@
+"""Rows from JSON Lines and from the usual shapes of JSON, whichever the file's name says."""
+
+import json
+import re
+from typing import Any
+
+from evalckpt.errors import BadInput
+
+Rows = tuple[list[Any], list[int] | None]
+
+_SPACE = re.compile(r"[\s\ufeff]*")
+_BETWEEN = re.compile(r"[\s\ufeff,]*")
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for name, value in pairs:
+        if fields.setdefault(name, value) is not value:
+            raise ValueError(f"the field {name!r:.60} stands twice in one object")
+    return fields
+
+
+_decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
+
+
+def _skip(space: re.Pattern[str], text: str, position: int) -> int:
+    match = space.match(text, position)
+    return match.end() if match else position
+
+
+def _values(text: str, label: str, position: int, stop: int) -> tuple[list[Any], list[int]]:
+    """The JSON values that follow one another, and the line of each."""
+    values, lines, line, counted = [], [], 1, 0
+    while (position := _skip(_BETWEEN, text, position)) < stop:
+        line, counted = line + text.count("\n", counted, position), position
+        try:
+            value, position = _decoder.raw_decode(text, position)
+        except (ValueError, RecursionError) as error:
+            raise _broken(text, label, error, position, line) from None
+        values.append(value)
+        lines.append(line)
+    return values, lines
+
+
+def _broken(text: str, label: str, error: Exception, start: int, line: int) -> BadInput:
+    reason = "it is nested too deep" if isinstance(error, RecursionError) else str(error)
+    if isinstance(error, json.JSONDecodeError):
+        reason = error.msg.removesuffix(" at").removesuffix(" starting")
+        # A row that is cut short is noticed only in the next one.
+        is_one_line = text.count("\n", start, _end_of_text(text, error.pos)) == 0
+        line = line if is_one_line else error.lineno
+    return BadInput(f"{label}, line {line} is not valid JSON ({reason}). Mend or remove the row.")
+
+
+def _end_of_text(text: str, position: int) -> int:
+    return len(text[:position].rstrip())
+
+
+def _unwrapped(document: dict[str, Any], label: str) -> list[Any]:
+    """The rows inside one object."""
+    values = list(document.values())
+    if {"columns", "data"} <= document.keys() <= {"columns", "data", "index"}:  # pandas' "split"
+        try:
+            return [dict(zip(document["columns"], row, strict=True)) for row in document["data"]]
+        except (TypeError, ValueError):
+            raise BadInput(f"{label} has rows that do not fit its columns.") from None
+    tables = [n for n, v in document.items() if type(v) is list and v and type(v[0]) is dict]
+    if len(tables) > 1:
+        raise BadInput(f"{label} holds several lists of rows: {tables}. Save one as its own file.")
+    if tables:
+        return list(document[tables[0]])
+    if values and all(type(v) is list and len(v) == len(values[0]) for v in values):
+        return [dict(zip(document, row, strict=True)) for row in zip(*values, strict=True)]
+    if values and all(type(value) is dict for value in values):
+        numbers = list(values[0])  # pandas' default: a column maps row numbers to cells.
+        if all(n.isdigit() for n in numbers) and all(list(v) == numbers for v in values):
+            return [{name: cells[n] for name, cells in document.items()} for n in numbers]
+        return [row if "id" in row else {"id": name, **row} for name, row in document.items()]
+    return [document]
+
+
+def parse(text: str, label: str, suffix: str) -> Rows:
+    if "\n" not in text:
+        text = text.replace("\r", "\n")
+    values, lines = _values(text, label, 0, len(text))
+    if len(values) != 1:
+        return values, lines
+    if type(values[0]) is list:
+        return _values(text, label, _skip(_SPACE, text, 0) + 1, text.rindex("]"))
+    if type(values[0]) is dict and suffix not in ("jsonl", "ndjson"):
+        return _unwrapped(values[0], label), None
+    return values, lines

@@ -1,0 +1,44 @@
+"""A chat endpoint on loopback that misbehaves as it is told to."""
+
+import json
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+CUT = object()
+
+
+def reply(content, finish_reason="stop", **members):
+    choice = {"message": {"role": "assistant", "content": content}, "finish_reason": finish_reason}
+    usage = {"prompt_tokens": 5, "completion_tokens": 2, "completion_tokens_details": {"audio": 0}}
+    return 200, {"model": "served", "choices": [choice], "usage": usage, **members}, {}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.requests.append({**body, "key": self.headers["Authorization"]})
+        self.server.times.append(time.monotonic())
+        replies = self.server.replies
+        planned = replies.pop(0) if replies else reply(body["messages"][-1]["content"].upper())
+        status, content, headers = reply("cut") if planned is CUT else planned
+        data = content.encode() if isinstance(content, str) else json.dumps(content).encode()
+        self.send_response(status)
+        usual = {"Content-Type": "application/json", "Content-Length": len(data)}
+        for name, value in (usual | headers).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(data[:20] if planned is CUT else data)
+
+    def log_message(self, *_):
+        pass
+
+
+class Endpoint(ThreadingHTTPServer):
+    """It gives the `replies` in turn, and after them the prompt in capitals."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}/v1"
+        self.replies, self.requests, self.times = [], [], []
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()

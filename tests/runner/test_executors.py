@@ -1,0 +1,123 @@
+import contextlib
+import json
+import os
+import signal
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+
+import pytest
+
+import evalckpt
+from tests.rigs.evals import counts, outputs, records
+from tests.rigs.processes import finish, lines_of
+
+CLUSTER = """
+    import concurrent.futures, contextlib, multiprocessing
+
+    class Task:
+        def __init__(self):
+            self.weights, self.model = bytes(100_000), None
+
+        def __call__(self, n):
+            if self.model is None:
+                self.model = note(os.getpid(), "loads") or "loaded"
+            now = evalckpt.current()
+            note(f"{n}/{now.repeat}/{os.getpid()}")
+            now.add_usage(tokens=1)
+            now.metadata["repeat"] = now.repeat
+            time.sleep(0.05)
+            return n * n, now.repeat
+
+    @contextlib.contextmanager
+    def dask():
+        from distributed import Client, LocalCluster
+        with LocalCluster(
+            n_workers=2, threads_per_worker=1, processes=True, host="127.0.0.1",
+            dashboard_address="127.0.0.1:0", local_directory="dask",
+        ) as cluster, Client(cluster) as client:
+            yield client.get_executor()
+
+    def pool(method):
+        return concurrent.futures.ProcessPoolExecutor(2, multiprocessing.get_context(method))
+
+    if __name__ == "__main__":
+        with dask() if sys.argv[1] == "dask" else pool(sys.argv[1]) as executor:
+            evalckpt.evaluate(
+                "run", range(40), Task(), key=int, repeats=3, executor=executor,
+                scorers={"even": lambda n, output: output[0] % 2 == 0},
+            )
+"""
+
+
+@pytest.mark.parametrize("engine", ["dask", "fork", "spawn"])
+def test_a_worker_and_then_the_driver_are_killed(script, engine):
+    script.write(CLUSTER)
+    with open(script.folder / "first.log", "w") as log:
+        driver = script.start(engine, start_new_session=True, stdout=log, stderr=log)
+    try:
+        script.wait_for_calls(driver, 20)
+        os.kill(int(script.calls[-1].split("/")[2]), signal.SIGKILL)
+        script.kill_at(driver, 70)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(driver.pid, signal.SIGKILL)  # The workers that it has left behind.
+    assert records(script.folder / "run", "error") == []
+    finish(script.start(engine))
+
+    run = evalckpt.open_run(script.folder / "run")
+    found = [(r.key, r.repeat, r.output, r.scores, r.usage, r.metadata) for r in run.results()]
+    assert found == [
+        (n, r, (n * n, r), {"even": n % 2 == 0}, {"tokens": 1}, {"repeat": r})
+        for n in range(40)
+        for r in range(3)
+    ]
+    calls = Counter(call.rpartition("/")[0] for call in script.calls)
+    assert len(calls) == 120 and calls.total() <= 120 + 2 * 2
+    assert set(Counter(lines_of(script.folder / "loads")).values()) == {1}
+
+
+def misbehave(how):
+    evalckpt.current().add_usage(tokens=1)
+    if how == "step":
+        evalckpt.step("a", str, 1)
+    if how == "die":
+        os.kill(os.getpid(), signal.SIGKILL)
+    if how == "hang":
+        signal.pause()
+    if how == "socket":
+        import socket
+
+        return {"raw": socket.socket()}
+    return json.loads(how)
+
+
+def test_failures_in_a_process_pool_are_told_apart(path):
+    examples = ["1", "step", "die", "hang", "socket", "{", "2"]
+    with ProcessPoolExecutor(2) as pool:
+        run = evalckpt.evaluate(path, examples, misbehave, key=str, executor=pool, timeout=3)
+    assert outputs(run) == {"1": 1, "2": 2}
+    assert "step() cannot be used in a task that runs in another process" in str(run["step"].error)
+    assert (run["die"].error.type, run["hang"].error.type) == ("ProcessDied", "TimeoutError")
+    assert "output['raw'] cannot be stored" in run["socket"].error.message
+    assert "in misbehave" in run["{"].error.traceback and run["{"].usage == {"tokens": 1}
+
+
+def test_steps_work_on_a_thread_pool(path):
+    with ThreadPoolExecutor(3) as pool:
+        run = evalckpt.evaluate(path, range(9), lambda n: evalckpt.step("a", str, n), executor=pool)
+    assert run.counts.done == len(records(path, "step")) == 9
+
+
+def test_an_executor_that_takes_no_work_stops_the_run_and_fails_no_example(path):
+    with ThreadPoolExecutor(2) as pool:
+        pass
+    with pytest.raises(evalckpt.RunStopped, match="takes no more work"):
+        evalckpt.evaluate(path, range(9), str, executor=pool)
+    assert counts(evalckpt.open_run(path)) == (9, 0, 0, 9)
+
+
+def test_a_task_that_cannot_be_sent_is_refused_before_any_call(path):
+    refusal = pytest.raises(evalckpt.EvalckptError, match="cannot be sent")
+    with ProcessPoolExecutor(1) as pool, open(os.devnull, "w") as file, refusal:
+        evalckpt.evaluate(path, [1], lambda n: file, executor=pool)
+    assert records(path, "error") == []
