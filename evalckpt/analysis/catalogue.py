@@ -64,7 +64,8 @@ class Runs(Shown, list[Run]):
             row = [name, *(text.brief(config.get(n, "-"), 24) for n in varied), run.state]
             row += [f"{counts.done:,}", f"{counts.failed:,}", pending]
             for score in map(summary.get, scores):
-                row.append(f"{number(score.mean)} ± {number(score.stderr)}" if score else "-")
+                figures = [score.mean, score.stderr] if score else []
+                row.append(" ± ".join(number(f) for f in figures if f is not None) or "-")
             table.append(row)
             doubts = {
                 "unscored": max((score.unscored for score in summary.values()), default=0),

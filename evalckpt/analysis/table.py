@@ -1,5 +1,6 @@
 """Results as rows of named columns, decoding only what is asked for."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -88,6 +89,8 @@ class Columns:
             found = [column for column in seen if column == name or column.startswith(f"{name}.")]
             if not found and name not in (*_FAMILIES, "metadata"):
                 found = [name]
+                if "." in name:
+                    warnings.warn(f"No result has {name!r}, so that column is empty.", stacklevel=4)
             ordered.update((column, seen[column] - {type(None)}) for column in found)
         return ordered
 

@@ -46,7 +46,7 @@ class RemoteStorage(Storage):
         self._fs = fs
         self._root = root
         self.label = self.address = label
-        self._has_answered = False
+        self._has_answered = self._has_bucket = False
         # On a bucket store, makedirs would create a mistyped bucket.
         self._needs_folders = not fs.async_impl
 
@@ -103,8 +103,24 @@ class RemoteStorage(Storage):
             self._request("read", name, lambda: self._fs.cat_file(self._path(name), **span))
         )
 
+    def _require_bucket(self) -> None:
+        """Some servers would make a mistyped one at the first write."""
+        if self._needs_folders or self._has_bucket:
+            return
+        bucket = self._root.partition("/")[0]
+        try:
+            self._fs.info(bucket)
+        except FileNotFoundError:
+            raise StorageError(
+                f"There is no bucket {bucket!r}. Check the URL, or make it."
+            ) from None
+        except Exception:  # Keys may be good for one prefix only; the write itself will tell.
+            pass
+        self._has_bucket = True
+
     def _upload(self, name: str, size: int, send: Callable[..., object]) -> None:
         path = self._path(name)
+        self._require_bucket()
         # A PUT can hang past the client's own read timeout.
         bound = {"timeout": _REQUEST_SECONDS + size / 1e5} if self._fs.async_impl else {}
 

@@ -2,9 +2,11 @@
 
 import contextvars
 import inspect
+import math
 import os
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Coroutine
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Function = Callable[..., Any]
 
+_NOT_CALLED: Any = object()
 _loops: list[tuple[threading.Thread, "AbstractEventLoop"]] = []
 _loops_lock = threading.Lock()
 os.register_at_fork(after_in_child=_loops.clear)
@@ -143,13 +146,14 @@ class LoopLane(Lane):
     """Shares an event loop with other work, and so never blocks it for long."""
 
     _QUICK_SECONDS = 0.001
+    _SLOW_SECONDS = 0.1
     _QUICK_CALLS = 8
 
     def __init__(self, timeout: float | None) -> None:
         super().__init__(timeout)
         self.is_closing = False
         self._is_async: dict[int, bool] = {}
-        self._quick_calls: dict[int, int] = {}  # in a row, for each plain function
+        self._quick_calls: dict[int, float] = defaultdict(float)  # in a row, by function
 
     async def call(self, function: Function, *args: Any) -> Any:
         import asyncio
@@ -176,10 +180,14 @@ class LoopLane(Lane):
             self._is_async[name] = is_async(function)
         if self._is_async[name]:
             return await function(*args)
+        returned = _NOT_CALLED
         # A thread costs more than most scorers do, so one that has proved quick runs here.
-        if self._timeout is None and self._quick_calls.get(name, 0) >= self._QUICK_CALLS:
-            returned = self._timed(function, args)
-        else:
+        if self._timeout is None and self._quick_calls[name] >= self._QUICK_CALLS:
+            try:
+                returned = self._timed(function, args)
+            except RuntimeError:  # It may want a loop of its own, which only a thread allows.
+                self._quick_calls[name] = -math.inf
+        if returned is _NOT_CALLED:
             returned = await self.block(self._timed, function, args)
         if type(returned) is not bool and inspect.isawaitable(returned):
             return await returned
@@ -187,10 +195,17 @@ class LoopLane(Lane):
 
     def _timed(self, function: Function, args: tuple[Any, ...]) -> Any:
         started = time.perf_counter()
-        returned = function(*args)
-        quick = time.perf_counter() - started < self._QUICK_SECONDS
-        self._quick_calls[id(function)] = self._quick_calls.get(id(function), 0) + 1 if quick else 0
-        return returned
+        try:
+            return function(*args)
+        finally:
+            seconds = time.perf_counter() - started
+            if seconds > self._SLOW_SECONDS:  # such as a judge that only some outputs need
+                self._quick_calls[id(function)] = -math.inf
+            else:
+                quick = self._quick_calls[id(function)] + 1
+                self._quick_calls[id(function)] = (
+                    quick if seconds < self._QUICK_SECONDS else min(quick, 0)
+                )
 
     async def block(self, function: Callable[..., T], *args: Any) -> T:
         import asyncio

@@ -1,5 +1,6 @@
 """A run's settings, and whether its saved outputs still answer them."""
 
+import os
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -11,6 +12,7 @@ from evalckpt.records.decoding import decode
 from evalckpt.records.encoding import TAG, Encoder, digest, digest_tree
 from evalckpt.records.inspection import SETTINGS, Makeup
 from evalckpt.records.schema import FINGERPRINTS, FORMAT, Header, OutputHead
+from evalckpt.records.secrets import is_secret_name
 from evalckpt.store.index import IDENTITY_DIGITS, Index
 from evalckpt.store.rules import Rules, stamp_of
 from evalckpt.text import brief, count
@@ -39,6 +41,7 @@ class Settings:
                 f'on_change must be "refuse", "keep" or "restart", not {self.on_change!r:.60}.'
             )
         self.secrets += self.task.secrets if self.task else []
+        self.secrets += [v for name, v in os.environ.items() if is_secret_name(name) and v[7:]]
         config = {} if self.config is None else self.config
         self.config_hash = config_hash(config, self.secrets)
         stored = Encoder(secrets=self.secrets)

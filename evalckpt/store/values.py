@@ -25,6 +25,11 @@ class Output:
     usage: Mapping[str, Any] | None = None
     metadata: Mapping[str, Any] | None = None
 
+    def __post_init__(self) -> None:
+        given: object = self.metadata
+        if not isinstance(given, Mapping | None):  # A slip here must not cost a paid value.
+            object.__setattr__(self, "metadata", {"value": given})
+
 
 @dataclass(frozen=True)
 class Score:
@@ -120,6 +125,8 @@ class RemoteFailure(Exception):
 
 
 def describe(error: BaseException | str, secrets: Iterable[str] = ()) -> Error:
+    if type(error) is RuntimeError and isinstance(error.__cause__, StopIteration):
+        error = error.__cause__  # as it was raised, before it met one of our coroutines
     if isinstance(error, str):
         parts = ["Error", error, ""]
     elif isinstance(error, RemoteFailure):

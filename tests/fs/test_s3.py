@@ -133,6 +133,13 @@ def test_steps_replay_from_a_bucket_within_one_attempt(s3, short_pauses):
     assert counts(run) == (1, 1, 0, 0) and run[0].output == (0, 1)
 
 
+def test_a_mistyped_bucket_is_refused_and_not_made(s3):
+    attempt = Eval("s3://rnus/0")
+    with pytest.raises(StorageError, match="no bucket 'rnus'"):
+        attempt(rows(1), storage_options=s3.options)
+    assert attempt.calls == [] and s3.fs.ls("") == ["runs"]
+
+
 def test_wrong_credentials_are_refused_before_any_call_and_never_shown(s3):
     attempt = Eval(s3.url())
     with pytest.raises(StorageError, match="credentials") as raised:

@@ -1,7 +1,9 @@
 import asyncio
 import contextvars
 import itertools
+import os
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy
@@ -108,6 +110,29 @@ def test_tasks_and_scorers_run_concurrently_up_to_workers(path, kind):
     assert run.summary()["met"].n == 8
     run = evalckpt.evaluate(path, range(8), kind(int), scorers=scorers, workers=4, rescore=True)
     assert run.summary()["met"].n == 8
+
+
+def test_a_plain_scorer_of_an_async_task_may_run_a_loop_of_its_own(path):
+    def scorer(n, output):
+        return n < 50 or asyncio.run(asyncio.sleep(0, True))
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)  # the coroutine of the refused first try
+        run = evalckpt.evaluate(path, range(60), as_async(int), scorers={"s": scorer})
+    assert run.summary()["s"].n == 60
+
+
+def test_a_slip_in_metadata_costs_no_output_and_errors_keep_their_type(path, monkeypatch):
+    monkeypatch.setenv("SOME_API_KEY", "from-the-environment")
+
+    def task(n):
+        if n:
+            raise StopIteration(os.environ["SOME_API_KEY"])
+        return Output("paid", metadata="a note")
+
+    run = evalckpt.evaluate(path, [0, 1], task, key=int)
+    assert (run[0].output, run[0].metadata) == ("paid", {"value": "a note"})
+    assert str(run[1].error) == "StopIteration: **********"
 
 
 def test_no_more_than_workers_calls_are_in_flight(path):
