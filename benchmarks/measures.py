@@ -152,6 +152,7 @@ def bucket(bench: Bench) -> Figures:
 
     with Server(bench.scratch / "s3") as server:
         option = json.dumps(server.options)
+        bench.run("evalckpt", "evaluate", 100, server.url(), option=option)  # The first is slow.
         paced = {"workers": 64, "task_seconds": 1, "option": option}
         yield "s3 paced", bench.run("evalckpt", "evaluate", 1000, server.url(), **paced)
         url = server.url()

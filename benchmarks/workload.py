@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import sys
 import time
 from collections.abc import Callable
@@ -81,8 +80,8 @@ class Workload:
         started = time.perf_counter()
         correct = job()
         seconds = time.perf_counter() - started
-        unit = 1 if sys.platform == "darwin" else 1024
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
+        # Not getrusage, whose peak starts at that of the parent process.
+        peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
         found = {"seconds": seconds, "calls": self.calls, "mb": peak, "correct": correct}
         print(json.dumps(found | self.notes))
 

@@ -7,7 +7,8 @@ from evalckpt.errors import MissingExtra
 
 
 def missing(package: str, purpose: str) -> MissingExtra:
-    return MissingExtra(f"{purpose} needs {package}. Install it with: pip install {package}")
+    name = package.split()[-1]  # after any options for pip
+    return MissingExtra(f"{purpose} needs {name}. Install it with: pip install {package}")
 
 
 def require(module: str, purpose: str, package: str | None = None) -> Any:

@@ -23,7 +23,9 @@ BLOCKS = {
 
 
 def quoted(name):
-    return set(re.findall(r"[\w.]+", " ".join(re.findall(r"`(.+?)`", PAGES[name].read_text("utf-8")))))
+    return set(
+        re.findall(r"[\w.]+", " ".join(re.findall(r"`(.+?)`", PAGES[name].read_text("utf-8"))))
+    )
 
 
 @pytest.mark.parametrize("name", [name for name in PAGES if BLOCKS[name]])

@@ -70,7 +70,8 @@ class Settings(pydantic.BaseModel):
     def to_remember(self) -> dict[str, Any]:
         """A limit stays, so that a resume pays for no more than was asked for."""
         once = {"rerun", "rescore", "dry_run", "on_change", "progress", "shard"}
-        return self.model_dump(exclude=once, exclude_defaults=True)
+        data = re.sub(r"(?<=://)[^/]*@", "", self.data)  # A URL may hold a password.
+        return self.model_dump(exclude=once, exclude_defaults=True) | {"data": data}
 
 
 def checked(given: Mapping[str, Any]) -> Settings:

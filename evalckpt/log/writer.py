@@ -16,6 +16,7 @@ MAX_UNSAVED_SECONDS = 2.0
 SYNC_SECONDS = 0.05  # how long lines gather before a sync that no one waits for
 PART_SECONDS = 1.0
 PART_BYTES = 4 << 20
+_MAX_BODY = MAX_LINE - 64
 
 
 class SequenceWriter(ABC):
@@ -54,7 +55,7 @@ class SequenceWriter(ABC):
 
         `awaited` promises that `sync` is next, so the write may be shared as the sync is.
         """
-        if len(body) > MAX_LINE - 64:
+        if len(body) > _MAX_BODY:
             raise Unstorable(
                 f"A record of {len(body):,} bytes is over the limit of {MAX_LINE >> 20} MiB. "
                 "Keep keys, config and notes smaller."
@@ -65,6 +66,7 @@ class SequenceWriter(ABC):
             if self.failure or self._closed:
                 raise self.failure or StorageError("The run has been closed. Open it again.")
             line = frame(self.appended, body)
+            size = len(line)
             try:
                 position = self._write(line, awaited)
                 self.appended += 1
@@ -72,11 +74,11 @@ class SequenceWriter(ABC):
                 # Half a line may be in the file, so nothing can follow it.
                 self._fail(error)
                 raise
-            self._unsaved_bytes += len(line)
+            self._unsaved_bytes += size
             if self._unsaved_since is None:
                 self._unsaved_since = time.monotonic()
                 self._work.set()
-        return position + len(line) - 1
+        return position + (size - 1)
 
     def sync(self) -> None:
         """Wait until all that has been appended is durable."""

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import msgspec
 from msgspec import Raw, Struct
+from msgspec.structs import astuple
 
 FORMAT = 1
 FINGERPRINTS = 1
@@ -260,6 +261,21 @@ decode_head = msgspec.json.Decoder(Indexed).decode
 decode_full = msgspec.json.Decoder(Full).decode
 # ValueError covers msgspec's own errors and bad UTF-8.
 UNDECODABLE = (msgspec.DecodeError, ValueError, RecursionError)
+
+
+_HEADS: dict[type, tuple[type, int]] = {
+    full: (head, len(head.__struct_fields__))
+    for full in Full.__args__
+    for head in full.__bases__
+    if head is not Record
+}
+
+
+def head_of(record: Record) -> Any:
+    """What `decode_head` would give for the record's line."""
+    if found := _HEADS.get(type(record)):
+        return found[0](*astuple(record)[: found[1]])
+    return record
 
 
 def encode(record: Record) -> bytes:

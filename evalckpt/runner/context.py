@@ -5,6 +5,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec import Struct
+
 from evalckpt.errors import BadInput
 from evalckpt.records.schema import Key, Usage
 from evalckpt.store.index import add_usage
@@ -21,17 +23,14 @@ class Charge:
     is_logged: bool = False  # whether a step's record has counted it as spent
 
 
-class Current:
+class Current(Struct, eq=False):
     """One try at one repeat of an example. Its usage and metadata are saved even if it raises."""
 
-    __slots__ = ("_charges", "_steps", "key", "metadata", "repeat")
-
-    def __init__(self, key: Key, repeat: int, steps: Any = None) -> None:
-        self.key = key
-        self.repeat = repeat
-        self.metadata: dict[str, Any] = {}
-        self._charges: list[Charge] = []
-        self._steps = steps
+    key: Key
+    repeat: int
+    _steps: Any = None
+    metadata: dict[str, Any] = {}
+    _charges: list[Charge] = []
 
     def add_usage(self, usage: Mapping[str, Any] | None = None, /, **amounts: float) -> None:
         """Count tokens or money: `add_usage(input_tokens=12)`, or `add_usage(reply.usage)`."""

@@ -49,7 +49,7 @@ class Planner:
         self._index = rules.index
         self._scorers = tuple(scorers)
         self._retry_errors = retry_errors
-        self._reused = self._left_failed = 0
+        self._new = self._reused = self._left_failed = 0
         self._calls: Counter[str] = Counter()
         self._scorings: Counter[str] = Counter()
 
@@ -57,6 +57,11 @@ class Planner:
         key, content, whole = entry
         slot = (key, repeat) if repeat else key
         self.selected += 1
+        if slot not in self._index.heads and not (
+            self._index.flights or self._rules.has_reruns
+        ):  # as for all of a new run
+            self._new += 1
+            return Job(key, content, whole, repeat, self._scorers)
         head = self._rules.head(slot, content)
         job: Job | None
         if head is None:
@@ -110,10 +115,11 @@ class Planner:
 
     def describe(self) -> str:
         """One line: what is reused, what will run, and why."""
-        reasons = ", ".join(f"{n:,} {reason}" for reason, n in self._calls.items())
+        calls = self._calls + Counter({NEW: self._new})
+        reasons = ", ".join(f"{n:,} {reason}" for reason, n in calls.items())
         parts = [
             f"{count(self._reused, 'output')} to reuse",
-            f"{self._calls.total():,} to run" + (f" ({reasons})" if reasons else ""),
+            f"{calls.total():,} to run" + (f" ({reasons})" if reasons else ""),
         ]
         if self._scorings:
             scorers = ", ".join(f"{brief(name)} on {n:,}" for name, n in self._scorings.items())

@@ -44,13 +44,13 @@ class Pool(ABC):
         elif not self._stop.interrupted:
             self._stop.interrupt(error)
 
-    def _do(self, job: Job) -> None:
-        head = None
+    def do(self, job: Job) -> Head | None:
+        """In the thread that calls this."""
         try:
-            head = drive(self._work.do(job, self._lane))
+            return drive(self._work.do(job, self._lane))
         except BaseException as error:
             self._escaped(error)
-        self.finished.put((job, head))
+            return None
 
 
 class CallingThread(Pool):
@@ -58,7 +58,8 @@ class CallingThread(Pool):
         super().__init__(work, lane, stop, 1)
         self.capacity = 1
 
-    submit = Pool._do
+    def submit(self, job: Job) -> None:
+        self.finished.put((job, self.do(job)))
 
 
 class Threads(Pool):
@@ -76,7 +77,7 @@ class Threads(Pool):
 
     def _serve(self) -> None:
         while job := self._waiting.get():
-            self._do(job)
+            self.finished.put((job, self.do(job)))
 
     def close(self) -> None:
         for _ in range(self._started):

@@ -49,15 +49,21 @@ class Scheduler:
                 suspects.append(job)
 
     def _feed(self, jobs: Iterator[Job], capacity: int) -> None:
-        stop, submit = self._stop, self._pool.submit
+        stop, submit, do = self._stop, self._pool.submit, self._pool.do
+        # Whether a job is over when it has been started, and no one asks for its result.
+        is_simple = isinstance(self._pool, CallingThread)
+        is_simple = is_simple and not (self._progress.is_shown or self._on_result)
         try:
             for job in jobs:
                 if stop.cause is not None:
                     self.has_skipped = True
                     break
-                self._in_flight += 1
-                submit(job)
-                self._collect(capacity - 1)
+                if is_simple:
+                    do(job)
+                else:
+                    self._in_flight += 1
+                    submit(job)
+                    self._collect(capacity - 1)
                 if stop.interrupted:
                     break
         except Exception:

@@ -74,9 +74,10 @@ class Source:
             selected = (entries[number] for number in numbers)
             writer.index.blobs.check(blobs_relied_on(writer.rules, selected, options.repeats))
         jobs = []
+        usual = () if options.only else tuple(range(options.repeats))
         for number in numbers:
             entry = entries[number]
-            for repeat in self._repeats(entry[0]):
+            for repeat in usual or self._repeats(entry[0]):
                 if job := planner.job(entry, repeat):
                     job.row = number
                     jobs.append(job)

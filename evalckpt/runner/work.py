@@ -144,27 +144,38 @@ class Work:
             seconds = int((time.perf_counter() - clock) * 1e6) / 1e6
             steps, context._steps = context._steps, ENDED
             in_step = type(steps) is Steps and steps.end(error, isinstance(error, TimedOut))
-            record: OutputRecord | ErrorRecord
             if error is None:
-                record = OutputRecord(writer.new_id(), writer.rules.stamp, job.key, job.hash)
                 self._breaker.success()
                 break
-            # After an interrupt, an error is likely its echo: a child process got it too.
             if failure := self._journal.failure or self._journal.refusal:
                 self._stop.request(failure)
+            # After an interrupt, an error is likely its echo: a child process got it too.
             lost = self._stop.interrupted or failure is not None or type(error) is Abandoned
             pause = retry.pause_after(error, tries, self._options.retries)
             if not lost and (pause is None or isinstance(error, Killer)):
-                record = self._failure(job, error, in_step)
                 break
             self._give_up(job, context, seconds, keep_steps=lost or in_step)
             if lost or not await self._pause(lane, pause or 0):
                 self.has_skipped = True
                 return None, None
 
-        record.repeat, record.whole, record.generation = job.repeat, job.whole, job.generation
-        record.loose, record.started, record.seconds = job.loose, int(started * 1e3) / 1e3, seconds
+        record: Any = (ErrorRecord if output is None else OutputRecord)(
+            writer.new_id(),
+            writer.rules.stamp,
+            job.key,
+            job.hash,
+            job.repeat,
+            job.whole,
+            job.generation,
+            job.loose,
+            seconds,
+        )
+        record.started = int(started * 1e3) / 1e3
         record.input, record.input_blobs = Raw(example.json), input_blobs
+        if output is not None:
+            record.output = Raw(output.json)
+        elif error is not None:
+            self._note_failure(record, job, error, in_step)
         if context._charges:
             record.usage, spent = context._settle()
             record.spent = None if spent == (record.usage or {}) else spent
@@ -174,8 +185,6 @@ class Work:
             record.metadata = Raw(metadata.json)
         if metadata.blobs or (output and output.blobs):
             record.blobs = await lane.block(writer.put_blobs, output or NOTHING, metadata)
-        if output and isinstance(record, OutputRecord):
-            record.output = Raw(output.json)
         return self._journal.append(record), output
 
     def _give_up(self, job: Job, context: Current, seconds: float, keep_steps: bool) -> None:
@@ -188,10 +197,10 @@ class Work:
         if self._journal.is_open:
             self._journal.append(attempt)
 
-    def _failure(self, job: Job, raised: Exception, keep_steps: bool) -> ErrorRecord:
-        writer = self._writer
-        error = describe(raised, writer.secrets)
-        record = ErrorRecord(writer.new_id(), writer.rules.stamp, job.key, job.hash, error=error)
+    def _note_failure(
+        self, record: ErrorRecord, job: Job, raised: Exception, keep_steps: bool
+    ) -> None:
+        record.error = error = describe(raised, self._writer.secrets)
         record.set_aside, record.keep_steps = isinstance(raised, Killer), keep_steps
         self._notify("The task", job, error)
         why = self._breaker.failure(failed_before=job.reason == FAILED)
@@ -199,7 +208,6 @@ class Work:
             why = "no example can succeed like this"
         if why:
             self._stop.request(retry.stopped(why, error))
-        return record
 
     async def _pause(self, lane: Lane, seconds: float) -> bool:
         """Wait for the next try. Returns whether it may be made."""
@@ -224,7 +232,8 @@ class Work:
     async def _score(self, job: Job, lane: Lane, head: Head, output: Packed, name: str) -> None:
         rules = self._writer.rules
         record = ScoreRecord(head.id, job.key, name, rules.header.scorers[name], None, job.repeat)
-        record.generation = rules.score_generation(head)
+        if rules.has_rescores:
+            record.generation = rules.score_generation(head)
         if job.whole != head.whole:
             record.whole = job.whole or job.hash
         context = Current(job.key, job.repeat)  # One for all tries: each is paid for.

@@ -75,8 +75,8 @@ class Journal:
         body = schema.encode(record)
         if not self._has_begun:
             self.begin()
-        position = self.log.append(body, awaited) if self.log else 0
-        head = record if type(record) is ScoreRecord else schema.decode_head(body)
+        position = 0 if self.log is None else self.log.append(body, awaited)
+        head = record if type(record) is ScoreRecord else schema.head_of(record)
         with self._lock:
             ADDERS[type(head)](self._index, self.writer, head, position)
         return head

@@ -30,6 +30,7 @@ class Rules:
         self._floors: dict[tuple[str, Slot], int] = {}
         self._score_floors: dict[tuple[str, Slot], int] = {}
         self.open_reruns: list[Rerun] = []
+        self.has_reruns = self.has_rescores = False
         self._ended = dict(index.steering(End))
         finished = {name for end in self._ended.values() for name in end.finished}
         for _, rerun in index.steering(Rerun):
@@ -41,6 +42,7 @@ class Rules:
             for target in rerun.targets:
                 place = (identity, slot_of(*target))
                 floors[place] = max(floors.get(place, 0), rerun.generation)
+        self.has_reruns, self.has_rescores = bool(self._floors), bool(self._score_floors)
         if not finished and self.header.identity in rerun.identities[:1]:
             self.open_reruns.append(rerun)
 
@@ -82,14 +84,10 @@ class Rules:
         return max(*floors, *(head.generation for head in self.index.chain(slot)), 0)
 
     def score_generation(self, head: Head) -> int:
-        if not self._score_floors:
+        if not self.has_rescores:
             return 0
         place = (head.identity[:IDENTITY_DIGITS], slot_of(head.key, head.repeat))
         return self._score_floors.get(place, 0)
-
-    @property
-    def has_rescores(self) -> bool:
-        return bool(self._score_floors)
 
     def marks(self, head: Head, whole: str) -> dict[str, Mark]:
         """The current scorers' verdicts on an output. `whole` is the example's present hash."""

@@ -67,7 +67,10 @@ class RunWriter:
         ended = {writer for writer, _ in index.steering(End)}
         writers = index.writers()
         same_work = [w for w, header in index.steering(Header) if header.lock == lock_name]
-        last = max(same_work or writers, default=None)
+        # The other shards of the same count may well be at work, which is no death.
+        count = lock_name.rpartition("-")[2]
+        siblings = {w for w, header in index.steering(Header) if header.lock.endswith(f"-{count}")}
+        last = max(same_work or set(writers) - siblings, default=None)
         self.follows_death = last is not None and last not in ended
         self.follows_barren_death = self.follows_death and last not in index.identities
         names = [name for w in writers if w not in ended for name in index.file_names(w)]

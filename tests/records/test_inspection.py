@@ -13,6 +13,7 @@ import evalckpt
 from evalckpt import ConfigMismatch
 from tests.rigs import needs
 from tests.rigs.evals import records, snapshot
+from tests.rigs.needs import ROOT
 
 SOURCE = '''
 import functools, re
@@ -209,7 +210,11 @@ def test_credentials_are_in_no_file_or_message_and_may_be_rotated(path, capsys):
 def other_python():
     folder = os.environ.get("PYENV_ROOT", os.path.expanduser("~/.pyenv"))
     for minor in {10, 11, 12, 13} - {sys.version_info.minor}:
-        found = [*glob.glob(f"{folder}/versions/3.{minor}.*/bin/python"), f"python3.{minor}"]
+        found = [
+            *glob.glob(f"{folder}/versions/3.{minor}.*/bin/python"),
+            f"python3.{minor}",
+            ROOT / f".tools/bin/python3.{minor}",
+        ]
         for program in filter(None, map(shutil.which, found)):
             if subprocess.run([program, "-V"], capture_output=True).returncode == 0:
                 yield program

@@ -61,7 +61,7 @@ class Server:
                 return False
             try:
                 self.fs.makedirs("runs", exist_ok=True)
-                self.fs.pipe_file("runs/probe/volume", bytes(10_000))  # The first one is slow.
+                self.fs.pipe_file("runs/probe", b"x")
             except Exception:
                 return False
             return True
