@@ -68,7 +68,7 @@ def test_an_experiment_with_the_plugin_is_killed_and_resumed_to_the_same_metrics
     (saved,) = evalckpt.find_runs(script.folder / "root")
     assert counts(saved) == (12, 11, 1, 0) and saved[3].error.message == "no threes"
     assert (saved[4].output, saved[4].scores) == ({"number": 9}, {"match.is_correct": False})
-    assert saved.usage["completion_tokens"] == 11
+    assert saved.usage["completion_tokens"] == 19  # one for each digit, counted once
 
 
 def test_the_plugin_takes_over_earlier_work_and_notices_an_edited_input(script, run):
