@@ -57,9 +57,7 @@ class Planner:
         key, content, whole = entry
         slot = (key, repeat) if repeat else key
         self.selected += 1
-        if slot not in self._index.heads and not (
-            self._index.flights or self._rules.has_reruns
-        ):  # as for all of a new run
+        if not (slot in self._index.heads or self._index.flights or self._rules.has_reruns):
             self._new += 1
             return Job(key, content, whole, repeat, self._scorers)
         head = self._rules.head(slot, content)

@@ -99,7 +99,7 @@ class Source:
                     f"examples[{number}] was different when it was read again. Pass list(examples)."
                 )
             while jobs[-1].row == number:
-                jobs[-1].example = row
+                jobs[-1].example = clone(row)  # It may fill the same dict again.
                 yield jobs.pop()
                 if not jobs:
                     return
@@ -112,6 +112,13 @@ class Source:
             rows.clear()
             rows[number] = clone(row)  # A generator may fill the same dict again.
             yield number
+        if not self._entries and writer.known:
+            warnings.warn(
+                "examples gave no row, so the run's dataset is left as it was. A generator can be "
+                "read only once: make it anew.",
+                stacklevel=1,
+            )
+            return
         writer.record_dataset(self._entries, ended=True, replaces=True)
         self._unrecorded = False
         if unknown := self._unknown_keys():

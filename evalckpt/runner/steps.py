@@ -11,7 +11,7 @@ from msgspec import Raw
 
 from evalckpt.errors import BadInput, EvalckptError, Unstorable
 from evalckpt.records.decoding import reopen, unpack
-from evalckpt.records.encoding import Encoder, digest, digest_tree, pack
+from evalckpt.records.encoding import digest, pack
 from evalckpt.records.schema import StepRecord
 from evalckpt.runner.context import ACTIVE, STEP_PATH, Charge, Current
 from evalckpt.runner.plan import Job
@@ -87,14 +87,14 @@ class Steps:
 
     def _path(self, name: str, args: Any, kwargs: Any) -> Path:
         try:
-            tree = Encoder(canonical=True, secrets=[]).encode([*args, kwargs], "its arguments")
+            arguments = digest([*args, kwargs], "its arguments")
         except Unstorable as error:
             raise Unstorable(
                 f"Step {name!r:.60}: {error} Or let the function close over that value, if the "
                 "answer does not depend on it."
             ) from None
         outer = STEP_PATH.get()
-        call = digest([outer[-1:], name, digest_tree(tree)])
+        call = digest([outer[-1:], name, arguments])
         with self._lock:
             if self._ended:
                 raise TryEnded

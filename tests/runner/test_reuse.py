@@ -302,6 +302,13 @@ def test_a_generator_that_raises_keeps_its_earlier_rows(attempt, workers):
     assert counts(evalckpt.open_run(attempt.path)) == (60, 60, 0, 0)
 
 
+def test_a_generator_that_is_used_up_does_not_empty_the_run(attempt):
+    examples = iter(rows(3))
+    attempt(examples)
+    with pytest.warns(UserWarning, match="read only once"):
+        assert counts(attempt(examples)) == (3, 3, 0, 0)
+
+
 def test_a_generator_may_fill_the_same_dict_again(attempt):
     def refilled():
         shared = {}

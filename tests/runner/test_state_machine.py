@@ -50,7 +50,7 @@ class History(RuleBasedStateMachine):
 
         return evalckpt.evaluate(
             path,
-            form(self.dataset.values()),
+            (form if self.dataset else list)(self.dataset.values()),
             task,
             scorers={"s": evalckpt.Scorer(scorer, version=self.scorer)},
             config=self.config,

@@ -67,16 +67,11 @@ class EvalckptCheckpointer(Checkpointer):  # type: ignore[misc]
             with suppress(KeyError):
                 if (result := checkpointer[number]).error or number in checkpointer:
                     loaded[number] = _example(result)
-        if wanted <= loaded.keys():
-            return self._mark_restored(loaded)
-        for example in self._elsewhere(run, experiment):
+        for example in self._elsewhere(run, experiment) if wanted - loaded.keys() else ():
             is_new = example.id in wanted and example.id not in loaded and not example.has_error
             if is_new and _is_same(example.input, experiment.example_input_by_id(example.id)):
                 self._save_example(runner, experiment, example)
                 loaded[example.id] = example
-        return self._mark_restored(loaded)
-
-    def _mark_restored(self, loaded: dict[int, Any]) -> None:
         for example in loaded.values():
             example.newly_processed = False
 
