@@ -54,7 +54,8 @@ def noted(path: Path) -> list[int]:
 
 def one_run(folder: Path, random: Random, kills_left: int) -> tuple[int, int, int]:
     """Resume until the run ends. Returns kills, examples lost, and the most calls repeated."""
-    kills = lost = most_repeated = 0
+    kills = lost = 0
+    attempts: list[set[int]] = []  # the calls of each
     while True:
         called, finished = noted(folder / "calls"), set(noted(folder / "finished"))
         command = [sys.executable, __file__, "--child", str(folder)]
@@ -66,7 +67,7 @@ def one_run(folder: Path, random: Random, kills_left: int) -> tuple[int, int, in
                 process.kill()
         again = noted(folder / "calls")[len(called) :]
         lost += len(finished.intersection(again))
-        most_repeated = max(most_repeated, len(set(called).intersection(again)))
+        attempts.append(set(again))
         if process.returncode == 0:
             break
         if process.returncode != -9:
@@ -74,7 +75,8 @@ def one_run(folder: Path, random: Random, kills_left: int) -> tuple[int, int, in
         kills += 1
     run = evalckpt.open_run(folder / "run")
     lost += sum(run[n].output != answer(n) or not run[n].scores["correct"] for n in range(EXAMPLES))
-    return kills, lost, most_repeated
+    repeated = [len(calls & set().union(*attempts[n + 1 :])) for n, calls in enumerate(attempts)]
+    return kills, lost, max(repeated)
 
 
 def main(wanted: int = 200, seed: int = 0) -> int:
@@ -85,9 +87,9 @@ def main(wanted: int = 200, seed: int = 0) -> int:
             runs.append(one_run(Path(folder), random, left))
     kills, lost, repeated = zip(*runs, strict=True)
     print(f"kills: {sum(kills)}, over {len(runs)} runs of {EXAMPLES:,} examples")
-    print(f"most calls repeated by one resume: {max(repeated)}, with {WORKERS} workers")
+    print(f"most calls repeated because of one kill: {max(repeated)}, with {WORKERS} workers")
     print(f"finished examples lost: {sum(lost)}")
-    return 1 if sum(lost) else 0
+    return 1 if sum(lost) or max(repeated) > WORKERS else 0
 
 
 if __name__ == "__main__":

@@ -49,7 +49,7 @@ class Samples:
     """One score's values, and the example of each."""
 
     def __init__(self) -> None:
-        self.keys: list[Key] = []
+        self.heads: list[Head] = []
         self.values: list[Any] = []
         self.unscored = 0
         self.scored = 0
@@ -60,8 +60,8 @@ class Samples:
 
     def by_example(self) -> dict[Key, list[float]]:
         grouped = defaultdict(list)
-        for key, value in zip(self.keys, self.values, strict=True):
-            grouped[key].append(value)
+        for head, value in zip(self.heads, self.values, strict=True):
+            grouped[head.key].append(value)
         return grouped
 
 
@@ -82,7 +82,7 @@ def collect(view: View, rows: list[Head], failed: float | None = None) -> dict[s
         for name, value in flatten(heads[0], marks).items():
             samples = found[name]
             if value is not None:
-                samples.keys += [head.key for head in heads]
+                samples.heads += heads
                 samples.values += [value] * len(heads)
     ordered: dict[str, Samples] = {}
     for scorer in view.rules.header.scorers:
@@ -91,10 +91,10 @@ def collect(view: View, rows: list[Head], failed: float | None = None) -> dict[s
             ordered[name] = found[name]
             ordered[name].unscored = done - answered[scorer]
     ordered.update(found)
-    failures = [] if failed is None else [head.key for head in rows if type(head) is ErrorHead]
+    failures = [] if failed is None else [head for head in rows if type(head) is ErrorHead]
     for samples in ordered.values():
         samples.scored = len(samples.values)
-        samples.keys += failures
+        samples.heads += failures
         samples.values += [failed] * len(failures)
     return ordered
 

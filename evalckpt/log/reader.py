@@ -67,12 +67,11 @@ class Scanner:
     def _lines(self, lines: list[bytes]) -> Lines:
         found: Lines = []
         base, offset, number = self._base, self.offset, self.number
+        checked = slice(CHECKED_FROM, -1)
         for line in lines:
             length = len(line) - 1
-            if length <= MAX_LINE and line.startswith(
-                PREFIX % (crc32(line[CHECKED_FROM:-1]), number)
-            ):
-                found.append((base + (offset << LENGTH_BITS) + length, line))
+            if length <= MAX_LINE and line.startswith(PREFIX % (crc32(line[checked]), number)):
+                found.append((base + ((offset << LENGTH_BITS) + length), line))
                 offset += length + 1
                 number += 1
                 self._skipping = False

@@ -4,7 +4,7 @@ Records with a payload have a *head*: the members that recovery keeps in memory.
 head passes over the payload without building it.
 """
 
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 from msgspec import Raw, Struct
@@ -21,6 +21,10 @@ Usage = dict[str, Number]
 ScoreValue = bool | int | float | None
 Repeat = Annotated[int, msgspec.Meta(ge=0, lt=MAX_REPEATS)]
 Moment = Annotated[float, msgspec.Meta(ge=-1e10, le=1e11)]  # seconds since 1970
+if TYPE_CHECKING:
+    _Unstored = Any
+else:
+    _Unstored = None  # A line that gives such a member a value is invalid.
 NULL = Raw(b"null")
 
 
@@ -129,8 +133,8 @@ class Head(Record):
     scores: dict[str, ScoreValue] | None = None  # given to `save`
     # Set by recovery, never stored:
     position: int = 0
-    marks: Any = None
-    older: Any = None
+    marks: _Unstored = None
+    older: _Unstored = None
 
 
 class OutputHead(Head, tag="output"):

@@ -167,8 +167,9 @@ class Index:
         elif type(head) is OutputHead:
             self._stamper, self._stamp = writer, identity
             self.identities[writer] = identity
-        head.position, head.marks, head.older = position, None, self.heads.get(slot)
-        self.heads[slot] = head
+        head.position = position
+        if (older := self.heads.setdefault(slot, head)) is not head:
+            head.older, self.heads[slot] = older, head
         self.seconds += head.seconds
         head.seconds = 0.0
         if head.usage:

@@ -59,7 +59,7 @@ class Rules:
         head = self.index.heads.get(slot)
         if head is None:
             return None
-        if head.older is None and head.identity == self.stamp and not self._floors:
+        if head.older is None and head.identity == self.stamp and not self.has_reruns:
             return head if head.hash == content else None
         best: dict[str, Head] = {}
         candidates = [h for h in self.index.chain(slot) if self._counts(h, slot, content)]

@@ -105,6 +105,7 @@ def test_csv_spectrum_reads_as_its_json_says(read):
         ("one.csv", 'q\na; b\n"c, d"\ne|f\n', [{"q": "a; b"}, {"q": "c, d"}, {"q": "e|f"}]),
         ("decimal.csv", "a;b\n1;0,5\n2;0,7\n", [{"a": "1", "b": "0,5"}, {"a": "2", "b": "0,7"}]),
         ("index.csv", ",q\n0,a\n1,b\n", [{"column 1": "0", "q": "a"}, {"column 1": "1", "q": "b"}]),
+        ("typed.csv", 'a, b, c\n1,"x, y", 2\n', [{"a": "1", "b": "x, y", "c": "2"}]),
         ("bare.tsv", 'q\ta\n"Hi" he said\t1\n', [{"q": '"Hi" he said', "a": "1"}]),
         ("big.csv", f"a,b\n{'x' * 2**20},1\n", [{"a": "x" * 2**20, "b": "1"}]),
         (

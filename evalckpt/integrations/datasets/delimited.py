@@ -57,8 +57,10 @@ def _header_at(lines: list[Line]) -> int:
 def _is_spaced(text: str, separator: str) -> bool:
     """Whether a space follows each separator, as in a file typed by hand."""
     lines = _split(text, separator, _SAMPLE_ROWS)
-    seconds = [line.cells[1] for line in lines[_header_at(lines) :] if line.cells[1:]]
-    return all(cell.startswith(" ") for cell in seconds if cell)
+    rows = [
+        [cell[0] == " " for cell in line.cells[1:] if cell] for line in lines[_header_at(lines) :]
+    ]
+    return bool(rows) and all(rows[0]) and all(any(spaces) for spaces in rows if spaces)
 
 
 def _fit(text: str, separator: str) -> tuple[float, int]:
