@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -11,6 +12,10 @@ from tests.rigs.processes import Script
 # No client may look for a cloud's metadata service, or for a hub.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["HF_DATASETS_OFFLINE"] = "1"
+
+# A shell's background job ignores SIGINT, and the tests' child processes would inherit that.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded",

@@ -2,6 +2,7 @@ import os
 import signal
 import sys
 from collections import Counter
+from itertools import pairwise
 from random import Random
 
 import pytest
@@ -19,14 +20,15 @@ def test_gsm8k_killed_five_times_gives_the_published_count(script, model):
     data = needs.data("gsm8k/example_model_solutions.jsonl")
     command = [sys.executable, needs.ROOT / "examples/gsm8k.py", data, "--model", model]
     command += ["--calls", "calls", "--seconds", "0.005", "--workers", "8"]
-    repeated = 0
+    kills = [0]  # how many calls had been made at each
     for point in sorted(Random(model).sample(range(1, 1100), 5)):
-        script.kill_at(script.spawn(*command), max(point, len(script.calls) + 1))
-        before, repeated = repeated, len(script.calls) - len(set(script.calls))
-        assert repeated - before <= 8
+        script.kill_at(script.spawn(*command), max(point, kills[-1] + 1))
+        kills.append(len(script.calls))
     assert f"{CORRECT[model]} of 1,319 correct" in finish(script.spawn(*command)).stdout
     calls = script.calls
-    assert len(set(calls)) == 1319 and len(calls) - 1319 - repeated <= 8
+    assert len(set(calls)) == 1319 and len(calls) <= 1319 + 5 * 8
+    for start, kill in pairwise(kills):
+        assert len(set(calls[start:kill]) & set(calls[kill:])) <= 8
     assert f"{CORRECT[model]} of 1,319 correct" in finish(script.spawn(*command)).stdout
     assert script.calls == calls
 
