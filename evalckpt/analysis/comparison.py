@@ -126,7 +126,7 @@ class Comparison(Shown):
         """Write an `.html` report, with the outputs side by side."""
         from evalckpt.analysis.report import comparison_page
 
-        if export.suffix_of(path) not in ("html", "htm"):
+        if not export.is_page(path):
             raise BadInput(f"A comparison is exported as a page. End {path} with .html.")
         with export.writing(path, storage_options) as file:
             file.write(comparison_page(self))

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 import msgspec
 
 from evalckpt.analysis.plain import to_plain, to_text
-from evalckpt.analysis.table import Columns, Kinds, Row
+from evalckpt.analysis.table import Columns, Kinds, Row, is_float_column
 from evalckpt.errors import BadInput
 from evalckpt.extras import require
 from evalckpt.fs import Options, PathLike, Storage, open_parent
@@ -27,6 +27,10 @@ Rows = Iterator[Row]
 
 def suffix_of(path: PathLike) -> str:
     return str(path).rpartition(".")[2].lower()
+
+
+def is_page(path: PathLike) -> bool:
+    return suffix_of(path) in ("html", "htm")
 
 
 def writing(path: PathLike, options: Options, *runs: Storage) -> AbstractContextManager[BinaryIO]:
@@ -96,7 +100,7 @@ def _arrow_column(arrow: Any, name: str, kinds: set[type]) -> tuple[Any, Callabl
         return arrow.bool_(), bool
     if kinds == {int}:
         return arrow.int64(), int
-    if name == "seconds" or name.startswith("score.") or kinds in ({float}, {int, float}):
+    if is_float_column(name, kinds):
         return arrow.float64(), float
     if kinds == {bytes}:
         return arrow.binary(), bytes

@@ -12,7 +12,7 @@ from evalckpt.errors import BadInput
 from evalckpt.fs import Options, PathLike, Storage, open_storage
 from evalckpt.log.files import Writer
 from evalckpt.records.decoding import decode
-from evalckpt.records.schema import End, ErrorHead, Head, Key, OutputHead, Usage
+from evalckpt.records.schema import ErrorHead, Head, Key, OutputHead, Usage
 from evalckpt.store.discovery import is_being_written
 from evalckpt.store.folder import require_run
 from evalckpt.store.identity import current_header
@@ -94,12 +94,16 @@ class Run(overview.Shown, Mapping[Key, Result]):
         whole = self._rows is self._view.rows
         return count_rows(self._rows, self._view.total if whole else len(self._rows))
 
-    @property
-    def recovery(self) -> Recovery:
+    @cached_property
+    def _restored(self) -> int:
         outputs = [head for head in self._view.rows if type(head) is OutputHead]
         if self._own:
             outputs = [h for h in outputs if self._index.files.writer(h.position) != self._own]
-        return self._index.recovery(len(outputs))
+        return len(outputs)
+
+    @property
+    def recovery(self) -> Recovery:
+        return self._index.recovery(self._restored)
 
     @property
     def usage(self) -> Usage:
@@ -127,7 +131,7 @@ class Run(overview.Shown, Mapping[Key, Result]):
         if self._is_live is None:
             return "unknown"
         last = max(self._index.writers(), default=None)
-        end = dict(self._index.steering(End)).get(last) if last else None
+        end = self._index.ends().get(last) if last else None
         return "partial" if end and not end.stopped else "interrupted"
 
     @overload
@@ -169,7 +173,7 @@ class Run(overview.Shown, Mapping[Key, Result]):
         """Failed results by kind of error, the commonest first. A scorer's kinds name it."""
         kinds = defaultdict(list)
         for head in self._view.with_errors(self._rows):
-            result = self._result(head)
+            result = self._result(head)  # It loads its record, so fresh ones are handed out.
             if type(head) is ErrorHead:
                 kinds[result.error.type if result.error else "Error"].append(self._result(head))
             for name, error in result.score_errors.items():
@@ -190,7 +194,7 @@ class Run(overview.Shown, Mapping[Key, Result]):
     ) -> None:
         """Write a `.jsonl`, `.csv` or `.parquet` table, or an `.html` report."""
         target = export.writing(path, storage_options, self._index.storage)
-        if export.suffix_of(path) in ("html", "htm"):
+        if export.is_page(path):
             from evalckpt.analysis.report import run_page
 
             with target as file:

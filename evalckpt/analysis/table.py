@@ -63,7 +63,7 @@ class Columns:
             try:
                 value = read_fields(result, group, chosen) if group in _VALUES else None
             except Damaged as error:
-                damage, value = f"Damaged: {error}", None
+                damage, value = error, None
             spread = members(value) if group in _VALUES else _FAMILIES[group](result)
             if spread is not None:
                 for name, member in spread.items():
@@ -71,10 +71,12 @@ class Columns:
                         row[f"{group}.{encodable(name)}"] = member
             elif chosen is None and value is not None:
                 row[group] = value
-        if damage and "status" not in row:
-            raise Damaged(damage.removeprefix("Damaged: "))
         if damage:
-            row.update({"status": "damaged"}, **({"error": damage} if "error" in row else {}))
+            if "status" not in row:
+                raise damage
+            row["status"] = "damaged"
+            if "error" in row:
+                row["error"] = f"Damaged: {damage}"
         return row
 
     def survey(self, rows: Iterable[Row]) -> Kinds:
@@ -106,6 +108,10 @@ def to_frame(results: Iterable[Result], names: Sequence[str] | None) -> Any:
     return pandas.DataFrame(series)
 
 
+def is_float_column(name: str, kinds: set[type]) -> bool:
+    return name == "seconds" or name.startswith("score.") or kinds in ({float}, {int, float})
+
+
 def _dtype(name: str, kinds: set[type], values: list[Any]) -> str | None:
     if name == "status":
         return "category"
@@ -114,7 +120,7 @@ def _dtype(name: str, kinds: set[type], values: list[Any]) -> str | None:
     if kinds in ({bool}, {int}):
         full, gappy = ("bool", "boolean") if bool in kinds else ("int64", "Int64")
         return gappy if None in values else full
-    if name == "seconds" or name.startswith("score.") or kinds in ({float}, {int, float}):
+    if is_float_column(name, kinds):
         return "float64"
     # Arrow's strings, which pandas uses where it can, hold no lone surrogate.
     if kinds == {str} and all(v is None or encodable(v) == v for v in values):

@@ -10,6 +10,7 @@ import pydantic
 
 from evalckpt.errors import BadInput
 from evalckpt.fs import read_file
+from evalckpt.fs.storage import without_password
 from evalckpt.integrations.datasets.encodings import to_text
 
 if sys.version_info >= (3, 11):
@@ -70,7 +71,7 @@ class Settings(pydantic.BaseModel):
     def to_remember(self) -> dict[str, Any]:
         """A limit stays, so that a resume pays for no more than was asked for."""
         once = {"rerun", "rescore", "dry_run", "on_change", "progress", "shard"}
-        data = re.sub(r"(?<=://)[^/]*@", "", self.data)  # A URL may hold a password.
+        data = without_password(self.data)
         return self.model_dump(exclude=once, exclude_defaults=True) | {"data": data}
 
 

@@ -1,7 +1,6 @@
 """A folder at an fsspec URL, treated as an object store: whole objects, no appends."""
 
 import random
-import re
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -13,7 +12,7 @@ from fsspec.core import url_to_fs
 from evalckpt.errors import BadInput, StorageError
 from evalckpt.extras import missing
 from evalckpt.fs.local import LocalStorage
-from evalckpt.fs.storage import Listing, Storage
+from evalckpt.fs.storage import Listing, Storage, without_password
 
 T = TypeVar("T")
 
@@ -24,7 +23,7 @@ _PACKAGES |= {"abfs": "adlfs", "http": "aiohttp", "https": "aiohttp", "hf": "hug
 
 
 def open_url(url: str, options: Mapping[str, Any]) -> Storage:
-    label = re.sub(r"(?<=://)[^/]*@", "", url)  # A URL may hold a password.
+    label = without_password(url)
     protocol = url.partition("://")[0]
     # A cached listing would hide what other writers add.
     fresh = {"use_listings_cache": False, "skip_instance_cache": True}

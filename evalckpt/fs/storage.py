@@ -1,10 +1,15 @@
 """What the layers above may ask of a folder."""
 
+import re
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
 from typing import BinaryIO, NamedTuple
 
 TEMPORARY = ".evalckpt-tmp-"
+
+
+def without_password(url: str) -> str:
+    return re.sub(r"(?<=://)[^/]*@", "", url)
 
 
 class Listing(NamedTuple):

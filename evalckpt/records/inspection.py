@@ -8,7 +8,7 @@ import re
 import string
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from types import FunctionType, MethodType
 from typing import Any
@@ -39,6 +39,11 @@ class Makeup:
         return f"{portable[:12]}/{loaded[:12]}"
 
 
+def versioned(version: object) -> Makeup:
+    """For a version that stands in for code."""
+    return Makeup({"version": digest(version, "version")})
+
+
 def makeup_of(function: Callable[..., Any], version: object = None) -> Makeup:
     inspector = _Inspector()
     inspector.callable("", function)
@@ -46,7 +51,7 @@ def makeup_of(function: Callable[..., Any], version: object = None) -> Makeup:
     if version is None:
         return makeup
     # Its credentials are to be kept out of saved errors all the same.
-    return Makeup({"version": digest(version, "version")}, {}, makeup.secrets)
+    return replace(versioned(version), secrets=makeup.secrets)
 
 
 class Declared(ABC):

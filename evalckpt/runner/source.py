@@ -9,7 +9,15 @@ from evalckpt.errors import BadInput
 from evalckpt.records.schema import Key
 from evalckpt.runner.options import Options
 from evalckpt.runner.plan import Job, Planner, blobs_relied_on
-from evalckpt.store.examples import Entry, Identifier, as_rows, clone, in_shard, is_sequence
+from evalckpt.store.examples import (
+    Entry,
+    Identifier,
+    as_rows,
+    changed_row,
+    clone,
+    in_shard,
+    is_sequence,
+)
 from evalckpt.store.writer import RunWriter
 
 
@@ -95,9 +103,7 @@ class Source:
         # A lazy sequence makes its rows anew, and might make them differently.
         for number, row in enumerate(self._rows if jobs else ()):
             if jobs[-1].row == number and self._identifier.hashes(row) != self._entries[number][1:]:
-                raise BadInput(
-                    f"examples[{number}] was different when it was read again. Pass list(examples)."
-                )
+                raise changed_row(number)
             while jobs[-1].row == number:
                 jobs[-1].example = clone(row)  # It may fill the same dict again.
                 yield jobs.pop()

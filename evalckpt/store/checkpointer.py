@@ -11,7 +11,7 @@ from msgspec import Raw
 from evalckpt.errors import BadInput, StorageError
 from evalckpt.fs import Options, PathLike, open_storage
 from evalckpt.records.encoding import NOTHING, Packed, digest, pack
-from evalckpt.records.inspection import Makeup
+from evalckpt.records.inspection import versioned
 from evalckpt.records.schema import (
     MAX_REPEATS,
     End,
@@ -49,7 +49,7 @@ class PerExampleCheckpointer:
         shard: Shard | None = None,
         storage_options: Options = None,
     ) -> None:
-        task = None if version is None else Makeup({"version": digest(version, "version")})
+        task = None if version is None else versioned(version)
         settings = Settings(config, task, custom=custom, on_change=on_change)
         self._shard = as_shard(shard)
         self._writer = RunWriter(open_storage(path, storage_options), settings, self._shard)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from evalckpt.errors import EvalckptError
 from evalckpt.fs import LocalStorage, Storage, lock
 from evalckpt.fs.storage import Listing
-from evalckpt.records.schema import End, Header
+from evalckpt.records.schema import Header
 from evalckpt.store.folder import LOG, MARKER, has_log
 from evalckpt.store.index import Index
 
@@ -34,16 +34,17 @@ def walk(root: Storage) -> Iterator[tuple[Storage, Listing | None]]:
             waiting += [folder.child(name) for name in reversed(visible)]
 
 
+def _is_marked(folder: Storage, listing: Listing, markers: Collection[str]) -> bool:
+    if any(name in listing.files or name in listing.folders for name in markers):
+        return True
+    return MARKER in markers and LOG in listing.folders and has_log(folder)
+
+
 def candidates(root: Storage, markers: Collection[str]) -> Iterator[Storage]:
     """Folders with one of the markers, or with a log that has lost its marker."""
     for folder, listing in walk(root):
         try:
-            found = listing is None or any(
-                m in listing.files or m in listing.folders for m in markers
-            )
-            found = found or bool(
-                listing and MARKER in markers and LOG in listing.folders and has_log(folder)
-            )
+            found = listing is None or _is_marked(folder, listing, markers)
         except EvalckptError:
             found = True  # Opening it will give the reason.
         if found:
@@ -52,7 +53,7 @@ def candidates(root: Storage, markers: Collection[str]) -> Iterator[Storage]:
 
 def is_being_written(index: Index) -> bool | None:
     """`None` where a writer that has not ended was on another machine."""
-    ended = {writer for writer, _ in index.steering(End)}
+    ended = index.ends()
     last_of_shard = {header.lock: (writer, header) for writer, header in index.steering(Header)}
     answers: list[bool | None] = []
     for name, (writer, header) in last_of_shard.items():

@@ -195,6 +195,12 @@ class Identifier:
         return key
 
 
+def changed_row(number: int) -> BadInput:
+    return BadInput(
+        f"examples[{number}] was different when it was read again. Pass list(examples)."
+    )
+
+
 def second_pass(
     rows: Iterable[Any], entries: list[Entry], identifier: Identifier
 ) -> Iterator[tuple[Entry, Any]]:
@@ -205,7 +211,5 @@ def second_pass(
     # A lazy sequence makes its rows anew, and might make them differently.
     for number, (entry, row) in enumerate(zip(entries, rows, strict=False)):
         if identifier.identify(row) != entry:
-            raise BadInput(
-                f"examples[{number}] was different when it was read again. Pass list(examples)."
-            )
+            raise changed_row(number)
         yield entry, row

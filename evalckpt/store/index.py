@@ -107,6 +107,10 @@ class Index:
         ordered = sorted(self._steering.items(), key=lambda item: item[0])
         return [(writer, record) for (writer, _), record in ordered if isinstance(record, kind)]
 
+    def ends(self) -> dict[Writer, schema.End]:
+        """The writers that closed the run. Any other has died, or is still at work."""
+        return dict(self.steering(schema.End))
+
     def chain(self, slot: Slot) -> Iterator[Head]:
         head = self.heads.get(slot)
         while head is not None:
@@ -238,16 +242,8 @@ class Index:
             return
         try:
             examples = decode_chunk(chunk.examples)
-            if (
-                len(
-                    {
-                        len(examples.keys),
-                        len(examples.hashes),
-                        len(examples.wholes or examples.keys),
-                    }
-                )
-                > 1
-            ):
+            keys = examples.keys
+            if not len(keys) == len(examples.hashes) == len(examples.wholes or keys):
                 raise ValueError("its lists differ in length")
         except schema.UNDECODABLE as error:
             self._report(position, f"not a valid chunk: {error}")

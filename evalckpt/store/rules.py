@@ -1,7 +1,6 @@
 """Which records count under one identity. Pure functions of the index."""
 
 from evalckpt.records.schema import (
-    End,
     ExampleHead,
     Flight,
     Head,
@@ -31,7 +30,7 @@ class Rules:
         self._score_floors: dict[tuple[str, Slot], int] = {}
         self.open_reruns: list[Rerun] = []
         self.has_reruns = self.has_rescores = False
-        self._ended = dict(index.steering(End))
+        self._ended = index.ends()
         finished = {name for end in self._ended.values() for name in end.finished}
         for _, rerun in index.steering(Rerun):
             self.apply(rerun, rerun.id in finished)

@@ -43,8 +43,7 @@ class RunWriter:
                 folder.write_marker(storage)
             self._lock = Lock(storage, lock_name)
         try:
-            if not dry_run:
-                index.refresh()  # Its last holder may have finished only just now.
+            if not dry_run and index.refresh():  # The lock's last holder may have just finished.
                 header, is_new, switched = reconcile(index, settings)
             header.lock = lock_name
             self.rules = Rules(index, header)
@@ -64,7 +63,7 @@ class RunWriter:
     def _look_back(self, lock_name: str) -> None:
         """See how earlier writers ended, and make durable what a killed one left unsynced."""
         index = self.index
-        ended = {writer for writer, _ in index.steering(End)}
+        ended = index.ends()
         writers = index.writers()
         same_work = [w for w, header in index.steering(Header) if header.lock == lock_name]
         # The other shards of the same count may well be at work, which is no death.
