@@ -1,11 +1,14 @@
 """One line: `{"#":"<crc32>","n":<number>,<the record's members>}`."""
 
 import re
+import struct
+from binascii import hexlify
 from collections.abc import Iterator
+from itertools import count, repeat
+from operator import itemgetter, mod
 from zlib import crc32
 
 OPENER = b'{"#":"'
-PREFIX = b'{"#":"%08x","n":%d,'
 CHECKED_FROM = 16  # The checksum covers all from `"n"` to the closing brace.
 MAX_LINE = 64 << 20
 
@@ -20,6 +23,15 @@ def frame(number: int, body: bytes) -> bytes:
 
 def is_whole(line: bytes) -> bool:
     return line.startswith(b'{"#":"%08x",' % crc32(line[CHECKED_FROM:]))
+
+
+def are_whole(lines: list[bytes], first: int) -> bool:
+    """Whether lines, with their newlines, are all sound and are numbered on from `first`."""
+    # In bulk: a loop that formats each checksum costs more than the checksums do.
+    checksums = map(crc32, map(itemgetter(slice(CHECKED_FROM, -1)), lines))
+    digits = hexlify(struct.pack(f">{len(lines)}I", *checksums), b" ", 4).split()
+    starts = map(mod, repeat(b'{"#":"%b","n":%d,'), zip(digits, count(first)))
+    return all(map(bytes.startswith, lines, starts))
 
 
 def salvage(data: bytes) -> Iterator[tuple[int, int, int]]:

@@ -4,13 +4,13 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from io import BytesIO
-from itertools import islice
+from itertools import accumulate, islice, repeat
+from operator import add, lshift
 from typing import NamedTuple, TypeVar
-from zlib import crc32
 
 from evalckpt.fs import LocalStorage
 from evalckpt.log.files import LENGTH_BITS, WHOLE_READ_BYTES, Files, Writer
-from evalckpt.log.lines import CHECKED_FROM, MAX_LINE, OPENER, PREFIX, salvage
+from evalckpt.log.lines import MAX_LINE, OPENER, are_whole, salvage
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -65,22 +65,16 @@ class Scanner:
             yield self._tail(b"".join(held))
 
     def _lines(self, lines: list[bytes]) -> Lines:
-        found: Lines = []
-        base, offset, number = self._base, self.offset, self.number
-        checked = slice(CHECKED_FROM, -1)
-        for line in lines:
-            length = len(line) - 1
-            if length <= MAX_LINE and line.startswith(PREFIX % (crc32(line[checked]), number)):
-                found.append((base + ((offset << LENGTH_BITS) + length), line))
-                offset += length + 1
-                number += 1
-                self._skipping = False
-            else:
-                self.offset, self.number = offset, number
-                found += self._salvage(line[:-1], 1)
-                offset, number = self.offset, self.number
-        self.offset, self.number = offset, number
-        return found
+        sizes = list(map(len, lines))
+        if max(sizes) > MAX_LINE or not are_whole(lines, self.number):
+            return [found for line in lines for found in self._salvage(line[:-1], 1)]
+        # A position's length leaves out the newline.
+        first = self._base + (self.offset << LENGTH_BITS) - 1
+        starts = accumulate(map(lshift, sizes, repeat(LENGTH_BITS)), initial=first)
+        self.offset += sum(sizes)
+        self.number += len(lines)
+        self._skipping = False
+        return list(zip(map(add, starts, sizes), lines, strict=True))
 
     def _salvage(self, data: bytes, newline: int) -> Lines:
         found, end = self._whole_lines(data)

@@ -77,13 +77,12 @@ def test_random_edits_never_give_a_line_that_was_not_written():
 def test_the_work_on_hostile_bytes_is_linear(monkeypatch, unit):
     from evalckpt.log import lines
 
-    checked, crc32 = [], reader.crc32
+    checked, crc32 = [], lines.crc32
 
     def counting(data, value=0):
         checked.append(len(data) + 1)
         return crc32(data, value)
 
-    monkeypatch.setattr(reader, "crc32", counting)
     monkeypatch.setattr(lines, "crc32", counting)
     data = b'{"#":"00000000","n":0,' + unit * 20_000 + b"\n" + LINES[1]
     assert scan(data, 100)[0] == [WHOLE[1]]
