@@ -1,5 +1,6 @@
 """A run as people read it: a mapping from key to result."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -16,7 +17,7 @@ from evalckpt.records.schema import ErrorHead, Head, Key, OutputHead, Usage
 from evalckpt.store.discovery import is_being_written
 from evalckpt.store.folder import require_run
 from evalckpt.store.identity import current_header
-from evalckpt.store.index import Index, Recovery
+from evalckpt.store.index import Index, Recovery, add_usage
 from evalckpt.store.result import Result
 from evalckpt.store.rules import Rules
 from evalckpt.store.view import Counts, View, count_rows
@@ -108,12 +109,15 @@ class Run(overview.Shown, Mapping[Key, Result]):
     @property
     def usage(self) -> Usage:
         """All that the run has spent: failed and replaced tries, steps and scorers too."""
-        return dict(self._index.usage)
+        total: Usage = {}
+        for usage in self._index.usage.values():
+            add_usage(total, usage)
+        return total
 
     @property
     def seconds(self) -> float:
         """The time of all its task calls, added up."""
-        return self._index.seconds
+        return math.fsum(self._index.seconds.values())
 
     @property
     def earlier_outputs(self) -> int:

@@ -222,6 +222,7 @@ class Attempt(Record, tag="attempt"):
     seconds: float = 0.0
     spent: Usage | None = None
     keep_steps: bool = False
+    payer: str = ""  # in a merged run, the id of the writer whose spending this carries over
 
 
 class Flight(Record, tag="flight"):

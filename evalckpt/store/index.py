@@ -70,8 +70,9 @@ class Index:
         self.loose: dict[Writer, list[Head | ExampleHead]] = defaultdict(list)
         self.chunks: dict[str, msgspec.Raw] = {}
         self.identities: dict[Writer, str] = {}  # as its outputs and steps give it
-        self.usage: Usage = {}
-        self.seconds = 0.0
+        # By the id of the writer that paid, so that a merge can tell copies from other work.
+        self.usage: dict[str, Usage] = defaultdict(dict)
+        self.seconds: dict[str, float] = defaultdict(float)
         self.has_blobs = self.has_score_errors = False
         self._steering: dict[tuple[Writer, int], schema.Steering] = {}
         self._readers = [LogReader(self.files, COPIES), LogReader(self.files, LOG)]
@@ -174,10 +175,10 @@ class Index:
         head.position = position
         if (older := self.heads.setdefault(slot, head)) is not head:
             head.older, self.heads[slot] = older, head
-        self.seconds += head.seconds
+        self.seconds[writer.id] += head.seconds
         head.seconds = 0.0
         if head.usage:
-            add_usage(self.usage, head.usage if head.spent is None else head.spent)
+            add_usage(self.usage[writer.id], head.usage if head.spent is None else head.spent)
             head.usage = head.spent = None
         if head.blobs or head.input_blobs:
             self.has_blobs = True
@@ -199,7 +200,7 @@ class Index:
 
     def _add_score(self, writer: Writer, score: ScoreRecord, position: int) -> None:
         if score.usage:
-            add_usage(self.usage, score.usage)
+            add_usage(self.usage[writer.id], score.usage)
         head = self.heads.get((score.key, score.repeat) if score.repeat else score.key)
         while head is not None and head.id != score.of:
             head = head.older
@@ -270,14 +271,15 @@ class Index:
             else:
                 self.flights.pop(slot, None)
             return
-        add_usage(self.usage, record.spent)
         if isinstance(record, StepHead):
+            add_usage(self.usage[writer.id], record.spent)
             record.position = position
             self.steps.setdefault(slot, []).append(record)
             self.identities[writer] = record.identity
             self.flights.pop(slot, None)  # An example that gets further is no killer.
         else:
-            self.seconds += record.seconds
+            add_usage(self.usage[record.payer or writer.id], record.spent)
+            self.seconds[record.payer or writer.id] += record.seconds
             if not record.keep_steps:
                 self._drop_steps(slot, record)
 

@@ -24,7 +24,7 @@ from evalckpt.store import folder
 from evalckpt.store.dataset import Known, RecordedDataset, to_chunks
 from evalckpt.store.examples import Entry
 from evalckpt.store.identity import differences, is_same
-from evalckpt.store.index import Index, add_usage, slot_of
+from evalckpt.store.index import Index, slot_of
 from evalckpt.store.journal import Journal
 from evalckpt.store.rules import Rules
 
@@ -144,13 +144,19 @@ class _Copier:
                 self.journal.append(record)
 
     def spending(self, runs: Sequence[Rules]) -> None:
-        """What failed and replaced tries cost stays in the total."""
-        rest: Usage = {name: -amount for name, amount in self._index.usage.items()}
-        for rules in runs:
-            add_usage(rest, rules.index.usage)
-        seconds = sum(rules.index.seconds for rules in runs) - self._index.seconds
-        attempt = Attempt(self._header.identity, "", "", 0, round(seconds, 6), rest, True)
-        self.journal.append(attempt)
+        """Carry over what each writer paid, once, even if several runs hold copies of its work."""
+        own = self.journal.writer.id
+        copied = {name: -amount for name, amount in self._index.usage[own].items()}
+        self._charge("", -self._index.seconds[own], copied)  # Copying cost nothing.
+        indexes = [rules.index for rules in runs]
+        for payer in dict.fromkeys(p for index in indexes for p in [*index.seconds, *index.usage]):
+            copies = [(index.seconds[payer], index.usage[payer]) for index in indexes]
+            self._charge(payer, *max(copies, key=lambda copy: (copy[0], sum(copy[1].values()))))
+
+    def _charge(self, payer: str, seconds: float, usage: Usage) -> None:
+        if seconds or any(usage.values()):
+            identity = self._header.identity
+            self.journal.append(Attempt(identity, "", "", 0, seconds, usage, True, payer))
 
 
 def merge(out: Storage, runs: Sequence[Rules]) -> None:

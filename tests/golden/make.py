@@ -14,6 +14,7 @@ from unittest import mock
 
 import evalckpt
 from evalckpt.analysis.plain import to_plain
+from evalckpt.cli.main import main
 from evalckpt.records.encoding import digest
 
 # Compiled under a name of its own, so that tracebacks hold no path of the machine.
@@ -87,6 +88,10 @@ def every_value(path):
             checkpointer.save(key, value, scores={"given": key})
 
 
+def merged(path):
+    main(["merge", str(path), str(path.with_name("every-record"))])
+
+
 def contents(path):
     """All that a reader should find."""
     run = evalckpt.open_run(path)
@@ -103,7 +108,7 @@ def contents(path):
 
 if __name__ == "__main__":
     about = mock.patch("evalckpt.store.journal._about", return_value={"host": "golden"})
-    for make in (every_record, every_value):
+    for make in (every_record, every_value, merged):
         folder = Path(sys.argv[1], make.__name__.replace("_", "-"))
         os.makedirs(folder)
         with about:

@@ -13,7 +13,7 @@ GOLDEN = ROOT / "tests/golden"
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT + 1))
-@pytest.mark.parametrize("name", ["every-record", "every-value"])
+@pytest.mark.parametrize("name", ["every-record", "every-value", "merged"])
 def test_a_run_of_each_format_opens_whole(version, name):
     folder = GOLDEN / f"format-{version}" / name
     expected = folder.with_suffix(".expected").read_text().splitlines()

@@ -49,6 +49,24 @@ def test_an_output_beats_an_error_and_what_a_rerun_replaced_stays_out(attempt, t
     assert [result.status for result in run.values()] == ["done", "pending", "done", "done"]
 
 
+def test_work_that_several_runs_hold_copies_of_is_spent_once(tmp_path):
+    def evaluate(name, limit):
+        def task(n):
+            return evalckpt.Output(n, usage={"tokens": 10, "dollars": 0.1})
+
+        return evalckpt.evaluate(tmp_path / name, range(9), task, key=int, limit=limit)
+
+    first = evaluate("a", 3)
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    a, b = evaluate("a", 4), evaluate("b", 6)  # Both pay for the fourth example.
+    assert merge(tmp_path / "once", a.path, b.path) == 0
+    assert merge(tmp_path / "twice", tmp_path / "once", b.path) == 0
+    for run in map(evalckpt.open_run, [tmp_path / "once", tmp_path / "twice"]):
+        assert run.counts.done == 6 and run[0].usage["tokens"] == 10
+        assert run.usage == pytest.approx({"tokens": 70, "dollars": 0.7})
+        assert run.seconds == pytest.approx(a.seconds + b.seconds - first.seconds, abs=1e-9)
+
+
 def test_a_damaged_run_merges_into_a_sound_one(attempt, tmp_path):
     examples = [{**row, "image": b"x" * 20_000} for row in rows(3)]
     attempt(examples)
