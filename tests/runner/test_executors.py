@@ -76,6 +76,60 @@ def test_a_worker_and_then_the_driver_are_killed(script, engine):
     assert set(Counter(lines_of(script.folder / "loads")).values()) == {1}
 
 
+INTERRUPTED = """
+    import concurrent.futures, multiprocessing
+    import evalckpt.runner.stop
+
+    def wait(n):
+        note(n)
+        while not os.path.exists("go"):
+            time.sleep(0.01)
+
+    if __name__ == "__main__":
+        evalckpt.runner.stop.GRACE_SECONDS = 9999
+        context = multiprocessing.get_context(sys.argv[1])
+        with concurrent.futures.ProcessPoolExecutor(3, context) as pool:
+            if sys.argv[2:]:
+                evalckpt.evaluate("run", range(9), str, executor=pool)
+                list(pool.map(wait, range(3)))
+            evalckpt.evaluate("run", range(9), wait, executor=pool, workers=2)
+"""
+
+
+@pytest.fixture(params=["fork", "spawn"])
+def at_a_terminal(script, request):
+    """Starts the script in a process group, which is what a terminal's Ctrl-C is sent to."""
+    script.write(INTERRUPTED)
+    started = []
+
+    def start(calls, *arguments):
+        started.append(driver := script.start(request.param, *arguments, start_new_session=True))
+        script.wait_for_calls(driver, calls)
+        os.killpg(driver.pid, signal.SIGINT)
+        return driver
+
+    yield start
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(started[0].pid, signal.SIGKILL)
+
+
+@pytest.mark.parametrize("done", [2, 0], ids=["once", "twice"])
+def test_ctrl_c_gives_a_process_pools_calls_their_grace(script, at_a_terminal, done):
+    driver = at_a_terminal(2)
+    assert "Stopping" in driver.stderr.readline() + driver.stderr.readline()
+    if done:
+        (script.folder / "go").touch()
+    else:
+        os.killpg(driver.pid, signal.SIGINT)
+    assert finish(driver, -2).stderr.count("Traceback") == 1  # the driver's KeyboardInterrupt
+    assert counts(evalckpt.open_run(script.folder / "run")) == (9, done, 0, 9 - done)
+    assert len(script.calls) == 2
+
+
+def test_ctrl_c_still_stops_a_pools_other_work(at_a_terminal):
+    assert "KeyboardInterrupt" in finish(at_a_terminal(3, "other work"), -2).stderr
+
+
 def misbehave(how):
     evalckpt.current().add_usage(tokens=1)
     if how == "step":
