@@ -31,6 +31,10 @@ class NewFile(io.RawIOBase):
     def __init__(self, path: str, label: str) -> None:
         self._label = label
         self._descriptor = disk.create(path)
+        self._had_name = self._has_name()  # Some file systems count no links.
+
+    def _has_name(self) -> bool:
+        return os.fstat(self._descriptor).st_nlink > 0
 
     def writable(self) -> bool:
         return True
@@ -50,11 +54,17 @@ class NewFile(io.RawIOBase):
     def sync(self) -> None:
         try:
             disk.sync(self._descriptor)
+            is_removed = self._had_name and not self._has_name()
         except OSError as error:
             # The cache may now hold bytes that the disk never will. A resume must not see them.
             with suppress(OSError, AttributeError):
                 os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
             raise _failure("sync", self._label, error) from error
+        if is_removed:  # Writes and syncs go on succeeding, into a file that no one can open.
+            raise StorageError(
+                f"{self._label} was removed or replaced while it was being written, so nothing "
+                "more can be saved in it. Run again, and leave the folder alone meanwhile."
+            )
 
     def close(self) -> None:
         descriptor, self._descriptor = self._descriptor, -1

@@ -1,6 +1,7 @@
 """Fail each I/O call in turn, fail again during the resume, and check what is left."""
 
 import itertools
+import shutil
 from random import Random
 
 import pytest
@@ -153,3 +154,16 @@ def test_an_export_that_fails_leaves_the_earlier_file_whole(tmp_path, monkeypatc
             break
         assert target.read_bytes() in (b"earlier", whole)
     assert target.read_bytes() == whole
+
+
+def test_a_removed_log_acknowledges_nothing_more(path):
+    removed = pytest.raises(StorageError, match="was removed or replaced")
+    acknowledged = []
+
+    def task(n):
+        if n == 2:
+            shutil.rmtree(path)
+
+    with removed:
+        evalckpt.evaluate(path, range(9), task, key=int, on_result=acknowledged.append)
+    assert [result.key for result in acknowledged] == [0, 1]
