@@ -1,5 +1,6 @@
 """Results as rows of named columns, decoding only what is asked for."""
 
+import datetime as dt
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -37,6 +38,12 @@ class Huge:
     """Stands for the type of an integer that no 64-bit column holds exactly."""
 
 
+def _native(value: Any) -> Any:
+    """numpy's numbers as Python's, so that they make columns of numbers."""
+    is_numpy = type(value).__module__ == "numpy"
+    return value.item() if is_numpy and not value.shape and value.dtype.kind in "biuf" else value
+
+
 class Columns:
     """A choice of columns. `input` stands for every `input.<field>`, and so on."""
 
@@ -68,9 +75,9 @@ class Columns:
             if spread is not None:
                 for name, member in spread.items():
                     if chosen is None or name in chosen:
-                        row[f"{group}.{encodable(name)}"] = member
+                        row[f"{group}.{encodable(name)}"] = _native(member)
             elif chosen is None and value is not None:
-                row[group] = value
+                row[group] = _native(value)
         if damage:
             if "status" not in row:
                 raise damage
@@ -122,6 +129,8 @@ def _dtype(name: str, kinds: set[type], values: list[Any]) -> str | None:
         return gappy if None in values else full
     if is_float_column(name, kinds):
         return "float64"
+    if kinds and all(issubclass(kind, dt.datetime | dt.timedelta) for kind in kinds):
+        return None  # pandas finds the unit and the zone, or keeps objects where they differ.
     # Arrow's strings, which pandas uses where it can, hold no lone surrogate.
     if kinds == {str} and all(v is None or encodable(v) == v for v in values):
         return None

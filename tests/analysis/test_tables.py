@@ -1,4 +1,5 @@
 import csv
+import datetime
 import json
 import math
 import sys
@@ -67,6 +68,18 @@ def test_the_frame_has_the_documented_columns_with_proper_dtypes(path):
     chosen = run.to_pandas(["output.ratio", "metadata", "key", "started"])
     assert list(chosen) == ["output.ratio", "metadata.m", "key", "started"]
     assert chosen["started"].dt.year.min() > 2020
+
+
+def test_numpy_numbers_and_times_get_columns_of_their_kind(path, tmp_path):
+    moment = datetime.datetime(2024, 1, 2, tzinfo=datetime.timezone.utc)
+    numbers = {"f": numpy.float32(-0.5), "i": numpy.int8(3), "b": numpy.True_}
+    times = {"at": moment, "took": datetime.timedelta(1), "mixed": moment}
+    other = {"f": 1.0, "i": 4, "b": False, "mixed": datetime.datetime.min}
+    run = echo(path, [numbers | times, other])
+    assert [kind.kind for kind in run.to_pandas(["output"]).dtypes] == list("fibMmO")
+    assert run.to_pandas()["output.at"][0] == moment
+    run.export(tmp_path / "out.parquet", columns=["output.f", "output.i", "output.b"])
+    assert read(tmp_path / "out.parquet").values.tolist() == [[-0.5, 3, True], [1.0, 4, False]]
 
 
 def test_only_the_columns_asked_for_are_decoded(path):
