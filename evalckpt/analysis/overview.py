@@ -80,7 +80,7 @@ def of_run(run: "Run") -> Overview:
     for kind, results in list(errors.items())[:_MOST_ERRORS]:
         first = results[0]
         error = first.error or first.score_errors[kind.partition(" in scorer ")[2]]
-        example = f"key {first.key!r:.40}: {text.brief(error.message, 160)}"
+        example = f"key {first.key!r:.40}: {text.brief(error.message, 160)}".removesuffix(": ")
         notes.append(f"{len(results):,} x {text.brief(kind)}, such as {example}")
     if len(errors) > _MOST_ERRORS:
         notes.append(f"and {text.count(len(errors) - _MOST_ERRORS, 'more kind')} of error")

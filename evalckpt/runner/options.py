@@ -4,6 +4,7 @@ import inspect
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
+from itertools import permutations
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
@@ -76,6 +77,12 @@ def _scorers(given: Any) -> dict[str, Scorer]:
             raise BadInput(f"A scorer's name must be text, not {name!r:.60}.")
         scorers[name] = scorer if isinstance(scorer, Scorer) else Scorer(scorer)
         _function(f"The scorer {name!r}", scorers[name].function, "example", "output")
+    for outer, inner in permutations(scorers, 2):
+        if inner.startswith(f"{outer}."):
+            raise BadInput(
+                f"The scorer {inner!r:.60} would be taken for one of the scores of {outer!r:.60}, "
+                "which are named <scorer>.<member>. Rename one."
+            )
     return scorers
 
 

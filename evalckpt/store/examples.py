@@ -50,7 +50,8 @@ def as_rows(examples: Any) -> Iterable[Any]:
     if isinstance(examples, Mapping):
         raise BadInput("examples is a mapping. Pass its values(), its items(), or one split of it.")
     if not isinstance(examples, Iterable) and not hasattr(examples, "__getitem__"):
-        raise BadInput(f"examples must be iterable, not a {type(examples).__name__}.")
+        kind = type(examples).__name__
+        raise BadInput(f"examples must be iterable, not of the type {kind}. Put them in a list.")
     return examples  # type: ignore[no-any-return]
 
 

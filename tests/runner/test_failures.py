@@ -91,6 +91,15 @@ def test_what_is_not_a_score_is_never_averaged(path):
     assert "4 unscored, 1 not applicable" in str(run)
 
 
+def test_a_scorer_cannot_take_the_name_of_anothers_score(attempt):
+    scorers = {"judge": lambda e, o: {"terse": 1}, "judge.terse": lambda e, o: 0}
+    with pytest.raises(evalckpt.EvalckptError, match="would be taken for one of the scores"):
+        attempt(rows(2), scorers=scorers)
+    assert attempt.calls == []
+    run = attempt(rows(2), scorers={"f": lambda e, o: 1, "f0.5": lambda e, o: 0})
+    assert run[0].scores == {"f": 1, "f0.5": 0}
+
+
 def test_a_scorer_may_give_several_scores_with_explanations_and_usage(path):
     def judge(example, output):
         evalckpt.current().add_usage(tokens=1)
