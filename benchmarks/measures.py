@@ -18,6 +18,14 @@ PEERS = ("langfun", "inspect")
 Figures = Iterator[tuple[str, dict[str, Any]]]
 
 
+def _warm(place: Path) -> None:
+    """Read what is there. A virtual machine may drop older files from its cache, and keep newer."""
+    for path in filter(Path.is_file, [place, *place.rglob("*")]):
+        with path.open("rb") as file:
+            while file.read(1 << 20):
+                pass
+
+
 class Bench:
     def __init__(self, scratch: Path, peers: str, scale: float) -> None:
         self.scratch = scratch
@@ -37,6 +45,7 @@ class Bench:
         if who == "inspect":
             case.setdefault("option", "unbuffered")
         os.sync()  # So that no contender pays for the writes of the one before.
+        _warm(Path(place))
         done = subprocess.run(
             [self.python(who), HERE / f"with_{who}.py", json.dumps(case)],
             capture_output=True,
