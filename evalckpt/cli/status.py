@@ -8,7 +8,7 @@ from typing import Any
 from evalckpt import text
 from evalckpt.analysis import overview
 from evalckpt.analysis.catalogue import Runs, scan
-from evalckpt.analysis.run import Run, index_of, run_of
+from evalckpt.analysis.run import Run, index_of, run_of, view_of
 from evalckpt.cli.command import FINE, TROUBLE, Commands, add_command, report
 from evalckpt.errors import NotARun
 from evalckpt.fs import open_storage
@@ -50,7 +50,8 @@ def facts(run: Run) -> dict[str, Any]:
 
 
 def exit_status(*runs: Run) -> int:
-    return TROUBLE if any(run.errors() or run.recovery.damaged for run in runs) else FINE
+    has_errors = any(view.with_errors(rows) for view, rows in map(view_of, runs))
+    return TROUBLE if has_errors or any(run.recovery.damaged for run in runs) else FINE
 
 
 def show_runs(arguments: argparse.Namespace, runs: Runs) -> int:
