@@ -1,13 +1,16 @@
 # Each target makes the environment that it needs.
 PYTHON ?= python3
 
-.PHONY: demo test lint bench
+.PHONY: demo test quick lint bench
 
 demo: .venv-demo/ready
 	.venv-demo/bin/evalckpt demo
 
 test: .venv/ready
 	.venv/bin/pytest -n auto
+
+quick: .venv/ready
+	.venv/bin/pytest -n auto -q -m 'not slow'
 
 lint: .venv/ready
 	.venv/bin/ruff check .

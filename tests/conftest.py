@@ -5,9 +5,11 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from evalckpt.runner import retry
+from tests.rigs import gsm8k
 from tests.rigs.endpoint import Endpoint
 from tests.rigs.evals import Eval
 from tests.rigs.processes import Script
+from tests.rigs.s3 import Memory, Server
 
 # No client may look for a cloud's metadata service, or for a hub.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
@@ -55,3 +57,24 @@ def endpoint(monkeypatch):
 @pytest.fixture
 def short_pauses(monkeypatch):
     monkeypatch.setattr(retry, "FIRST_PAUSE_SECONDS", 0.001)
+
+
+@pytest.fixture(scope="session")
+def made_up(tmp_path_factory):
+    return gsm8k.made_up(tmp_path_factory.mktemp("made-up"))
+
+
+@pytest.fixture(params=["published", "made up"])
+def recordings(request, made_up):
+    return gsm8k.published() if request.param == "published" else made_up
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture(params=["memory", pytest.param("s3", marks=pytest.mark.slow)])
+def bucket(request):
+    return Memory() if request.param == "memory" else request.getfixturevalue("s3")

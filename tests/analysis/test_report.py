@@ -6,7 +6,6 @@ from evalckpt.analysis.report import rows as report_rows
 from evalckpt.cli.main import main
 from tests.rigs.browser import opened
 from tests.rigs.evals import Eval, rows
-from tests.rigs.gsm8k import replay
 
 HOSTILE = '</script><script>alert(1)</script><img src="x.png" onerror="alert(2)"><!-- $data'
 
@@ -15,23 +14,23 @@ def keys(page):
     return page.locator("#examples tbody td:first-child").all_inner_texts()
 
 
-def test_a_report_can_be_searched_filtered_sorted_and_opened(tmp_path):
-    replay(tmp_path / "run", "175b_verification")
+def test_a_report_can_be_searched_filtered_sorted_and_opened(tmp_path, made_up):
+    made_up.replay(tmp_path / "run", "175b_verification")
     assert main(["export", str(tmp_path / "run"), str(tmp_path / "report.html")]) == 0
     run = evalckpt.open_run(tmp_path / "run")
     with opened(tmp_path / "report.html") as page:
-        assert "56.3%" in page.inner_text("#charts") and "0.5625" in page.inner_text("#summary")
+        assert "53.1%" in page.inner_text("#charts") and "0.5307" in page.inner_text("#summary")
         page.select_option("#score", label="correct: yes")
-        assert page.inner_text("#count") == "1 to 50 of 742"
+        assert page.inner_text("#count") == "1 to 50 of 700"
         page.click("#next")
-        assert page.inner_text("#count") == "51 to 100 of 742"
+        assert page.inner_text("#count") == "51 to 100 of 700"
         page.select_option("#score", label="length: in a range")
         page.fill("#least", "700")
         long = run.filter(lambda result: result.scores["length"] >= 700)
         page.click("#examples th:has-text('length')")
         assert keys(page) == [str(k) for k in sorted(long, key=lambda k: len(long[k].output))]
         page.select_option("#score", index=0)
-        page.fill("#search", run[7].input["question"][:40].upper())
+        page.fill("#search", run[7].input["question"][:20].upper())
         assert keys(page) == ["7"]
         page.click("#examples tbody tr")
         assert run[7].output in page.inner_text("dialog")
@@ -60,8 +59,11 @@ def test_hostile_text_stays_text_and_the_page_fits(tmp_path, width):
         assert keys(page) == ["1"] and HOSTILE in page.inner_text("#examples tbody")
 
 
-def test_a_comparison_shows_outputs_side_by_side(tmp_path):
-    a, b = replay(tmp_path / "a", "6b_finetuning"), replay(tmp_path / "b", "175b_verification")
+def test_a_comparison_shows_outputs_side_by_side(tmp_path, made_up):
+    a, b = (
+        made_up.replay(tmp_path / "a", "6b_finetuning"),
+        made_up.replay(tmp_path / "b", "175b_verification"),
+    )
     assert main(["compare", a.path, b.path, str(tmp_path / "report.html")]) == 0
     worse = evalckpt.compare(a, b).scores["correct"].worse
     with opened(tmp_path / "report.html") as page:

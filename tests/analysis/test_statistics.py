@@ -11,33 +11,33 @@ from statsmodels.stats.proportion import proportion_confint
 import evalckpt
 from evalckpt.analysis import estimates
 from tests.rigs.evals import rows
-from tests.rigs.gsm8k import CORRECT, recorded, replay
+from tests.rigs.gsm8k import PUBLISHED as MODELS
 
 
-def labels(model):
-    return numpy.array([row[model]["is_correct"] for row in recorded()], float)
+def labels(recordings, model):
+    return numpy.array([row[model]["is_correct"] for row in recordings.rows], float)
 
 
-def lengths(model):
-    return numpy.array([len(row[model]["solution"]) for row in recorded()])
+def lengths(recordings, model):
+    return numpy.array([len(row[model]["solution"]) for row in recordings.rows])
 
 
-@pytest.mark.parametrize("model", CORRECT)
-def test_means_are_the_published_ones_and_intervals_agree_with_the_libraries(path, model):
-    summary = replay(path, model).summary()
+@pytest.mark.parametrize("model", MODELS)
+def test_means_are_the_known_ones_and_intervals_agree_with_the_libraries(path, recordings, model):
+    summary = recordings.replay(path, model).summary()
     correct, length = summary["correct"], summary["length"]
-    assert (correct.mean, correct["n"]) == (approx(CORRECT[model] / 1319), 1319)
-    assert correct.stderr == approx(stats.sem(labels(model)))
-    wilson = proportion_confint(CORRECT[model], 1319, method="wilson")
+    assert (correct.mean, correct["n"]) == (approx(recordings.correct[model] / 1319), 1319)
+    assert correct.stderr == approx(stats.sem(labels(recordings, model)))
+    wilson = proportion_confint(recordings.correct[model], 1319, method="wilson")
     assert (correct.low, correct.high) == approx(wilson)
     assert (length.low, length.high) == approx(
-        stats.ttest_1samp(lengths(model), 0).confidence_interval()
+        stats.ttest_1samp(lengths(recordings, model), 0).confidence_interval()
     )
 
 
-def test_repeats_are_clustered_and_pass_at_k_is_unbiased(path):
-    correct = replay(path, *CORRECT).summary()["correct"]
-    table = numpy.column_stack([labels(model) for model in CORRECT])
+def test_repeats_are_clustered_and_pass_at_k_is_unbiased(path, recordings):
+    correct = recordings.replay(path, *MODELS).summary()["correct"]
+    table = numpy.column_stack([labels(recordings, model) for model in MODELS])
     groups = {"groups": numpy.repeat(range(1319), 4)}
     fit = sm.OLS(table.ravel(), numpy.ones(table.size)).fit(cov_type="cluster", cov_kwds=groups)
     assert (correct.mean, correct.stderr, correct.n) == approx((fit.params[0], fit.bse[0], 5276))
@@ -46,19 +46,25 @@ def test_repeats_are_clustered_and_pass_at_k_is_unbiased(path):
     assert correct.pass_at_k == approx({k: 1 - miss.mean() for k, miss in misses.items()})
 
 
-@pytest.mark.parametrize(("a", "b"), list(itertools.pairwise(CORRECT)))
-def test_the_paired_tests_agree_with_the_libraries(tmp_path, a, b):
-    comparison = evalckpt.compare(replay(tmp_path / "a", a), replay(tmp_path / "b", b))
-    correct, length = comparison.scores["correct"], comparison.scores["length"]
-    assert correct.difference == approx((CORRECT[b] - CORRECT[a]) / 1319)
-    assert (correct.low, correct.high) == approx(
-        stats.ttest_rel(labels(b), labels(a)).confidence_interval()
+@pytest.mark.parametrize(("a", "b"), list(itertools.pairwise(MODELS)))
+def test_the_paired_tests_agree_with_the_libraries(tmp_path, recordings, a, b):
+    comparison = evalckpt.compare(
+        recordings.replay(tmp_path / "a", a), recordings.replay(tmp_path / "b", b)
     )
-    assert correct.better == list(numpy.flatnonzero(labels(b) > labels(a)))
-    assert correct.worse == list(numpy.flatnonzero(labels(b) < labels(a)))
-    exact = mcnemar(stats.contingency.crosstab(labels(a), labels(b)).count, exact=True)
+    correct, length = comparison.scores["correct"], comparison.scores["length"]
+    assert correct.difference == approx((recordings.correct[b] - recordings.correct[a]) / 1319)
+    assert (correct.low, correct.high) == approx(
+        stats.ttest_rel(labels(recordings, b), labels(recordings, a)).confidence_interval()
+    )
+    assert correct.better == list(numpy.flatnonzero(labels(recordings, b) > labels(recordings, a)))
+    assert correct.worse == list(numpy.flatnonzero(labels(recordings, b) < labels(recordings, a)))
+    exact = mcnemar(
+        stats.contingency.crosstab(labels(recordings, a), labels(recordings, b)).count, exact=True
+    )
     assert (correct.test, correct.p_value) == ("McNemar", approx(exact.pvalue, rel=1e-6, abs=0))
-    assert length.p_value == approx(stats.ttest_rel(lengths(b), lengths(a)).pvalue, rel=1e-6, abs=0)
+    assert length.p_value == approx(
+        stats.ttest_rel(lengths(recordings, b), lengths(recordings, a)).pvalue, rel=1e-6, abs=0
+    )
     assert comparison.config == [f"model: '{a}' -> '{b}'"] and comparison.notes == []
 
 

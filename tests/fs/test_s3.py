@@ -10,40 +10,35 @@ from evalckpt.errors import StorageError
 from evalckpt.fs import remote
 from evalckpt.log import writer
 from tests.rigs import needs, shards
-from tests.rigs.evals import Eval, counts, outputs, rows
+from tests.rigs.evals import Eval, outputs, rows
 from tests.rigs.processes import finish
-from tests.rigs.s3 import Server
 
 
-@pytest.fixture(scope="module")
-def s3(tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("s3")) as server:
-        yield server
-
-
-def replay(script, s3, url, **options):
-    data = needs.data("gsm8k/example_model_solutions.jsonl")
-    command = [sys.executable, needs.ROOT / "examples/gsm8k.py", data, "--run", url]
+def replay(script, s3, recordings, url, **options):
+    command = [sys.executable, needs.ROOT / "examples/gsm8k.py", recordings.file, "--run", url]
     command += ["--calls", script.folder / "calls", "--seconds", "0.05"]
     return script.spawn(*command, env=s3.environment, **options)
 
 
-def test_gsm8k_is_killed_and_resumed_from_an_empty_folder(script, s3):
+def test_an_eval_is_killed_and_resumed_from_an_empty_folder(script, s3, made_up):
     url = s3.url()
-    script.kill_at(replay(script, s3, url), 700)
+    script.kill_at(replay(script, s3, made_up, url), 700)
     killed = evalckpt.open_run(url, storage_options=s3.options)
     saved = set(map(str, outputs(killed)))
     # 8 workers make at most 160 calls a second, and the window is about two seconds.
     assert len(script.calls) - len(saved) <= 2.5 * 160 and killed.state == "unknown"
     (script.folder / "empty").mkdir()
-    assert "742 of 1,319" in finish(replay(script, s3, url, cwd=script.folder / "empty")).stdout
+    assert (
+        "700 of 1,319"
+        in finish(replay(script, s3, made_up, url, cwd=script.folder / "empty")).stdout
+    )
     calls = Counter(script.calls)
     assert {calls[key] for key in saved} == {1} and not any((script.folder / "empty").iterdir())
 
 
-def test_a_passing_outage_is_ridden_out_and_holds_back_new_calls(script, s3):
+def test_a_passing_outage_is_ridden_out_and_holds_back_new_calls(script, s3, made_up):
     url = s3.url()
-    child = replay(script, s3, url)
+    child = replay(script, s3, made_up, url)
     script.wait_for_calls(child, 300)
     s3.stop()
     try:
@@ -53,7 +48,7 @@ def test_a_passing_outage_is_ridden_out_and_holds_back_new_calls(script, s3):
         assert len(script.calls) == held < 1319
     finally:
         s3.start()
-    assert "742 of 1,319" in finish(child).stdout and len(script.calls) == 1319
+    assert "700 of 1,319" in finish(child).stdout and len(script.calls) == 1319
     run = evalckpt.open_run(url, storage_options=s3.options)
     assert (run.counts.done, run.recovery.damaged) == (1319, [])
 
@@ -78,35 +73,6 @@ def test_a_lasting_outage_stops_the_run_with_bounded_memory_and_is_no_empty_run(
         s3.start()
 
 
-def test_a_result_is_announced_only_once_another_client_can_read_it(s3):
-    url, seen = s3.url(), []
-
-    def look(result):
-        seen.append(evalckpt.open_run(url, storage_options=s3.options)[result.key].scores)
-
-    Eval(url)(rows(3), on_result=look, storage_options=s3.options)
-    with evalckpt.PerExampleCheckpointer(url := s3.url(), storage_options=s3.options) as saver:
-        for key in range(2):
-            saver.save(key, "x", scores={"correct": True})
-            look(saver[key])
-    assert seen == [{"correct": True}] * 5
-
-
-def test_a_run_is_copied_between_a_disk_and_a_bucket(attempt, tmp_path, s3, monkeypatch):
-    monkeypatch.setattr(writer, "PART_BYTES", 2000)
-    examples = [{**row, "image": bytes([row["id"] % 3]) * 20_000} for row in rows(60)]
-    attempt(examples, limit=20)
-    bucket = Eval(s3.url())
-    s3.fs.put(str(attempt.path), bucket.path, recursive=True)
-    expected = list(bucket(examples, limit=40, storage_options=s3.options).results())
-    assert len(bucket.calls) == 20 and len(s3.fs.ls(f"{bucket.path}/log")) > 5
-    s3.fs.get(bucket.path, str(tmp_path / "back"), recursive=True)
-    run = evalckpt.open_run(tmp_path / "back")
-    assert list(run.results()) == expected and run.recovery.damaged == []
-    sorted((tmp_path / "back").glob("log/*.*.jsonl"))[2].unlink()
-    assert "missing" in evalckpt.open_run(tmp_path / "back").recovery.damaged[0].reason
-
-
 def test_shards_share_a_bucket_and_the_commands_work_on_it(script, s3):
     url = s3.url()
     shards.kill_two_of_four_and_resume_as_three(script, url, env=s3.environment)
@@ -119,18 +85,6 @@ def test_shards_share_a_bucket_and_the_commands_work_on_it(script, s3):
     )
     script.evalckpt("export", url, f"{url}-table.parquet", env=s3.environment)
     assert len(evalckpt.read_dataset(f"{url}-table.parquet", storage_options=s3.options)) == 400
-
-
-def test_steps_replay_from_a_bucket_within_one_attempt(s3, short_pauses):
-    calls = itertools.count()
-
-    def task(example):
-        return evalckpt.step("a", lambda: next(calls)), evalckpt.step(
-            "b", lambda: 1 / (next(calls) - 1)
-        )
-
-    run = evalckpt.evaluate(s3.url(), [0], task, key=int, retries=1, storage_options=s3.options)
-    assert counts(run) == (1, 1, 0, 0) and run[0].output == (0, 1)
 
 
 def test_a_mistyped_bucket_is_refused_and_not_made(s3):

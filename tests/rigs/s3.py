@@ -1,4 +1,4 @@
-"""A real S3 server on loopback: SeaweedFS."""
+"""Buckets: a real S3 server on loopback (SeaweedFS), and one in this process's memory."""
 
 import itertools
 import json
@@ -6,6 +6,8 @@ import os
 import socket
 import subprocess
 from random import SystemRandom
+
+import fsspec
 
 from tests.rigs import needs
 from tests.rigs.processes import wait_until
@@ -16,6 +18,14 @@ KEY, SECRET = "made-up", "made-up-secret"
 def _is_free(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) != 0
+
+
+class Memory:
+    options = None
+    fs = fsspec.filesystem("memory")
+
+    def url(self):
+        return f"memory://runs/{os.urandom(8).hex()}"
 
 
 class Server:

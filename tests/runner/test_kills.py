@@ -11,25 +11,25 @@ import evalckpt
 from evalckpt.errors import RunLocked
 from tests.rigs import needs
 from tests.rigs.evals import counts, outputs
-from tests.rigs.gsm8k import CORRECT
+from tests.rigs.gsm8k import PUBLISHED
 from tests.rigs.processes import finish, lines_of, wait_until
 
 
-@pytest.mark.parametrize("model", CORRECT)
-def test_gsm8k_killed_five_times_gives_the_published_count(script, model):
-    data = needs.data("gsm8k/example_model_solutions.jsonl")
-    command = [sys.executable, needs.ROOT / "examples/gsm8k.py", data, "--model", model]
+@pytest.mark.parametrize("model", PUBLISHED)
+def test_gsm8k_killed_five_times_gives_the_published_count(script, recordings, model):
+    command = [sys.executable, needs.ROOT / "examples/gsm8k.py", recordings.file, "--model", model]
     command += ["--calls", "calls", "--seconds", "0.005", "--workers", "8"]
     kills = [0]  # how many calls had been made at each
     for point in sorted(Random(model).sample(range(1, 1100), 5)):
         script.kill_at(script.spawn(*command), max(point, kills[-1] + 1))
         kills.append(len(script.calls))
-    assert f"{CORRECT[model]} of 1,319 correct" in finish(script.spawn(*command)).stdout
+    total = f"{recordings.correct[model]} of 1,319 correct"
+    assert total in finish(script.spawn(*command)).stdout
     calls = script.calls
     assert len(set(calls)) == 1319 and len(calls) <= 1319 + 5 * 8
     for start, kill in pairwise(kills):
         assert len(set(calls[start:kill]) & set(calls[kill:])) <= 8
-    assert f"{CORRECT[model]} of 1,319 correct" in finish(script.spawn(*command)).stdout
+    assert total in finish(script.spawn(*command)).stdout
     assert script.calls == calls
 
 
