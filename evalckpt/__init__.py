@@ -15,13 +15,13 @@ from evalckpt.integrations.langfun import langfun_plugin
 from evalckpt.integrations.scorers import Match
 from evalckpt.integrations.sweeps import sweep
 from evalckpt.records.tags import register_type
-from evalckpt.runner.context import current
+from evalckpt.runner.arguments import Scorer
 from evalckpt.runner.evaluate import aevaluate, evaluate
-from evalckpt.runner.options import Scorer
-from evalckpt.runner.steps import step
-from evalckpt.store.checkpointer import PerExampleCheckpointer
-from evalckpt.store.result import Result
+from evalckpt.runner.job.context import current
+from evalckpt.runner.job.steps import step
+from evalckpt.store.read.result import Result
 from evalckpt.store.values import Output, Score
+from evalckpt.store.write.checkpointer import PerExampleCheckpointer
 from evalckpt.version import VERSION
 
 __version__ = VERSION

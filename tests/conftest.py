@@ -4,7 +4,7 @@ import signal
 import pytest
 from hypothesis import HealthCheck, settings
 
-from evalckpt.runner import retry
+from evalckpt.runner.job import retry
 from tests.rigs import gsm8k
 from tests.rigs.endpoint import Endpoint
 from tests.rigs.evals import Eval

@@ -9,9 +9,9 @@ from evalckpt.analysis.plain import members, to_text
 from evalckpt.analysis.run import Run, index_of, run_of
 from evalckpt.errors import EvalckptError
 from evalckpt.extras import require
-from evalckpt.fs import Options, PathLike, Storage, open_storage
-from evalckpt.store.discovery import MARKERS, candidates
-from evalckpt.store.index import Index
+from evalckpt.fs import PathLike, Storage, StorageOptions, open_storage
+from evalckpt.store.read.discovery import MARKERS, candidates
+from evalckpt.store.read.index import Index
 
 if TYPE_CHECKING:
     import pandas
@@ -94,7 +94,10 @@ def scan(root: Storage, markers: Collection[str], indexes: dict[str, Index]) -> 
 
 
 def find_runs(
-    root: PathLike, markers: str | Collection[str] = MARKERS, *, storage_options: Options = None
+    root: PathLike,
+    markers: str | Collection[str] = MARKERS,
+    *,
+    storage_options: StorageOptions = None,
 ) -> Runs:
     """Every run under a folder. A folder counts if it holds any one of the `markers`."""
     names = [markers] if isinstance(markers, str) else list(markers)

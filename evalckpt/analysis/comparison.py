@@ -7,10 +7,10 @@ from evalckpt.analysis.overview import Overview, Shown, interval, number, progre
 from evalckpt.analysis.run import Run, open_run, view_of
 from evalckpt.analysis.summary import Fields, Samples, collect
 from evalckpt.errors import BadInput
-from evalckpt.fs import Options, PathLike
+from evalckpt.fs import PathLike, StorageOptions
 from evalckpt.records.code import matches
 from evalckpt.records.schema import Key
-from evalckpt.store.identity import differences
+from evalckpt.store.read.identity import differences
 from evalckpt.text import brief, count
 
 _SHOWN_KEYS = 8
@@ -122,7 +122,7 @@ class Comparison(Shown):
                 notes.append(f"{side} has {count(earlier, 'output')} from earlier settings.")
         return notes
 
-    def export(self, path: PathLike, *, storage_options: Options = None) -> None:
+    def export(self, path: PathLike, *, storage_options: StorageOptions = None) -> None:
         """Write an `.html` report, with the outputs side by side."""
         from evalckpt.analysis.report import comparison_page
 

@@ -13,16 +13,14 @@ from evalckpt.analysis.plain import to_plain, to_text
 from evalckpt.analysis.table import Columns, Kinds, Row, is_float_column
 from evalckpt.errors import BadInput
 from evalckpt.extras import require
-from evalckpt.fs import Options, PathLike, Storage, open_parent
+from evalckpt.fs import PathLike, Storage, StorageOptions, open_parent
 from evalckpt.records.schema import one_line
 from evalckpt.store.folder import BLOBS, COPIES, LOG
-from evalckpt.store.result import Result
+from evalckpt.store.read.result import Result
 
 _BATCH_BYTES = 16 << 20
 # What a spreadsheet would run. A plain signed number is harmless, and stays a number.
 _FORMULA = re.compile(r"(?![+-][\d.,]+\Z)(\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r])")
-
-Rows = Iterator[Row]
 
 
 def suffix_of(path: PathLike) -> str:
@@ -33,7 +31,9 @@ def is_page(path: PathLike) -> bool:
     return suffix_of(path) in ("html", "htm")
 
 
-def writing(path: PathLike, options: Options, *runs: Storage) -> AbstractContextManager[BinaryIO]:
+def writing(
+    path: PathLike, options: StorageOptions, *runs: Storage
+) -> AbstractContextManager[BinaryIO]:
     """Opens an export's file, unless it would pass for part of one of the runs."""
     folder, name = open_parent(path, options)
     if any(folder.address == f"{run.address}/{n}" for run in runs for n in (LOG, COPIES, BLOBS)):
@@ -61,7 +61,7 @@ def write_table(
         _WRITERS[suffix](file, kinds, map(columns.row, results()))
 
 
-def _write_jsonl(file: BinaryIO, kinds: Kinds, rows: Rows) -> None:
+def _write_jsonl(file: BinaryIO, kinds: Kinds, rows: Iterator[Row]) -> None:
     import jsonlines
 
     with jsonlines.Writer(file, dumps=lambda row: one_line(msgspec.json.encode(row))) as writer:
@@ -79,7 +79,7 @@ def _inert(text: str) -> str:
     return ("'" if _FORMULA.match(text) else "") + text.replace("\0", "\\x00")
 
 
-def _write_csv(file: BinaryIO, kinds: Kinds, rows: Rows) -> None:
+def _write_csv(file: BinaryIO, kinds: Kinds, rows: Iterator[Row]) -> None:
     text = io.TextIOWrapper(file, "utf-8", newline="")
     try:
         writer = csv.writer(text)
@@ -109,7 +109,7 @@ def _arrow_column(arrow: Any, name: str, kinds: set[type]) -> tuple[Any, Callabl
     return arrow.string(), _speller(name, kinds)
 
 
-def _write_parquet(file: BinaryIO, kinds: Kinds, rows: Rows) -> None:
+def _write_parquet(file: BinaryIO, kinds: Kinds, rows: Iterator[Row]) -> None:
     import pyarrow
     import pyarrow.parquet
 

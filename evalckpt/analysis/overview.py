@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from evalckpt import text
 from evalckpt.analysis.summary import ScoreSummary
-from evalckpt.store.view import Counts
+from evalckpt.store.read.view import Counts
 
 if TYPE_CHECKING:
     from evalckpt.analysis.run import Run

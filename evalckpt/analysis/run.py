@@ -10,17 +10,17 @@ from evalckpt.analysis import export, overview, table
 from evalckpt.analysis.plain import to_text
 from evalckpt.analysis.summary import ScoreSummary, collect, earlier_outputs, summarise
 from evalckpt.errors import BadInput
-from evalckpt.fs import Options, PathLike, Storage, open_storage
-from evalckpt.log.files import Writer
+from evalckpt.fs import PathLike, Storage, StorageOptions, open_storage
+from evalckpt.log.files import WriterId
 from evalckpt.records.decoding import decode
 from evalckpt.records.schema import ErrorHead, Head, Key, OutputHead, Usage
-from evalckpt.store.discovery import is_being_written
 from evalckpt.store.folder import require_run
-from evalckpt.store.identity import current_header
-from evalckpt.store.index import Index, Recovery, add_usage
-from evalckpt.store.result import Result
-from evalckpt.store.rules import Rules
-from evalckpt.store.view import Counts, View, count_rows
+from evalckpt.store.read.discovery import is_being_written
+from evalckpt.store.read.identity import current_header
+from evalckpt.store.read.index import Index, Recovery, add_usage
+from evalckpt.store.read.result import Result
+from evalckpt.store.read.rules import Rules
+from evalckpt.store.read.view import Counts, View, count_rows
 
 if TYPE_CHECKING:
     import pandas
@@ -38,7 +38,7 @@ class Run(overview.Shown, Mapping[Key, Result]):
         self,
         view: View,
         rows: list[Head] | None = None,
-        own: Writer | None = None,
+        own: WriterId | None = None,
         is_live: bool | None = False,
     ) -> None:
         self._is_live = is_live
@@ -194,7 +194,7 @@ class Run(overview.Shown, Mapping[Key, Result]):
         path: PathLike,
         *,
         columns: Sequence[str] | None = None,
-        storage_options: Options = None,
+        storage_options: StorageOptions = None,
     ) -> None:
         """Write a `.jsonl`, `.csv` or `.parquet` table, or an `.html` report."""
         target = export.writing(path, storage_options, self._index.storage)
@@ -224,7 +224,7 @@ def index_of(storage: Storage) -> Index:
     return Index(storage)
 
 
-def open_run(path: PathLike, *, storage_options: Options = None) -> Run:
+def open_run(path: PathLike, *, storage_options: StorageOptions = None) -> Run:
     """Read a run, also while it is being written. Nothing is changed."""
     return run_of(index_of(open_storage(path, storage_options)))
 

@@ -8,8 +8,8 @@ from typing import Any
 from evalckpt.analysis import estimates
 from evalckpt.errors import BadInput
 from evalckpt.records.schema import ErrorHead, Head, Key, OutputHead
+from evalckpt.store.read.view import Counts, View, flatten
 from evalckpt.store.values import as_verdict
-from evalckpt.store.view import Counts, View, flatten
 
 _USUAL_K = (1, 2, 3, 4, 5, 8, 10, 16, 20, 25, 32, 50, 64, 100, 128, 256, 512, 1000, 1024)
 

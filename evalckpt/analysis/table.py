@@ -10,7 +10,7 @@ from typing import Any
 from evalckpt.analysis.plain import members
 from evalckpt.errors import BadInput, Damaged
 from evalckpt.extras import require
-from evalckpt.store.result import Result, read_fields
+from evalckpt.store.read.result import Result, read_fields
 from evalckpt.text import encodable
 
 Row = dict[str, Any]

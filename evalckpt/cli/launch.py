@@ -9,14 +9,14 @@ from functools import reduce
 from typing import Any
 
 from evalckpt.analysis.run import Run
-from evalckpt.cli.settings import Settings
+from evalckpt.cli.settings import RunSettings
 from evalckpt.errors import BadInput
-from evalckpt.fs import Options as StorageOptions
+from evalckpt.fs import StorageOptions
 from evalckpt.integrations.chat import Chat
 from evalckpt.integrations.datasets import DataFile, read_data_file
 from evalckpt.integrations.scorers import METHODS, Match
+from evalckpt.runner.arguments import Arguments
 from evalckpt.runner.evaluate import start
-from evalckpt.runner.options import Options
 from evalckpt.store.values import describe
 from evalckpt.text import printable
 
@@ -57,7 +57,7 @@ def _function(name: str) -> Any:
         raise BadInput(f"{place} has no function {attribute!r}.") from None
 
 
-def _scorers(settings: Settings, data: DataFile) -> dict[str, Any] | None:
+def _scorers(settings: RunSettings, data: DataFile) -> dict[str, Any] | None:
     target = settings.target and data.require([settings.target], "--target")[0]
     if target and not settings.scorers:
         raise BadInput(f"--target needs a --scorer: {', '.join(METHODS)}, or module:function.")
@@ -72,7 +72,7 @@ def _scorers(settings: Settings, data: DataFile) -> dict[str, Any] | None:
     return None if settings.scorers is None else scorers
 
 
-def _chat(settings: Settings) -> Chat:
+def _chat(settings: RunSettings) -> Chat:
     own = settings.model_dump(include={"temperature", "max_tokens"}, exclude_none=True)
     connection = settings.model_dump(
         include={"model", "prompt", "system", "base_url", "api_key_env"}
@@ -87,7 +87,7 @@ def _chat(settings: Settings) -> Chat:
     return chat
 
 
-def launch(path: str, settings: Settings, folder: str, storage_options: StorageOptions) -> Run:
+def launch(path: str, settings: RunSettings, folder: str, storage_options: StorageOptions) -> Run:
     """`folder` is where modules are imported from."""
     data = read_data_file(settings.data, settings.encoding, storage_options)
     if not data.rows:
@@ -109,7 +109,7 @@ def launch(path: str, settings: Settings, folder: str, storage_options: StorageO
         keywords["retries"] = _ENDPOINT_RETRIES if isinstance(task, Chat) else 0
     record = {"folder": folder, "settings": settings.to_remember()}
     try:
-        run = start(path, data.rows, Options(task, keywords), record)
+        run = start(path, data.rows, Arguments(task, keywords), record)
     except BadInput as error:
         places = re.sub(r"examples\[(\d+)\]", lambda row: data.place(int(row[1])), str(error))
         raise BadInput(places) from error

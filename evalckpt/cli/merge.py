@@ -6,7 +6,7 @@ from evalckpt.analysis.run import index_of, open_run, run_of, view_of
 from evalckpt.cli.command import FINE, TROUBLE, Commands, add_command, report
 from evalckpt.cli.status import facts
 from evalckpt.fs import open_storage
-from evalckpt.store import merge as merging
+from evalckpt.store.write import merge as merging
 from evalckpt.text import count, tell
 
 

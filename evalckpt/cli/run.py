@@ -14,7 +14,7 @@ from evalckpt.cli.status import exit_status, facts
 from evalckpt.errors import BadInput
 from evalckpt.fs import LocalStorage, open_storage
 from evalckpt.records.decoding import decode
-from evalckpt.store.identity import headers_of
+from evalckpt.store.read.identity import headers_of
 from evalckpt.text import count, tell
 
 _TABLES = ("sampling", "config", "custom")
@@ -86,9 +86,9 @@ def add_to(commands: Commands) -> None:
 
 def _go(arguments: argparse.Namespace, path: str, earlier: dict[str, Any], folder: str) -> int:
     from evalckpt.cli.launch import launch  # pydantic is slow to import.
-    from evalckpt.cli.settings import Settings, anchored, checked
+    from evalckpt.cli.settings import RunSettings, anchored, checked
 
-    flags = {name: v for name, v in vars(arguments).items() if name in Settings.model_fields}
+    flags = {name: v for name, v in vars(arguments).items() if name in RunSettings.model_fields}
     for name in flags.keys() & _TABLES:
         table = earlier.get(name)
         flags[name] = (table if isinstance(table, dict) else {}) | dict(flags[name])

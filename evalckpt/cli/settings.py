@@ -11,7 +11,7 @@ import pydantic
 from evalckpt.errors import BadInput
 from evalckpt.fs import read_file
 from evalckpt.fs.storage import without_password
-from evalckpt.integrations.datasets.encodings import to_text
+from evalckpt.integrations.datasets.encodings import decode_text
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -21,7 +21,7 @@ else:
 _MODEL_ONLY = ("prompt", "system", "base_url", "temperature", "max_tokens", "sampling")
 
 
-class Settings(pydantic.BaseModel):
+class RunSettings(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(extra="forbid", strict=True, hide_input_in_errors=True)
 
     data: str
@@ -59,7 +59,7 @@ class Settings(pydantic.BaseModel):
     progress: bool | None = None
 
     @pydantic.model_validator(mode="after")
-    def _has_one_task(self) -> "Settings":
+    def _has_one_task(self) -> "RunSettings":
         if (self.task is None) == (self.model is None):
             raise ValueError("give either --task, or --model with --prompt")
         if self.model is not None and (self.prompt is None or self.inputs):
@@ -75,9 +75,9 @@ class Settings(pydantic.BaseModel):
         return self.model_dump(exclude=once, exclude_defaults=True) | {"data": data}
 
 
-def checked(given: Mapping[str, Any]) -> Settings:
+def checked(given: Mapping[str, Any]) -> RunSettings:
     try:
-        return Settings.model_validate(given)
+        return RunSettings.model_validate(given)
     except pydantic.ValidationError as error:
         problems = "; ".join(map(_problem, error.errors()))
         raise BadInput(f"The settings cannot be used: {problems}.") from None
@@ -88,7 +88,7 @@ def _problem(detail: Any) -> str:
 
     name = str(detail["loc"][0]) if detail["loc"] else ""
     if detail["type"] == "extra_forbidden":
-        near = get_close_matches(name, Settings.model_fields, 1)
+        near = get_close_matches(name, RunSettings.model_fields, 1)
         return f"there is no setting {name!r}" + (f" (did you mean {near[0]!r}?)" if near else "")
     if detail["type"] == "missing":
         return f"--{name} is missing"
@@ -121,7 +121,7 @@ def from_file(path: str) -> dict[str, Any]:
     """Paths in the file are relative to it. A setting may be spelled as its flag is."""
     label, data = read_file(path, None)
     try:
-        table = tomllib.loads(to_text(data, label, None))
+        table = tomllib.loads(decode_text(data, label, None))
     except tomllib.TOMLDecodeError as error:
         raise BadInput(f"{label} is not valid TOML: {error}.") from None
     found = {name.replace("-", "_"): value for name, value in table.items()}

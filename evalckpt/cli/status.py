@@ -12,9 +12,9 @@ from evalckpt.analysis.run import Run, index_of, run_of, view_of
 from evalckpt.cli.command import FINE, TROUBLE, Commands, add_command, report
 from evalckpt.errors import NotARun
 from evalckpt.fs import open_storage
-from evalckpt.store.discovery import MARKERS
 from evalckpt.store.folder import MARKER, has_log
-from evalckpt.store.index import Index
+from evalckpt.store.read.discovery import MARKERS
+from evalckpt.store.read.index import Index
 
 _STATES = {"unknown": "unknown: its writer is on another machine, or writes to a bucket"}
 _RATE_SAMPLES = 30

@@ -13,20 +13,20 @@ from evalckpt.fs.local import LocalStorage
 from evalckpt.fs.storage import Storage
 
 PathLike = str | os.PathLike[str]
-Options = Mapping[str, Any] | None
+StorageOptions = Mapping[str, Any] | None
 
 __all__ = [
     "LocalStorage",
-    "Options",
     "PathLike",
     "Storage",
+    "StorageOptions",
     "open_parent",
     "open_storage",
     "read_file",
 ]
 
 
-def open_storage(path: PathLike, options: Options = None) -> Storage:
+def open_storage(path: PathLike, options: StorageOptions = None) -> Storage:
     """The folder at a path or URL. Nothing is created."""
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise BadInput(f"Expected a path or a URL, got {path!r:.80}.")
@@ -38,14 +38,14 @@ def open_storage(path: PathLike, options: Options = None) -> Storage:
     return open_url(url, options or {})
 
 
-def open_parent(path: PathLike, options: Options = None) -> tuple[Storage, str]:
+def open_parent(path: PathLike, options: StorageOptions = None) -> tuple[Storage, str]:
     """The folder that holds a file, and the file's name in it."""
     url = os.fspath(path)
     folder, name = url.rsplit("/", 1) if "://" in url else os.path.split(url)
     return open_storage(f"{folder}/" if folder.endswith(":/") else folder or ".", options), name
 
 
-def read_file(path: PathLike, options: Options = None) -> tuple[str, bytes]:
+def read_file(path: PathLike, options: StorageOptions = None) -> tuple[str, bytes]:
     """A user's file: its name for messages, which holds no credential, and its content."""
     label, query = os.fspath(path), ""
     if label.startswith(("http://", "https://")) and "?" in label:

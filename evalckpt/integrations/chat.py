@@ -15,8 +15,8 @@ from evalckpt.extras import require
 from evalckpt.integrations.fields import field_of
 from evalckpt.records.inspection import Declared
 from evalckpt.records.secrets import scrub
-from evalckpt.runner.context import ACTIVE
-from evalckpt.runner.retry import Advised
+from evalckpt.runner.job.context import ACTIVE
+from evalckpt.runner.job.retry import Advised
 from evalckpt.store.values import Output, as_usage
 
 _FIELD = re.compile(r"\{\{|\}\}|\{(\w(?:[\w .-]*\w)?)\}")

@@ -11,10 +11,10 @@ from evalckpt.errors import BadInput, EvalckptError
 from evalckpt.extras import require
 from evalckpt.fs import PathLike, Storage, open_storage
 from evalckpt.records.secrets import is_secret_name
+from evalckpt.runner.arguments import Task
 from evalckpt.runner.evaluate import evaluate
-from evalckpt.runner.options import Task
 from evalckpt.store.examples import as_rows, clone, is_sequence
-from evalckpt.store.identity import config_hash, current_header
+from evalckpt.store.read.identity import config_hash, current_header
 
 _LONGEST_NAME = 120
 

@@ -19,18 +19,18 @@ WHOLE_READ_BYTES = 8 << 20  # A remote file up to this size is fetched in one re
 _NAME = re.compile(r"(\d{8,18})-([0-9a-f]{12})")
 
 
-class Writer(NamedTuple):
+class WriterId(NamedTuple):
     """Writers are ordered by epoch, then by id. No clock takes part."""
 
     epoch: int
     id: str
 
     @classmethod
-    def after(cls, epoch: int) -> "Writer":
+    def after(cls, epoch: int) -> "WriterId":
         return cls(epoch + 1, os.urandom(6).hex())
 
     @classmethod
-    def of(cls, name: str) -> "Writer | None":
+    def of(cls, name: str) -> "WriterId | None":
         match = _NAME.match(name)
         return cls(int(match[1]), match[2]) if match and name.endswith(".jsonl") else None
 
@@ -45,17 +45,17 @@ class Files:
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
         self.sizes: dict[str, int] = {}
-        self._files: list[tuple[str, Writer]] = []
+        self._files: list[tuple[str, WriterId]] = []
         self._lock = threading.Lock()
         self._cache: OrderedDict[str, bytes] = OrderedDict()
 
-    def add(self, name: str, writer: Writer) -> int:
+    def add(self, name: str, writer: WriterId) -> int:
         """Returns the base of the file's positions: `base + (offset << LENGTH_BITS) + length`."""
         with self._lock:
             self._files.append((name, writer))
             return (len(self._files) - 1) << (_OFFSET_BITS + LENGTH_BITS)
 
-    def writer(self, position: int) -> Writer:
+    def writer(self, position: int) -> WriterId:
         return self._files[position >> (_OFFSET_BITS + LENGTH_BITS)][1]
 
     def locate(self, position: int) -> tuple[str, int, int]:

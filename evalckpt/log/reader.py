@@ -9,7 +9,7 @@ from operator import add, lshift
 from typing import NamedTuple, TypeVar
 
 from evalckpt.fs import LocalStorage
-from evalckpt.log.files import LENGTH_BITS, WHOLE_READ_BYTES, Files, Writer
+from evalckpt.log.files import LENGTH_BITS, WHOLE_READ_BYTES, Files, WriterId
 from evalckpt.log.lines import MAX_LINE, OPENER, are_whole, salvage
 
 A = TypeVar("A")
@@ -135,7 +135,7 @@ def read_ahead(function: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
 
 
 class _Unread(NamedTuple):
-    writer: Writer
+    writer: WriterId
     scanner: Scanner
     size: int
 
@@ -147,8 +147,8 @@ class LogReader:
         self._files = files
         self._folder = folder
         self._scanners: dict[str, Scanner] = {}
-        self._numbers: dict[Writer, int] = {}  # The parts of a series are numbered as one file.
-        self.names: dict[Writer, list[str]] = {}
+        self._numbers: dict[WriterId, int] = {}  # The parts of a series are numbered as one file.
+        self.names: dict[WriterId, list[str]] = {}
 
     @property
     def damaged(self) -> list[Damage]:
@@ -158,7 +158,7 @@ class LogReader:
     def torn(self) -> list[Damage]:
         return [scanner.torn for scanner in self._scanners.values() if scanner.torn]
 
-    def read(self, skip: Writer | None = None) -> Iterator[tuple[Writer, Lines]]:
+    def read(self, skip: WriterId | None = None) -> Iterator[tuple[WriterId, Lines]]:
         """New lines, writer by writer in their order."""
         unread = self._list(skip)
         local = isinstance(self._files.storage, LocalStorage)
@@ -169,12 +169,12 @@ class LogReader:
                 yield writer, lines
             self._numbers[writer] = scanner.number
 
-    def _list(self, skip: Writer | None) -> list[_Unread]:
+    def _list(self, skip: WriterId | None) -> list[_Unread]:
         unread = []
         for short, size in sorted(self._files.storage.list(self._folder).files.items()):
             if not short.endswith(".jsonl") or short.startswith("."):
                 continue
-            writer = Writer.of(short) or Writer(0, short)  # A renamed file is still read.
+            writer = WriterId.of(short) or WriterId(0, short)  # A renamed file is still read.
             name = f"{self._folder}/{short}"
             if writer == skip:
                 continue

@@ -8,7 +8,7 @@ from collections import deque
 
 from evalckpt.errors import EvalckptError, StorageError, Unstorable
 from evalckpt.fs import LocalStorage
-from evalckpt.log.files import LENGTH_BITS, Files, Writer
+from evalckpt.log.files import LENGTH_BITS, Files, WriterId
 from evalckpt.log.lines import MAX_LINE, frame
 
 MAX_UNSAVED_BYTES = 32 << 20
@@ -160,7 +160,7 @@ class FileWriter(SequenceWriter):
 
     gather_seconds = SYNC_SECONDS
 
-    def __init__(self, files: Files, storage: LocalStorage, folder: str, writer: Writer) -> None:
+    def __init__(self, files: Files, storage: LocalStorage, folder: str, writer: WriterId) -> None:
         name = f"{folder}/{writer.file_name()}"
         self._file = storage.create(name)
         self._end = files.add(name, writer)
@@ -196,7 +196,7 @@ class SeriesWriter(SequenceWriter):
 
     gather_seconds = PART_SECONDS
 
-    def __init__(self, files: Files, folder: str, writer: Writer) -> None:
+    def __init__(self, files: Files, folder: str, writer: WriterId) -> None:
         self._files = files
         self._folder = folder
         self._writer = writer
@@ -233,7 +233,7 @@ class SeriesWriter(SequenceWriter):
         return appended
 
 
-def open_writer(files: Files, folder: str, writer: Writer) -> SequenceWriter:
+def open_writer(files: Files, folder: str, writer: WriterId) -> SequenceWriter:
     if isinstance(files.storage, LocalStorage):
         return FileWriter(files, files.storage, folder, writer)
     return SeriesWriter(files, folder, writer)

@@ -5,15 +5,14 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from evalckpt.analysis.run import Run
-from evalckpt.fs import Options as StorageOptions
-from evalckpt.fs import PathLike
+from evalckpt.fs import PathLike, StorageOptions
 from evalckpt.records.schema import Key
-from evalckpt.runner.attempt import Attempt
-from evalckpt.runner.lanes import LoopLane
-from evalckpt.runner.options import Options, ScoreFunction, Task
+from evalckpt.runner.arguments import Arguments, ScoreFunction, Task
+from evalckpt.runner.engines.lanes import LoopLane
+from evalckpt.runner.evaluation import Evaluation
 from evalckpt.store.examples import KeyOption, Shard
-from evalckpt.store.identity import OnChange
-from evalckpt.store.result import Result
+from evalckpt.store.read.identity import OnChange
+from evalckpt.store.read.result import Result
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -80,12 +79,12 @@ def evaluate(
         on_result: Called with each new `Result` once it is durable.
         storage_options: Passed to fsspec, for a URL.
     """
-    return start(path, examples, Options(task, dict(locals())))
+    return start(path, examples, Arguments(task, dict(locals())))
 
 
-def start(path: PathLike, examples: Iterable[Any], options: Options, launch: Any = None) -> Run:
+def start(path: PathLike, examples: Iterable[Any], options: Arguments, launch: Any = None) -> Run:
     """`launch` is what `evalckpt resume` needs to start the run again."""
-    attempt = Attempt(path, examples, options, launch)
+    attempt = Evaluation(path, examples, options, launch)
     with attempt.signals.handled():
         run = attempt.run()
         if attempt.stop.interrupted and attempt.stop.cause:  # while the run was being closed
@@ -102,7 +101,7 @@ async def aevaluate(path: PathLike, examples: Iterable[Any], task: Task, **keywo
     import asyncio
 
     inspect.signature(evaluate).bind(path, examples, task, **keywords)
-    attempt = Attempt(path, examples, Options(task, keywords))
+    attempt = Evaluation(path, examples, Arguments(task, keywords))
 
     def run() -> Run | BaseException:
         try:

@@ -6,9 +6,9 @@ from typing import Any
 
 from evalckpt.analysis.overview import number
 from evalckpt.records.schema import Error, ErrorHead, Head
-from evalckpt.runner.plan import Job, Planner
-from evalckpt.store.rules import Rules
-from evalckpt.store.view import flatten
+from evalckpt.runner.plan.planner import Job, Planner
+from evalckpt.store.read.rules import Rules
+from evalckpt.store.read.view import flatten
 from evalckpt.text import brief, tell
 
 _SHOWN_SCORES = 3

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 from queue import Empty
 
 from evalckpt.records.schema import Head
-from evalckpt.runner.plan import SUSPECT_DEATHS, Job
-from evalckpt.runner.pools import CallingThread, Pool
+from evalckpt.runner.engines.pools import CallingThread, Pool
+from evalckpt.runner.plan.planner import SUSPECT_DEATHS, Job
 from evalckpt.runner.progress import Progress
 from evalckpt.runner.stop import Stop
-from evalckpt.store.result import Result
-from evalckpt.store.writer import RunWriter
+from evalckpt.store.read.result import Result
+from evalckpt.store.write.recorder import Recorder
 
 _TICK_SECONDS = 0.05
 
@@ -18,7 +18,7 @@ _TICK_SECONDS = 0.05
 class Scheduler:
     def __init__(
         self,
-        writer: RunWriter,
+        writer: Recorder,
         pool: Pool,
         stop: Stop,
         progress: Progress,

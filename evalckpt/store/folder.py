@@ -5,7 +5,7 @@ import msgspec
 from evalckpt.errors import NotARun, UnsupportedFormat
 from evalckpt.fs import Storage
 from evalckpt.fs.storage import TEMPORARY
-from evalckpt.log.files import Writer
+from evalckpt.log.files import WriterId
 from evalckpt.records.schema import FORMAT, UNDECODABLE
 
 MARKER = "evalckpt.json"
@@ -39,7 +39,7 @@ def has_marker(storage: Storage) -> bool:
 
 
 def has_log(storage: Storage) -> bool:
-    return any(Writer.of(name) for folder in (LOG, COPIES) for name in storage.list(folder).files)
+    return any(WriterId.of(name) for folder in (LOG, COPIES) for name in storage.list(folder).files)
 
 
 def require_run(storage: Storage) -> None:

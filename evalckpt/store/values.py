@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from evalckpt.errors import BadInput
 from evalckpt.records.schema import Error, Number, ScoreValue, Usage
 from evalckpt.records.secrets import scrub
-from evalckpt.store.index import add_usage
+from evalckpt.store.read.index import add_usage
 from evalckpt.text import encodable
 
 _LONGEST_TEXT = 1 << 20
@@ -115,7 +115,7 @@ def as_verdict(returned: Any) -> Verdict:
     return Verdict(value, explanations or None, usage or None)
 
 
-class RemoteFailure(Exception):
+class DescribedError(Exception):
     """An error from another process, described there, where its traceback is."""
 
     def __init__(self, error: Error, advice: BaseException | None = None) -> None:
@@ -129,7 +129,7 @@ def describe(error: BaseException | str, secrets: Iterable[str] = ()) -> Error:
         error = error.__cause__  # as it was raised, before it met one of our coroutines
     if isinstance(error, str):
         parts = ["Error", error, ""]
-    elif isinstance(error, RemoteFailure):
+    elif isinstance(error, DescribedError):
         parts = [error.error.type, error.error.message, error.error.traceback]
     else:
         try:

@@ -69,7 +69,7 @@ def test_watch_shows_rate_time_left_and_score_until_the_run_is_interrupted(scrip
 
 
 def test_the_state_of_a_writer_on_another_machine_is_unknown(attempt, monkeypatch, capsys):
-    monkeypatch.setattr("evalckpt.store.journal._about", lambda: {"host": "elsewhere"})
+    monkeypatch.setattr("evalckpt.store.write.journal._about", lambda: {"host": "elsewhere"})
     attempt(rows(2), limit=1)
     for file in attempt.path.glob("*/*.jsonl"):
         file.write_bytes(b"".join(file.read_bytes().splitlines(keepends=True)[:-1]))

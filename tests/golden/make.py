@@ -107,7 +107,7 @@ def contents(path):
 
 
 if __name__ == "__main__":
-    about = mock.patch("evalckpt.store.journal._about", return_value={"host": "golden"})
+    about = mock.patch("evalckpt.store.write.journal._about", return_value={"host": "golden"})
     for make in (every_record, every_value, merged):
         folder = Path(sys.argv[1], make.__name__.replace("_", "-"))
         os.makedirs(folder)

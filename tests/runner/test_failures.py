@@ -11,7 +11,7 @@ import pytest
 
 import evalckpt
 from evalckpt import Output, RunStopped, Score
-from evalckpt.runner.retry import pause_after
+from evalckpt.runner.job.retry import pause_after
 from tests.rigs.evals import counts, outputs, records, rows
 
 

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from evalckpt.analysis import overview
 from evalckpt.analysis.plain import to_plain
 from evalckpt.analysis.report import charts
-from evalckpt.analysis.report.rows import Rows
+from evalckpt.analysis.report.rows import PageRows
 from evalckpt.analysis.run import Run
 from evalckpt.text import printable
 
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 def run_page(run: Run) -> bytes:
-    rows = Rows([[result] for result in run.results()], {})
+    rows = PageRows([[result] for result in run.results()], {})
     return _page(overview.of_run(run), [run], rows)
 
 
@@ -39,7 +39,7 @@ def comparison_page(comparison: "Comparison") -> bytes:
         for name, difference in comparison.scores.items()
         for way in ("better", "worse")
     }
-    rows = Rows(list(pairs.values()), changes)
+    rows = PageRows(list(pairs.values()), changes)
     return _page(comparison._overview(), [comparison.a, comparison.b], rows)
 
 
@@ -48,7 +48,7 @@ def _settings(runs: Sequence[Run]) -> str:
     return json.dumps(shown, indent=2, ensure_ascii=False)
 
 
-def _page(summary: overview.Overview, runs: Sequence[Run], rows: Rows) -> bytes:
+def _page(summary: overview.Overview, runs: Sequence[Run], rows: PageRows) -> bytes:
     def asset(name: str) -> str:
         return files(__name__).joinpath(name).read_text("utf-8")
 

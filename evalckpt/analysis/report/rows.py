@@ -7,7 +7,7 @@ from typing import Any
 from evalckpt.analysis.plain import members, to_plain, to_text
 from evalckpt.errors import Damaged
 from evalckpt.records.schema import Key
-from evalckpt.store.result import Result
+from evalckpt.store.read.result import Result
 from evalckpt.text import count, printable
 
 MOST_ROWS = 20_000
@@ -17,7 +17,7 @@ Sides = Sequence[Result | None]  # one result, or one from each run
 Parts = list[tuple[str, str]]  # label, text
 
 
-class Rows:
+class PageRows:
     def __init__(self, rows: list[Sides], changes: dict[str, set[Key]]) -> None:
         self.changes = list(changes)
         self.omissions = []

@@ -13,9 +13,9 @@ from typing import Any
 
 from evalckpt.errors import BadInput
 from evalckpt.extras import require
-from evalckpt.fs import Options, PathLike, read_file
+from evalckpt.fs import PathLike, StorageOptions, read_file
 from evalckpt.integrations.datasets import delimited, json_rows
-from evalckpt.integrations.datasets.encodings import to_text
+from evalckpt.integrations.datasets.encodings import decode_text
 from evalckpt.integrations.fields import resolve
 
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[{\["\]])')
@@ -63,7 +63,7 @@ def _parquet(data: bytes, label: str) -> list[Any]:
 
 
 def read_data_file(
-    path: PathLike, encoding: str | None = None, options: Options = None
+    path: PathLike, encoding: str | None = None, options: StorageOptions = None
 ) -> DataFile:
     label, data = read_file(path, options)
     if data.startswith(b"\x1f\x8b"):
@@ -78,7 +78,7 @@ def read_data_file(
         return DataFile(label, _parquet(data, label), None)
     if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
         raise BadInput(f"{label} is a workbook or an archive. Save its table as CSV.")
-    text = to_text(data, label, encoding)
+    text = decode_text(data, label, encoding)
     is_json = suffix in ("json", "jsonl", "ndjson")
     if is_json or (suffix not in ("csv", "tsv") and _JSON_START.match(text)):
         return DataFile(label, *json_rows.parse(text, label, suffix))
@@ -86,7 +86,7 @@ def read_data_file(
 
 
 def read_dataset(
-    path: PathLike, *, encoding: str | None = None, storage_options: Options = None
+    path: PathLike, *, encoding: str | None = None, storage_options: StorageOptions = None
 ) -> list[Any]:
     """The rows of a JSON Lines, JSON, CSV, TSV or Parquet file (also gzipped) at a path or URL."""
     return read_data_file(path, encoding, storage_options).rows

@@ -31,7 +31,7 @@ def _guess(data: bytes, label: str) -> str:
     return "cp1252"
 
 
-def to_text(data: bytes, label: str, encoding: str | None) -> str:
+def decode_text(data: bytes, label: str, encoding: str | None) -> str:
     encoding = encoding or _guess(data, label)
     try:
         text = data.decode(encoding)

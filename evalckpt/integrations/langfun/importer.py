@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import msgspec
 
 from evalckpt.errors import BadInput
-from evalckpt.fs import Options, Storage, open_storage
+from evalckpt.fs import Storage, StorageOptions, open_storage
 from evalckpt.integrations.langfun import scores_in
 from evalckpt.log.reader import Damage
 from evalckpt.records.encoding import MAX_DEPTH, digest
 from evalckpt.records.schema import Error, Moment
-from evalckpt.store.checkpointer import PerExampleCheckpointer
-from evalckpt.store.discovery import walk
 from evalckpt.store.examples import as_key
-from evalckpt.store.values import Output, RemoteFailure
+from evalckpt.store.read.discovery import walk
+from evalckpt.store.values import DescribedError, Output
+from evalckpt.store.write.checkpointer import PerExampleCheckpointer
 
 _NAME = re.compile(r"(tmp\.)?checkpoint(_\d+)?\.jsonl")
 _RECORD_START = re.compile(rb'(?=\{"(?:_type": ?"langfun[\w.]*\.Example"|__context__"))')
@@ -142,7 +142,10 @@ def _usage(summary: Any) -> dict[str, float]:
 def _save(checkpointer: PerExampleCheckpointer, example: _Example) -> None:
     output, failure = example.output, None
     if error := example.error:
-        output, failure = None, RemoteFailure(Error(error.tag, error.description, error.stacktrace))
+        output, failure = (
+            None,
+            DescribedError(Error(error.tag, error.description, error.stacktrace)),
+        )
     started, ended = example.start_time, example.end_time
     checkpointer.save(
         example.id,
@@ -155,7 +158,7 @@ def _save(checkpointer: PerExampleCheckpointer, example: _Example) -> None:
     )
 
 
-def import_checkpoints(source: str, out: str, options: Options) -> list[Imported]:
+def import_checkpoints(source: str, out: str, options: StorageOptions) -> list[Imported]:
     """Make a run of each folder of checkpoints under `source`: `out` itself, if there is one."""
     root, target = open_storage(source, options), open_storage(out, options)
     folders = [f for f, listing in walk(root) if listing and checkpoint_names(listing.files)]

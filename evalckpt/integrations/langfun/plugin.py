@@ -17,9 +17,9 @@ from evalckpt.integrations.langfun.importer import checkpoint_names
 from evalckpt.records.decoding import reopen
 from evalckpt.records.encoding import digest, pack
 from evalckpt.records.schema import Error
-from evalckpt.store.checkpointer import PerExampleCheckpointer
-from evalckpt.store.result import Result
-from evalckpt.store.values import Output, RemoteFailure
+from evalckpt.store.read.result import Result
+from evalckpt.store.values import DescribedError, Output
+from evalckpt.store.write.checkpointer import PerExampleCheckpointer
 
 FOLDER = "evalckpt"
 _OURS = "langfun"  # in a result's metadata: the rest of langfun's example
@@ -106,7 +106,7 @@ class EvalckptCheckpointer(Checkpointer):  # type: ignore[misc]
             example.id,
             Output(None if error else example.output, usage=usage, metadata=metadata),
             scores=scores_in(example.metric_metadata),
-            error=error and RemoteFailure(Error(error.tag, error.description, error.stacktrace)),
+            error=error and DescribedError(Error(error.tag, error.description, error.stacktrace)),
             started=example.start_time,
             seconds=max(0.0, (example.end_time or 0) - (example.start_time or 0)),
         )

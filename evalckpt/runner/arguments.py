@@ -13,7 +13,7 @@ from evalckpt.errors import BadInput
 from evalckpt.records.inspection import Declared, makeup_of
 from evalckpt.records.schema import MAX_REPEATS, Key
 from evalckpt.store.examples import KeyOption, as_key, as_shard
-from evalckpt.store.identity import Settings, config_hash
+from evalckpt.store.read.identity import Settings, config_hash
 from evalckpt.text import encodable
 
 if TYPE_CHECKING:
@@ -107,7 +107,7 @@ def _inputs(given: Any) -> list[str]:
     return names
 
 
-class Options:
+class Arguments:
     def __init__(self, task: Task, keywords: Mapping[str, Any]) -> None:
         def optional(name: str, check: Callable[[Any], Any]) -> Any:
             value = keywords.get(name)

@@ -13,8 +13,8 @@ from evalckpt.records.encoding import TAG, Encoder, digest, digest_tree
 from evalckpt.records.inspection import SETTINGS, Makeup
 from evalckpt.records.schema import FINGERPRINTS, FORMAT, Header, OutputHead
 from evalckpt.records.secrets import is_secret_name
-from evalckpt.store.index import IDENTITY_DIGITS, Index
-from evalckpt.store.rules import Rules, stamp_of
+from evalckpt.store.read.index import IDENTITY_DIGITS, Index
+from evalckpt.store.read.rules import Rules, stamp_of
 from evalckpt.text import brief, count
 
 OnChange = Literal["refuse", "keep", "restart"]

@@ -9,20 +9,20 @@ from functools import partial
 from typing import Any
 
 from evalckpt.errors import BadInput, RunStopped
-from evalckpt.runner import worker
-from evalckpt.runner.context import ACTIVE
-from evalckpt.runner.options import Options
-from evalckpt.runner.plan import GUILTY_DEATHS, SUSPECT_DEATHS
+from evalckpt.runner.arguments import Arguments
+from evalckpt.runner.engines import worker
+from evalckpt.runner.engines.worker import Reply, Request, dumps
+from evalckpt.runner.job.context import ACTIVE
+from evalckpt.runner.job.perform import Abandoned, Killer
+from evalckpt.runner.plan.planner import GUILTY_DEATHS, SUSPECT_DEATHS
 from evalckpt.runner.stop import Stop
-from evalckpt.runner.work import Abandoned, Killer
-from evalckpt.runner.worker import Reply, Request, dumps
-from evalckpt.store.values import RemoteFailure
+from evalckpt.store.values import DescribedError
 
 _SMALL_TASK = 16 << 10  # A larger one is sent only to a worker that asks for it.
 
 
 class Remote:
-    def __init__(self, options: Options, stop: Stop) -> None:
+    def __init__(self, options: Arguments, stop: Stop) -> None:
         self._options = options
         self._stop = stop
         given: Any = options.executor
@@ -68,7 +68,7 @@ class Remote:
         for name, value in pickle.loads(reply.metadata).items():
             context.metadata[name] = pickle.loads(value)
         if reply.error is not None:
-            raise RemoteFailure(reply.error, reply.advice)
+            raise DescribedError(reply.error, reply.advice)
         return pickle.loads(reply.returned or b"")
 
     def _send(self, request: Request) -> Reply | None:

@@ -9,7 +9,7 @@ import msgspec
 
 from evalckpt.errors import Damaged
 from evalckpt.fs import Storage
-from evalckpt.log.files import Files, Writer
+from evalckpt.log.files import Files, WriterId
 from evalckpt.log.reader import Damage, Lines, LogReader
 from evalckpt.records import objects, schema
 from evalckpt.records.schema import (
@@ -66,23 +66,23 @@ class Index:
         self.repeats: dict[Key, int] = {}  # where above 1
         self.examples: dict[Key, list[ExampleHead]] = {}
         self.steps: dict[Slot, list[StepHead]] = {}
-        self.flights: dict[Slot, dict[Writer, Flight]] = {}  # work that began and never ended
-        self.loose: dict[Writer, list[Head | ExampleHead]] = defaultdict(list)
+        self.flights: dict[Slot, dict[WriterId, Flight]] = {}  # work that began and never ended
+        self.loose: dict[WriterId, list[Head | ExampleHead]] = defaultdict(list)
         self.chunks: dict[str, msgspec.Raw] = {}
-        self.identities: dict[Writer, str] = {}  # as its outputs and steps give it
+        self.identities: dict[WriterId, str] = {}  # as its outputs and steps give it
         # By the id of the writer that paid, so that a merge can tell copies from other work.
         self.usage: dict[str, Usage] = defaultdict(dict)
         self.seconds: dict[str, float] = defaultdict(float)
         self.has_blobs = self.has_score_errors = False
-        self._steering: dict[tuple[Writer, int], schema.Steering] = {}
+        self._steering: dict[tuple[WriterId, int], schema.Steering] = {}
         self._readers = [LogReader(self.files, COPIES), LogReader(self.files, LOG)]
         self._invalid: list[Damage] = []
-        self._stamper: Writer | None = None  # who wrote the last output, and under what identity
+        self._stamper: WriterId | None = None  # who wrote the last output, and under what identity
         self._stamp = ""
         self._strings: dict[str, str] = {}
         self._marks: dict[tuple[Any, ...], Mark] = {}
 
-    def refresh(self, skip: Writer | None = None) -> bool:
+    def refresh(self, skip: WriterId | None = None) -> bool:
         """Read what has been added since the last time, and say whether anything has."""
         changed = False
         for reader in self._readers:
@@ -97,18 +97,18 @@ class Index:
         torn = [tail for reader in log_first for tail in reader.torn]
         return Recovery(restored, damaged + self._invalid + self.blobs.damaged, torn)
 
-    def writers(self) -> list[Writer]:
+    def writers(self) -> list[WriterId]:
         return sorted({writer for reader in self._readers for writer in reader.names})
 
-    def file_names(self, writer: Writer) -> list[str]:
+    def file_names(self, writer: WriterId) -> list[str]:
         return [name for reader in self._readers for name in reader.names.get(writer, ())]
 
-    def steering(self, kind: type[S]) -> list[tuple[Writer, S]]:
+    def steering(self, kind: type[S]) -> list[tuple[WriterId, S]]:
         """The steering records of one kind, oldest first."""
         ordered = sorted(self._steering.items(), key=lambda item: item[0])
         return [(writer, record) for (writer, _), record in ordered if isinstance(record, kind)]
 
-    def ends(self) -> dict[Writer, schema.End]:
+    def ends(self) -> dict[WriterId, schema.End]:
         """The writers that closed the run. Any other has died, or is still at work."""
         return dict(self.steering(schema.End))
 
@@ -126,7 +126,7 @@ class Index:
             name, offset, _ = self.files.locate(position)
             raise Damaged(f"The record at byte {offset:,} of {name} is invalid: {error}") from error
 
-    def add(self, writer: Writer, lines: Lines) -> None:
+    def add(self, writer: WriterId, lines: Lines) -> None:
         decode = schema.decode_head
         for position, line in lines:
             try:
@@ -160,7 +160,7 @@ class Index:
         if record.fingerprints > schema.FINGERPRINTS:
             raise too_new(self.storage, f"fingerprints of version {record.fingerprints}")
 
-    def _add_head(self, writer: Writer, head: Head, position: int) -> None:
+    def _add_head(self, writer: WriterId, head: Head, position: int) -> None:
         key = head.key
         slot: Slot = key
         if head.repeat:
@@ -198,7 +198,7 @@ class Index:
         if kept:
             self.steps[slot] = kept
 
-    def _add_score(self, writer: Writer, score: ScoreRecord, position: int) -> None:
+    def _add_score(self, writer: WriterId, score: ScoreRecord, position: int) -> None:
         if score.usage:
             add_usage(self.usage[writer.id], score.usage)
         head = self.heads.get((score.key, score.repeat) if score.repeat else score.key)
@@ -233,12 +233,12 @@ class Index:
             older,
         )
 
-    def _add_steering(self, writer: Writer, record: schema.Steering, position: int) -> None:
+    def _add_steering(self, writer: WriterId, record: schema.Steering, position: int) -> None:
         if isinstance(record, Header):
             self._check_versions(record)
         self._steering.setdefault((writer, record.order), record)
 
-    def _add_chunk(self, writer: Writer, chunk: Chunk, position: int) -> None:
+    def _add_chunk(self, writer: WriterId, chunk: Chunk, position: int) -> None:
         if chunk.id in self.chunks:
             return
         try:
@@ -251,7 +251,7 @@ class Index:
         else:
             self.chunks[chunk.id] = chunk.examples
 
-    def _add_example(self, writer: Writer, example: ExampleHead, position: int) -> None:
+    def _add_example(self, writer: WriterId, example: ExampleHead, position: int) -> None:
         example.position = position
         self.examples.setdefault(example.key, []).append(example)
         if example.loose:
@@ -262,7 +262,7 @@ class Index:
                     head.hash = example.hash
 
     def _add_progress(
-        self, writer: Writer, record: StepHead | Attempt | Flight, position: int
+        self, writer: WriterId, record: StepHead | Attempt | Flight, position: int
     ) -> None:
         slot = slot_of(record.key, record.repeat)
         if isinstance(record, Flight):
@@ -285,7 +285,7 @@ class Index:
 
 
 # By kind, what takes a record into an index, given its writer and its position.
-ADDERS: dict[type, Callable[[Index, Writer, Any, int], None]] = {
+ADDERS: dict[type, Callable[[Index, WriterId, Any, int], None]] = {
     **dict.fromkeys((OutputHead, ErrorHead), Index._add_head),
     **dict.fromkeys((StepHead, Attempt, Flight), Index._add_progress),
     **dict.fromkeys(get_args(schema.Steering), Index._add_steering),

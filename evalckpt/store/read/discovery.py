@@ -8,7 +8,7 @@ from evalckpt.fs import LocalStorage, Storage, lock
 from evalckpt.fs.storage import Listing
 from evalckpt.records.schema import Header
 from evalckpt.store.folder import LOG, MARKER, has_log
-from evalckpt.store.index import Index
+from evalckpt.store.read.index import Index
 
 MARKERS = (MARKER,)
 

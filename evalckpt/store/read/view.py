@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from evalckpt.records.schema import ErrorHead, Head, Key, Mark, OutputHead, ScoreValue
-from evalckpt.store.dataset import RecordedDataset
-from evalckpt.store.rules import Rules
+from evalckpt.store.read.dataset import RecordedDataset
+from evalckpt.store.read.rules import Rules
 
 Scores = dict[str, ScoreValue]
 

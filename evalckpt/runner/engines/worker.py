@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 from evalckpt.errors import Unstorable
 from evalckpt.records.encoding import pack
 from evalckpt.records.schema import Error, Key, Usage
-from evalckpt.runner.context import ACTIVE, Current
-from evalckpt.runner.lanes import Lane, drive
-from evalckpt.runner.retry import Advised
-from evalckpt.runner.steps import ELSEWHERE
+from evalckpt.runner.engines.lanes import Lane, drive
+from evalckpt.runner.job.context import ACTIVE, Current
+from evalckpt.runner.job.retry import Advised
+from evalckpt.runner.job.steps import ELSEWHERE
 from evalckpt.store.values import describe
 
 _CACHED_TASKS = 2

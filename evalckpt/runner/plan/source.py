@@ -7,8 +7,8 @@ from typing import Any
 
 from evalckpt.errors import BadInput
 from evalckpt.records.schema import Key
-from evalckpt.runner.options import Options
-from evalckpt.runner.plan import Job, Planner, blobs_relied_on
+from evalckpt.runner.arguments import Arguments
+from evalckpt.runner.plan.planner import Job, Planner, blobs_relied_on
 from evalckpt.store.examples import (
     Entry,
     Identifier,
@@ -18,13 +18,13 @@ from evalckpt.store.examples import (
     in_shard,
     is_sequence,
 )
-from evalckpt.store.writer import RunWriter
+from evalckpt.store.write.recorder import Recorder
 
 
 class Source:
     """A sequence is checked whole before the run is touched. A stream is read as it is needed."""
 
-    def __init__(self, examples: Any, options: Options) -> None:
+    def __init__(self, examples: Any, options: Arguments) -> None:
         self._options = options
         self._rows: Any = as_rows(examples)
         self._identifier = Identifier(options.key, options.inputs)
@@ -59,7 +59,7 @@ class Source:
         repeats = range(self._options.repeats)
         return [repeat for repeat in repeats if repeat in wanted] if wanted else repeats
 
-    def jobs(self, writer: RunWriter, planner: Planner) -> Iterator[Job]:
+    def jobs(self, writer: Recorder, planner: Planner) -> Iterator[Job]:
         if self._is_sequence:
             writer.record_dataset(self._entries, ended=True, replaces=True)
             jobs = self._plan(writer, planner, list(self._select(range(len(self._entries)))))
@@ -73,7 +73,7 @@ class Source:
         self._rows = [held.get(number) for number in range(len(self._entries))]
         return self._with_examples(self._plan(writer, planner, list(held)))
 
-    def _plan(self, writer: RunWriter, planner: Planner, numbers: list[int]) -> list[Job]:
+    def _plan(self, writer: Recorder, planner: Planner, numbers: list[int]) -> list[Job]:
         options, entries = self._options, self._entries
         if options.rerun or options.rescore:
             targets = [(entries[n][0], r) for n in numbers for r in self._repeats(entries[n][0])]
@@ -110,7 +110,7 @@ class Source:
                 if not jobs:
                     return
 
-    def _read(self, writer: RunWriter, rows: dict[int, Any]) -> Iterator[int]:
+    def _read(self, writer: Recorder, rows: dict[int, Any]) -> Iterator[int]:
         for number, row in enumerate(self._rows):
             self._entries.append(entry := self._identifier.identify(row))
             self._unrecorded = True
@@ -131,7 +131,7 @@ class Source:
             warnings.warn(unknown, stacklevel=1)
 
     def _plan_as_read(
-        self, writer: RunWriter, planner: Planner, numbers: Iterable[int], rows: dict[int, Any]
+        self, writer: Recorder, planner: Planner, numbers: Iterable[int], rows: dict[int, Any]
     ) -> Iterator[Job]:
         for number in numbers:
             entry = self._entries[number]
@@ -140,7 +140,7 @@ class Source:
                     job.example, job.loose = rows[number], entry[0] not in writer.known
                     yield job
 
-    def record(self, writer: RunWriter) -> None:
+    def record(self, writer: Recorder) -> None:
         """Record as much of a stream as was read, if its end never came."""
         if self._unrecorded:
             self._unrecorded = False

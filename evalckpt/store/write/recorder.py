@@ -13,17 +13,17 @@ from evalckpt.fs.lock import Lock
 from evalckpt.records.encoding import Packed, pack
 from evalckpt.records.schema import Dataset, End, ExampleRecord, Head, Header, Key, Rerun
 from evalckpt.store import folder
-from evalckpt.store.dataset import Known, RecordedDataset, overlay, to_chunks
 from evalckpt.store.examples import Entry, Shard
-from evalckpt.store.identity import Settings, reconcile
-from evalckpt.store.index import Index, slot_of
-from evalckpt.store.journal import Journal
-from evalckpt.store.rules import Rules
+from evalckpt.store.read.dataset import Known, RecordedDataset, overlay, to_chunks
+from evalckpt.store.read.identity import Settings, reconcile
+from evalckpt.store.read.index import Index, slot_of
+from evalckpt.store.read.rules import Rules
+from evalckpt.store.write.journal import Journal
 
 _RERUN_TARGETS = 2048  # for each record, which keeps it under the size limit
 
 
-class RunWriter:
+class Recorder:
     def __init__(
         self, storage: Storage, settings: Settings, shard: Shard | None, dry_run: bool = False
     ) -> None:

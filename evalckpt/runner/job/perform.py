@@ -17,17 +17,17 @@ from evalckpt.records.schema import (
     OutputRecord,
     ScoreRecord,
 )
-from evalckpt.runner import retry
-from evalckpt.runner.context import ACTIVE, Current
-from evalckpt.runner.lanes import Lane, TimedOut
-from evalckpt.runner.options import Options
-from evalckpt.runner.plan import FAILED, GUILTY_DEATHS, SUSPECT_DEATHS, Job
-from evalckpt.runner.steps import ENDED, Steps
+from evalckpt.runner.arguments import Arguments
+from evalckpt.runner.engines.lanes import Lane, TimedOut
+from evalckpt.runner.job import retry
+from evalckpt.runner.job.context import ACTIVE, Current
+from evalckpt.runner.job.steps import ENDED, Steps
+from evalckpt.runner.plan.planner import FAILED, GUILTY_DEATHS, SUSPECT_DEATHS, Job
 from evalckpt.runner.stop import Stop
 from evalckpt.store.examples import clone, given
-from evalckpt.store.index import slot_of
+from evalckpt.store.read.index import slot_of
 from evalckpt.store.values import Output, as_verdict, describe
-from evalckpt.store.writer import RunWriter
+from evalckpt.store.write.recorder import Recorder
 
 _WARY_SECONDS = 5.0  # after a writer died before it had saved anything
 
@@ -53,7 +53,7 @@ Killer.__name__ = Killer.__qualname__ = "ProcessDied"
 
 class Work:
     def __init__(
-        self, writer: RunWriter, options: Options, stop: Stop, remote: Any, notify: Notify
+        self, writer: Recorder, options: Arguments, stop: Stop, remote: Any, notify: Notify
     ) -> None:
         self.has_skipped = False  # whether a stop has left a job undone
         self._writer = writer

@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from evalckpt.runner.options import is_async
+from evalckpt.runner.arguments import is_async
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop

@@ -13,10 +13,10 @@ from evalckpt.errors import BadInput, EvalckptError, Unstorable
 from evalckpt.records.decoding import reopen, unpack
 from evalckpt.records.encoding import digest, pack
 from evalckpt.records.schema import StepRecord
-from evalckpt.runner.context import ACTIVE, STEP_PATH, Charge, Current
-from evalckpt.runner.plan import Job
+from evalckpt.runner.job.context import ACTIVE, STEP_PATH, Charge, Current
+from evalckpt.runner.plan.planner import Job
 from evalckpt.store.values import Output
-from evalckpt.store.writer import RunWriter
+from evalckpt.store.write.recorder import Recorder
 from evalckpt.text import encodable
 
 T = TypeVar("T")
@@ -58,7 +58,7 @@ def step(name: str, function: Callable[..., T], /, *args: Any, **kwargs: Any) ->
 class Steps:
     """The steps of one try."""
 
-    def __init__(self, context: Current, writer: RunWriter, job: Job) -> None:
+    def __init__(self, context: Current, writer: Recorder, job: Job) -> None:
         self._context = context
         self._writer = writer
         self._job = job

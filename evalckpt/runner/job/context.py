@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from evalckpt.errors import BadInput
 from evalckpt.records.schema import Key, Usage
-from evalckpt.store.index import add_usage
+from evalckpt.store.read.index import add_usage
 from evalckpt.store.values import as_usage
 
 ACTIVE: ContextVar["Current"] = ContextVar("evalckpt_current")

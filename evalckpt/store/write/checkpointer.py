@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import Raw
 
 from evalckpt.errors import BadInput, StorageError
-from evalckpt.fs import Options, PathLike, open_storage
+from evalckpt.fs import PathLike, StorageOptions, open_storage
 from evalckpt.records.encoding import NOTHING, Packed, digest, pack
 from evalckpt.records.inspection import versioned
 from evalckpt.records.schema import (
@@ -23,12 +23,12 @@ from evalckpt.records.schema import (
 )
 from evalckpt.store import examples as rows_module
 from evalckpt.store.examples import Entry, Identifier, KeyOption, Shard, as_key, as_shard, in_shard
-from evalckpt.store.identity import OnChange, Settings
-from evalckpt.store.index import Recovery, add_usage, slot_of
-from evalckpt.store.result import Result
+from evalckpt.store.read.identity import OnChange, Settings
+from evalckpt.store.read.index import Recovery, add_usage, slot_of
+from evalckpt.store.read.result import Result
+from evalckpt.store.read.view import View, count_rows
 from evalckpt.store.values import Output, as_usage, as_verdict, describe
-from evalckpt.store.view import View, count_rows
-from evalckpt.store.writer import RunWriter
+from evalckpt.store.write.recorder import Recorder
 
 
 class PerExampleCheckpointer:
@@ -47,12 +47,12 @@ class PerExampleCheckpointer:
         on_change: OnChange = "refuse",
         custom: Any = None,
         shard: Shard | None = None,
-        storage_options: Options = None,
+        storage_options: StorageOptions = None,
     ) -> None:
         task = None if version is None else versioned(version)
         settings = Settings(config, task, custom=custom, on_change=on_change)
         self._shard = as_shard(shard)
-        self._writer = RunWriter(open_storage(path, storage_options), settings, self._shard)
+        self._writer = Recorder(open_storage(path, storage_options), settings, self._shard)
         self._restored = count_rows(View(self._writer.rules).rows, None).done
         self._lock = threading.RLock()
         self._dataset: dict[Key, Entry] = {}  # what this checkpointer has seen of it

@@ -11,7 +11,7 @@ from evalckpt.records.schema import (
     Rerun,
     StepHead,
 )
-from evalckpt.store.index import IDENTITY_DIGITS, Index, Slot, slot_of
+from evalckpt.store.read.index import IDENTITY_DIGITS, Index, Slot, slot_of
 
 
 def stamp_of(header: Header) -> str:

@@ -8,10 +8,10 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
 from evalckpt.records.schema import Head
-from evalckpt.runner.lanes import Escaped, Lane, LoopLane, drive
-from evalckpt.runner.plan import Job
+from evalckpt.runner.engines.lanes import Escaped, Lane, LoopLane, drive
+from evalckpt.runner.job.perform import Work
+from evalckpt.runner.plan.planner import Job
 from evalckpt.runner.stop import Stop
-from evalckpt.runner.work import Work
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop

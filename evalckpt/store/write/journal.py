@@ -11,12 +11,12 @@ from msgspec.structs import replace
 
 from evalckpt.errors import EvalckptError
 from evalckpt.fs import LocalStorage
-from evalckpt.log.files import Writer
+from evalckpt.log.files import WriterId
 from evalckpt.log.writer import SequenceWriter, open_writer
 from evalckpt.records import schema
 from evalckpt.records.schema import End, Header, Record, ScoreRecord
 from evalckpt.store.folder import COPIES, LOG
-from evalckpt.store.index import ADDERS, Index
+from evalckpt.store.read.index import ADDERS, Index
 from evalckpt.version import VERSION
 
 
@@ -47,7 +47,7 @@ class Journal:
     """
 
     def __init__(self, index: Index, header: Header, dry_run: bool) -> None:
-        self.writer = Writer.after(max((writer.epoch for writer in index.writers()), default=0))
+        self.writer = WriterId.after(max((writer.epoch for writer in index.writers()), default=0))
         self.log: SequenceWriter | None = None
         self.refusal: EvalckptError | None = None
         self.appends_at_once = isinstance(index.storage, LocalStorage)

@@ -21,12 +21,12 @@ from evalckpt.records.schema import (
     Usage,
 )
 from evalckpt.store import folder
-from evalckpt.store.dataset import Known, RecordedDataset, to_chunks
 from evalckpt.store.examples import Entry
-from evalckpt.store.identity import differences, is_same
-from evalckpt.store.index import Index, slot_of
-from evalckpt.store.journal import Journal
-from evalckpt.store.rules import Rules
+from evalckpt.store.read.dataset import Known, RecordedDataset, to_chunks
+from evalckpt.store.read.identity import differences, is_same
+from evalckpt.store.read.index import Index, slot_of
+from evalckpt.store.read.rules import Rules
+from evalckpt.store.write.journal import Journal
 
 
 class _Found(NamedTuple):

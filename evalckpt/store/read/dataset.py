@@ -6,10 +6,10 @@ from itertools import chain, repeat
 
 import msgspec
 
-from evalckpt.log.files import Writer
+from evalckpt.log.files import WriterId
 from evalckpt.records.schema import Chunk, ChunkExamples, Dataset, ExampleHead, Head, Key
 from evalckpt.store.examples import Entry
-from evalckpt.store.index import Index, decode_chunk
+from evalckpt.store.read.index import Index, decode_chunk
 
 CHUNK_SIZE = 1024
 
@@ -43,7 +43,7 @@ class RecordedDataset:
         self._index = index
         self._layers: list[Dataset | list[Head | ExampleHead]] = []
         self.ended = False
-        records: dict[Writer, list[Dataset]] = {writer: [] for writer in index.loose}
+        records: dict[WriterId, list[Dataset]] = {writer: [] for writer in index.loose}
         for writer, record in index.steering(Dataset):
             records.setdefault(writer, []).append(record)
         for writer in sorted(records):

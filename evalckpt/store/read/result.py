@@ -6,9 +6,9 @@ from typing import Any
 
 from evalckpt.records.decoding import unpack
 from evalckpt.records.schema import NULL, Error, Head, Key, Usage
-from evalckpt.store.index import slot_of
-from evalckpt.store.rules import Rules
-from evalckpt.store.view import STATUS, Scores, flatten
+from evalckpt.store.read.index import slot_of
+from evalckpt.store.read.rules import Rules
+from evalckpt.store.read.view import STATUS, Scores, flatten
 
 
 class Result:

@@ -10,28 +10,30 @@ from evalckpt.analysis.run import Run
 from evalckpt.errors import RunStopped
 from evalckpt.fs import PathLike, open_storage
 from evalckpt.records.schema import End
-from evalckpt.runner import pools
-from evalckpt.runner.lanes import Lane, LoopLane, background_loop, drive
-from evalckpt.runner.options import Options, is_async
-from evalckpt.runner.plan import Job, Planner, finished_reruns
+from evalckpt.runner.arguments import Arguments, is_async
+from evalckpt.runner.engines import pools
+from evalckpt.runner.engines.lanes import Lane, LoopLane, background_loop, drive
+from evalckpt.runner.job.perform import Work
+from evalckpt.runner.plan.planner import Job, Planner, finished_reruns
+from evalckpt.runner.plan.source import Source
 from evalckpt.runner.progress import Progress
 from evalckpt.runner.schedule import Scheduler
-from evalckpt.runner.source import Source
 from evalckpt.runner.stop import Signals, Stop
-from evalckpt.runner.work import Work
-from evalckpt.store.discovery import is_being_written
-from evalckpt.store.identity import current_header, is_same
-from evalckpt.store.rules import Rules
-from evalckpt.store.view import View
-from evalckpt.store.writer import RunWriter
+from evalckpt.store.read.discovery import is_being_written
+from evalckpt.store.read.identity import current_header, is_same
+from evalckpt.store.read.rules import Rules
+from evalckpt.store.read.view import View
+from evalckpt.store.write.recorder import Recorder
 from evalckpt.text import count, printable, tell
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
 
-class Attempt:
-    def __init__(self, path: PathLike, examples: Any, options: Options, launch: Any = None) -> None:
+class Evaluation:
+    def __init__(
+        self, path: PathLike, examples: Any, options: Arguments, launch: Any = None
+    ) -> None:
         self.stop = Stop()
         self.signals = Signals(self.stop)
         self._storage = open_storage(path, options.storage_options)
@@ -45,7 +47,7 @@ class Attempt:
         options, self._loop = self._options, loop
         with self._breakable(patient=False):
             source = Source(self._examples, options)
-            writer = RunWriter(self._storage, self._settings, options.shard, options.dry_run)
+            writer = Recorder(self._storage, self._settings, options.shard, options.dry_run)
         try:
             self._go(writer, source)
         except BaseException as error:
@@ -69,7 +71,7 @@ class Attempt:
     def _breakable(self, patient: bool = True) -> Any:
         return self.signals.breakable(patient) if self._loop is None else nullcontext()
 
-    def _go(self, writer: RunWriter, source: Source) -> None:
+    def _go(self, writer: Recorder, source: Source) -> None:
         options, label = self._options, self._storage.label
         planner = Planner(writer.rules, options.scorers, options.retry_errors)
         progress = Progress(writer.rules, planner, options.progress)
@@ -86,7 +88,7 @@ class Attempt:
         with closing(progress):
             self._work(writer, jobs, progress)
 
-    def _outlook(self, writer: RunWriter, source: Source, planner: Planner) -> str:
+    def _outlook(self, writer: Recorder, source: Source, planner: Planner) -> str:
         if source.is_planned:
             outlook = planner.describe()
         else:
@@ -97,12 +99,12 @@ class Attempt:
             outlook += f"; skipped damage in {count(len(damaged), 'place')}"
         return outlook
 
-    def _work(self, writer: RunWriter, jobs: Iterator[Job], progress: Progress) -> None:
+    def _work(self, writer: Recorder, jobs: Iterator[Job], progress: Progress) -> None:
         options, stop = self._options, self.stop
         with ExitStack() as stack:
             remote, workers = None, options.workers or 1
             if options.executor is not None:
-                from evalckpt.runner.executors import Remote
+                from evalckpt.runner.engines.executor import Remote
 
                 remote = stack.enter_context(closing(Remote(options, stop)))
                 workers = options.workers or remote.size
@@ -136,7 +138,7 @@ class Attempt:
             return pools.CallingThread(work, lane, stop)
         return pools.Threads(work, lane, stop, workers)
 
-    def _close(self, writer: RunWriter, source: Source, error: BaseException | None) -> None:
+    def _close(self, writer: Recorder, source: Source, error: BaseException | None) -> None:
         if error is not None:
             self.stop.request(error)  # for work that has been given up on
         end = None
@@ -151,7 +153,7 @@ class Attempt:
         finally:
             writer.close(end)
 
-    def _result(self, writer: RunWriter) -> Run:
+    def _result(self, writer: Recorder) -> Run:
         rules, index = writer.rules, writer.index
         if self._options.shard and index.refresh(skip=writer.journal.writer):
             rules = Rules(index, rules.header)

@@ -8,8 +8,8 @@ from msgspec import Struct
 
 from evalckpt.records.schema import ErrorHead, Head, Key, OutputHead
 from evalckpt.store.examples import Entry, clone
-from evalckpt.store.index import IDENTITY_DIGITS, Slot, slot_of
-from evalckpt.store.rules import Rules
+from evalckpt.store.read.index import IDENTITY_DIGITS, Slot, slot_of
+from evalckpt.store.read.rules import Rules
 from evalckpt.text import brief, count
 
 SUSPECT_DEATHS = 2  # in flight at this many deaths, an example runs last and alone

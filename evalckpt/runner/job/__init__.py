@@ -1,0 +1,4 @@
+"""Doing one job: the task, then the scorers. The code is the same on every engine.
+
+An output is in the log before it is scored, and no call is made once the log has failed.
+"""
