@@ -8,7 +8,19 @@ To resume after a crash, run the same code again. All that `__all__` does not na
 from evalckpt.analysis.catalogue import find_runs
 from evalckpt.analysis.comparison import compare
 from evalckpt.analysis.run import Run, open_run
-from evalckpt.errors import ConfigMismatch, EvalckptError, RunStopped
+from evalckpt.errors import (
+    BadInput,
+    ConfigMismatch,
+    Damaged,
+    EvalckptError,
+    MissingExtra,
+    NotARun,
+    RunLocked,
+    RunStopped,
+    StorageError,
+    Unstorable,
+    UnsupportedFormat,
+)
 from evalckpt.integrations.chat import Chat
 from evalckpt.integrations.datasets import read_dataset
 from evalckpt.integrations.langfun import langfun_plugin
@@ -27,17 +39,25 @@ from evalckpt.version import VERSION
 __version__ = VERSION
 
 __all__ = [
+    "BadInput",
     "Chat",
     "ConfigMismatch",
+    "Damaged",
     "EvalckptError",
     "Match",
+    "MissingExtra",
+    "NotARun",
     "Output",
     "PerExampleCheckpointer",
     "Result",
     "Run",
+    "RunLocked",
     "RunStopped",
     "Score",
     "Scorer",
+    "StorageError",
+    "Unstorable",
+    "UnsupportedFormat",
     "aevaluate",
     "compare",
     "current",

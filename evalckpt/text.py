@@ -2,8 +2,11 @@
 
 import re
 import sys
+import warnings
 from collections.abc import Sequence
+from contextvars import ContextVar
 
+ON_COMMAND_LINE = ContextVar("evalckpt_on_command_line", default=False)
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -27,6 +30,13 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def keyword(name: str, in_python: str = "", as_flag: str = "") -> str:
+    """A keyword and its value, as whoever reads the message would type them."""
+    if ON_COMMAND_LINE.get():
+        return f"--{name.replace('_', '-')} {as_flag}".strip()
+    return f"{name}={in_python}"
+
+
 def duration(seconds: float) -> str:
     if seconds < 90:
         return f"{seconds:.1f} s"
@@ -45,3 +55,11 @@ def tell(message: str) -> None:
         print(printable(message), file=sys.stderr, flush=True)
     except (OSError, ValueError):
         return
+
+
+def warn(message: str) -> None:
+    """A warning that points at the user's own line, however deep in the package it arises."""
+    level, frame = 1, sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("evalckpt."):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, stacklevel=level)

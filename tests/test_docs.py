@@ -29,6 +29,7 @@ def quoted(name):
 
 
 @pytest.mark.parametrize("name", [name for name in PAGES if BLOCKS[name]])
+@pytest.mark.slow
 def test_a_pages_code_runs_from_top_to_bottom(script, endpoint, name):
     shell = "import subprocess; subprocess.run(['bash', '-euc', {!r}], check=True)\n"
     parts = [code if kind == "python" else shell.format(code) for kind, code in BLOCKS[name]]

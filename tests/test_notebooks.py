@@ -4,6 +4,8 @@ import pytest
 
 from tests.rigs.needs import ROOT
 
+pytestmark = pytest.mark.slow
+
 
 def text_of(notebook):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]

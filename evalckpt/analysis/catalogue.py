@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 from evalckpt import text
 from evalckpt.analysis.overview import Overview, Shown, number
 from evalckpt.analysis.plain import members, to_text
-from evalckpt.analysis.run import Run, index_of, run_of
+from evalckpt.analysis.run import Run
 from evalckpt.errors import EvalckptError
 from evalckpt.extras import require
 from evalckpt.fs import PathLike, Storage, StorageOptions, open_storage
 from evalckpt.store.read.discovery import MARKERS, candidates
-from evalckpt.store.read.index import Index
+from evalckpt.store.read.view import RunReader
 
 if TYPE_CHECKING:
     import pandas
@@ -79,16 +79,16 @@ class Runs(Shown, list[Run]):
         )
 
 
-def scan(root: Storage, markers: Collection[str], indexes: dict[str, Index]) -> Runs:
-    """`indexes` keeps what has been read, so that the next scan reads only what is new."""
+def scan(root: Storage, markers: Collection[str], readers: dict[str, RunReader]) -> Runs:
+    """`readers` keeps what has been read, so that the next scan reads only what is new."""
     runs, unreadable = [], {}
     for folder in candidates(root, markers):
         try:
-            if folder.address not in indexes:
-                indexes[folder.address] = index_of(folder)
-            runs.append(run_of(indexes[folder.address]))
+            if folder.address not in readers:
+                readers[folder.address] = RunReader(folder)
+            runs.append(Run(readers[folder.address].view()))
         except EvalckptError as error:
-            indexes.pop(folder.address, None)
+            readers.pop(folder.address, None)
             unreadable[folder.label] = str(error)
     return Runs(root.label, runs, unreadable)
 

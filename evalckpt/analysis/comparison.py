@@ -77,7 +77,7 @@ class Comparison(Shown):
         self.only_in_a = [key for key in wholes_a if key not in wholes_b]
         self.only_in_b = [key for key in wholes_b if key not in wholes_a]
         self.edited = [k for k in self._shared if "" != wholes_a[k] != wholes_b[k] != ""]
-        headers = view_a.rules.header, view_b.rules.header
+        headers = view_a.header, view_b.header
         self.config = differences(*headers)
         first, second = collect(view_a, rows_a, failed), collect(view_b, rows_b, failed)
         self.scores = {
@@ -124,12 +124,17 @@ class Comparison(Shown):
 
     def export(self, path: PathLike, *, storage_options: StorageOptions = None) -> None:
         """Write an `.html` report, with the outputs side by side."""
-        from evalckpt.analysis.report import comparison_page
+        from evalckpt.analysis.report import page
 
         if not export.is_page(path):
             raise BadInput(f"A comparison is exported as a page. End {path} with .html.")
+        changes = {
+            f"{name} got {way}": set(difference[way])
+            for name, difference in self.scores.items()
+            for way in ("better", "worse")
+        }
         with export.writing(path, storage_options) as file:
-            file.write(comparison_page(self))
+            file.write(page(self._overview(), [self.a._side(), self.b._side()], changes))
 
     def _overview(self) -> Overview:
         table = [["score", "a", "b", "b - a", "95% interval", "p", "better", "worse", "n"]]

@@ -3,14 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from html import escape
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from evalckpt import text
 from evalckpt.analysis.summary import ScoreSummary
+from evalckpt.store.read.result import Result
 from evalckpt.store.read.view import Counts
-
-if TYPE_CHECKING:
-    from evalckpt.analysis.run import Run
 
 _MOST_ERRORS = 5
 
@@ -69,14 +67,16 @@ def score_table(summary: Mapping[str, ScoreSummary]) -> list[list[str]]:
     return [["score", "mean", "stderr", "95% interval", "n", "left out"], *rows] if rows else []
 
 
-def of_run(run: "Run") -> Overview:
-    summary = run.summary()
-    notes = [
+def pass_rates(summary: Mapping[str, ScoreSummary]) -> list[str]:
+    return [
         f"{name}: " + ", ".join(f"pass@{k} {number(rate)}" for k, rate in score.pass_at_k.items())
         for name, score in summary.items()
         if score.pass_at_k
     ]
-    errors = run.errors()
+
+
+def commonest_errors(errors: Mapping[str, list[Result]]) -> list[str]:
+    notes = []
     for kind, results in list(errors.items())[:_MOST_ERRORS]:
         first = results[0]
         error = first.error or first.score_errors[kind.partition(" in scorer ")[2]]
@@ -84,20 +84,25 @@ def of_run(run: "Run") -> Overview:
         notes.append(f"{len(results):,} x {text.brief(kind)}, such as {example}")
     if len(errors) > _MOST_ERRORS:
         notes.append(f"and {text.count(len(errors) - _MOST_ERRORS, 'more kind')} of error")
-    if earlier := run.earlier_outputs:
-        verb = "is" if earlier == 1 else "are"
-        notes.append(f"{text.count(earlier, 'output')} {verb} from earlier settings.")
-    if damaged := run.recovery.damaged:
-        places = text.count(len(damaged), "place")
+    return notes
+
+
+def doubts(earlier_outputs: int, damaged: int) -> list[str]:
+    notes = []
+    if earlier_outputs:
+        verb = "is" if earlier_outputs == 1 else "are"
+        notes.append(f"{text.count(earlier_outputs, 'output')} {verb} from earlier settings.")
+    if damaged:
+        places = text.count(damaged, "place")
         notes.append(f"Damage was found and skipped in {places}: see `evalckpt verify`.")
-    spent = [
-        f"{amount:,.10g} {text.brief(name, 60)}" for name, amount in run.usage.items() if amount
-    ]
-    if run.seconds >= 0.05:
-        spent.append(f"{text.duration(run.seconds)} in task calls")
-    if spent:
-        notes.append(f"The whole run spent {', '.join(spent)}.")
-    return Overview(f"{run.path}: {progress(run.counts)}", score_table(summary), notes)
+    return notes
+
+
+def spending(usage: Mapping[str, float], seconds: float) -> list[str]:
+    spent = [f"{amount:,.10g} {text.brief(name, 60)}" for name, amount in usage.items() if amount]
+    if seconds >= 0.05:
+        spent.append(f"{text.duration(seconds)} in task calls")
+    return [f"The whole run spent {', '.join(spent)}."] if spent else []
 
 
 def as_text(overview: Overview) -> str:

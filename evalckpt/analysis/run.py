@@ -1,6 +1,5 @@
 """A run as people read it: a mapping from key to result."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -8,22 +7,18 @@ from typing import TYPE_CHECKING, Any, overload
 
 from evalckpt.analysis import export, overview, table
 from evalckpt.analysis.plain import to_text
-from evalckpt.analysis.summary import ScoreSummary, collect, earlier_outputs, summarise
+from evalckpt.analysis.summary import ScoreSummary, collect, summarise
 from evalckpt.errors import BadInput
-from evalckpt.fs import PathLike, Storage, StorageOptions, open_storage
-from evalckpt.log.files import WriterId
+from evalckpt.fs import PathLike, StorageOptions, open_storage
 from evalckpt.records.decoding import decode
-from evalckpt.records.schema import ErrorHead, Head, Key, OutputHead, Usage
-from evalckpt.store.folder import require_run
-from evalckpt.store.read.discovery import is_being_written
-from evalckpt.store.read.identity import current_header
-from evalckpt.store.read.index import Index, Recovery, add_usage
+from evalckpt.records.schema import ErrorHead, Head, Key, Usage
 from evalckpt.store.read.result import Result
-from evalckpt.store.read.rules import Rules
-from evalckpt.store.read.view import Counts, View, count_rows
+from evalckpt.store.read.view import Counts, Recovery, RunReader, View, count_rows
 
 if TYPE_CHECKING:
     import pandas
+
+    from evalckpt.analysis.report import Side
 
 Summary = dict[str, ScoreSummary]
 
@@ -34,18 +29,10 @@ class Run(overview.Shown, Mapping[Key, Result]):
     It holds positions, not outputs. Make one with `open_run` or `evaluate`.
     """
 
-    def __init__(
-        self,
-        view: View,
-        rows: list[Head] | None = None,
-        own: WriterId | None = None,
-        is_live: bool | None = False,
-    ) -> None:
-        self._is_live = is_live
+    def __init__(self, view: View, rows: list[Head] | None = None) -> None:
         self._view = view
-        self._index = view.rules.index
         self._rows = view.rows if rows is None else rows
-        self._own = own  # the writer whose results are fresh rather than restored
+        self._result = view.result
 
     @cached_property
     def _first(self) -> dict[Key, Head]:
@@ -53,12 +40,6 @@ class Run(overview.Shown, Mapping[Key, Result]):
         for head in self._rows:
             first.setdefault(head.key, head)
         return first
-
-    def _result(self, head: Head) -> Result:
-        return Result(self._view.rules, head, self._view.whole(head))
-
-    def _subset(self, rows: list[Head]) -> "Run":
-        return Run(self._view, rows, self._own, self._is_live)
 
     def __getitem__(self, key: Key) -> Result:
         return self._result(self._first[key])
@@ -75,68 +56,50 @@ class Run(overview.Shown, Mapping[Key, Result]):
 
     def filter(self, predicate: Callable[[Result], object]) -> "Run":
         """The repeats that match. As `only=` it selects just those."""
-        return self._subset([head for head in self._rows if predicate(self._result(head))])
+        return Run(self._view, [head for head in self._rows if predicate(self._result(head))])
 
     @property
     def path(self) -> str:
-        return self._index.storage.label
+        return self._view.storage.label
 
     @property
     def config(self) -> Any:
         """As it was given, without credentials."""
-        return decode(self._view.rules.header.config)
+        return decode(self._view.header.config)
 
     @property
     def custom(self) -> Any:
-        return decode(self._view.rules.header.custom)
+        return decode(self._view.header.custom)
 
     @cached_property
     def counts(self) -> Counts:
         whole = self._rows is self._view.rows
         return count_rows(self._rows, self._view.total if whole else len(self._rows))
 
-    @cached_property
-    def _restored(self) -> int:
-        outputs = [head for head in self._view.rows if type(head) is OutputHead]
-        if self._own:
-            outputs = [h for h in outputs if self._index.files.writer(h.position) != self._own]
-        return len(outputs)
-
     @property
     def recovery(self) -> Recovery:
-        return self._index.recovery(self._restored)
+        return self._view.recovery()
 
     @property
     def usage(self) -> Usage:
         """All that the run has spent: failed and replaced tries, steps and scorers too."""
-        total: Usage = {}
-        for usage in self._index.usage.values():
-            add_usage(total, usage)
-        return total
+        return self._view.usage()
 
     @property
     def seconds(self) -> float:
         """The time of all its task calls, added up."""
-        return math.fsum(self._index.seconds.values())
+        return self._view.seconds()
 
     @property
     def earlier_outputs(self) -> int:
         """How many outputs were kept from earlier settings."""
-        return earlier_outputs(self._view, self._rows)
+        return self._view.earlier_outputs(self._rows)
 
     @property
     def state(self) -> str:
         """`"running"`, `"complete"`, `"partial"` (by `limit`, `only` or `shard`),
         `"interrupted"`, or `"unknown"` where a writer on another machine may be at work."""
-        if self._is_live:
-            return "running"
-        if self._view.is_complete():
-            return "complete"
-        if self._is_live is None:
-            return "unknown"
-        last = max(self._index.writers(), default=None)
-        end = self._index.ends().get(last) if last else None
-        return "partial" if end and not end.stopped else "interrupted"
+        return self._view.state()
 
     @overload
     def summary(self, by: None = None, failed: float | None = None) -> Summary: ...
@@ -154,7 +117,7 @@ class Run(overview.Shown, Mapping[Key, Result]):
         """
         if by is not None:
             groups = self._groups(by).items()
-            return {value: self._subset(rows).summary(None, failed) for value, rows in groups}
+            return {value: Run(self._view, rows).summary(None, failed) for value, rows in groups}
         samples = collect(self._view, self._rows, failed)
         has_repeats = self._view.has_repeats
         return {name: summarise(s, self.counts, has_repeats) for name, s in samples.items()}
@@ -197,36 +160,34 @@ class Run(overview.Shown, Mapping[Key, Result]):
         storage_options: StorageOptions = None,
     ) -> None:
         """Write a `.jsonl`, `.csv` or `.parquet` table, or an `.html` report."""
-        target = export.writing(path, storage_options, self._index.storage)
+        target = export.writing(path, storage_options, self._view.storage)
         if export.is_page(path):
-            from evalckpt.analysis.report import run_page
+            from evalckpt.analysis.report import page
 
             with target as file:
-                file.write(run_page(self))
+                file.write(page(self._overview(), [self._side()], {}))
         else:
             export.write_table(self.results, columns, export.suffix_of(path), target)
 
+    def _side(self) -> "Side":
+        from evalckpt.analysis.report import Side
+
+        settings = {"config": self.config, "custom": self.custom}
+        samples = collect(self._view, self._rows)
+        return Side(self.path, settings, list(self.results()), samples, self.summary())
+
     def _overview(self) -> overview.Overview:
-        return overview.of_run(self)
-
-
-def run_of(index: Index) -> Run:
-    """The run as it is now. Only what the index has not seen yet is read."""
-    index.refresh()
-    # A writer that has let go of its lock may have written its last records just before.
-    while (is_live := is_being_written(index)) is False and index.refresh():
-        pass
-    return Run(View(Rules(index, current_header(index))), is_live=is_live)
-
-
-def index_of(storage: Storage) -> Index:
-    require_run(storage)
-    return Index(storage)
+        summary = self.summary()
+        notes = overview.pass_rates(summary) + overview.commonest_errors(self.errors())
+        notes += overview.doubts(self.earlier_outputs, len(self.recovery.damaged))
+        notes += overview.spending(self.usage, self.seconds)
+        title = f"{self.path}: {overview.progress(self.counts)}"
+        return overview.Overview(title, overview.score_table(summary), notes)
 
 
 def open_run(path: PathLike, *, storage_options: StorageOptions = None) -> Run:
     """Read a run, also while it is being written. Nothing is changed."""
-    return run_of(index_of(open_storage(path, storage_options)))
+    return Run(RunReader(open_storage(path, storage_options)).view())
 
 
 def view_of(run: Run) -> tuple[View, list[Head]]:

@@ -7,8 +7,9 @@ from typing import Any
 
 from evalckpt.analysis import estimates
 from evalckpt.errors import BadInput
-from evalckpt.records.schema import ErrorHead, Head, Key, OutputHead
-from evalckpt.store.read.view import Counts, View, flatten
+from evalckpt.records.schema import ErrorHead, Head, Key
+from evalckpt.store.read.result import flatten
+from evalckpt.store.read.view import Counts, View
 from evalckpt.store.values import as_verdict
 
 _USUAL_K = (1, 2, 3, 4, 5, 8, 10, 16, 20, 25, 32, 50, 64, 100, 128, 256, 512, 1000, 1024)
@@ -85,7 +86,7 @@ def collect(view: View, rows: list[Head], failed: float | None = None) -> dict[s
                 samples.heads += heads
                 samples.values += [value] * len(heads)
     ordered: dict[str, Samples] = {}
-    for scorer in view.rules.header.scorers:
+    for scorer in view.header.scorers:
         names = [name for name in found if name == scorer or name.startswith(f"{scorer}.")]
         for name in names or [scorer]:
             ordered[name] = found[name]
@@ -130,9 +131,3 @@ def _passes(groups: list[list[float]]) -> dict[int, float]:
         k: sum(estimates.pass_at_k(*tally, k) * n for tally, n in tallies.items()) / len(groups)
         for k in sorted({k for k in _USUAL_K if k < fewest} | {fewest})
     }
-
-
-def earlier_outputs(view: View, rows: list[Head]) -> int:
-    """How many outputs were made with settings that have changed since."""
-    stamp = view.rules.stamp
-    return sum(head.identity != stamp and type(head) is OutputHead for head in rows)

@@ -1,7 +1,6 @@
 """Results as rows of named columns, decoding only what is asked for."""
 
 import datetime as dt
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -11,7 +10,7 @@ from evalckpt.analysis.plain import members
 from evalckpt.errors import BadInput, Damaged
 from evalckpt.extras import require
 from evalckpt.store.read.result import Result, read_fields
-from evalckpt.text import encodable
+from evalckpt.text import encodable, warn
 
 Row = dict[str, Any]
 Kinds = dict[str, set[type]]  # the types that each column holds
@@ -99,7 +98,7 @@ class Columns:
             if not found and name not in (*_FAMILIES, "metadata"):
                 found = [name]
                 if "." in name:
-                    warnings.warn(f"No result has {name!r}, so that column is empty.", stacklevel=4)
+                    warn(f"No result has {name!r}, so that column is empty.")
             ordered.update((column, seen[column] - {type(None)}) for column in found)
         return ordered
 

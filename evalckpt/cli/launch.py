@@ -3,8 +3,8 @@
 import importlib
 import importlib.util
 import os
-import re
 import sys
+import traceback
 from functools import reduce
 from typing import Any
 
@@ -16,8 +16,7 @@ from evalckpt.integrations.chat import Chat
 from evalckpt.integrations.datasets import DataFile, read_data_file
 from evalckpt.integrations.scorers import METHODS, Match
 from evalckpt.runner.arguments import Arguments
-from evalckpt.runner.evaluate import start
-from evalckpt.store.values import describe
+from evalckpt.runner.evaluation import Evaluation
 from evalckpt.text import printable
 
 _ENDPOINT_RETRIES = 4
@@ -47,8 +46,12 @@ def _function(name: str) -> Any:
     try:
         module = _import_file(place) if place.endswith(".py") else importlib.import_module(place)
     except Exception as error:
-        frames = re.findall(r'File "([^<].*)", (line \d+)', describe(error).traceback)
-        own = [f" ({file}, {line})" for file, line in frames if "importlib" not in file][2:]
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [
+            f" ({frame.filename}, line {frame.lineno})"
+            for frame in frames
+            if frame.filename != __file__ and "importlib" not in frame.filename
+        ]
         cause = f"{type(error).__name__}: {error}{''.join(own[-1:])}"
         raise BadInput(f"Cannot import {place}: {cause}") from error
     try:
@@ -82,7 +85,7 @@ def _chat(settings: RunSettings) -> Chat:
     chat = Chat(**connection, **(settings.sampling or {}) | own)
     if not chat.fields:
         raise BadInput("The prompt names no field. Write one in braces, such as {question}.")
-    if not settings.dry_run:
+    if not settings.keywords.get("dry_run"):
         chat.connect()
     return chat
 
@@ -93,7 +96,7 @@ def launch(path: str, settings: RunSettings, folder: str, storage_options: Stora
     if not data.rows:
         raise BadInput(f"{data.label} has no rows. The run is untouched.")
     sys.path.insert(0, folder)
-    keywords = settings.model_dump() | {"storage_options": storage_options}
+    keywords: dict[str, Any] = settings.keywords | {"storage_options": storage_options}
     keywords["scorers"] = _scorers(settings, data)
     keywords["key"] = key = settings.key and data.require([settings.key], "--key")[0]
     keywords["shard"] = settings.shard and tuple(map(int, settings.shard.split("/")))
@@ -105,15 +108,10 @@ def launch(path: str, settings: RunSettings, folder: str, storage_options: Stora
         keywords["inputs"] = data.require(task.fields, "the prompt")
     elif settings.inputs:
         keywords["inputs"] = data.require(settings.inputs, "--inputs")
-    if settings.retries is None:
-        keywords["retries"] = _ENDPOINT_RETRIES if isinstance(task, Chat) else 0
+    keywords.setdefault("retries", _ENDPOINT_RETRIES if isinstance(task, Chat) else 0)
     record = {"folder": folder, "settings": settings.to_remember()}
-    try:
-        run = start(path, data.rows, Arguments(task, keywords), record)
-    except BadInput as error:
-        places = re.sub(r"examples\[(\d+)\]", lambda row: data.place(int(row[1])), str(error))
-        raise BadInput(places) from error
-    if settings.dry_run and isinstance(task, Chat):
+    run = Evaluation(Arguments(path, data.rows, task, **keywords), record, data.place).run()
+    if keywords.get("dry_run") and isinstance(task, Chat):
         for message in task.messages(data.rows[0]):
             print(printable(f"\nThe first {message['role']} prompt:\n{message['content']}"))
     return run

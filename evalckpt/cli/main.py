@@ -3,7 +3,6 @@
 import argparse
 import io
 import os
-import re
 import signal
 import sys
 import warnings
@@ -12,19 +11,8 @@ from collections.abc import Sequence
 from evalckpt.cli import compare, demo, export, importing, merge, run, status, verify
 from evalckpt.cli.command import INTERRUPTED, REFUSED, TROUBLE
 from evalckpt.errors import Damaged, EvalckptError, RunStopped
-from evalckpt.text import tell
+from evalckpt.text import ON_COMMAND_LINE, tell
 from evalckpt.version import VERSION
-
-# The library's messages name keywords, which here are flags.
-_AS_FLAGS = {
-    r'on_change="(\w+)"': r"--on-change \1",
-    r"shard=\(index, count\)": "--shard I/N",
-    r"\b(rerun|rescore)=True": r"--\1",
-    r"only=\[its key\]": "--only KEY",
-    r"\b(key|inputs|only|encoding|repeats)=(?=[ ,.]|$)": r"--\1",
-    r"\bscorers=": "--scorer",
-    r"\bmax_errors\b": "--max-errors",
-}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -40,13 +28,6 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _in_flags(message: object) -> str:
-    text = str(message)
-    for pattern, flag in _AS_FLAGS.items():
-        text = re.sub(pattern, flag, text)
-    return text
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -55,12 +36,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     if "handler" not in arguments:
         parser.print_help(sys.stderr)
         return REFUSED
+    token = ON_COMMAND_LINE.set(True)  # Messages name flags where they would name keywords.
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: tell(f"Warning: {_in_flags(message)}")
+            warnings.showwarning = lambda message, *_, **__: tell(f"Warning: {message}")
             return int(arguments.handler(arguments))
     except EvalckptError as error:
-        tell(f"evalckpt: {_in_flags(error)}")
+        tell(f"evalckpt: {error}")
         return TROUBLE if isinstance(error, RunStopped | Damaged) else REFUSED
     except KeyboardInterrupt:
         return INTERRUPTED
@@ -71,3 +53,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+    finally:
+        ON_COMMAND_LINE.reset(token)

@@ -2,10 +2,11 @@
 
 import argparse
 
-from evalckpt.analysis.run import index_of, open_run, run_of, view_of
+from evalckpt.analysis.run import Run, open_run
 from evalckpt.cli.command import FINE, TROUBLE, Commands, add_command, report
 from evalckpt.cli.status import facts
 from evalckpt.fs import open_storage
+from evalckpt.store.read.view import RunReader
 from evalckpt.store.write import merge as merging
 from evalckpt.text import count, tell
 
@@ -20,8 +21,9 @@ def merge(arguments: argparse.Namespace) -> int:
     """Join runs, or compact one, into a new run. They are left as they are."""
     options = arguments.storage_options
     storages = {s.address: s for s in (open_storage(path, options) for path in arguments.runs)}
-    runs = [run_of(index_of(storage)) for storage in storages.values()]
-    merging.merge(open_storage(arguments.out, options), [view_of(run)[0].rules for run in runs])
+    views = [RunReader(storage).view() for storage in storages.values()]
+    merging.merge(open_storage(arguments.out, options), views)
+    runs = list(map(Run, views))
     for run in runs:
         if damaged := run.recovery.damaged:
             tell(f"{run.path}: skipped damage in {count(len(damaged), 'place')}.")

@@ -6,15 +6,15 @@ import os
 import re
 import sys
 from contextlib import redirect_stdout
-from typing import Any
+from typing import Any, get_args
 
-from evalckpt.analysis.run import index_of
 from evalckpt.cli.command import FINE, Commands, add_command, report
 from evalckpt.cli.status import exit_status, facts
 from evalckpt.errors import BadInput
-from evalckpt.fs import LocalStorage, open_storage
+from evalckpt.fs import open_storage
 from evalckpt.records.decoding import decode
-from evalckpt.store.read.identity import headers_of
+from evalckpt.runner.arguments import FLAGS
+from evalckpt.store.read.view import RunReader
 from evalckpt.text import count, tell
 
 _TABLES = ("sampling", "config", "custom")
@@ -39,8 +39,7 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
     add("--key", metavar="FIELD", help="the field that names each example")
     add("--task", metavar="MODULE:FUNCTION", help="or FILE.py:FUNCTION; called with each example")
     add("--inputs", nargs="+", action="extend", metavar="FIELD", help="all that the task is given")
-    add("--version", help="stands in for the task's code")
-    add("--model", metavar="NAME", help="a model at an OpenAI-compatible endpoint")
+    add("--model", metavar="NAME", help="a model at an OpenAI-compatible endpoint; 4 retries")
     add("--prompt", metavar="TEMPLATE", help="with fields in braces, such as {question}")
     add("--system", metavar="TEMPLATE", help="a system prompt")
     add("--base-url", metavar="URL", help="such as http://localhost:8000/v1")
@@ -54,23 +53,19 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
     add("--target", metavar="FIELD", help="the field with the right answer")
     scorers = "exact, contains, number, choice or MODULE:FUNCTION; repeatable"
     add("--scorer", action="append", dest="scorers", metavar="NAME", help=scorers)
-    add("--repeats", type=int, metavar="N", help="samples for each example")
-
-    add = parser.add_argument_group("how", argument_default=argparse.SUPPRESS).add_argument
-    add("--workers", type=int, metavar="N", help="calls in flight (1)")
-    add("--limit", type=int, metavar="N", help="the first N examples only")
     add("--only", nargs="+", action="extend", metavar="KEY", help="these examples only")
     add("--shard", metavar="I/N", help="part I of N only, counted from 0")
-    add("--retries", type=int, metavar="N", help="further tries (4 with --model, otherwise 0)")
-    add("--timeout", type=float, metavar="S", help="seconds for each try")
-    add("--max-errors", type=int, metavar="N", help="failures at which to stop")
-    switch = argparse.BooleanOptionalAction
-    add("--retry-errors", action=switch, help="try examples again that failed before (yes)")
-    add("--on-change", choices=["refuse", "keep", "restart"], help="if the settings have changed")
-    add("--rerun", action="store_true", help="make the selected examples' outputs again")
-    add("--rescore", action="store_true", help="make their scores again")
-    add("--dry-run", action="store_true", help="say what would run, and show the first prompt")
-    add("--progress", action=switch, help="a bar, or silence")
+
+    add = parser.add_argument_group("how", argument_default=argparse.SUPPRESS).add_argument
+    for keyword in FLAGS:
+        kind, metavar, _ = keyword.metadata["flag"]
+        form: dict[str, Any] = {"type": kind if kind in (int, float) else str, "metavar": metavar}
+        if kind is bool:
+            is_plain = keyword.default is False
+            form = {"action": "store_true" if is_plain else argparse.BooleanOptionalAction}
+        elif metavar is None:
+            form["choices"] = get_args(kind)
+        add(f"--{keyword.name.replace('_', '-')}", **form, help=keyword.metadata["about"])
 
 
 def add_to(commands: Commands) -> None:
@@ -86,23 +81,24 @@ def add_to(commands: Commands) -> None:
 
 def _go(arguments: argparse.Namespace, path: str, earlier: dict[str, Any], folder: str) -> int:
     from evalckpt.cli.launch import launch  # pydantic is slow to import.
-    from evalckpt.cli.settings import RunSettings, anchored, checked
+    from evalckpt.cli.settings import NAMES, anchored, checked
 
-    flags = {name: v for name, v in vars(arguments).items() if name in RunSettings.model_fields}
+    flags = {name: v for name, v in vars(arguments).items() if name in NAMES}
     for name in flags.keys() & _TABLES:
         table = earlier.get(name)
         flags[name] = (table if isinstance(table, dict) else {}) | dict(flags[name])
     settings = checked(earlier | anchored(flags, ""))
+    dry_run = settings.keywords.get("dry_run")
     if os.path.isdir(folder):
         os.chdir(folder)  # The task may open files of its own.
     # What a task prints must not spoil the result.
-    with redirect_stdout(sys.stdout if settings.dry_run and not arguments.json else sys.stderr):
+    with redirect_stdout(sys.stdout if dry_run and not arguments.json else sys.stderr):
         result = launch(path, settings, folder, arguments.storage_options)
-    if arguments.json or not settings.dry_run:
+    if arguments.json or not dry_run:
         report(arguments, facts(result), repr(result))
-    if settings.dry_run:
+    if dry_run:
         return FINE
-    if settings.model and settings.progress is not False:
+    if settings.model and settings.keywords.get("progress") is not False:
         endings = [r.metadata.get("finish_reason") for r in result.results()]
         if cut := endings.count("length"):
             tell(f"The token limit cut {count(cut, 'output')} short: see --max-tokens.")
@@ -123,9 +119,7 @@ def resume(arguments: argparse.Namespace) -> int:
     This imports and calls the task and the scorers that the run names.
     """
     storage = open_storage(arguments.path, arguments.storage_options)
-    index = index_of(storage)
-    index.refresh()
-    headers = headers_of(index)
+    headers = RunReader(storage).headers()
     record = decode(headers[-1].launch) if headers else None
     if not isinstance(record, dict) or not isinstance(record.get("settings"), dict):
         raise BadInput(
@@ -139,5 +133,5 @@ def resume(arguments: argparse.Namespace) -> int:
         settings["shard"] = f"{shard[1]}/{shard[2]}"
     if arguments.all:
         settings |= dict.fromkeys(("limit", "only", "shard"))
-    moves = isinstance(storage, LocalStorage) and folder != os.getcwd()
+    moves = "://" not in storage.address and folder != os.getcwd()
     return _go(arguments, storage.address if moves else arguments.path, settings, folder)

@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
 import pydantic
 
@@ -12,6 +12,7 @@ from evalckpt.errors import BadInput
 from evalckpt.fs import read_file
 from evalckpt.fs.storage import without_password
 from evalckpt.integrations.datasets.encodings import decode_text
+from evalckpt.runner.arguments import FLAGS
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -19,6 +20,7 @@ else:
     import tomli as tomllib
 
 _MODEL_ONLY = ("prompt", "system", "base_url", "temperature", "max_tokens", "sampling")
+_FLAGS = {keyword.name: keyword.metadata["flag"] for keyword in FLAGS}
 
 
 class RunSettings(pydantic.BaseModel):
@@ -41,22 +43,13 @@ class RunSettings(pydantic.BaseModel):
     inputs: list[str] | None = None
     only: list[str | int] | None = None
     shard: str | None = pydantic.Field(None, pattern=r"^\d{1,9}/\d{1,9}$")
-    # These go to `evaluate` as they are.
     config: dict[str, Any] | None = None
     custom: dict[str, Any] | None = None
-    version: str | int | None = None
-    workers: int | None = None
-    repeats: int = 1
-    limit: int | None = None
-    rerun: bool = False
-    rescore: bool = False
-    dry_run: bool = False
-    retry_errors: bool = True
-    retries: int | None = None
-    timeout: float | None = None
-    max_errors: int | None = None
-    on_change: Literal["refuse", "keep", "restart"] = "refuse"
-    progress: bool | None = None
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """Those that were given, and that go to `evaluate` as they are."""
+        return self.model_dump(include={"config", "custom", *_FLAGS}, exclude_none=True)
 
     @pydantic.model_validator(mode="after")
     def _has_one_task(self) -> "RunSettings":
@@ -70,14 +63,19 @@ class RunSettings(pydantic.BaseModel):
 
     def to_remember(self) -> dict[str, Any]:
         """A limit stays, so that a resume pays for no more than was asked for."""
-        once = {"rerun", "rescore", "dry_run", "on_change", "progress", "shard"}
+        once = {"shard", *(name for name, flag in _FLAGS.items() if not flag.is_remembered)}
         data = without_password(self.data)
         return self.model_dump(exclude=once, exclude_defaults=True) | {"data": data}
 
 
+_FIELDS: dict[str, Any] = {name: (flag.type | None, None) for name, flag in _FLAGS.items()}
+_WITH_FLAGS: type[RunSettings] = pydantic.create_model("WithFlags", __base__=RunSettings, **_FIELDS)
+NAMES = list(_WITH_FLAGS.model_fields)
+
+
 def checked(given: Mapping[str, Any]) -> RunSettings:
     try:
-        return RunSettings.model_validate(given)
+        return _WITH_FLAGS.model_validate(given)
     except pydantic.ValidationError as error:
         problems = "; ".join(map(_problem, error.errors()))
         raise BadInput(f"The settings cannot be used: {problems}.") from None
@@ -88,7 +86,7 @@ def _problem(detail: Any) -> str:
 
     name = str(detail["loc"][0]) if detail["loc"] else ""
     if detail["type"] == "extra_forbidden":
-        near = get_close_matches(name, RunSettings.model_fields, 1)
+        near = get_close_matches(name, NAMES, 1)
         return f"there is no setting {name!r}" + (f" (did you mean {near[0]!r}?)" if near else "")
     if detail["type"] == "missing":
         return f"--{name} is missing"

@@ -8,13 +8,13 @@ from typing import Any
 from evalckpt import text
 from evalckpt.analysis import overview
 from evalckpt.analysis.catalogue import Runs, scan
-from evalckpt.analysis.run import Run, index_of, run_of, view_of
+from evalckpt.analysis.run import Run, view_of
 from evalckpt.cli.command import FINE, TROUBLE, Commands, add_command, report
 from evalckpt.errors import NotARun
 from evalckpt.fs import open_storage
 from evalckpt.store.folder import MARKER, has_log
 from evalckpt.store.read.discovery import MARKERS
-from evalckpt.store.read.index import Index
+from evalckpt.store.read.view import RunReader
 
 _STATES = {"unknown": "unknown: its writer is on another machine, or writes to a bucket"}
 _RATE_SAMPLES = 30
@@ -61,7 +61,7 @@ def show_runs(arguments: argparse.Namespace, runs: Runs) -> int:
 
 
 def _show_run(arguments: argparse.Namespace, run: Run) -> int:
-    known, lines = facts(run), overview.of_run(run)
+    known, lines = facts(run), run._overview()
     lines.notes.append(f"State: {_STATES.get(known['state'], known['state'])}.")
     if arguments.by:
         groups = run.summary(by=arguments.by)
@@ -98,14 +98,14 @@ class _Pace:
 def status(arguments: argparse.Namespace) -> int:
     """Show a run's state, counts and scores, or a table of all the runs under a folder."""
     root = open_storage(arguments.path, arguments.storage_options)
-    single = index_of(root) if MARKER in root.list().files or has_log(root) else None
-    indexes: dict[str, Index] = {}
+    single = RunReader(root) if MARKER in root.list().files or has_log(root) else None
+    readers: dict[str, RunReader] = {}
     paces: dict[str, _Pace] = {}
     while True:
         if single:
-            runs = Runs(root.label, [run_of(single)], {})
+            runs = Runs(root.label, [Run(single.view())], {})
         else:
-            runs = scan(root, [*MARKERS, *(arguments.marker or ())], indexes)
+            runs = scan(root, [*MARKERS, *(arguments.marker or ())], readers)
         live = [run for run in runs if arguments.watch and run.state in ("running", "unknown")]
         if not live:
             break

@@ -10,20 +10,10 @@ from typing import Any
 
 from evalckpt.errors import BadInput
 from evalckpt.fs.local import LocalStorage
-from evalckpt.fs.storage import Storage
+from evalckpt.fs.storage import Storage as Storage
 
 PathLike = str | os.PathLike[str]
 StorageOptions = Mapping[str, Any] | None
-
-__all__ = [
-    "LocalStorage",
-    "PathLike",
-    "Storage",
-    "StorageOptions",
-    "open_parent",
-    "open_storage",
-    "read_file",
-]
 
 
 def open_storage(path: PathLike, options: StorageOptions = None) -> Storage:

@@ -76,10 +76,17 @@ class NewFile(io.RawIOBase):
 
 
 class LocalStorage(Storage):
+    can_append = True
+    has_slow_requests = False
+
     def __init__(self, path: str) -> None:
         self.label = path
         self.address = os.path.abspath(os.path.expanduser(path))
+        self.lock_folder = self.path("locks")
         self._durable_folders: set[str] = set()
+
+    def real_address(self) -> str:
+        return os.path.realpath(self.address)
 
     def child(self, name: str) -> Storage:
         return LocalStorage(os.path.normpath(self._shown(name)))
@@ -136,7 +143,6 @@ class LocalStorage(Storage):
         self._durable_folders.add(path)
 
     def create(self, name: str) -> NewFile:
-        """A new file to append to, with a durable name."""
         folder = os.path.dirname(self.path(name))
         try:
             self._make_folder(folder)

@@ -15,10 +15,9 @@ import time
 from contextlib import suppress
 
 from evalckpt.errors import RunLocked, StorageError
-from evalckpt.fs.local import LocalStorage
 from evalckpt.fs.storage import Storage
+from evalckpt.text import keyword
 
-FOLDER = "locks"
 _TAKEN = (errno.EAGAIN, errno.EACCES)
 _NO_LOCKS_HERE = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EINVAL)
 _guard = threading.Lock()
@@ -35,8 +34,8 @@ os.register_at_fork(after_in_child=_forget)
 
 
 def _path(storage: Storage, name: str) -> str:
-    if isinstance(storage, LocalStorage):
-        return os.path.realpath(storage.path(f"{FOLDER}/{name}"))
+    if storage.lock_folder:
+        return os.path.realpath(f"{storage.lock_folder}/{name}")
     run = hashlib.sha256(os.fsencode(storage.address)).hexdigest()[:24]
     return os.path.join(tempfile.gettempdir(), f"evalckpt-{os.getuid()}", f"{run}-{name}")
 
@@ -69,7 +68,7 @@ class Lock:
         if holder:
             raise RunLocked(
                 f"{storage.label} is being written by {holder}. Wait for it or stop it. To share "
-                "the work, give each writer its own shard=(index, count)."
+                f"the work, give each writer its own {keyword('shard', '(index, count)', 'I/N')}."
             )
 
     def _acquire(self) -> str | None:

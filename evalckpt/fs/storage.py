@@ -3,7 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, Protocol
 
 TEMPORARY = ".evalckpt-tmp-"
 
@@ -17,11 +17,28 @@ class Listing(NamedTuple):
     folders: list[str]
 
 
+class GrowingFile(Protocol):
+    def write(self, data: bytes, /) -> int: ...
+    def sync(self) -> None: ...
+    def close(self) -> None: ...
+
+
 class Storage(ABC):
     """A folder. Names are relative to it and use `/`. Failures raise `StorageError`."""
 
     label: str  # as the user gave it, for messages
     address: str  # the same from any working directory
+    can_append = False  # whether `create` works
+    has_slow_requests = True  # whether reads are worth joining, and making ahead of need
+    lock_folder: str | None = None  # a folder on a disk, where every writer sees the same locks
+
+    def real_address(self) -> str:
+        """The same for every path that leads to this folder."""
+        return self.address
+
+    def create(self, name: str) -> GrowingFile:
+        """A new file to append to, with a durable name."""
+        raise NotImplementedError
 
     @abstractmethod
     def child(self, name: str) -> "Storage": ...

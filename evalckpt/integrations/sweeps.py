@@ -6,15 +6,16 @@ from typing import Any
 
 from evalckpt.analysis.catalogue import Runs
 from evalckpt.analysis.plain import to_text
-from evalckpt.analysis.run import index_of
 from evalckpt.errors import BadInput, EvalckptError
 from evalckpt.extras import require
 from evalckpt.fs import PathLike, Storage, open_storage
 from evalckpt.records.secrets import is_secret_name
 from evalckpt.runner.arguments import Task
 from evalckpt.runner.evaluate import evaluate
-from evalckpt.store.examples import as_rows, clone, is_sequence
-from evalckpt.store.read.identity import config_hash, current_header
+from evalckpt.store.examples import clone
+from evalckpt.store.read.identity import config_hash
+from evalckpt.store.read.view import RunReader
+from evalckpt.store.rows import as_rows, is_sequence
 
 _LONGEST_NAME = 120
 
@@ -72,11 +73,11 @@ def _existing(root: Storage) -> dict[str, str]:
     names: dict[str, str] = {}
     for name in sorted(root.list().folders):
         try:
-            index = index_of(root.child(name))
-            index.refresh()
+            headers = RunReader(root.child(name)).headers()
         except EvalckptError:
             continue  # If the sweep needs this folder, opening it will say what is wrong.
-        names.setdefault(current_header(index).config_hash, name)
+        if headers:
+            names.setdefault(headers[-1].config_hash, name)
     return names
 
 

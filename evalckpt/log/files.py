@@ -7,7 +7,7 @@ from collections import OrderedDict
 from typing import NamedTuple
 
 from evalckpt.errors import Damaged
-from evalckpt.fs import LocalStorage, Storage
+from evalckpt.fs import Storage
 from evalckpt.log.lines import is_whole
 
 # A position is one integer (file, offset, length), since a run holds millions of them.
@@ -65,9 +65,8 @@ class Files:
 
     def line(self, position: int) -> bytes:
         name, offset, length = self.locate(position)
-        local = isinstance(self.storage, LocalStorage)
         try:
-            if local or self.sizes.get(name, 0) > WHOLE_READ_BYTES:
+            if not self.storage.has_slow_requests or self.sizes.get(name, 0) > WHOLE_READ_BYTES:
                 line = self.storage.read(name, offset, length)
             else:
                 line = self._whole(name)[offset : offset + length]

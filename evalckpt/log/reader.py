@@ -8,7 +8,6 @@ from itertools import accumulate, islice, repeat
 from operator import add, lshift
 from typing import NamedTuple, TypeVar
 
-from evalckpt.fs import LocalStorage
 from evalckpt.log.files import LENGTH_BITS, WHOLE_READ_BYTES, Files, WriterId
 from evalckpt.log.lines import MAX_LINE, OPENER, are_whole, salvage
 
@@ -161,8 +160,8 @@ class LogReader:
     def read(self, skip: WriterId | None = None) -> Iterator[tuple[WriterId, Lines]]:
         """New lines, writer by writer in their order."""
         unread = self._list(skip)
-        local = isinstance(self._files.storage, LocalStorage)
-        fetched = map(self._blocks, unread) if local else read_ahead(self._fetch, unread)
+        is_slow = self._files.storage.has_slow_requests
+        fetched = read_ahead(self._fetch, unread) if is_slow else map(self._blocks, unread)
         for (writer, scanner, _), blocks in zip(unread, fetched, strict=True):
             scanner.number = self._numbers.get(writer, 0)
             for lines in scanner.scan(blocks):

@@ -7,7 +7,6 @@ from abc import ABC, abstractmethod
 from collections import deque
 
 from evalckpt.errors import EvalckptError, StorageError, Unstorable
-from evalckpt.fs import LocalStorage
 from evalckpt.log.files import LENGTH_BITS, Files, WriterId
 from evalckpt.log.lines import MAX_LINE, frame
 
@@ -27,6 +26,7 @@ class SequenceWriter(ABC):
     def __init__(self) -> None:
         self.appended = 0
         self.saved = 0
+        self.last_saved_position = self._last_position = -1
         self.failure: EvalckptError | None = None
         self._unsaved_bytes = 0
         self._unsaved_since: float | None = None  # when the oldest unsaved line was appended
@@ -70,6 +70,7 @@ class SequenceWriter(ABC):
             try:
                 position = self._write(line, awaited)
                 self.appended += 1
+                self._last_position = position = position + (size - 1)
             except BaseException as error:
                 # Half a line may be in the file, so nothing can follow it.
                 self._fail(error)
@@ -78,7 +79,7 @@ class SequenceWriter(ABC):
             if self._unsaved_since is None:
                 self._unsaved_since = time.monotonic()
                 self._work.set()
-        return position + (size - 1)
+        return position
 
     def sync(self) -> None:
         """Wait until all that has been appended is durable."""
@@ -114,6 +115,11 @@ class SequenceWriter(ABC):
                 self._work.set()
                 self._hurry.set()
 
+    def abandon(self) -> None:
+        """Stop waiting for the storage. Whoever waits, now or later, gets an error."""
+        with self._lock:
+            self._fail(StorageError("The run was left while the storage did not answer."))
+
     def _fail(self, error: BaseException) -> None:
         if not isinstance(error, EvalckptError):
             error = StorageError(f"A write was cut short by {error!r}. Run again to resume.")
@@ -145,10 +151,10 @@ class SequenceWriter(ABC):
 
     def _flush_once(self) -> None:
         with self._lock:
-            started, size = time.monotonic(), self._unsaved_bytes
+            started, size, last = time.monotonic(), self._unsaved_bytes, self._last_position
         saved = self._flush()
         with self._lock:
-            self.saved = saved
+            self.saved, self.last_saved_position = saved, last
             self._unsaved_bytes -= size
             self._unsaved_since = started
             while self._waiters and self._waiters[0][0] <= saved:
@@ -160,9 +166,9 @@ class FileWriter(SequenceWriter):
 
     gather_seconds = SYNC_SECONDS
 
-    def __init__(self, files: Files, storage: LocalStorage, folder: str, writer: WriterId) -> None:
+    def __init__(self, files: Files, folder: str, writer: WriterId) -> None:
         name = f"{folder}/{writer.file_name()}"
-        self._file = storage.create(name)
+        self._file = files.storage.create(name)
         self._end = files.add(name, writer)
         self._queued: list[bytes] = []
         super().__init__()
@@ -234,6 +240,4 @@ class SeriesWriter(SequenceWriter):
 
 
 def open_writer(files: Files, folder: str, writer: WriterId) -> SequenceWriter:
-    if isinstance(files.storage, LocalStorage):
-        return FileWriter(files, files.storage, folder, writer)
-    return SeriesWriter(files, folder, writer)
+    return (FileWriter if files.storage.can_append else SeriesWriter)(files, folder, writer)

@@ -23,11 +23,13 @@ HASH_DIGITS = 24
 # An object with a "#" member could pass for the start of a line.
 _RESERVED = frozenset({TAG, "#"})
 _LARGEST_INT = (1 << 63) - 1
+_MANY_ITEMS = 1000
+_MANY_BYTES = 16 << 20
 _stored_json = msgspec.json.Encoder().encode
 _sorted_json = msgspec.json.Encoder(order="sorted").encode
 
 
-class Packed(msgspec.Struct, gc=False):
+class Packed(msgspec.Struct, frozen=True, gc=False):
     json: bytes
     blobs: dict[str, bytes]  # by content hash
     is_flat: bool = False  # whether it is a string, or a dict of scalars, with no tag
@@ -69,6 +71,9 @@ class Encoder:
         self._open: set[int] = set()
         self._items = 0
         self._bytes = 0
+        self._cycles = 0
+        # A large container that occurs again is counted, not walked, so a limit is soon reached.
+        self._walked: dict[tuple[int, int], tuple[Any, Any, int, int]] = {}
 
     def encode(self, value: Any, name: str) -> Any:
         try:
@@ -86,7 +91,9 @@ class Encoder:
             if value is None or kind is bool:
                 return value
             if kind is int:
-                return value if abs(value) <= _LARGEST_INT else {TAG: "int", "v": hex(value)}
+                if abs(value) <= _LARGEST_INT:
+                    return value
+                return {TAG: "int", "v": self._counted(hex(value))}
             if kind is float:
                 if math.isfinite(value) and not self._canonical:
                     return value
@@ -102,9 +109,13 @@ class Encoder:
 
     def _text(self, text: str) -> Any:
         if (self._blobs is None or len(text) < BLOB_BYTES) and _is_utf8(text):
-            self._spend(0, len(text))
-            return text
+            return self._counted(text)
         return self._binary("text", text.encode("utf-8", "surrogatepass"))
+
+    def _counted(self, text: str) -> str:
+        # Escapes can make a text six times as long, which matters only near the limit.
+        self._spend(0, len(text if self._bytes < _MANY_BYTES else _stored_json(text)))
+        return text
 
     def _binary(self, tag: str, data: bytes) -> Any:
         self._spend(0, len(data))
@@ -124,25 +135,35 @@ class Encoder:
 
     def _container(self, value: Any, depth: int) -> Any:
         if id(value) in self._open:
+            self._cycles += 1
             raise _Refusal("it contains itself. Break the cycle.")
         if depth >= MAX_DEPTH:
             raise _Refusal(f"it is nested over {MAX_DEPTH} levels deep. Flatten it.")
+        if self._walked and (walked := self._walked.get((id(value), depth))):
+            self._spend(*walked[2:])
+            return walked[1]
+        items, size, cycles = self._items, self._bytes, self._cycles
         self._open.add(id(value))
         try:
             if type(value) is list:
                 self._spend(len(value), 0)
-                return [self._member(i, item, depth + 1) for i, item in enumerate(value)]
-            if type(value) is dict:
-                return self._dict(value, depth + 1)
-            return self._tagged(value, depth)
+                tree = [self._member(i, item, depth + 1) for i, item in enumerate(value)]
+            elif type(value) is dict:
+                tree = self._dict(value, depth + 1)
+            else:
+                tree = self._tagged(value, depth)
         finally:
             self._open.discard(id(value))
+        if self._items - items > _MANY_ITEMS and self._cycles == cycles:
+            # The value is held, so that no other takes its id.
+            self._walked[id(value), depth] = value, tree, self._items - items, self._bytes - size
+        return tree
 
     def _dict(self, value: dict[Any, Any], depth: int) -> Any:
         self._spend(len(value), 0)
         value = self._without_secrets(value)
         if all(type(k) is str and k not in _RESERVED and _is_utf8(k) for k in value):
-            return {k: self._member(k, v, depth) for k, v in value.items()}
+            return {self._counted(k): self._member(k, v, depth) for k, v in value.items()}
         pairs = [[self._member(k, k, depth), self._member(k, v, depth)] for k, v in value.items()]
         return {TAG: "dict", "v": sorted(pairs, key=_sorted_json) if self._canonical else pairs}
 
@@ -195,12 +216,12 @@ def _blob(tag: str, data: bytes, blobs: dict[str, bytes]) -> dict[str, Any]:
 
 
 def _is_flat(value: Any) -> bool:
-    """Whether this is a dict of plain scalars, which is JSON in both forms as it is."""
-    if type(value) is not dict or TAG in value or "#" in value:
+    """Whether this is a small dict of plain scalars, which is JSON in both forms as it is."""
+    if type(value) is not dict or len(value) > _MANY_ITEMS or TAG in value or "#" in value:
         return False
     for name, member in value.items():
         if type(name) is not str or not (
-            type(member) is str
+            (type(member) is str and len(member) < INLINE_BYTES)
             or member is None
             or type(member) is bool
             or (type(member) is int and abs(member) <= _LARGEST_INT)

@@ -14,6 +14,7 @@ FORMAT = 1
 FINGERPRINTS = 1
 SKIPPABLE = "x-"  # A reader passes over an unknown kind with this prefix, and refuses others.
 MAX_REPEATS = 1_000_000
+IDENTITY_DIGITS = 16  # A record's stamp is an identity, and may go on with ".<variant>".
 
 Key = str | int
 Number = int | float
@@ -103,7 +104,7 @@ class End(Record, tag="end"):
 
 
 class Mark(Struct, frozen=True, gc=False):
-    """What recovery keeps of a score record. Marks of one output form a list."""
+    """What recovery keeps of a score record. Those of one output are linked, newest first."""
 
     name: str
     scorer: str
@@ -113,6 +114,7 @@ class Mark(Struct, frozen=True, gc=False):
     failed: bool
     set_aside: bool
     position: int  # 0 where the record holds nothing more
+    writer: tuple[int, str]
     older: "Mark | None"
 
 
@@ -122,7 +124,7 @@ class Head(Record):
     key: Key
     hash: str
     repeat: Repeat = 0
-    whole: str = ""  # where it differs from `hash`
+    whole: str = ""  # stored where it differs from `hash`; recovery fills it in
     generation: int = 0
     loose: bool = False  # The recorded dataset does not have this example yet.
     seconds: float = 0.0

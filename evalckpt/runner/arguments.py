@@ -1,19 +1,23 @@
-"""The keywords of `evaluate`, checked before anything is read or written."""
+"""The arguments of `evaluate`: each is declared here, once, with its check and its flag."""
 
 import inspect
 import operator
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field, fields
+from functools import partial
 from itertools import permutations
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from evalckpt.analysis.run import Run
 from evalckpt.errors import BadInput
+from evalckpt.fs import PathLike, StorageOptions
 from evalckpt.records.inspection import Declared, makeup_of
 from evalckpt.records.schema import MAX_REPEATS, Key
-from evalckpt.store.examples import KeyOption, as_key, as_shard
-from evalckpt.store.read.identity import Settings, config_hash
+from evalckpt.store.examples import Shard, as_key, as_shard
+from evalckpt.store.read.identity import OnChange, Settings, config_hash
+from evalckpt.store.read.result import Result
+from evalckpt.store.rows import KeyOption
 from evalckpt.text import encodable
 
 if TYPE_CHECKING:
@@ -39,18 +43,28 @@ class Scorer:
         return self.function(example, output)
 
 
-def is_async(function: Any) -> bool:
-    """As far as can be told before a call. Any function may still return an awaitable."""
-    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
-        inspect.getattr_static(type(function), "__call__", None)
-    )
-
-
-def _whole(name: str, value: Any, least: int, most: float = float("inf")) -> int:
+def _whole(name: str, value: Any, least: int = 0, most: float = float("inf")) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value <= most:
         span = f"at least {least}" if most == float("inf") else f"from {least} to {most:,}"
         raise BadInput(f"{name} must be a whole number, {span}, not {value!r:.60}.")
     return operator.index(value)
+
+
+def _seconds(name: str, value: Any) -> Any:
+    if not (isinstance(value, Real) and 0 < float(value) < 1e9):
+        raise BadInput(f"{name} must be a number of seconds above 0, not {value!r:.60}.")
+    return value
+
+
+def _executor(name: str, value: Any) -> Any:
+    if not hasattr(value, "shutdown"):
+        raise BadInput(f"{name} must be an Executor, not {value!r:.60}.")
+    if any(kind.__name__ == "InterpreterPoolExecutor" for kind in type(value).__mro__):
+        raise BadInput(
+            f"{name} cannot be an InterpreterPoolExecutor, since evalckpt's compiled dependencies "
+            "do not load in subinterpreters. Use a ProcessPoolExecutor."
+        )
+    return value
 
 
 def _function(name: str, value: Any, *arguments: str) -> Any:
@@ -68,7 +82,7 @@ def _function(name: str, value: Any, *arguments: str) -> Any:
     return value
 
 
-def _scorers(given: Any) -> dict[str, Scorer]:
+def _scorers(_: str, given: Any) -> dict[str, Scorer]:
     if not isinstance(given, Mapping):
         raise BadInput(f'scorers must be a dict such as {{"correct": f}}, not {given!r:.60}.')
     scorers = {}
@@ -86,7 +100,7 @@ def _scorers(given: Any) -> dict[str, Scorer]:
     return scorers
 
 
-def _only(given: Any) -> dict[Key, set[int] | None]:
+def _only(_: str, given: Any) -> dict[Key, set[int] | None]:
     """The repeats that are wanted of each key, where not all are."""
     if isinstance(given, Run):
         repeats: dict[Key, Any] = {}
@@ -98,7 +112,7 @@ def _only(given: Any) -> dict[Key, set[int] | None]:
     return dict.fromkeys(as_key(key, "A key in only=") for key in given)
 
 
-def _inputs(given: Any) -> list[str]:
+def _inputs(_: str, given: Any) -> list[str]:
     names = (
         [given] if isinstance(given, str) else list(given) if isinstance(given, Iterable) else []
     )
@@ -107,61 +121,116 @@ def _inputs(given: Any) -> list[str]:
     return names
 
 
-class Arguments:
-    def __init__(self, task: Task, keywords: Mapping[str, Any]) -> None:
-        def optional(name: str, check: Callable[[Any], Any]) -> Any:
-            value = keywords.get(name)
-            return None if value is None else check(value)
+class Flag(NamedTuple):
+    """Makes a keyword a flag of the command and a setting of its file, passed on as it is."""
 
-        self._keywords = keywords
-        self.task: Task = _function("task", task, "example")
-        self.scorers: dict[str, Scorer] = optional("scorers", _scorers) or {}
-        self.key: KeyOption = keywords.get("key")
-        self.inputs: list[str] | None = optional("inputs", _inputs)
-        self.workers: int | None = optional("workers", lambda n: _whole("workers", n, 1))
-        self.repeats = _whole("repeats", keywords.get("repeats", 1), 1, MAX_REPEATS)
-        self.limit: int | None = optional("limit", lambda n: _whole("limit", n, 0))
-        self.only: dict[Key, set[int] | None] | None = optional("only", _only)
-        self.shard = as_shard(keywords.get("shard"))
-        self.rerun = bool(keywords.get("rerun"))
-        self.rescore = bool(keywords.get("rescore"))
-        self.dry_run = bool(keywords.get("dry_run"))
-        self.retry_errors = bool(keywords.get("retry_errors", True))
-        self.retries = _whole("retries", keywords.get("retries", 0), 0)
-        self.max_errors: int | None = optional("max_errors", lambda n: _whole("max_errors", n, 0))
-        self.timeout: float | None = keywords.get("timeout")
-        self.executor: Executor | None = keywords.get("executor")
-        self.progress: bool | None = keywords.get("progress")
-        self.on_result = optional("on_result", lambda f: _function("on_result", f, "result"))
-        self.storage_options = keywords.get("storage_options")
-        timeout: Any = self.timeout
-        if timeout is not None and not (isinstance(timeout, Real) and 0 < float(timeout) < 1e9):
-            raise BadInput(f"timeout must be a number of seconds above 0, not {timeout!r:.60}.")
-        if self.executor is not None and not hasattr(self.executor, "shutdown"):
-            raise BadInput(f"executor must be an Executor, not {self.executor!r:.60}.")
+    type: Any
+    metavar: str | None = None
+    is_remembered: bool = True  # by `evalckpt resume`
+
+
+def _keyword(
+    default: Any, about: str, check: Callable[[str, Any], Any] | None = None, flag: Any = None
+) -> Any:
+    return field(default=default, metadata={"about": about, "check": check, "flag": flag})
+
+
+_NUMBER, _SWITCH = Flag(int, "N"), Flag(bool, is_remembered=False)
+
+
+@dataclass
+class Arguments:
+    """Checked before anything is read or written."""
+
+    path: PathLike
+    examples: Iterable[Any]
+    task: Task
+    _: KW_ONLY
+    scorers: Mapping[str, ScoreFunction] | None = _keyword(
+        None, "`{name: scorer(example, output)}`. None keeps the run's earlier scores.", _scorers
+    )
+    config: Any = _keyword(None, "All that the outputs depend on: model, prompt, temperature.")
+    key: KeyOption = _keyword(
+        None, "A field or a function that names each example. By default, its content does."
+    )
+    inputs: Iterable[str] | None = _keyword(
+        None, "The only fields that the task is given. An edit to another scores again.", _inputs
+    )
+    version: str | int | None = _keyword(
+        None, "Stands in for the task's code and values.", flag=Flag(str | int, "VERSION")
+    )
+    workers: int | None = _keyword(
+        None, "Calls in flight: 1, or an executor's size.", partial(_whole, least=1), _NUMBER
+    )
+    repeats: int = _keyword(
+        1, "Samples for each example.", partial(_whole, least=1, most=MAX_REPEATS), _NUMBER
+    )
+    limit: int | None = _keyword(None, "Work on the first N examples only.", _whole, _NUMBER)
+    only: Iterable[Key] | None = _keyword(
+        None, "Work on these keys only, or on the results of a filtered `Run`.", _only
+    )
+    shard: Shard | None = _keyword(
+        None, "Work on part `(index, count)` only.", lambda _, shard: as_shard(shard)
+    )
+    rerun: bool = _keyword(False, "Make the selected examples' outputs again.", flag=_SWITCH)
+    rescore: bool = _keyword(False, "Make their scores again.", flag=_SWITCH)
+    dry_run: bool = _keyword(False, "Say what would run. Call and write nothing.", flag=_SWITCH)
+    retry_errors: bool = _keyword(True, "Try earlier failures again.", flag=Flag(bool))
+    retries: int = _keyword(0, "Further tries after a failure, with back-off.", _whole, _NUMBER)
+    timeout: float | None = _keyword(None, "Seconds for each try.", _seconds, Flag(float, "S"))
+    max_errors: int | None = _keyword(
+        None, "Failures at which to stop: 20 at the start, or 100 in a row.", _whole, _NUMBER
+    )
+    on_change: OnChange = _keyword(
+        "refuse",
+        "What to do if the config or the task has changed.",
+        flag=Flag(OnChange, None, False),
+    )
+    executor: "Executor | None" = _keyword(
+        None, "A `concurrent.futures.Executor` to call the task on.", _executor
+    )
+    custom: Any = _keyword(None, "Notes and tags, which are stored and decide nothing.")
+    progress: bool | None = _keyword(
+        None, "A bar, or silence. By default, a bar if someone is watching.", flag=_SWITCH
+    )
+    on_result: Callable[[Result], object] | None = _keyword(
+        None,
+        "Called with each new `Result` once it is durable.",
+        lambda name, function: _function(name, function, "result"),
+    )
+    storage_options: StorageOptions = _keyword(None, "Passed to fsspec, for a URL.")
+
+    def __post_init__(self) -> None:
+        _function("task", self.task, "example")
+        for keyword in KEYWORDS:
+            check, value = keyword.metadata["check"], getattr(self, keyword.name)
+            if check and not (value is None and keyword.default is None):
+                setattr(self, keyword.name, check(keyword.name, value))
+        # What the checks have made of three of them.
+        self.named_scorers = cast(dict[str, Scorer], self.scorers or {})
+        self.wanted_repeats = cast(dict[Key, set[int] | None] | None, self.only)
+        self.input_names = cast(list[str] | None, self.inputs)
         if self.rescore and not self.scorers:
-            raise BadInput("rescore=True needs scorers= to score with.")
+            raise BadInput("There is no scorer to rescore with. Name the scorers too.")
 
     def settings(self, launch: Any = None) -> Settings:
         secrets: list[str] = []
         fingerprints = {}
-        for name, scorer in self.scorers.items():
+        for name, scorer in self.named_scorers.items():
             makeup = makeup_of(scorer.function, scorer.version)
             if scorer.config is not None:
                 makeup.parts["config"] = config_hash(scorer.config, secrets)
             fingerprints[name] = makeup.combined()
             secrets += makeup.secrets
-        task = makeup_of(self.task, self._keywords.get("version"))
-        config = self._keywords.get("config")
+        task, config = makeup_of(self.task, self.version), self.config
         if isinstance(self.task, Declared) and (config is None or isinstance(config, Mapping)):
             config = {**self.task.settings(), **(config or {})}  # so that people see them too
+        scorers = None if self.scorers is None else fingerprints
         return Settings(
-            config,
-            task,
-            None if self._keywords.get("scorers") is None else fingerprints,
-            self.repeats,
-            self._keywords.get("custom"),
-            launch,
-            self._keywords.get("on_change", "refuse"),
-            secrets,
+            config, task, scorers, self.repeats, self.custom, launch, self.on_change, secrets
         )
+
+
+KEYWORDS = [keyword for keyword in fields(Arguments) if keyword.metadata]
+FLAGS = [keyword for keyword in KEYWORDS if keyword.metadata["flag"]]
+Arguments.__init__.__qualname__ = "evaluate"  # as a `TypeError` should name it

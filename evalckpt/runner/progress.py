@@ -7,8 +7,8 @@ from typing import Any
 from evalckpt.analysis.overview import number
 from evalckpt.records.schema import Error, ErrorHead, Head
 from evalckpt.runner.plan.planner import Job, Planner
+from evalckpt.store.read.result import flatten
 from evalckpt.store.read.rules import Rules
-from evalckpt.store.read.view import flatten
 from evalckpt.text import brief, tell
 
 _SHOWN_SCORES = 3
@@ -89,7 +89,7 @@ class Progress:
         """Show the first of each kind at once: it may be worth stopping for."""
         if (who, error.type) not in self._errors and len(self._errors) < _SHOWN_ERRORS:
             self._errors.add((who, error.type))
-            self.say(f"{who} failed on key {job.key!r:.60}: {brief(str(error), 300)}")
+            self.say(f"{who} failed on key {job.id.key!r:.60}: {brief(str(error), 300)}")
 
     def close(self) -> None:
         if self._bar is not None:

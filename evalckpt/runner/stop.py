@@ -5,13 +5,14 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from evalckpt.text import tell
 
 GRACE_SECONDS = 5.0
+LAST_SAVE_SECONDS = 2.0  # how long the storage is waited for after a second interrupt
 
 
 class Stop:
@@ -20,6 +21,7 @@ class Stop:
     def __init__(self) -> None:
         self.cause: BaseException | None = None  # Once it is set, no new call is made.
         self.interrupted = False
+        self.abandon_storage: Callable[[], None] = lambda: None
         self._deadline = float("inf")
 
     def request(self, cause: BaseException) -> None:
@@ -27,13 +29,18 @@ class Stop:
         if self.cause is None:
             self.cause = cause
 
-    def interrupt(self, cause: BaseException, grace: float | None = None) -> None:
+    def interrupt(self, cause: BaseException) -> None:
         """Calls in flight get a short grace. A second interrupt leaves them at once."""
-        if grace is None:
-            grace = 0 if self.interrupted else GRACE_SECONDS
-        if not self.interrupted:
+        if self.interrupted:
+            self._deadline = 0
+            _thread.start_new_thread(self._leave, ())
+        else:
             self.cause, self.interrupted = cause, True
-        self._deadline = min(self._deadline, time.monotonic() + grace)
+            self._deadline = time.monotonic() + GRACE_SECONDS
+
+    def _leave(self) -> None:
+        time.sleep(LAST_SAVE_SECONDS)
+        self.abandon_storage()
 
     @property
     def is_overdue(self) -> bool:
@@ -50,6 +57,7 @@ class Signals:
         self._received: int | None = None
         self._is_breakable = False
         self._is_patient = True
+        self._has_signalled_itself = False
 
     @contextmanager
     def handled(self) -> Iterator[None]:
@@ -69,7 +77,10 @@ class Signals:
 
     @contextmanager
     def breakable(self, patient: bool = True) -> Iterator[None]:
-        """The main thread may be stuck in users' code here, so only an exception gets it out."""
+        """Lets a signal raise in the main thread, which may be stuck in users' code.
+
+        If `patient`, it raises only once the grace is over, or at a second signal.
+        """
         self._is_breakable, self._is_patient = True, patient
         try:
             yield
@@ -84,7 +95,9 @@ class Signals:
         first = not self._stop.interrupted
         self._received = self._received or number
         cause = KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
-        self._stop.interrupt(cause)
+        if not self._has_signalled_itself:
+            self._stop.interrupt(cause)
+        self._has_signalled_itself = False
         if first and self._is_patient:
             _thread.start_new_thread(self._wait_out_grace, (number,))
         elif self._is_breakable:
@@ -98,4 +111,5 @@ class Signals:
         while not self._stop.is_overdue:
             time.sleep(0.05)
         if self._is_breakable:
+            self._has_signalled_itself = True
             signal.pthread_kill(threading.main_thread().ident or 0, number)

@@ -1,5 +1,5 @@
-"""A run on storage: what its records add up to, and how more are added.
+"""A run on storage: what its records add up to (`read`), and how more are added (`write`).
 
-The log is the only truth. `Index` recovers it, `Rules` says which records count under one
-identity, `View` lays them out in dataset order, and `Recorder` appends. Reading never writes.
+The log is the only truth, and reading never writes. The journal, the index and the log are
+private: other packages use `RunReader`, `View` and `Rules` to read, and `Recorder` to write.
 """

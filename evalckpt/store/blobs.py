@@ -58,10 +58,6 @@ class Blobs:
                 self._sound.add(name)
         return name in self._sound
 
-    def is_durable(self, name: str) -> bool:
-        """Whether `put` has had it."""
-        return name in self._durable
-
     def are_sound(self, names: list[str] | None) -> bool:
         return not names or all(map(self.is_sound, names))
 
@@ -71,6 +67,10 @@ class Blobs:
         if unknown:
             for _ in read_ahead(self.is_sound, sorted(unknown)):
                 pass
+
+    def copy(self, source: "Blobs", names: Iterable[str]) -> None:
+        for name in set(names) - self._durable:
+            self.put({name: source.read(name)})
 
     def put(self, blobs: Mapping[str, bytes]) -> None:
         """Returns once each is durable. One that is there is checked, and replaced if damaged."""

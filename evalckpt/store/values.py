@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from evalckpt.errors import BadInput
 from evalckpt.records.schema import Error, Number, ScoreValue, Usage
 from evalckpt.records.secrets import scrub
-from evalckpt.store.read.index import add_usage
 from evalckpt.text import encodable
 
 _LONGEST_TEXT = 1 << 20
@@ -61,6 +60,11 @@ def _number(value: Any) -> Number | None:
     if isinstance(value, Real) or type(value).__name__ == "Decimal":
         return float(value) if math.isfinite(value) else None
     return None
+
+
+def add_usage(total: Usage, usage: Usage | None) -> None:
+    for name, amount in (usage or {}).items():
+        total[name] = total.get(name, 0) + amount
 
 
 def as_usage(usage: Any) -> Usage:
@@ -116,12 +120,11 @@ def as_verdict(returned: Any) -> Verdict:
 
 
 class DescribedError(Exception):
-    """An error from another process, described there, where its traceback is."""
+    """An error that was described where its traceback is: in another process, or another tool."""
 
-    def __init__(self, error: Error, advice: BaseException | None = None) -> None:
-        super().__init__(str(error))
+    def __init__(self, error: Error) -> None:
+        super().__init__(error)
         self.error = error
-        self.advice = advice  # on whether to try again
 
 
 def describe(error: BaseException | str, secrets: Iterable[str] = ()) -> Error:

@@ -2,9 +2,9 @@ import json
 import sys
 
 import evalckpt
-from evalckpt.analysis.run import index_of, run_of
 from evalckpt.cli.main import main
 from evalckpt.fs import LocalStorage
+from evalckpt.store.read.view import RunReader
 from tests.rigs.evals import Eval, rows
 from tests.rigs.processes import finish
 
@@ -43,11 +43,11 @@ def test_following_a_run_reads_only_new_bytes(attempt):
 
     attempt(rows(500), limit=499)
     storage = Counting(str(attempt.path))
-    index = index_of(storage)
-    assert run_of(index).counts.done == 499
+    reader = RunReader(storage)
+    assert evalckpt.Run(reader.view()).counts.done == 499
     attempt(rows(500))
     storage.size = 0
-    assert run_of(index).counts.done == 500
+    assert evalckpt.Run(reader.view()).counts.done == 500
     assert storage.size == sum(p.stat().st_size for p in attempt.path.glob("*/00000002-*"))
 
 

@@ -7,6 +7,9 @@ from evalckpt.cli.main import main
 from tests.rigs.browser import opened
 from tests.rigs.evals import Eval, rows
 
+pytestmark = pytest.mark.slow
+
+
 HOSTILE = '</script><script>alert(1)</script><img src="x.png" onerror="alert(2)"><!-- $data'
 
 
@@ -68,7 +71,7 @@ def test_a_comparison_shows_outputs_side_by_side(tmp_path, made_up):
     worse = evalckpt.compare(a, b).scores["correct"].worse
     with opened(tmp_path / "report.html") as page:
         page.select_option("#score", label="correct got worse")
-        assert keys(page) == list(map(str, worse))
+        assert keys(page) == list(map(str, worse[:50]))
         page.click("#examples tbody tr")
         left, right = page.locator(".sides > div").all()
         assert a[worse[0]].output in left.inner_text() and b[worse[0]].output in right.inner_text()

@@ -8,6 +8,9 @@ import pytest
 
 import evalckpt
 from evalckpt.errors import NotARun, StorageError
+from evalckpt.fs import open_storage
+from evalckpt.store.read.view import RunReader
+from evalckpt.store.write.merge import merge
 from tests.rigs.disk import ERRORS, FAULTS, POWER_CUTS, Disk
 from tests.rigs.evals import outputs
 
@@ -119,6 +122,7 @@ def explore(tmp_path, monkeypatch, kind, fault, ignored=()):
         assert len(job.check() or job.acknowledged) == len(KEYS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("kind", [Evaluate, Save, Restart, Rerun])
 def test_no_fault_loses_an_acknowledged_record_or_gives_a_wrong_one(
@@ -132,6 +136,31 @@ def test_no_fault_loses_an_acknowledged_record_or_gives_a_wrong_one(
 def test_the_harness_catches_a_removed_sync(tmp_path, monkeypatch, kind, removed):
     with pytest.raises(AssertionError, match="an acknowledged output was lost"):
         explore(tmp_path, monkeypatch, kind, "dropped", ignored=[removed])
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_merge_that_fails_leaves_nothing_wrong(tmp_path, monkeypatch, fault):
+    job = Restart(tmp_path / "part", Disk(monkeypatch, Random(0)))
+    job.prepare()
+    job.run()
+    for call in itertools.count():
+        disk, out = Disk(monkeypatch, Random(call)), tmp_path / str(call)
+        disk.arm(fault, call)
+        try:
+            merge(open_storage(out), [RunReader(open_storage(job.path)).view()])
+        except StorageError:
+            assert disk.struck
+        disk.power_cut(fault if fault in POWER_CUTS else "dropped")
+        try:
+            run = evalckpt.open_run(out)
+        except NotARun:
+            assert disk.struck
+            continue
+        assert outputs(run).items() <= job.acknowledged.items()
+        assert run.state != "complete" or outputs(run) == job.acknowledged
+        if not disk.struck:
+            break
+    assert run.state == "complete" and call > 15
 
 
 @pytest.mark.parametrize("fault", FAULTS)

@@ -1,4 +1,6 @@
 import itertools
+import re
+import signal
 import sys
 import time
 from collections import Counter
@@ -12,6 +14,8 @@ from evalckpt.log import writer
 from tests.rigs import needs, shards
 from tests.rigs.evals import Eval, outputs, rows
 from tests.rigs.processes import finish
+
+pytestmark = pytest.mark.slow
 
 
 def replay(script, s3, recordings, url, **options):
@@ -99,3 +103,29 @@ def test_wrong_credentials_are_refused_before_any_call_and_never_shown(s3):
     with pytest.raises(StorageError, match="credentials") as raised:
         attempt(rows(1), storage_options={**s3.options, "secret": "wrong-one"})
     assert attempt.calls == [] and "wrong-one" not in str(raised.value)
+
+
+def test_a_second_ctrl_c_leaves_a_bucket_that_is_down_and_says_what_is_unsaved(script, s3):
+    script.write("""
+        def task(n):
+            note(n)
+            while n == 0 and not os.path.exists("down"):
+                time.sleep(0.01)
+            time.sleep(0.01)
+        evalckpt.evaluate(sys.argv[1], range(10_000), task, version=1)
+    """)
+    child = script.start(s3.url(), env=s3.environment)
+    script.wait_for_calls(child, 1)
+    s3.stop()
+    try:
+        (script.folder / "down").touch()
+        script.wait_for_calls(child, 20)
+        child.send_signal(signal.SIGINT)
+        assert "Stopping" in child.stderr.readline() + child.stderr.readline()
+        child.send_signal(signal.SIGINT)
+        printed = finish(child, -2).stderr
+    finally:
+        s3.start()
+    assert "while the storage did not answer" in printed and "Cannot write" not in printed
+    unsaved = int(re.search(r"(\d+) finished outputs could not be saved", printed)[1])
+    assert len(script.calls) - 1 <= unsaved <= len(script.calls)

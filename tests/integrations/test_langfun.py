@@ -5,6 +5,9 @@ import pytest
 import evalckpt
 from tests.rigs.evals import counts
 
+pytestmark = pytest.mark.slow
+
+
 EXPERIMENT = """
     import json
     import langfun as lf, pyglove as pg

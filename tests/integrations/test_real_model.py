@@ -11,6 +11,9 @@ from tests.rigs import needs
 from tests.rigs.evals import counts
 from tests.rigs.processes import finish, wait_until
 
+pytestmark = pytest.mark.slow
+
+
 WORKERS = 4
 
 

@@ -126,6 +126,7 @@ def test_a_large_value_that_many_examples_share_is_stored_once_and_compressed(pa
     assert blob.stat().st_size < len(prompt) / 10
 
 
+@pytest.mark.slow
 def test_a_50_mb_output_is_not_loaded_by_opening_the_run(path):
     big = os.urandom(25 << 20).hex()
     evalckpt.evaluate(path, [1], lambda _: big, version=1, scorers={"n": lambda e, o: len(o)})
@@ -227,3 +228,44 @@ def test_a_small_value_that_unfolds_to_a_huge_one_is_refused(monkeypatch):
     with pytest.raises(Unstorable, match="over 10,000 items"):
         pack(value, "output")
     assert b"unstored" in pack(value, "metadata", lenient=True).json
+
+
+def doubled(levels):
+    value = []
+    for _ in range(levels):
+        value = [value, value]
+    return value
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: [{"k" * 60_000: 1}] * 100_000,
+        lambda: dict.fromkeys(map(str, range(100_000)), "v" * 16_000),
+        lambda: ["\0" * 16_000] * 60_000,
+        lambda: [2**400_000] * 100_000,
+        lambda: doubled(40),
+    ],
+    ids=["keys", "members", "escapes", "integers", "doubled"],
+)
+@pytest.mark.parametrize("encode", [pack, digest])
+@pytest.mark.slow
+def test_a_small_value_with_a_huge_stored_form_is_refused(make, encode):
+    with pytest.raises(Unstorable, match=r"over (1 GiB|10,000,000 items)"):
+        encode(make(), "output")
+
+
+def test_a_shared_container_is_walked_once():
+    class Counted:
+        walks = 0
+
+    def walk(_):
+        Counted.walks += 1
+
+    evalckpt.register_type(Counted, walk, lambda _: Counted())
+    value = [Counted()]
+    for _ in range(40):
+        value = [value, value]
+    with pytest.raises(Unstorable, match="10,000,000 items"):
+        pack(value, "output")
+    assert Counted.walks < 2000

@@ -27,3 +27,10 @@ def program(*names):
         if found := shutil.which(name) or shutil.which(name, path=ROOT / ".tools/bin"):
             return found
     return absent(f"needs {names[0]} on the PATH (see scripts/install-tools)")
+
+
+def newest_python():
+    """The command for a Python 3.14 that can import the checkout."""
+    if not (python := ROOT / ".tools/bin/python3.14").exists():
+        absent("needs Python 3.14 (see scripts/install-tools)")
+    return "env", f"PYTHONPATH={ROOT}", python

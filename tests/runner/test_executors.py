@@ -1,13 +1,17 @@
 import contextlib
 import json
 import os
+import re
 import signal
+import sys
+import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import pytest
 
 import evalckpt
+from tests.rigs import needs
 from tests.rigs.evals import counts, outputs, records
 from tests.rigs.processes import finish, lines_of
 
@@ -50,6 +54,7 @@ CLUSTER = """
 
 
 @pytest.mark.parametrize("engine", ["dask", "fork", "spawn"])
+@pytest.mark.slow
 def test_a_worker_and_then_the_driver_are_killed(script, engine):
     script.write(CLUSTER)
     with open(script.folder / "first.log", "w") as log:
@@ -136,6 +141,8 @@ def misbehave(how):
         evalckpt.step("a", str, 1)
     if how == "die":
         os.kill(os.getpid(), signal.SIGKILL)
+    if how == "panic":
+        raise GeneratorExit
     if how == "hang":
         signal.pause()
     if how == "socket":
@@ -146,14 +153,74 @@ def misbehave(how):
 
 
 def test_failures_in_a_process_pool_are_told_apart(path):
-    examples = ["1", "step", "die", "hang", "socket", "{", "2"]
+    examples = ["1", "step", "die", "hang", "socket", "panic", "{", "2"]
     with ProcessPoolExecutor(2) as pool:
         run = evalckpt.evaluate(path, examples, misbehave, key=str, executor=pool, timeout=3)
     assert outputs(run) == {"1": 1, "2": 2}
     assert "step() cannot be used in a task that runs in another process" in str(run["step"].error)
     assert (run["die"].error.type, run["hang"].error.type) == ("ProcessDied", "TimeoutError")
+    assert run["panic"].error.type == "GeneratorExit"
     assert "output['raw'] cannot be stored" in run["socket"].error.message
     assert "in misbehave" in run["{"].error.traceback and run["{"].usage == {"tokens": 1}
+
+
+def backtrack(calls):
+    file, n = calls
+    with open(file, "a") as log:
+        log.write(f"{n}\n")
+    time.sleep(0.1)
+    return bool(re.match("(a+)+$", "a" * 99 + "b")) if n in (1, 2) else n
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("size", "workers"), [(1, 1), (2, 6), (4, 4)])
+def test_a_call_that_holds_the_gil_times_out_and_costs_no_other(path, tmp_path, size, workers):
+    examples = [(str(tmp_path / "calls"), n) for n in range(30)]
+    with ProcessPoolExecutor(size) as pool:
+        keywords = {"key": lambda e: e[1], "timeout": 1, "workers": workers}
+        run = evalckpt.evaluate(path, examples, backtrack, executor=pool, **keywords)
+    assert counts(run) == (30, 28, 2, 0) and list(run.errors()) == ["TimeoutError"]
+    assert sorted(map(int, lines_of(tmp_path / "calls"))) == list(range(30))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="max_tasks_per_child needs Python 3.11")
+def test_a_pool_that_broke_is_replaced_by_one_like_it(script):
+    script.write("""
+        import concurrent.futures
+        task = lambda n: os.getpid() if n else os._exit(1)
+        if __name__ == "__main__":
+            with concurrent.futures.ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+                evalckpt.evaluate("run", range(4), task, key=int, executor=pool)
+    """)
+    script.run()
+    assert len(set(outputs(evalckpt.open_run(script.folder / "run")).values())) == 3
+
+
+@pytest.mark.slow
+def test_a_forking_pool_forks_before_any_thread_works_or_imports(script):
+    script.write("""
+        import concurrent.futures, multiprocessing, threading
+        os.register_at_fork(before=lambda: note(threading.current_thread().name))
+        context = multiprocessing.get_context("fork")
+        for number in range(25):
+            with concurrent.futures.ProcessPoolExecutor(4, context) as pool:
+                run = evalckpt.evaluate(f"{number}", range(20), lambda n: n, executor=pool)
+            assert run.counts.done == 20 and pool._initializer is None
+    """)
+    script.run()
+    assert script.calls == ["MainThread"] * 100
+
+
+def test_an_interpreter_pool_is_refused_before_anything_is_written(script):
+    script.write("""
+        import concurrent.futures
+        with concurrent.futures.InterpreterPoolExecutor(2) as pool:
+            evalckpt.evaluate("run", range(4), str, executor=pool)
+    """)
+    child = script.spawn(*needs.newest_python(), "main.py")
+    assert "Use a ProcessPoolExecutor" in finish(child, 1).stderr
+    assert not (script.folder / "run").exists()
 
 
 def test_steps_work_on_a_thread_pool(path):

@@ -36,7 +36,7 @@ def test_failures_are_results_and_only_they_run_again(attempt, capsys):
     assert counts(run) == (100, 97, 3, 0)
     error = run[50].error
     assert (error.type, error.message, run[50].output) == ("ValueError", "bad 50", None)
-    assert "raise self.faults" in error.traceback and "runner" not in error.traceback
+    assert "raise self.faults" in error.traceback and error.traceback.count('File "') == 1
     assert (run.summary()["correct"].n, run.summary()["correct"].failed) == (97, 3)
     assert "97 of 100 done, 3 failed" in str(run) and "3 x ValueError" in str(run)
     assert capsys.readouterr().err.count("The task failed on key") == 1
@@ -51,6 +51,92 @@ def test_a_run_in_which_every_call_fails_stops_early_and_shows_the_error(path, k
         evalckpt.evaluate(path, range(10_000), kind(lambda n: 1 / 0), workers=workers)
     run = evalckpt.open_run(path)
     assert 20 <= run.counts.failed < 20 + workers and run.state == "interrupted"
+
+
+@kinds
+@pytest.mark.parametrize(("max_errors", "calls"), [(None, 20), (3, 3)])
+def test_a_scorer_that_always_fails_stops_the_run(path, kind, max_errors, calls):
+    scorers = {"judge": kind(lambda n, output: 1 / 0)}
+    with pytest.raises(RunStopped, match=r"(?s)scorer 'judge'.*ZeroDivisionError"):
+        evalckpt.evaluate(path, range(200), kind(str), scorers=scorers, max_errors=max_errors)
+    run = evalckpt.open_run(path)
+    assert (run.counts.done, run.state) == (calls, "interrupted")
+
+
+def test_a_scorer_that_fails_now_and_then_does_not(path):
+    scorers = {"judge": lambda n, output: 1 / (n % 2 - 1)}
+    run = evalckpt.evaluate(path, range(60), str, scorers=scorers, max_errors=2)
+    assert (run.state, run.summary()["judge"].unscored) == ("complete", 30)
+
+
+@pytest.mark.parametrize(
+    "reply", [(401, {}, {}), (429, {"error": {"code": "insufficient_quota"}}, {})]
+)
+def test_a_judge_that_is_refused_for_good_stops_the_run(attempt, endpoint, reply):
+    endpoint.replies = [reply] * 200
+    chat = evalckpt.Chat("judge", "{question}", base_url=endpoint.url)
+    scorers = {"judge": lambda example, output: bool(chat(example).value)}
+    with pytest.raises(RunStopped, match="no example can succeed"):
+        attempt(rows(200), scorers=scorers, workers=4, retries=2)
+    assert len(endpoint.requests) <= 4 and evalckpt.open_run(attempt.path).state == "interrupted"
+
+
+@kinds
+def test_a_scorer_is_tried_again_unless_it_returned_no_score(path, short_pauses, kind):
+    calls = []
+
+    def judge(n, output):
+        calls.append(n)
+        evalckpt.current().add_usage(tokens=1)
+        return "C" if n else 1 / (len(calls) - 1)
+
+    run = evalckpt.evaluate(path, [0, 1], str, key=int, scorers={"j": kind(judge)}, retries=2)
+    assert (calls, run[0].scores, run.usage) == ([0, 0, 1], {"j": 1}, {"tokens": 3})
+    assert "The score is 'C'" in run[1].score_errors["j"].message
+
+
+def test_a_quick_scorer_of_an_async_task_is_called_once_whatever_it_raises(path):
+    calls = []
+
+    def scorer(n, output):
+        calls.append(n)
+        if n == 50:
+            raise RuntimeError("Event loop is closed")
+        return True
+
+    run = evalckpt.evaluate(path, range(60), as_async(int), key=int, scorers={"s": scorer})
+    assert calls == list(range(60)) and run[50].score_errors["s"].type == "RuntimeError"
+
+
+def test_a_subclass_of_output_gives_its_value_and_usage(path):
+    class Reply(Output):
+        pass
+
+    run = evalckpt.evaluate(path, [1], lambda _: Reply("a", usage={"tokens": 2}), key=int)
+    assert (run[1].output, run[1].usage) == ("a", {"tokens": 2})
+
+
+class PanicException(BaseException):
+    pass
+
+
+@kinds
+@pytest.mark.parametrize("keywords", [{}, {"workers": 4}, {"timeout": 60}])
+@pytest.mark.parametrize("error", [PanicException, asyncio.CancelledError, GeneratorExit])
+def test_a_base_exception_of_one_example_fails_only_that_one(path, kind, keywords, error):
+    def task(n, output=None):
+        if n == (3 if output is None else 5):
+            raise error
+        return n
+
+    scorers = {"s": kind(task)}
+    run = evalckpt.evaluate(path, range(9), kind(task), key=int, scorers=scorers, **keywords)
+    assert counts(run) == (9, 8, 1, 0) and run.summary()["s"].unscored == 1
+
+
+def test_an_unknown_keyword_is_a_type_error_of_evaluate(path):
+    with pytest.raises(TypeError, match=r"^evaluate\(\) got an unexpected keyword argument 'work'"):
+        evalckpt.evaluate(path, [], str, work=2)
 
 
 def test_max_errors_stops_the_run_or_lets_it_go_on(attempt):
@@ -192,6 +278,7 @@ def test_pauses_grow_have_jitter_and_a_ceiling():
         "task = lambda n: asyncio.sleep(9999 * (n == 1))",
     ],
 )
+@pytest.mark.slow
 def test_a_hung_task_fails_as_a_timeout_and_the_process_exits(script, task, workers):
     call = f"evalckpt.evaluate('run', range(5), task, key=int, timeout=1, workers={workers})"
     script.write(f"import asyncio\n{task}\n{call}")

@@ -14,6 +14,8 @@ from tests.rigs.evals import counts, outputs
 from tests.rigs.gsm8k import PUBLISHED
 from tests.rigs.processes import finish, lines_of, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("model", PUBLISHED)
 def test_gsm8k_killed_five_times_gives_the_published_count(script, recordings, model):

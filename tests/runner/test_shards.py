@@ -7,6 +7,7 @@ from tests.rigs.evals import counts, outputs, rows
 from tests.rigs.processes import finish
 
 
+@pytest.mark.slow
 def test_four_shards_two_killed_resume_as_three(script):
     shards.kill_two_of_four_and_resume_as_three(script, "run")
     shards.has_one_result_for_each_example(script.folder / "run")

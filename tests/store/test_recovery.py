@@ -36,6 +36,7 @@ def test_a_log_cut_at_any_byte_restores_every_whole_output(attempt):
         assert not run.recovery.damaged
 
 
+@pytest.mark.slow
 def test_no_flipped_bit_gives_a_wrong_value(attempt):
     expected = outputs(attempt(rows(2), config={"t": 0}))
     log = attempt.log()

@@ -11,61 +11,55 @@ from hashlib import sha256
 from html import escape
 from importlib.resources import files
 from string import Template
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 from evalckpt.analysis import overview
 from evalckpt.analysis.plain import to_plain
 from evalckpt.analysis.report import charts
 from evalckpt.analysis.report.rows import PageRows
-from evalckpt.analysis.run import Run
+from evalckpt.analysis.summary import Samples, ScoreSummary
+from evalckpt.records.schema import Key
+from evalckpt.store.read.result import Result
 from evalckpt.text import printable
 
-if TYPE_CHECKING:
-    from evalckpt.analysis.comparison import Comparison
+
+class Side(NamedTuple):
+    """What a page shows of one run."""
+
+    path: str
+    settings: dict[str, Any]
+    results: list[Result]
+    samples: dict[str, Samples]
+    summary: dict[str, ScoreSummary]
 
 
-def run_page(run: Run) -> bytes:
-    rows = PageRows([[result] for result in run.results()], {})
-    return _page(overview.of_run(run), [run], rows)
+def page(summary: overview.Overview, sides: Sequence[Side], changes: dict[str, set[Key]]) -> bytes:
+    """`changes` names sets of examples that a comparison can be filtered by."""
 
-
-def comparison_page(comparison: "Comparison") -> bytes:
-    pairs: dict[Any, list[Any]] = {}
-    for side, run in enumerate((comparison.a, comparison.b)):
-        for result in run.results():
-            pairs.setdefault((result.key, result.repeat), [None, None])[side] = result
-    changes = {
-        f"{name} got {way}": set(difference[way])
-        for name, difference in comparison.scores.items()
-        for way in ("better", "worse")
-    }
-    rows = PageRows(list(pairs.values()), changes)
-    return _page(comparison._overview(), [comparison.a, comparison.b], rows)
-
-
-def _settings(runs: Sequence[Run]) -> str:
-    shown = {run.path: to_plain({"config": run.config, "custom": run.custom}) for run in runs}
-    return json.dumps(shown, indent=2, ensure_ascii=False)
-
-
-def _page(summary: overview.Overview, runs: Sequence[Run], rows: PageRows) -> bytes:
     def asset(name: str) -> str:
         return files(__name__).joinpath(name).read_text("utf-8")
 
     def text(words: str) -> str:
         return escape(printable(words))
 
+    paired: dict[Any, list[Result | None]] = {}
+    for number, side in enumerate(sides):
+        for result in side.results:
+            paired.setdefault((result.key, result.repeat), [None] * len(sides))[number] = result
+    rows = PageRows(list(paired.values()), changes)
+    settings = to_plain({side.path: side.settings for side in sides})
+    seconds = [[s for r in side.results if (s := r.seconds) is not None] for side in sides]
     script = asset("page.js")
-    data = {"sides": len(runs), "changes": rows.changes, "rows": rows.shown}
-    page = Template(asset("page.html")).substitute(
+    data = {"sides": len(sides), "changes": rows.changes, "rows": rows.shown}
+    filled = Template(asset("page.html")).substitute(
         title=text(summary.title),
         summary=overview.as_html(summary),
-        settings=text(_settings(runs)),
-        charts=charts.draw(runs),
+        settings=text(json.dumps(settings, indent=2, ensure_ascii=False)),
+        charts=charts.draw([s.samples for s in sides], [s.summary for s in sides], seconds),
         omissions="".join(f'<p class="omission">{text(note)}</p>' for note in rows.omissions),
         data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
         style=asset("page.css"),
         script=script,
         script_hash=b64encode(sha256(script.encode()).digest()).decode(),
     )
-    return page.encode()
+    return filled.encode()

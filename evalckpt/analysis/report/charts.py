@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from html import escape
 
 from evalckpt.analysis.overview import number
-from evalckpt.analysis.run import Run, view_of
-from evalckpt.analysis.summary import ScoreSummary, collect
+from evalckpt.analysis.summary import Samples, ScoreSummary
 from evalckpt.text import brief
 
 _BINS = 24
@@ -53,21 +52,23 @@ def _histogram(series: Sequence[Sequence[float]]) -> str:
     return f'<p>{medians}</p><div class="histogram">{bars}</div>{axis}'
 
 
-def draw(runs: Sequence[Run]) -> str:
-    samples = [collect(*view_of(run)) for run in runs]
-    summaries = [run.summary() for run in runs]
+def draw(
+    samples: Sequence[dict[str, Samples]],
+    summaries: Sequence[dict[str, ScoreSummary]],
+    seconds: Sequence[list[float]],
+) -> str:
+    """Each argument has an item for each run."""
     names = list(dict.fromkeys(name for side in samples for name in side))
     charts = []
     for name in names[:_MOST_SCORES]:
         if all(side[name].is_binary for side in samples if name in side):
-            rates = [_rate(s[name], n, len(runs)) for n, s in enumerate(summaries) if name in s]
+            rates = [_rate(s[name], n, len(samples)) for n, s in enumerate(summaries) if name in s]
             scale = '<div class="axis"><span>0%</span><span>100%</span></div>'
             charts.append((name, "".join(rates) + scale))
         else:
             charts.append(
                 (name, _histogram([s[name].values if name in s else [] for s in samples]))
             )
-    seconds = [[s for result in run.results() if (s := result.seconds) is not None] for run in runs]
     charts.append(("seconds for each call", _histogram(seconds)))
     if len(names) > _MOST_SCORES:
         charts.append((f"{len(names) - _MOST_SCORES} more scores", "<p>in the summary only</p>"))

@@ -1,9 +1,9 @@
 """Bytes to text, whichever program saved them."""
 
 import codecs
-import warnings
 
 from evalckpt.errors import BadInput
+from evalckpt.text import keyword, warn
 
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -23,10 +23,9 @@ def _guess(data: bytes, label: str) -> str:
     # One bad byte in a UTF-8 file must not turn all its other accents to gibberish.
     if data.isascii() or not data.decode("utf-8", "ignore").isascii():
         return "utf-8"
-    warnings.warn(
+    warn(
         f"{label} is not UTF-8, and was read as Windows-1252. If its accents look wrong, name "
-        "its encoding with encoding=.",
-        stacklevel=5,
+        f"its encoding with {keyword('encoding')}."
     )
     return "cp1252"
 
@@ -41,6 +40,6 @@ def decode_text(data: bytes, label: str, encoding: str | None) -> str:
         line = data[: error.start].decode(encoding, "replace").count("\n") + 1
         raise BadInput(
             f"{label}, line {line} is not {encoding} text. Save the file as UTF-8, or name its "
-            "encoding with encoding=."
+            f"encoding with {keyword('encoding')}."
         ) from None
     return text.lstrip("\ufeff").removesuffix("\x1a")  # Old Windows tools end a file so.

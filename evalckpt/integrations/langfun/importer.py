@@ -10,11 +10,11 @@ import msgspec
 from evalckpt.errors import BadInput
 from evalckpt.fs import Storage, StorageOptions, open_storage
 from evalckpt.integrations.langfun import scores_in
-from evalckpt.log.reader import Damage
 from evalckpt.records.encoding import MAX_DEPTH, digest
 from evalckpt.records.schema import Error, Moment
 from evalckpt.store.examples import as_key
 from evalckpt.store.read.discovery import walk
+from evalckpt.store.read.view import Damage
 from evalckpt.store.values import DescribedError, Output
 from evalckpt.store.write.checkpointer import PerExampleCheckpointer
 

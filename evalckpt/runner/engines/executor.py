@@ -1,129 +1,134 @@
-"""Calling the task on an executor. The driver keeps the log, so workers need no storage."""
+"""The task on a user's executor. Threads of the driver wait for it, score, and keep the log."""
 
 import concurrent.futures as futures
 import contextvars
 import os
 import pickle
 import threading
-from functools import partial
-from typing import Any
+from collections import OrderedDict
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any, NamedTuple
 
-from evalckpt.errors import BadInput, RunStopped
+import cloudpickle
+
+from evalckpt.errors import BadInput, RunStopped, Unstorable
+from evalckpt.records.encoding import pack
+from evalckpt.records.schema import Error, Key, Usage
 from evalckpt.runner.arguments import Arguments
-from evalckpt.runner.engines import worker
-from evalckpt.runner.engines.worker import Reply, Request, dumps
-from evalckpt.runner.job.context import ACTIVE
-from evalckpt.runner.job.perform import Abandoned, Killer
-from evalckpt.runner.plan.planner import GUILTY_DEATHS, SUSPECT_DEATHS
-from evalckpt.runner.stop import Stop
-from evalckpt.store.values import DescribedError
+from evalckpt.runner.engines.calling_thread import call_and_wait
+from evalckpt.runner.engines.threads import Threads
+from evalckpt.runner.job.calls import Abandoned, Function, ends_the_program
+from evalckpt.runner.job.context import ACTIVE, Current
+from evalckpt.runner.job.retry import Advised
+from evalckpt.runner.job.steps import ELSEWHERE
+from evalckpt.runner.plan.planner import Job
+from evalckpt.store.values import DescribedError, describe
 
 _SMALL_TASK = 16 << 10  # A larger one is sent only to a worker that asks for it.
+_CACHED_TASKS = 2
+
+_tasks: OrderedDict[str, Any] = OrderedDict()  # in a worker, so that a model is loaded once
+_tasks_lock = threading.Lock()
 
 
-class Remote:
-    def __init__(self, options: Arguments, stop: Stop) -> None:
-        self._options = options
-        self._stop = stop
-        given: Any = options.executor
-        self._given = self._executor = given
-        self._own: list[futures.ProcessPoolExecutor] = []  # in place of a pool that broke
-        self._lock = threading.Lock()
-        self._closed = False
+class Request(NamedTuple):
+    task_name: str
+    task: bytes | None
+    example: bytes
+    key: Key
+    repeat: int
+    timeout: float | None
+    nonce: str = ""  # Dask runs equal submissions only once, and repeats are equal.
+
+
+class Reply(NamedTuple):
+    returned: bytes
+    metadata: dict[str, bytes]
+    usage: Usage | None
+    error: Error | None
+    advice: Advised | None
+
+
+def _dumps(value: Any, by_value: bool = False) -> bytes:
+    """cloudpickle also takes lambdas and notebooks' functions, but is slower."""
+    if not by_value:
+        with suppress(Exception):
+            return pickle.dumps(value)
+    return bytes(cloudpickle.dumps(value))
+
+
+class OnExecutor(Threads):
+    _by_value = True  # A cluster's workers cannot import the script that started it.
+
+    def _set_up(self, arguments: Arguments) -> None:
+        super()._set_up(arguments)
+        self._executor: Any = arguments.executor
         self._running: dict[futures.Future[Any], Any] = {}  # with the executor of each
-        self._token = os.urandom(16).hex()
-        self._is_pool = isinstance(self._executor, futures.ProcessPoolExecutor)
-        self._task = b""
+        self._is_closed = False
+        self._task_name, self._task = os.urandom(16).hex(), b""
+        # No executor has a public way to say its size.
+        client = getattr(self._executor, "_client", None)  # Dask's
+        size = (
+            sum(client.nthreads().values())
+            if client
+            else getattr(self._executor, "_max_workers", 1)
+        )
+        self._size = max(1, size)
+        self._workers = arguments.workers or self._size
         if not isinstance(self._executor, futures.ThreadPoolExecutor):
             try:
-                # A cluster's workers cannot import the script that started it.
-                self._task = dumps(options.task, by_value=not self._is_pool)
+                self._task = _dumps(arguments.task, self._by_value)
             except Exception as error:
                 raise BadInput(
                     f"The task cannot be sent to the executor's workers: {error}. Define it at "
                     "the top of a module, and make clients and models inside it on first use."
                 ) from error
-        if self._is_pool:  # For workers that are yet to start, and may never get a call.
-            self._initializer = self._given._initializer
-            self._given._initializer = partial(worker.shield, self._initializer)
 
-    @property
-    def size(self) -> int:
-        if client := getattr(self._executor, "_client", None):  # Dask
-            return max(1, sum(client.nthreads().values()))
-        return int(getattr(self._executor, "_max_workers", 1))
-
-    def call(self, example: Any) -> Any:
-        if not self._task:
-            call = worker.call, self._options.task, example, self._options.timeout
-            return self._wait(self._executor, contextvars.copy_context().run, *call)
-        context = ACTIVE.get()
-        task = self._task if len(self._task) <= _SMALL_TASK else None
-        sent = dumps(example, by_value=not self._is_pool)
-        key, repeat, timeout = context.key, context.repeat, self._options.timeout
-        request = Request(self._token, task, sent, key, repeat, timeout, self._is_pool)
-        reply = self._send(request) or self._send(request._replace(task=self._task))
+    async def call_task(self, job: Job, function: Function, *args: Any) -> Any:
+        if not self._task:  # The timeout starts in the worker, after the executor's queue.
+            run = contextvars.copy_context().run
+            return self._run(self._executor, run, call_and_wait, function, args, self._timeout)
+        context, example = ACTIVE.get(), _dumps(args[0], self._by_value)
+        request = Request(self._task_name, None, example, job.id.key, job.repeat, self._timeout)
+        reply = None
+        for task in (self._task if len(self._task) <= _SMALL_TASK else None, self._task):
+            reply = reply or self._send(
+                job, request._replace(task=task, nonce=os.urandom(16).hex())
+            )
         assert reply is not None
         context.add_usage(reply.usage)
-        for name, value in pickle.loads(reply.metadata).items():
-            context.metadata[name] = pickle.loads(value)
+        context.metadata.update((name, pickle.loads(data)) for name, data in reply.metadata.items())
         if reply.error is not None:
-            raise DescribedError(reply.error, reply.advice)
-        return pickle.loads(reply.returned or b"")
+            raise DescribedError(reply.error) from reply.advice
+        return pickle.loads(reply.returned)
 
-    def _send(self, request: Request) -> Reply | None:
-        """One dead worker breaks a whole process pool, and every call that was in it."""
-        for deaths in range(SUSPECT_DEATHS + GUILTY_DEATHS):
-            alone = deaths >= SUSPECT_DEATHS
-            executor = self._new_pool(1) if alone else self._executor
-            try:
-                reply: Reply | None = self._wait(
-                    executor,
-                    worker.serve,
-                    request._replace(
-                        nonce=os.urandom(16), task=self._task if alone else request.task
-                    ),
-                )
-                return reply
-            except futures.BrokenExecutor as error:
-                if not self._is_pool or self._stop.cause is not None:
-                    raise self._unusable(error) from error
-                with self._lock:
-                    if self._executor is executor:
-                        self._executor = self._new_pool(executor._max_workers)
-            finally:
-                if alone:
-                    executor.shutdown(wait=False)
-        raise Killer
+    def _send(self, job: Job, request: Request) -> Reply | None:
+        reply: Reply | None = self._run(self._executor, serve, request)
+        return reply
 
-    def _new_pool(self, size: int) -> Any:
-        like = self._given
-        pool = futures.ProcessPoolExecutor(
-            size, like._mp_context, like._initializer, like._initargs
-        )
-        self._own.append(pool)
-        return pool
-
-    def _wait(self, executor: Any, *call: Any) -> Any:
+    def _run(self, executor: Any, *call: Any) -> Any:
         try:
             future = executor.submit(*call)
-        except futures.BrokenExecutor:
-            raise
         except Exception as error:
-            raise self._unusable(error) from error
+            raise self._trouble(executor, error) from error
         finished = threading.Event()
         future.add_done_callback(lambda _: finished.set())
         self._running[future] = executor
-        while not finished.wait(0.1):
-            if self._closed:
-                future.cancel()
-        del self._running[future]
         try:
+            while not finished.wait(0.1):
+                self._look_in_on(future, call[-1])
             return future.result()
-        except futures.CancelledError as error:
-            raise self._unusable(error) from error
+        except (futures.CancelledError, futures.BrokenExecutor) as error:
+            raise self._trouble(executor, error) from error
+        finally:
+            del self._running[future]
 
-    def _unusable(self, error: BaseException) -> Abandoned:
+    def _look_in_on(self, future: futures.Future[Any], request: Request) -> None:
+        if self._is_closed:
+            future.cancel()
+
+    def _trouble(self, executor: Any, error: BaseException) -> Exception:
+        """What to raise when the executor fails, rather than the task."""
         self._stop.request(
             RunStopped(
                 f"The executor takes no more work ({type(error).__name__}: {error}). What had "
@@ -132,19 +137,49 @@ class Remote:
         )
         return Abandoned()
 
-    def _end_workers(self) -> None:
-        """No one waits for these calls any more, but the pool's shutdown would."""
-        running = self._running.copy()
-        for pool in set(running.values()):
-            for process in list((pool._processes or {}).values()):
-                process.terminate()
-        futures.wait(running, timeout=1)  # A breaking pool trips over a cancelled call.
-
     def close(self) -> None:
-        if self._is_pool:
-            self._given._initializer = self._initializer
-            if self._stop.interrupted:
-                self._end_workers()
-        self._closed = True
-        for pool in self._own:
-            pool.shutdown(wait=False, cancel_futures=True)
+        self._is_closed = True
+        super().close()
+
+
+def serve(request: Request, around: AbstractContextManager[Any] | None = None) -> Reply | None:
+    """One call of the task, in a worker. None asks for the task."""
+    with _tasks_lock:
+        if request.task_name not in _tasks:
+            if request.task is None:
+                return None
+            _tasks[request.task_name] = pickle.loads(request.task)
+            if len(_tasks) > _CACHED_TASKS:
+                _tasks.popitem(last=False)
+        task = _tasks[request.task_name]
+    context = Current(request.key, request.repeat, ELSEWHERE)
+    token = ACTIVE.set(context)
+    returned, error, advice = b"", None, None
+    try:
+        example = pickle.loads(request.example)
+        with around or nullcontext():
+            value = context._unwrap(call_and_wait(task, [example], request.timeout))
+        try:
+            returned = _dumps(value)
+        except Exception:
+            pack(value, "output")  # Its error names the field.
+            raise
+    except BaseException as raised:
+        if ends_the_program(raised):
+            raise
+        error = describe(raised)
+        if isinstance(raised, Advised):
+            advice = Advised("", retry=raised.retry, after=raised.after, fatal=raised.fatal)
+        elif isinstance(raised, Unstorable):
+            advice = Advised("", retry=False)
+    finally:
+        ACTIVE.reset(token)
+    metadata = {name: _portable(value) for name, value in context.metadata.items()}
+    return Reply(returned, metadata, context._settle()[0], error, advice)
+
+
+def _portable(value: Any) -> bytes:
+    try:
+        return _dumps(value)
+    except Exception:  # Metadata must not cost an output.
+        return pickle.dumps(f"<{type(value).__qualname__}, not stored>")

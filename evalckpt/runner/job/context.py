@@ -9,8 +9,7 @@ from msgspec import Struct
 
 from evalckpt.errors import BadInput
 from evalckpt.records.schema import Key, Usage
-from evalckpt.store.read.index import add_usage
-from evalckpt.store.values import as_usage
+from evalckpt.store.values import Output, add_usage, as_usage
 
 ACTIVE: ContextVar["Current"] = ContextVar("evalckpt_current")
 STEP_PATH: ContextVar[tuple[str, ...]] = ContextVar("evalckpt_steps", default=())
@@ -35,6 +34,14 @@ class Current(Struct, eq=False):
     def add_usage(self, usage: Mapping[str, Any] | None = None, /, **amounts: float) -> None:
         """Count tokens or money: `add_usage(input_tokens=12)`, or `add_usage(reply.usage)`."""
         self._charges.append(Charge(STEP_PATH.get(), as_usage(usage) | as_usage(amounts)))
+
+    def _unwrap(self, returned: Any) -> Any:
+        """The value that a task or a step returned, with an `Output`'s notes taken off."""
+        if not isinstance(returned, Output):
+            return returned
+        self.add_usage(returned.usage)
+        self.metadata.update(returned.metadata or {})
+        return returned.value
 
     def _settle(self, path: tuple[str, ...] = ()) -> tuple[Usage | None, Usage]:
         """All that was used inside `path`, and the part that no record has counted yet."""

@@ -1,272 +1,118 @@
-"""One job from start to end: call the task, save its output, score it, save the scores."""
+"""One job from start to end: call the task, record its output, score it, record the scores."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable
 from typing import Any
-
-from msgspec import Raw
 
 from evalckpt.records.decoding import reopen
 from evalckpt.records.encoding import NOTHING, Packed, pack
-from evalckpt.records.schema import (
-    Attempt,
-    Error,
-    ErrorRecord,
-    Flight,
-    Head,
-    OutputRecord,
-    ScoreRecord,
-)
+from evalckpt.records.schema import Head
 from evalckpt.runner.arguments import Arguments
-from evalckpt.runner.engines.lanes import Lane, TimedOut
-from evalckpt.runner.job import retry
-from evalckpt.runner.job.context import ACTIVE, Current
-from evalckpt.runner.job.steps import ENDED, Steps
-from evalckpt.runner.plan.planner import FAILED, GUILTY_DEATHS, SUSPECT_DEATHS, Job
+from evalckpt.runner.job.calls import Caller
+from evalckpt.runner.job.context import Current
+from evalckpt.runner.job.gate import Gate
+from evalckpt.runner.job.tries import Callee, Notify, Tries
+from evalckpt.runner.plan.planner import Job
 from evalckpt.runner.stop import Stop
-from evalckpt.store.examples import clone, given
-from evalckpt.store.read.index import slot_of
-from evalckpt.store.values import Output, as_verdict, describe
+from evalckpt.store.examples import clone
+from evalckpt.store.rows import member_of
+from evalckpt.store.values import Verdict, as_verdict
 from evalckpt.store.write.recorder import Recorder
 
-_WARY_SECONDS = 5.0  # after a writer died before it had saved anything
-
-Notify = Callable[[str, Job, Error], None]
-
-
-class Abandoned(Exception):
-    """A call that ended through no fault of its example, which stays pending."""
+# After a writer died before its first output, flights are uploaded one by one for this long.
+_WARY_SECONDS = 5.0
+_YES_OR_NO = Verdict(False), Verdict(True)
 
 
-class Killer(Exception):
-    """An example that takes its process with it, even when it runs alone."""
+class _TaskCallee(Callee):
+    inputs: list[str] | None
 
-    def __init__(self) -> None:
-        super().__init__(
-            "The process died each time this example ran, also when it ran alone. It is set "
-            "aside; rerun=True with only=[its key] tries it again."
-        )
+    def call(self, caller: Caller, job: Job, output: Packed) -> Awaitable[Any]:
+        if self.inputs is None:
+            return caller.call_task(job, self.function, job.copy(job.example))
+        given = {name: member_of(job.example, name) for name in self.inputs}
+        return caller.call_task(job, self.function, clone(given))
+
+    def stored_form(self, returned: Any, context: Current) -> Packed:
+        return pack(returned if type(returned) is str else context._unwrap(returned), "output")
 
 
-Killer.__name__ = Killer.__qualname__ = "ProcessDied"
+class _ScorerCallee(Callee):
+    def call(self, caller: Caller, job: Job, output: Packed) -> Awaitable[Any]:
+        # From its stored form, so that a scorer sees the same output, fresh or restored.
+        return caller.call(job, self.function, job.copy(job.example), reopen(output))
+
+    def stored_form(self, returned: Any, context: Current) -> Verdict:
+        if type(returned) is bool:
+            return _YES_OR_NO[returned]
+        verdict = as_verdict(returned)
+        context.add_usage(verdict.usage)
+        return verdict
 
 
-class Work:
+class Performer:
     def __init__(
-        self, writer: Recorder, options: Arguments, stop: Stop, remote: Any, notify: Notify
+        self, recorder: Recorder, arguments: Arguments, stop: Stop, notify: Notify
     ) -> None:
-        self.has_skipped = False  # whether a stop has left a job undone
-        self._writer = writer
-        self._journal = writer.journal
-        self._options = options
-        self._stop = stop
-        self._remote = remote
-        self._notify = notify
-        self._breaker = retry.Breaker(options.max_errors)
-        # Flights cost two more records for each example, so they wait for a first death.
-        self._logs_flights = writer.follows_death or bool(writer.index.flights)
-        self._wary_until = time.monotonic() + _WARY_SECONDS * writer.follows_barren_death
+        self.gate = Gate(recorder, stop)
+        self._recorder = recorder
+        self._settle = Tries(recorder, self.gate, stop, arguments.retries, notify).settle
+        self._task = _TaskCallee("", arguments.task, arguments.max_errors)
+        self._task.inputs = arguments.input_names
+        self._scorers = {
+            name: _ScorerCallee(name, scorer.function, arguments.max_errors)
+            for name, scorer in arguments.named_scorers.items()
+        }
+        self._wary_until = time.monotonic() + _WARY_SECONDS * recorder.follows_early_death
 
-    async def do(self, job: Job, lane: Lane) -> Head | None:
-        """Returns the job's result, or None if the run is stopping and it stays pending."""
-        log = self._journal.log
-        if log is None or log.failure or self._journal.refusal or log.is_behind():
-            await lane.block(self._journal.check)
-        if self._stop.cause is not None:
-            self.has_skipped = True
+    def perform(self, job: Job, caller: Caller) -> Any:
+        """A coroutine that gives the job's result, or None if the run stops before it is whole."""
+        # Flights cost two more records for each example, so they wait for a first death.
+        return (self._in_flight if self._recorder.follows_death else self._work)(job, caller)
+
+    async def _in_flight(self, job: Job, caller: Caller) -> Head | None:
+        recorder = self._recorder
+        if not (self.gate.is_open() or await self.gate.wait(caller)):
             return None
-        if self._logs_flights:
-            await self._log_flight(job, lane, began=True)
-        head: Head | None = job.head
-        if head is None:
-            head, output = await self._generate(job, lane)
-        else:
-            output = await lane.block(self._restore, job, head)
-        if head is not None and output is not None:
-            for name in job.scorers:
-                await self._score(job, lane, head, output, name)
-        if self._logs_flights:
-            await self._log_flight(job, lane, began=False)
+        recorder.record_flight(job, began=True, alone=job.is_suspect)
+        if not recorder.survives_kills and (job.deaths or time.monotonic() < self._wary_until):
+            await caller.block(recorder.sync)
+        head = await self._work(job, caller)
+        recorder.record_flight(job, began=False)
         return head
 
-    async def _log_flight(self, job: Job, lane: Lane, began: bool) -> None:
-        alone = began and job.deaths >= SUSPECT_DEATHS
-        stamp = self._writer.rules.stamp
-        self._journal.append(
-            Flight(stamp, job.key, job.hash, began, job.repeat, job.generation, alone)
-        )
-        # On a bucket, a record that is not uploaded dies with the process.
-        wary = began and (job.deaths or time.monotonic() < self._wary_until)
-        if wary and not self._journal.appends_at_once:
-            await lane.block(self._journal.sync)
+    async def _work(self, job: Job, caller: Caller) -> Head | None:
+        recorder, head = self._recorder, job.head
+        if head is not None:
+            output = await caller.block(self._restore, job, head)
+        else:
+            row = pack(job.example, "the example", True)
+            if row.is_flat and type(job.example) is dict:
+                job.copy = dict
+            if row.blobs:  # first, so that a failure costs no call
+                await caller.block(recorder.store_blobs, row)
+            if (settled := await self._settle(self._task, caller, job, NOTHING)) is None:
+                return None
+            outcome, context = settled
+            output = outcome.value or NOTHING
+            if context.metadata:
+                outcome.metadata = pack(dict(context.metadata), "metadata", True)
+            if output.blobs or outcome.metadata.blobs:
+                await caller.block(recorder.store_blobs, output, outcome.metadata)
+            head = recorder.record_result(job, row, outcome)
+            if outcome.error is not None:
+                return head
+        for name in job.scorers:
+            if (settled := await self._settle(self._scorers[name], caller, job, output)) is None:
+                return None
+            recorder.record_score(job, head, name, settled[0])
+        return head
 
-    # The task
-
-    async def _generate(self, job: Job, lane: Lane) -> tuple[Head | None, Packed | None]:
-        writer, inputs = self._writer, self._options.inputs
-        example = pack(job.example, "the example", True)
-        copy = job.copy = dict if example.is_flat and type(job.example) is dict else clone
-        input_blobs = await lane.block(writer.put_blobs, example) if example.blobs else None
-        tries = 0
-        while True:
-            tries += 1
-            if (
-                not self._journal.appends_at_once
-                and slot_of(job.key, job.repeat) in writer.index.steps
-            ):
-                await lane.block(self._journal.sync)  # Steps are replayed from the bucket.
-            context = Current(job.key, job.repeat, (writer, job))
-            token = ACTIVE.set(context)
-            started, clock = time.time(), time.perf_counter()
-            output = error = None
-            try:
-                if job.deaths_alone >= GUILTY_DEATHS:
-                    raise Killer
-                argument = (
-                    copy(job.example) if inputs is None else clone(given(job.example, inputs))
-                )
-                if self._remote:
-                    returned = self._remote.call(argument)
-                else:
-                    returned = await lane.call(self._options.task, argument)
-                if type(returned) is Output:
-                    context.add_usage(returned.usage)
-                    context.metadata.update(returned.metadata or {})
-                    returned = returned.value
-                output = pack(returned, "output")
-            except Exception as raised:
-                error = raised
-            except BaseException:
-                self._give_up(job, context, time.perf_counter() - clock, keep_steps=True)
-                raise
-            finally:
-                ACTIVE.reset(token)
-            seconds = int((time.perf_counter() - clock) * 1e6) / 1e6
-            steps, context._steps = context._steps, ENDED
-            in_step = type(steps) is Steps and steps.end(error, isinstance(error, TimedOut))
-            if error is None:
-                self._breaker.success()
-                break
-            if failure := self._journal.failure or self._journal.refusal:
-                self._stop.request(failure)
-            # After an interrupt, an error is likely its echo: a child process got it too.
-            lost = self._stop.interrupted or failure is not None or type(error) is Abandoned
-            pause = retry.pause_after(error, tries, self._options.retries)
-            if not lost and (pause is None or isinstance(error, Killer)):
-                break
-            self._give_up(job, context, seconds, keep_steps=lost or in_step)
-            if lost or not await self._pause(lane, pause or 0):
-                self.has_skipped = True
-                return None, None
-
-        record: Any = (ErrorRecord if output is None else OutputRecord)(
-            writer.new_id(),
-            writer.rules.stamp,
-            job.key,
-            job.hash,
-            job.repeat,
-            job.whole,
-            job.generation,
-            job.loose,
-            seconds,
-        )
-        record.started = int(started * 1e3) / 1e3
-        record.input, record.input_blobs = Raw(example.json), input_blobs
-        if output is not None:
-            record.output = Raw(output.json)
-        elif error is not None:
-            self._note_failure(record, job, error, in_step)
-        if context._charges:
-            record.usage, spent = context._settle()
-            record.spent = None if spent == (record.usage or {}) else spent
-        metadata = NOTHING
-        if context.metadata:
-            metadata = pack(dict(context.metadata), "metadata", True)
-            record.metadata = Raw(metadata.json)
-        if metadata.blobs or (output and output.blobs):
-            record.blobs = await lane.block(writer.put_blobs, output or NOTHING, metadata)
-        return self._journal.append(record), output
-
-    def _give_up(self, job: Job, context: Current, seconds: float, keep_steps: bool) -> None:
-        """Log what a try without a result has cost."""
-        if type(context._steps) is Steps:
-            context._steps.end(None, False)
-        attempt = Attempt(self._writer.rules.stamp, job.key, job.hash, job.repeat)
-        attempt.seconds, attempt.keep_steps = round(seconds, 6), keep_steps
-        attempt.spent = context._settle()[1] or None
-        if self._journal.is_open:
-            self._journal.append(attempt)
-
-    def _note_failure(
-        self, record: ErrorRecord, job: Job, raised: Exception, keep_steps: bool
-    ) -> None:
-        record.error = error = describe(raised, self._writer.secrets)
-        record.set_aside, record.keep_steps = isinstance(raised, Killer), keep_steps
-        self._notify("The task", job, error)
-        why = self._breaker.failure(failed_before=job.reason == FAILED)
-        if retry.is_fatal(raised):
-            why = "no example can succeed like this"
-        if why:
-            self._stop.request(retry.stopped(why, error))
-
-    async def _pause(self, lane: Lane, seconds: float) -> bool:
-        """Wait for the next try. Returns whether it may be made."""
-        until = time.monotonic() + seconds
-        while self._stop.cause is None and (left := until - time.monotonic()) > 0:
-            await lane.sleep(min(left, 0.1))
-        await lane.block(self._journal.check)
-        return self._stop.cause is None
-
-    # Scorers
-
-    def _restore(self, job: Job, head: Head) -> Packed | None:
-        index = self._writer.index
+    def _restore(self, job: Job, head: Head) -> Packed:
+        rules = self._recorder.rules
         if job.lacks_input:
-            example = pack(job.example, "the example", True)
-            self._writer.save_example((job.key, job.hash, job.whole), example)
+            self._recorder.record_example(job.id, pack(job.example, "the example", True))
         if not job.scorers:
-            return None
-        blobs = {name: index.blobs.read(name) for name in head.blobs or ()}
-        return Packed(bytes(index.read(head.position).output), blobs)
-
-    async def _score(self, job: Job, lane: Lane, head: Head, output: Packed, name: str) -> None:
-        rules = self._writer.rules
-        record = ScoreRecord(head.id, job.key, name, rules.header.scorers[name], None, job.repeat)
-        if rules.has_rescores:
-            record.generation = rules.score_generation(head)
-        if job.whole != head.whole:
-            record.whole = job.whole or job.hash
-        context = Current(job.key, job.repeat)  # One for all tries: each is paid for.
-        tries = 0
-        while True:
-            tries += 1
-            token = ACTIVE.set(context)
-            try:
-                if job.deaths_alone >= GUILTY_DEATHS and job.head and name == job.scorers[0]:
-                    raise Killer
-                # From its stored form, so that a scorer sees the same fresh or restored.
-                value = reopen(output)
-                function = self._options.scorers[name].function
-                returned = await lane.call(function, job.copy(job.example), value)
-                if type(returned) is bool:
-                    record.value = returned
-                else:
-                    record.value, record.explanations, usage = as_verdict(returned)
-                    context.add_usage(usage)
-                break
-            except Exception as raised:
-                record.set_aside = isinstance(raised, Killer)
-                pause = retry.pause_after(raised, tries, self._options.retries)
-                if record.set_aside or pause is None or not await self._pause(lane, pause):
-                    record.error = describe(raised, self._writer.secrets)
-                    break
-            finally:
-                ACTIVE.reset(token)
-        if record.error and self._stop.interrupted:
-            self._give_up(job, context, 0, keep_steps=True)
-            return
-        if context._charges:
-            record.usage = context._settle()[0]
-        self._journal.append(record)
-        if record.error:
-            self._notify(f"The scorer {name!r}", job, record.error)
+            return NOTHING
+        blobs = {name: rules.read_blob(name) for name in head.blobs or ()}
+        return Packed(bytes(rules.read(head.position).output), blobs)

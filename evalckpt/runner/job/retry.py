@@ -4,7 +4,8 @@ import random
 
 from evalckpt.errors import EvalckptError, RunStopped, Unstorable
 from evalckpt.records.schema import Error
-from evalckpt.text import brief, count
+from evalckpt.store.values import DescribedError
+from evalckpt.text import brief, count, keyword
 
 FIRST_PAUSE_SECONDS = 0.5
 LONGEST_PAUSE_SECONDS = 30.0
@@ -15,7 +16,7 @@ _jitter = random.SystemRandom()  # The shared generator is the task's to seed.
 
 
 class Advised(EvalckptError):
-    """A task's failure that knows what to do about itself."""
+    """A failure that knows what to do about itself."""
 
     def __init__(
         self, message: str, *, retry: bool = True, after: float | None = None, fatal: bool = False
@@ -26,9 +27,14 @@ class Advised(EvalckptError):
         self.fatal = fatal  # whether every other example would fail in the same way
 
 
+def _advice(error: BaseException) -> BaseException | None:
+    """An error from another process brings its advice along as its cause."""
+    return error.__cause__ if isinstance(error, DescribedError) else error
+
+
 def pause_after(error: BaseException, tries: int, retries: int) -> float | None:
     """Seconds until the next try, or None if there is to be none."""
-    advice = getattr(error, "advice", error)  # from another process
+    advice = _advice(error)
     if tries > retries or isinstance(advice, Unstorable):
         return None
     if isinstance(advice, Advised) and not advice.retry:
@@ -40,23 +46,27 @@ def pause_after(error: BaseException, tries: int, retries: int) -> float | None:
 
 
 def is_fatal(error: BaseException) -> bool:
-    advice = getattr(error, "advice", error)
+    advice = _advice(error)
     return isinstance(advice, Advised) and advice.fatal
 
 
 def stopped(why: str, error: Error) -> RunStopped:
     return RunStopped(
         f"Stopped early: {why}. The last error was\n  {brief(str(error), 600)}\n"
-        "What had finished is saved. Mend the cause and run again; max_errors sets how many "
-        "failures to bear."
+        f"What had finished is saved. Mend the cause and run again; {keyword('max_errors')} sets "
+        "how many failures to bear."
     )
 
 
 class Breaker:
-    """Counts failures, and says when there have been too many."""
+    """Counts the failures of a task or of one scorer, and says when there have been too many.
 
-    def __init__(self, max_errors: int | None) -> None:
+    A scorer that works now and then is not stopped by `max_errors`, since its outputs are saved.
+    """
+
+    def __init__(self, max_errors: int | None, is_scorer: bool) -> None:
         self._max_errors = max_errors
+        self._is_scorer = is_scorer
         self._failures = self._in_a_row = 0
         self._any_success = False
 
@@ -66,11 +76,12 @@ class Breaker:
     def failure(self, failed_before: bool) -> str | None:
         """Returns why to stop, if it is time to."""
         self._failures += 1
-        if self._max_errors is not None:
-            reached = self._failures >= self._max_errors
-            return f"{count(self._failures, 'example')} failed" if reached else None
         # Examples that always fail come first in a resume, and must not block the rest.
         self._in_a_row += not failed_before
-        if self._in_a_row >= (FAILURES_IN_A_ROW if self._any_success else FAILURES_AT_START):
+        if self._max_errors is not None and not (self._is_scorer and self._any_success):
+            reached = self._in_a_row if self._is_scorer else self._failures
+            return f"{count(reached, 'example')} failed" if reached >= self._max_errors else None
+        limit = FAILURES_IN_A_ROW if self._any_success else FAILURES_AT_START
+        if self._in_a_row >= max(limit, self._max_errors or 0):
             return f"{self._in_a_row} examples failed in a row"
         return None

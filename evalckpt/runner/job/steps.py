@@ -7,16 +7,14 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
-from msgspec import Raw
-
-from evalckpt.errors import BadInput, EvalckptError, Unstorable
+from evalckpt.errors import BadInput, Unstorable
 from evalckpt.records.decoding import reopen, unpack
 from evalckpt.records.encoding import digest, pack
-from evalckpt.records.schema import StepRecord
 from evalckpt.runner.job.context import ACTIVE, STEP_PATH, Charge, Current
+from evalckpt.runner.job.gate import Gate
 from evalckpt.runner.plan.planner import Job
-from evalckpt.store.values import Output
-from evalckpt.store.write.recorder import Recorder
+from evalckpt.store.examples import slot_of
+from evalckpt.store.write.recorder import Outcome, Recorder
 from evalckpt.text import encodable
 
 T = TypeVar("T")
@@ -58,11 +56,12 @@ def step(name: str, function: Callable[..., T], /, *args: Any, **kwargs: Any) ->
 class Steps:
     """The steps of one try."""
 
-    def __init__(self, context: Current, writer: Recorder, job: Job) -> None:
+    def __init__(self, context: Current, recorder: Recorder, gate: Gate, job: Job) -> None:
         self._context = context
-        self._writer = writer
+        self._recorder = recorder
+        self._gate = gate
         self._job = job
-        self._saved = writer.rules.steps(job.key, job.repeat, job.hash)
+        self._saved = recorder.rules.steps(slot_of(job.id.key, job.repeat), job.id.hash)
         self._occurrences: Counter[str] = Counter()
         self._errors: list[BaseException] = []
         self._lock = threading.Lock()
@@ -104,9 +103,9 @@ class Steps:
     def run(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         path = self._path(name, args, kwargs)
         saved = self._saved.get(path[-1])
-        if saved and self._writer.index.blobs.are_sound(saved.blobs):
+        if saved and self._recorder.rules.are_sound(saved.blobs):
             return self._replay(path, saved.position)
-        self._writer.journal.check()
+        self._gate.pass_step()
         before = self._metadata_hashes()
         with self._inside(path):
             returned = function(*args, **kwargs)
@@ -143,37 +142,26 @@ class Steps:
     def _save(
         self, name: str, path: Path, before: dict[str, str], returned: Any, awaited: bool
     ) -> Any:
-        context, writer, job = self._context, self._writer, self._job
-        if isinstance(returned, Output):
-            with self._inside(path):
-                context.add_usage(returned.usage)
-            context.metadata.update(returned.metadata or {})
-            returned = returned.value
-        record = StepRecord(writer.rules.stamp, job.key, job.hash, path[-1], job.repeat)
-        record.generation, record.name, record.awaited = job.generation, encodable(name), awaited
-        try:
-            value = pack(returned, f"The value of step {name!r:.60}")
-        except EvalckptError as error:
-            self._errors.append(error)
-            raise
+        context = self._context
+        with self._inside(path):  # A value that cannot be stored is an error of the step.
+            value = pack(context._unwrap(returned), f"The value of step {name!r:.60}")
         changed = [n for n, h in self._metadata_hashes().items() if before.get(n) != h]
         metadata = pack({n: context.metadata[n] for n in changed} or None, "metadata", True)
-        record.output, record.metadata = Raw(value.json), Raw(metadata.json)
-        record.blobs = writer.put_blobs(value, metadata)
+        self._recorder.store_blobs(value, metadata)  # outside the lock
         with self._lock:
             if self._ended:
                 raise TryEnded
-            record.usage, spent = context._settle(path)
-            record.spent = spent or None
-            writer.journal.append(record)
+            usage, spent = context._settle(path)
+            outcome = Outcome(value, usage=usage, spent=spent, metadata=metadata)
+            self._recorder.record_step(self._job, path[-1], encodable(name), outcome, awaited)
         return reopen(value)
 
     def _replay(self, path: Path, position: int) -> Any:
-        index = self._writer.index
-        record: StepRecord = index.read(position)
+        rules = self._recorder.rules
+        record = rules.read(position)
         self._context._charges.append(Charge(path, record.usage or {}, is_logged=True))
-        self._context.metadata.update(unpack(record.metadata, index.blobs.read) or {})
-        value = unpack(record.output, index.blobs.read)
+        self._context.metadata.update(unpack(record.metadata, rules.read_blob) or {})
+        value = unpack(record.output, rules.read_blob)
         return _ready(value) if record.awaited else value
 
 

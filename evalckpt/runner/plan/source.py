@@ -1,6 +1,5 @@
-"""One pass over the dataset: it is recorded, narrowed to what is asked for, and made into jobs."""
+"""The dataset is recorded, narrowed to what is asked for, and made into jobs."""
 
-import warnings
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
@@ -8,140 +7,116 @@ from typing import Any
 from evalckpt.errors import BadInput
 from evalckpt.records.schema import Key
 from evalckpt.runner.arguments import Arguments
-from evalckpt.runner.plan.planner import Job, Planner, blobs_relied_on
-from evalckpt.store.examples import (
-    Entry,
-    Identifier,
-    as_rows,
-    changed_row,
-    clone,
-    in_shard,
-    is_sequence,
-)
+from evalckpt.runner.plan.planner import Job, Planner
+from evalckpt.store.examples import ExampleId, clone, in_shard
+from evalckpt.store.rows import DatasetPass, Place
 from evalckpt.store.write.recorder import Recorder
+from evalckpt.text import keyword, warn
 
 
 class Source:
-    """A sequence is checked whole before the run is touched. A stream is read as it is needed."""
-
-    def __init__(self, examples: Any, options: Arguments) -> None:
-        self._options = options
-        self._rows: Any = as_rows(examples)
-        self._identifier = Identifier(options.key, options.inputs)
-        self._entries: list[Entry] = []
-        self._is_sequence = is_sequence(self._rows)
+    def __init__(self, arguments: Arguments, place: Place | None) -> None:
+        self._arguments = arguments
+        self._only = arguments.wanted_repeats
+        self._pass = DatasetPass(arguments.examples, arguments.key, arguments.input_names, place)
+        self._ids = self._pass.ids
+        self._latest_row: Any = None  # of a stream
         self._unrecorded = False
         # Whether every job is known before the first is run. A rerun is written down first.
-        self.is_planned = self._is_sequence or options.rerun or options.rescore
-        if self._is_sequence:
-            self._entries = list(map(self._identifier.identify, self._rows))
-            if unknown := self._unknown_keys():
-                raise BadInput(f"{unknown} Keys keep their type: 1 is not '1'.")
+        self.is_planned = self._pass.is_sequence or arguments.rerun or arguments.rescore
+        self.continues_rerun = False
+        if self._pass.is_sequence and (unknown := self._unknown_keys()):
+            raise BadInput(f"{unknown} Keys keep their type: 1 is not '1'.")
 
-    def _unknown_keys(self) -> str | None:
-        named = [key for key, repeats in (self._options.only or {}).items() if repeats is None]
-        known = {entry[0] for entry in self._entries} if named else ()
-        unknown = [key for key in named if key not in known]
-        return (
-            f"only= names keys that the dataset lacks: {unknown[:5]!r:.200}." if unknown else None
+    def _unknown_keys(self) -> str:
+        named = [key for key, repeats in (self._only or {}).items() if repeats is None]
+        known = {example.key for example in self._ids} if named else ()
+        unknown = [key for key in named if key not in known][:5]
+        return f"{keyword('only')} names keys that the dataset lacks: {unknown!r:.200}." * bool(
+            unknown
         )
 
     def _select(self, numbers: Iterable[int]) -> Iterable[int]:
         """`only`, then `limit`, then `shard`, so that shards split the same selection."""
-        only, shard, entries = self._options.only, self._options.shard, self._entries
+        only, shard, ids = self._only, self._arguments.shard, self._ids
         if only is not None:
-            numbers = (n for n in numbers if entries[n][0] in only)
-        numbers = islice(numbers, self._options.limit)
-        return (n for n in numbers if in_shard(entries[n][0], shard)) if shard else numbers
+            numbers = (n for n in numbers if ids[n].key in only)
+        numbers = islice(numbers, self._arguments.limit)
+        return (n for n in numbers if in_shard(ids[n].key, shard)) if shard else numbers
 
     def _repeats(self, key: Key) -> Iterable[int]:
-        wanted = self._options.only and self._options.only[key]
-        repeats = range(self._options.repeats)
+        wanted, repeats = self._only and self._only[key], range(self._arguments.repeats)
         return [repeat for repeat in repeats if repeat in wanted] if wanted else repeats
 
-    def jobs(self, writer: Recorder, planner: Planner) -> Iterator[Job]:
-        if self._is_sequence:
-            writer.record_dataset(self._entries, ended=True, replaces=True)
-            jobs = self._plan(writer, planner, list(self._select(range(len(self._entries)))))
-            return self._with_examples(jobs)
-        rows: dict[int, Any] = {}  # the row that was read last
-        numbers = self._select(self._read(writer, rows))
+    def jobs(self, recorder: Recorder, planner: Planner) -> Iterator[Job]:
+        if self._pass.is_sequence:
+            recorder.record_dataset(self._ids, ended=True, replaces=True)
+            jobs, numbers = self._plan(recorder, planner, list(self._select(range(len(self._ids)))))
+            return self._with_rows(jobs, self._pass.rows(numbers))
+        selected = self._select(self._read(recorder))
         if not self.is_planned:
-            return self._plan_as_read(writer, planner, numbers, rows)
-        held = {number: rows[number] for number in numbers}
-        self.record(writer)
-        self._rows = [held.get(number) for number in range(len(self._entries))]
-        return self._with_examples(self._plan(writer, planner, list(held)))
+            return self._plan_as_read(recorder, planner, selected)
+        held = {number: self._latest_row for number in selected}
+        self.record(recorder)
+        jobs, numbers = self._plan(recorder, planner, list(held))
+        return self._with_rows(jobs, ((self._ids[number], held[number]) for number in numbers))
 
-    def _plan(self, writer: Recorder, planner: Planner, numbers: list[int]) -> list[Job]:
-        options, entries = self._options, self._entries
-        if options.rerun or options.rescore:
-            targets = [(entries[n][0], r) for n in numbers for r in self._repeats(entries[n][0])]
-            writer.rerun(targets, scores_only=not options.rerun)
-        if writer.index.has_blobs:
-            selected = (entries[number] for number in numbers)
-            writer.index.blobs.check(blobs_relied_on(writer.rules, selected, options.repeats))
-        jobs = []
-        usual = () if options.only else tuple(range(options.repeats))
-        for number in numbers:
-            entry = entries[number]
-            for repeat in usual or self._repeats(entry[0]):
-                if job := planner.job(entry, repeat):
-                    job.row = number
+    def _plan(
+        self, recorder: Recorder, planner: Planner, selected: list[int]
+    ) -> tuple[list[Job], list[int]]:
+        """The jobs, and the number of each one's row."""
+        arguments, ids = self._arguments, self._ids
+        if arguments.rerun or arguments.rescore:
+            targets = [(ids[n].key, r) for n in selected for r in self._repeats(ids[n].key)]
+            self.continues_rerun = recorder.begin_rerun(targets, scores_only=not arguments.rerun)
+        recorder.rules.check_blobs((ids[number] for number in selected), arguments.repeats)
+        jobs, numbers = [], []
+        usual = () if self._only else tuple(range(arguments.repeats))
+        for number in selected:
+            example = ids[number]
+            for repeat in usual or self._repeats(example.key):
+                if job := planner.job(example, repeat):
                     jobs.append(job)
-        return jobs
+                    numbers.append(number)
+        return jobs, numbers
 
-    def _with_examples(self, jobs: list[Job]) -> Iterator[Job]:
+    def _with_rows(self, jobs: list[Job], rows: Iterable[tuple[ExampleId, Any]]) -> Iterator[Job]:
         jobs.reverse()  # They are let go of one by one, and their examples with them.
-        if type(self._rows) in (list, tuple):
-            rows = tuple(self._rows)  # The task might change the list.
-            while jobs:
-                job = jobs.pop()
-                job.example = rows[job.row]
-                yield job
-            return
-        # A lazy sequence makes its rows anew, and might make them differently.
-        for number, row in enumerate(self._rows if jobs else ()):
-            if jobs[-1].row == number and self._identifier.hashes(row) != self._entries[number][1:]:
-                raise changed_row(number)
-            while jobs[-1].row == number:
-                jobs[-1].example = clone(row)  # It may fill the same dict again.
-                yield jobs.pop()
-                if not jobs:
-                    return
+        must_copy = self._pass.reuses_rows
+        for _, row in rows:
+            job = jobs.pop()
+            job.example = clone(row) if must_copy else row
+            yield job
 
-    def _read(self, writer: Recorder, rows: dict[int, Any]) -> Iterator[int]:
-        for number, row in enumerate(self._rows):
-            self._entries.append(entry := self._identifier.identify(row))
+    def _read(self, recorder: Recorder) -> Iterator[int]:
+        for number, (example, row) in enumerate(self._pass.rows()):
             self._unrecorded = True
-            writer.notice(entry, row, lenient=True)
-            rows.clear()
-            rows[number] = clone(row)  # A generator may fill the same dict again.
+            recorder.notice(example, row, lenient=True)
+            self._latest_row = clone(row)
             yield number
-        if not self._entries and writer.known:
-            warnings.warn(
+        if not self._ids and recorder.known:
+            warn(
                 "examples gave no row, so the run's dataset is left as it was. A generator can be "
-                "read only once: make it anew.",
-                stacklevel=1,
+                "read only once: make it anew."
             )
             return
-        writer.record_dataset(self._entries, ended=True, replaces=True)
+        recorder.record_dataset(self._ids, ended=True, replaces=True)
         self._unrecorded = False
         if unknown := self._unknown_keys():
-            warnings.warn(unknown, stacklevel=1)
+            warn(unknown)
 
     def _plan_as_read(
-        self, writer: Recorder, planner: Planner, numbers: Iterable[int], rows: dict[int, Any]
+        self, recorder: Recorder, planner: Planner, selected: Iterable[int]
     ) -> Iterator[Job]:
-        for number in numbers:
-            entry = self._entries[number]
-            for repeat in self._repeats(entry[0]):
-                if job := planner.job(entry, repeat):
-                    job.example, job.loose = rows[number], entry[0] not in writer.known
+        for number in selected:
+            example = self._ids[number]
+            for repeat in self._repeats(example.key):
+                if job := planner.job(example, repeat):
+                    job.example, job.loose = self._latest_row, example.key not in recorder.known
                     yield job
 
-    def record(self, writer: Recorder) -> None:
+    def record(self, recorder: Recorder) -> None:
         """Record as much of a stream as was read, if its end never came."""
         if self._unrecorded:
             self._unrecorded = False
-            writer.record_dataset(self._entries, ended=False, replaces=False)
+            recorder.record_dataset(self._ids, ended=False, replaces=False)

@@ -2,38 +2,41 @@
 
 from collections.abc import Iterable, Iterator
 from hashlib import sha256
-from itertools import chain, repeat
+from itertools import chain
 
 import msgspec
 
 from evalckpt.log.files import WriterId
 from evalckpt.records.schema import Chunk, ChunkExamples, Dataset, ExampleHead, Head, Key
-from evalckpt.store.examples import Entry
+from evalckpt.store.examples import ExampleId
 from evalckpt.store.read.index import Index, decode_chunk
 
 CHUNK_SIZE = 1024
 
-Known = dict[Key, Entry]
+Known = dict[Key, ExampleId]
 
 
-def to_chunks(entries: list[Entry]) -> list[Chunk]:
+def to_chunks(ids: list[ExampleId]) -> list[Chunk]:
     chunks = []
-    for start in range(0, len(entries), CHUNK_SIZE):
-        keys, hashes, wholes = map(list, zip(*entries[start : start + CHUNK_SIZE], strict=True))
-        json = msgspec.json.encode(ChunkExamples(keys, hashes, wholes if any(wholes) else None))
+    for start in range(0, len(ids), CHUNK_SIZE):
+        some = ids[start : start + CHUNK_SIZE]
+        examples = ChunkExamples([one.key for one in some], [one.hash for one in some])
+        if [one.whole for one in some] != examples.hashes:
+            examples.wholes = [one.stored_whole for one in some]
+        json = msgspec.json.encode(examples)
         chunks.append(Chunk(sha256(json).hexdigest()[:24], msgspec.Raw(json)))
     return chunks
 
 
-def overlay(entries: Iterable[Entry], older: Known) -> Known:
+def overlay(ids: Iterable[ExampleId], older: Known) -> Known:
     """An unfinished pass saw the start of the dataset, and says nothing about the rest."""
-    merged = {entry[0]: entry for entry in entries}
-    merged.update((key, entry) for key, entry in older.items() if key not in merged)
+    merged = {one.key: one for one in ids}
+    merged.update((key, one) for key, one in older.items() if key not in merged)
     return merged
 
 
-def _entry(record: Head | ExampleHead) -> Entry:
-    return record.key, record.hash, "" if record.whole == record.hash else record.whole
+def _id_of(record: Head | ExampleHead) -> ExampleId:
+    return ExampleId(record.key, record.hash, record.whole or record.hash)
 
 
 class RecordedDataset:
@@ -61,13 +64,16 @@ class RecordedDataset:
     def _is_whole(self, record: Dataset) -> bool:
         return all(chunk in self._index.chunks for chunk in record.chunks)
 
-    def _chunk(self, name: str) -> Iterable[Entry]:
+    def _chunk(self, name: str) -> Iterable[ExampleId]:
         if name not in self._index.chunks:
             return ()
         examples = decode_chunk(self._index.chunks[name])
-        return zip(examples.keys, examples.hashes, examples.wholes or repeat(""), strict=False)
+        hashes = wholes = examples.hashes
+        if examples.wholes:
+            wholes = [whole or same for whole, same in zip(examples.wholes, hashes, strict=True)]
+        return map(ExampleId, examples.keys, hashes, wholes)
 
-    def _entries(self, record: Dataset) -> Iterator[Entry]:
+    def _ids(self, record: Dataset) -> Iterator[ExampleId]:
         return chain.from_iterable(map(self._chunk, dict.fromkeys(record.chunks)))
 
     def chunk_names(self) -> list[str] | None:
@@ -76,20 +82,22 @@ class RecordedDataset:
             return self._layers[0].chunks
         return None
 
-    def __iter__(self) -> Iterator[Entry]:
+    def __iter__(self) -> Iterator[ExampleId]:
         if self.chunk_names() is not None and isinstance(self._layers[0], Dataset):
-            return self._entries(self._layers[0])  # The usual case, a chunk at a time.
+            return self._ids(self._layers[0])  # The usual case, a chunk at a time.
         return iter(self.by_key().values())
 
     def by_key(self) -> Known:
         known: Known = {}
         for layer in self._layers:
             if isinstance(layer, Dataset):
-                known = overlay(self._entries(layer), known)
+                known = overlay(self._ids(layer), known)
             else:
-                known.update((record.key, _entry(record)) for record in layer)
+                known.update((record.key, _id_of(record)) for record in layer)
         if self._has_gaps:
             # A lost record must not hide results, so each speaks for its own example.
-            for head in self._index.heads.values():
-                known.setdefault(head.key, _entry(head))
+            heads = [head for slot in self._index.heads for head in self._index.chain(slot)]
+            heads.sort(key=lambda head: self._index.order(head.position))
+            for key, head in {head.key: head for head in heads}.items():
+                known.setdefault(key, _id_of(head))
         return known

@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection, Iterator
 
 from evalckpt.errors import EvalckptError
-from evalckpt.fs import LocalStorage, Storage, lock
+from evalckpt.fs import Storage, lock
 from evalckpt.fs.storage import Listing
 from evalckpt.records.schema import Header
 from evalckpt.store.folder import LOG, MARKER, has_log
@@ -18,7 +18,7 @@ def walk(root: Storage) -> Iterator[tuple[Storage, Listing | None]]:
     waiting, seen = [root], set()
     while waiting:
         folder = waiting.pop()
-        place = os.path.realpath(folder.address) if isinstance(folder, LocalStorage) else folder
+        place = folder.real_address()
         if place in seen:  # A link may lead in a circle.
             continue
         seen.add(place)
@@ -61,6 +61,6 @@ def is_being_written(index: Index) -> bool | None:
             held = lock.is_held(index.storage, name)
             here = header.about.get("host") == os.uname().nodename
             # A bucket's lock is a local file, which another container would not share.
-            sure = here and isinstance(index.storage, LocalStorage)
+            sure = here and index.storage.lock_folder
             answers.append(held if held or sure else None)
     return True if True in answers else None if None in answers else False

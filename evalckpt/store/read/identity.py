@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from msgspec.structs import replace
 
@@ -11,11 +11,11 @@ from evalckpt.records import code
 from evalckpt.records.decoding import decode
 from evalckpt.records.encoding import TAG, Encoder, digest, digest_tree
 from evalckpt.records.inspection import SETTINGS, Makeup
-from evalckpt.records.schema import FINGERPRINTS, FORMAT, Header, OutputHead
+from evalckpt.records.schema import FINGERPRINTS, FORMAT, IDENTITY_DIGITS, Header, OutputHead
 from evalckpt.records.secrets import is_secret_name
-from evalckpt.store.read.index import IDENTITY_DIGITS, Index
+from evalckpt.store.read.index import Index
 from evalckpt.store.read.rules import Rules, stamp_of
-from evalckpt.text import brief, count
+from evalckpt.text import brief, count, keyword
 
 OnChange = Literal["refuse", "keep", "restart"]
 _UNKNOWN = ""  # the config hash of a run whose headers are all lost
@@ -36,7 +36,7 @@ class Settings:
     secrets: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        if self.on_change not in ("refuse", "keep", "restart"):
+        if self.on_change not in get_args(OnChange):
             raise BadInput(
                 f'on_change must be "refuse", "keep" or "restart", not {self.on_change!r:.60}.'
             )
@@ -61,16 +61,16 @@ class Reconciled(NamedTuple):
 
 
 def headers_of(index: Index) -> list[Header]:
-    """One header for each writer, oldest first."""
-    headers = dict(index.steering(Header))
-    for writer, stamp in index.identities.items():
-        if writer not in headers:
+    """Every writer's headers, oldest first."""
+    headers = index.steering(Header)
+    for writer in sorted(index.stamps.keys() - dict(headers).keys()):
+        for stamp in index.stamps[writer]:
             # Both copies are lost, but each result says what it answers.
             identity, _, variant = stamp.partition(".")
-            like = [header for header in headers.values() if header.identity == identity]
+            like = [header for _, header in headers if header.identity == identity]
             blank = Header(0, FORMAT, FINGERPRINTS, identity, _UNKNOWN)
-            headers[writer] = replace(like[-1] if like else blank, variant=variant)
-    return [headers[writer] for writer in sorted(headers)]
+            headers.append((writer, replace(like[-1] if like else blank, variant=variant)))
+    return [header for _, header in sorted(headers, key=lambda pair: pair[0])]
 
 
 def current_header(index: Index) -> Header:
@@ -134,7 +134,7 @@ def reconcile(index: Index, settings: Settings) -> Reconciled:
         if header.task is None:
             header.task, header.switches = earlier.task, earlier.switches
             header.variant, header.launch = earlier.variant, earlier.launch
-    with_work = {stamp[:IDENTITY_DIGITS] for stamp in index.identities.values()}
+    with_work = {stamp[:IDENTITY_DIGITS] for stamps in index.stamps.values() for stamp in stamps}
     has_work = not with_work.isdisjoint([header.identity, *header.accepts])
     if last and last.identity != header.identity and with_work:
         if settings.on_change == "keep":
@@ -200,8 +200,9 @@ def _mismatch(index: Index, old: Header, new: Header) -> ConfigMismatch:
     )
     lines = "".join(f"  {line}\n" for line in differences(old, new))
     what = f"{count(saved, 'saved output')} {'is' if saved == 1 else 'are'}"
+    restart, keep = (keyword("on_change", f'"{way}"', way) for way in ("restart", "keep"))
     return ConfigMismatch(
         f"{index.storage.label} was made with different settings:\n{lines}"
         f"Its {what if saved else 'saved work is'} untouched. Use a new path, or pass\n"
-        'on_change="restart" to start again or on_change="keep" to reuse them.'
+        f"{restart} to start again or {keep} to reuse them."
     )

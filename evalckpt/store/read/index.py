@@ -1,11 +1,15 @@
-"""Recovery: every sound record of a run, folded into memory as heads and positions."""
+"""Recovery: every sound record of a run, kept in memory as heads and positions.
+
+Writers at work side by side are read in any order, so no record removes another writer's here.
+`Rules` settles what counts.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any, TypeVar, get_args
 
 import msgspec
+from msgspec.structs import replace
 
 from evalckpt.errors import Damaged
 from evalckpt.fs import Storage
@@ -29,31 +33,13 @@ from evalckpt.records.schema import (
     Usage,
 )
 from evalckpt.store.blobs import Blobs
+from evalckpt.store.examples import Slot, slot_of
 from evalckpt.store.folder import COPIES, LOG, too_new
+from evalckpt.store.values import add_usage
 
 S = TypeVar("S")
-Slot = Key | tuple[Key, int]  # One repeat of one example; the first is the bare key.
-IDENTITY_DIGITS = 16  # A record's identity may go on with ".<variant>".
 
 decode_chunk = msgspec.json.Decoder(ChunkExamples).decode
-
-
-def slot_of(key: Key, repeat: int) -> Slot:
-    return (key, repeat) if repeat else key
-
-
-def add_usage(total: Usage, usage: Usage | None) -> None:
-    for name, amount in (usage or {}).items():
-        total[name] = total.get(name, 0) + amount
-
-
-@dataclass(frozen=True)
-class Recovery:
-    """What a recovery pass found. Torn tails are normal after a crash; damage is not."""
-
-    restored: int
-    damaged: list[Damage]
-    torn: list[Damage]
 
 
 class Index:
@@ -66,14 +52,19 @@ class Index:
         self.repeats: dict[Key, int] = {}  # where above 1
         self.examples: dict[Key, list[ExampleHead]] = {}
         self.steps: dict[Slot, list[StepHead]] = {}
+        self.fresh_starts: dict[Slot, list[tuple[Attempt, int]]] = {}  # tries that voided steps
         self.flights: dict[Slot, dict[WriterId, Flight]] = {}  # work that began and never ended
+        self.landings: dict[Slot, WriterId] = {}  # the last writer whose flight ended
         self.loose: dict[WriterId, list[Head | ExampleHead]] = defaultdict(list)
         self.chunks: dict[str, msgspec.Raw] = {}
-        self.identities: dict[WriterId, str] = {}  # as its outputs and steps give it
+        self.stamps: dict[WriterId, dict[str, None]] = defaultdict(dict)  # on outputs and steps
         # By the id of the writer that paid, so that a merge can tell copies from other work.
         self.usage: dict[str, Usage] = defaultdict(dict)
         self.seconds: dict[str, float] = defaultdict(float)
         self.has_blobs = self.has_score_errors = False
+        self.highest_generation = 0  # of any score or step
+        # Scores and examples that name an output which has not been read yet, by its id.
+        self._early: dict[int, list[tuple[WriterId, Any, int]]] = {}
         self._steering: dict[tuple[WriterId, int], schema.Steering] = {}
         self._readers = [LogReader(self.files, COPIES), LogReader(self.files, LOG)]
         self._invalid: list[Damage] = []
@@ -91,14 +82,16 @@ class Index:
                 changed = changed or bool(lines)
         return changed
 
-    def recovery(self, restored: int) -> Recovery:
+    def damage(self) -> tuple[list[Damage], list[Damage]]:
+        """What is damaged, and the torn tails."""
         log_first = self._readers[::-1]
         damaged = [damage for reader in log_first for damage in reader.damaged]
         torn = [tail for reader in log_first for tail in reader.torn]
-        return Recovery(restored, damaged + self._invalid + self.blobs.damaged, torn)
+        return damaged + self._invalid + self.blobs.damaged, torn
 
     def writers(self) -> list[WriterId]:
-        return sorted({writer for reader in self._readers for writer in reader.names})
+        read = {writer for reader in self._readers for writer in reader.names}
+        return sorted(read | {writer for writer, _ in self._steering})
 
     def file_names(self, writer: WriterId) -> list[str]:
         return [name for reader in self._readers for name in reader.names.get(writer, ())]
@@ -117,6 +110,10 @@ class Index:
         while head is not None:
             yield head
             head = head.older
+
+    def order(self, position: int) -> tuple[WriterId, int]:
+        """Sorts records as the format does: by writer, and then by place in the file."""
+        return self.files.writer(position), position
 
     def read(self, position: int) -> Any:
         """The whole record at a position."""
@@ -171,8 +168,10 @@ class Index:
             head.identity = self._stamp  # One string serves them all.
         elif type(head) is OutputHead:
             self._stamper, self._stamp = writer, identity
-            self.identities[writer] = identity
+            self.stamps[writer][identity] = None
         head.position = position
+        if not head.whole:
+            head.whole = head.hash
         if (older := self.heads.setdefault(slot, head)) is not head:
             head.older, self.heads[slot] = older, head
         self.seconds[writer.id] += head.seconds
@@ -184,43 +183,43 @@ class Index:
             self.has_blobs = True
         if head.loose:
             self.loose[writer].append(head)
-        if self.steps and not getattr(head, "keep_steps", False):
-            self._drop_steps(slot, head)
-
-    def _drop_steps(self, slot: Slot, ended: Head | Attempt) -> None:
-        """Steps end with their attempt. Those of other settings are kept for a return to them."""
-        identity = ended.identity[:IDENTITY_DIGITS]
-        kept = [
-            step
-            for step in self.steps.pop(slot, ())
-            if step.hash != ended.hash or not step.identity.startswith(identity)
-        ]
-        if kept:
-            self.steps[slot] = kept
+        if self._early:
+            for early_writer, record, early_position in self._early.pop(head.id, ()):
+                add = self._attach_score if type(record) is ScoreRecord else self._bind
+                add(early_writer, record, early_position)
 
     def _add_score(self, writer: WriterId, score: ScoreRecord, position: int) -> None:
         if score.usage:
             add_usage(self.usage[writer.id], score.usage)
+        if score.generation > self.highest_generation:
+            self.highest_generation = score.generation
+        self._attach_score(writer, score, position)
+
+    def _attach_score(self, writer: WriterId, score: ScoreRecord, position: int) -> None:
         head = self.heads.get((score.key, score.repeat) if score.repeat else score.key)
         while head is not None and head.id != score.of:
             head = head.older
         if head is None:
-            return  # Its output was lost.
+            self._early.setdefault(score.of, []).append((writer, score, position))
+            return
         if score.error is not None:
             self.has_score_errors = True
         elif not (score.explanations or score.usage):
             position = 0
             if type(score.value) is bool and head.marks is None and not score.whole:
                 # Most marks are one of a few, and sharing them halves a large run's memory.
-                shared = (score.name, score.scorer, score.generation, score.value)
+                shared = (score.name, score.scorer, score.generation, score.value, writer)
                 if mark := self._marks.get(shared):
                     head.marks = mark
                 else:
-                    head.marks = self._marks[shared] = self._mark(score, 0, None)
+                    head.marks = self._marks[shared] = self._mark(writer, score, 0, None)
                 return
-        head.marks = self._mark(score, position, head.marks)
+        head.marks = self._mark(writer, score, position, head.marks)
 
-    def _mark(self, score: ScoreRecord, position: int, older: Mark | None) -> Mark:
+    def _mark(self, writer: WriterId, score: ScoreRecord, position: int, rest: Mark | None) -> Mark:
+        """The marks `rest`, with the score among them at its writer's place."""
+        if rest is not None and rest.writer > writer:
+            return replace(rest, older=self._mark(writer, score, position, rest.older))
         return Mark(
             self._strings.setdefault(score.name, score.name),
             self._strings.setdefault(score.scorer, score.scorer),
@@ -230,7 +229,8 @@ class Index:
             score.error is not None,
             score.set_aside,
             position,
-            older,
+            writer,
+            rest,
         )
 
     def _add_steering(self, writer: WriterId, record: schema.Steering, position: int) -> None:
@@ -256,40 +256,49 @@ class Index:
         self.examples.setdefault(example.key, []).append(example)
         if example.loose:
             self.loose[writer].append(example)
-        for repeat, output in example.binds:
-            for head in self.chain(slot_of(example.key, repeat)):
-                if head.id == output and not head.hash:
-                    head.hash = example.hash
+        self._bind(writer, example, position)
 
-    def _add_progress(
-        self, writer: WriterId, record: StepHead | Attempt | Flight, position: int
-    ) -> None:
-        slot = slot_of(record.key, record.repeat)
-        if isinstance(record, Flight):
-            if record.began:
-                self.flights.setdefault(slot, {})[writer] = record
-            else:
-                self.flights.pop(slot, None)
-            return
-        if isinstance(record, StepHead):
-            add_usage(self.usage[writer.id], record.spent)
-            record.position = position
-            self.steps.setdefault(slot, []).append(record)
-            self.identities[writer] = record.identity
-            self.flights.pop(slot, None)  # An example that gets further is no killer.
-        else:
-            add_usage(self.usage[record.payer or writer.id], record.spent)
-            self.seconds[record.payer or writer.id] += record.seconds
-            if not record.keep_steps:
-                self._drop_steps(slot, record)
+    def _bind(self, writer: WriterId, example: ExampleHead, position: int) -> None:
+        for repeat, output in example.binds:
+            heads = [head for head in self.chain(slot_of(example.key, repeat)) if head.id == output]
+            if not heads:
+                self._early.setdefault(output, []).append((writer, example, position))
+            elif not heads[0].hash:
+                heads[0].hash = example.hash
+
+    def _add_step(self, writer: WriterId, step: StepHead, position: int) -> None:
+        add_usage(self.usage[writer.id], step.spent)
+        step.position = position
+        self.steps.setdefault(slot_of(step.key, step.repeat), []).append(step)
+        self.stamps[writer][step.identity] = None
+        self.highest_generation = max(self.highest_generation, step.generation)
+
+    def _add_attempt(self, writer: WriterId, attempt: Attempt, position: int) -> None:
+        add_usage(self.usage[attempt.payer or writer.id], attempt.spent)
+        self.seconds[attempt.payer or writer.id] += attempt.seconds
+        if not attempt.keep_steps:
+            slot = slot_of(attempt.key, attempt.repeat)
+            self.fresh_starts.setdefault(slot, []).append((attempt, position))
+
+    def _add_flight(self, writer: WriterId, flight: Flight, position: int) -> None:
+        slot = slot_of(flight.key, flight.repeat)
+        flights = self.flights.setdefault(slot, {})
+        flights[writer] = flight
+        if not flight.began:
+            self.landings[slot] = max(self.landings.get(slot, writer), writer)
+            del flights[writer]
+            if not flights:
+                del self.flights[slot]
 
 
 # By kind, what takes a record into an index, given its writer and its position.
 ADDERS: dict[type, Callable[[Index, WriterId, Any, int], None]] = {
     **dict.fromkeys((OutputHead, ErrorHead), Index._add_head),
-    **dict.fromkeys((StepHead, Attempt, Flight), Index._add_progress),
     **dict.fromkeys(get_args(schema.Steering), Index._add_steering),
     ScoreRecord: Index._add_score,
+    StepHead: Index._add_step,
+    Attempt: Index._add_attempt,
+    Flight: Index._add_flight,
     Chunk: Index._add_chunk,
     ExampleHead: Index._add_example,
 }

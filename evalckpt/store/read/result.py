@@ -1,46 +1,105 @@
 """One repeat of one example, read from the log when it is asked for."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from datetime import datetime, timezone
-from typing import Any
+from typing import Any, NamedTuple
 
+from msgspec import Raw
+from msgspec.structs import replace
+
+from evalckpt.errors import Damaged
 from evalckpt.records.decoding import unpack
-from evalckpt.records.schema import NULL, Error, Head, Key, Usage
-from evalckpt.store.read.index import slot_of
+from evalckpt.records.schema import (
+    NULL,
+    Error,
+    ErrorHead,
+    Head,
+    Key,
+    Mark,
+    OutputHead,
+    ScoreValue,
+    Usage,
+)
 from evalckpt.store.read.rules import Rules
-from evalckpt.store.read.view import STATUS, Scores, flatten
+
+Scores = dict[str, ScoreValue]
+
+
+class Pending(Head):
+    """The row of a repeat that nothing answers yet."""
+
+
+_STATUS: dict[type[Head], str] = {OutputHead: "done", ErrorHead: "failed", Pending: "pending"}
+
+
+def flatten(head: Head, marks: dict[str, Mark]) -> Scores:
+    """Scores by name. A scorer's dict gives `<scorer>.<member>`; a failed scorer gives none."""
+    scores = dict(head.scores) if head.scores else {}
+    for name, mark in marks.items():
+        if isinstance(mark.value, dict):
+            scores.update((f"{name}.{member}", value) for member, value in mark.value.items())
+        elif not mark.failed:
+            scores[name] = mark.value
+    return scores
+
+
+class _Detached(NamedTuple):
+    """What one result needs of its run. A pickled result reads from this, and needs no storage."""
+
+    records: dict[int, Any]
+    verdicts: dict[str, Mark]
+    example: Raw
+    blobs: dict[str, bytes]
+
+    def read(self, position: int) -> Any:
+        return self.records[position]
+
+    def marks(self, *_: Any) -> dict[str, Mark]:
+        return self.verdicts
+
+    def input_json(self, *_: Any) -> Raw:
+        return self.example
+
+    def read_blob(self, name: str) -> bytes:
+        if name not in self.blobs:
+            raise Damaged(f"The blob {name} is damaged. Resume the run to make it again.")
+        return self.blobs[name]
 
 
 class Result:
     """What a run holds for one repeat of one example. A pending one has `None` for its output."""
 
-    __slots__ = ("_head", "_loaded", "_rules", "_whole")
+    __slots__ = ("_head", "_loaded", "_run", "_whole")
 
-    def __init__(self, rules: Rules, head: Head, whole: str) -> None:
-        self._rules = rules
+    def __init__(self, run: Rules | _Detached, head: Head, whole: str) -> None:
+        self._run = run
         self._head = head
         self._whole = whole
         self._loaded: Any = None
 
     def _stored(self, name: str, default: Any = None) -> Any:
         if self._loaded is None and self._head.position:
-            self._loaded = self._rules.index.read(self._head.position)
+            self._loaded = self._run.read(self._head.position)
         return getattr(self._loaded, name, default)
 
-    def _value(self, name: str, fields: Collection[str] | None = None) -> Any:
-        json = self._input_json() if name == "input" else self._stored(name, NULL)
-        return unpack(json, self._rules.index.blobs.read, fields)
+    def _json(self, name: str) -> Any:
+        json = self._stored(name, NULL)
+        return self._run.input_json(self._head, self._whole, json) if name == "input" else json
 
-    def _input_json(self) -> Any:
-        rules, head = self._rules, self._head
-        # Only one repeat may hold the input, or a result that a rerun has replaced.
-        for holder in (head, *rules.index.chain(slot_of(head.key, 0))):
-            if (source := rules.input_record(holder, self._whole)) and source.position:
-                own = source is head
-                json = self._stored("input") if own else rules.index.read(source.position).input
-                if json != NULL:
-                    return json
-        return NULL
+    def _value(self, name: str, fields: Collection[str] | None = None) -> Any:
+        return unpack(self._json(name), self._run.read_blob, fields)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        run, head = self._run, self._head
+        blobs: dict[str, bytes] = {}
+        for name in ("input", "output", "metadata"):
+            with suppress(Damaged):
+                unpack(self._json(name), lambda blob: blobs.setdefault(blob, run.read_blob(blob)))
+        marks = {n: replace(mark, older=None) for n, mark in run.marks(head, self._whole).items()}
+        positions = filter(None, [head.position, *(mark.position for mark in marks.values())])
+        detached = _Detached({p: run.read(p) for p in positions}, marks, self._json("input"), blobs)
+        return Result, (detached, replace(head, marks=None, older=None), self._whole)
 
     @property
     def key(self) -> Key:
@@ -53,7 +112,7 @@ class Result:
     @property
     def status(self) -> str:
         """`"done"`, `"failed"` or `"pending"`. A scorer's failure leaves an example done."""
-        return STATUS[type(self._head)]
+        return _STATUS[type(self._head)]
 
     @property
     def input(self) -> Any:
@@ -72,11 +131,11 @@ class Result:
 
     @property
     def scores(self) -> Scores:
-        return flatten(self._head, self._rules.marks(self._head, self._whole))
+        return flatten(self._head, self._run.marks(self._head, self._whole))
 
     def _score_records(self) -> list[Any]:
-        marks = self._rules.marks(self._head, self._whole).values()
-        return [self._rules.index.read(mark.position) for mark in marks if mark.position]
+        marks = self._run.marks(self._head, self._whole).values()
+        return [self._run.read(mark.position) for mark in marks if mark.position]
 
     @property
     def explanations(self) -> dict[str, str]:

@@ -1,28 +1,36 @@
-"""Which records count under one identity. Pure functions of the index."""
+"""Which records count under one set of settings. Pure functions of the index."""
+
+from collections.abc import Iterable, Mapping
+
+from msgspec import Raw
 
 from evalckpt.records.schema import (
+    IDENTITY_DIGITS,
+    NULL,
     ExampleHead,
     Flight,
     Head,
     Header,
-    Key,
     Mark,
     OutputHead,
     Rerun,
     StepHead,
 )
-from evalckpt.store.read.index import IDENTITY_DIGITS, Index, Slot, slot_of
+from evalckpt.store.examples import ExampleId, Slot, slot_of
+from evalckpt.store.read.index import Index
 
 
 def stamp_of(header: Header) -> str:
-    """The identity that a writer puts on its records."""
+    """What a writer puts on its records, to say which settings they were made with."""
     return f"{header.identity}.{header.variant}" if header.variant else header.identity
 
 
 class Rules:
     def __init__(self, index: Index, header: Header) -> None:
-        self.index = index
+        self.index = index  # for the store alone
         self.header = header
+        self.read, self.read_blob = index.read, index.blobs.read
+        self.are_sound = index.blobs.are_sound
         self.stamp = stamp_of(header)
         self.identities = [header.identity, *header.accepts]  # in order of preference
         # For each identity and slot, the generation below which records are void.
@@ -45,6 +53,14 @@ class Rules:
         if not finished and self.header.identity in rerun.identities[:1]:
             self.open_reruns.append(rerun)
 
+    def floor(self, slot: Slot, of_scores: bool = False) -> int:
+        """The generation below which reruns have voided the slot's records."""
+        floors = self._score_floors if of_scores else self._floors
+        return max(floors.get((identity, slot), 0) for identity in self.identities)
+
+    def voided_slots(self) -> list[Slot]:
+        return [slot for _, slot in self._floors]
+
     def _counts(self, record: Head | StepHead | Flight, slot: Slot, content: str) -> bool:
         identity = record.identity[:IDENTITY_DIGITS]
         return (
@@ -52,6 +68,12 @@ class Rules:
             and identity in self.identities
             and record.generation >= self._floors.get((identity, slot), 0)
         )
+
+    # Outputs
+
+    def is_untouched(self, slot: Slot) -> bool:
+        """A quick test that there is nothing to look up, as for every example of a new run."""
+        return not (slot in self.index.heads or slot in self.index.flights or self.has_reruns)
 
     def head(self, slot: Slot, content: str) -> Head | None:
         """The output or error that answers this repeat of an example with this hash."""
@@ -62,7 +84,7 @@ class Rules:
             return head if head.hash == content else None
         best: dict[str, Head] = {}
         candidates = [h for h in self.index.chain(slot) if self._counts(h, slot, content)]
-        for head in sorted(candidates, key=self._order):
+        for head in sorted(candidates, key=lambda head: self.index.order(head.position)):
             rival = best.setdefault(head.identity[:IDENTITY_DIGITS], head)
             # A later generation wins, then the first output; of errors, the last says most.
             if head.generation > rival.generation or (
@@ -72,15 +94,20 @@ class Rules:
         ranked = [best[identity] for identity in self.identities if identity in best]
         return next((h for h in ranked if type(h) is OutputHead), ranked[0] if ranked else None)
 
-    def _order(self, head: Head) -> tuple[object, int]:
-        return self.index.files.writer(head.position), head.position
+    def history(self, slot: Slot, of_any_settings: bool = False) -> list[Head]:
+        """Every output and error that the slot has had, whether or not it counts."""
+        heads = self.index.chain(slot)
+        return [
+            h for h in heads if of_any_settings or h.identity[:IDENTITY_DIGITS] in self.identities
+        ]
 
     def generation(self, slot: Slot) -> int:
         """The generation that new work on a slot belongs to."""
         if not self._floors and slot not in self.index.heads:
             return 0
-        floors = [self._floors.get((identity, slot), 0) for identity in self.identities]
-        return max(*floors, *(head.generation for head in self.index.chain(slot)), 0)
+        return max([self.floor(slot), *(head.generation for head in self.index.chain(slot))])
+
+    # Scores
 
     def score_generation(self, head: Head) -> int:
         if not self.has_rescores:
@@ -88,49 +115,99 @@ class Rules:
         place = (head.identity[:IDENTITY_DIGITS], slot_of(head.key, head.repeat))
         return self._score_floors.get(place, 0)
 
-    def marks(self, head: Head, whole: str) -> dict[str, Mark]:
-        """The current scorers' verdicts on an output. `whole` is the example's present hash."""
+    def marks(
+        self, head: Head, whole: str, scorers: Mapping[str, str] | None = None
+    ) -> dict[str, Mark]:
+        """The verdicts on an output, for the example with the hash `whole`, by scorer name."""
         found: dict[str, Mark] = {}
-        scorers, floor = self.header.scorers, self.score_generation(head)
+        scorers, floor = scorers or self.header.scorers, self.score_generation(head)
         mark = head.marks
         while mark is not None:
             if (
                 scorers.get(mark.name) == mark.scorer
-                and (mark.whole or head.whole or head.hash) == whole
+                and (mark.whole or head.whole) == whole
                 and mark.generation >= floor
             ):
                 newer = found.get(mark.name)
-                if newer is None or (mark.generation >= newer.generation and not mark.failed):
+                if newer is None or (
+                    not mark.failed and (newer.failed or mark.generation >= newer.generation)
+                ):
                     found[mark.name] = mark
             mark = mark.older
         return {name: found[name] for name in scorers if name in found} if len(found) > 1 else found
+
+    # Inputs and blobs
 
     def input_record(self, head: Head, whole: str) -> Head | ExampleHead | None:
         """The record that holds the example with the hash `whole`, if any does."""
         for example in reversed(self.index.examples.get(head.key, ())):
             if example.whole == whole:
                 return example
-        if head.position and (head.whole or head.hash) == whole:
-            return head
-        return None
+        return head if head.position and head.whole == whole else None
+
+    def input_json(self, head: Head, whole: str, own: Raw) -> Raw:
+        """The stored example. `own` is what the head's own record has of it."""
+        # Only one repeat may hold the input, or a result that a rerun has replaced.
+        for holder in (head, *self.index.chain(head.key)):
+            if (source := self.input_record(holder, whole)) and source.position:
+                json: Raw = own if source is head else self.read(source.position).input
+                if json != NULL:
+                    return json
+        return NULL
 
     def blobs(self, head: Head, whole: str) -> list[str]:
         """Those that a result is read from."""
         holder = self.input_record(head, whole)
         return (head.blobs or []) + ((holder.input_blobs if holder else None) or [])
 
-    def steps(self, key: Key, repeat: int, content: str) -> dict[str, StepHead]:
-        slot = slot_of(key, repeat)
-        saved = [s for s in self.index.steps.get(slot, ()) if self._counts(s, slot, content)]
-        # Steps of kept settings serve only until an attempt under these ones has ended.
-        if any(h.identity.startswith(self.header.identity) for h in self.index.chain(slot)):
-            saved = [step for step in saved if step.identity.startswith(self.header.identity)]
-        return {step.call: step for step in saved}
+    def check_blobs(self, ids: Iterable[ExampleId], repeats: int) -> None:
+        """Check the blobs of these examples' results side by side, since a bucket is slow."""
+        if self.index.has_blobs:
+            self.index.blobs.check(
+                name
+                for one in ids
+                for repeat in range(repeats)
+                if (head := self.head(slot_of(one.key, repeat), one.hash))
+                for name in self.blobs(head, one.whole)
+            )
 
-    def deaths(self, slot: Slot, content: str) -> list[Flight]:
-        """The times that a process died with this example in flight."""
+    # Unfinished work
+
+    def steps(self, slot: Slot, content: str) -> dict[str, StepHead]:
+        """The steps that the next try may replay, by call."""
+        saved = [s for s in self.index.steps.get(slot, ()) if self._counts(s, slot, content)]
+        if not saved:
+            return {}
+        heads, own, order = self.history(slot), self.header.identity, self.index.order
+        # Steps of kept settings serve only until a try under these ones has ended.
+        if any(head.identity.startswith(own) for head in heads):
+            saved = [step for step in saved if step.identity.startswith(own)]
+        endings = [(h, h.position) for h in heads if not getattr(h, "keep_steps", False)]
+        for ending, position in (*endings, *self.index.fresh_starts.get(slot, ())):
+            identity = ending.identity[:IDENTITY_DIGITS]
+            if ending.hash == content:
+                saved = [
+                    step
+                    for step in saved
+                    if not step.identity.startswith(identity)
+                    or order(step.position) > order(position)
+                ]
+        return {step.call: step for step in sorted(saved, key=lambda step: order(step.position))}
+
+    def open_flights(self, slot: Slot) -> list[Flight]:
+        """Work on the slot that a writer began, and died before it got any further."""
+        index = self.index
+        if slot not in index.flights:
+            return []
+        # A writer that finished the example, or saved a step of it, was not killed by it.
+        progress = [index.files.writer(step.position) for step in index.steps.get(slot, ())]
+        progress += [index.landings[slot]] if slot in index.landings else []
         return [
             flight
-            for writer, flight in self.index.flights.get(slot, {}).items()
-            if writer not in self._ended and self._counts(flight, slot, content)
+            for writer, flight in index.flights[slot].items()
+            if writer not in self._ended and all(writer > other for other in progress)
         ]
+
+    def deaths(self, slot: Slot, content: str) -> list[Flight]:
+        """The times that a process died with this example in flight, under these settings."""
+        return [flight for flight in self.open_flights(slot) if self._counts(flight, slot, content)]

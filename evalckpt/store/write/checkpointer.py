@@ -6,32 +6,21 @@ from collections.abc import Iterable, Iterator, Mapping
 from types import TracebackType
 from typing import Any
 
-from msgspec import Raw
-
 from evalckpt.errors import BadInput, StorageError
 from evalckpt.fs import PathLike, StorageOptions, open_storage
 from evalckpt.records.encoding import NOTHING, Packed, digest, pack
 from evalckpt.records.inspection import versioned
-from evalckpt.records.schema import (
-    MAX_REPEATS,
-    End,
-    ErrorRecord,
-    Head,
-    Key,
-    OutputHead,
-    OutputRecord,
-)
-from evalckpt.store import examples as rows_module
-from evalckpt.store.examples import Entry, Identifier, KeyOption, Shard, as_key, as_shard, in_shard
+from evalckpt.records.schema import MAX_REPEATS, Head, Key, OutputHead
+from evalckpt.store.examples import ExampleId, Shard, as_key, as_shard, in_shard, slot_of
 from evalckpt.store.read.identity import OnChange, Settings
-from evalckpt.store.read.index import Recovery, add_usage, slot_of
 from evalckpt.store.read.result import Result
-from evalckpt.store.read.view import View, count_rows
-from evalckpt.store.values import Output, as_usage, as_verdict, describe
-from evalckpt.store.write.recorder import Recorder
+from evalckpt.store.read.view import Recovery, View
+from evalckpt.store.rows import DatasetPass, KeyOption
+from evalckpt.store.values import Output, add_usage, as_usage, as_verdict, describe
+from evalckpt.store.write.recorder import Assignment, Outcome, Recorder
 
 
-class PerExampleCheckpointer:
+class PerExampleCheckpointer(Recorder):
     """Saves outputs one at a time, and says which examples are left. Safe across threads.
 
     `config` is all that the outputs depend on; `version` may stand for your code. Each process
@@ -51,11 +40,10 @@ class PerExampleCheckpointer:
     ) -> None:
         task = None if version is None else versioned(version)
         settings = Settings(config, task, custom=custom, on_change=on_change)
-        self._shard = as_shard(shard)
-        self._writer = Recorder(open_storage(path, storage_options), settings, self._shard)
-        self._restored = count_rows(View(self._writer.rules).rows, None).done
+        super().__init__(open_storage(path, storage_options), settings, as_shard(shard))
+        self._restored = View(self.rules).recovery().restored
         self._lock = threading.RLock()
-        self._dataset: dict[Key, Entry] = {}  # what this checkpointer has seen of it
+        self._dataset: dict[Key, ExampleId] = {}  # what this checkpointer has seen of it
         self._handed_out: dict[Key, Packed] = {}  # examples as they were before the user had them
         self._passes_begun = self._passes_ended = 0
         self._closed = False
@@ -63,16 +51,18 @@ class PerExampleCheckpointer:
     @property
     def recovery(self) -> Recovery:
         """What was found on opening, and any damaged blobs met since."""
-        return self._writer.index.recovery(self._restored)
+        return Recovery(self._restored, *self._index.damage())
+
+    def _id_of(self, key: Key) -> ExampleId:
+        with self._lock:
+            return self._dataset.get(key) or self.known.get(key) or ExampleId(key, "", "")
 
     def _head(self, key: Key, repeat: int = 0) -> Head | None:
-        with self._lock:
-            entry = self._dataset.get(key) or self._writer.known.get(key)
-        return entry and self._writer.rules.head(slot_of(key, repeat), entry[1])
+        return self.rules.head(slot_of(key, repeat), self._id_of(key).hash)
 
     def _has_output(self, key: Key, repeat: int = 0) -> bool:
         head = self._head(key, repeat)
-        return type(head) is OutputHead and self._writer.index.blobs.are_sound(head.blobs)
+        return type(head) is OutputHead and self.rules.are_sound(head.blobs)
 
     def __contains__(self, key: object) -> bool:
         """Whether the key has an output."""
@@ -82,9 +72,8 @@ class PerExampleCheckpointer:
         head = self._head(as_key(key))
         if head is None:
             raise KeyError(key)
-        self._writer.journal.sync()  # Another thread may be in the middle of saving it.
-        _, content, whole = self._dataset.get(head.key) or self._writer.known[head.key]
-        return Result(self._writer.rules, head, whole or content)
+        self.sync()  # Another thread may be in the middle of saving it.
+        return Result(self.rules, head, self._id_of(head.key).whole)
 
     def pending(
         self, examples: Iterable[Any], key: KeyOption = None, *, repeat: int = 0
@@ -94,49 +83,43 @@ class PerExampleCheckpointer:
         Several calls add up to one dataset. Examples that none of them had leave the run when
         the checkpointer is closed without an error.
         """
-        rows = rows_module.as_rows(examples)
-        identifier = Identifier(key)
+        rows = DatasetPass(examples, key)
         with self._lock:
             self._check_open()
             self._passes_begun += 1
-        if not rows_module.is_sequence(rows):
-            return self._left(self._stream(rows, identifier), repeat)
-        entries = [identifier.identify(row) for row in rows]
-        for entry, row in rows_module.second_pass(rows, entries, Identifier(key)):
-            self._take_in(entry, row)
-        self._end_pass()
-        return self._left(rows_module.second_pass(rows, entries, Identifier(key)), repeat)
+        taken_in = self._take_in(rows)
+        if not rows.is_sequence:
+            return self._left(taken_in, repeat)
+        for _ in taken_in:  # The whole dataset is on record before the first call.
+            pass
+        return self._left(rows.rows(), repeat)
 
-    def _stream(self, rows: Iterable[Any], identifier: Identifier) -> Iterator[tuple[Entry, Any]]:
-        for row in rows:
-            entry = identifier.identify(row)
-            self._take_in(entry, row)
-            yield entry, row
-        self._end_pass()
-
-    def _take_in(self, entry: Entry, row: Any) -> None:
+    def _take_in(self, rows: DatasetPass) -> Iterator[tuple[ExampleId, Any]]:
+        for example, row in rows.rows():
+            with self._lock:
+                earlier = self._dataset.get(example.key, example)
+                if earlier != example and earlier.hash:
+                    raise BadInput(
+                        f"The key {example.key!r:.80} was given to this checkpointer with two "
+                        "different examples. Calls of pending() add up to one dataset, so make "
+                        "the keys unique."
+                    )
+                self.notice(example, row)
+                self._dataset[example.key] = example
+            yield example, row
         with self._lock:
-            earlier = self._dataset.get(entry[0], entry)
-            if earlier != entry and earlier[1]:
-                raise BadInput(
-                    f"The key {entry[0]!r:.80} was given to this checkpointer with two different "
-                    "examples. Calls of pending() add up to one dataset, so make the keys unique."
-                )
-            self._writer.notice(entry, row)
-            self._dataset[entry[0]] = entry
-
-    def _end_pass(self) -> None:
-        with self._lock:
-            self._writer.record_dataset(list(self._dataset.values()), ended=True, replaces=False)
+            self.record_dataset(list(self._dataset.values()), ended=True, replaces=False)
             self._passes_ended += 1
 
-    def _left(self, pairs: Iterable[tuple[Entry, Any]], repeat: int) -> Iterator[tuple[Key, Any]]:
-        for (key, _, _), row in pairs:
-            if in_shard(key, self._shard) and not self._has_output(key, repeat):
+    def _left(
+        self, rows: Iterable[tuple[ExampleId, Any]], repeat: int
+    ) -> Iterator[tuple[Key, Any]]:
+        for example, row in rows:
+            if in_shard(example.key, self._shard) and not self._has_output(example.key, repeat):
                 self._check_open()
-                self._writer.journal.begin()  # A folder that cannot be written costs no call.
-                self._handed_out[key] = pack(row, "the example")
-                yield key, row
+                self._journal.begin()  # A folder that cannot be written costs no call.
+                self._handed_out[example.key] = pack(row, "the example")
+                yield example.key, row
 
     def save(
         self,
@@ -163,58 +146,47 @@ class PerExampleCheckpointer:
                 f'scores must be a dict such as {{"correct": True}}, not {scores!r:.60}.'
             )
         self._check_open()
-        writer = self._writer
-        record = (OutputRecord if error is None else ErrorRecord)(
-            writer.new_id(), writer.rules.stamp, key, "", repeat
-        )
-        usage, metadata, value = {}, NOTHING, NOTHING
+        outcome, verdict = Outcome(), None
         if isinstance(output, Output):
-            usage = as_usage(output.usage)
-            metadata = pack(dict(output.metadata or {}) or None, "metadata", True)
+            outcome.usage = as_usage(output.usage)
+            outcome.metadata = pack(dict(output.metadata or {}) or None, "metadata", True)
             output = output.value
-        if isinstance(record, OutputRecord):
-            value = pack(output, "output")
-            record.output = Raw(value.json)
-            if scores:  # In the output's own record, since nothing would make them again.
-                verdict: Any = as_verdict(scores)
-                record.scores, record.explanations = verdict.value, verdict.explanations
-                add_usage(usage, verdict.usage)
-        elif error is not None:
-            record.error = describe(error, writer.secrets)
+        if error is not None:
+            outcome.error = describe(error, self.secrets)
+        else:
+            outcome.value = pack(output, "output")
+            if scores:
+                verdict = as_verdict(scores)
+                outcome.usage = outcome.usage or {}
+                add_usage(outcome.usage, verdict.usage)
         if seconds is not None:
             if not 0 <= seconds < 1e9:
                 raise BadInput(f"seconds must be a duration, not {seconds!r:.60}.")
-            record.seconds = float(seconds)
-            record.started = time.time() - seconds if started is None else float(started)
-            if not 0 <= record.started < 1e11:
+            outcome.seconds = float(seconds)
+            outcome.started = time.time() - seconds if started is None else float(started)
+            if not 0 <= outcome.started < 1e11:
                 raise BadInput(f"started must be what time.time() gave, not {started!r:.60}.")
-        example = self._handed_out.get(key) or (NOTHING if input is None else pack(input, "input"))
-        record.usage = usage or None
-        record.input, record.metadata = Raw(example.json), Raw(metadata.json)
-        record.input_blobs = writer.put_blobs(example)
-        record.blobs = writer.put_blobs(value, metadata)
-        self._append(record, input)
-        writer.journal.sync()
-
-    def _append(self, record: OutputRecord | ErrorRecord, input: Any) -> None:
-        writer, key, slot = self._writer, record.key, slot_of(record.key, record.repeat)
-        content = "" if input is None or key in self._handed_out else digest(input, "input")
+        packed, content = self._handed_out.get(key, NOTHING), ""
+        if packed is NOTHING and input is not None:
+            packed, content = pack(input, "input"), digest(input, "input")
+        self.store_blobs(packed, outcome.value or NOTHING, outcome.metadata)  # outside the lock
         with self._lock:
-            known = writer.known.get(key)
-            entry = (key, content, "") if content else self._dataset.get(key) or known
-            entry = entry or (key, "", "")
-            _, record.hash, record.whole = entry
-            record.loose = entry != known
-            record.generation = writer.rules.generation(slot)
-            if isinstance(record, OutputRecord) and writer.rules.head(slot, record.hash):
-                record.generation += 1
-            writer.journal.append(record, awaited=True)
-            writer.known[key] = self._dataset[key] = entry
-            if isinstance(record, OutputRecord):
+            example = ExampleId(key, content, content) if content else self._id_of(key)
+            slot = slot_of(key, repeat)
+            replaces = error is None and self.rules.head(slot, example.hash) is not None
+            generation, loose = (
+                self.rules.generation(slot) + replaces,
+                example != self.known.get(key),
+            )
+            assignment = Assignment(example, repeat, generation, loose)
+            self.record_result(assignment, packed, outcome, verdict, awaited=True)
+            self.known[key] = self._dataset[key] = example
+            if error is None:
                 self._handed_out.pop(key, None)
+        self.sync()
 
     def _check_open(self) -> None:
-        if failure := self._writer.journal.failure:
+        if failure := self._journal.failure:
             raise failure
         if self._closed:
             raise StorageError("The checkpointer is closed. Open a new one to go on.")
@@ -228,12 +200,11 @@ class PerExampleCheckpointer:
                 return
             self._closed = True
             try:
-                if self._passes_begun and not self._writer.journal.failure:
+                if self._passes_begun and not self._journal.failure:
                     whole = cleanly and self._passes_ended == self._passes_begun
-                    entries = list(self._dataset.values())
-                    self._writer.record_dataset(entries, ended=whole, replaces=whole)
+                    self.record_dataset(list(self._dataset.values()), ended=whole, replaces=whole)
             finally:
-                self._writer.close(End(0, stopped=not cleanly))
+                self.finish(stopped=not cleanly)
 
     def __enter__(self) -> "PerExampleCheckpointer":
         return self

@@ -10,7 +10,6 @@ from typing import Any
 from msgspec.structs import replace
 
 from evalckpt.errors import EvalckptError
-from evalckpt.fs import LocalStorage
 from evalckpt.log.files import WriterId
 from evalckpt.log.writer import SequenceWriter, open_writer
 from evalckpt.records import schema
@@ -46,14 +45,13 @@ class Journal:
     All that is appended also goes into the index. In a dry run it goes only there.
     """
 
-    def __init__(self, index: Index, header: Header, dry_run: bool) -> None:
+    def __init__(self, index: Index, *headers: Header, dry_run: bool = False) -> None:
         self.writer = WriterId.after(max((writer.epoch for writer in index.writers()), default=0))
         self.log: SequenceWriter | None = None
         self.refusal: EvalckptError | None = None
-        self.appends_at_once = isinstance(index.storage, LocalStorage)
         self._copies: SequenceWriter | None = None
         self._index = index
-        self._header = header
+        self._headers = headers
         self._dry_run = dry_run
         self._order = 0
         self._has_begun = self._closed = False
@@ -67,7 +65,8 @@ class Journal:
                 self.log = self.log or open_writer(self._index.files, LOG, self.writer)
                 self._copies = open_writer(self._index.files, COPIES, self.writer)
             self._order = 1
-            self.steer(replace(self._header, about={} if self._dry_run else _about()))
+            about = {} if self._dry_run else _about()
+            self.steer(*(replace(header, about=about) for header in self._headers))
             self._has_begun = True
 
     def append(self, record: Record, awaited: bool = False) -> Any:
@@ -110,7 +109,7 @@ class Journal:
         self.refusal = self.refusal or error
 
     def check(self) -> None:
-        """Before a paid call: raise unless its result could be saved, and wait if the log lags."""
+        """Raise unless a result could be saved, and wait if the log lags."""
         self.begin()
         if self.log and self.log.is_behind():
             self.log.sync()
@@ -120,6 +119,11 @@ class Journal:
     def sync(self) -> None:
         if self.log:
             self.log.sync()
+
+    def abandon(self) -> None:
+        for log in (self.log, self._copies):
+            if log:
+                log.abandon()
 
     def close(self, end: End | None) -> None:
         """Without an end record, the next writer takes this one to have died."""

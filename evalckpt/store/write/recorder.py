@@ -1,38 +1,68 @@
-"""A run that is open for writing. `PerExampleCheckpointer` and `evaluate` both write through it."""
+"""A run that is open for writing. The runner, steps and `save` all make their records here."""
 
 import itertools
 import os
-import warnings
 from typing import Any
 
-from msgspec import Raw
+from msgspec import Raw, Struct
 
-from evalckpt.errors import StorageError
+from evalckpt.errors import EvalckptError, StorageError
 from evalckpt.fs import Storage
 from evalckpt.fs.lock import Lock
-from evalckpt.records.encoding import Packed, pack
-from evalckpt.records.schema import Dataset, End, ExampleRecord, Head, Header, Key, Rerun
+from evalckpt.records import schema
+from evalckpt.records.encoding import NOTHING, Packed, pack
+from evalckpt.records.schema import Error, Head, Header, OutputHead, Usage
 from evalckpt.store import folder
-from evalckpt.store.examples import Entry, Shard
+from evalckpt.store.examples import ExampleId, Shard, slot_of
 from evalckpt.store.read.dataset import Known, RecordedDataset, overlay, to_chunks
-from evalckpt.store.read.identity import Settings, reconcile
-from evalckpt.store.read.index import Index, slot_of
+from evalckpt.store.read.discovery import is_being_written
+from evalckpt.store.read.identity import Settings, current_header, is_same, reconcile
+from evalckpt.store.read.index import Index
 from evalckpt.store.read.rules import Rules
+from evalckpt.store.read.view import View
+from evalckpt.store.values import Verdict
+from evalckpt.store.write import reruns
 from evalckpt.store.write.journal import Journal
+from evalckpt.text import keyword, warn
 
-_RERUN_TARGETS = 2048  # for each record, which keeps it under the size limit
+
+class Assignment(Struct, gc=False):
+    """The repeat of an example that a piece of work answers."""
+
+    id: ExampleId
+    repeat: int
+    generation: int = 0
+    loose: bool = False  # whether the recorded dataset lacks the example
+
+
+class Outcome(Struct, gc=False):
+    """What one try of a task, a scorer or a step gave, and what it cost."""
+
+    value: Any = None  # `Packed`, or for a scorer a `Verdict`; None if it failed
+    error: Error | None = None
+    started: float | None = None
+    seconds: float = 0.0
+    usage: Usage | None = None
+    spent: Usage | None = None  # the part of `usage` that no step's record has counted
+    metadata: Packed = NOTHING
+    set_aside: bool = False  # whether it is not to be tried again until a rerun
+    keep_steps: bool = False  # whether the next try may replay this one's steps
 
 
 class Recorder:
+    """The core of `PerExampleCheckpointer`. A record is durable once `sync` has returned."""
+
     def __init__(
         self, storage: Storage, settings: Settings, shard: Shard | None, dry_run: bool = False
     ) -> None:
         self.secrets = settings.secrets
-        self.dry_run = dry_run
-        self.index = index = Index(storage)
-        self._lock: Lock | None = None
+        self.survives_kills = storage.can_append  # whether a record does, before its sync
+        self._shard = shard
+        self._dry_run = dry_run
+        self._index = index = Index(storage)
+        self._run_lock: Lock | None = None
         self._known: Known | None = None
-        self.new_id = itertools.count(int.from_bytes(os.urandom(6), "big")).__next__
+        self._new_id = itertools.count(int.from_bytes(os.urandom(6), "big")).__next__
         # Whatever can refuse comes before the first write.
         unmarked = folder.needs_marker(storage)
         index.refresh()
@@ -41,50 +71,52 @@ class Recorder:
         if not dry_run:
             if unmarked:
                 folder.write_marker(storage)
-            self._lock = Lock(storage, lock_name)
+            self._run_lock = Lock(storage, lock_name)
         try:
             if not dry_run and index.refresh():  # The lock's last holder may have just finished.
                 header, is_new, switched = reconcile(index, settings)
             header.lock = lock_name
             self.rules = Rules(index, header)
             self._look_back(lock_name)
-            self._warn(switched)
-            self.journal = Journal(index, header, dry_run)
+            if switched:
+                warn(
+                    f"{storage.label}: the task reads {', '.join(switched)}, which changed. Saved "
+                    "outputs are kept, since an integer, flag or URL is often a rank, a port or a "
+                    f"debug switch. If outputs depend on it, pass {keyword('rerun', 'True')} "
+                    "once, or put it in config."
+                )
+            self._journal = Journal(index, header, dry_run=dry_run)
         except BaseException:
             self._unlock()
             raise
         if is_new:
             try:
-                self.journal.begin()
+                self._journal.begin()
             except BaseException:
-                self.close(None)
+                self.finish(died=True)
                 raise
 
     def _look_back(self, lock_name: str) -> None:
         """See how earlier writers ended, and make durable what a killed one left unsynced."""
-        index = self.index
-        ended = index.ends()
-        writers = index.writers()
-        same_work = [w for w, header in index.steering(Header) if header.lock == lock_name]
+        index = self._index
+        ended, writers, headers = index.ends(), index.writers(), index.steering(Header)
+        same_work = [writer for writer, header in headers if header.lock == lock_name]
         # The other shards of the same count may well be at work, which is no death.
         count = lock_name.rpartition("-")[2]
-        siblings = {w for w, header in index.steering(Header) if header.lock.endswith(f"-{count}")}
+        siblings = {writer for writer, header in headers if header.lock.endswith(f"-{count}")}
         last = max(same_work or set(writers) - siblings, default=None)
-        self.follows_death = last is not None and last not in ended
-        self.follows_barren_death = self.follows_death and last not in index.identities
+        has_died = last is not None and last not in ended
+        self.has_saved_work = bool(index.heads or index.steps)
+        self.follows_death = has_died or any(map(self.rules.open_flights, index.flights))
+        self.follows_early_death = has_died and last not in index.stamps  # before any output
         names = [name for w in writers if w not in ended for name in index.file_names(w)]
-        if names and not self.dry_run:
+        if names and not self._dry_run:
             index.storage.settle(*names, folder.LOG, folder.COPIES, folder.BLOBS, "")
 
-    def _warn(self, switched: list[str]) -> None:
-        if switched:
-            warnings.warn(
-                f"{self.index.storage.label}: the task reads {', '.join(switched)}, which changed. "
-                "Saved outputs are kept, since an integer, flag or URL is often a rank, a port or "
-                "a debug switch. If outputs depend on it, pass rerun=True once, or put it in "
-                "config.",
-                stacklevel=6,
-            )
+    @property
+    def damaged(self) -> int:
+        """In how many places damage has been met."""
+        return len(self._index.damage()[0])
 
     # The dataset
 
@@ -92,89 +124,232 @@ class Recorder:
     def known(self) -> Known:
         """The dataset as a reader would now see it."""
         if self._known is None:
-            self._known = RecordedDataset(self.index).by_key()
+            self._known = RecordedDataset(self._index).by_key()
         return self._known
 
-    def record_dataset(self, entries: list[Entry], *, ended: bool, replaces: bool) -> None:
+    def record_dataset(self, ids: list[ExampleId], *, ended: bool, replaces: bool) -> None:
         """Writes nothing if a reader would see the same without it."""
-        recorded = RecordedDataset(self.index)
-        chunks = to_chunks(entries)
+        recorded = RecordedDataset(self._index)
+        chunks = to_chunks(ids)
         names = [chunk.id for chunk in chunks]
         if recorded.ended or not ended:
             if recorded.chunk_names() == names:
                 return
             before = recorded.by_key()
-            after = entries if replaces else list(overlay(entries, before).values())
+            after = ids if replaces else list(overlay(ids, before).values())
             if after == list(before.values()) and (
                 not replaces or recorded.least_size <= len(after)
             ):
                 return
-        new = [chunk for chunk in chunks if chunk.id not in self.index.chunks]
-        self.journal.steer(*new, Dataset(0, names, len(entries), ended, replaces))
+        new = [chunk for chunk in chunks if chunk.id not in self._index.chunks]
+        self._journal.steer(*new, schema.Dataset(0, names, len(ids), ended, replaces))
         self._known = None
 
-    def notice(self, entry: Entry, example: Any, lenient: bool = False) -> None:
-        """Take in an example from a pass that has not ended, or not been recorded."""
-        key = entry[0]
-        before = self.known.get(key)
-        if before is None or before == entry:
-            return
-        # An output that was saved with no input answers the first content that its key has.
-        slots = [slot_of(key, repeat) for repeat in range(self.index.repeats.get(key, 1))]
-        unbound = [h for slot in slots if not before[1] and (h := self.rules.head(slot, ""))]
-        self.save_example(entry, pack(example, "the example", lenient), True, unbound)
-        self.known[key] = entry
+    def notice(self, example: ExampleId, row: Any, lenient: bool = False) -> None:
+        """Record that an example has changed, ahead of the record of the whole dataset."""
+        key, before = example.key, self.known.get(example.key, example)
+        if before != example:
+            # An output that was saved with no input answers the first content that its key has.
+            slots = [slot_of(key, repeat) for repeat in range(self._index.repeats.get(key, 1))]
+            unbound = [h for slot in slots if not before.hash and (h := self.rules.head(slot, ""))]
+            self.record_example(example, pack(row, "the example", lenient), True, unbound)
+            self.known[key] = example
 
-    def save_example(
-        self, entry: Entry, example: Packed, loose: bool = False, binds: list[Head] | None = None
+    def record_example(
+        self, example: ExampleId, row: Packed, loose: bool = False, binds: list[Head] | None = None
     ) -> None:
-        key, content, whole = entry
-        record = ExampleRecord(key, content, whole or content, loose, input=Raw(example.json))
+        record = schema.ExampleRecord(example.key, example.hash, example.whole, loose)
         record.binds = [(head.repeat, head.id) for head in binds or ()]
-        record.input_blobs = self.put_blobs(example)
-        self.journal.append(record)
+        record.input, record.input_blobs = Raw(row.json), self.store_blobs(row)
+        self._journal.append(record)
 
-    # Results
+    def begin_rerun(self, targets: list[reruns.Target], scores_only: bool) -> bool:
+        """Set outputs or scores back to pending. Returns whether an open rerun already had."""
+        rules, index = self.rules, self._index
+        begun = self._open_reruns().continued_by(set(targets), scores_only)
+        targets = [target for target in targets if target not in begun]
+        generations = [rerun.generation for _, rerun in index.steering(schema.Rerun)]
+        generations += (rules.generation(slot_of(*target)) for target in targets)
+        generation = 1 + max([index.highest_generation, *generations])
+        name = f"{self._journal.writer.id}-{generation}"
+        if targets:
+            rerun = schema.Rerun(0, name, rules.identities, generation, scores_only, targets)
+            self._journal.steer(*reruns.split(rerun))
+            rules.apply(rerun)
+        return bool(begun)
 
-    def put_blobs(self, *values: Packed) -> list[str] | None:
-        """A blob is durable before the record that names it. Returns the names."""
+    def _open_reruns(self) -> reruns.OpenReruns:
+        dataset = self.known if self.rules.open_reruns else {}
+        return reruns.OpenReruns(self.rules, dataset, self._shard)
+
+    # Work on one example
+
+    def store_blobs(self, *values: Packed) -> list[str] | None:
+        """Wait until the values' blobs are durable, as they must be before a record names them."""
         names: list[str] = []
         for value in values:
             if value.blobs:
                 try:
-                    self.index.blobs.put({} if self.dry_run else value.blobs)
+                    self._index.blobs.put({} if self._dry_run else value.blobs)
                 except StorageError as error:
-                    self.journal.fail(error)  # It stops the run even if a task catches it.
+                    self._journal.fail(error)  # It stops the run even if a task catches it.
                     raise
                 names += value.blobs
         return names or None
 
-    def rerun(self, targets: list[tuple[Key, int]], scores_only: bool) -> None:
-        """Set outputs or scores back to pending, unless an unfinished rerun already has."""
+    def record_result(
+        self,
+        work: Assignment,
+        row: Packed,
+        outcome: Outcome,
+        scores: Any = None,
+        awaited: bool = False,
+    ) -> Head:
+        """`scores` is the `Verdict` given to `save`. `awaited` says that `sync` is next."""
+        example, value, metadata = work.id, outcome.value or NOTHING, outcome.metadata
+        record: Any = (schema.OutputRecord if outcome.error is None else schema.ErrorRecord)(
+            self._new_id(),
+            self.rules.stamp,
+            example.key,
+            example.hash,
+            work.repeat,
+            example.stored_whole,
+            work.generation,
+            work.loose,
+            outcome.seconds,
+        )
+        record.started, record.input = outcome.started, Raw(row.json)
+        if outcome.error is None:
+            record.output = Raw(value.json)
+        else:
+            record.error = outcome.error
+            record.set_aside, record.keep_steps = outcome.set_aside, outcome.keep_steps
+        if scores:  # In the output's own record, since nothing would make them again.
+            record.scores, record.explanations = scores.value, scores.explanations
+        if outcome.usage:
+            record.usage = outcome.usage
+            record.spent = None if outcome.spent == outcome.usage else outcome.spent
+        if metadata is not NOTHING:
+            record.metadata = Raw(metadata.json)
+        if row.blobs or value.blobs or metadata.blobs:
+            record.input_blobs = self.store_blobs(row)
+            record.blobs = self.store_blobs(value, metadata)
+        head: Head = self._journal.append(record, awaited)
+        return head
+
+    def record_score(self, work: Assignment, head: Head, name: str, outcome: Outcome) -> None:
         rules = self.rules
-        begun = {t for r in rules.open_reruns if r.scores_only == scores_only for t in r.targets}
-        targets = [target for target in targets if target not in begun]
-        generations = [rerun.generation for _, rerun in self.index.steering(Rerun)]
-        generation = 1 + max([0, *generations, *(rules.generation(slot_of(*t)) for t in targets)])
-        name = f"{self.journal.writer.id}-{generation}"
-        reruns = [
-            Rerun(
-                0, name, rules.identities, generation, scores_only, targets[n : n + _RERUN_TARGETS]
+        verdict: Verdict | None = outcome.value
+        fingerprint = rules.header.scorers[name]
+        record = schema.ScoreRecord(head.id, head.key, name, fingerprint, None, work.repeat)
+        if verdict is None:
+            record.error, record.set_aside = outcome.error, outcome.set_aside
+        else:
+            record.value, record.explanations = verdict.value, verdict.explanations
+        record.usage = outcome.usage
+        if rules.has_rescores:
+            record.generation = rules.score_generation(head)
+        if work.id.whole != head.whole:
+            record.whole = work.id.whole
+        self._journal.append(record)
+
+    def record_step(
+        self, work: Assignment, call: str, name: str, outcome: Outcome, is_async: bool
+    ) -> None:
+        record = schema.StepRecord(self.rules.stamp, work.id.key, work.id.hash, call, work.repeat)
+        record.generation, record.name, record.awaited = work.generation, name, is_async
+        record.usage, record.spent = outcome.usage, outcome.spent or None
+        record.output, record.metadata = Raw(outcome.value.json), Raw(outcome.metadata.json)
+        record.blobs = self.store_blobs(outcome.value, outcome.metadata)
+        self._journal.append(record)
+
+    def record_attempt(self, work: Assignment, outcome: Outcome) -> None:
+        """What a try that gave no result has cost. It may come too late, and is then dropped."""
+        record = schema.Attempt(self.rules.stamp, work.id.key, work.id.hash, work.repeat)
+        record.seconds, record.spent = outcome.seconds, outcome.spent or None
+        record.keep_steps = outcome.keep_steps
+        if self._journal.is_open:
+            self._journal.append(record)
+
+    def record_flight(self, work: Assignment, began: bool, alone: bool = False) -> None:
+        example, stamp = work.id, self.rules.stamp
+        self._journal.append(
+            schema.Flight(
+                stamp, example.key, example.hash, began, work.repeat, work.generation, alone
             )
-            for n in range(0, len(targets), _RERUN_TARGETS)
-        ]
-        if reruns:
-            self.journal.steer(*reruns)
-        for rerun in reruns:
-            rules.apply(rerun)
+        )
+
+    # Durability
+
+    @property
+    def failure(self) -> EvalckptError | None:
+        """Why nothing more can be saved."""
+        return self._journal.failure
+
+    @property
+    def refusal(self) -> EvalckptError | None:
+        """Why no new work should begin. What is in flight may still be saved."""
+        return self._journal.failure or self._journal.refusal
+
+    def is_ready(self) -> bool:
+        """Whether `wait_until_ready` would return at once."""
+        log = self._journal.log
+        return not (log is None or log.failure or self._journal.refusal or log.is_behind())
+
+    def wait_until_ready(self) -> None:
+        """Raise unless a call's result could be saved, and wait if the storage lags."""
+        self._journal.check()
+
+    def record_counts(self) -> tuple[int, int]:
+        """How many records have been appended, and how many of those are durable."""
+        log = self._journal.log
+        return (log.appended, log.saved) if log else (0, 0)
+
+    def sync(self) -> None:
+        self._journal.sync()
+
+    def abandon(self) -> None:
+        """Stop waiting for a storage that does not answer. Any thread may call this."""
+        self._journal.abandon()
+
+    def unsaved_outputs(self) -> int:
+        index, own, log = self._index, self._journal.writer, self._journal.log
+        if log is None or log.saved == log.appended:
+            return 0
+        heads = [head for head in list(index.heads.values()) if type(head) is OutputHead]
+        return sum(index.order(head.position) > (own, log.last_saved_position) for head in heads)
+
+    # The end
+
+    def finish(self, *, stopped: bool = False, died: bool = False) -> None:
+        """Close the run. `stopped` says that its work was cut short."""
+        end = None
+        try:
+            if not died and not self.failure:
+                if self._shard and not stopped and self.rules.open_reruns:
+                    self._index.refresh(skip=self._journal.writer)  # Others share the rerun.
+                end = schema.End(0, [] if stopped else self._open_reruns().finished(), stopped)
+        finally:
+            try:
+                self._journal.close(end)
+            finally:
+                self._unlock()
 
     def _unlock(self) -> None:
-        if self._lock:
-            self._lock.release()
-            self._lock = None
+        if self._run_lock:
+            self._run_lock.release()
+            self._run_lock = None
 
-    def close(self, end: End | None) -> None:
-        try:
-            self.journal.close(end)
-        finally:
-            self._unlock()
+    def final_view(self) -> View:
+        """The run after `finish`, with what other shards have written meanwhile."""
+        rules, index, own = self.rules, self._index, self._journal.writer
+        if self._shard:
+            index.refresh(skip=own)
+            rules = Rules(index, rules.header)
+            if not is_same(current_header(index), rules.header):
+                warn(
+                    f"Another writer has started {index.storage.label} with different settings. "
+                    "The results are kept apart, and readers now see that writer's. Start every "
+                    "shard with the same config and task."
+                )
+        return View(rules, is_being_written(index), own)

@@ -1,0 +1,107 @@
+"""What all engines share: how they take jobs, and the threads and the loop that calls may need."""
+
+import contextvars
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any
+
+from evalckpt.records.schema import Head
+from evalckpt.runner.arguments import Arguments
+from evalckpt.runner.job.calls import Caller, Escaped, Function, T
+from evalckpt.runner.plan.planner import Job
+from evalckpt.runner.stop import Stop
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
+_loops: list[tuple[threading.Thread, "AbstractEventLoop"]] = []
+_loops_lock = threading.Lock()
+os.register_at_fork(after_in_child=_loops.clear)
+
+
+class Engine(ABC):
+    """Every job that is submitted comes out of `finished`, unless the engine is closed first."""
+
+    is_inline = False  # whether `submit` does the job before it returns
+    is_closing = False
+
+    def __init__(
+        self,
+        perform: Callable[[Job, Caller], Any],
+        arguments: Arguments,
+        stop: Stop,
+        loop: "AbstractEventLoop | None",
+    ) -> None:
+        self.finished: SimpleQueue[tuple[Job, Head | None]] = SimpleQueue()
+        self._perform = perform
+        self._stop = stop
+        self._loop = loop  # the caller's, if async functions are to run there
+        self._timeout = arguments.timeout
+        self._workers = arguments.workers or 1
+        self._set_up(arguments)
+
+    def _set_up(self, arguments: Arguments) -> None:  # noqa: B027
+        """Make the engine's own state."""
+
+    @property
+    def capacity(self) -> int:
+        """How many jobs to keep submitted, so that a worker finds its next one waiting."""
+        return 1 if self.is_inline else 2 * self._workers
+
+    @abstractmethod
+    def submit(self, job: Job) -> None: ...
+
+    def do(self, job: Job) -> Head | None:
+        """Do a job in the thread that calls this. Only an inline engine need be able to."""
+        raise NotImplementedError
+
+    def close(self) -> None:  # noqa: B027
+        """Give up on the jobs in flight."""
+
+    def _stop_for(self, error: BaseException) -> None:
+        if isinstance(error, Escaped) and error.__cause__:
+            error = error.__cause__
+        if not isinstance(error, KeyboardInterrupt):
+            self._stop.request(error)
+        elif not self._stop.interrupted:
+            self._stop.interrupt(error)
+
+
+def background_loop() -> "AbstractEventLoop":
+    """A loop that outlives each run, since async clients stay bound to their first."""
+    import asyncio
+
+    with _loops_lock:
+        for thread, loop in _loops:
+            if thread is not threading.current_thread():  # An async task may call evaluate.
+                return loop
+        loop = asyncio.new_event_loop()
+        thread = threading.Thread(target=loop.run_forever, name="evalckpt-loop", daemon=True)
+        thread.start()
+        _loops.append((thread, loop))
+        return loop
+
+
+async def contained(pending: Awaitable[T]) -> T:
+    try:
+        return await pending
+    except (KeyboardInterrupt, SystemExit) as error:
+        raise Escaped from error
+
+
+def start_thread(function: Function, args: tuple[Any, ...], done: Callable[[Any], None]) -> None:
+    """`done` gets `(value, error)`. The thread is a daemon, so a hung call cannot block an exit."""
+
+    def run() -> None:
+        ending: tuple[Any, BaseException | None]
+        try:
+            ending = function(*args), None
+        except BaseException as error:
+            ending = None, error
+        done(ending)
+
+    context = contextvars.copy_context()
+    threading.Thread(target=context.run, args=(run,), name="evalckpt-call", daemon=True).start()

@@ -1,0 +1,57 @@
+"""What a job asks of the engine that it runs on, and the ways in which a call can end."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, Protocol, TypeVar
+
+from evalckpt.runner.plan.planner import Job
+
+T = TypeVar("T")
+Function = Callable[..., Any]
+
+
+class Caller(Protocol):
+    is_closing: bool  # whether the engine has given up on the jobs in flight
+
+    def call(self, job: Job, function: Function, *args: Any) -> Awaitable[Any]:
+        """Call users' code, plain or async, within the timeout."""
+
+    def call_task(self, job: Job, function: Function, *args: Any) -> Awaitable[Any]:
+        """The same, but on the executor if there is one."""
+
+    async def block(self, function: Callable[..., T], *args: Any) -> T:
+        """Call something of ours that waits for storage."""
+
+    async def sleep(self, seconds: float) -> None: ...
+
+
+class TimedOut(TimeoutError):
+    """Ours, as opposed to one that the task raised."""
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__(f"The call timed out after {seconds:g} s.")
+
+
+TimedOut.__name__ = TimedOut.__qualname__ = "TimeoutError"  # as results and reports name it
+
+
+class Cancelled(Exception):
+    """A call was cancelled by something other than the run."""
+
+
+class Abandoned(Exception):
+    """A call ended through no fault of its example, which stays pending."""
+
+
+class WorkerDied(Exception):
+    """A pool's worker died with the call in flight. This example may or may not be the cause."""
+
+
+class Escaped(BaseException):
+    """Carries a `KeyboardInterrupt` or `SystemExit` past asyncio, whose loop they would end."""
+
+
+def ends_the_program(error: BaseException) -> bool:
+    """Any other `BaseException`, such as a Rust panic, is one example's failure."""
+    grouped = getattr(error, "exceptions", ()) if not isinstance(error, Exception) else ()
+    is_exit = isinstance(error, KeyboardInterrupt | SystemExit | Escaped)
+    return is_exit or any(map(ends_the_program, grouped))

@@ -1,0 +1,163 @@
+"""One pass over a user's dataset, which gives each row its key and hashes."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from typing import Any
+
+from evalckpt.errors import BadInput, Unstorable
+from evalckpt.records.encoding import digest
+from evalckpt.records.schema import Key
+from evalckpt.store.examples import LONGEST_KEY, ExampleId, as_key
+from evalckpt.text import keyword
+
+KeyOption = str | Callable[[Any], Key] | None
+Place = Callable[[int], str]  # what a message calls the row with this number
+
+
+class _FrameRows:
+    """A pandas DataFrame, row by row. Iterating the frame itself gives its column names."""
+
+    def __init__(self, frame: Any) -> None:
+        if not frame.columns.is_unique:
+            raise BadInput("The DataFrame has two columns of one name. Rename one.")
+        # A named index, such as set_index("id") makes, holds data.
+        named = any(n is not None and n not in frame.columns for n in frame.index.names)
+        self._frame = frame.reset_index() if named else frame
+
+    def __len__(self) -> int:
+        return len(self._frame)
+
+    def __iter__(self) -> Iterator[dict[Any, Any]]:
+        pandas = sys.modules["pandas"]
+        for start in range(0, len(self), 1024):
+            for row in self._frame.iloc[start : start + 1024].to_dict("records"):
+                yield {k: None if v is pandas.NA or v is pandas.NaT else v for k, v in row.items()}
+
+
+def as_rows(examples: Any) -> Iterable[Any]:
+    if isinstance(examples, getattr(sys.modules.get("pandas"), "DataFrame", ())):
+        return _FrameRows(examples)
+    if isinstance(examples, str | bytes) or hasattr(examples, "__fspath__"):
+        raise BadInput("examples is a string or a path. For a file, pass read_dataset(path).")
+    if isinstance(examples, Mapping):
+        raise BadInput("examples is a mapping. Pass its values(), its items(), or one split of it.")
+    if not isinstance(examples, Iterable) and not hasattr(examples, "__getitem__"):
+        kind = type(examples).__name__
+        raise BadInput(f"examples must be iterable, not of the type {kind}. Put them in a list.")
+    return examples  # type: ignore[no-any-return]
+
+
+def is_sequence(rows: Iterable[Any]) -> bool:
+    """Whether the rows can be gone through once to check them, and again to run them."""
+    if not isinstance(rows, Sized) or isinstance(rows, Iterator):
+        return False
+    # A wrapper such as a progress bar has a length, but may hold a generator.
+    return (
+        isinstance(rows, _FrameRows | set | frozenset)
+        or hasattr(rows, "__getitem__")
+        or (type(rows).__name__.startswith("dict_"))
+    )
+
+
+def member_of(example: Any, name: str) -> Any:
+    is_mapping = type(example) is dict or isinstance(example, Mapping)
+    return example[name] if is_mapping else getattr(example, name)
+
+
+class DatasetPass:
+    """A sequence is checked whole, at once. A stream is checked as it is read."""
+
+    def __init__(
+        self,
+        examples: Any,
+        key: KeyOption,
+        inputs: Sequence[str] | None = None,
+        place: Place | None = None,
+    ) -> None:
+        self._rows = as_rows(examples)
+        if not (key is None or isinstance(key, str) or callable(key)):
+            raise BadInput(f"key must be a field name or a function, not {key!r:.60}.")
+        self._key: Any = str(key) if isinstance(key, str) else key
+        self._inputs = inputs
+        self._place = place or "examples[{}]".format
+        self._seen: dict[Key, int] = {}  # each key's row; with no keys, each hash's count
+        self.is_sequence = is_sequence(self._rows)
+        self.reuses_rows = type(self._rows) not in (list, tuple)  # It may refill the same dict.
+        if not self.reuses_rows:
+            self._rows = tuple(self._rows)  # The task might change a list.
+        self.ids: list[ExampleId] = []  # of the rows that have been read
+        if self.is_sequence:
+            self.ids += (self._identify(row, number) for number, row in enumerate(self._rows))
+            self._seen.clear()
+
+    def rows(self, numbers: Sequence[int] | None = None) -> Iterator[tuple[ExampleId, Any]]:
+        """Each row with its id. Of a sequence, `numbers` picks some, in rising order."""
+        if not self.is_sequence:
+            return self._stream()
+        numbers = range(len(self.ids)) if numbers is None else numbers
+        if isinstance(self._rows, tuple):
+            ids, rows = map(self.ids.__getitem__, numbers), map(self._rows.__getitem__, numbers)
+            return zip(ids, rows, strict=True)
+        return self._read_again(numbers)
+
+    def _stream(self) -> Iterator[tuple[ExampleId, Any]]:
+        for number, row in enumerate(self._rows):
+            self.ids.append(self._identify(row, number))
+            yield self.ids[-1], row
+
+    def _read_again(self, numbers: Sequence[int]) -> Iterator[tuple[ExampleId, Any]]:
+        """A lazy sequence makes its rows anew, and might make them differently."""
+        rows, last = enumerate(self._rows if numbers else ()), -1
+        for number in numbers:
+            known = self.ids[number]
+            if number != last:
+                last, row = next((pair for pair in rows if pair[0] == number), (-1, None))
+                if last < 0 or self._hashes(row, number) != (known.hash, known.whole):
+                    raise BadInput(
+                        f"{self._place(number)} was different when it was read again. "
+                        "Pass list(examples)."
+                    )
+            yield known, row
+
+    def _field(self, row: Any, name: str, option: str, number: int) -> Any:
+        try:
+            return member_of(row, name)
+        except (KeyError, AttributeError):
+            has = f"has {list(row)[:20]}" if isinstance(row, Mapping) else ""
+            raise BadInput(
+                f"{self._place(number)} has no field {name!r}, which {keyword(option)} names. "
+                f"It {has or f'is a {type(row).__name__}'}."
+            ) from None
+
+    def _hashes(self, row: Any, number: int) -> tuple[str, str]:
+        try:
+            if self._inputs is None:
+                return (content := digest(row, "")), content
+            content = digest({n: self._field(row, n, "inputs", number) for n in self._inputs}, "")
+        except Unstorable as error:
+            raise Unstorable(
+                f"{self._place(number)}{error} Or name the fields that the task needs with "
+                f"{keyword('inputs', '[...]')}: the others may then be anything."
+            ) from None
+        whole = digest(row, "", True)
+        return content, content if whole == content else whole
+
+    def _identify(self, row: Any, number: int) -> ExampleId:
+        content, whole = self._hashes(row, number)
+        if self._key is None:
+            occurrence = self._seen[content] = self._seen.get(content, 0) + 1
+            return ExampleId(
+                f"{content}-{occurrence}" if occurrence > 1 else content, content, whole
+            )
+        if type(self._key) is not str:
+            key = self._key(row)
+        elif type(row) is not dict or (key := row.get(self._key)) is None:
+            key = self._field(row, self._key, "key", number)
+        if not (type(key) is str and key.isascii() and len(key) <= LONGEST_KEY):
+            key = as_key(key, f"The key of {self._place(number)}")
+        if (first := self._seen.setdefault(key, number)) != number:
+            raise BadInput(
+                f"{self._place(first)} and {self._place(number)} have the same key {key!r:.80}. "
+                f"Make the keys unique, or leave {keyword('key')} out."
+            )
+        return ExampleId(key, content, whole)

@@ -1,0 +1,40 @@
+"""A run's records, read in another order than the usual one."""
+
+from random import Random
+
+from evalckpt import Run
+from evalckpt.fs import open_storage
+from evalckpt.log.reader import LogReader
+from evalckpt.store.examples import slot_of
+from evalckpt.store.read.identity import current_header
+from evalckpt.store.read.index import Index
+from evalckpt.store.read.rules import Rules
+from evalckpt.store.read.view import View
+
+
+def fold(path, seed=None):
+    """All that counts. With a seed, writers' lines are interleaved, each writer's in its order."""
+    index = Index(open_storage(path))
+    lines = [
+        (writer, line)
+        for folder in ("copies", "log")
+        for writer, some in LogReader(index.files, folder).read()
+        for line in some
+    ]
+    queues = {writer: iter([line for w, line in lines if w == writer]) for writer, _ in lines}
+    turns = [writer for writer, _ in lines]
+    if seed == 0:
+        turns.sort(reverse=True)
+    elif seed:
+        Random(seed).shuffle(turns)
+    for writer in turns:
+        index.add(writer, [next(queues[writer])])
+    rules = Rules(index, current_header(index))
+    view = View(rules)
+    slots = [(slot_of(head.key, head.repeat), head.hash) for head in view.rows]
+    return [
+        [(result, result.metadata, result.explanations) for result in Run(view).results()],
+        [sorted(step.position for step in rules.steps(*slot).values()) for slot in slots],
+        [len(rules.deaths(*slot)) for slot in slots],
+        view.usage(),
+    ]

@@ -1,0 +1,282 @@
+"""Any history of edits, crashes, damage, copies and merges ends like a fresh run.
+
+It also makes the fewest calls. Every call has a number, which is saved with what it made.
+"""
+
+import copy
+import itertools
+import json
+import shutil
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+import evalckpt
+from evalckpt.fs import open_storage
+from evalckpt.store.examples import in_shard
+from evalckpt.store.read.view import RunReader
+from evalckpt.store.write.merge import merge
+from tests.rigs.evals import records
+from tests.rigs.folds import fold
+
+keys = st.integers(0, 5)
+small = st.integers(0, 2)
+shards = st.sampled_from([None, (0, 2), (1, 2)])
+crashes = st.none() | st.tuples(st.sampled_from(["task", "after step", "scorer"]), small)
+
+
+class Crash(KeyboardInterrupt):
+    pass
+
+
+@dataclass
+class Model:
+    """What one folder holds. A *piece* of work is `(config, key, question, repeat)`."""
+
+    path: Path
+    steps: dict = field(default_factory=dict)  # piece: its call
+    outputs: dict = field(default_factory=dict)  # piece: its call
+    scores: dict = field(default_factory=dict)  # (piece, answer, scorer): its call
+    replaced: set = field(default_factory=set)  # the calls that reruns have thrown away
+    rerun: set = field(default_factory=set)  # slots
+    rescored: set = field(default_factory=set)  # slots
+    unfinished: set = field(default_factory=set)  # the configs that have an open rerun
+    has_gaps: bool = False  # whether it is damaged or merged
+
+    def drop(self, calls, is_replaced):
+        for table in (self.steps, self.outputs, self.scores):
+            for name in [name for name, call in table.items() if call in calls]:
+                del table[name]
+        self.scores = {name: c for name, c in self.scores.items() if name[0] in self.outputs}
+        self.replaced |= calls if is_replaced else set()
+
+
+def slot(piece):
+    return piece[0], piece[1], piece[3]
+
+
+class History(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.folder = Path(tempfile.mkdtemp())
+        self.numbers = itertools.count(1)
+        self.run, self.other = Model(self.folder / "run"), None
+        self.dataset = {key: {"id": key, "question": 0, "answer": 0} for key in (0, 3, 4)}
+        self.config, self.scorer, self.repeats = 0, 0, 1
+
+    def evaluate(self, model, form=list, crash=None, **keywords):
+        """Each call is checked against the model, and added to it."""
+        counts = dict.fromkeys(["task", "after step", "scorer"], 0)
+
+        def may_crash(place):
+            counts[place] += 1
+            if crash == (place, counts[place] - 1):
+                raise Crash
+
+        def ask(*piece):
+            assert piece not in model.steps, "a step was paid for twice"
+            model.steps[piece] = next(self.numbers)
+            return [model.steps[piece], *piece]
+
+        def task(example):
+            may_crash("task")
+            context = evalckpt.current()
+            piece = (self.config, context.key, example["question"], context.repeat)
+            assert piece not in model.outputs, "an output was paid for twice"
+            assert evalckpt.step("ask", ask, *piece)[0] == model.steps.get(piece), "a stale step"
+            may_crash("after step")
+            context.metadata["call"] = model.outputs[piece] = next(self.numbers)
+            return list(piece)
+
+        def scorer(example, output):
+            may_crash("scorer")
+            name = tuple(output), example["answer"], self.scorer
+            assert name not in model.scores, "a score was paid for twice"
+            model.scores[name] = next(self.numbers)
+            value = sum(output) + 10 * example["answer"] + 100 * self.scorer
+            return evalckpt.Score(value, json.dumps([model.scores[name], *name]))
+
+        run = evalckpt.evaluate(
+            model.path,
+            (form if self.dataset else list)(self.dataset.values()),
+            task,
+            scorers={"s": evalckpt.Scorer(scorer, version=self.scorer)},
+            config=self.config,
+            version=1,
+            key="id",
+            inputs=["question"],
+            repeats=self.repeats,
+            on_change="restart",
+            progress=False,
+            **keywords,
+        )
+        assert not run.errors(), run
+        return run
+
+    def wanted(self, shard=None):
+        return [
+            (self.config, key, row["question"], repeat)
+            for key, row in self.dataset.items()
+            for repeat in range(self.repeats)
+            if in_shard(key, shard)
+        ]
+
+    def score_of(self, piece):
+        return piece, self.dataset[piece[1]]["answer"], self.scorer
+
+    @rule(form=st.sampled_from([list, iter]), shard=shards, crash=crashes)
+    def start_again(self, form, shard, crash):
+        self.resume(form, shard, crash)
+
+    def resume(self, form=list, shard=None, crash=None, **keywords):
+        """Returns whether it crashed."""
+        try:
+            self.evaluate(self.run, form, crash, shard=shard, **keywords)
+        except Crash:
+            return True
+        assert all(self.score_of(piece) in self.run.scores for piece in self.wanted(shard))
+        if shard is None:
+            self.run.unfinished.discard(self.config)
+        return False
+
+    @rule(what=st.sampled_from(["rerun", "rescore"]), shard=shards, crash=crashes, again=crashes)
+    def do_again(self, what, shard, crash, again):
+        run = self.run
+        if self.config in run.unfinished:
+            self.resume()  # An unfinished rerun would be finished, not begun again.
+        slots = set(map(slot, self.wanted(shard)))
+        calls = {call for name, call in run.scores.items() if slot(name[0]) in slots}
+        if what == "rerun":
+            tables = (run.steps, run.outputs)
+            calls = {call for t in tables for piece, call in t.items() if slot(piece) in slots}
+        run.drop(calls, is_replaced=True)
+        (run.rerun if what == "rerun" else run.rescored).update(slots)
+        if self.resume(list, shard, crash, **{what: True}):
+            run.unfinished.add(self.config)
+            if again:
+                self.resume(list, shard, again, **{what: True})
+
+    @rule(key=keys, question=small, answer=small)
+    def edit_or_add(self, key, question, answer):
+        self.dataset[key] = {"id": key, "question": question, "answer": answer}
+
+    @rule(key=keys)
+    def remove_and_reorder(self, key):
+        self.dataset = {k: row for k, row in reversed(self.dataset.items()) if k != key}
+
+    @rule(name=st.sampled_from(["config", "scorer", "repeats"]), value=st.integers(1, 2))
+    def change(self, name, value):
+        setattr(self, name, value)
+
+    @precondition(lambda self: self.run.path.exists())
+    @rule(choice=st.integers(0, 999))
+    def damage_a_record(self, choice):
+        lines = [
+            (file, line)
+            for file in sorted(self.run.path.glob("log/*"))
+            for line in file.read_bytes().splitlines()
+            if b"\0" not in line
+        ]
+        file, line = lines[choice % len(lines)]
+        file.write_bytes(file.read_bytes().replace(line, line[:-9] + bytes(9)))
+        self.run.drop({made_by(json.loads(line))[0]}, is_replaced=False)
+        self.run.has_gaps = True
+
+    @precondition(lambda self: self.run.path.exists())
+    @rule()
+    def copy_or_turn_to_the_copy(self):
+        if self.other is None:
+            self.other = copy.deepcopy(self.run)
+            self.other.path = shutil.copytree(self.run.path, self.folder / str(next(self.numbers)))
+        self.run, self.other = self.other, self.run
+
+    @precondition(lambda self: self.other)
+    @rule(keeps_a_part=st.booleans())
+    def merge(self, keeps_a_part):
+        parts = [self.run, self.other]
+        for part in parts:
+            self.evaluate(part, limit=0)  # Only runs with the same settings can be merged.
+        views = [RunReader(open_storage(part.path)).view() for part in parts]
+        merged, reversed_ = (
+            merged_from(self.folder / str(next(self.numbers)), v) for v in (views, views[::-1])
+        )
+        assert vars(merged) | {"path": None} == vars(reversed_) | {"path": None}
+        for name in ("replaced", "rerun", "rescored", "unfinished"):
+            setattr(merged, name, getattr(self.run, name) | getattr(self.other, name))
+        held = {*merged.steps.values(), *merged.outputs.values(), *merged.scores.values()}
+        assert not held & merged.replaced, "what a rerun replaced has come back"
+        for part, other in (parts, parts[::-1]):
+            check_nothing_is_lost(part, other, merged)
+        self.run, self.other = merged, self.other if keeps_a_part else None
+
+    @invariant()
+    def nothing_is_stale(self):
+        if self.run.path.exists():
+            run = evalckpt.open_run(self.run.path)
+            for result in run.filter(lambda result: result.status == "done").results():
+                assert self.run.outputs[tuple(result.output)] == result.metadata["call"]
+                assert result.output[:2] == [run.config, result.key]
+                assert result.input is None or result.input["question"] == result.output[2]
+                for call, *_ in map(json.loads, result.explanations.values()):
+                    assert call in self.run.scores.values()
+
+    def teardown(self):
+        try:
+            if self.run.path.exists():
+                assert fold(self.run.path) == fold(self.run.path, 0) == fold(self.run.path, 1)
+            self.resume()
+            fresh = self.evaluate(Model(self.folder / "fresh"))
+            assert list(evalckpt.open_run(self.run.path).results()) == list(fresh.results())
+        finally:
+            shutil.rmtree(self.folder)
+
+
+def made_by(record):
+    """The call that made a record, and what it was for."""
+    if record["kind"] == "output":
+        return record["metadata"]["call"], tuple(record["output"])
+    if record["kind"] == "step":
+        return record["output"][0], tuple(record["output"][1:])
+    if record["kind"] == "score":
+        call, piece, answer, scorer = json.loads(record["explanations"][""])
+        return call, (tuple(piece), answer, scorer)
+    return None, None
+
+
+def merged_from(path, views):
+    merge(open_storage(path), views)
+    kinds = [map(made_by, records(path, kind)) for kind in ("step", "output", "score")]
+    return Model(path, *({name: call for call, name in kind} for kind in kinds), has_gaps=True)
+
+
+def check_nothing_is_lost(part, other, merged):
+    """Where a part cannot tell what its rerun replaced, the other's work may be taken for that."""
+
+    def is_safe(piece, call):
+        return call not in other.replaced and not (other.has_gaps and slot(piece) in other.rerun)
+
+    for piece, call in part.outputs.items():
+        assert piece in merged.outputs or not is_safe(piece, call)
+    for piece, call in part.steps.items():
+        if piece not in part.outputs and is_safe(piece, call):
+            assert piece in merged.outputs or piece in merged.steps
+    for name in part.scores:
+        if is_safe(name[0], part.outputs[name[0]]) and slot(name[0]) not in other.rescored:
+            assert name in merged.scores
+
+
+@pytest.mark.parametrize("examples", [15, pytest.param(150, marks=pytest.mark.slow)])
+def test_any_history_ends_like_a_fresh_run(examples):
+    options = settings(max_examples=examples, stateful_step_count=30)
+    run_state_machine_as_test(History, settings=options)

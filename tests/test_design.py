@@ -1,0 +1,42 @@
+"""What import-linter cannot see."""
+
+import ast
+from collections import Counter
+
+import evalckpt
+from evalckpt import errors
+from tests.rigs.needs import ROOT
+
+TREES = {
+    str(file.relative_to(ROOT / "evalckpt")): ast.parse(file.read_text("utf-8"))
+    for file in ROOT.glob("evalckpt/**/*.py")
+}
+
+
+def test_no_two_classes_have_one_name():
+    nodes = [node for tree in TREES.values() for node in tree.body]
+    names = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_nothing_outside_the_store_reaches_through_to_its_index_or_journal():
+    reached = [
+        (name, node.lineno)
+        for name, tree in TREES.items()
+        for node in ast.walk(tree)
+        if not name.startswith("store/")
+        and isinstance(node, ast.Attribute)
+        and node.attr in ("index", "_index", "journal", "_journal")
+        and ast.unparse(node.value).endswith(("rules", "recorder", "view"))
+    ]
+    assert reached == []
+
+
+def test_the_architecture_names_every_file():
+    page = (ROOT / "docs/architecture.md").read_text("utf-8")
+    files = [name.rpartition("/")[2] for name in TREES if "__" not in name]
+    assert [name for name in files if f"`{name.removesuffix('.py')}`" not in page] == []
+
+
+def test_every_error_is_exported():
+    assert {name for name in vars(errors) if not name.startswith("_")} <= set(evalckpt.__all__)
