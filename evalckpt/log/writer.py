@@ -2,9 +2,9 @@
 
 import os
 import threading
-import time
 from abc import ABC, abstractmethod
 from collections import deque
+from time import monotonic
 
 from evalckpt.errors import EvalckptError, StorageError, Unstorable
 from evalckpt.log.files import LENGTH_BITS, Files, WriterId
@@ -77,7 +77,7 @@ class SequenceWriter(ABC):
                 raise
             self._unsaved_bytes += size
             if self._unsaved_since is None:
-                self._unsaved_since = time.monotonic()
+                self._unsaved_since = monotonic()
                 self._work.set()
         return position
 
@@ -99,10 +99,10 @@ class SequenceWriter(ABC):
         if self.failure and self.saved < target:
             raise self.failure
 
-    def is_behind(self) -> bool:
-        """Whether new work should wait for `sync`, so that a crash cannot cost much."""
+    def keeps_up(self) -> bool:
+        """Whether new work may go on without a `sync`, since a crash could not cost much."""
         since = self._unsaved_since
-        return since is not None and time.monotonic() - since > MAX_UNSAVED_SECONDS
+        return not self.failure and (since is None or monotonic() - since < MAX_UNSAVED_SECONDS)
 
     def close(self) -> None:
         if self._closed or os.getpid() != self._process:
@@ -151,7 +151,7 @@ class SequenceWriter(ABC):
 
     def _flush_once(self) -> None:
         with self._lock:
-            started, size, last = time.monotonic(), self._unsaved_bytes, self._last_position
+            started, size, last = monotonic(), self._unsaved_bytes, self._last_position
         saved = self._flush()
         with self._lock:
             self.saved, self.last_saved_position = saved, last

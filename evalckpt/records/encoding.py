@@ -33,6 +33,7 @@ class Packed(msgspec.Struct, frozen=True, gc=False):
     json: bytes
     blobs: dict[str, bytes]  # by content hash
     is_flat: bool = False  # whether it is a string, or a dict of scalars, with no tag
+    text: str | None = None  # the value itself, where it is such a string
 
 
 NOTHING = Packed(b"null", {})
@@ -220,22 +221,26 @@ def _is_flat(value: Any) -> bool:
     if type(value) is not dict or len(value) > _MANY_ITEMS or TAG in value or "#" in value:
         return False
     for name, member in value.items():
-        if type(name) is not str or not (
-            (type(member) is str and len(member) < INLINE_BYTES)
-            or member is None
-            or type(member) is bool
-            or (type(member) is int and abs(member) <= _LARGEST_INT)
-        ):
+        if type(name) is not str:
+            return False
+        if type(member) is str:
+            if len(member) >= INLINE_BYTES:
+                return False
+        elif type(member) is int:
+            if not -_LARGEST_INT <= member <= _LARGEST_INT:
+                return False
+        elif member is not None and type(member) is not bool:
             return False
     return True
 
 
 def pack(value: Any, name: str, lenient: bool = False) -> Packed:
     """The stored form. `name` is what an error calls the value."""
-    if len(value) < BLOB_BYTES if type(value) is str else _is_flat(value):
+    text = value if type(value) is str else None
+    if _is_flat(value) if text is None else len(text) < BLOB_BYTES:
         try:
             if len(json := _stored_json(value)) < BLOB_BYTES:
-                return Packed(json, {}, True)
+                return Packed(json, {}, True, text)
         except UnicodeEncodeError:
             pass
     blobs: dict[str, bytes] = {}

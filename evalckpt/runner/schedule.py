@@ -40,7 +40,7 @@ class Scheduler:
 
     def _without_suspects(self, jobs: Iterator[Job], suspects: list[Job]) -> Iterator[Job]:
         for job in jobs:
-            if not job.is_suspect:
+            if not (job.deaths and job.is_suspect):
                 yield job
             else:
                 suspects.append(job)

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from itertools import count
 from typing import Any
 
 from evalckpt.errors import BadInput, Unstorable
@@ -87,7 +88,7 @@ class DatasetPass:
             self._rows = tuple(self._rows)  # The task might change a list.
         self.ids: list[ExampleId] = []  # of the rows that have been read
         if self.is_sequence:
-            self.ids += (self._identify(row, number) for number, row in enumerate(self._rows))
+            self.ids += map(self._identify, self._rows, count())
             self._seen.clear()
 
     def rows(self, numbers: Sequence[int] | None = None) -> Iterator[tuple[ExampleId, Any]]:

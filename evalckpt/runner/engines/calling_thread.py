@@ -3,7 +3,7 @@
 import inspect
 import threading
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -16,10 +16,7 @@ from evalckpt.runner.plan.planner import Job
 def call_and_wait(function: Function, args: Any, timeout: float | None, loop: Any = None) -> Any:
     """Call a plain or async function. With a timeout, it runs on a thread that can be left."""
     if timeout is None:
-        returned = function(*args)
-        if type(returned) is str or type(returned) is bool or not inspect.isawaitable(returned):
-            return returned
-        return _wait_on_loop(returned, loop, None, 0)
+        return _finished(function(*args), loop, None, 0)
     deadline = time.monotonic() + timeout
     ending: SimpleQueue[tuple[Any, Any]] = SimpleQueue()
     start_thread(function, args, ending.put)
@@ -29,15 +26,16 @@ def call_and_wait(function: Function, args: Any, timeout: float | None, loop: An
         raise TimedOut(timeout) from None
     if error is not None:
         raise error
-    if inspect.isawaitable(returned):
-        return _wait_on_loop(returned, loop, deadline - time.monotonic(), timeout)
-    return returned
+    return _finished(returned, loop, deadline - time.monotonic(), timeout)
 
 
-def _wait_on_loop(pending: Awaitable[Any], loop: Any, left: float | None, timeout: float) -> Any:
+def _finished(returned: Any, loop: Any, left: float | None, timeout: float) -> Any:
+    """What was returned, or, if that is awaitable, what it gives on an event loop."""
+    if not inspect.isawaitable(returned):
+        return returned
     import asyncio
 
-    future = asyncio.run_coroutine_threadsafe(contained(pending), loop or background_loop())
+    future = asyncio.run_coroutine_threadsafe(contained(returned), loop or background_loop())
     finished = threading.Event()
     future.add_done_callback(lambda _: finished.set())
     try:
@@ -68,7 +66,12 @@ class CallingThread(Engine):
         return None
 
     async def call(self, job: Job, function: Function, *args: Any) -> Any:
-        return call_and_wait(function, args, self._timeout, self._loop)
+        if self._timeout is not None:
+            return call_and_wait(function, args, self._timeout, self._loop)
+        returned = function(*args)
+        if type(returned) is str or type(returned) is bool:  # the usual ones, without a test
+            return returned
+        return _finished(returned, self._loop, None, 0)
 
     call_task = call
 

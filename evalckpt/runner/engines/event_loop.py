@@ -51,10 +51,26 @@ async def on_a_thread(function: Callable[..., T], *args: Any) -> T:
     return returned
 
 
+async def _within(seconds: float, pending: Any) -> Any:
+    import asyncio
+
+    task = asyncio.ensure_future(contained(pending))
+    try:
+        # Not wait_for, which would wait for a task that ignores being cancelled.
+        if not (await asyncio.wait([task], timeout=seconds))[0]:
+            raise TimedOut(seconds)
+        return task.result()
+    finally:
+        task.cancel()
+
+
 class EventLoop(Engine):
     block = staticmethod(on_a_thread)
 
     def _set_up(self, arguments: Arguments) -> None:
+        import asyncio
+
+        self._cancelled = asyncio.CancelledError
         self._running_loop = self._loop or background_loop()
         self._waiting: deque[Job] = deque()
         self._tasks: set[Any] = set()
@@ -98,32 +114,20 @@ class EventLoop(Engine):
             loop.call_soon_threadsafe(lambda: [task.cancel() for task in list(self._tasks)])
 
     async def call(self, job: Job, function: Function, *args: Any) -> Any:
-        import asyncio
-
+        if (name := id(function)) not in self._is_async:
+            self._is_async[name] = is_async(function)
         try:
-            if self._timeout is None:
-                return await self._call(function, args)
-            task = asyncio.ensure_future(contained(self._call(function, args)))
-            try:
-                # Not wait_for, which would wait for a task that ignores being cancelled.
-                if not (await asyncio.wait([task], timeout=self._timeout))[0]:
-                    raise TimedOut(self._timeout)
-                return task.result()
-            finally:
-                task.cancel()
-        except asyncio.CancelledError as error:
+            pending = function(*args) if self._is_async[name] else self._call_plain(function, args)
+            return await (pending if self._timeout is None else _within(self._timeout, pending))
+        except self._cancelled as error:
             if self.is_closing:
                 raise
             raise Cancelled("The call was cancelled.") from error
 
     call_task = call
 
-    async def _call(self, function: Function, args: tuple[Any, ...]) -> Any:
+    async def _call_plain(self, function: Function, args: tuple[Any, ...]) -> Any:
         name = id(function)
-        if name not in self._is_async:
-            self._is_async[name] = is_async(function)
-        if self._is_async[name]:
-            return await function(*args)
         returned = _NOT_CALLED
         # A thread costs more than most scorers do, so one that has proved quick runs here.
         if self._timeout is None and self._quick_calls[name] >= _QUICK_CALLS:

@@ -40,7 +40,8 @@ class _TaskCallee(Callee):
 class _ScorerCallee(Callee):
     def call(self, caller: Caller, job: Job, output: Packed) -> Awaitable[Any]:
         # From its stored form, so that a scorer sees the same output, fresh or restored.
-        return caller.call(job, self.function, job.copy(job.example), reopen(output))
+        value = output.text or reopen(output)
+        return caller.call(job, self.function, job.copy(job.example), value)
 
     def stored_form(self, returned: Any, context: Current) -> Verdict:
         if type(returned) is bool:
@@ -64,11 +65,8 @@ class Performer:
             for name, scorer in arguments.named_scorers.items()
         }
         self._wary_until = time.monotonic() + _WARY_SECONDS * recorder.follows_early_death
-
-    def perform(self, job: Job, caller: Caller) -> Any:
-        """A coroutine that gives the job's result, or None if the run stops before it is whole."""
         # Flights cost two more records for each example, so they wait for a first death.
-        return (self._in_flight if self._recorder.follows_death else self._work)(job, caller)
+        self.perform = self._in_flight if recorder.follows_death else self._work
 
     async def _in_flight(self, job: Job, caller: Caller) -> Head | None:
         recorder = self._recorder
@@ -82,6 +80,7 @@ class Performer:
         return head
 
     async def _work(self, job: Job, caller: Caller) -> Head | None:
+        """Gives the job's result, or None if the run stops before that is whole."""
         recorder, head = self._recorder, job.head
         if head is not None:
             output = await caller.block(self._restore, job, head)

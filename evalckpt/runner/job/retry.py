@@ -69,13 +69,15 @@ class Breaker:
         self._is_scorer = is_scorer
         self._failures = self._in_a_row = 0
         self._any_success = False
+        self.awaits_success = True  # whether `success` would change anything
 
     def success(self) -> None:
-        self._in_a_row, self._any_success = 0, True
+        self._in_a_row, self._any_success, self.awaits_success = 0, True, False
 
     def failure(self, failed_before: bool) -> str | None:
         """Returns why to stop, if it is time to."""
         self._failures += 1
+        self.awaits_success = True
         # Examples that always fail come first in a resume, and must not block the rest.
         self._in_a_row += not failed_before
         if self._max_errors is not None and not (self._is_scorer and self._any_success):

@@ -1,8 +1,8 @@
 """The one loop of tries, for tasks and scorers. It gives an outcome, which its caller records."""
 
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
+from time import perf_counter, time
 from typing import Any
 
 from evalckpt.records.encoding import Packed
@@ -70,7 +70,7 @@ class Tries:
             outcome, error, has_returned = Outcome(), None, False
             token = ACTIVE.set(context)
             if is_task:
-                outcome.started, clock = int(time.time() * 1e3) / 1e3, time.perf_counter()
+                outcome.started, clock = time() * 1e3 // 1 / 1e3, perf_counter()
             try:
                 if job.deaths_alone >= GUILTY_DEATHS:
                     raise ProcessDied
@@ -81,14 +81,15 @@ class Tries:
                 error = raised
             ACTIVE.reset(token)
             if is_task:
-                outcome.seconds = int((time.perf_counter() - clock) * 1e6) / 1e6
+                outcome.seconds = (perf_counter() - clock) * 1e6 // 1 / 1e6
                 steps, context._steps = context._steps, ENDED
                 if type(steps) is Steps:
                     outcome.keep_steps = steps.end(error, isinstance(error, TimedOut))
             if context._charges:
                 outcome.usage, outcome.spent = context._settle()
             if error is None:
-                callee.breaker.success()
+                if callee.breaker.awaits_success:
+                    callee.breaker.success()
                 job.deaths_alone = 0  # Whatever kills the process, it was not this call.
                 return outcome, context
             tries += not isinstance(error, WorkerDied)

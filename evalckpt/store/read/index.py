@@ -185,17 +185,18 @@ class Index:
             self.loose[writer].append(head)
         if self._early:
             for early_writer, record, early_position in self._early.pop(head.id, ()):
-                add = self._attach_score if type(record) is ScoreRecord else self._bind
-                add(early_writer, record, early_position)
+                if type(record) is ScoreRecord:
+                    self._add_score(early_writer, record, early_position, is_counted=True)
+                else:
+                    self._bind(early_writer, record, early_position)
 
-    def _add_score(self, writer: WriterId, score: ScoreRecord, position: int) -> None:
-        if score.usage:
+    def _add_score(
+        self, writer: WriterId, score: ScoreRecord, position: int, is_counted: bool = False
+    ) -> None:
+        if score.usage and not is_counted:
             add_usage(self.usage[writer.id], score.usage)
         if score.generation > self.highest_generation:
             self.highest_generation = score.generation
-        self._attach_score(writer, score, position)
-
-    def _attach_score(self, writer: WriterId, score: ScoreRecord, position: int) -> None:
         head = self.heads.get((score.key, score.repeat) if score.repeat else score.key)
         while head is not None and head.id != score.of:
             head = head.older
@@ -208,7 +209,7 @@ class Index:
             position = 0
             if type(score.value) is bool and head.marks is None and not score.whole:
                 # Most marks are one of a few, and sharing them halves a large run's memory.
-                shared = (score.name, score.scorer, score.generation, score.value, writer)
+                shared = (score.name, score.scorer, score.generation, score.value, writer.id)
                 if mark := self._marks.get(shared):
                     head.marks = mark
                 else:

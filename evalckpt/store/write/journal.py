@@ -111,7 +111,7 @@ class Journal:
     def check(self) -> None:
         """Raise unless a result could be saved, and wait if the log lags."""
         self.begin()
-        if self.log and self.log.is_behind():
+        if self.log and not self.log.keeps_up():
             self.log.sync()
         if failure := self.failure or self.refusal:
             raise failure

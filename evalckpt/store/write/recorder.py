@@ -213,7 +213,7 @@ class Recorder:
             example.key,
             example.hash,
             work.repeat,
-            example.stored_whole,
+            "" if example.whole is example.hash else example.stored_whole,
             work.generation,
             work.loose,
             outcome.seconds,
@@ -293,8 +293,8 @@ class Recorder:
 
     def is_ready(self) -> bool:
         """Whether `wait_until_ready` would return at once."""
-        log = self._journal.log
-        return not (log is None or log.failure or self._journal.refusal or log.is_behind())
+        journal = self._journal
+        return journal.log is not None and journal.refusal is None and journal.log.keeps_up()
 
     def wait_until_ready(self) -> None:
         """Raise unless a call's result could be saved, and wait if the storage lags."""
