@@ -57,7 +57,8 @@ def test_the_format_has_every_kind_member_and_tag():
     kinds = [*schema.Indexed.__args__, *schema.Full.__args__]
     members = {name for kind in kinds for name in kind.__struct_fields__}
     stored = members - {"position", "marks", "older"}
-    assert {*schema.KINDS, *stored, *REBUILDERS, *FAMILIES} <= quoted("format")
+    tags = [tag for tag in REBUILDERS if not tag.startswith("type:")]  # Tests register some.
+    assert {*schema.KINDS, *stored, *tags, *FAMILIES} <= quoted("format")
 
 
 def test_the_guarantees_name_tests_that_exist():

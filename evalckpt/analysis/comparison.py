@@ -8,9 +8,8 @@ from evalckpt.analysis.run import Run, open_run, view_of
 from evalckpt.analysis.summary import Fields, Samples, collect
 from evalckpt.errors import BadInput
 from evalckpt.fs import PathLike, StorageOptions
-from evalckpt.records.code import matches
 from evalckpt.records.schema import Key
-from evalckpt.store.read.identity import differences
+from evalckpt.store.read.view import changed_scorers, settings_differences
 from evalckpt.text import brief, count
 
 _SHOWN_KEYS = 8
@@ -77,8 +76,7 @@ class Comparison(Shown):
         self.only_in_a = [key for key in wholes_a if key not in wholes_b]
         self.only_in_b = [key for key in wholes_b if key not in wholes_a]
         self.edited = [k for k in self._shared if "" != wholes_a[k] != wholes_b[k] != ""]
-        headers = view_a.header, view_b.header
-        self.config = differences(*headers)
+        self.config = settings_differences(view_a, view_b)
         first, second = collect(view_a, rows_a, failed), collect(view_b, rows_b, failed)
         self.scores = {
             name: _difference(samples, second[name], self._shared)
@@ -86,11 +84,7 @@ class Comparison(Shown):
             if name in second
         }
         self._unmatched = sorted(first.keys() ^ second.keys())
-        self._rescored = [
-            name
-            for name, fingerprint in headers[0].scorers.items()
-            if not matches(headers[1].scorers.get(name, fingerprint), fingerprint)
-        ]
+        self._rescored = changed_scorers(view_a, view_b)
 
     @property
     def notes(self) -> list[str]:

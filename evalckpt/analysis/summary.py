@@ -8,7 +8,6 @@ from typing import Any
 from evalckpt.analysis import estimates
 from evalckpt.errors import BadInput
 from evalckpt.records.schema import ErrorHead, Head, Key
-from evalckpt.store.read.result import flatten
 from evalckpt.store.read.view import Counts, View
 from evalckpt.store.values import as_verdict
 
@@ -80,7 +79,7 @@ def collect(view: View, rows: list[Head], failed: float | None = None) -> dict[s
         marks = view.marks(heads[0])
         done += len(heads)
         answered.update({name: len(heads) for name, mark in marks.items() if not mark.failed})
-        for name, value in flatten(heads[0], marks).items():
+        for name, value in view.scores(heads[0]).items():
             samples = found[name]
             if value is not None:
                 samples.heads += heads

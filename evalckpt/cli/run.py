@@ -63,6 +63,8 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
         if kind is bool:
             is_plain = keyword.default is False
             form = {"action": "store_true" if is_plain else argparse.BooleanOptionalAction}
+        elif kind == list[str]:
+            form |= {"nargs": "+", "action": "extend"}
         elif metavar is None:
             form["choices"] = get_args(kind)
         add(f"--{keyword.name.replace('_', '-')}", **form, help=keyword.metadata["about"])

@@ -110,8 +110,9 @@ def anchored(given: dict[str, Any], folder: str) -> dict[str, Any]:
     for name, anchor in (("data", absolute), ("task", function)):
         if name in found:
             found[name] = anchor(found[name])
-    if isinstance(found.get("scorers"), list):
-        found["scorers"] = list(map(function, found["scorers"]))
+    for name, anchor in (("scorers", function), ("watch", absolute)):
+        if isinstance(found.get(name), list):
+            found[name] = list(map(anchor, found[name]))
     return found
 
 
@@ -125,7 +126,7 @@ def from_file(path: str) -> dict[str, Any]:
     found = {name.replace("-", "_"): value for name, value in table.items()}
     if "scorer" in found and "scorers" not in found:
         found["scorers"] = found.pop("scorer")
-    for name in ("scorers", "inputs", "only"):
+    for name in ("scorers", "inputs", "only", "watch", "ignore"):
         if isinstance(found.get(name), str):
             found[name] = [found[name]]
     return anchored(found, os.path.dirname(path))

@@ -12,8 +12,8 @@ from typing import Any
 from evalckpt.analysis.plain import to_text
 from evalckpt.errors import BadInput
 from evalckpt.extras import require
+from evalckpt.inspection.makeup import Declared
 from evalckpt.integrations.fields import field_of
-from evalckpt.records.inspection import Declared
 from evalckpt.records.secrets import scrub
 from evalckpt.runner.job.context import ACTIVE
 from evalckpt.runner.job.retry import Advised

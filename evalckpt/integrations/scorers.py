@@ -7,8 +7,8 @@ from typing import Any
 
 from evalckpt.analysis.plain import to_text
 from evalckpt.errors import BadInput
+from evalckpt.inspection.makeup import Declared
 from evalckpt.integrations.fields import field_of
-from evalckpt.records.inspection import Declared
 
 _RULES = 1  # Raise it when a method's verdicts change, so that runs are scored again.
 _NUMBER = re.compile(

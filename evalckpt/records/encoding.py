@@ -9,8 +9,15 @@ import msgspec
 
 from evalckpt.errors import Unstorable
 from evalckpt.records import objects
-from evalckpt.records.secrets import HIDDEN, is_secret_name, is_secret_value, texts_in
-from evalckpt.records.tags import form_of
+from evalckpt.records.secrets import (
+    HIDDEN,
+    URL_PASSWORD,
+    is_secret_name,
+    is_secret_value,
+    texts_in,
+    without_url_password,
+)
+from evalckpt.records.tags import LATER_TAGS, form_of
 
 TAG = "$"
 BLOB_BYTES = 16 << 10  # A string or bytes from this size is a blob.
@@ -64,11 +71,13 @@ class Encoder:
         blobs: dict[str, bytes] | None = None,
         lenient: bool = False,
         secrets: list[str] | None = None,
+        as_first: bool = False,
     ) -> None:
         self._canonical = canonical
         self._blobs = blobs  # Without it, all stays inline.
         self._lenient = lenient  # Whether a placeholder stands in for what cannot be stored.
         self._secrets = secrets  # With it, credentials are left out and collected here.
+        self._as_first = as_first  # whether to hash as fingerprints of version 1 do
         self._open: set[int] = set()
         self._items = 0
         self._bytes = 0
@@ -109,6 +118,9 @@ class Encoder:
             raise
 
     def _text(self, text: str) -> Any:
+        if self._secrets is not None and "://" in text and not self._as_first:
+            self._secrets += [password for _, password in URL_PASSWORD.findall(text)]
+            text = without_url_password(text)
         if (self._blobs is None or len(text) < BLOB_BYTES) and _is_utf8(text):
             return self._counted(text)
         return self._binary("text", text.encode("utf-8", "surrogatepass"))
@@ -180,7 +192,7 @@ class Encoder:
         if self._secrets is not None and is_secret_value(value):
             self._secrets += texts_in(value)
             return HIDDEN
-        if form := form_of(kind):
+        if (form := form_of(kind)) and not (self._as_first and form.tag in LATER_TAGS):
             if form.tag == "ordereddict":
                 value = self._without_secrets(value)
             try:
@@ -199,7 +211,7 @@ class Encoder:
                 f"a {kind.__qualname__} has no stable form. Convert it to plain data, or "
                 "call evalckpt.register_type for its class."
             )
-        fields = objects.fields_of(value, family)
+        fields = objects.fields_of(value, family, with_cached=self._as_first)
         tree = {TAG: family, "v": self._member(None, fields, depth + (family == "enum"))}
         if self._canonical:
             # A module's name changes with how its file is started.
@@ -252,14 +264,18 @@ def pack(value: Any, name: str, lenient: bool = False) -> Packed:
     return Packed(json, blobs)
 
 
-def digest(value: Any, name: str = "the value", lenient: bool = False) -> str:
+def digest(
+    value: Any, name: str = "the value", lenient: bool = False, as_first: bool = False
+) -> str:
     """The hash of the canonical form. Equal values of the same types hash alike."""
     if type(value) is str or _is_flat(value):
         try:
             return sha256(_sorted_json(value)).hexdigest()[:HASH_DIGITS]
         except UnicodeEncodeError:
             pass
-    return digest_tree(Encoder(canonical=True, lenient=lenient).encode(value, name))
+    return digest_tree(
+        Encoder(canonical=True, lenient=lenient, as_first=as_first).encode(value, name)
+    )
 
 
 def digest_tree(tree: Any) -> str:

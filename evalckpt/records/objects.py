@@ -38,11 +38,13 @@ def class_name(cls: type) -> str:
     return name
 
 
-def fields_of(value: Any, family: str) -> Any:
+def fields_of(value: Any, family: str, with_cached: bool = False) -> Any:
     if family == "enum":
         return value.value
     if family == "pydantic":
-        return {**value.__dict__, **(value.__pydantic_extra__ or {})}
+        declared = value.__dict__ if with_cached else type(value).model_fields
+        own = {name: member for name, member in value.__dict__.items() if name in declared}
+        return {**own, **(value.__pydantic_extra__ or {})}
     if family == "pyglove":
         absent = sys.modules["pyglove"].MISSING_VALUE
         return {k: v for k, v in value.sym_items() if not isinstance(v, type(absent))}

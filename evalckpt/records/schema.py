@@ -1,4 +1,4 @@
-"""The records of format 1, as docs/format.md describes them.
+"""The records of format 2, as docs/format.md describes them.
 
 Records with a payload have a *head*: the members that recovery keeps in memory. Decoding a
 head passes over the payload without building it.
@@ -10,8 +10,8 @@ import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import astuple
 
-FORMAT = 1
-FINGERPRINTS = 1
+FORMAT = 2
+FINGERPRINTS = 2
 SKIPPABLE = "x-"  # A reader passes over an unknown kind with this prefix, and refuses others.
 MAX_REPEATS = 1_000_000
 IDENTITY_DIGITS = 16  # A record's stamp is an identity, and may go on with ".<variant>".
@@ -55,10 +55,14 @@ class Header(Record, tag="run"):
     config_hash: str
     config: Any = None
     task: dict[str, str] | None = None  # what the task is made of: a hash for each part
-    variant: str = ""  # the hash of `switches`
-    switches: dict[str, str] = {}
+    labels: dict[str, str] = {}  # what people call each part
+    watched: dict[str, str] = {}
+    libraries: dict[str, str] = {}
+    variant: str = ""  # in fingerprints of version 1, the hash of `switches`
+    switches: dict[str, str] = {}  # hashes of values that are passed over, with a note
     accepts: list[str] = []  # other identities whose outputs were kept
     scorers: dict[str, str] = {}
+    scorer_parts: dict[str, dict[str, str]] = {}
     repeats: Annotated[int, msgspec.Meta(ge=1, le=MAX_REPEATS)] | None = None
     custom: Any = None
     launch: Any = None  # how `evalckpt resume` starts the run again
@@ -100,7 +104,19 @@ class End(Record, tag="end"):
     stopped: bool = False  # whether it left before its work was done
 
 
-# Records about one example.
+class FileRecord(Record, tag="file"):
+    """What a user's file held when a writer looked. It has an `order` of its own."""
+
+    order: int
+    path: str
+    hash: str = ""
+    other: str = ""  # another spelling of the path
+    signature: str = ""
+    owner: str = ""  # the identity or the scorer whose every result depends on it
+    written: bool = False  # whether calls write it, so that nothing depends on it
+
+
+# Records about one example. `files` are those that belong to it, with their hashes.
 
 
 class Mark(Struct, frozen=True, gc=False):
@@ -114,6 +130,7 @@ class Mark(Struct, frozen=True, gc=False):
     failed: bool
     set_aside: bool
     position: int  # 0 where the record holds nothing more
+    files: dict[str, str] | None
     writer: tuple[int, str]
     older: "Mark | None"
 
@@ -133,6 +150,7 @@ class Head(Record):
     blobs: list[str] | None = None
     input_blobs: list[str] | None = None
     scores: dict[str, ScoreValue] | None = None  # given to `save`
+    files: dict[str, str] | None = None
     # Set by recovery, never stored:
     position: int = 0
     marks: _Unstored = None
@@ -176,6 +194,7 @@ class ScoreRecord(Record, tag="score"):
     explanations: dict[str, str] | None = None
     error: Error | None = None
     set_aside: bool = False
+    files: dict[str, str] | None = None
 
 
 class ExampleHead(Record, tag="example"):
@@ -204,6 +223,7 @@ class StepHead(Record, tag="step"):
     usage: Usage | None = None
     spent: Usage | None = None
     blobs: list[str] | None = None
+    files: dict[str, str] | None = None
     position: int = 0
 
 
@@ -250,6 +270,7 @@ Indexed = (
     | StepHead
     | Attempt
     | Flight
+    | FileRecord
 )
 Full = OutputRecord | ErrorRecord | ScoreRecord | ExampleRecord | StepRecord
 KINDS = frozenset(kind.__struct_config__.tag for kind in Indexed.__args__)

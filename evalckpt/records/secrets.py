@@ -1,5 +1,6 @@
 """Which names hold credentials, and how their values are kept out of messages."""
 
+import os
 import re
 from collections.abc import Iterable
 
@@ -21,6 +22,7 @@ _ENDINGS = (
     "hf_token",
     "session_token",
 )
+URL_PASSWORD = re.compile(r"(?<=://)([^\s/:@]*):([^\s/]+)@")
 _SHORTEST = 4  # Hiding "x" everywhere would only garble the message.
 
 
@@ -33,6 +35,10 @@ def is_secret_name(name: object) -> bool:
 
 def is_secret_value(value: object) -> bool:
     return hasattr(type(value), "get_secret_value")
+
+
+def environment_secrets() -> list[str]:
+    return [value for name, value in os.environ.items() if is_secret_name(name) and value[7:]]
 
 
 def texts_in(value: object, depth: int = 4) -> list[str]:
@@ -55,3 +61,7 @@ def scrub(text: str, secrets: Iterable[str]) -> str:
         if len(secret) >= _SHORTEST:
             text = text.replace(secret, HIDDEN)
     return text
+
+
+def without_url_password(text: str) -> str:
+    return URL_PASSWORD.sub(rf"\1:{HIDDEN}@", text)

@@ -88,6 +88,20 @@ def _from_timestamp(parts: list[Any]) -> Any:
     return value.tz_convert(parts[1]) if parts[1] else value
 
 
+def _from_span(parts: list[Any]) -> Any:
+    return require("pandas", "Reading a saved time span").Timedelta(int(parts[0]), "ns")
+
+
+def _url(value: Any) -> list[str]:
+    return [type(value).__name__, str(value)]
+
+
+def _from_url(parts: list[str]) -> Any:
+    cls = vars(require("pydantic.networks", "Reading a saved URL")).get(parts[0])
+    is_url = isinstance(cls, type) and parts[0].endswith(("Url", "Dsn"))
+    return cls(parts[1]) if cls and is_url else parts[1]
+
+
 def _symbolic(name: str) -> Callable[[Any], Any]:
     return lambda plain: getattr(require("pyglove", "Reading a pyglove value"), name)(plain)
 
@@ -136,12 +150,15 @@ _LIBRARY_FORMS = (
     ("numpy", "generic", True, Form("scalar", _array, lambda p: _from_array(p)[()])),
     ("PIL.Image", "Image", True, Form("image", _image, _from_image)),
     ("pandas", "Timestamp", False, Form("timestamp", _moment, _from_timestamp)),
+    ("pandas", "Timedelta", False, Form("span", lambda v: [v.value], _from_span)),
+    ("pydantic.networks", "AnyUrl", True, Form("url", _url, _from_url)),
     ("pyglove", "Dict", False, Form("pg.dict", lambda v: dict(v.sym_items()), _symbolic("Dict"))),
     ("pyglove", "Ref", False, Form("pg.ref", lambda v: v.value, _symbolic("Ref"))),
     ("pyglove", "List", False, Form("pg.list", lambda v: list(v.sym_values()), _symbolic("List"))),
 )
 
 REBUILDERS = {f.tag: f.rebuild for f in [*_FORMS.values(), *(row[3] for row in _LIBRARY_FORMS)]}
+LATER_TAGS = ("span", "url")  # Format 1 had only a placeholder for these.
 REGISTERED = "type:"
 _registered: dict[type, Form] = {}
 

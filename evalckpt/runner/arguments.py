@@ -12,12 +12,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 from evalckpt.analysis.run import Run
 from evalckpt.errors import BadInput
 from evalckpt.fs import PathLike, StorageOptions
-from evalckpt.records.inspection import Declared, makeup_of
+from evalckpt.inspection.makeup import Declared
+from evalckpt.inspection.project import Project
+from evalckpt.inspection.subjects import Subject, as_names, as_watched, inspect_all
 from evalckpt.records.schema import MAX_REPEATS, Key
+from evalckpt.records.secrets import environment_secrets
 from evalckpt.store.examples import Shard, as_key, as_shard
 from evalckpt.store.read.identity import OnChange, Settings, config_hash
 from evalckpt.store.read.result import Result
-from evalckpt.store.rows import KeyOption
+from evalckpt.store.rows import KeyOption, as_inputs
 from evalckpt.text import encodable
 
 if TYPE_CHECKING:
@@ -32,12 +35,15 @@ class Scorer:
     """A scorer with settings of its own, such as a judge model. A change scores again.
 
     `version` stands in for the function's code and values, which are then not inspected.
+    `watch` adds files and folders that it depends on, and `ignore` names what it does not.
     """
 
     function: ScoreFunction
     _: KW_ONLY
     config: Any = None
     version: str | int | None = None
+    watch: Iterable[PathLike] | None = field(default=None, compare=False)
+    ignore: Iterable[str] | None = field(default=None, compare=False)
 
     def __call__(self, example: Any, output: Any) -> Any:
         return self.function(example, output)
@@ -112,15 +118,6 @@ def _only(_: str, given: Any) -> dict[Key, set[int] | None]:
     return dict.fromkeys(as_key(key, "A key in only=") for key in given)
 
 
-def _inputs(_: str, given: Any) -> list[str]:
-    names = (
-        [given] if isinstance(given, str) else list(given) if isinstance(given, Iterable) else []
-    )
-    if not names or not all(isinstance(name, str) for name in names):
-        raise BadInput(f"inputs must be a list of field names, not {given!r:.60}.")
-    return names
-
-
 class Flag(NamedTuple):
     """Makes a keyword a flag of the command and a setting of its file, passed on as it is."""
 
@@ -154,10 +151,24 @@ class Arguments:
         None, "A field or a function that names each example. By default, its content does."
     )
     inputs: Iterable[str] | None = _keyword(
-        None, "The only fields that the task is given. An edit to another scores again.", _inputs
+        None,
+        "The only fields that the task is given. An edit to another scores again.",
+        lambda _, names: as_inputs(names),
     )
     version: str | int | None = _keyword(
         None, "Stands in for the task's code and values.", flag=Flag(str | int, "VERSION")
+    )
+    watch: Iterable[PathLike] | None = _keyword(
+        None,
+        "Files and folders that the outputs depend on, whose reading cannot be seen.",
+        lambda _, paths: as_watched(paths),
+        Flag(list[str], "PATH"),
+    )
+    ignore: Iterable[str] | None = _keyword(
+        None,
+        "What results do not depend on, named as messages name it.",
+        as_names,
+        Flag(list[str], "NAME"),
     )
     workers: int | None = _keyword(
         None, "Calls in flight: 1, or an executor's size.", partial(_whole, least=1), _NUMBER
@@ -214,20 +225,32 @@ class Arguments:
             raise BadInput("There is no scorer to rescore with. Name the scorers too.")
 
     def settings(self, launch: Any = None) -> Settings:
-        secrets: list[str] = []
-        fingerprints = {}
-        for name, scorer in self.named_scorers.items():
-            makeup = makeup_of(scorer.function, scorer.version)
-            if scorer.config is not None:
-                makeup.parts["config"] = config_hash(scorer.config, secrets)
-            fingerprints[name] = makeup.combined()
-            secrets += makeup.secrets
-        task, config = makeup_of(self.task, self.version), self.config
+        project, ignore = Project(), list(self.ignore or ())
+        subjects = [Subject(self.task, self.version, as_watched(self.watch), ignore)]
+        for scorer in self.named_scorers.values():
+            its_ignore = ignore + as_names("ignore", scorer.ignore)
+            subjects.append(
+                Subject(scorer.function, scorer.version, as_watched(scorer.watch), its_ignore)
+            )
+        if self.on_result:  # Only for what it writes, which is then state.
+            subjects.append(Subject(self.on_result, version=0))
+        secrets = environment_secrets()
+        config_hash(self.config, secrets)  # This adds the config's own.
+        task, *makeups = inspect_all(subjects, project, secrets)
+        config = self.config
         if isinstance(self.task, Declared) and (config is None or isinstance(config, Mapping)):
             config = {**self.task.settings(), **(config or {})}  # so that people see them too
-        scorers = None if self.scorers is None else fingerprints
+        named = zip(self.named_scorers.items(), makeups, strict=False)
+        scorers = {name: (makeup, scorer.config) for (name, scorer), makeup in named}
         return Settings(
-            config, task, scorers, self.repeats, self.custom, launch, self.on_change, secrets
+            project,
+            config,
+            task,
+            None if self.scorers is None else scorers,
+            self.repeats,
+            self.custom,
+            launch,
+            self.on_change,
         )
 
 

@@ -8,10 +8,13 @@ from evalckpt.analysis.run import Run
 from evalckpt.errors import RunStopped
 from evalckpt.fs import open_storage
 from evalckpt.runner.arguments import Arguments
+from evalckpt.runner.dry_run import describe_all
 from evalckpt.runner.engines.base import Engine
 from evalckpt.runner.engines.calling_thread import CallingThread, call_and_wait
 from evalckpt.runner.engines.event_loop import EventLoop, is_async
 from evalckpt.runner.engines.threads import Threads
+from evalckpt.runner.job.files import FileTracker, trackers_for
+from evalckpt.runner.job.opens import watching_opens
 from evalckpt.runner.job.perform import Performer
 from evalckpt.runner.plan.planner import Job, Planner
 from evalckpt.runner.plan.source import Source
@@ -40,6 +43,10 @@ class Evaluation:
         self._arguments = arguments
         self._place = place
         self._settings = arguments.settings(launch)
+        scorers = self._settings.scorers or {}
+        self._makeups = {"": self._settings.task} | {
+            name: pair[0] for name, pair in scorers.items()
+        }
         self._loop: AbstractEventLoop | None = None
 
     def run(self) -> Run:
@@ -53,7 +60,8 @@ class Evaluation:
         """With `loop`, async functions run there, and this must be on another thread."""
         arguments, self._loop = self._arguments, loop
         with self._breakable(patient=False):
-            source = Source(arguments, self._place)
+            ignore = [name for makeup in self._makeups.values() for name in makeup.ignore]
+            source = Source(arguments, self._place, ignore)
             recorder = Recorder(self._storage, self._settings, arguments.shard, arguments.dry_run)
         self.stop.abandon_storage = recorder.abandon
         try:
@@ -80,17 +88,21 @@ class Evaluation:
         planner = Planner(recorder.rules, arguments.named_scorers, arguments.retry_errors)
         progress = Progress(recorder.rules, planner, arguments.progress)
         with self._breakable(patient=False):
+            trackers = trackers_for(recorder, self._makeups)
             jobs = source.jobs(recorder, planner)
             if arguments.dry_run:
                 for _ in () if source.is_planned else jobs:
                     pass
-                print(printable(f"Dry run of {label}: {planner.describe()}."))
+                lines = [*describe_all(self._makeups, recorder), *recorder.notes]
+                print(printable("\n".join([*lines, f"Dry run of {label}: {planner.describe()}."])))
                 return
         if recorder.has_saved_work:
             progress.say(f"Resuming {label}: {self._outlook(recorder, source, planner)}.")
+            for note in recorder.notes:
+                progress.say(note)
         progress.start(planner.selected if source.is_planned else None)
-        with closing(progress):
-            self._work(recorder, jobs, progress)
+        with closing(progress), watching_opens(list(trackers.values())):
+            self._work(recorder, trackers, jobs, progress)
 
     def _outlook(self, recorder: Recorder, source: Source, planner: Planner) -> str:
         if source.is_planned:
@@ -120,9 +132,15 @@ class Evaluation:
             return EventLoop
         return CallingThread if (arguments.workers or 1) == 1 and self._loop is None else Threads
 
-    def _work(self, recorder: Recorder, jobs: Iterator[Job], progress: Progress) -> None:
+    def _work(
+        self,
+        recorder: Recorder,
+        trackers: dict[str, FileTracker],
+        jobs: Iterator[Job],
+        progress: Progress,
+    ) -> None:
         arguments, stop = self._arguments, self.stop
-        performer = Performer(recorder, arguments, stop, progress.error)
+        performer = Performer(recorder, arguments, trackers, stop, progress.error)
         engine = self._engine_class()(performer.perform, arguments, stop, self._loop)
         on_result = arguments.on_result and self._call_back
         scheduler = Scheduler(recorder, engine, stop, progress, on_result)

@@ -58,7 +58,7 @@ class Progress:
 
     def _count(self, head: Head, whole: str) -> None:
         self._failed += type(head) is ErrorHead
-        for name, value in flatten(head, self._rules.marks(head, whole)).items():
+        for name, value in flatten(head, self._rules.marks(head, whole), whole).items():
             if value is not None:
                 tally = self._sums.setdefault(name, [0, 0])
                 tally[0] += value

@@ -35,6 +35,15 @@ class _FrameRows:
                 yield {k: None if v is pandas.NA or v is pandas.NaT else v for k, v in row.items()}
 
 
+def as_inputs(given: Any) -> list[str]:
+    names = (
+        [given] if isinstance(given, str) else list(given) if isinstance(given, Iterable) else []
+    )
+    if not names or not all(isinstance(name, str) for name in names):
+        raise BadInput(f"inputs must be a list of field names, not {given!r:.60}.")
+    return names
+
+
 def as_rows(examples: Any) -> Iterable[Any]:
     if isinstance(examples, getattr(sys.modules.get("pandas"), "DataFrame", ())):
         return _FrameRows(examples)
@@ -79,7 +88,11 @@ class DatasetPass:
         if not (key is None or isinstance(key, str) or callable(key)):
             raise BadInput(f"key must be a field name or a function, not {key!r:.60}.")
         self._key: Any = str(key) if isinstance(key, str) else key
-        self._inputs = inputs
+        self.inputs = inputs
+        self.has_keys = key is not None
+        self.is_frame = isinstance(self._rows, _FrameRows)
+        self._respell: Callable[[ExampleId, Any], ExampleId] | None = None
+        self._own_ids: dict[int, ExampleId] = {}  # of rows that have been given another
         self._place = place or "examples[{}]".format
         self._seen: dict[Key, int] = {}  # each key's row; with no keys, each hash's count
         self.is_sequence = is_sequence(self._rows)
@@ -101,16 +114,23 @@ class DatasetPass:
             return zip(ids, rows, strict=True)
         return self._read_again(numbers)
 
+    def respell_with(self, respell: Callable[[ExampleId, Any], ExampleId]) -> None:
+        self._respell = respell
+        for number, (own, row) in enumerate(self.rows() if self.is_sequence else ()):
+            if (other := respell(own, row)) is not own:
+                self._own_ids[number], self.ids[number] = own, other
+
     def _stream(self) -> Iterator[tuple[ExampleId, Any]]:
         for number, row in enumerate(self._rows):
-            self.ids.append(self._identify(row, number))
+            own = self._identify(row, number)
+            self.ids.append(self._respell(own, row) if self._respell else own)
             yield self.ids[-1], row
 
     def _read_again(self, numbers: Sequence[int]) -> Iterator[tuple[ExampleId, Any]]:
         """A lazy sequence makes its rows anew, and might make them differently."""
         rows, last = enumerate(self._rows if numbers else ()), -1
         for number in numbers:
-            known = self.ids[number]
+            known = self._own_ids.get(number, self.ids[number])
             if number != last:
                 last, row = next((pair for pair in rows if pair[0] == number), (-1, None))
                 if last < 0 or self._hashes(row, number) != (known.hash, known.whole):
@@ -118,7 +138,7 @@ class DatasetPass:
                         f"{self._place(number)} was different when it was read again. "
                         "Pass list(examples)."
                     )
-            yield known, row
+            yield self.ids[number], row
 
     def _field(self, row: Any, name: str, option: str, number: int) -> Any:
         try:
@@ -132,9 +152,9 @@ class DatasetPass:
 
     def _hashes(self, row: Any, number: int) -> tuple[str, str]:
         try:
-            if self._inputs is None:
+            if self.inputs is None:
                 return (content := digest(row, "")), content
-            content = digest({n: self._field(row, n, "inputs", number) for n in self._inputs}, "")
+            content = digest({n: self._field(row, n, "inputs", number) for n in self.inputs}, "")
         except Unstorable as error:
             raise Unstorable(
                 f"{self._place(number)}{error} Or name the fields that the task needs with "

@@ -156,7 +156,8 @@ def test_examples_that_always_fail_do_not_block_the_rest_of_a_resume(attempt):
 @kinds
 def test_a_scorer_that_raises_keeps_the_output_and_runs_again(attempt, kind):
     broken = [True]
-    scorers = {"shaky": kind(lambda e, o: 1 / (not broken)), "fine": kind(lambda e, o: True)}
+    shaky = evalckpt.Scorer(kind(lambda e, o: 1 / (not broken)), ignore="broken")
+    scorers = {"shaky": shaky, "fine": kind(lambda e, o: True)}
     run = attempt(rows(3), scorers=scorers)
     assert (run[0].status, run[0].error, run[0].scores) == ("done", None, {"fine": True})
     assert run[0].score_errors["shaky"].type == "ZeroDivisionError"

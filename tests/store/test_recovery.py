@@ -186,8 +186,8 @@ def test_a_run_copied_with_crlf_opens_whole(attempt):
 @pytest.mark.parametrize(
     ("name", "content", "named"),
     [
-        ("evalckpt.json", b'{"format": 2}', "format 2"),
-        ("log/00000009-000000000000.jsonl", frame(0, b'{"kind":"run","format":2}'), "format 2"),
+        ("evalckpt.json", b'{"format": 99}', "format 99"),
+        ("log/00000009-000000000000.jsonl", frame(0, b'{"kind":"run","format":99}'), "format 99"),
         ("log/00000009-000000000000.jsonl", frame(0, b'{"kind":"undo"}'), "kind 'undo'"),
     ],
 )

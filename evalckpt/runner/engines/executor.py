@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from evalckpt.errors import BadInput, RunStopped, Unstorable
+from evalckpt.inspection.files import signature_of
 from evalckpt.records.encoding import pack
 from evalckpt.records.schema import Error, Key, Usage
 from evalckpt.runner.arguments import Arguments
@@ -19,6 +20,7 @@ from evalckpt.runner.engines.calling_thread import call_and_wait
 from evalckpt.runner.engines.threads import Threads
 from evalckpt.runner.job.calls import Abandoned, Function, ends_the_program
 from evalckpt.runner.job.context import ACTIVE, Current
+from evalckpt.runner.job.opens import WRITTEN, watching_opens
 from evalckpt.runner.job.retry import Advised
 from evalckpt.runner.job.steps import ELSEWHERE
 from evalckpt.runner.plan.planner import Job
@@ -47,6 +49,7 @@ class Reply(NamedTuple):
     usage: Usage | None
     error: Error | None
     advice: Advised | None
+    opened: dict[str, str] | None
 
 
 def _dumps(value: Any, by_value: bool = False) -> bytes:
@@ -98,6 +101,11 @@ class OnExecutor(Threads):
         assert reply is not None
         context.add_usage(reply.usage)
         context.metadata.update((name, pickle.loads(data)) for name, data in reply.metadata.items())
+        context._opened = reply.opened
+        if reply.opened and self._by_value:  # A cluster's worker may have a disk of its own.
+            context._opened = {
+                p: s if s == WRITTEN else signature_of(p) for p, s in reply.opened.items()
+            }
         if reply.error is not None:
             raise DescribedError(reply.error) from reply.advice
         return pickle.loads(reply.returned)
@@ -157,7 +165,7 @@ def serve(request: Request, around: AbstractContextManager[Any] | None = None) -
     returned, error, advice = b"", None, None
     try:
         example = pickle.loads(request.example)
-        with around or nullcontext():
+        with around or nullcontext(), watching_opens(None):
             value = context._unwrap(call_and_wait(task, [example], request.timeout))
         try:
             returned = _dumps(value)
@@ -175,7 +183,7 @@ def serve(request: Request, around: AbstractContextManager[Any] | None = None) -
     finally:
         ACTIVE.reset(token)
     metadata = {name: _portable(value) for name, value in context.metadata.items()}
-    return Reply(returned, metadata, context._settle()[0], error, advice)
+    return Reply(returned, metadata, context._settle()[0], error, advice, context._opened)
 
 
 def _portable(value: Any) -> bytes:

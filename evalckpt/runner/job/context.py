@@ -30,6 +30,8 @@ class Current(Struct, eq=False):
     _steps: Any = None
     metadata: dict[str, Any] = {}
     _charges: list[Charge] = []
+    _opened: dict[str, str] | None = None  # by path, a signature; not yet looked into
+    _files: dict[str, str] | None = None  # the hashes of those that belong to the example
 
     def add_usage(self, usage: Mapping[str, Any] | None = None, /, **amounts: float) -> None:
         """Count tokens or money: `add_usage(input_tokens=12)`, or `add_usage(reply.usage)`."""

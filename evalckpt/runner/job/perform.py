@@ -10,6 +10,7 @@ from evalckpt.records.schema import Head
 from evalckpt.runner.arguments import Arguments
 from evalckpt.runner.job.calls import Caller
 from evalckpt.runner.job.context import Current
+from evalckpt.runner.job.files import FileTracker
 from evalckpt.runner.job.gate import Gate
 from evalckpt.runner.job.tries import Callee, Notify, Tries
 from evalckpt.runner.plan.planner import Job
@@ -53,15 +54,20 @@ class _ScorerCallee(Callee):
 
 class Performer:
     def __init__(
-        self, recorder: Recorder, arguments: Arguments, stop: Stop, notify: Notify
+        self,
+        recorder: Recorder,
+        arguments: Arguments,
+        trackers: dict[str, FileTracker],
+        stop: Stop,
+        notify: Notify,
     ) -> None:
         self.gate = Gate(recorder, stop)
         self._recorder = recorder
         self._settle = Tries(recorder, self.gate, stop, arguments.retries, notify).settle
-        self._task = _TaskCallee("", arguments.task, arguments.max_errors)
+        self._task = _TaskCallee("", arguments.task, arguments.max_errors, trackers.get(""))
         self._task.inputs = arguments.input_names
         self._scorers = {
-            name: _ScorerCallee(name, scorer.function, arguments.max_errors)
+            name: _ScorerCallee(name, scorer.function, arguments.max_errors, trackers.get(name))
             for name, scorer in arguments.named_scorers.items()
         }
         self._wary_until = time.monotonic() + _WARY_SECONDS * recorder.follows_early_death

@@ -11,6 +11,7 @@ from evalckpt.errors import BadInput, Unstorable
 from evalckpt.records.decoding import reopen, unpack
 from evalckpt.records.encoding import digest, pack
 from evalckpt.runner.job.context import ACTIVE, STEP_PATH, Charge, Current
+from evalckpt.runner.job.files import FileTracker
 from evalckpt.runner.job.gate import Gate
 from evalckpt.runner.plan.planner import Job
 from evalckpt.store.examples import slot_of
@@ -56,10 +57,13 @@ def step(name: str, function: Callable[..., T], /, *args: Any, **kwargs: Any) ->
 class Steps:
     """The steps of one try."""
 
-    def __init__(self, context: Current, recorder: Recorder, gate: Gate, job: Job) -> None:
+    def __init__(
+        self, context: Current, recorder: Recorder, gate: Gate, files: FileTracker | None, job: Job
+    ) -> None:
         self._context = context
         self._recorder = recorder
         self._gate = gate
+        self._files = files
         self._job = job
         self._saved = recorder.rules.steps(slot_of(job.id.key, job.repeat), job.id.hash)
         self._occurrences: Counter[str] = Counter()
@@ -148,17 +152,20 @@ class Steps:
         changed = [n for n, h in self._metadata_hashes().items() if before.get(n) != h]
         metadata = pack({n: context.metadata[n] for n in changed} or None, "metadata", True)
         self._recorder.store_blobs(value, metadata)  # outside the lock
+        files = self._files.settle(context, self._job) if self._files else None
         with self._lock:
             if self._ended:
                 raise TryEnded
             usage, spent = context._settle(path)
-            outcome = Outcome(value, usage=usage, spent=spent, metadata=metadata)
+            outcome = Outcome(value, usage=usage, spent=spent, metadata=metadata, files=files)
             self._recorder.record_step(self._job, path[-1], encodable(name), outcome, awaited)
         return reopen(value)
 
     def _replay(self, path: Path, position: int) -> Any:
         rules = self._recorder.rules
         record = rules.read(position)
+        if record.files:
+            self._context._files = (self._context._files or {}) | record.files
         self._context._charges.append(Charge(path, record.usage or {}, is_logged=True))
         self._context.metadata.update(unpack(record.metadata, rules.read_blob) or {})
         value = unpack(record.output, rules.read_blob)

@@ -10,6 +10,7 @@ from evalckpt.records.schema import Error
 from evalckpt.runner.job import retry
 from evalckpt.runner.job.calls import Abandoned, Caller, TimedOut, WorkerDied, ends_the_program
 from evalckpt.runner.job.context import ACTIVE, Current
+from evalckpt.runner.job.files import FileTracker
 from evalckpt.runner.job.gate import Gate
 from evalckpt.runner.job.steps import ENDED, Steps
 from evalckpt.runner.plan.planner import GUILTY_DEATHS, Job
@@ -34,9 +35,16 @@ class ProcessDied(retry.Advised):
 class Callee(ABC):
     """The task, or one scorer."""
 
-    def __init__(self, name: str, function: Callable[..., Any], max_errors: int | None) -> None:
+    def __init__(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        max_errors: int | None,
+        files: FileTracker | None,
+    ) -> None:
         self.name = name  # "" for the task
         self.function = function
+        self.files = files  # None where a version stands in for them
         self.breaker = retry.Breaker(max_errors, is_scorer=bool(name))
 
     @abstractmethod
@@ -60,17 +68,20 @@ class Tries:
         self, callee: Callee, caller: Caller, job: Job, output: Packed
     ) -> tuple[Outcome, Current] | None:
         """The last try's outcome and context, or None if the run stops before there is one."""
-        gate, is_task = self._gate, not callee.name
+        gate, files, is_task = self._gate, callee.files, not callee.name
         tries, pause = 0, 0.0
         while (not pause and gate.is_open()) or await gate.wait(caller, pause):
             # A step sets up its own state from this, so that a task with none pays nothing.
             context = Current(
-                job.id.key, job.repeat, (self._recorder, gate, job) if is_task else None
+                job.id.key, job.repeat, (self._recorder, gate, files, job) if is_task else None
             )
             outcome, error, has_returned = Outcome(), None, False
             token = ACTIVE.set(context)
             if is_task:
                 outcome.started, clock = time() * 1e3 // 1 / 1e3, perf_counter()
+                job.began = job.began or outcome.started
+            if files:
+                files.in_flight[id(job)] = job
             try:
                 if job.deaths_alone >= GUILTY_DEATHS:
                     raise ProcessDied
@@ -85,6 +96,12 @@ class Tries:
                 steps, context._steps = context._steps, ENDED
                 if type(steps) is Steps:
                     outcome.keep_steps = steps.end(error, isinstance(error, TimedOut))
+            if files:
+                del files.in_flight[id(job)]
+                if (context._opened or context._files or files.is_busy) and not (
+                    error and ends_the_program(error)
+                ):
+                    outcome.files = await files.settle_on(caller, context, job)
             if context._charges:
                 outcome.usage, outcome.spent = context._settle()
             if error is None:

@@ -25,6 +25,7 @@ class Job(Assignment):
     failed_before: tuple[str, ...] = ()  # the scorers that did, or "" for the task
     deaths: int = 0  # of a process that was at work on it: the driver, or a pool's worker
     deaths_alone: int = 0
+    began: float = 0.0  # the time of its first call of the task
     example: Any = None
     copy: Any = clone  # or a quicker way, once the example is known to be flat
 
@@ -79,7 +80,9 @@ class Planner:
 
     def _why_unanswered(self, slot: Slot, content: str) -> str:
         if ours := self._rules.history(slot):
-            return "to rerun" if any(head.hash == content for head in ours) else "edited"
+            same = [head for head in ours if head.hash == content]
+            is_rerun = same and same[0].generation < self._rules.floor(slot)
+            return "to rerun" if is_rerun else "with an edited file" if same else "edited"
         return "with new settings" if self._rules.history(slot, of_any_settings=True) else _NEW
 
     def _call(self, example: ExampleId, repeat: int, slot: Slot, reason: str) -> Job:

@@ -8,14 +8,15 @@ from evalckpt.errors import BadInput
 from evalckpt.records.schema import Key
 from evalckpt.runner.arguments import Arguments
 from evalckpt.runner.plan.planner import Job, Planner
-from evalckpt.store.examples import ExampleId, clone, in_shard
+from evalckpt.store.examples import ExampleId, clone, in_shard, slot_of
 from evalckpt.store.rows import DatasetPass, Place
 from evalckpt.store.write.recorder import Recorder
 from evalckpt.text import keyword, warn
 
 
 class Source:
-    def __init__(self, arguments: Arguments, place: Place | None) -> None:
+    def __init__(self, arguments: Arguments, place: Place | None, ignore: list[str]) -> None:
+        self._ignore = ignore
         self._arguments = arguments
         self._only = arguments.wanted_repeats
         self._pass = DatasetPass(arguments.examples, arguments.key, arguments.input_names, place)
@@ -50,9 +51,12 @@ class Source:
 
     def jobs(self, recorder: Recorder, planner: Planner) -> Iterator[Job]:
         if self._pass.is_sequence:
-            recorder.record_dataset(self._ids, ended=True, replaces=True)
+            if not recorder.holds_dataset(self._ids):
+                recorder.recognise(self._pass)
+                recorder.record_dataset(self._ids, ended=True, replaces=True)
             jobs, numbers = self._plan(recorder, planner, list(self._select(range(len(self._ids)))))
             return self._with_rows(jobs, self._pass.rows(numbers))
+        recorder.recognise(self._pass)
         selected = self._select(self._read(recorder))
         if not self.is_planned:
             return self._plan_as_read(recorder, planner, selected)
@@ -66,6 +70,8 @@ class Source:
     ) -> tuple[list[Job], list[int]]:
         """The jobs, and the number of each one's row."""
         arguments, ids = self._arguments, self._ids
+        for number in selected if recorder.has_files else ():
+            self._check_files(recorder, ids[number].key)
         if arguments.rerun or arguments.rescore:
             targets = [(ids[n].key, r) for n in selected for r in self._repeats(ids[n].key)]
             self.continues_rerun = recorder.begin_rerun(targets, scores_only=not arguments.rerun)
@@ -79,6 +85,10 @@ class Source:
                     jobs.append(job)
                     numbers.append(number)
         return jobs, numbers
+
+    def _check_files(self, recorder: Recorder, key: Key) -> None:
+        for repeat in self._repeats(key):
+            recorder.check_files(slot_of(key, repeat), self._ignore)
 
     def _with_rows(self, jobs: list[Job], rows: Iterable[tuple[ExampleId, Any]]) -> Iterator[Job]:
         jobs.reverse()  # They are let go of one by one, and their examples with them.
@@ -110,6 +120,8 @@ class Source:
     ) -> Iterator[Job]:
         for number in selected:
             example = self._ids[number]
+            if recorder.has_files:
+                self._check_files(recorder, example.key)
             for repeat in self._repeats(example.key):
                 if job := planner.job(example, repeat):
                     job.example, job.loose = self._latest_row, example.key not in recorder.known

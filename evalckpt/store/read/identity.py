@@ -1,208 +1,323 @@
-"""A run's settings, and whether its saved outputs still answer them."""
+"""Whether a run's saved outputs and scores still answer the settings that a writer brings."""
 
-import os
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, get_args
-
-from msgspec.structs import replace
+from itertools import zip_longest
+from typing import Any, Literal, get_args
 
 from evalckpt.errors import BadInput, ConfigMismatch
-from evalckpt.records import code
-from evalckpt.records.decoding import decode
-from evalckpt.records.encoding import TAG, Encoder, digest, digest_tree
-from evalckpt.records.inspection import SETTINGS, Makeup
-from evalckpt.records.schema import FINGERPRINTS, FORMAT, IDENTITY_DIGITS, Header, OutputHead
-from evalckpt.records.secrets import is_secret_name
+from evalckpt.inspection.makeup import VERSION, Makeup, changed_parts, matches
+from evalckpt.inspection.project import Project
+from evalckpt.records.encoding import Encoder, digest, digest_tree
+from evalckpt.records.schema import (
+    FINGERPRINTS,
+    FORMAT,
+    IDENTITY_DIGITS,
+    FileRecord,
+    Header,
+    OutputHead,
+)
+from evalckpt.records.secrets import environment_secrets
+from evalckpt.store.read.files import FileChecker
+from evalckpt.store.read.headers import (
+    UNKNOWN,
+    differences,
+    first_task_changes,
+    headers_of,
+    listed,
+    task_changes,
+)
 from evalckpt.store.read.index import Index
 from evalckpt.store.read.rules import Rules, stamp_of
 from evalckpt.text import brief, count, keyword
 
 OnChange = Literal["refuse", "keep", "restart"]
-_UNKNOWN = ""  # the config hash of a run whose headers are all lost
-_ABSENT = object()
 
 
 @dataclass
 class Settings:
     """What a writer declares. `None` leaves the run's earlier value as it is."""
 
-    config: Any = None
-    task: Makeup | None = None
-    scorers: dict[str, str] | None = None
+    project: Project
+    config: Any
+    task: Makeup  # A loop of the user's own has no parts, unless it gives a version.
+    scorers: dict[str, tuple[Makeup, Any]] | None = None  # each with its config
     repeats: int | None = None
     custom: Any = None
     launch: Any = None
     on_change: OnChange = "refuse"
-    secrets: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         if self.on_change not in get_args(OnChange):
             raise BadInput(
                 f'on_change must be "refuse", "keep" or "restart", not {self.on_change!r:.60}.'
             )
-        self.secrets += self.task.secrets if self.task else []
-        self.secrets += [v for name, v in os.environ.items() if is_secret_name(name) and v[7:]]
+        self.secrets = environment_secrets()
+        self.secrets += self.task.secrets
+        for makeup, its_config in (self.scorers or {}).values():
+            makeup.parts["config"] = config_hash(its_config, self.secrets)
+            self.secrets += makeup.secrets
         config = {} if self.config is None else self.config
         self.config_hash = config_hash(config, self.secrets)
+        self.first_config_hash = config_hash(config, [], as_first=True)
         stored = Encoder(secrets=self.secrets)
         self.config = stored.encode(config, "config")
         self.custom = stored.encode(self.custom, "custom")
         self.launch = stored.encode(self.launch, "the command's settings")
 
 
-def config_hash(config: Any, secrets: list[str]) -> str:
-    return digest_tree(Encoder(canonical=True, secrets=secrets).encode(config, "config"))
+def config_hash(config: Any, secrets: list[str], as_first: bool = False) -> str:
+    encoder = Encoder(canonical=True, secrets=secrets, as_first=as_first, lenient=as_first)
+    return digest_tree(encoder.encode(config, "config"))
 
 
-class Reconciled(NamedTuple):
-    header: Header
-    is_new: bool  # whether the log says something else, so that the header must be written
-    switched: list[str]  # the integers, flags and URLs that changed under saved outputs
+def _portable(parts: Mapping[str, str]) -> dict[str, str]:
+    return {key: part.split("/")[0] or part for key, part in parts.items()}
 
 
-def headers_of(index: Index) -> list[Header]:
-    """Every writer's headers, oldest first."""
-    headers = index.steering(Header)
-    for writer in sorted(index.stamps.keys() - dict(headers).keys()):
-        for stamp in index.stamps[writer]:
-            # Both copies are lost, but each result says what it answers.
-            identity, _, variant = stamp.partition(".")
-            like = [header for _, header in headers if header.identity == identity]
-            blank = Header(0, FORMAT, FINGERPRINTS, identity, _UNKNOWN)
-            headers.append((writer, replace(like[-1] if like else blank, variant=variant)))
-    return [header for _, header in sorted(headers, key=lambda pair: pair[0])]
+def _joined(old: Mapping[str, str], new: Mapping[str, str]) -> dict[str, str]:
+    """Parts that are the same, with all that either side knows of them."""
+    joined = dict(old)
+    for key, part in new.items():
+        halves = zip_longest(part.split("/"), old.get(key, "").split("/"), fillvalue="")
+        joined[key] = "/".join(a or b for a, b in halves)
+    return joined
 
 
-def current_header(index: Index) -> Header:
-    headers = headers_of(index)
-    return headers[-1] if headers else Header(0, FORMAT, FINGERPRINTS, "", _UNKNOWN)
+def _new_name(facts: list[Any], taken: Container[str]) -> str:
+    """Shards that start together find the same one."""
+    while (name := digest(facts)[:IDENTITY_DIGITS]) in taken:
+        facts = [name]
+    return name
 
 
-def task_changes(old: dict[str, str] | None, new: dict[str, str] | None) -> dict[str, str]:
-    if old is None or new is None:  # A loop of the user's own has no task to inspect.
-        return {}
-    changes = {name: "no longer used" for name in old if name not in new}
-    for name, fingerprint in new.items():
-        if name not in old:
-            changes[name] = "new"
-        elif not code.matches(old[name], fingerprint):
-            changes[name] = "changed"
-    return changes
+def _newest_first(headers: list[Header], name_of: Any) -> Iterable[Header]:
+    """Of the headers with one name only the last counts, as it knows the most."""
+    found: dict[str, Header] = {}
+    for header in reversed(headers):
+        if name := name_of(header):
+            found.setdefault(name, header)
+    return found.values()
 
 
-def is_same(a: Header, b: Header) -> bool:
-    return a.identity == b.identity or (
-        a.config_hash == b.config_hash and not task_changes(a.task, b.task)
-    )
+@dataclass
+class Reconciliation:
+    """Works out the header to write under, or raises `ConfigMismatch`."""
 
+    index: Index
+    settings: Settings
+    files: FileChecker
+    notes: list[str] = field(default_factory=list)
+    warning: str = ""
+    inherited: list[FileRecord] = field(default_factory=list)  # files of new identities and scorers
 
-def _declared(settings: Settings) -> Header:
-    task, switches = (settings.task.parts, settings.task.switches) if settings.task else (None, {})
-    portable = task and {name: part.split("/")[0] or part for name, part in task.items()}
-    return Header(
-        order=0,
-        format=FORMAT,
-        fingerprints=FINGERPRINTS,
-        identity=digest([settings.config_hash, portable])[:IDENTITY_DIGITS],
-        config_hash=settings.config_hash,
-        config=settings.config,
-        task=task,
-        variant=digest(switches)[:8] if switches else "",
-        switches=switches,
-        repeats=settings.repeats,
-    )
-
-
-def _scorers(declared: dict[str, str], headers: list[Header]) -> dict[str, str]:
-    """Keep the spelling of a fingerprint that the run's scores already carry."""
-    return {
-        name: next(
-            (h.scorers[name] for h in headers if code.matches(h.scorers.get(name, ""), new)), new
+    def __post_init__(self) -> None:
+        settings, task = self.settings, self.settings.task
+        self._headers = headers = headers_of(self.index)
+        self._first: Any = None
+        last = headers[-1] if headers else None
+        self.header = header = Header(
+            0, FORMAT, FINGERPRINTS, "", settings.config_hash, settings.config
         )
-        for name, new in declared.items()
-    }
+        header.task, header.labels, header.switches = task.parts or None, task.labels, task.switches
+        header.watched, header.repeats = (
+            self.files.watched(task.watch, task.ignore),
+            settings.repeats,
+        )
+        header.libraries = dict(task.libraries)
+        candidates = _newest_first(headers, lambda old: old.identity)
+        earlier = next(filter(self._is_same, candidates), None)
+        with_work = {s[:IDENTITY_DIGITS] for stamps in self.index.stamps.values() for s in stamps}
+        if earlier:
+            self._continue(earlier, not with_work.isdisjoint([earlier.identity, *earlier.accepts]))
+        else:
+            self._begin(last)
+        if last and last.identity != header.identity and with_work:
+            if settings.on_change == "keep":
+                kept = [*header.accepts, last.identity, *last.accepts]
+                header.accepts = [i for i in dict.fromkeys(kept) if i != header.identity]
+            elif settings.on_change == "refuse" and with_work.isdisjoint(
+                [header.identity, *header.accepts]
+            ):
+                raise self._mismatch(last)
+        before = earlier or last
+        if settings.scorers is None and before:
+            header.scorers, header.scorer_parts = before.scorers, before.scorer_parts
+        for name, (makeup, config) in (settings.scorers or {}).items():
+            self._add_scorer(name, makeup, config, before)
+        if before:
+            self._note_libraries(before)
+        header.custom = last.custom if last and settings.custom is None else settings.custom
+        header.launch = settings.launch or header.launch
+        # Whether the log says something else, so that the header must be written.
+        self.is_new = last is None or _essence(last) != _essence(header)
 
+    # The task
 
-def reconcile(index: Index, settings: Settings) -> Reconciled:
-    """The header to write under, or `ConfigMismatch`."""
-    headers = headers_of(index)
-    last = headers[-1] if headers else None
-    header = _declared(settings)
-    earlier = next((h for h in reversed(headers) if is_same(h, header)), None)
-    if earlier:
-        header.identity, header.accepts = earlier.identity, earlier.accepts
+    def _first_task(self) -> Any:
+        """The task as version 1 saw it. It is worked out only for a run that was stored so."""
+        as_first = self.settings.task.as_first
+        self._first = self._first or (as_first() if as_first else Makeup(self.settings.task.parts))
+        return self._first
+
+    def _changes(self, old: Header) -> dict[str, str]:
+        task = self.settings.task
+        if old.fingerprints == 1 and old.task and task.parts:
+            changes = first_task_changes(old.task, self._first_task().parts)
+            changes |= dict.fromkeys(changed_parts(old.watched, self.header.watched), "changed")
+        else:
+            changes = task_changes(old, self.header)
+        return changes | self.files.changes(old.identity, task.ignore) if task.parts else changes
+
+    def _is_same(self, old: Header) -> bool:
+        settings = self.settings
+        if old.config_hash == UNKNOWN:  # The header is lost, but its identity is a hash of it.
+            first = _portable(self._first_task().parts) or None
+            facts = self._facts(), [settings.first_config_hash, first]
+            has_same_files = not self.files.changes(old.identity, settings.task.ignore)
+            return has_same_files and old.identity in [_new_name(fact, ()) for fact in facts]
+        is_same_config = old.config_hash in (settings.config_hash, settings.first_config_hash)
+        return is_same_config and not self._changes(old)
+
+    def _facts(self) -> list[Any]:
+        header = self.header
+        return [header.config_hash, header.task and _portable(header.task), *header.watched.items()]
+
+    def _inherit(self, owner: str, ignore: list[str]) -> list[FileRecord]:
+        """A call that is not made reads no file, so those of what went before are taken over."""
+        self.files.changes(owner, ignore)
+        names = sorted(self.index.user_files.files_of(owner).keys() & self.files.seen.keys())
+        return [self.files.seen[name] for name in names]
+
+    def _own(self, owner: str, records: list[FileRecord]) -> None:
+        self.inherited += [
+            FileRecord(0, r.path, r.hash, r.other, r.signature, owner) for r in records
+        ]
+
+    def _begin(self, last: Header | None) -> None:
+        header, task, records = self.header, self.settings.task, []
+        if (
+            last
+            and task.follows_files
+            and (self.settings.on_change == "keep" or not task_changes(last, header))
+        ):
+            records = self._inherit(last.identity, task.ignore)
+        facts = self._facts() + [[record.path, record.hash] for record in records]
+        header.identity = _new_name(facts, {old.identity for old in self._headers})
+        self._own(header.identity, records)
+
+    def _continue(self, earlier: Header, has_work: bool) -> None:
+        header, label = self.header, self.index.storage.label
+        header.identity, header.accepts, header.variant = (
+            earlier.identity,
+            earlier.accepts,
+            earlier.variant,
+        )
+        header.watched = earlier.watched | header.watched
         if header.task is None:
-            header.task, header.switches = earlier.task, earlier.switches
-            header.variant, header.launch = earlier.variant, earlier.launch
-    with_work = {stamp[:IDENTITY_DIGITS] for stamps in index.stamps.values() for stamp in stamps}
-    has_work = not with_work.isdisjoint([header.identity, *header.accepts])
-    if last and last.identity != header.identity and with_work:
-        if settings.on_change == "keep":
-            kept = [*header.accepts, last.identity, *last.accepts]
-            header.accepts = [i for i in dict.fromkeys(kept) if i != header.identity]
-        elif settings.on_change == "refuse" and not has_work:
-            raise _mismatch(index, last, header)
+            header.task, header.labels, header.switches = (
+                earlier.task,
+                earlier.labels,
+                earlier.switches,
+            )
+            header.fingerprints, header.launch = earlier.fingerprints, earlier.launch
+        elif earlier.task is None:
+            if has_work and earlier.config_hash != UNKNOWN:
+                self.notes.append(
+                    f"The saved outputs in {label} were made by other code, a loop of your own, so "
+                    f"they could not be checked against this task. "
+                    f"{keyword('rerun', 'True')} makes them again."
+                )
+        elif earlier.fingerprints == 1:  # From here on, it has the present fingerprints.
+            switches = self._first_task().switches
+            header.variant = digest(switches)[:8] if switches else ""
+            if has_work and (switched := changed_parts(earlier.switches, switches)):
+                self.warning = (
+                    f"{label}: the task reads {', '.join(switched)}, which changed. The release "
+                    "that made the saved outputs took an integer, flag or URL for harmless, so "
+                    f"they are kept. If they depend on it, pass {keyword('rerun', 'True')} once."
+                )
+        else:
+            header.task, header.labels = (
+                _joined(earlier.task, header.task),
+                earlier.labels | header.labels,
+            )
+            if has_work and (switched := changed_parts(earlier.switches, header.switches)):
+                names = brief(", ".join(switched), 200)
+                self.notes.append(
+                    f"Passed over, since it says only where or how fast to work: a new {names}."
+                )
 
-    before = earlier or last
-    if settings.scorers is not None:
-        header.scorers = _scorers(settings.scorers, headers)
-    elif before:
-        header.scorers = before.scorers
-    header.custom = last.custom if last and settings.custom is None else settings.custom
-    header.launch = settings.launch or header.launch
-    switched = []
-    if earlier and has_work and earlier.config_hash != _UNKNOWN:
-        switched = [n for n, h in header.switches.items() if earlier.switches.get(n, h) != h]
-    return Reconciled(header, last is None or _essence(last) != _essence(header), switched)
+    def _mismatch(self, old: Header) -> ConfigMismatch:
+        rules, changes = Rules(self.index, old), self._changes(old)
+        saved = sum(
+            any(type(h) is OutputHead for h in rules.history(slot)) for slot in self.index.heads
+        )
+        lines = "".join(f"  {line}\n" for line in differences(old, self.header, changes))
+        what = f"{count(saved, 'saved output')} {'is' if saved == 1 else 'are'}"
+        restart, keep = (keyword("on_change", f'"{way}"', way) for way in ("restart", "keep"))
+        message = (
+            f"{self.index.storage.label} was made with different settings:\n{lines}"
+            f"Its {what if saved else 'saved work is'} untouched. Use a new path, or pass\n"
+            f"{restart} to start again or {keep} to reuse them."
+        )
+        names = [
+            n.removeprefix("code of ").partition(" in ")[0]
+            for n in changes
+            if n not in ("code", "settings", VERSION)
+        ]
+        if names and old.fingerprints > 1:
+            from shlex import join
+
+            ignore = keyword("ignore", repr(names[:3]), join(names[:3]))
+            message += f"\nTo pass over what never changes an output, name it: {ignore}."
+        return ConfigMismatch(message)
+
+    # Scorers and libraries
+
+    def _scorer_changes(
+        self, old: Header, name: str, makeup: Makeup, config: Any
+    ) -> dict[str, str]:
+        if name in old.scorer_parts:
+            keys = changed_parts(old.scorer_parts[name], makeup.parts)
+            changes = {makeup.labels.get(key, key): "changed" for key in keys}
+            return changes | self.files.changes(old.scorers[name], makeup.ignore)
+        first: Any = makeup.as_first and makeup.as_first()
+        if config is not None:
+            first.parts["config"] = config_hash(config, [], as_first=True)
+        return (
+            {} if matches(old.scorers[name], first.combined()) else {"code or settings": "changed"}
+        )
+
+    def _add_scorer(self, name: str, makeup: Makeup, config: Any, before: Header | None) -> None:
+        header = self.header
+        makeup.parts |= self.files.watched(makeup.watch, makeup.ignore)
+        header.libraries |= makeup.libraries
+        candidates = list(_newest_first(self._headers, lambda old: old.scorers.get(name)))
+        for old in candidates:
+            if not self._scorer_changes(old, name, makeup, config):
+                header.scorers[name] = old.scorers[name]
+                header.scorer_parts[name] = _joined(old.scorer_parts.get(name, {}), makeup.parts)
+                return
+        records = []
+        if before and name in before.scorers:
+            why = ", ".join(listed(self._scorer_changes(before, name, makeup, config)))
+            self.notes.append(f"The scorer {name!r} has changed, and scores again: {why}.")
+            if not changed_parts(before.scorer_parts.get(name, {}), makeup.parts):
+                records = self._inherit(before.scorers[name], makeup.ignore)
+        facts = [name, _portable(makeup.parts), *([record.path, record.hash] for record in records)]
+        header.scorers[name] = _new_name(facts, {old.scorers[name] for old in candidates})
+        header.scorer_parts[name] = makeup.parts
+        self._own(header.scorers[name], records)
+
+    def _note_libraries(self, before: Header) -> None:
+        for name in changed_parts(before.libraries, self.header.libraries):
+            versions = f"{before.libraries[name]} to {self.header.libraries[name]}"
+            self.notes.append(f"{name} has gone from {versions}. Saved results are kept.")
+        self.header.libraries = before.libraries | self.header.libraries
 
 
 def _essence(h: Header) -> tuple[object, ...]:
-    has_task = h.task is not None
-    return stamp_of(h), h.config_hash, has_task, h.accepts, h.scorers, h.repeats, h.custom, h.launch
-
-
-def config_changes(old: Any, new: Any, path: str = "") -> list[str]:
-    """Lines such as `temperature: 0.0 -> 0.7`, given two stored configs."""
-    if all(type(tree) is dict and TAG not in tree for tree in (old, new)):
-        return [
-            line
-            for name in {**old, **new}
-            for line in config_changes(
-                old.get(name, _ABSENT), new.get(name, _ABSENT), f"{path}.{name}" if path else name
-            )
-        ]
-    if _ABSENT not in (old, new) and digest_tree(old) == digest_tree(new):
-        return []
-    a, b = ("(not set)" if tree is _ABSENT else repr(decode(tree)) for tree in (old, new))
-    # Of two long prompts, show the place where they part.
-    common = next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), None)
-    start = min(len(a), len(b)) if common is None else common
-    if start > 50:
-        a, b = f"...{a[start - 30 :]}", f"...{b[start - 30 :]}"
-    return [f"{brief(path) or 'config'}: {brief(a)} -> {brief(b)}"]
-
-
-def differences(old: Header, new: Header) -> list[str]:
-    if _UNKNOWN in (old.config_hash, new.config_hash):
-        return ["(the record of the earlier settings is damaged)"]
-    lines = config_changes(old.config, new.config) if old.config_hash != new.config_hash else []
-    changes = task_changes(old.task, new.task)
-    if lines:
-        changes.pop(SETTINGS, None)  # The config shows them, with their values.
-    return lines + [f"task: {brief(name)} ({change})" for name, change in changes.items()]
-
-
-def _mismatch(index: Index, old: Header, new: Header) -> ConfigMismatch:
-    identities = Rules(index, old).identities
-    saved = sum(
-        any(type(h) is OutputHead and h.identity[:IDENTITY_DIGITS] in identities for h in chain)
-        for chain in map(index.chain, index.heads)
-    )
-    lines = "".join(f"  {line}\n" for line in differences(old, new))
-    what = f"{count(saved, 'saved output')} {'is' if saved == 1 else 'are'}"
-    restart, keep = (keyword("on_change", f'"{way}"', way) for way in ("restart", "keep"))
-    return ConfigMismatch(
-        f"{index.storage.label} was made with different settings:\n{lines}"
-        f"Its {what if saved else 'saved work is'} untouched. Use a new path, or pass\n"
-        f"{restart} to start again or {keep} to reuse them."
-    )
+    known = set(h.task or ()), h.watched, {n: set(parts) for n, parts in h.scorer_parts.items()}
+    settings = h.config_hash, h.accepts, h.scorers, h.repeats, h.custom, h.launch, h.libraries
+    return stamp_of(h), h.fingerprints, known, settings

@@ -22,6 +22,7 @@ from evalckpt.records.schema import (
     ChunkExamples,
     ErrorHead,
     ExampleHead,
+    FileRecord,
     Flight,
     Head,
     Header,
@@ -35,6 +36,7 @@ from evalckpt.records.schema import (
 from evalckpt.store.blobs import Blobs
 from evalckpt.store.examples import Slot, slot_of
 from evalckpt.store.folder import COPIES, LOG, too_new
+from evalckpt.store.read.files import FileTable
 from evalckpt.store.values import add_usage
 
 S = TypeVar("S")
@@ -48,6 +50,7 @@ class Index:
         self.storage = storage
         self.files = Files(storage)
         self.blobs = Blobs(storage)
+        self.user_files = FileTable()
         self.heads: dict[Slot, Head] = {}  # the newest, linked to the older ones
         self.repeats: dict[Key, int] = {}  # where above 1
         self.examples: dict[Key, list[ExampleHead]] = {}
@@ -205,7 +208,7 @@ class Index:
             return
         if score.error is not None:
             self.has_score_errors = True
-        elif not (score.explanations or score.usage):
+        elif not (score.explanations or score.usage or score.files):
             position = 0
             if type(score.value) is bool and head.marks is None and not score.whole:
                 # Most marks are one of a few, and sharing them halves a large run's memory.
@@ -230,6 +233,7 @@ class Index:
             score.error is not None,
             score.set_aside,
             position,
+            score.files,
             writer,
             rest,
         )
@@ -300,6 +304,7 @@ ADDERS: dict[type, Callable[[Index, WriterId, Any, int], None]] = {
     StepHead: Index._add_step,
     Attempt: Index._add_attempt,
     Flight: Index._add_flight,
+    FileRecord: lambda index, writer, record, _: index.user_files.add(writer, record),
     Chunk: Index._add_chunk,
     ExampleHead: Index._add_example,
 }

@@ -33,9 +33,14 @@ class Pending(Head):
 _STATUS: dict[type[Head], str] = {OutputHead: "done", ErrorHead: "failed", Pending: "pending"}
 
 
-def flatten(head: Head, marks: dict[str, Mark]) -> Scores:
+def _given_scores(head: Head, whole: str) -> Scores:
+    """Those given to `save` are void once the example, such as its right answer, has changed."""
+    return head.scores if head.scores and head.whole in ("", whole) else {}
+
+
+def flatten(head: Head, marks: dict[str, Mark], whole: str) -> Scores:
     """Scores by name. A scorer's dict gives `<scorer>.<member>`; a failed scorer gives none."""
-    scores = dict(head.scores) if head.scores else {}
+    scores = dict(_given_scores(head, whole))
     for name, mark in marks.items():
         if isinstance(mark.value, dict):
             scores.update((f"{name}.{member}", value) for member, value in mark.value.items())
@@ -131,7 +136,7 @@ class Result:
 
     @property
     def scores(self) -> Scores:
-        return flatten(self._head, self._run.marks(self._head, self._whole))
+        return flatten(self._head, self._run.marks(self._head, self._whole), self._whole)
 
     def _score_records(self) -> list[Any]:
         marks = self._run.marks(self._head, self._whole).values()
@@ -140,7 +145,11 @@ class Result:
     @property
     def explanations(self) -> dict[str, str]:
         """By score name."""
-        found = dict(self._stored("explanations") or {}) if self._head.scores else {}
+        found = (
+            dict(self._stored("explanations") or {})
+            if _given_scores(self._head, self._whole)
+            else {}
+        )
         for score in self._score_records():
             for member, text in (score.explanations or {}).items():
                 found[f"{score.name}.{member}" if member else score.name] = text

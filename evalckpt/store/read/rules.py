@@ -1,6 +1,7 @@
 """Which records count under one set of settings. Pure functions of the index."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from msgspec import Raw
 
@@ -25,12 +26,20 @@ def stamp_of(header: Header) -> str:
     return f"{header.identity}.{header.variant}" if header.variant else header.identity
 
 
+def marks_of(head: Head) -> Iterator[Mark]:
+    mark = head.marks
+    while mark is not None:
+        yield mark
+        mark = mark.older
+
+
 class Rules:
     def __init__(self, index: Index, header: Header) -> None:
         self.index = index  # for the store alone
         self.header = header
         self.read, self.read_blob = index.read, index.blobs.read
         self.are_sound = index.blobs.are_sound
+        self._holds = index.user_files.holds
         self.stamp = stamp_of(header)
         self.identities = [header.identity, *header.accepts]  # in order of preference
         # For each identity and slot, the generation below which records are void.
@@ -67,6 +76,7 @@ class Rules:
             record.hash == content
             and identity in self.identities
             and record.generation >= self._floors.get((identity, slot), 0)
+            and self._holds(getattr(record, "files", None))
         )
 
     # Outputs
@@ -80,7 +90,11 @@ class Rules:
         head = self.index.heads.get(slot)
         if head is None:
             return None
-        if head.older is None and head.identity == self.stamp and not self.has_reruns:
+        if (
+            head.older is None
+            and head.identity == self.stamp
+            and not (self.has_reruns or head.files)
+        ):
             return head if head.hash == content else None
         best: dict[str, Head] = {}
         candidates = [h for h in self.index.chain(slot) if self._counts(h, slot, content)]
@@ -100,6 +114,13 @@ class Rules:
         return [
             h for h in heads if of_any_settings or h.identity[:IDENTITY_DIGITS] in self.identities
         ]
+
+    def files_read(self, slot: Slot) -> set[str]:
+        """The names of the files that the slot's outputs, scores and steps were made from."""
+        records: list[Any] = [*self.history(slot), *self.index.steps.get(slot, ())]
+        for head in self.history(slot):
+            records += marks_of(head)
+        return {name for record in records for name in record.files or ()}
 
     def generation(self, slot: Slot) -> int:
         """The generation that new work on a slot belongs to."""
@@ -127,6 +148,7 @@ class Rules:
                 scorers.get(mark.name) == mark.scorer
                 and (mark.whole or head.whole) == whole
                 and mark.generation >= floor
+                and (mark.files is None or self._holds(mark.files))
             ):
                 newer = found.get(mark.name)
                 if newer is None or (

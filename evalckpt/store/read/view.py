@@ -12,9 +12,15 @@ from evalckpt.records.schema import ErrorHead, Head, Header, Key, Mark, OutputHe
 from evalckpt.store.folder import require_run
 from evalckpt.store.read.dataset import RecordedDataset
 from evalckpt.store.read.discovery import is_being_written
-from evalckpt.store.read.identity import current_header, headers_of
+from evalckpt.store.read.headers import (
+    current_header,
+    differences,
+    headers_of,
+    is_same_scorer,
+    task_changes,
+)
 from evalckpt.store.read.index import Index
-from evalckpt.store.read.result import Pending, Result
+from evalckpt.store.read.result import Pending, Result, Scores, flatten
 from evalckpt.store.read.rules import Rules
 from evalckpt.store.values import add_usage
 
@@ -81,6 +87,12 @@ class View:
     def result(self, head: Head) -> Result:
         return Result(self.rules, head, self.whole(head))
 
+    def scores(self, head: Head) -> Scores:
+        return flatten(head, self.marks(head), self.whole(head))
+
+    def files(self, owner: str) -> dict[str, set[str]]:
+        return self._index.user_files.files_of(owner)
+
     def marks(self, head: Head) -> dict[str, Mark]:
         return self.rules.marks(head, self.whole(head))
 
@@ -145,6 +157,25 @@ class View:
         blobs.check(name for head in rows for name in self.rules.blobs(head, self.whole(head)))
         sound = sum(type(head) is OutputHead and blobs.are_sound(head.blobs) for head in rows)
         return Recovery(sound, *self._index.damage())
+
+
+def settings_differences(a: View, b: View) -> list[str]:
+    """How the present settings of two runs differ, in their config, task and files."""
+    changes = task_changes(a.header, b.header)
+    files_a, files_b = a.files(a.header.identity), b.files(b.header.identity)
+    changes |= {
+        name: "changed" for name, held in files_a.items() if files_b.get(name, held) != held
+    }
+    return differences(a.header, b.header, changes)
+
+
+def changed_scorers(a: View, b: View) -> list[str]:
+    def is_same(name: str) -> bool:
+        files_a, files_b = a.files(a.header.scorers[name]), b.files(b.header.scorers[name])
+        has_same_files = all(files_b.get(file, held) == held for file, held in files_a.items())
+        return has_same_files and is_same_scorer(a.header, b.header, name)
+
+    return [name for name in a.header.scorers if name in b.header.scorers and not is_same(name)]
 
 
 class RunReader:

@@ -8,14 +8,16 @@ from typing import Any
 
 from evalckpt.errors import BadInput, StorageError
 from evalckpt.fs import PathLike, StorageOptions, open_storage
+from evalckpt.inspection.makeup import Makeup, version_part
+from evalckpt.inspection.project import Project
+from evalckpt.inspection.subjects import as_watched
 from evalckpt.records.encoding import NOTHING, Packed, digest, pack
-from evalckpt.records.inspection import versioned
 from evalckpt.records.schema import MAX_REPEATS, Head, Key, OutputHead
 from evalckpt.store.examples import ExampleId, Shard, as_key, as_shard, in_shard, slot_of
 from evalckpt.store.read.identity import OnChange, Settings
 from evalckpt.store.read.result import Result
 from evalckpt.store.read.view import Recovery, View
-from evalckpt.store.rows import DatasetPass, KeyOption
+from evalckpt.store.rows import DatasetPass, KeyOption, as_inputs
 from evalckpt.store.values import Output, add_usage, as_usage, as_verdict, describe
 from evalckpt.store.write.recorder import Assignment, Outcome, Recorder
 
@@ -23,8 +25,9 @@ from evalckpt.store.write.recorder import Assignment, Outcome, Recorder
 class PerExampleCheckpointer(Recorder):
     """Saves outputs one at a time, and says which examples are left. Safe across threads.
 
-    `config` is all that the outputs depend on; `version` may stand for your code. Each process
-    that writes the run at the same time needs its own `shard`, which also narrows `pending`.
+    `config` is all that the outputs depend on; `version` may stand for your code, and `watch`
+    names files and folders that they depend on. Each process that writes the run at the same time
+    needs its own `shard`, which also narrows `pending`.
     """
 
     def __init__(
@@ -36,10 +39,11 @@ class PerExampleCheckpointer(Recorder):
         on_change: OnChange = "refuse",
         custom: Any = None,
         shard: Shard | None = None,
+        watch: Iterable[PathLike] | None = None,
         storage_options: StorageOptions = None,
     ) -> None:
-        task = None if version is None else versioned(version)
-        settings = Settings(config, task, custom=custom, on_change=on_change)
+        task = Makeup({} if version is None else version_part(version), watch=as_watched(watch))
+        settings = Settings(Project(), config, task, custom=custom, on_change=on_change)
         super().__init__(open_storage(path, storage_options), settings, as_shard(shard))
         self._restored = View(self.rules).recovery().restored
         self._lock = threading.RLock()
@@ -76,16 +80,25 @@ class PerExampleCheckpointer(Recorder):
         return Result(self.rules, head, self._id_of(head.key).whole)
 
     def pending(
-        self, examples: Iterable[Any], key: KeyOption = None, *, repeat: int = 0
+        self,
+        examples: Iterable[Any],
+        key: KeyOption = None,
+        *,
+        repeat: int = 0,
+        inputs: Iterable[str] | None = None,
     ) -> Iterator[tuple[Key, Any]]:
         """Yield `(key, example)` for each example that is new, edited or failed.
+
+        With `inputs`, only an edit to those fields makes an example pending. An edit to another
+        keeps its output, and voids the scores that were saved with it.
 
         Several calls add up to one dataset. Examples that none of them had leave the run when
         the checkpointer is closed without an error.
         """
-        rows = DatasetPass(examples, key)
+        rows = DatasetPass(examples, key, None if inputs is None else as_inputs(inputs))
         with self._lock:
             self._check_open()
+            self.recognise(rows, is_loop=True)
             self._passes_begun += 1
         taken_in = self._take_in(rows)
         if not rows.is_sequence:
@@ -104,7 +117,7 @@ class PerExampleCheckpointer(Recorder):
                         "different examples. Calls of pending() add up to one dataset, so make "
                         "the keys unique."
                     )
-                self.notice(example, row)
+                self.notice(example, row, lenient=rows.inputs is not None)
                 self._dataset[example.key] = example
             yield example, row
         with self._lock:
@@ -118,7 +131,7 @@ class PerExampleCheckpointer(Recorder):
             if in_shard(example.key, self._shard) and not self._has_output(example.key, repeat):
                 self._check_open()
                 self._journal.begin()  # A folder that cannot be written costs no call.
-                self._handed_out[example.key] = pack(row, "the example")
+                self._handed_out[example.key] = pack(row, "the example", True)
                 yield example.key, row
 
     def save(
@@ -171,7 +184,9 @@ class PerExampleCheckpointer(Recorder):
             packed, content = pack(input, "input"), digest(input, "input")
         self.store_blobs(packed, outcome.value or NOTHING, outcome.metadata)  # outside the lock
         with self._lock:
-            example = ExampleId(key, content, content) if content else self._id_of(key)
+            example = self._id_of(key)
+            if content and content != example.whole:
+                example = ExampleId(key, content, content)
             slot = slot_of(key, repeat)
             replaces = error is None and self.rules.head(slot, example.hash) is not None
             generation, loose = (

@@ -1,15 +1,15 @@
 """For a merge: choosing among the parts' records of each slot, and copying the chosen ones."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from evalckpt.records import code
 from evalckpt.records.schema import (
     NULL,
     Attempt,
+    FileRecord,
     Head,
     Header,
     Mark,
@@ -20,7 +20,7 @@ from evalckpt.records.schema import (
 )
 from evalckpt.store.examples import ExampleId, Slot
 from evalckpt.store.read.index import Index
-from evalckpt.store.read.rules import Rules
+from evalckpt.store.read.rules import Rules, marks_of
 from evalckpt.store.write import reruns
 from evalckpt.store.write.journal import Journal
 
@@ -37,13 +37,6 @@ def _content(record: Any) -> Hashable:
     """The same for every copy of a result or a step. Ids are not, as a merge gives new ones."""
     value = bytes(getattr(record, "output", b""))
     return record.hash, record.generation, getattr(record, "started", None), value
-
-
-def _marks_of(head: Head) -> Iterator[Mark]:
-    mark = head.marks
-    while mark is not None:
-        yield mark
-        mark = mark.older
 
 
 class _Replaced:
@@ -77,6 +70,26 @@ class Copier:
         self._header = headers[-1]
         self._dataset = {example.key: example for example in dataset}
         self._ids = 0
+
+    def _renamed(self, part: Rules, scorer: str) -> str:
+        """Two parts may have different names for one present scorer."""
+        names = [name for name, its in part.header.scorers.items() if its == scorer]
+        return self._header.scorers[names[0]] if names else scorer
+
+    def copy_files(self, parts: Sequence[Rules]) -> None:
+        """Where the parts saw different content in an example's file, the first part's counts."""
+        for part in reversed(parts):
+            table = part.index.user_files
+            records = [FileRecord(0, name, written=True) for name in sorted(table.written)]
+            for owner, files in table.owned.items():
+                is_present = owner == part.header.identity
+                owner = self._header.identity if is_present else self._renamed(part, owner)
+                records += [
+                    FileRecord(0, n, h, owner=owner) for n in files for h in sorted(files[n])
+                ]
+            for record in (*records, *(replace(r, owner="") for r in table.latest.values())):
+                if not self._index.user_files.has(record):
+                    self.journal.append_file(record)
 
     def copy_work(self, identity: str, sources: Sequence[Rules]) -> None:
         """Copy what was made under one identity. Each source picks that out of one part."""
@@ -123,6 +136,8 @@ class Copier:
                 (s.hash, rivals.get(s.hash, [])) for s in source.index.steps.get(slot, ())
             )
             for head in source.history(slot):
+                if not self._index.user_files.holds(head.files):
+                    continue
                 found = _Found(source, head, source.read(head.position))
                 found.record.hash = head.hash  # It may have been saved with no input.
                 winner = source.head(slot, head.hash)
@@ -159,6 +174,8 @@ class Copier:
         if example is None or example.hash != head.hash:
             example = ExampleId(head.key, head.hash, head.whole or head.hash)
         self._ids += 1
+        if head.whole not in ("", example.whole):
+            record.scores = None  # They were given for the example as it was.
         record.id, record.whole, record.loose = self._ids, example.stored_whole, False
         holder = source.input_record(head, example.whole)
         if holder is None or not source.are_sound(holder.input_blobs):
@@ -175,17 +192,12 @@ class Copier:
         """Scores are pooled from every part that has an equal output."""
         rivals: dict[tuple[str, str, str], list[tuple[Rules, Mark]]] = defaultdict(list)
         for source, head, _ in equal:
-            for mark in _marks_of(head):
-                present, whole = self._header.scorers.get(mark.name, ""), mark.whole or head.whole
-                # Two Pythons may spell one scorer differently.
-                what = (
-                    mark.name,
-                    present if code.matches(present, mark.scorer) else mark.scorer,
-                    whole,
-                )
+            for mark in marks_of(head):
+                whole = mark.whole or head.whole
+                what = mark.name, self._renamed(source, mark.scorer), whole
                 if mark.generation < source.score_generation(head):
                     replaced.contents.add((what, mark.generation))
-                elif source.marks(head, whole, {mark.name: mark.scorer})[mark.name] is mark:
+                elif source.marks(head, whole, {mark.name: mark.scorer}).get(mark.name) is mark:
                     rivals[what].append((source, mark))
         record = best.record
         for what, found in sorted(rivals.items()):

@@ -53,7 +53,7 @@ class Journal:
         self._index = index
         self._headers = headers
         self._dry_run = dry_run
-        self._order = 0
+        self._order = self._files = 0
         self._has_begun = self._closed = False
         self._lock = threading.RLock()
 
@@ -79,6 +79,16 @@ class Journal:
         with self._lock:
             ADDERS[type(head)](self._index, self.writer, head, position)
         return head
+
+    def append_file(self, record: schema.FileRecord) -> None:
+        """It goes to both files, as a steering record does, but nothing waits for it."""
+        with self._lock:
+            self.begin()
+            self._files += 1
+            record = replace(record, order=self._files)
+            if self._copies:
+                self._copies.append(schema.encode(record))
+            self.append(record)
 
     def steer(self, *records: schema.Steering | schema.Chunk) -> None:
         """Write records twice, in two files, and wait until both are durable."""

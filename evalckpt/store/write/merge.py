@@ -6,44 +6,43 @@ too, so the new run costs no call that a part had paid for. What a rerun replace
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import combinations
 
 from msgspec.structs import replace
 
 from evalckpt.errors import BadInput, ConfigMismatch
 from evalckpt.fs import Storage
 from evalckpt.fs.lock import Lock
-from evalckpt.records import code
-from evalckpt.records.schema import IDENTITY_DIGITS, Dataset, End, Header
+from evalckpt.records.schema import FORMAT, IDENTITY_DIGITS, Dataset, End, Header
 from evalckpt.store import folder
 from evalckpt.store.examples import ExampleId
 from evalckpt.store.read.dataset import Known, RecordedDataset, to_chunks
-from evalckpt.store.read.identity import differences, headers_of, is_same
+from evalckpt.store.read.headers import headers_of
 from evalckpt.store.read.index import Index
 from evalckpt.store.read.rules import Rules
-from evalckpt.store.read.view import View
+from evalckpt.store.read.view import View, changed_scorers, settings_differences
 from evalckpt.store.write.copier import Copier
 
 
 def _header(parts: Sequence[View]) -> Header:
     first = parts[0].header
-    scorers = dict(first.scorers)
-    for part in parts[1:]:
-        lines = [] if is_same(first, part.header) else differences(first, part.header)
-        lines += [
-            f"scorer: {name} (changed)"
-            for name, fingerprint in part.header.scorers.items()
-            if not code.matches(scorers.setdefault(name, fingerprint), fingerprint)
-        ]
+    for one, other in combinations(parts, 2):
+        lines = settings_differences(one, other)
+        lines += [f"scorer: {name} (changed)" for name in changed_scorers(one, other)]
         if lines:
             listed = "".join(f"  {line}\n" for line in lines)
             raise ConfigMismatch(
-                f"{parts[0].storage.label} and {part.storage.label} were made with different "
+                f"{one.storage.label} and {other.storage.label} were made with different "
                 f"settings:\n{listed}"
                 "Resume them with the same settings first, or see how they differ with `compare`."
             )
+    owners = {name: p.header for p in reversed(parts) for name in p.header.scorers}
+    scorers = {name: owners[name].scorers[name] for p in parts for name in p.header.scorers}
+    scorer_parts = {n: h.scorer_parts[n] for n, h in owners.items() if n in h.scorer_parts}
     accepts = dict.fromkeys(name for part in parts for name in part.header.accepts)
     repeats = max(part.header.repeats or 0 for part in parts) or None
-    return replace(first, accepts=list(accepts), scorers=scorers, repeats=repeats, lock="all")
+    merged = replace(first, format=FORMAT, accepts=list(accepts), repeats=repeats, lock="all")
+    return replace(merged, scorers=scorers, scorer_parts=scorer_parts)
 
 
 def _earlier_headers(parts: Sequence[View]) -> list[Header]:
@@ -104,6 +103,7 @@ def merge(out: Storage, runs: Sequence[View]) -> None:
     try:
         chunks = to_chunks(ids)
         copier.journal.steer(*chunks, Dataset(0, [c.id for c in chunks], len(ids), ended, ended))
+        copier.copy_files([part.rules for part in parts])
         for identity, sources in _by_identity(parts, header).items():
             copier.copy_work(identity, sources)
         copier.copy_spending(indexes)

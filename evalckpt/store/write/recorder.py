@@ -9,21 +9,26 @@ from msgspec import Raw, Struct
 from evalckpt.errors import EvalckptError, StorageError
 from evalckpt.fs import Storage
 from evalckpt.fs.lock import Lock
+from evalckpt.inspection.makeup import is_ignored
 from evalckpt.records import schema
 from evalckpt.records.encoding import NOTHING, Packed, pack
 from evalckpt.records.schema import Error, Head, Header, OutputHead, Usage
 from evalckpt.store import folder
-from evalckpt.store.examples import ExampleId, Shard, slot_of
+from evalckpt.store.examples import ExampleId, Shard, Slot, slot_of
 from evalckpt.store.read.dataset import Known, RecordedDataset, overlay, to_chunks
 from evalckpt.store.read.discovery import is_being_written
-from evalckpt.store.read.identity import Settings, current_header, is_same, reconcile
+from evalckpt.store.read.files import FileChecker
+from evalckpt.store.read.headers import current_header
+from evalckpt.store.read.identity import Reconciliation, Settings
 from evalckpt.store.read.index import Index
+from evalckpt.store.read.respelling import Respeller
 from evalckpt.store.read.rules import Rules
 from evalckpt.store.read.view import View
+from evalckpt.store.rows import DatasetPass
 from evalckpt.store.values import Verdict
 from evalckpt.store.write import reruns
 from evalckpt.store.write.journal import Journal
-from evalckpt.text import keyword, warn
+from evalckpt.text import warn
 
 
 class Assignment(Struct, gc=False):
@@ -47,6 +52,7 @@ class Outcome(Struct, gc=False):
     metadata: Packed = NOTHING
     set_aside: bool = False  # whether it is not to be tried again until a rerun
     keep_steps: bool = False  # whether the next try may replay this one's steps
+    files: dict[str, str] | None = None  # those that were read for this example alone
 
 
 class Recorder:
@@ -66,7 +72,8 @@ class Recorder:
         # Whatever can refuse comes before the first write.
         unmarked = folder.needs_marker(storage)
         index.refresh()
-        header, is_new, switched = reconcile(index, settings)
+        self.user_files = FileChecker(index.user_files, settings.project, storage.address)
+        agreed = Reconciliation(index, settings, self.user_files)
         lock_name = f"shard-{shard[0]}-of-{shard[1]}" if shard else "all"
         if not dry_run:
             if unmarked:
@@ -74,27 +81,25 @@ class Recorder:
             self._run_lock = Lock(storage, lock_name)
         try:
             if not dry_run and index.refresh():  # The lock's last holder may have just finished.
-                header, is_new, switched = reconcile(index, settings)
+                agreed = Reconciliation(index, settings, self.user_files)
+            header, self.notes = agreed.header, agreed.notes
             header.lock = lock_name
             self.rules = Rules(index, header)
             self._look_back(lock_name)
-            if switched:
-                warn(
-                    f"{storage.label}: the task reads {', '.join(switched)}, which changed. Saved "
-                    "outputs are kept, since an integer, flag or URL is often a rank, a port or a "
-                    f"debug switch. If outputs depend on it, pass {keyword('rerun', 'True')} "
-                    "once, or put it in config."
-                )
+            if agreed.warning:
+                warn(agreed.warning)
             self._journal = Journal(index, header, dry_run=dry_run)
         except BaseException:
             self._unlock()
             raise
-        if is_new:
-            try:
+        try:
+            if agreed.is_new:
                 self._journal.begin()
-            except BaseException:
-                self.finish(died=True)
-                raise
+            for record in (*agreed.inherited, *self.user_files.seen.values()):
+                self.record_file(record)
+        except BaseException:
+            self.finish(died=True)
+            raise
 
     def _look_back(self, lock_name: str) -> None:
         """See how earlier writers ended, and make durable what a killed one left unsynced."""
@@ -106,6 +111,7 @@ class Recorder:
         siblings = {writer for writer, header in headers if header.lock.endswith(f"-{count}")}
         last = max(same_work or set(writers) - siblings, default=None)
         has_died = last is not None and last not in ended
+        self.has_files = bool(index.user_files.latest)
         self.has_saved_work = bool(index.heads or index.steps)
         self.follows_death = has_died or any(map(self.rules.open_flights, index.flights))
         self.follows_early_death = has_died and last not in index.stamps  # before any output
@@ -126,6 +132,16 @@ class Recorder:
         if self._known is None:
             self._known = RecordedDataset(self._index).by_key()
         return self._known
+
+    def holds_dataset(self, ids: list[ExampleId]) -> bool:
+        recorded = RecordedDataset(self._index)
+        names = recorded.chunk_names()
+        return recorded.ended and bool(names) and names == [chunk.id for chunk in to_chunks(ids)]
+
+    def recognise(self, rows: DatasetPass, is_loop: bool = False) -> None:
+        """Give rows the ids that the run has for them, where those are only spelled otherwise."""
+        if self.has_saved_work:
+            rows.respell_with(Respeller(self.rules, self.known, rows, is_loop).respell)
 
     def record_dataset(self, ids: list[ExampleId], *, ended: bool, replaces: bool) -> None:
         """Writes nothing if a reader would see the same without it."""
@@ -182,6 +198,25 @@ class Recorder:
         dataset = self.known if self.rules.open_reruns else {}
         return reruns.OpenReruns(self.rules, dataset, self._shard)
 
+    # Users' files
+
+    def record_file(self, record: schema.FileRecord) -> None:
+        if not self._index.user_files.has(record):
+            self._journal.append_file(record)
+
+    def is_written_by_calls(self, name: str) -> bool:
+        return name in self._index.user_files.written
+
+    def files_of(self, owner: str) -> list[str]:
+        return sorted(self._index.user_files.files_of(owner))
+
+    def check_files(self, slot: Slot, ignore: list[str]) -> None:
+        """Record what the slot's own files hold now, so that work on other content is void."""
+        for name in self.rules.files_read(slot):
+            # Nothing could be made again from a file that is missing, so its work stands.
+            if not is_ignored(name, ignore) and (record := self.user_files.named(name)).hash:
+                self.record_file(record)
+
     # Work on one example
 
     def store_blobs(self, *values: Packed) -> list[str] | None:
@@ -229,6 +264,8 @@ class Recorder:
         if outcome.usage:
             record.usage = outcome.usage
             record.spent = None if outcome.spent == outcome.usage else outcome.spent
+        if outcome.files:
+            record.files = outcome.files
         if metadata is not NOTHING:
             record.metadata = Raw(metadata.json)
         if row.blobs or value.blobs or metadata.blobs:
@@ -246,7 +283,7 @@ class Recorder:
             record.error, record.set_aside = outcome.error, outcome.set_aside
         else:
             record.value, record.explanations = verdict.value, verdict.explanations
-        record.usage = outcome.usage
+        record.usage, record.files = outcome.usage, outcome.files
         if rules.has_rescores:
             record.generation = rules.score_generation(head)
         if work.id.whole != head.whole:
@@ -258,7 +295,11 @@ class Recorder:
     ) -> None:
         record = schema.StepRecord(self.rules.stamp, work.id.key, work.id.hash, call, work.repeat)
         record.generation, record.name, record.awaited = work.generation, name, is_async
-        record.usage, record.spent = outcome.usage, outcome.spent or None
+        record.usage, record.spent, record.files = (
+            outcome.usage,
+            outcome.spent or None,
+            outcome.files,
+        )
         record.output, record.metadata = Raw(outcome.value.json), Raw(outcome.metadata.json)
         record.blobs = self.store_blobs(outcome.value, outcome.metadata)
         self._journal.append(record)
@@ -346,7 +387,7 @@ class Recorder:
         if self._shard:
             index.refresh(skip=own)
             rules = Rules(index, rules.header)
-            if not is_same(current_header(index), rules.header):
+            if current_header(index).identity != rules.header.identity:
                 warn(
                     f"Another writer has started {index.storage.label} with different settings. "
                     "The results are kept apart, and readers now see that writer's. Start every "

@@ -1,4 +1,4 @@
-"""What a task or a scorer is made of: the code that it runs and the values that it reads."""
+"""The code in a task's own module, and the constants that it reads."""
 
 import dis
 import enum
@@ -6,24 +6,24 @@ import functools
 import inspect
 import re
 import string
-from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from decimal import Decimal
 from types import FunctionType, MethodType
 from typing import Any
 
-from evalckpt.records import code
+from evalckpt.inspection.first import code
+from evalckpt.inspection.makeup import SETTINGS, Declared, version_part
+from evalckpt.inspection.uses import with_nested
 from evalckpt.records.encoding import Encoder, digest, digest_tree
 from evalckpt.records.secrets import is_secret_name, is_secret_value, texts_in
 
-SETTINGS = "settings"  # the one part of a `Declared` task
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://\S*", re.IGNORECASE)
 _SCALARS = (str, float, int, bytes, complex, Decimal, enum.Enum, type(None))
 
 
 @dataclass
-class Makeup:
+class FirstMakeup:
     """Hashes by readable name."""
 
     parts: dict[str, str] = field(default_factory=dict)
@@ -31,7 +31,7 @@ class Makeup:
     secrets: list[str] = field(default_factory=list)
 
     def combined(self) -> str:
-        """One fingerprint for all of it, in the two halves that `code.matches` compares."""
+        """One fingerprint for all of it, in the two halves that `matches` compares."""
         everything = {**self.parts, **self.switches}
         halves = [(name, value.split("/")) for name, value in sorted(everything.items())]
         portable = digest([[name, half[0] or half[-1]] for name, half in halves])
@@ -39,27 +39,12 @@ class Makeup:
         return f"{portable[:12]}/{loaded[:12]}"
 
 
-def versioned(version: object) -> Makeup:
-    """For a version that stands in for code."""
-    return Makeup({"version": digest(version, "version")})
-
-
-def makeup_of(function: Callable[..., Any], version: object = None) -> Makeup:
+def first_makeup(function: Callable[..., Any], version: object = None) -> FirstMakeup:
+    if version is not None:
+        return FirstMakeup(version_part(version))
     inspector = _Inspector()
     inspector.callable("", function)
-    makeup = inspector.finish()
-    if version is None:
-        return makeup
-    # Its credentials are to be kept out of saved errors all the same.
-    return replace(versioned(version), secrets=makeup.secrets)
-
-
-class Declared(ABC):
-    """A callable of ours that says what it depends on, so that an upgrade is no change."""
-
-    @abstractmethod
-    def settings(self) -> dict[str, Any]:
-        """Credentials among them are left out of the hash, as in any config."""
+    return inspector.finish()
 
 
 def _is_constant(value: Any, depth: int = 0) -> bool:
@@ -93,13 +78,13 @@ def _is_library(function: Any) -> bool:
 
 class _Inspector:
     def __init__(self) -> None:
-        self._makeup = Makeup()
+        self._makeup = FirstMakeup()
         self._visited: dict[tuple[int, int], Any] = {}
         self._homes: set[str] = set()  # the modules whose functions are followed
         self._reads: list[tuple[object, str, Any]] = []  # place, name, value
         self._assigned: set[object] = set()
 
-    def finish(self) -> Makeup:
+    def finish(self) -> FirstMakeup:
         for place, name, value in self._reads:
             if place not in self._assigned:
                 self._constant(name, value)
@@ -112,7 +97,7 @@ class _Inspector:
             unique = f"{name} ({number})"
 
     def _hash(self, value: Any) -> str:
-        encoder = Encoder(canonical=True, lenient=True, secrets=self._makeup.secrets)
+        encoder = Encoder(canonical=True, lenient=True, as_first=True, secrets=self._makeup.secrets)
         return digest_tree(encoder.encode(value, "the value"))
 
     def _constant(self, name: str, value: Any) -> None:
@@ -192,7 +177,7 @@ class _Inspector:
                 self._argument(parameter, value)
 
         uses: dict[str, dict[str, None]] = {}  # the names that each operation takes, in order
-        for nested in code.with_nested(body):
+        for nested in with_nested(body):
             for step in dis.get_instructions(nested):
                 if isinstance(step.argval, str):
                     uses.setdefault(step.opname, {})[step.argval] = None

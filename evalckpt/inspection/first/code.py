@@ -11,7 +11,6 @@ import copy
 import dis
 import linecache
 import warnings
-from collections.abc import Iterator
 from functools import lru_cache
 from types import CodeType
 from typing import Any
@@ -26,29 +25,18 @@ _JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
 _IGNORED_FIELDS = frozenset({"ctx", "kind", "type_comment", "type_params", "returns"})
 
 
-def matches(a: str, b: str) -> bool:
-    return any(x and x == y for x, y in zip(a.split("/"), b.split("/"), strict=False))
-
-
 def fingerprint(code: CodeType, namespace: dict[str, Any]) -> str:
-    loaded = _bytecode(code)
+    loaded = bytecode_hash(code)
     for node in _definitions(code, namespace):
         compiled = _compile(node, code)
-        if compiled is not None and _bytecode(compiled) == loaded:
+        if compiled is not None and bytecode_hash(compiled) == loaded:
             return f"{digest(repr(_outline(node)))}/{loaded}"
     return f"/{loaded}"
 
 
-def with_nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from with_nested(constant)
-
-
 def _constant(value: Any) -> str:
     if isinstance(value, CodeType):
-        return _bytecode(value)
+        return bytecode_hash(value)
     if isinstance(value, frozenset):
         return f"{{{sorted(map(_constant, value))}}}"
     if isinstance(value, tuple):
@@ -58,7 +46,7 @@ def _constant(value: Any) -> str:
     return hex(value) if type(value) is int else ascii(value)
 
 
-def _bytecode(code: CodeType) -> str:
+def bytecode_hash(code: CodeType) -> str:
     kept: list[dis.Instruction] = []
     ordinal = {}
     for instruction in dis.get_instructions(code):

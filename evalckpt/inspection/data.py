@@ -1,0 +1,213 @@
+"""The hash of plain data, in one pass: numbers, texts, containers, arrays and frames."""
+
+import collections
+import datetime as dt
+import os
+import re
+import string
+import sys
+from collections.abc import Callable, Iterable
+from decimal import Decimal
+from fractions import Fraction
+from hashlib import sha256
+from pathlib import PurePath
+from types import MappingProxyType
+from typing import Any
+from uuid import UUID
+
+from evalckpt.inspection import harmless
+from evalckpt.records.secrets import scrub, texts_in
+
+MOST_ITEMS = 2_000_000
+_CHUNK = 1 << 22
+_BY_TEXT = (Decimal, Fraction, UUID, complex, range, slice, dt.date, dt.time, dt.timedelta)
+_SEQUENCES = (list, tuple, collections.deque)
+MAPPINGS = (dict, MappingProxyType)
+
+
+class NotFollowed(Exception):
+    """Its message says why."""
+
+
+def _is_from(kind: type, module: str, *names: str) -> bool:
+    classes = [getattr(sys.modules.get(module), "__dict__", {}).get(name) for name in names]
+    return any(isinstance(cls, type) and issubclass(kind, cls) for cls in classes)
+
+
+def is_data(kind: type) -> bool:
+    simple = (str, bytes, bytearray, int, float, type(None), set, frozenset, PurePath, re.Pattern)
+    return (
+        issubclass(kind, (*simple, string.Template, *_BY_TEXT, *_SEQUENCES, *MAPPINGS))
+        or _is_from(kind, "numpy", "ndarray", "generic")
+        or _is_from(kind, "pandas", "DataFrame", "Series", "Index")
+    )
+
+
+def items_of(mapping: Any) -> Iterable[tuple[Any, Any]]:
+    """Without calling a method of the user's subclass."""
+    return dict.items(mapping) if issubclass(type(mapping), dict) else mapping.items()
+
+
+class DataHash:
+    """What is not plain data is left in `others`, with its place, for the caller to follow."""
+
+    def __init__(
+        self,
+        folder: str,
+        keys: list[str],
+        is_other: Callable[[Any], bool],
+        secrets: list[str],
+        value: Any,
+    ) -> None:
+        self.others: list[tuple[str, Any]] = []
+        self.size = 0
+        self._folder = folder
+        self._keys = keys
+        self._is_other = is_other
+        self._secrets = secrets
+        self._hash = sha256()
+        self._paths: list[str] = []
+        self._open: set[int] = set()
+        try:
+            self._add(value, (), is_top=True)
+        except RecursionError:
+            raise NotFollowed("it is nested too deep") from None
+
+    def fingerprint(self) -> str:
+        """Paths are spelled in full and from the project's folder, so a move changes only one."""
+        data = self._hash.hexdigest()
+        if not self._paths:
+            return data[:16]
+        spellings = [os.path.relpath(path, self._folder) for path in self._paths], self._paths
+        return "/".join(sha256(ascii([data, s]).encode()).hexdigest()[:16] for s in spellings)
+
+    def _write(self, text: str) -> None:
+        self._hash.update(b"%d:" % len(text))
+        for start in range(0, len(text), _CHUNK):
+            self._hash.update(text[start : start + _CHUNK].encode("utf-8", "surrogatepass"))
+
+    def _add(self, value: Any, place: tuple[Any, ...], is_top: bool = False) -> None:
+        kind = type(value)
+        self.size += 1
+        if kind is str:
+            self._text(value)
+        elif value is None or kind is bool or kind is float:
+            self._write(f"{value!r} ")
+        elif kind is int:
+            self._write(f"{value:#x} ")
+        elif not is_top and (not is_data(kind) or self._is_other(value)):
+            if issubclass(kind, BaseException):
+                raise NotFollowed("it holds an exception")
+            self.others.append(("".join(f"[{step!r:.40}]" for step in place), value))
+            self._write("?")
+        elif id(value) not in self._open:
+            self._open.add(id(value))
+            self._add_composite(value, kind, place)
+            self._open.discard(id(value))
+
+    def _text(self, text: str) -> None:
+        self.size += len(text) >> 10
+        if len(text) < 2000:
+            if (
+                text.startswith(os.sep)
+                and os.sep in text[1:]
+                and "\n" not in text
+                and "\0" not in text
+            ):
+                self._paths.append(text)
+                text = os.sep
+            text = harmless.without_place(scrub(text, self._keys) if self._keys else text)
+        self._write(text)
+
+    def _spend(self, items: int) -> None:
+        if self.size + items > MOST_ITEMS:
+            raise NotFollowed(f"it has over {MOST_ITEMS:,} items")
+
+    def _add_composite(self, value: Any, kind: type, place: tuple[Any, ...]) -> None:
+        if issubclass(kind, MAPPINGS):
+            self._spend(len(items := items_of(value)))  # type: ignore[arg-type]
+            self._write("{")
+            for key, member in items:
+                why = harmless.why_harmless(key, member) if type(key) is str else None
+                if why == harmless.CREDENTIAL:
+                    self._secrets += texts_in(member)
+                elif not why:
+                    self._add(key, place)
+                    self._add(
+                        member, (*place, key if type(key) in (str, int) else len(self.others))
+                    )
+            self._write("}")
+        elif base := next((b for b in (*_SEQUENCES, set, frozenset) if issubclass(kind, b)), None):
+            self._spend(base.__len__(value))
+            items = list(base.__iter__(value))
+            self._write("[")
+            for number, item in enumerate(
+                items if base in _SEQUENCES else sorted(items, key=_rank)
+            ):
+                self._add(item, (*place, number))
+            self._write("]")
+        elif issubclass(kind, bytes | bytearray):
+            self.size += len(value) >> 10
+            self._hash.update(value)
+        elif _is_from(kind, "numpy", "ndarray", "generic") and not issubclass(kind, float):
+            self._add_array(value, place)
+        elif _is_from(kind, "pandas", "DataFrame", "Series", "Index"):
+            self._add_frame(value, kind, place)
+        else:
+            self._add(_simpler(value, kind), place)
+
+    def _add_array(self, array: Any, place: tuple[Any, ...]) -> None:
+        self._write(str(array.shape))
+        if array.dtype.hasobject or not array.shape:
+            self._spend(array.size)
+            self._add(array.tolist(), place)
+            return
+        self.size += array.nbytes >> 10
+        self._write(array.dtype.str)
+        rows = max(1, _CHUNK // max(1, array[:1].nbytes))
+        for start in range(0, len(array), rows):
+            self._hash.update(array[start : start + rows].tobytes())
+
+    def _add_frame(self, frame: Any, kind: type, place: tuple[Any, ...]) -> None:
+        """By values alone, since dtypes and gaps are spelled otherwise in each pandas."""
+        if _is_from(kind, "pandas", "DataFrame"):
+            self._add([frame.columns, frame.index], place)
+            columns = [frame.iloc[:, number] for number in range(frame.shape[1])]
+        else:
+            columns = [frame, *([frame.index] if _is_from(kind, "pandas", "Series") else [])]
+        for column in columns:
+            if getattr(column, "step", None):  # a RangeIndex
+                self._add([column.start, column.stop, column.step], place)
+            elif _is_from(type(column.dtype), "numpy", "dtype") and column.dtype.kind in "biuf":
+                self._add_array(column.to_numpy(), place)
+            else:
+                self._spend(len(column))
+                cells = (
+                    zip(column.tolist(), column.isna(), strict=True)
+                    if column.ndim == 1 and getattr(column, "nlevels", 1) == 1
+                    else ((c, False) for c in column.tolist())
+                )
+                self._add([None if is_gap else cell for cell, is_gap in cells], place)
+
+
+def _rank(item: Any) -> str:
+    """An order for a set's items that no hash seed changes."""
+    kind = type(item)
+    if kind in (tuple, frozenset):
+        return str(sorted(map(_rank, item)) if kind is frozenset else list(map(_rank, item)))
+    if kind in (str, bytes, int, float) or issubclass(kind, (PurePath, *_BY_TEXT)):
+        return ascii(item)
+    return str(getattr(item, "__dict__", {}).get("_name_") or getattr(item, "__qualname__", ""))
+
+
+def _simpler(value: Any, kind: type) -> Any:
+    """A subclass, such as numpy's float64, counts by its value."""
+    if issubclass(kind, str):
+        return str.__str__(value)
+    if issubclass(kind, int | float):
+        return (int.__index__ if issubclass(kind, int) else float.__float__)(value)
+    if issubclass(kind, string.Template):
+        return value.template
+    if kind is re.Pattern:
+        return [value.pattern, value.flags]
+    return str(value)

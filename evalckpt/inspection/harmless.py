@@ -1,0 +1,131 @@
+"""Values that say who runs the work, where or how fast. Outputs do not depend on them.
+
+They are known by their name and their shape together: `PORT = 8000` is one, and so is
+`DEVICE = "cuda:1"`, but `DEVICE = "a phone"` and `RANK_PROMPT` are not.
+"""
+
+import os
+import re
+from functools import lru_cache
+from pathlib import PurePath
+from typing import Any, NamedTuple
+
+from evalckpt.records.secrets import is_secret_name
+
+CREDENTIAL = "a credential"
+UNKNOWN: Any = object()  # in place of a value, where only the name is known
+
+_URL = re.compile(r"[a-z][a-z0-9+.-]*://[^/\s]*(\S*)", re.IGNORECASE)
+_FILE_AT_URL = re.compile(r"[^?]*\.[a-z]\w{1,6}(\?.*)?", re.IGNORECASE)
+_CARD = re.compile(r"(cuda|xpu|npu|mps)(:\d+)?|cpu")
+_KEY = re.compile(r"(sk-|hf_|gsk_|xai-|AKIA|AIza|Bearer )[\w.~+/=-]{6,}")
+_NUMBER = r"[\d., ]*|true|false|yes|no"
+_WORD = r"\S*"
+
+
+class _Rule(NamedTuple):
+    why: str
+    name: str  # the last words of the name
+    text: str  # what a text must look like; numbers, flags and None always fit
+    is_certain: bool = True  # whether the name alone is enough
+
+
+_RULES = [
+    _Rule("an address", "(base|server|api|endpoint|proxy)_ur[li]s?|api_base|prox(y|ies)", _WORD),
+    _Rule("an address", "port|hostname", _WORD),
+    _Rule(
+        "an address", "hosts?|endpoints?|addr(ess)?|servers?|ip|region", r"[\w.:/@\[\]-]*", False
+    ),
+    _Rule(
+        "a rank", "^rank|(local|global|node|process|worker|group)_(rank|id|index)", _NUMBER, False
+    ),
+    _Rule("a rank", "world_size|shards?|shard_(id|index|count)|nodes|pid", _NUMBER, False),
+    _Rule(
+        "a device",
+        "devices?|device_(map|ids?)|gpus?|gpu_ids?",
+        r"[\d, ]*|auto|[cg]pu|\w+:\d+|cuda|mps",
+        False,
+    ),
+    _Rule(
+        "concurrency", "workers|concurrency|concurrent(_[a-z]+)?|threads|procs?|processes", _NUMBER
+    ),
+    _Rule("concurrency", "jobs|parallel(ism)?|connections|(pool|batch|parallel)_size", _NUMBER),
+    _Rule("concurrency", "rate_limit|rpm|tpm|qps|rps|(requests|tokens|calls)_per_[a-z]+", _NUMBER),
+    _Rule("a time limit", "(timeout|time_limit|deadline)(_(s|ms|secs?|seconds|minutes))?", _NUMBER),
+    _Rule("a time limit", "retries|retry_[a-z]+|backoff(_[a-z]+)?|poll(_[a-z]+)?", _NUMBER),
+    _Rule("a time limit", "(delay|sleep|pause|wait|latency)(_(s|ms|secs?|seconds|time))?", _NUMBER),
+    _Rule(
+        "logging", "verbose|verbosity|debug|quiet|silent|progress(_bar)?|logging|loglevel", _WORD
+    ),
+    _Rule("logging", "log(ging)?_(level|every|interval|calls|requests|prompts|to_[a-z]+)", _WORD),
+    _Rule("logging", "^logs?|logfile|log(ging)?_(file|path|dir|name|format)", ".*", False),
+    _Rule(
+        "a place to write",
+        "(out|output|results?|runs?|save|cache|tmp|temp|scratch|logs)_?(dir|folder|path|file|root)",
+        ".*",
+        False,
+    ),
+]
+_MACHINE = re.compile(
+    r"PATH|HOME|USER|LOGNAME|SHELL|PWD|TERM|CI|DISPLAY|TMPDIR|TE?MP|LANG|TZ|VIRTUAL_ENV|HF_HOME"
+    r"|(SLURM|CUDA|NCCL|OMP|MKL|OMPI|PBS|XDG|LC|LD|CONDA|WANDB|TORCHELASTIC|KUBERNETES)_\w+|PYTHON\w+"
+)
+_PACERS = re.compile(r"(^|_)(limiter|ratelimiter|throttler?|semaphore|logger|tracer|pbar)$")
+
+
+@lru_cache(4096)
+def _words(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name).lower().strip("_")
+
+
+@lru_cache(4096)
+def _rules_for(name: str) -> list[_Rule]:
+    words = _words(name)
+    rules = [rule for rule in _RULES if re.search(f"(^|_)({rule.name})$", words)]
+    return [_Rule(CREDENTIAL, "", "(?s).*")] if is_secret_name(name) else rules
+
+
+def _fits(rule: _Rule, value: Any) -> bool:
+    kind = type(value)
+    if value is UNKNOWN:
+        return rule.is_certain
+    if kind in (list, tuple):
+        return 0 < len(value) < 1000 and all(_fits(rule, item) for item in value)
+    if kind is str or issubclass(kind, PurePath):
+        return bool(re.fullmatch(rule.text, str(value), re.IGNORECASE))
+    return value is None or kind in (bool, int, float) or (kind is bytes and rule.why == CREDENTIAL)
+
+
+def why_harmless(name: str, value: Any = UNKNOWN) -> str | None:
+    for rule in _rules_for(name):
+        if _fits(rule, value):
+            return rule.why
+    if type(value) is str and len(value) < 2000:
+        if _KEY.fullmatch(value):
+            return CREDENTIAL
+        if not without_place(value) and value:
+            return "an address" if "/" in value else "a device"
+    return None
+
+
+def is_pacer(name: str) -> bool:
+    """Whether an object of this name, or of this class, only paces or reports the work."""
+    return bool(_PACERS.search(_words(name)))
+
+
+def why_variable_is_harmless(name: str) -> str | None:
+    value = os.environ.get(name)
+    if _MACHINE.fullmatch(name):
+        return "a fact of the machine"
+    if re.search(r"(^|_)(KEY|TOKEN|PASS|PASSWD|AUTH)$", name) and not re.match(
+        "(EOS|BOS|PAD|STOP|ANSWER)_", name
+    ):
+        return CREDENTIAL
+    return why_harmless(name, value)
+
+
+def without_place(text: str) -> str:
+    """What a text says beyond a server or a device. A URL of a file keeps its path."""
+    if "://" in text[:24] and (url := _URL.fullmatch(text)):
+        return url[1] if _FILE_AT_URL.fullmatch(url[1]) else ""
+    return "" if len(text) < 9 and _CARD.fullmatch(text) else text

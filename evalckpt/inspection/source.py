@@ -1,0 +1,130 @@
+"""From a loaded function to its source, its fingerprint and its uses.
+
+The source counts only if it compiles to the code that is loaded, since a file may have been
+edited since its import.
+"""
+
+import __future__
+
+import ast
+import linecache
+import warnings
+from collections.abc import Iterator
+from functools import lru_cache
+from types import CodeType
+from typing import Any, NamedTuple
+
+from evalckpt.inspection import outline
+from evalckpt.inspection.first.code import bytecode_hash
+from evalckpt.inspection.outline import Definition
+from evalckpt.inspection.uses import Uses, uses_in_bytecode, uses_in_function, with_nested
+from evalckpt.records.encoding import digest
+
+
+class Analysis(NamedTuple):
+    fingerprint: str
+    uses: Uses
+    has_source: bool
+
+
+@lru_cache(256)
+def parse(text: str) -> ast.Module:
+    """Text that is not Python is an empty module."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return ast.parse(text)
+    except (SyntaxError, ValueError, RecursionError):
+        return ast.Module([], [])
+
+
+@lru_cache(256)
+def _compiled(text: str, flags: int) -> dict[str, list[CodeType]]:
+    """The code of every function in a file, by name."""
+    found: dict[str, list[CodeType]] = {}
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT  # as a notebook does
+            module = compile(text, "<source>", "exec", flags, dont_inherit=True)
+    except (SyntaxError, ValueError, RecursionError):
+        return found
+    for code in with_nested(module):
+        found.setdefault(code.co_name, []).append(code)
+    return found
+
+
+def text_of(path: str, namespace: dict[str, Any] | None = None) -> str:
+    linecache.checkcache(path)
+    return "".join(linecache.getlines(path, namespace))
+
+
+def _first_line(node: Any) -> int:
+    return int(min([node.lineno, *(d.lineno for d in getattr(node, "decorator_list", ()))]))
+
+
+def _definitions(node: ast.AST, line: int, class_name: str) -> Iterator[tuple[Definition, str]]:
+    """Those that begin on a line, inner ones first, each with the name of its class."""
+    for child in ast.iter_child_nodes(node):
+        if hasattr(child, "lineno") and not _first_line(child) <= line <= child.end_lineno:  # type: ignore[attr-defined]
+            continue
+        yield from _definitions(
+            child, line, child.name if type(child) is ast.ClassDef else class_name
+        )
+        if isinstance(child, Definition) and _first_line(child) == line:
+            yield child, class_name
+
+
+def _twin(code: CodeType, text: str) -> CodeType | None:
+    """The function in the text that is this code."""
+    named = _compiled(text, code.co_flags & __future__.annotations.compiler_flag).get(
+        code.co_name, []
+    )
+    if code in named:
+        return code
+    # Lines may have moved, and a notebook compiles each statement by itself.
+    wanted = bytecode_hash(code)
+    named = sorted(named, key=lambda other: abs(other.co_firstlineno - code.co_firstlineno))
+    return next((other for other in named if bytecode_hash(other) == wanted), None)
+
+
+def _is_lambda_of(node: Any, code: CodeType) -> bool:
+    """Tells lambdas on one line apart, by compiling each with the same free variables."""
+    wrapper = f"lambda {', '.join(code.co_freevars)}: ({ast.unparse(node)})"
+    return any(
+        bytecode_hash(c) == bytecode_hash(code)
+        for c in _compiled(wrapper, 0).get("<lambda>", [])[1:2]
+    )
+
+
+def _loaded_hash(code: CodeType) -> str:
+    def constant(value: Any) -> Any:
+        if type(value) is frozenset:
+            return sorted(map(ascii, value))
+        return (
+            _loaded_hash(value)
+            if type(value) is CodeType
+            else hex(value)
+            if type(value) is int
+            else ascii(value)
+        )
+
+    names = code.co_names, code.co_varnames, code.co_freevars
+    return digest(repr((code.co_code, names, list(map(constant, code.co_consts)))))[:12]
+
+
+def analyse(code: CodeType, text: str) -> Analysis:
+    """The fingerprint is `<hash of the outline>/<hash of the loaded code>`.
+
+    The first is the same on every Python. The second serves where one side has no source, and
+    such a side has a third, which forgives a changed docstring.
+    """
+    if twin := _twin(code, text):
+        found = list(_definitions(parse(text), twin.co_firstlineno, ""))
+        found = [(n, c) for n, c in found if getattr(n, "name", "<lambda>") == code.co_name]
+        for node, class_name in found:
+            if len(found) == 1 or _is_lambda_of(node, twin):
+                fingerprint = f"{outline.hash_of_function(node)[:16]}/{_loaded_hash(code)}"
+                return Analysis(fingerprint, uses_in_function(node, class_name), True)
+    fingerprint = f"/{_loaded_hash(code)}/{bytecode_hash(code)[:12]}"
+    return Analysis(fingerprint, uses_in_bytecode(code), False)

@@ -1,0 +1,402 @@
+"""Going through the code that a task can reach, and following each chain of names that it uses."""
+
+import ast
+import builtins
+import collections
+import importlib
+import os
+import re
+import sys
+from dataclasses import dataclass, replace
+from types import FunctionType, ModuleType
+from typing import Any
+
+from evalckpt.inspection import libraries, members, source
+from evalckpt.inspection.constants import constant
+from evalckpt.inspection.data import MAPPINGS, is_data
+from evalckpt.inspection.findings import WRITTEN, Findings, Spot, Visit
+from evalckpt.inspection.makeup import CODE
+from evalckpt.inspection.members import ABSENT
+from evalckpt.inspection.origins import GLOBAL, LOCAL
+from evalckpt.inspection.outline import dotted, open_mode
+from evalckpt.inspection.project import namespace_of
+from evalckpt.inspection.unloaded import Unloaded, absolute_name
+from evalckpt.inspection.uses import (
+    CALL,
+    IMPORTED,
+    LOOK_UP,
+    OUTER,
+    PARAMETER,
+    READ,
+    SUPER,
+    WRITE,
+    Step,
+    Use,
+    Uses,
+    uses_in,
+    with_nested,
+)
+from evalckpt.inspection.values import Given, Values
+from evalckpt.records.encoding import digest
+
+_MUTATORS = frozenset(
+    "append appendleft extend extendleft insert add update setdefault pop popleft popitem remove "
+    "discard clear sort reverse subtract move_to_end rotate".split()
+)
+_MUTABLE = (list, dict, set, collections.deque, bytearray)
+_READERS = re.compile(r"open|read_\w+|load(_\w+|txt)?|from_file")
+_MOST_VISITS = 40  # of one function, each with other arguments
+_RUNS_CODE = {"eval": "runs text as code", "exec": "runs text as code"}
+
+
+@dataclass
+class _Frame:
+    """A function that is being read."""
+
+    key: str
+    label: str
+    namespace: dict[str, Any]
+    uses: Uses
+    visit: Visit | None = None
+
+
+class Walk:
+    def __init__(self, findings: Findings) -> None:
+        self._found = findings
+        self._shared = findings.shared
+        self._values = Values(findings)
+        self._unloaded = Unloaded(findings)
+        self._visited: dict[int, set[Any]] = collections.defaultdict(set)
+        self._imports: list[tuple[_Frame, Use]] = []
+        self._home: dict[str, Any] | None = None  # the task's own module
+
+    def run(self, function: Any) -> None:
+        found = self._found
+        self._values.call(
+            Spot(function, CODE, homes=(namespace_of(sys.modules.get("__main__")),)), []
+        )
+        while found.visits or found.formulas or self._imports:
+            if found.visits:
+                self._visit(found.visits.popleft())
+            elif found.formulas:
+                expression, namespace, spot = found.formulas.pop()
+                if spot.kind == GLOBAL:
+                    self._read_all(_Frame(spot.key, spot.label, namespace, uses_in([expression])))
+            else:  # These come last, so that all else is reached the same way, loaded or not.
+                self._use(*self._imports.pop(0), is_loaded=True)
+
+    def _visit(self, visit: Visit) -> None:
+        function, spot, given, _ = visit
+        found, code, namespace = self._found, function.__code__, function.__globals__
+        if (place := (code, code.co_filename)) not in self._shared.analyses:
+            self._shared.analyses[place] = source.analyse(
+                code, source.text_of(code.co_filename, namespace)
+            )
+        fingerprint, uses, has_source = self._shared.analyses[place]
+        self._home = self._home or namespace
+        label = CODE if spot.key == CODE else f"code of {self._name_of(function, spot)}"
+        found.add(spot.key, label, fingerprint)
+        found.makeup.codes.update(with_nested(code))
+        if not has_source:
+            found.cannot_see(label, "it has no source, so only its bytecode is known")
+        # What was one object under two names may since have become two.
+        for one in [spot] * bool(function.__closure__) + [g for g in given.values() if g.key]:
+            if not is_data(type(one.value)) or issubclass(type(one.value), MAPPINGS):
+                found.add(f"{one.key}=", one.label or label, digest(found.first_key(one))[:8])
+        visited = self._visited[id(function)]
+        if len(visited) >= _MOST_VISITS:
+            for argument in given.values():
+                self._values.read(argument)
+            visit = visit._replace(given={})
+        arguments = tuple((n, id(g.value) if g.key else g.value) for n, g in visit.given.items())
+        if arguments not in visited:
+            visited.add(arguments)
+            self._read_all(_Frame(found.first_key(spot), label, namespace, uses, visit))
+
+    def _name_of(self, function: FunctionType, spot: Spot) -> str:
+        name, namespace = spot.name, function.__globals__
+        if spot.kind == GLOBAL and namespace is not self._home and "<" not in function.__qualname__:
+            name = f"{namespace.get('__name__')}.{function.__qualname__}"
+        where = self._where(namespace)
+        return f"{name or 'the task'} in {where}" if where else name
+
+    def _where(self, namespace: dict[str, Any]) -> str:
+        path = namespace.get("__file__")
+        return self._found.project.name_of(path) if type(path) is str else ""
+
+    def _read_all(self, frame: _Frame) -> None:
+        self._found.attributes |= frame.uses.attributes
+        for use in frame.uses.chains:
+            self._use(frame, use)
+        for name, why in frame.uses.dropped:
+            value = frame.namespace.get(name, ABSENT)
+            if is_data(type(value)) and (spot := self._outer(frame, name)):
+                self._values.is_passed_over(spot)  # It may be a credential, to keep out of errors.
+                self._found.pass_over(spot.label, why)
+
+    # The start of a chain
+
+    def _place_of(self, frame: _Frame, name: str) -> tuple[int, str]:
+        function = frame.visit and frame.visit.function
+        if function and function.__closure__ and name in function.__code__.co_freevars:
+            return id(function.__closure__[function.__code__.co_freevars.index(name)]), name
+        return id(frame.namespace), name
+
+    def _outer(self, frame: _Frame, name: str) -> Spot | None:
+        namespace, visit, shown = frame.namespace, frame.visit, name
+        if visit and name in visit.function.__code__.co_freevars:
+            value, kind = libraries.closure_of(visit.function).get(name, ABSENT), LOCAL
+            value = ABSENT if value is visit.skipped and value is not None else value
+        else:
+            value, kind = namespace.get(name, ABSENT), GLOBAL
+            shown = name if namespace is self._home else f"{namespace.get('__name__')}.{name}"
+        if value is ABSENT or name.startswith("__") or value is getattr(builtins, name, ABSENT):
+            return None
+        spot = Spot(
+            value, f"{frame.key}>{name}", shown, self._where(namespace), name, kind, (namespace,)
+        )
+        if self._place_of(frame, name) in self._shared.places:
+            self._found.pass_over(spot.label, WRITTEN)
+            return None
+        return spot
+
+    def _parameter(self, frame: _Frame, name: str) -> Spot | None:
+        if frame.visit is None or name in frame.visit.given:
+            return frame.visit and frame.visit.given[name]
+        function = frame.visit.function
+        positional = reversed(function.__code__.co_varnames[: function.__code__.co_argcount])
+        defaults = dict(zip(positional, reversed(function.__defaults__ or ()), strict=False))
+        defaults |= function.__kwdefaults__ or {}
+        key, where = f"{frame.key}({name})", self._where(frame.namespace)
+        return (
+            Spot(defaults[name], key, f"argument {name}", where, name) if name in defaults else None
+        )
+
+    def _start(self, frame: _Frame, use: Use, is_loaded: bool) -> tuple[Spot | None, list[Step]]:
+        steps, visit = list(use.steps), frame.visit
+        if use.scope == OUTER:
+            return self._outer(frame, use.root), steps
+        if use.scope == PARAMETER:
+            return self._parameter(frame, use.root), steps
+        if use.scope == IMPORTED:
+            name = absolute_name(use.root, frame.namespace.get("__package__"))
+            names = [step.name or "" for step in steps] + [""]
+            if not is_loaded and self._unloaded.follow(name, names[: names.index("")]):
+                self._imports.append((frame, replace(use, arguments=())))
+            elif name in sys.modules:
+                return Spot(sys.modules[name], f"{frame.key}>import {name}", name, word=name), steps
+        if use.scope == SUPER and visit and steps and steps[0].name:
+            owner = visit.given.get(next(iter(visit.function.__code__.co_varnames), ""))
+            cls = libraries.closure_of(visit.function).get("__class__")
+            kind = owner and (
+                owner.value if issubclass(type(owner.value), type) else type(owner.value)
+            )
+            if owner and cls in (bases := members.bases_of(kind)):  # type: ignore[arg-type]
+                found = self._values.attribute(owner, steps[0].name, bases[bases.index(cls) + 1 :])
+                key = f"{frame.key}>super.{steps[0].name}"
+                return found and found._replace(key=key), steps[1:]
+        return None, steps
+
+    def _constant(self, frame: _Frame, node: Any) -> Any:
+        def look_up(name: str) -> Any:
+            code = frame.visit and frame.visit.function.__code__
+            if frame.visit and name in frame.visit.given:
+                return frame.visit.given[name].value
+            if code and any(name in (*c.co_varnames, *c.co_cellvars) for c in with_nested(code)):
+                return frame.uses.locals[name]
+            if name == "__file__":
+                return frame.namespace[name]
+            if (spot := self._outer(frame, name)) is None:
+                raise LookupError
+            return spot.value
+
+        return node.value if type(node) is ast.Constant else constant(node, look_up)
+
+    # The rest of it
+
+    def _use(self, frame: _Frame, use: Use, is_loaded: bool = False) -> Spot | None:
+        """For a chain with no role, returns where it leads. Any other is done with here."""
+        if use.role == WRITE and not use.steps:
+            self._shared.places.add(self._place_of(frame, use.root))
+            return None
+        spot, steps = self._start(frame, use, is_loaded)
+        started = spot is not None
+        while spot and steps and not self._values.is_passed_over(spot):
+            following = self._step(frame, spot, steps, use)
+            spot, steps = following, steps[1:] if following else steps
+        self._found.attributes.update(step.name for step in steps if step.name)
+        if use.role == WRITE and steps[started:] and steps[-1].name in frame.uses.counters:
+            self._shared.counters.add(str(steps[-1].name))  # on an object that cannot be told
+        spot = None if steps else spot
+        if use.role == CALL:
+            self._call(frame, use, spot)
+        elif spot and use.role in (READ, LOOK_UP):
+            self._read(frame, spot)
+        return spot
+
+    def _read(self, frame: _Frame, spot: Spot) -> None:
+        if spot.value is os.environ:
+            self._found.cannot_see(frame.label, "it uses the environment as a whole")
+        elif frame.uses.may_store_items and issubclass(type(spot.value), list | dict):
+            self._found.cannot_see(spot.label, "code that has no source may write it")
+        else:
+            self._values.read(spot)
+
+    def _step(self, frame: _Frame, spot: Spot, steps: list[Step], use: Use) -> Spot | None:
+        """One step along a chain. None if the chain cannot be followed further."""
+        value, kind, (name, key_node) = spot.value, type(spot.value), steps[0]
+        is_last = not steps[1:]
+        is_getter = name in ("get", "__contains__", "pop", "setdefault") and is_last
+        is_mapping = value is os.environ or issubclass(kind, MAPPINGS)
+        if is_getter and is_mapping and use.call and use.call.args:
+            as_item = replace(use, role=WRITE if name in _MUTATORS else READ)
+            if entry := self._item(frame, spot, use.call.args[0], steps, as_item):
+                self._values.read(entry)
+            return None
+        if name is None:
+            return self._item(frame, spot, key_node, steps, use)
+        namespace = namespace_of(value)
+        if is_last and use.role == WRITE:
+            self._shared.places.add((id(namespace or value), name))
+        elif issubclass(kind, ModuleType):
+            return self._in_module(frame, spot, name)
+        elif name in _MUTATORS and issubclass(kind, _MUTABLE) and not self._has_own(kind, name):
+            self._shared.containers.add(id(value))
+        elif (
+            issubclass(kind, dict)
+            and self._has_own(kind, "__getattr__")
+            and dict.__contains__(value, name)
+        ):
+            return spot.member(dict.__getitem__(value, name), name, f".{name}")
+        elif self._has_own(value if issubclass(kind, type) else kind, name) or (
+            name in members.own_attributes(value) and self._is_open(value)
+        ):
+            return self._values.attribute(spot, name)
+        elif name != "__class__":
+            self._read(frame, spot)  # A library's method may use all of it.
+        return spot.member(kind, "", ".__class__") if name == "__class__" else None
+
+    def _has_own(self, cls: type, name: str) -> bool:
+        """Whether the project's own code defines the member that a class has under this name."""
+        base = next((b for b in members.bases_of(cls) if name in members.class_members(b)), None)
+        return base is not None and name != "__doc__" and self._found.project.has_class(base)
+
+    def _is_open(self, value: Any) -> bool:
+        kind = type(value)
+        is_plain = kind.__name__.endswith("Namespace") or kind is FunctionType
+        return is_plain or bool(members.fields_of(kind)) or self._found.project.has_class(kind)
+
+    def _in_module(self, frame: _Frame, spot: Spot, name: str) -> Spot | None:
+        namespace = namespace_of(spot.value)
+        if not self._found.project.has_namespace(namespace):
+            self._found.library(namespace.get("__name__"))
+            if spot.value is sys and name == "argv":
+                self._found.cannot_see(frame.label, "it reads sys.argv")
+            return Spot(namespace[name], "") if name in namespace else None
+        found = self._values.variable(spot, namespace, name)
+        if (id(namespace), name) in self._shared.places:
+            self._found.pass_over(found.label, WRITTEN)
+        return (
+            None if found.value is ABSENT or (id(namespace), name) in self._shared.places else found
+        )
+
+    def _item(
+        self, frame: _Frame, spot: Spot, node: Any, steps: list[Step], use: Use
+    ) -> Spot | None:
+        value, kind, key = spot.value, type(spot.value), self._constant(frame, node)
+        is_known = type(key) in (str, int)
+        if value is os.environ:
+            if not is_known:
+                self._found.cannot_see(frame.label, "it works out a variable's name as it runs")
+            elif use.role == WRITE and not use.call:
+                self._shared.places.add((id(value), key))
+            elif (id(value), key) not in self._shared.places:
+                self._found.variable(str(key))
+            return None
+        later = [step.name for step in steps[1:] if step.name]
+        is_changed = (use.role == WRITE and not later) or (
+            len(later) == 1 and later[0] in _MUTATORS and use.role == CALL
+        )
+        if is_known and issubclass(kind, MAPPINGS) and not self._has_own(kind, "__getitem__"):
+            entry = spot.item(
+                (dict.get if issubclass(kind, dict) else kind.get)(value, key, ABSENT), key
+            )
+            if is_changed and (not steps[1:] or entry.value is ABSENT):
+                self._shared.places.add((id(value), key))
+            if (id(value), key) not in self._shared.places:
+                return entry
+            self._found.pass_over(entry.label, WRITTEN)
+        elif is_changed and is_data(kind):
+            self._shared.containers.add(id(value))
+        elif type(key) is int and kind in (list, tuple) and -len(value) <= key < len(value):
+            return spot.item(value[key], key)
+        else:
+            if frame.uses.may_store_items or use.role not in (LOOK_UP, CALL) or steps[0].name:
+                self._read(frame, spot)
+            else:
+                self._values.read(spot, is_looked_up=True)
+        return None
+
+    def _call(self, frame: _Frame, use: Use, callee: Spot | None) -> None:
+        call: Any = use.call
+        given: Given = []
+        for place, argument in use.arguments:
+            if spot := self._use(frame, replace(argument, role="")):
+                given.append((place, spot))
+        first = self._constant(frame, call.args[0]) if call.args else None
+        function = callee and callee.value
+        self._note_file(frame, call, first)
+        if function is os.getenv or function is importlib.import_module:
+            if type(first) is not str:
+                self._found.cannot_see(
+                    frame.label, f"it works out a name for {function.__name__} as it runs"
+                )
+            elif function is os.getenv:
+                self._found.variable(first)
+            else:
+                self._use(frame, Use(first, scope=IMPORTED))
+        elif callee is None and use.scope == OUTER and not use.steps:
+            self._builtin(frame, use.root, given)
+        if callee and callee.key and not self._values.is_passed_over(callee):
+            texts = [(n, a.value) for n, a in enumerate(call.args) if type(a) is ast.Constant]
+            given += [
+                (n, Spot(t, ""))
+                for n, t in texts
+                if type(t) is str and re.fullmatch(r"[\w./-]+", t)
+            ]
+            self._values.call(callee, given)
+        else:
+            for place, spot in given:
+                if place in ("tools", "functions", "response_format"):
+                    self._values.read(spot, is_described=True)
+                self._read(frame, spot)
+
+    def _builtin(self, frame: _Frame, name: str, given: Given) -> None:
+        if name in _RUNS_CODE:
+            self._found.cannot_see(frame.label, f"it {_RUNS_CODE[name]}")
+        elif name == "setattr" and given and given[0][0] == 0:
+            self._shared.containers.add(id(given[0][1].value))
+        elif name == "getattr":  # Any method may be meant.
+            for _, spot in given[:1]:
+                bases = filter(self._found.project.has_class, members.bases_of(type(spot.value)))
+                self._found.attributes.update(n for b in bases for n in members.class_members(b))
+        elif (
+            name == "globals"
+        ):  # Any function may be meant, but hardly the one that starts the run.
+            for other, value in sorted(frame.namespace.items()):
+                is_own = type(value) is FunctionType and value.__globals__ is frame.namespace
+                if is_own and other != "main" and (found := self._outer(frame, other)):
+                    self._values.read(found)
+
+    def _note_file(self, frame: _Frame, call: ast.Call, first: Any) -> None:
+        """A cache, or native code, may hide the reading of a file that the code plainly names."""
+        name = dotted(call.func).rpartition(".")[2]
+        if _READERS.fullmatch(name) and not (name == "open" and open_mode(call).strip("bt") != "r"):
+            receiver = self._constant(frame, getattr(call.func, "value", None))
+            path = first if receiver is None else receiver
+            if path is not None and type(path) is not int and os.path.isfile(path):
+                self._found.makeup.files.append(os.path.abspath(path))
+            elif frame.visit and (
+                frame.visit.spot.holders or any(u.role == WRITE for u in frame.uses.chains)
+            ):
+                self._found.makeup.readers.add(frame.visit.function.__code__)

@@ -1,0 +1,143 @@
+"""Seeing which files a call opens.
+
+Python's `open` is wrapped while a run is at work, and put back afterwards. An audit hook would see
+a little more, but can never be removed, and would slow the user's process for good.
+"""
+
+import functools
+import io
+import os
+import pathlib
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from types import FrameType
+from typing import Any, Protocol
+
+from evalckpt.inspection.files import signature_of
+from evalckpt.inspection.project import namespace_of
+from evalckpt.runner.job.context import ACTIVE
+
+WRITTEN = "written"  # in place of a signature
+_ALIASES = ("open", "io_open", "bltn_open")  # IPython's `open` calls one of these.
+
+
+class Listener(Protocol):
+    def hear(self, path: str, signature: str, frame: FrameType) -> None:
+        """Of a file that was opened on a thread that knows of no example."""
+
+
+_lock = threading.Lock()
+_listeners: list[Listener] = []
+_users = 0
+_sites: tuple[int, list[tuple[Any, str]]] = (0, [])  # found when this many modules were loaded
+_undo: list[tuple[Any, str, Any, Any]] = []
+
+
+def _note(file: Any, is_written: bool) -> None:
+    context = ACTIVE.get(None)
+    if context is None:
+        thread = threading.current_thread()
+        if thread is threading.main_thread() or thread.name.startswith("evalckpt"):
+            return
+    with suppress(TypeError, ValueError, OSError):  # A descriptor, or what `open` will refuse.
+        path = os.path.abspath(os.fsdecode(file))
+        signature = WRITTEN if is_written else signature_of(path)
+        if context is None:
+            for listener in _listeners:
+                listener.hear(path, signature, sys._getframe())
+            return
+        context._opened = opened = context._opened or {}
+        if is_written or path not in opened:
+            opened[path] = signature
+
+
+def _wrapper(function: Callable[..., Any], note: Callable[..., object]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if _users:  # A library may have kept hold of this.
+            note(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+def _on_open(file: Any = None, mode: Any = "r", *_: Any, **__: Any) -> None:
+    _note(file, bool(str(mode).strip("rbt")))
+
+
+def _on_os_open(path: Any = None, flags: Any = 0, *_: Any, **__: Any) -> None:
+    if type(flags) is int and flags & (os.O_WRONLY | os.O_RDWR):
+        _note(path, True)
+
+
+def _on_rename(src: Any = None, dst: Any = None, **_: Any) -> None:
+    _note(dst, True)
+
+
+_OPEN = io.open
+_open = _wrapper(_OPEN, _on_open)
+_open.__module__ = "builtins"  # so that it is pickled as the real one
+
+
+def _replace(owner: Any, name: str, wrapper: Any) -> None:
+    _undo.append((owner, name, getattr(owner, name), wrapper))
+    setattr(owner, name, wrapper)
+
+
+def _install() -> None:
+    global _sites
+    if _sites[0] != len(sys.modules):
+        modules = [m for name, m in list(sys.modules.items()) if name != "_io"]
+        found = [
+            (m, n) for m in modules for n in _ALIASES if namespace_of(m).get(n) in (_OPEN, _open)
+        ]
+        _sites = len(sys.modules), found
+    for module, name in _sites[1]:
+        if namespace_of(module).get(name) is _OPEN:
+            _replace(module, name, _open)
+    for name, note in (("open", _on_os_open), ("replace", _on_rename), ("rename", _on_rename)):
+        _replace(os, name, _wrapper(getattr(os, name), note))
+    if sys.version_info < (3, 11):  # Its pathlib took hold of these when it was imported.
+        for name, note in (("open", _on_open), ("replace", _on_rename), ("rename", _on_rename)):
+            _replace(pathlib.Path, name, _wrapper(getattr(pathlib.Path, name), note))
+
+
+def _uninstall() -> None:
+    while _undo:
+        owner, name, original, wrapper = _undo.pop()
+        if getattr(owner, name) is wrapper:  # Otherwise someone else has wrapped it since.
+            setattr(owner, name, original)
+
+
+def _start_afresh() -> None:
+    global _lock, _users
+    _lock, _users = threading.Lock(), 0
+    _listeners.clear()
+    _uninstall()
+
+
+os.register_at_fork(after_in_child=_start_afresh)
+
+
+@contextmanager
+def watching_opens(listeners: Sequence[Listener] | None) -> Iterator[None]:
+    """With an empty list nothing is watched. A worker, which has no listener, passes None."""
+    global _users
+    if listeners is not None and not listeners:
+        yield
+        return
+    with _lock:
+        _users += 1
+        _listeners.extend(listeners or ())
+        if _users == 1:
+            _install()
+    try:
+        yield
+    finally:
+        with _lock:
+            _users = max(0, _users - 1)
+            _listeners[:] = [one for one in _listeners if one not in (listeners or ())]
+            if not _users:
+                _uninstall()

@@ -1,0 +1,114 @@
+"""The users' files that saved work depends on: as the log has them, and as they are now."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from evalckpt.inspection import files
+from evalckpt.inspection.files import MISSING
+from evalckpt.inspection.makeup import is_ignored
+from evalckpt.inspection.project import Project
+from evalckpt.records.encoding import digest
+from evalckpt.records.schema import FileRecord
+
+
+class FileTable:
+    """What the `file` records add up to."""
+
+    def __init__(self) -> None:
+        self.latest: dict[str, FileRecord] = {}
+        self.hashes: dict[tuple[str, str], str] = {}  # by name and signature
+        # For a task's identity or a scorer's fingerprint, each file with all that it has held.
+        self.owned: dict[str, dict[str, set[str]]] = defaultdict(dict)
+        self.written: set[str] = set()
+        self._orders: dict[str, tuple[Any, int]] = {}
+
+    def add(self, writer: Any, record: FileRecord) -> None:
+        name, order = record.path, (writer, record.order)
+        if record.written:
+            self.written.add(name)
+            return
+        if order >= self._orders.get(name, order):
+            self._orders[name], self.latest[name] = order, record
+        if record.signature:
+            self.hashes[name, record.signature] = record.hash
+        if record.owner:
+            self.owned[record.owner].setdefault(name, set()).add(record.hash)
+
+    def has(self, record: FileRecord) -> bool:
+        """Whether the record would add nothing."""
+        name, latest = record.path, self.latest.get(record.path)
+        if record.written:
+            return name in self.written
+        is_owned = not record.owner or record.hash in self.owned[record.owner].get(name, ())
+        is_signed = not record.signature or (name, record.signature) in self.hashes
+        return is_owned and is_signed and latest is not None and latest.hash == record.hash
+
+    def holds(self, read: Mapping[str, str] | None) -> bool:
+        """Whether the files that a record was made from were the same when last looked at."""
+        return not read or all(
+            name in self.written or name not in self.latest or self.latest[name].hash == content
+            for name, content in read.items()
+        )
+
+    def files_of(self, owner: str) -> dict[str, set[str]]:
+        owned = self.owned.get(owner, {})
+        return {name: hashes for name, hashes in owned.items() if name not in self.written}
+
+
+class FileChecker:
+    """A file is read only if the system says that it is not as it was when it was last hashed."""
+
+    def __init__(self, table: FileTable, project: Project, run_folder: str) -> None:
+        self.project = project
+        self.run_folder = run_folder
+        self.seen: dict[str, FileRecord] = {}  # on opening the run, to be recorded
+        self._table = table
+        self._hashes: dict[tuple[str, str], str] = {}
+
+    def at(self, path: str) -> FileRecord:
+        name, other = self.project.spellings(path)
+        return self._look(name, other, path)
+
+    def named(self, name: str) -> FileRecord:
+        other = self._table.latest[name].other if name in self._table.latest else ""
+        return self._look(name, other, self.project.locate(name, other))
+
+    def _look(self, name: str, other: str, path: str) -> FileRecord:
+        signature = files.signature_of(path)
+        content = self._table.hashes.get((name, signature)) or self._hashes.get((name, signature))
+        if signature and not content:
+            is_trusted = files.can_be_trusted(signature)
+            content = files.content_hash(path)
+            if is_trusted and files.signature_of(path) == signature:
+                self._hashes[name, signature] = content
+            else:
+                signature = ""
+        return FileRecord(0, name, content or MISSING, other, signature)
+
+    def watched(self, paths: Iterable[str], ignore: list[str]) -> dict[str, str]:
+        """A hash for each watched file or folder, by name."""
+        found = {}
+        for path in paths:
+            contents = []
+            for file in files.files_under(path, self.run_folder):
+                if not is_ignored(self.project.name_of(file), ignore):
+                    record = self.at(file)
+                    self.seen[record.path] = record
+                    contents.append([os.path.relpath(file, path), record.hash])
+            found[self.project.name_of(path)] = digest(contents)[:16]
+        return {name: content for name, content in found.items() if not is_ignored(name, ignore)}
+
+    def changes(self, owner: str, ignore: list[str]) -> dict[str, str]:
+        """What has happened to the files that a task or a scorer has read, by name."""
+        import tempfile
+
+        found = {}
+        for name, hashes in self._table.files_of(owner).items():
+            if not is_ignored(name, ignore):
+                record = self.seen[name] = self.named(name)
+                is_temporary = name.startswith(tempfile.gettempdir() + os.sep)
+                if hashes != {record.hash} and (record.hash or not is_temporary):
+                    found[name] = "changed" if record.hash else "gone"
+        return found

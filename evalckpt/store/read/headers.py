@@ -1,0 +1,109 @@
+"""A run's headers, and how the settings in two of them differ."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from evalckpt.inspection.makeup import ROOTS, SETTINGS, changed_parts, matches
+from evalckpt.records.decoding import decode
+from evalckpt.records.encoding import TAG, digest_tree
+from evalckpt.records.schema import FINGERPRINTS, FORMAT, Header
+from evalckpt.records.secrets import without_url_password
+from evalckpt.store.read.index import Index
+from evalckpt.text import brief
+
+UNKNOWN = ""  # the config hash of a run whose headers are all lost
+_ABSENT = object()
+_MOST_NAMES = 12
+
+
+def headers_of(index: Index) -> list[Header]:
+    """Every writer's headers, oldest first."""
+    headers = index.steering(Header)
+    for writer in sorted(index.stamps.keys() - dict(headers).keys()):
+        for stamp in index.stamps[writer]:
+            # Both copies are lost, but each result says what it answers.
+            identity, _, variant = stamp.partition(".")
+            like = [header for _, header in headers if header.identity == identity]
+            blank = Header(0, FORMAT, FINGERPRINTS, identity, UNKNOWN)
+            headers.append((writer, replace(like[-1] if like else blank, variant=variant)))
+    return [header for _, header in sorted(headers, key=lambda pair: pair[0])]
+
+
+def current_header(index: Index) -> Header:
+    headers = headers_of(index)
+    return headers[-1] if headers else Header(0, FORMAT, FINGERPRINTS, "", UNKNOWN)
+
+
+def config_changes(old: Any, new: Any, path: str = "") -> list[str]:
+    """Lines such as `temperature: 0.0 -> 0.7`, given two stored configs."""
+    if all(type(tree) is dict and TAG not in tree for tree in (old, new)):
+        return [
+            line
+            for name in {**old, **new}
+            for line in config_changes(
+                old.get(name, _ABSENT), new.get(name, _ABSENT), f"{path}.{name}" if path else name
+            )
+        ]
+    if _ABSENT not in (old, new) and digest_tree(old) == digest_tree(new):
+        return []
+    a, b = (
+        "(not set)" if tree is _ABSENT else without_url_password(repr(decode(tree)))
+        for tree in (old, new)
+    )
+    # Of two long prompts, show the place where they part.
+    common = next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), None)
+    start = min(len(a), len(b)) if common is None else common
+    if start > 50:
+        a, b = f"...{a[start - 30 :]}", f"...{b[start - 30 :]}"
+    return [f"{brief(path) or 'config'}: {brief(a)} -> {brief(b)}"]
+
+
+def first_task_changes(old: dict[str, str], new: dict[str, str]) -> dict[str, str]:
+    """By the rules of version 1, whose parts have their names as keys."""
+    changes = {name: "no longer used" for name in old if name not in new}
+    for name, fingerprint in new.items():
+        if name not in old or not matches(old[name], fingerprint):
+            changes[name] = "changed" if name in old else "new"
+    return changes
+
+
+def task_changes(old: Header, new: Header) -> dict[str, str]:
+    """By label. A loop of the user's own has no task to compare, only what it watches."""
+    changes = dict.fromkeys(changed_parts(old.watched, new.watched), "changed")
+    if old.task is None or new.task is None:
+        return changes
+    if old.fingerprints == new.fingerprints == 1:
+        return first_task_changes(old.task, new.task) | changes
+    if (
+        old.fingerprints != new.fingerprints
+        and (old.identity != new.identity)
+        and old.task != new.task
+    ):
+        return {"fingerprints": "made by different releases, so they cannot be compared"}
+    keys = changed_parts(old.task, new.task) if old.fingerprints == new.fingerprints else []
+    return {new.labels.get(key, key): "changed" for key in keys} | changes
+
+
+def listed(changes: dict[str, str]) -> list[str]:
+    """A change to the code itself comes first, and a long list is cut."""
+    names = sorted(changes, key=lambda name: name not in ROOTS)
+    more = [f"and {len(names) - _MOST_NAMES} more"] if len(names) > _MOST_NAMES else []
+    return [f"{brief(name, 200)} ({changes[name]})" for name in names[:_MOST_NAMES]] + more
+
+
+def differences(old: Header, new: Header, changes: dict[str, str] | None = None) -> list[str]:
+    """`changes` are those of the task, where more is known of them than the headers say."""
+    if UNKNOWN in (old.config_hash, new.config_hash):
+        return ["(the record of the earlier settings is damaged)"] * (old.identity != new.identity)
+    lines = config_changes(old.config, new.config) if old.config_hash != new.config_hash else []
+    changes = task_changes(old, new) if changes is None else changes
+    if lines:
+        changes.pop(SETTINGS, None)  # The config shows them, with their values.
+    return lines + [f"task: {line}" for line in listed(changes)]
+
+
+def is_same_scorer(a: Header, b: Header, name: str) -> bool:
+    if name in a.scorer_parts and name in b.scorer_parts:
+        return not changed_parts(a.scorer_parts[name], b.scorer_parts[name])
+    return matches(a.scorers[name], b.scorers[name])
