@@ -86,6 +86,16 @@ def slow_tasks(bench: Bench) -> Figures:
         yield f"{bare} slow sync", bench.run("evalckpt", ours, sync_seconds=0.01, **case)
 
 
+def inspecting(bench: Bench) -> Figures:
+    for what in ("modules", "large_value", "one_pass", "afterwards"):
+        yield f"inspect {what}", bench.run("inspection", what, 0)
+    for bare, ours, workers in [("threads", "evaluate", 64), ("coroutines", "evaluate_async", 256)]:
+        case = {"examples": 100 * workers, "workers": workers, "task_seconds": 0.05}
+        yield f"inspect {bare} bare", bench.run("nothing", bare, **case)
+        yield f"inspect {bare} version", bench.run("evalckpt", ours, **case)
+        yield f"inspect {bare} followed", bench.run("evalckpt", ours, option="followed", **case)
+
+
 def saving(bench: Bench) -> Figures:
     yield "save evalckpt", bench.run("evalckpt", "save", 100_000, workers=64)
     yield "save sqlite", bench.run("sqlite", "evaluate", 20_000, workers=64)
@@ -170,6 +180,6 @@ def bucket(bench: Bench) -> Figures:
 
 
 SECTIONS = [
-    *(throughput, resuming, slow_tasks, saving, scaling),
+    *(throughput, resuming, slow_tasks, inspecting, saving, scaling),
     *(memory, starting, faults, exporting, bucket),
 ]

@@ -44,7 +44,7 @@ def main() -> None:
                 bench.remove()
 
     tables, page = Tables(dict(samples)), ROOT / "docs/performance.md"
-    for name in ("targets", "rates", "times", "faults", "bucket"):
+    for name in ("targets", "rates", "times", "inspection", "faults", "bucket"):
         with suppress(KeyError):  # Its sections were not run.
             print(table := tables.markdown(name))
             if arguments.write:

@@ -105,6 +105,25 @@ class Tables:
             peak = f"{self.of(name, 'mb'):,.0f}" if "mb" in self._samples[name][0] else ""
             yield [label, f"{self.of(name):.2f}", f"{min(seconds):.2f} to {max(seconds):.2f}", peak]
 
+    def inspection(self) -> Iterator[Row]:
+        def of(name: str) -> float:
+            return self.of(f"inspect {name}")
+
+        yield ["", "measured"]
+        yield ["a project of 50 modules", f"{of('modules'):.3f} s"]
+        once = f"{of('large_value'):.2f} s, against {of('one_pass'):.2f} s for one SHA-256 of it"
+        yield ["a value of 1 GiB", once]
+        for kind, label in [("threads", "64 threads"), ("coroutines", "256 async")]:
+            added = [
+                of(f"{kind} {how}") / of(f"{kind} bare") - 1 for how in ("followed", "version")
+            ]
+            figures = f"{added[0]:.1%}, against {added[1]:.1%} with `version=`"
+            yield [f"time added to a 50 ms task that is followed, {label}", figures]
+        yield [
+            "`deepcopy` and `open` after `evaluate`, against before it",
+            f"{of('afterwards'):.2f}x",
+        ]
+
     def faults(self) -> Iterator[Row]:
         damage = ["one damaged byte: calls repeated", "wrong results", "failed resumes"]
         yield ["", "calls repeated after SIGKILL", *damage]

@@ -28,7 +28,7 @@ def evaluate(task: Any = work.task, **keywords: Any) -> int:
         task,
         scorers={"correct": is_correct},
         key="id",
-        version=1,
+        version=None if case.option == "followed" else 1,
         workers=case.workers,
         storage_options=options,
         **keywords,

@@ -1,70 +1,50 @@
 """The hash of plain data, in one pass: numbers, texts, containers, arrays and frames."""
 
-import collections
-import datetime as dt
 import os
 import re
 import string
-import sys
-from collections.abc import Callable, Iterable
-from decimal import Decimal
-from fractions import Fraction
 from hashlib import sha256
 from pathlib import PurePath
-from types import MappingProxyType
 from typing import Any
-from uuid import UUID
 
 from evalckpt.inspection import harmless
+from evalckpt.inspection.findings import Findings
+from evalckpt.inspection.members import (
+    BY_TEXT,
+    MAPPINGS,
+    SEQUENCES,
+    is_data,
+    is_exception,
+    is_from,
+    items_of,
+    own_attributes,
+)
 from evalckpt.records.secrets import scrub, texts_in
 
 MOST_ITEMS = 2_000_000
 _CHUNK = 1 << 22
-_BY_TEXT = (Decimal, Fraction, UUID, complex, range, slice, dt.date, dt.time, dt.timedelta)
-_SEQUENCES = (list, tuple, collections.deque)
-MAPPINGS = (dict, MappingProxyType)
+_OBJECTS_BY_NAME = 50  # Later ones in the same container are hashed as data.
 
 
 class NotFollowed(Exception):
-    """Its message says why."""
+    """Its message says why. A loud one is told at each start, and not only in a dry run."""
 
-
-def _is_from(kind: type, module: str, *names: str) -> bool:
-    classes = [getattr(sys.modules.get(module), "__dict__", {}).get(name) for name in names]
-    return any(isinstance(cls, type) and issubclass(kind, cls) for cls in classes)
-
-
-def is_data(kind: type) -> bool:
-    simple = (str, bytes, bytearray, int, float, type(None), set, frozenset, PurePath, re.Pattern)
-    return (
-        issubclass(kind, (*simple, string.Template, *_BY_TEXT, *_SEQUENCES, *MAPPINGS))
-        or _is_from(kind, "numpy", "ndarray", "generic")
-        or _is_from(kind, "pandas", "DataFrame", "Series", "Index")
-    )
-
-
-def items_of(mapping: Any) -> Iterable[tuple[Any, Any]]:
-    """Without calling a method of the user's subclass."""
-    return dict.items(mapping) if issubclass(type(mapping), dict) else mapping.items()
+    def __init__(self, why: str, is_loud: bool = True) -> None:
+        super().__init__(why)
+        self.is_loud = is_loud
 
 
 class DataHash:
     """What is not plain data is left in `others`, with its place, for the caller to follow."""
 
-    def __init__(
-        self,
-        folder: str,
-        keys: list[str],
-        is_other: Callable[[Any], bool],
-        secrets: list[str],
-        value: Any,
-    ) -> None:
+    def __init__(self, value: Any, found: Findings) -> None:
         self.others: list[tuple[str, Any]] = []
-        self.size = 0
-        self._folder = folder
-        self._keys = keys
-        self._is_other = is_other
-        self._secrets = secrets
+        self.size = 0  # items, and kilobytes
+        self._items = 0
+        self._found = found
+        self._keys = found.shared.keys
+        self._written = found.shared.containers | {holder for holder, _ in found.shared.places}
+        self._classes: set[type] = set()
         self._hash = sha256()
         self._paths: list[str] = []
         self._open: set[int] = set()
@@ -78,7 +58,10 @@ class DataHash:
         data = self._hash.hexdigest()
         if not self._paths:
             return data[:16]
-        spellings = [os.path.relpath(path, self._folder) for path in self._paths], self._paths
+        spellings = (
+            [os.path.relpath(path, self._found.project.folder) for path in self._paths],
+            self._paths,
+        )
         return "/".join(sha256(ascii([data, s]).encode()).hexdigest()[:16] for s in spellings)
 
     def _write(self, text: str) -> None:
@@ -95,14 +78,31 @@ class DataHash:
             self._write(f"{value!r} ")
         elif kind is int:
             self._write(f"{value:#x} ")
-        elif not is_top and (not is_data(kind) or self._is_other(value)):
-            if issubclass(kind, BaseException):
-                raise NotFollowed("it holds an exception")
-            self.others.append(("".join(f"[{step!r:.40}]" for step in place), value))
-            self._write("?")
+        elif not is_top and self._is_other(value, kind):
+            self._add_other(value, kind, place)
         elif id(value) not in self._open:
             self._open.add(id(value))
             self._add_composite(value, kind, place)
+            self._open.discard(id(value))
+
+    def _is_other(self, value: Any, kind: type) -> bool:
+        is_own = kind not in (list, dict, tuple) and self._found.project.has_class(kind)
+        return is_own or id(value) in self._written or not is_data(kind)
+
+    def _add_other(self, value: Any, kind: type, place: tuple[Any, ...]) -> None:
+        if is_exception(value):
+            raise NotFollowed("it holds an exception", is_loud=False)
+        is_one_of_many = len(self.others) >= _OBJECTS_BY_NAME and kind in self._classes
+        if not is_one_of_many or callable(value) or id(value) in self._written:
+            self.others.append(("".join(f"[{step!r:.40}]" for step in place), value))
+            self._classes.add(kind)
+            self._write("?")
+        elif self._found.project.has_class(kind) and id(value) not in self._open:
+            self._open.add(id(value))
+            counters = self._found.shared.counters
+            self._add({n: v for n, v in own_attributes(value).items() if n not in counters}, place)
+            if is_data(kind):
+                self._add_composite(value, kind, place)
             self._open.discard(id(value))
 
     def _text(self, text: str) -> None:
@@ -120,38 +120,37 @@ class DataHash:
         self._write(text)
 
     def _spend(self, items: int) -> None:
-        if self.size + items > MOST_ITEMS:
+        self._items += items
+        if self._items > MOST_ITEMS:
             raise NotFollowed(f"it has over {MOST_ITEMS:,} items")
 
     def _add_composite(self, value: Any, kind: type, place: tuple[Any, ...]) -> None:
         if issubclass(kind, MAPPINGS):
-            self._spend(len(items := items_of(value)))  # type: ignore[arg-type]
+            self._spend(len(items := items_of(value)))
             self._write("{")
             for key, member in items:
                 why = harmless.why_harmless(key, member) if type(key) is str else None
                 if why == harmless.CREDENTIAL:
-                    self._secrets += texts_in(member)
+                    self._found.makeup.secrets += texts_in(member)
                 elif not why:
                     self._add(key, place)
                     self._add(
                         member, (*place, key if type(key) in (str, int) else len(self.others))
                     )
             self._write("}")
-        elif base := next((b for b in (*_SEQUENCES, set, frozenset) if issubclass(kind, b)), None):
+        elif base := next((b for b in (*SEQUENCES, set, frozenset) if issubclass(kind, b)), None):
             self._spend(base.__len__(value))
             items = list(base.__iter__(value))
             self._write("[")
-            for number, item in enumerate(
-                items if base in _SEQUENCES else sorted(items, key=_rank)
-            ):
+            for number, item in enumerate(items if base in SEQUENCES else sorted(items, key=_rank)):
                 self._add(item, (*place, number))
             self._write("]")
         elif issubclass(kind, bytes | bytearray):
             self.size += len(value) >> 10
             self._hash.update(value)
-        elif _is_from(kind, "numpy", "ndarray", "generic") and not issubclass(kind, float):
+        elif is_from(kind, "numpy", "ndarray", "generic") and not issubclass(kind, float):
             self._add_array(value, place)
-        elif _is_from(kind, "pandas", "DataFrame", "Series", "Index"):
+        elif is_from(kind, "pandas", "DataFrame", "Series", "Index"):
             self._add_frame(value, kind, place)
         else:
             self._add(_simpler(value, kind), place)
@@ -159,7 +158,6 @@ class DataHash:
     def _add_array(self, array: Any, place: tuple[Any, ...]) -> None:
         self._write(str(array.shape))
         if array.dtype.hasobject or not array.shape:
-            self._spend(array.size)
             self._add(array.tolist(), place)
             return
         self.size += array.nbytes >> 10
@@ -170,23 +168,23 @@ class DataHash:
 
     def _add_frame(self, frame: Any, kind: type, place: tuple[Any, ...]) -> None:
         """By values alone, since dtypes and gaps are spelled otherwise in each pandas."""
-        if _is_from(kind, "pandas", "DataFrame"):
+        if is_from(kind, "pandas", "DataFrame"):
             self._add([frame.columns, frame.index], place)
             columns = [frame.iloc[:, number] for number in range(frame.shape[1])]
         else:
-            columns = [frame, *([frame.index] if _is_from(kind, "pandas", "Series") else [])]
+            columns = [frame, *([frame.index] if is_from(kind, "pandas", "Series") else [])]
         for column in columns:
             if getattr(column, "step", None):  # a RangeIndex
                 self._add([column.start, column.stop, column.step], place)
-            elif _is_from(type(column.dtype), "numpy", "dtype") and column.dtype.kind in "biuf":
+            elif is_from(type(column.dtype), "numpy", "dtype") and column.dtype.kind in "biuf":
                 self._add_array(column.to_numpy(), place)
-            else:
+            elif len(column) > MOST_ITEMS:
                 self._spend(len(column))
-                cells = (
-                    zip(column.tolist(), column.isna(), strict=True)
-                    if column.ndim == 1 and getattr(column, "nlevels", 1) == 1
-                    else ((c, False) for c in column.tolist())
+            else:
+                gaps = (
+                    column.isna() if getattr(column, "nlevels", 1) == 1 else [False] * len(column)
                 )
+                cells = zip(column.tolist(), gaps, strict=True)
                 self._add([None if is_gap else cell for cell, is_gap in cells], place)
 
 
@@ -195,7 +193,7 @@ def _rank(item: Any) -> str:
     kind = type(item)
     if kind in (tuple, frozenset):
         return str(sorted(map(_rank, item)) if kind is frozenset else list(map(_rank, item)))
-    if kind in (str, bytes, int, float) or issubclass(kind, (PurePath, *_BY_TEXT)):
+    if kind in (str, bytes, int, float) or issubclass(kind, (PurePath, *BY_TEXT)):
         return ascii(item)
     return str(getattr(item, "__dict__", {}).get("_name_") or getattr(item, "__qualname__", ""))
 

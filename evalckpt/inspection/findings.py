@@ -3,14 +3,16 @@
 import os
 from collections import deque
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from evalckpt.inspection import harmless
 from evalckpt.inspection.makeup import ROOTS, Makeup, is_ignored
-from evalckpt.inspection.origins import MEMBER, Origins
-from evalckpt.inspection.project import Project, library_version
+from evalckpt.inspection.members import is_data
+from evalckpt.inspection.origins import GLOBAL, MEMBER, Origins
+from evalckpt.inspection.project import Project, library_version, namespace_of
 from evalckpt.records.encoding import digest
-from evalckpt.records.secrets import texts_in
+from evalckpt.records.secrets import is_secret_value, texts_in
 
 WRITTEN = "the task writes it"
 
@@ -26,6 +28,8 @@ class Spot(NamedTuple):
     kind: str = MEMBER
     homes: tuple[dict[str, Any], ...] = ()  # the modules that may have made it
     holders: tuple[int, ...] = ()  # the ids of the objects that it was found in
+    line: int = 0  # for a closure's variable, a line inside the function that made it
+    wrappers: int = 0  # how many have been taken off it
 
     def member(self, value: Any, word: str, spelling: str) -> "Spot":
         name, holders = (self.name or "self") + spelling, (*self.holders, id(self.value))
@@ -41,6 +45,15 @@ class Spot(NamedTuple):
     @property
     def label(self) -> str:
         return f"{self.name} in {self.where}" if self.where else self.name
+
+
+class Reading(NamedTuple):
+    """A value that counts whole."""
+
+    spot: Spot
+    is_looked_up: bool  # whether entries are only taken by key, so that a new one changes nothing
+    is_described: bool  # whether docstrings and annotations reach the model, as a tool's do
+    is_callee: bool
 
 
 class Visit(NamedTuple):
@@ -77,10 +90,13 @@ class Findings:
         self.project = shared.project
         self.makeup = Makeup(ignore=ignore)
         self.visits: deque[Visit] = deque()
+        self.readings: deque[Reading] = deque()
         self.formulas: list[tuple[Any, dict[str, Any], Spot]] = []  # to read in place of values
         # Those that are taken from objects which cannot be told. Any object may be meant.
         self.attributes = attributes
+        self.not_taken: set[str] = set()  # what was left out, as `attributes` lacked it then
         self.wants_values = True
+        self._read: set[tuple[Any, ...]] = set()
         self._first_keys: dict[int, tuple[str, Any]] = {}
 
     def add(self, key: str, label: str, fingerprint: str) -> None:
@@ -93,6 +109,52 @@ class Findings:
         self.makeup.parts.setdefault(short, fingerprint)
         self.makeup.labels.setdefault(short, label)
 
+    def read(
+        self,
+        spot: Spot,
+        is_looked_up: bool = False,
+        is_described: bool = False,
+        is_callee: bool = False,
+    ) -> None:
+        reading = Reading(spot, is_looked_up, is_described, is_callee)
+        if (
+            spot.key
+            and id(spot.value) not in spot.holders
+            and (spot.key, *reading[1:]) not in self._read
+        ):
+            self._read.add((spot.key, *reading[1:]))
+            self.readings.append(reading)
+
+    def may_be_taken(self, attribute: str) -> bool:
+        if attribute not in self.attributes:
+            self.not_taken.add(attribute)
+        return attribute in self.attributes
+
+    def in_module(self, module: Spot, name: str) -> Spot | None:
+        """A global of one of the project's modules, unless it is state."""
+        namespace = namespace_of(module.value)
+        home = self.shared.origins.home_of(namespace, name)[0]
+        spot = module.member(namespace.get(name), name, f".{name}")._replace(holders=())
+        spot = spot._replace(where=self.project.file_of(home), kind=GLOBAL, homes=(namespace, home))
+        if (id(namespace), name) in self.shared.places:
+            self.pass_over(spot.label, WRITTEN)
+            return None
+        return spot if name in namespace else None
+
+    def is_passed_over(self, spot: Spot) -> bool:
+        value, kind = spot.value, type(spot.value)
+        why = harmless.why_harmless(spot.word, value)
+        if is_secret_value(value):
+            why = harmless.CREDENTIAL
+        elif id(value) in self.shared.containers:
+            why = WRITTEN
+        elif not is_data(kind) and not callable(value) and kind is not ModuleType:
+            is_pacer = harmless.is_pacer(spot.word) or harmless.is_pacer(kind.__name__)
+            why = "it paces or reports the work" if is_pacer else why
+        if why and spot.key:
+            self.pass_over(spot.label, why, value)
+        return bool(why)
+
     def first_key(self, spot: Spot) -> str:
         """An object is followed once, under the key by which it was first reached."""
         return self._first_keys.setdefault(id(spot.value), (spot.key, spot.value))[0]
@@ -101,11 +163,13 @@ class Findings:
         self.makeup.passed_over.setdefault(label, why)
         if why == harmless.CREDENTIAL:
             self.makeup.secrets += texts_in(value)
-        elif type(value) in (int, bool, float):
+        elif type(value) in (int, bool, float) and why != "a rank":
             self.makeup.switches.setdefault(label.partition(" in ")[0], digest(value)[:8])
 
-    def cannot_see(self, label: str, why: str) -> None:
-        self.makeup.unseen.setdefault(label, why)
+    def cannot_see(self, label: str, why: str, is_loud: bool = False) -> None:
+        if not is_ignored(label, self.makeup.ignore):
+            self.makeup.unseen.setdefault(label, why)
+            self.makeup.loud += [f"{label} is not followed: {why}."] * is_loud
 
     def variable(self, name: str) -> None:
         value = os.environ.get(name)

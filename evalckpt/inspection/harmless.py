@@ -66,6 +66,7 @@ _RULES = [
         False,
     ),
 ]
+_ANY_RULE = re.compile(f"(^|_)({'|'.join(rule.name for rule in _RULES)})$")
 _MACHINE = re.compile(
     r"PATH|HOME|USER|LOGNAME|SHELL|PWD|TERM|CI|DISPLAY|TMPDIR|TE?MP|LANG|TZ|VIRTUAL_ENV|HF_HOME"
     r"|(SLURM|CUDA|NCCL|OMP|MKL|OMPI|PBS|XDG|LC|LD|CONDA|WANDB|TORCHELASTIC|KUBERNETES)_\w+|PYTHON\w+"
@@ -81,7 +82,11 @@ def _words(name: str) -> str:
 @lru_cache(4096)
 def _rules_for(name: str) -> list[_Rule]:
     words = _words(name)
-    rules = [rule for rule in _RULES if re.search(f"(^|_)({rule.name})$", words)]
+    rules = (
+        [rule for rule in _RULES if re.search(f"(^|_)({rule.name})$", words)]
+        if _ANY_RULE.search(words)
+        else []
+    )
     return [_Rule(CREDENTIAL, "", "(?s).*")] if is_secret_name(name) else rules
 
 

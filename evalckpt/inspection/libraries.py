@@ -2,26 +2,16 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 from evalckpt.inspection import members
-from evalckpt.inspection.data import is_data
 from evalckpt.inspection.findings import Findings, Spot
-from evalckpt.inspection.project import is_installed as is_installed
+from evalckpt.inspection.members import is_data
 from evalckpt.inspection.uses import with_nested
 from evalckpt.records.encoding import digest
 
 _SCALARS = (str, int, float, bool, tuple, type(None))
-
-
-def closure_of(function: FunctionType) -> dict[str, Any]:
-    found = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # not yet bound
-            found[name] = cell.cell_contents
-    return found
 
 
 def _is_own(value: Any, found: Findings) -> bool:
@@ -62,7 +52,7 @@ def look_into(spot: Spot, found: Findings) -> Iterator[Spot]:
     )
     if kind is BuiltinFunctionType and is_data(type(value.__self__)) and value.__self__ is not None:
         yield spot.member(value.__self__, spot.word, ".self")  # as in `"{}".format`
-    held = closure_of(value) if kind is FunctionType else members.own_attributes(value)
+    held = members.closure_of(value) if kind is FunctionType else members.own_attributes(value)
     classes = {f"{base.__module__}.{base.__name__}" for base in members.bases_of(kind)}
     if "jinja2.environment.Template" in classes:
         _template(spot, found)

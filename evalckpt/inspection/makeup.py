@@ -33,6 +33,7 @@ class Makeup:
     ignore: list[str] = field(default_factory=list)
     passed_over: dict[str, str] = field(default_factory=dict)  # label: why
     unseen: dict[str, str] = field(default_factory=dict)  # label: why
+    loud: list[str] = field(default_factory=list)  # gaps to tell of at each start
     secrets: list[str] = field(default_factory=list)
     codes: set[CodeType] = field(default_factory=set)  # all the code that was reached
     readers: set[CodeType] = field(default_factory=set)  # code that may keep what it has read
@@ -40,7 +41,7 @@ class Makeup:
 
     @property
     def follows_files(self) -> bool:
-        return VERSION not in self.parts and SETTINGS not in self.parts
+        return VERSION not in self.parts and (SETTINGS not in self.parts or bool(self.codes))
 
 
 def version_part(version: object) -> dict[str, str]:

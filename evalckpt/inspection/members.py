@@ -1,15 +1,28 @@
 """Looking into objects and classes without running any of their code."""
 
+import collections
+import datetime as dt
 import inspect
+import re
+import string
+import sys
 import typing
+from collections.abc import Collection
 from contextlib import suppress
+from decimal import Decimal
+from fractions import Fraction
 from functools import cached_property
-from types import MemberDescriptorType
+from pathlib import PurePath
+from types import FunctionType, MappingProxyType, MemberDescriptorType
 from typing import Any
+from uuid import UUID
 
 from evalckpt.inspection.project import Project
 
 ABSENT: Any = object()
+BY_TEXT = (Decimal, Fraction, UUID, complex, range, slice, dt.date, dt.time, dt.timedelta)
+SEQUENCES = (list, tuple, collections.deque)
+MAPPINGS = (dict, MappingProxyType)
 _PLAIN_BASES = frozenset({"builtins", "abc", "typing", "enum", "collections", "pydantic"})
 
 
@@ -50,6 +63,24 @@ def own_attributes(value: Any) -> dict[str, Any]:
     }
 
 
+def closure_of(function: FunctionType) -> dict[str, Any]:
+    found = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # not yet bound
+            found[name] = cell.cell_contents
+    return found
+
+
+def wrapped_by(value: Any) -> Any:
+    """What a decorator says it wraps. A proxy's `__getattr__` might do anything."""
+    if not callable(value) or issubclass(type(value), type):
+        return None
+    try:
+        return object.__getattribute__(value, "__dict__").get("__wrapped__")
+    except (AttributeError, TypeError):
+        return None
+
+
 def fields_of(cls: type) -> dict[str, Any]:
     """Those that a dataclass, a pydantic model, a named tuple or the like declares."""
     for name in ("__pydantic_fields__", "model_fields", "__dataclass_fields__"):
@@ -75,7 +106,7 @@ def outline_of_type(annotation: Any, project: Project) -> Any:
         origin = getattr(typing.get_origin(annotation), "__name__", "")
         parts = [outline_of_type(argument, project) for argument in arguments]
         return [origin.replace("UnionType", "Union"), *parts]
-    if isinstance(annotation, type) and not project.has_class(annotation):
+    if issubclass(type(annotation), type) and not project.has_class(annotation):
         return annotation.__name__
     return getattr(annotation, "__forward_arg__", annotation)
 
@@ -85,3 +116,29 @@ def annotations_of(owner: Any) -> dict[str, Any]:
     with suppress(Exception):
         return dict(inspect.get_annotations(owner))
     return {}
+
+
+def is_from(kind: type, module: str, *names: str) -> bool:
+    classes = [getattr(sys.modules.get(module), "__dict__", {}).get(name) for name in names]
+    return any(isinstance(cls, type) and issubclass(kind, cls) for cls in classes)
+
+
+def is_data(kind: type) -> bool:
+    if kind is str or kind is int or kind is dict:
+        return True
+    simple = (str, bytes, bytearray, int, float, type(None), set, frozenset, PurePath, re.Pattern)
+    return (
+        issubclass(kind, (*simple, string.Template, *BY_TEXT, *SEQUENCES, *MAPPINGS))
+        or is_from(kind, "numpy", "ndarray", "generic")
+        or is_from(kind, "pandas", "DataFrame", "Series", "Index")
+    )
+
+
+def is_exception(value: Any) -> bool:
+    """A table of these says how to fail or what to try again, and not what to answer."""
+    return issubclass(value if issubclass(type(value), type) else type(value), BaseException)
+
+
+def items_of(mapping: Any) -> Collection[tuple[Any, Any]]:
+    """Without calling a method of the user's subclass."""
+    return dict.items(mapping) if issubclass(type(mapping), dict) else mapping.items()

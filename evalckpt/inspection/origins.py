@@ -1,130 +1,167 @@
-"""Values that differ at each start, known by the line that made them: `STAMP = time.time()`."""
+"""Where a value was made. One that differs at each start is known by that line: `T = time()`."""
 
 import ast
 import datetime as dt
 import re
 import sys
 import time
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import UUID
 
 from evalckpt.inspection.outline import dotted
-from evalckpt.inspection.project import namespace_of
+from evalckpt.inspection.project import absolute_name, is_installed, namespace_of
 from evalckpt.inspection.source import parse, text_of
 
-GLOBAL, LOCAL, MEMBER = "global", "local", "member"
+GLOBAL, LOCAL, MEMBER = "global", "local", "member"  # the kinds of name
 
 _SOURCES = (
-    r"time|time_ns|monotonic|perf_counter|process_time|now|utcnow|today|ctime|asctime|getpid|getppid"
-    r"|uuid1|uuid4|urandom|token_hex|token_urlsafe|mkdtemp|mkstemp|gettempdir|TemporaryDirectory"
-    r"|NamedTemporaryFile|gethostname|getuser|get_ident"
-)
-_FRESH = re.compile(rf"(.*\.)?({_SOURCES})|(time\.)?strftime|platform\.node")
+    "time time_ns monotonic perf_counter process_time now utcnow today ctime asctime getpid getppid "
+    "uuid1 uuid4 urandom token_hex token_urlsafe mkdtemp mkstemp gettempdir TemporaryDirectory "
+    "NamedTemporaryFile gethostname getuser get_ident"
+).split()
+_FRESH = re.compile(rf"(.*\.)?({'|'.join(_SOURCES)})|(time\.)?strftime|platform\.node")
 _RANDOM = re.compile(r"(.*\.)?random\.(random|randint|randrange|getrandbits|choices?|uniform)")
-_MENTIONS = re.compile(rf"\b({_SOURCES}|strftime|random|platform)\b")
+_MAKES_RECORD = re.compile(
+    r"(.*\.)?([A-Z]\w*|dict|replace|update|partial|add_argument|set_defaults)"
+)
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _IMPORTED_AT = time.time()
 
-Bindings = dict[tuple[str, str], list[Any]]  # by kind and name: expressions, or (module, name)
+Namespace = dict[str, Any]
 
 
-def _assigned(target: Any, value: Any, kind: str) -> Iterator[tuple[str, str, Any]]:
+class _Binding(NamedTuple):
+    kind: str
+    name: str
+    expression: Any
+    scope: Any = None  # for a local, its function
+
+
+def _assigned(target: Any, value: Any, kind: str, scope: Any) -> Iterator[_Binding]:
     if type(target) is ast.Name:
-        yield kind, target.id, value
+        yield _Binding(kind, target.id, value, scope)
     elif type(target) is ast.Attribute:
-        yield MEMBER, target.attr, value
+        yield _Binding(MEMBER, target.attr, value)
     elif type(target) is ast.Subscript and type(target.slice) is ast.Constant:
-        yield MEMBER, str(target.slice.value), value
+        yield _Binding(MEMBER, str(target.slice.value), value)
     elif type(target) is ast.Tuple:
         values = value.elts if type(value) is ast.Tuple else [value] * len(target.elts)
         for item, its_value in zip(target.elts, values, strict=False):
-            yield from _assigned(item, its_value, kind)
+            yield from _assigned(item, its_value, kind, scope)
 
 
-def _bindings_in(node: Any, kind: str) -> Iterator[tuple[str, str, Any]]:
-    if isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
-        for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
-            yield from _assigned(target, node.value, kind)
+def _bindings_in(node: Any, kind: str, scope: Any, lines: list[int]) -> Iterator[_Binding]:
+    """Those in the statements that touch one of the lines."""
+    if type(node) in (ast.Assign, ast.AnnAssign) and node.value:
+        for target in node.targets if type(node) is ast.Assign else [node.target]:
+            yield from _assigned(target, node.value, kind, scope)
     elif type(node) is ast.withitem:
-        yield from _assigned(node.optional_vars, node.context_expr, kind)
-    elif type(node) is ast.ImportFrom:
-        yield from ((kind, a.asname or a.name, (node.module, a.name)) for a in node.names)
+        yield from _assigned(node.optional_vars, node.context_expr, kind, scope)
     elif type(node) is ast.Dict:
         pairs = zip(node.keys, node.values, strict=True)
-        yield from ((MEMBER, str(k.value), v) for k, v in pairs if type(k) is ast.Constant)
-    elif type(node) is ast.Call:
-        flags = [str(a.value) for a in node.args if type(a) is ast.Constant]
+        yield from (_Binding(MEMBER, str(k.value), v) for k, v in pairs if type(k) is ast.Constant)
+    elif type(node) is ast.Call and _MAKES_RECORD.fullmatch(dotted(node.func)):
+        flags = [str(argument.value) for argument in node.args if type(argument) is ast.Constant]
         for keyword in node.keywords:
-            is_flag = keyword.arg == "default" and flags  # of `add_argument`
+            is_flag = keyword.arg == "default" and flags
             name = flags[-1].lstrip("-").replace("-", "_") if is_flag else keyword.arg
-            yield MEMBER, name or "", keyword.value
-    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            yield _Binding(MEMBER, name or "", keyword.value)
+    elif type(node) in _DEFINITIONS:
         is_global = any(type(statement) is ast.Global for statement in node.body)
-        kind = MEMBER if type(node) is ast.ClassDef else GLOBAL if is_global else LOCAL
+        kind, scope = MEMBER if type(node) is ast.ClassDef else GLOBAL if is_global else LOCAL, node
     for child in ast.iter_child_nodes(node):
-        yield from _bindings_in(child, kind)
+        first, last = getattr(child, "lineno", 0), getattr(child, "end_lineno", 0)
+        if not first or any(first <= line <= last for line in lines):
+            yield from _bindings_in(child, kind, scope, lines)
+
+
+@lru_cache(4096)
+def _bindings(text: str, kind: str, name: str) -> list[_Binding]:
+    flag = name.replace("_", "-")
+    lines = [n for n, line in enumerate(text.split("\n"), 1) if name in line or flag in line]
+    tree = parse(text)
+    if kind == GLOBAL and "global " not in text:  # Then no definition can bind it.
+        tree = ast.Module([s for s in tree.body if type(s) not in _DEFINITIONS], [])
+    found = _bindings_in(tree, GLOBAL, None, lines) if name and lines else ()
+    return [binding for binding in found if binding[:2] == (kind, name)]
 
 
 @lru_cache(256)
-def _bindings(texts: tuple[str, ...]) -> Bindings:
-    found: Bindings = defaultdict(list)
-    for text in texts:
-        for kind, name, value in _bindings_in(parse(text), GLOBAL):
-            found[kind, name].append(value)
-    return found
+def _imports(text: str) -> dict[str, tuple[str, str]]:
+    """For each name that `from ... import` gives, its module and its name there."""
+    return {
+        alias.asname or alias.name: ("." * statement.level + (statement.module or ""), alias.name)
+        for statement in parse(text).body
+        if type(statement) is ast.ImportFrom
+        for alias in statement.names
+    }
 
 
 class Origins:
     def __init__(self) -> None:
         self._texts: dict[int, tuple[str, ...]] = {}
+        self._fresh: dict[ast.expr, bool] = {}
 
-    def _texts_of(self, namespace: dict[str, Any]) -> tuple[str, ...]:
+    def _texts_of(self, namespace: Namespace) -> tuple[str, ...]:
         if id(namespace) not in self._texts:
-            cells, path = (
-                namespace.get("_ih"),
-                namespace.get("__file__"),
-            )  # IPython keeps its cells.
+            cells, path = namespace.get("_ih"), namespace.get("__file__")  # IPython's, or a file's
             texts = cells if type(cells) is list else [text_of(path)] if type(path) is str else []
             self._texts[id(namespace)] = tuple(texts)
         return self._texts[id(namespace)]
 
+    def home_of(self, namespace: Namespace, name: str) -> tuple[Namespace, str]:
+        """The project's module that a global was imported from, and its name there."""
+        for _ in range(5):  # A package may hand on what its modules make.
+            imports = (_imports(text).get(name) for text in self._texts_of(namespace))
+            module, original = next(filter(None, imports), ("", ""))
+            module = module and absolute_name(module, namespace.get("__package__"))
+            home = namespace_of(sys.modules.get(module))
+            if original not in home or is_installed(str(home.get("__file__"))):
+                break
+            namespace, name = home, original
+        return namespace, name
+
     def formula(
-        self, namespaces: Iterable[dict[str, Any]], kind: str, name: str, value: Any, depth: int = 0
-    ) -> tuple[ast.expr, dict[str, Any]] | None:
-        """The expression that made a value, with its module, if it gives another at each start."""
-        for namespace in namespaces if depth < 5 else ():
-            texts = self._texts_of(namespace)
-            imports = re.compile(rf"import [\w, ]*\b{re.escape(name)}\b|import \(")
-            if not any(_MENTIONS.search(t) or (name in t and imports.search(t)) for t in texts):
-                continue
-            bound = _bindings(texts).get((kind, name), [])
-            if any(type(e) is ast.Constant and e.value == value for e in bound):
+        self, namespaces: Iterable[Namespace], kind: str, name: str, value: Any, line: int
+    ) -> tuple[ast.expr, Namespace] | None:
+        """The expression that made a value, with its module, if it gives another at each start.
+
+        For a local, `line` lies inside the function that it belongs to.
+        """
+        for namespace in {id(one): one for one in namespaces}.values():
+            home, its_name = self.home_of(namespace, name) if kind == GLOBAL else (namespace, name)
+            expressions = [
+                binding.expression
+                for text in self._texts_of(home)
+                for binding in _bindings(text, kind, its_name)
+                if kind != LOCAL or binding.scope.lineno <= line <= binding.scope.end_lineno
+            ]
+            if any(type(e) is ast.Constant and e.value == value for e in expressions):
                 return None
-            for expression in reversed(bound):
-                if type(expression) is tuple:
-                    home = namespace_of(sys.modules.get(expression[0]))
-                    return self.formula([home], GLOBAL, expression[1], value, depth + 1)
-                if self._is_fresh(expression, namespace, kind, name, depth):
-                    return expression, namespace
+            for expression in reversed(expressions):
+                if self._is_fresh(expression, home):
+                    return expression, home
         return None
 
-    def _is_fresh(
-        self, expression: ast.expr, namespace: dict[str, Any], kind: str, own: str, depth: int
-    ) -> bool:
-        is_seeded = any("seed" in text for text in self._texts_of(namespace))
-        for node in ast.walk(expression):
-            called = dotted(node.func) if isinstance(node, ast.Call) else ""
-            if isinstance(node, ast.keyword) and node.arg == "default_factory":
-                called = dotted(node.value)
-            if _FRESH.fullmatch(called) or (_RANDOM.fullmatch(called) and not is_seeded):
-                return True
-            if type(node) is ast.Name and (node.id != own or kind == MEMBER):
-                kinds = [GLOBAL] if kind == GLOBAL else [GLOBAL, LOCAL]
-                if any(self.formula([namespace], k, node.id, node, depth + 2) for k in kinds):
-                    return True
-        return False
+    def _is_fresh(self, expression: ast.expr, namespace: Namespace) -> bool:
+        if expression not in self._fresh:
+            self._fresh[expression] = False  # in case it leads back to itself
+            nodes = ast.walk(expression)
+            self._fresh[expression] = any(self._is_source(node, namespace) for node in nodes)
+        return self._fresh[expression]
+
+    def _is_source(self, node: ast.AST, namespace: Namespace) -> bool:
+        if isinstance(node, ast.Name):
+            kinds = (LOCAL, GLOBAL)
+            return any(self.formula([namespace], k, node.id, node, node.lineno) for k in kinds)
+        called = dotted(node.func) if isinstance(node, ast.Call) else ""
+        if isinstance(node, ast.keyword) and node.arg == "default_factory":
+            called = dotted(node.value)
+        if _RANDOM.fullmatch(called):
+            return not any("seed" in text for text in self._texts_of(namespace))
+        return bool(_FRESH.fullmatch(called))
 
 
 def looks_fresh(value: Any) -> bool:

@@ -17,6 +17,7 @@ _LOGGING = re.compile(
     r"|(\w+\.)*_*(\w+_)?(log|logger|logging)\.(debug|info|warn|warning|error|exception|critical|log)",
     re.IGNORECASE,
 )
+_LOG_FILE = re.compile("(?<![a-z])(logs?|logfile|trace|audit)(?![a-z])", re.IGNORECASE)
 _PLAIN_CALLS = re.compile(
     r"(.*\.)?(len|str|repr|int|float|round|min|max|sum|type|format|join|get|dumps|strip|time|now"
     r"|current|random|uniform|perf_counter|monotonic|getpid|isoformat|strftime|write|dump|flush|print)"
@@ -53,12 +54,13 @@ def _is_logging(call: ast.AST) -> bool:
     return set(files) <= {"sys.stderr", "sys.stdout"} and _does_nothing_else(call.args)
 
 
-def _appends_to_a_file(node: ast.With) -> bool:
+def _appends_to_a_log(node: ast.With) -> bool:
     call = node.items[0].context_expr
     if node.items[1:] or not isinstance(call, ast.Call) or not dotted(call.func).endswith("open"):
         return False
     is_plain = all(isinstance(statement, ast.Expr) for statement in node.body)
-    return "a" in open_mode(call) and is_plain and _does_nothing_else(node.body)
+    is_log = _LOG_FILE.search(ast.unparse(call))  # Another file may be a program that is run.
+    return bool(is_log) and "a" in open_mode(call) and is_plain and _does_nothing_else(node.body)
 
 
 def why_setting_is_dropped(name: object, value: ast.AST) -> str | None:
@@ -79,7 +81,7 @@ def why_dropped(node: Any) -> str | None:
         return why_setting_is_dropped(node.arg, node.value)
     if kind is ast.If and all(map(why_dropped, node.body + node.orelse)):
         return "logging or waiting" if _does_nothing_else([node.test]) else None
-    if kind is ast.With and _appends_to_a_file(node):
+    if kind is ast.With and _appends_to_a_log(node):
         return "logging or waiting"
     return "a comment" if kind is ast.Pass else None
 

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
+from importlib.util import resolve_name
 from types import ModuleType
 from typing import Any
 
@@ -40,6 +41,13 @@ def namespace_of(module: Any) -> dict[str, Any]:
     return ModuleType.__getattribute__(module, "__dict__") if is_module else {}
 
 
+def absolute_name(name: str, package: object) -> str:
+    try:
+        return resolve_name(name, str(package or "")).rstrip(".")
+    except (ImportError, ValueError):
+        return ""
+
+
 def library_version(name: str) -> str | None:
     if name in sys.stdlib_module_names or name == "evalckpt":
         return None
@@ -61,6 +69,7 @@ class Project:
         is_own = type(script) is str and os.path.isfile(script) and not is_installed(script)
         is_own = is_own and os.path.dirname(str(script)) != os.path.dirname(sys.executable)
         self.folder = os.path.dirname(os.path.abspath(str(script))) if is_own else os.getcwd()
+        self._names: dict[str, str] = {}
         self.packages: set[str] = set()  # installed ones that count as the project's own
 
     def has_module(self, name: str, path: object) -> bool:
@@ -72,6 +81,8 @@ class Project:
 
     def has_namespace(self, namespace: Mapping[str, Any]) -> bool:
         name, path = namespace.get("__name__"), namespace.get("__file__")
+        if "__jinja_template__" in namespace:  # code that Jinja has compiled
+            return False
         if path is None and "__path__" in namespace:  # a package with no __init__.py
             path = next((f"{folder}/__init__.py" for folder in namespace["__path__"]), None)
         if path is None and type(name) is str and "." in name:  # made by a compiled library
@@ -93,6 +104,12 @@ class Project:
 
     def name_of(self, path: str) -> str:
         return self.spellings(os.path.abspath(path))[0]
+
+    def file_of(self, namespace: Mapping[str, Any]) -> str:
+        """The name of a module's file, or nothing for a notebook."""
+        if type(path := namespace.get("__file__")) is not str:
+            return ""
+        return self._names.get(path) or self._names.setdefault(path, self.name_of(path))
 
     def locate(self, name: str, other: str = "") -> str:
         places = [os.path.normpath(os.path.join(self.folder, n)) for n in (name, other) if n]

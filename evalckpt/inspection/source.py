@@ -66,7 +66,8 @@ def _first_line(node: Any) -> int:
 def _definitions(node: ast.AST, line: int, class_name: str) -> Iterator[tuple[Definition, str]]:
     """Those that begin on a line, inner ones first, each with the name of its class."""
     for child in ast.iter_child_nodes(node):
-        if hasattr(child, "lineno") and not _first_line(child) <= line <= child.end_lineno:  # type: ignore[attr-defined]
+        last = getattr(child, "end_lineno", None)
+        if last is not None and (last < line or _first_line(child) > line):
             continue
         yield from _definitions(
             child, line, child.name if type(child) is ast.ClassDef else class_name

@@ -1,8 +1,10 @@
 """Inspecting the task and the scorers of one run."""
 
+import gc
 import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
@@ -53,6 +55,19 @@ def _installed_package(function: Any) -> str | None:
     return top if is_function else module
 
 
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Syntax trees are many small objects and no garbage, so the collector only loses time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collecting()
 def inspect_all(subjects: Sequence[Subject], project: Project, secrets: list[str]) -> list[Makeup]:
     """What one of them writes is state for all, so they are inspected together.
 
@@ -63,16 +78,16 @@ def inspect_all(subjects: Sequence[Subject], project: Project, secrets: list[str
     # A placeholder such as "ollama" may well be a word of a prompt too.
     shared = Shared(project, [s for s in secrets if s[6:] and not s.isalpha()])
     attributes: list[set[str]] = [set() for _ in subjects]
-    found: list[Findings] = []
-    learned = None
-    while learned != (learned := (shared.state_size, sum(map(len, attributes)))):
-        found = [
-            Findings(shared, a, list(s.ignore)) for s, a in zip(subjects, attributes, strict=True)
-        ]
-        for subject, findings in zip(subjects, found, strict=True):
+    while True:
+        state_size, found = shared.state_size, []
+        for subject, its_attributes in zip(subjects, attributes, strict=True):
+            found.append(findings := Findings(shared, its_attributes, list(subject.ignore)))
             findings.wants_values = subject.version is None
             Walk(findings).run(subject.function)
-    return [_finished(subject, f.makeup) for subject, f in zip(subjects, found, strict=True)]
+        if shared.state_size == state_size and all(
+            f.attributes.isdisjoint(f.not_taken) for f in found
+        ):
+            return [_finished(s, f.makeup) for s, f in zip(subjects, found, strict=True)]
 
 
 def _finished(subject: Subject, makeup: Makeup) -> Makeup:

@@ -3,23 +3,15 @@
 import ast
 import sys
 from importlib.machinery import PathFinder
-from importlib.util import resolve_name
 from typing import Any
 
 from evalckpt.inspection import outline
 from evalckpt.inspection.findings import Findings
-from evalckpt.inspection.project import namespace_of
+from evalckpt.inspection.project import absolute_name, namespace_of
 from evalckpt.inspection.source import parse, text_of
 from evalckpt.inspection.uses import IMPORTED, OUTER, WRITE, Use, uses_in
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-
-
-def absolute_name(name: str, package: object) -> str:
-    try:
-        return resolve_name(name, str(package or "")).rstrip(".")
-    except (ImportError, ValueError):
-        return ""
 
 
 def _find(module: str) -> tuple[str | None, Any]:

@@ -3,7 +3,7 @@
 import ast
 import dis
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -21,8 +21,9 @@ class Step(NamedTuple):
     key: ast.expr | None = None
 
 
-@dataclass(frozen=True)
-class Use:
+class Use(NamedTuple):
+    """A name, the attributes and items that are taken from it, and what is then done."""
+
     root: str  # for an imported one, the module, with a leading dot for each level
     steps: tuple[Step, ...] = ()
     role: str = READ
@@ -90,7 +91,7 @@ class _Finder:
 
     def _note(self, use: Use | None, alias: list[Any] | None = None, **changes: Any) -> None:
         if use is not None:
-            self._pending.append((replace(use, **changes) if changes else use, self._scopes, alias))
+            self._pending.append((use._replace(**changes) if changes else use, self._scopes, alias))
 
     def _bind(self, name: str, value: Any = None) -> list[Any] | None:
         if name in self._outer_names or not self._scopes:
@@ -237,15 +238,15 @@ class _Finder:
         if imports or (type(first) is tuple and not others and depth < 9):
             chain, its_scopes = imports[0] if imports else first
             start = self._resolved(chain, its_scopes, top, depth + 1)
-            return replace(use, root=start.root, steps=start.steps + use.steps, scope=start.scope)
-        return replace(use, scope=PARAMETER if scope is top and first is None else LOCAL)
+            return use._replace(root=start.root, steps=start.steps + use.steps, scope=start.scope)
+        return use._replace(scope=PARAMETER if scope is top and first is None else LOCAL)
 
     def finish(self, top: _Scope) -> Uses:
         for use, scopes, alias in self._pending:
             if alias is None or alias[1:]:  # Otherwise the alias's own uses say what is read.
                 given = tuple((n, self._resolved(a, scopes, top)) for n, a in use.arguments)
                 use = self._resolved(use, scopes, top)
-                self.found.chains.append(replace(use, arguments=given) if given else use)
+                self.found.chains.append(use._replace(arguments=given) if given else use)
         once = {name: bound[0] for name, bound in top.items() if len(bound) == 1}
         self.found.locals = {name: e for name, e in once.items() if isinstance(e, ast.expr)}
         return self.found
@@ -305,15 +306,15 @@ def _continued(use: Use, following: list[dis.Instruction]) -> Use:
         step, *following = following
         after = following[0] if following else step
         if step.opname in ("COPY", "DUP_TOP") and after.opname == "LOAD_ATTR":  # `x.name += 1`
-            return replace(use, steps=(*use.steps, Step(after.argval)), role=WRITE)
+            return use._replace(steps=(*use.steps, Step(after.argval)), role=WRITE)
         if step.opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
-            use = replace(use, steps=(*use.steps, Step(step.argval)))
+            use = use._replace(steps=(*use.steps, Step(step.argval)))
             if step.opname == "STORE_ATTR":
-                return replace(use, role=WRITE)
+                return use._replace(role=WRITE)
         elif step.opname == "LOAD_CONST" and (
             after.opname == "BINARY_SUBSCR" or after.argrepr == "[]"
         ):
-            use = replace(use, steps=(*use.steps, Step(None, ast.Constant(step.argval))))
+            use = use._replace(steps=(*use.steps, Step(None, ast.Constant(step.argval))))
             following = following[1:]
         else:
             break

@@ -7,20 +7,22 @@ import importlib
 import os
 import re
 import sys
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from types import FunctionType, ModuleType
 from typing import Any
 
-from evalckpt.inspection import libraries, members, source
+from evalckpt.inspection import calls, members, source, values
+from evalckpt.inspection.calls import Given
 from evalckpt.inspection.constants import constant
-from evalckpt.inspection.data import MAPPINGS, is_data
 from evalckpt.inspection.findings import WRITTEN, Findings, Spot, Visit
 from evalckpt.inspection.makeup import CODE
-from evalckpt.inspection.members import ABSENT
+from evalckpt.inspection.members import ABSENT, MAPPINGS, is_data
 from evalckpt.inspection.origins import GLOBAL, LOCAL
 from evalckpt.inspection.outline import dotted, open_mode
-from evalckpt.inspection.project import namespace_of
-from evalckpt.inspection.unloaded import Unloaded, absolute_name
+from evalckpt.inspection.project import absolute_name, namespace_of
+from evalckpt.inspection.unloaded import Unloaded
 from evalckpt.inspection.uses import (
     CALL,
     IMPORTED,
@@ -36,7 +38,6 @@ from evalckpt.inspection.uses import (
     uses_in,
     with_nested,
 )
-from evalckpt.inspection.values import Given, Values
 from evalckpt.records.encoding import digest
 
 _MUTATORS = frozenset(
@@ -64,26 +65,40 @@ class Walk:
     def __init__(self, findings: Findings) -> None:
         self._found = findings
         self._shared = findings.shared
-        self._values = Values(findings)
         self._unloaded = Unloaded(findings)
         self._visited: dict[int, set[Any]] = collections.defaultdict(set)
         self._imports: list[tuple[_Frame, Use]] = []
         self._home: dict[str, Any] | None = None  # the task's own module
 
     def run(self, function: Any) -> None:
-        found = self._found
-        self._values.call(
-            Spot(function, CODE, homes=(namespace_of(sys.modules.get("__main__")),)), []
-        )
-        while found.visits or found.formulas or self._imports:
-            if found.visits:
-                self._visit(found.visits.popleft())
+        found, script = self._found, namespace_of(sys.modules.get("__main__"))
+        with self._guarded(CODE):
+            calls.call(found, Spot(function, CODE, homes=(script,)), [])
+        while found.readings or found.visits or found.formulas or self._imports:
+            if found.readings:
+                reading = found.readings.popleft()
+                with self._guarded(reading.spot.label):
+                    values.read(found, reading)
+            elif found.visits:
+                visit = found.visits.popleft()
+                with self._guarded(visit.spot.label):
+                    self._visit(visit)
             elif found.formulas:
                 expression, namespace, spot = found.formulas.pop()
-                if spot.kind == GLOBAL:
-                    self._read_all(_Frame(spot.key, spot.label, namespace, uses_in([expression])))
+                self._read_all(_Frame(spot.key, spot.label, namespace, uses_in([expression])))
             else:  # These come last, so that all else is reached the same way, loaded or not.
-                self._use(*self._imports.pop(0), is_loaded=True)
+                frame, use = self._imports.pop(0)
+                with self._guarded(frame.label):
+                    self._use(frame, use, is_loaded=True)
+
+    @contextmanager
+    def _guarded(self, label: str) -> Iterator[None]:
+        """An odd object must not keep a run from starting, but its user is told."""
+        try:
+            yield
+        except Exception as error:
+            why = f"inspecting it raised {type(error).__name__}"
+            self._found.cannot_see(label or CODE, why, is_loud=True)
 
     def _visit(self, visit: Visit) -> None:
         function, spot, given, _ = visit
@@ -106,7 +121,7 @@ class Walk:
         visited = self._visited[id(function)]
         if len(visited) >= _MOST_VISITS:
             for argument in given.values():
-                self._values.read(argument)
+                self._found.read(argument)
             visit = visit._replace(given={})
         arguments = tuple((n, id(g.value) if g.key else g.value) for n, g in visit.given.items())
         if arguments not in visited:
@@ -117,21 +132,18 @@ class Walk:
         name, namespace = spot.name, function.__globals__
         if spot.kind == GLOBAL and namespace is not self._home and "<" not in function.__qualname__:
             name = f"{namespace.get('__name__')}.{function.__qualname__}"
-        where = self._where(namespace)
+        where = self._found.project.file_of(namespace)
         return f"{name or 'the task'} in {where}" if where else name
-
-    def _where(self, namespace: dict[str, Any]) -> str:
-        path = namespace.get("__file__")
-        return self._found.project.name_of(path) if type(path) is str else ""
 
     def _read_all(self, frame: _Frame) -> None:
         self._found.attributes |= frame.uses.attributes
         for use in frame.uses.chains:
-            self._use(frame, use)
+            with self._guarded(f"{use.root} in {frame.label}"):
+                self._use(frame, use)
         for name, why in frame.uses.dropped:
             value = frame.namespace.get(name, ABSENT)
             if is_data(type(value)) and (spot := self._outer(frame, name)):
-                self._values.is_passed_over(spot)  # It may be a credential, to keep out of errors.
+                self._found.is_passed_over(spot)  # It may be a credential, to keep out of errors.
                 self._found.pass_over(spot.label, why)
 
     # The start of a chain
@@ -145,16 +157,17 @@ class Walk:
     def _outer(self, frame: _Frame, name: str) -> Spot | None:
         namespace, visit, shown = frame.namespace, frame.visit, name
         if visit and name in visit.function.__code__.co_freevars:
-            value, kind = libraries.closure_of(visit.function).get(name, ABSENT), LOCAL
+            value, kind = members.closure_of(visit.function).get(name, ABSENT), LOCAL
             value = ABSENT if value is visit.skipped and value is not None else value
         else:
             value, kind = namespace.get(name, ABSENT), GLOBAL
             shown = name if namespace is self._home else f"{namespace.get('__name__')}.{name}"
         if value is ABSENT or name.startswith("__") or value is getattr(builtins, name, ABSENT):
             return None
-        spot = Spot(
-            value, f"{frame.key}>{name}", shown, self._where(namespace), name, kind, (namespace,)
-        )
+        home = self._shared.origins.home_of(namespace, name)[0] if kind == GLOBAL else namespace
+        where = self._found.project.file_of(home)
+        spot = Spot(value, f"{frame.key}>{name}", shown, where, name, kind, (namespace, home))
+        spot = spot._replace(line=visit.function.__code__.co_firstlineno) if visit else spot
         if self._place_of(frame, name) in self._shared.places:
             self._found.pass_over(spot.label, WRITTEN)
             return None
@@ -167,7 +180,7 @@ class Walk:
         positional = reversed(function.__code__.co_varnames[: function.__code__.co_argcount])
         defaults = dict(zip(positional, reversed(function.__defaults__ or ()), strict=False))
         defaults |= function.__kwdefaults__ or {}
-        key, where = f"{frame.key}({name})", self._where(frame.namespace)
+        key, where = f"{frame.key}({name})", self._found.project.file_of(frame.namespace)
         return (
             Spot(defaults[name], key, f"argument {name}", where, name) if name in defaults else None
         )
@@ -182,17 +195,19 @@ class Walk:
             name = absolute_name(use.root, frame.namespace.get("__package__"))
             names = [step.name or "" for step in steps] + [""]
             if not is_loaded and self._unloaded.follow(name, names[: names.index("")]):
-                self._imports.append((frame, replace(use, arguments=())))
+                self._imports.append((frame, use._replace(arguments=())))
             elif name in sys.modules:
                 return Spot(sys.modules[name], f"{frame.key}>import {name}", name, word=name), steps
         if use.scope == SUPER and visit and steps and steps[0].name:
             owner = visit.given.get(next(iter(visit.function.__code__.co_varnames), ""))
-            cls = libraries.closure_of(visit.function).get("__class__")
+            cls = members.closure_of(visit.function).get("__class__")
             kind = owner and (
                 owner.value if issubclass(type(owner.value), type) else type(owner.value)
             )
             if owner and cls in (bases := members.bases_of(kind)):  # type: ignore[arg-type]
-                found = self._values.attribute(owner, steps[0].name, bases[bases.index(cls) + 1 :])
+                found = calls.attribute(
+                    self._found, owner, steps[0].name, bases[bases.index(cls) + 1 :]
+                )
                 key = f"{frame.key}>super.{steps[0].name}"
                 return found and found._replace(key=key), steps[1:]
         return None, steps
@@ -221,7 +236,7 @@ class Walk:
             return None
         spot, steps = self._start(frame, use, is_loaded)
         started = spot is not None
-        while spot and steps and not self._values.is_passed_over(spot):
+        while spot and steps and not self._found.is_passed_over(spot):
             following = self._step(frame, spot, steps, use)
             spot, steps = following, steps[1:] if following else steps
         self._found.attributes.update(step.name for step in steps if step.name)
@@ -234,13 +249,18 @@ class Walk:
             self._read(frame, spot)
         return spot
 
-    def _read(self, frame: _Frame, spot: Spot) -> None:
+    def _can_read(self, frame: _Frame, spot: Spot) -> bool:
         if spot.value is os.environ:
             self._found.cannot_see(frame.label, "it uses the environment as a whole")
         elif frame.uses.may_store_items and issubclass(type(spot.value), list | dict):
             self._found.cannot_see(spot.label, "code that has no source may write it")
         else:
-            self._values.read(spot)
+            return True
+        return False
+
+    def _read(self, frame: _Frame, spot: Spot, is_looked_up: bool = False) -> None:
+        if self._can_read(frame, spot):
+            self._found.read(spot, is_looked_up)
 
     def _step(self, frame: _Frame, spot: Spot, steps: list[Step], use: Use) -> Spot | None:
         """One step along a chain. None if the chain cannot be followed further."""
@@ -249,9 +269,9 @@ class Walk:
         is_getter = name in ("get", "__contains__", "pop", "setdefault") and is_last
         is_mapping = value is os.environ or issubclass(kind, MAPPINGS)
         if is_getter and is_mapping and use.call and use.call.args:
-            as_item = replace(use, role=WRITE if name in _MUTATORS else READ)
+            as_item = use._replace(role=WRITE if name in _MUTATORS else READ)
             if entry := self._item(frame, spot, use.call.args[0], steps, as_item):
-                self._values.read(entry)
+                self._found.read(entry)
             return None
         if name is None:
             return self._item(frame, spot, key_node, steps, use)
@@ -271,7 +291,7 @@ class Walk:
         elif self._has_own(value if issubclass(kind, type) else kind, name) or (
             name in members.own_attributes(value) and self._is_open(value)
         ):
-            return self._values.attribute(spot, name)
+            return calls.attribute(self._found, spot, name)
         elif name != "__class__":
             self._read(frame, spot)  # A library's method may use all of it.
         return spot.member(kind, "", ".__class__") if name == "__class__" else None
@@ -293,12 +313,7 @@ class Walk:
             if spot.value is sys and name == "argv":
                 self._found.cannot_see(frame.label, "it reads sys.argv")
             return Spot(namespace[name], "") if name in namespace else None
-        found = self._values.variable(spot, namespace, name)
-        if (id(namespace), name) in self._shared.places:
-            self._found.pass_over(found.label, WRITTEN)
-        return (
-            None if found.value is ABSENT or (id(namespace), name) in self._shared.places else found
-        )
+        return self._found.in_module(spot, name)
 
     def _item(
         self, frame: _Frame, spot: Spot, node: Any, steps: list[Step], use: Use
@@ -331,17 +346,14 @@ class Walk:
         elif type(key) is int and kind in (list, tuple) and -len(value) <= key < len(value):
             return spot.item(value[key], key)
         else:
-            if frame.uses.may_store_items or use.role not in (LOOK_UP, CALL) or steps[0].name:
-                self._read(frame, spot)
-            else:
-                self._values.read(spot, is_looked_up=True)
+            self._read(frame, spot, use.role in (LOOK_UP, CALL) and not steps[0].name)
         return None
 
     def _call(self, frame: _Frame, use: Use, callee: Spot | None) -> None:
         call: Any = use.call
         given: Given = []
         for place, argument in use.arguments:
-            if spot := self._use(frame, replace(argument, role="")):
+            if spot := self._use(frame, argument._replace(role="")):
                 given.append((place, spot))
         first = self._constant(frame, call.args[0]) if call.args else None
         function = callee and callee.value
@@ -357,19 +369,18 @@ class Walk:
                 self._use(frame, Use(first, scope=IMPORTED))
         elif callee is None and use.scope == OUTER and not use.steps:
             self._builtin(frame, use.root, given)
-        if callee and callee.key and not self._values.is_passed_over(callee):
+        if callee and callee.key and not self._found.is_passed_over(callee):
             texts = [(n, a.value) for n, a in enumerate(call.args) if type(a) is ast.Constant]
             given += [
                 (n, Spot(t, ""))
                 for n, t in texts
                 if type(t) is str and re.fullmatch(r"[\w./-]+", t)
             ]
-            self._values.call(callee, given)
+            calls.call(self._found, callee, given)
         else:
-            for place, spot in given:
-                if place in ("tools", "functions", "response_format"):
-                    self._values.read(spot, is_described=True)
-                self._read(frame, spot)
+            calls.spill(
+                self._found, [(n, spot) for n, spot in given if self._can_read(frame, spot)]
+            )
 
     def _builtin(self, frame: _Frame, name: str, given: Given) -> None:
         if name in _RUNS_CODE:
@@ -386,7 +397,7 @@ class Walk:
             for other, value in sorted(frame.namespace.items()):
                 is_own = type(value) is FunctionType and value.__globals__ is frame.namespace
                 if is_own and other != "main" and (found := self._outer(frame, other)):
-                    self._values.read(found)
+                    self._found.read(found)
 
     def _note_file(self, frame: _Frame, call: ast.Call, first: Any) -> None:
         """A cache, or native code, may hide the reading of a file that the code plainly names."""
@@ -397,6 +408,6 @@ class Walk:
             if path is not None and type(path) is not int and os.path.isfile(path):
                 self._found.makeup.files.append(os.path.abspath(path))
             elif frame.visit and (
-                frame.visit.spot.holders or any(u.role == WRITE for u in frame.uses.chains)
+                frame.visit.spot.wrappers or any(u.role == WRITE for u in frame.uses.chains)
             ):
                 self._found.makeup.readers.add(frame.visit.function.__code__)

@@ -34,7 +34,7 @@ def is_secret_name(name: object) -> bool:
 
 
 def is_secret_value(value: object) -> bool:
-    return hasattr(type(value), "get_secret_value")
+    return any("get_secret_value" in vars(base) for base in type(value).__mro__)
 
 
 def environment_secrets() -> list[str]:

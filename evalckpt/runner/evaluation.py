@@ -96,6 +96,8 @@ class Evaluation:
                 lines = [*describe_all(self._makeups, recorder), *recorder.notes]
                 print(printable("\n".join([*lines, f"Dry run of {label}: {planner.describe()}."])))
                 return
+        for gap in dict.fromkeys(gap for makeup in self._makeups.values() for gap in makeup.loud):
+            progress.say(gap)
         if recorder.has_saved_work:
             progress.say(f"Resuming {label}: {self._outlook(recorder, source, planner)}.")
             for note in recorder.notes:

@@ -113,6 +113,14 @@ HARMLESS = [
         META = {"began": time.strftime("%c") + str(time.time()), "model": "small"}
         def task(e): return all([RUN, NAME, BEGAN, ME, WORK, TAG + 1, dict(META)])
         """),
+    restarted("a closure over a name that is new at each start", """
+        import time
+        def make():
+            now = time.time()
+            tag = f"run-{now}"
+            return lambda e: bool(tag)
+        task = make()
+        """),
     restarted("a dataclass with an id of its own", """
         import dataclasses, time, uuid
         @dataclasses.dataclass

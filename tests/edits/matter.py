@@ -253,6 +253,22 @@ MATTER = [
         RANK_PROMPT, DEVICE, LORA_RANK = "Rank these", "a phone", 8
         def task(e): return [RANK_PROMPT, DEVICE, LORA_RANK]
         """, "a phone", "a watch", "a name that only looks harmless"),
+    main("""
+        import time
+        class Client:
+            def __init__(self, name): self.name = name
+        def save(): name = f"{time.time()}.json"; return name
+        client = Client("small".upper())
+        def task(e): return client.name
+        """, "small", "large", "a name that another function makes from the clock"),
+    main("""
+        import subprocess
+        CHECKS = "print(1)"
+        def task(e):
+            with open("program.py", "w") as file: file.write("")
+            with open("program.py", "a") as file: file.write(CHECKS)
+            return subprocess.check_output(["cat", "program.py"], text=True)
+        """, "print(1)", "print(2)", "what is appended to a program"),
     main("LORA_RANK = 8\ndef task(e): return LORA_RANK", "8", "16", "a rank of a matrix"),
     main("""
         stats = {"calls": 0, "model": "small"}

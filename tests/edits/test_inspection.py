@@ -1,19 +1,16 @@
+import ast
+import dataclasses
 import functools
-import glob
-import os
-import shutil
-import subprocess
-import sys
-import textwrap
+import re
 
+import nbclient
+import nbformat
 import pydantic
 import pytest
 
 import evalckpt
 from evalckpt import ConfigMismatch
-from tests.rigs import needs
-from tests.rigs.evals import records, snapshot
-from tests.rigs.needs import ROOT
+from tests.rigs.evals import records, rows, snapshot
 
 SOURCE = '''
 import functools, re
@@ -107,6 +104,8 @@ def test_an_edit_that_may_change_outputs_is_refused_by_name(path, load, old, new
         ('(style, "Go")', "(\n style,\n 'Go',\n)"),
         ("def helper(text):", "\n\ndef helper(text: str) -> str:"),
         ("sk-first", "sk-second"),
+        ("localhost", "node7"),
+        ("False", "True"),
         ("CALLS = 0", "CALLS = 7"),
         ("CACHE = {}", "CACHE = {9: 9}"),
         ('UNUSED = "a"', 'UNUSED = "b"'),
@@ -118,16 +117,11 @@ def test_comments_layout_file_name_and_credentials_are_no_change(path, load, old
     assert len(records(path, "output")) == 1
 
 
-@pytest.mark.parametrize(
-    ("old", "new", "named"),
-    [("8000", "8001", "PORT"), ("False", "True", "DEBUG"), ("localhost", "node7", "URL")],
-)
-def test_a_changed_integer_flag_or_url_keeps_outputs_and_warns(path, load, old, new, named):
+def test_a_changed_port_keeps_outputs_with_a_note(path, load, capsys):
     evalckpt.evaluate(path, [1], load(SOURCE))
-    with pytest.warns(UserWarning, match=f"reads {named}, which changed") as caught:
-        run = evalckpt.evaluate(path, [1, 2], load(edited(old, new), "second.py"))
-    assert caught[0].filename == __file__
-    assert (len(records(path, "output")), run.earlier_outputs) == (2, 1)
+    run = evalckpt.evaluate(path, [1, 2], load(edited("8000", "8001"), "second.py"))
+    assert "a new value of PORT" in capsys.readouterr().err
+    assert (len(records(path, "output")), run.earlier_outputs) == (2, 0)
 
 
 def test_the_loaded_code_counts_and_not_its_file(path, load, tmp_path):
@@ -207,44 +201,119 @@ def test_credentials_are_in_no_file_or_message_and_may_be_rotated(path, capsys):
     assert "refused ****" in seen and "sk-" not in seen
 
 
-def other_python():
-    folder = os.environ.get("PYENV_ROOT", os.path.expanduser("~/.pyenv"))
-    for minor in {10, 11, 12, 13} - {sys.version_info.minor}:
-        found = [
-            *glob.glob(f"{folder}/versions/3.{minor}.*/bin/python"),
-            f"python3.{minor}",
-            ROOT / f".tools/bin/python3.{minor}",
-        ]
-        for program in filter(None, map(shutil.which, found)):
-            if subprocess.run([program, "-V"], capture_output=True).returncode == 0:
-                yield program
-                break
+def test_a_password_in_a_url_is_in_no_file_and_may_be_rotated(path):
+    def task(n):
+        if n:
+            raise ConnectionError("bad password first-word")
+
+    for password in ("first-word", "second-word"):
+        config = {"url": f"postgres://me:{password}@host/db"}
+        run = evalckpt.evaluate(
+            path, [0, 1], task, config=config, custom=config, retry_errors=False
+        )
+    assert len(records(path, "output")) == 1 and "me:****" in run.config["url"]
+    assert b"-word" not in b"".join(snapshot(path).values())
 
 
-def test_the_source_hash_is_the_same_on_other_pythons(tmp_path):
-    programs = list(other_python()) or needs.absent("needs a second Python, 3.10 to 3.13")
-    (tmp_path / "subject.py").write_text(SOURCE)
-    # msgspec is compiled for one Python, so the other gets a stand-in for its JSON encoder.
-    (tmp_path / "show.py").write_text(
-        textwrap.dedent(f"""
-        import json, sys, types
-        package = sys.modules["evalckpt"] = types.ModuleType("evalckpt")
-        package.__path__ = {evalckpt.__path__!r}
-        encode = lambda value: json.dumps(value, sort_keys=True).encode()
-        encoder = lambda **_: types.SimpleNamespace(encode=encode)
-        msgspec = sys.modules["msgspec"] = types.ModuleType("msgspec")
-        msgspec.json = types.SimpleNamespace(Encoder=encoder)
-        ignore = lambda *_, **__: None
-        msgspec.Struct = type("Struct", (), dict(__init_subclass__=ignore, __init__=ignore))
-        from evalckpt.records.inspection import makeup_of
-        import subject
-        makeup = makeup_of(subject.task)
-        print(sorted((name, part.split("/")[0]) for name, part in makeup.parts.items()))
-        print(sorted(makeup.switches.items()))
-        """)
-    )
-    printed = {
-        subprocess.check_output([program, tmp_path / "show.py"], text=True)
-        for program in [sys.executable, *programs]
-    }
-    assert len(printed) == 1 and "''" not in printed.pop()
+def test_inspection_imports_nothing_and_runs_nothing(script):
+    (script.folder / "late.py").write_text("open('calls', 'a').write('imported')\nX = 1")
+    script.write("""
+        class Meta(type):
+            def __getattr__(cls, name): return note(name)
+        class Odd(dict, metaclass=Meta):
+            __class__ = property(lambda self: note("class"))
+            value = property(lambda self: note("property"))
+            def __getattr__(self, name): return note(name)
+            def __iter__(self): return note("iter")
+            def __eq__(self, other): return note("eq")
+            def __repr__(self): return note("repr")
+            def __len__(self): return note("len")
+            def items(self): return note("items")
+            def __call__(self): return note("call")
+        class Proxy:
+            def __getattribute__(self, name): return note(name)
+        odd, held, proxy = Odd(a=1), [Odd(), Proxy()], Proxy()
+        def task(e):
+            import late
+            return late.X, odd, odd.value, odd.missing, odd["a"], odd(), held, proxy, proxy.x, Odd
+        evalckpt.evaluate("run", [1], task, limit=0)
+    """)
+    assert script.run().stderr == "" and script.calls == []
+
+
+def test_a_dry_run_lists_what_is_followed_passed_over_and_unseen(path, load, capsys):
+    source = edited("words = [", "words = [os.getenv('STYLE'), os.getenv(example), ENCODER] + [")
+    source += "import os, msgspec\nENCODER = msgspec.json.Encoder()"
+    evalckpt.evaluate(path, [1], load(source), dry_run=True, ignore=["TEMPERATURE"])
+    printed = capsys.readouterr().out
+    followed, passed_over, unseen = re.split("passed over:|cannot be seen:", printed)[:3]
+    assert all(name in followed for name in ("PROMPT", "code of helper", "$STYLE", "msgspec"))
+    for line in ("PORT: an address", "API_KEY: a credential", "CACHE: the task writes it"):
+        assert line in passed_over
+    assert "TEMPERATURE: it is ignored" in passed_over
+    assert "ENCODER: it is a library's" in unseen and "works out a name" in unseen
+    assert not path.exists() and "sk-first" not in printed
+
+
+def test_a_refusals_names_can_be_ignored_and_come_back(path, load):
+    evalckpt.evaluate(path, [1], load(SOURCE))
+    task = load(edited("Be brief", "Be long").replace("Solve", "Say"), "second.py")
+    with pytest.raises(ConfigMismatch) as raised:
+        evalckpt.evaluate(path, [1], task)
+    names = ast.literal_eval(re.search(r"ignore=(.*)\.", str(raised.value))[1])
+    assert sorted(names) == ["PROMPT", "helper"]
+    evalckpt.evaluate(path, [1], task, ignore=names)
+    assert len(records(path, "output")) == 1
+    with pytest.raises(ConfigMismatch, match="PROMPT"):
+        evalckpt.evaluate(path, [1], task, ignore=["helper"])
+
+
+def test_a_changed_scorer_says_why_and_a_new_library_gives_a_note(attempt, capsys, monkeypatch):
+    def scorer(limit):
+        return lambda example, output: len(pydantic.VERSION + output) < limit
+
+    attempt(rows(2), scorers={"s": scorer(1)})
+    monkeypatch.setattr(pydantic, "__version__", "99.0")
+    assert attempt(rows(2), scorers={"s": scorer(99)}).summary()["s"].mean == 1
+    printed = capsys.readouterr().err
+    assert "'s' has changed, and scores again: limit in" in printed and attempt.calls == []
+    assert f"pydantic has gone from {pydantic.VERSION} to 99.0" in printed
+
+
+def test_a_value_that_is_too_large_is_reported_and_many_objects_all_count(path, capsys):
+    @dataclasses.dataclass
+    class Shot:
+        text: str
+
+    shots, huge = [Shot(str(n)) for n in range(5000)], [0] * 3_000_000
+    evalckpt.evaluate(path, [1], lambda n: len(shots) + len(huge))
+    assert "huge in tests/edits/test_inspection.py is not followed" in capsys.readouterr().err
+    assert len(records(path, "run")[0]["task"]) < 400
+    shots[-1].text = "edited"
+    with pytest.raises(ConfigMismatch, match="shots"):
+        evalckpt.evaluate(path, [1], lambda n: len(shots) + len(huge))
+
+
+@pytest.mark.slow
+def test_a_notebook_that_has_run_a_task_resumes_it_and_notices_edits(tmp_path):
+    (tmp_path / "rules.md").write_text("a")
+    (tmp_path / "late.py").write_text("SUFFIX = '!'")
+    define = "def task(e):\n    import late\n    CALLS.append(STAMP)\n"
+    define += "    return client.ask(e) + open(NAME + e[1:]).read() + late.SUFFIX"
+    cells = [
+        "import evalckpt, time, re\nCALLS, NAME = [], 'rules.md'\nSTAMP = str(time.time())",
+        "class Client:\n    def ask(self, e): return re.sub('x', 'y', e)\nclient = Client()",
+        define,
+        "def go():\n    try: evalckpt.evaluate('run', list('ab'), task)\n"
+        "    except evalckpt.ConfigMismatch as error: return str(error).split('\\n')[1]",
+        "assert go() is None and go() is None and len(CALLS) == 2",
+        "STAMP = str(time.time())",
+        define,
+        "assert go() is None and len(CALLS) == 2",
+        "open('rules.md', 'w').write('b')\nassert 'rules.md' in go()",
+        "open('rules.md', 'w').write('a')\nClient.ask = lambda self, e: e",
+        "assert 'client.ask' in go()",
+    ]
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
+    nbclient.NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
+    assert len(records(tmp_path / "run", "output")) == 2

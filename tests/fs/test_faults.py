@@ -2,6 +2,7 @@
 
 import itertools
 import shutil
+from contextvars import ContextVar
 from random import Random
 
 import pytest
@@ -15,6 +16,7 @@ from tests.rigs.disk import ERRORS, FAULTS, POWER_CUTS, Disk
 from tests.rigs.evals import outputs
 
 KEYS = [0, 1, 2]
+JOB = ContextVar("job")
 
 
 class Job:
@@ -83,6 +85,44 @@ class Rerun(Restart):
         Evaluate.run(self, rerun=not self.acknowledged)
 
 
+class EditedFile(Evaluate):
+    """A file that the task reads has been edited, and each example's own file too."""
+
+    def read(self, key):
+        return "".join((self.inputs / name).read_text() for name in ("rules", f"{key}.txt"))
+
+    def write(self, text):
+        for name in ("rules", *(f"{key}.txt" for key in KEYS)):
+            (self.inputs / name).write_text(text)
+
+    def prepare(self):
+        self.inputs = self.path.parent.with_name(f"inputs-{self.path.parent.name}")
+        self.inputs.mkdir()
+        self.write("old")
+        self.run()
+        self.write("new")
+        self.acknowledged = {}
+
+    def acknowledge(self, result):
+        assert result.metadata["read"] == self.read(0)
+        self.acknowledged[result.key] = result.output
+
+    def run(self):
+        def task(key):
+            job = JOB.get()
+            evalckpt.current().metadata["read"] = job.read(key)
+            return job.call(key)
+
+        JOB.set(self)  # Out of the sight of inspection, which would follow the disk and all.
+        keywords = {
+            "on_change": "restart",
+            "on_result": lambda result: JOB.get().acknowledge(result),
+        }
+        run = evalckpt.evaluate(self.path, KEYS, task, key=int, progress=False, **keywords)
+        assert {result.metadata["read"] for result in run.values()} == {self.read(0)}, "stale"
+        self.acknowledged = outputs(run)
+
+
 class Save(Job):
     def run(self):
         with evalckpt.PerExampleCheckpointer(self.path) as checkpointer:
@@ -124,7 +164,7 @@ def explore(tmp_path, monkeypatch, kind, fault, ignored=()):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("kind", [Evaluate, Save, Restart, Rerun])
+@pytest.mark.parametrize("kind", [Evaluate, Save, Restart, Rerun, EditedFile])
 def test_no_fault_loses_an_acknowledged_record_or_gives_a_wrong_one(
     tmp_path, monkeypatch, kind, fault
 ):

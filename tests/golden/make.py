@@ -7,7 +7,9 @@ import contextlib
 import json
 import os
 import shutil
+import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -17,6 +19,7 @@ from evalckpt.analysis.plain import to_plain
 from evalckpt.cli.main import main
 from evalckpt.records.encoding import digest
 
+ABOUT = "evalckpt.store.write.journal._about"  # It would store the name of the machine.
 # Compiled under a name of its own, so that tracebacks hold no path of the machine.
 TASK = """
 import evalckpt
@@ -81,15 +84,25 @@ def every_record(path):
 def every_value(path):
     from PIL import Image
 
-    from tests.records.test_values import VALUES
+    from tests.records.test_values import LATER_VALUES, VALUES
 
     with evalckpt.PerExampleCheckpointer(path) as checkpointer:
-        for key, value in enumerate([*VALUES, Image.new("P", (2, 2), 3)]):
+        for key, value in enumerate([*VALUES, *LATER_VALUES, Image.new("P", (2, 2), 3)]):
             checkpointer.save(key, value, scores={"given": key})
 
 
 def merged(path):
     main(["merge", str(path), str(path.with_name("every-record"))])
+
+
+def project(path):
+    """The runs of the project beside this file, which has several modules and a template."""
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copytree(Path(__file__).with_name("project"), folder, dirs_exist_ok=True)
+        code = f"import runpy, unittest.mock as m; m.patch({ABOUT!r}, return_value={{}}).start(); "
+        code += "runpy.run_path('main.py', run_name='__main__')"
+        subprocess.run([sys.executable, "-c", code], cwd=folder, check=True)
+        shutil.copytree(Path(folder, "run"), path, ignore=shutil.ignore_patterns("locks"))
 
 
 def contents(path):
@@ -107,7 +120,7 @@ def contents(path):
 
 
 if __name__ == "__main__":
-    about = mock.patch("evalckpt.store.write.journal._about", return_value={"host": "golden"})
+    about = mock.patch(ABOUT, return_value={"host": "golden"})
     for make in (every_record, every_value, merged):
         folder = Path(sys.argv[1], make.__name__.replace("_", "-"))
         os.makedirs(folder)
@@ -116,3 +129,4 @@ if __name__ == "__main__":
         shutil.rmtree(folder / "locks")
         lines = [json.dumps(line) + "\n" for line in contents(folder)]
         folder.with_suffix(".expected").write_text("".join(lines))
+    project(Path(sys.argv[1], "project-runs"))

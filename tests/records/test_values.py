@@ -15,6 +15,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 import numpy
+import pandas
 import pydantic
 import pyglove as pg
 import pytest
@@ -269,3 +270,13 @@ def test_a_shared_container_is_walked_once():
     with pytest.raises(Unstorable, match="10,000,000 items"):
         pack(value, "output")
     assert Counted.walks < 2000
+
+
+LATER_VALUES = [pandas.Timedelta("1 days 2 ns"), pydantic.HttpUrl("https://example.com/a?b=1")]
+
+
+@pytest.mark.parametrize("value", LATER_VALUES, ids=repr)
+def test_a_time_span_and_a_url_are_examples_and_come_back(path, value):
+    evalckpt.evaluate(path, [{"v": value}], lambda example: example["v"], key=lambda _: 0)
+    output = evalckpt.open_run(path)[0].output
+    assert (type(output), output) == (type(value), value)

@@ -81,6 +81,7 @@ def outcome(case, matters, pythons=((sys.executable,),) * 2):
         if "refused" in second:
             is_named = matters and case.named in second["refused"]
             return "ok" if is_named else second["refused"]
+        assert "is not followed" not in first["notes"], first["notes"]
         fresh = launch(case, project, root / "fresh", True, pythons[1])
         assert not (matters and fresh["results"] == first["results"]), f"{case.name} is misfiled"
         if second["results"] != fresh["results"]:

@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+import evalckpt
 import tests.records.test_values  # noqa: F401  (the classes of the stored values)
 from evalckpt.records.schema import FORMAT, KINDS
 from tests.golden import make
@@ -21,7 +22,29 @@ def test_a_run_of_each_format_opens_whole(version, name):
 
 
 def test_the_golden_run_holds_every_kind_of_record():
-    assert {r["kind"] for r in records(GOLDEN / f"format-{FORMAT}/every-record")} == KINDS
+    runs = [GOLDEN / f"format-{FORMAT}/{name}" for name in ("every-record", "project-runs/frame")]
+    assert {record["kind"] for run in runs for record in records(run)} == KINDS
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+def test_a_project_of_each_format_resumes_and_then_notices_edits(script, version):
+    folder = script.folder
+    shutil.copytree(GOLDEN / "project", folder, dirs_exist_ok=True)
+    shutil.copytree(GOLDEN / f"format-{version}/project-runs", folder / "run")
+    assert "Warning" not in script.run().stderr and script.calls == []
+    assert [run.earlier_outputs for run in evalckpt.find_runs(folder / "run")] == [0, 0]
+    assert "scorer" not in script.run().stderr and script.calls == []
+    assert version > 1 or records(folder / "run/frame", "run")[-1]["fingerprints"] > 1
+    for name, old, named in [
+        ("prompts.py", "1 + 1", "SHOTS"),
+        ("templates/rules.txt", "a", "rules"),
+    ]:
+        text = (folder / name).read_text()
+        (folder / name).write_text(text.replace(old, "edited", 1))
+        assert named in script.run(status=1).stderr
+        (folder / name).write_text(text)
+    (folder / "main.py").write_text((folder / "main.py").read_text().replace("large", "huge"))
+    assert "judge_client.settings" in script.run().stderr and len(script.calls) == 5
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT + 1))

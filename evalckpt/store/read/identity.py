@@ -245,7 +245,7 @@ class Reconciliation:
             if has_work and (switched := changed_parts(earlier.switches, header.switches)):
                 names = brief(", ".join(switched), 200)
                 self.notes.append(
-                    f"Passed over, since it says only where or how fast to work: a new {names}."
+                    f"Taken for harmless, and so passed over: a new value of {names}."
                 )
 
     def _mismatch(self, old: Header) -> ConfigMismatch:
