@@ -9,7 +9,7 @@ import evalckpt
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--base-url", default="http://127.0.0.1:8080/v1")
-parser.add_argument("--model", default="SmolLM2-135M-Instruct")
+parser.add_argument("--model", default="distilgpt2")
 arguments = parser.parse_args()
 
 

@@ -90,6 +90,8 @@ def call(found: Findings, spot: Spot, given: Given) -> None:
         _visit(found, spot, given)
     elif (wrapped := wrapped_by(value)) is not None:  # by a library's decorator
         call(found, inner._replace(value=wrapped), given)
+        if kind is FunctionType and "dispatch" in vars(value):  # `functools.singledispatch`
+            found.read(spot.member(list(value.registry.values()), "", ".registry"))
     elif method := _own_call_method(found, spot):
         owner = spot._replace(key=f"{spot.key}.self", name=spot.name or "self")
         call(found, inner._replace(value=Method(method, owner)), given)

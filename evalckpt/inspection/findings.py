@@ -96,6 +96,7 @@ class Findings:
         self.attributes = attributes
         self.not_taken: set[str] = set()  # what was left out, as `attributes` lacked it then
         self.wants_values = True
+        self.home: dict[str, Any] | None = None  # the module of the first function
         self._read: set[tuple[Any, ...]] = set()
         self._first_keys: dict[int, tuple[str, Any]] = {}
 
@@ -108,6 +109,8 @@ class Findings:
         short = key if key in ROOTS else digest(key)[:10]
         self.makeup.parts.setdefault(short, fingerprint)
         self.makeup.labels.setdefault(short, label)
+        if not (label.startswith("code of ") or key.startswith("import ")):
+            self.makeup.in_memory.add(short)
 
     def read(
         self,

@@ -19,7 +19,7 @@ _URL = re.compile(r"[a-z][a-z0-9+.-]*://[^/\s]*(\S*)", re.IGNORECASE)
 _FILE_AT_URL = re.compile(r"[^?]*\.[a-z]\w{1,6}(\?.*)?", re.IGNORECASE)
 _CARD = re.compile(r"(cuda|xpu|npu|mps)(:\d+)?|cpu")
 _KEY = re.compile(r"(sk-|hf_|gsk_|xai-|AKIA|AIza|Bearer )[\w.~+/=-]{6,}")
-_NUMBER = r"[\d., ]*|true|false|yes|no"
+_NUMBER = r"[\d., ]*|(?i:true|false|yes|no)"
 _WORD = r"\S*"
 
 
@@ -32,10 +32,9 @@ class _Rule(NamedTuple):
 
 _RULES = [
     _Rule("an address", "(base|server|api|endpoint|proxy)_ur[li]s?|api_base|prox(y|ies)", _WORD),
-    _Rule("an address", "port|hostname", _WORD),
-    _Rule(
-        "an address", "hosts?|endpoints?|addr(ess)?|servers?|ip|region", r"[\w.:/@\[\]-]*", False
-    ),
+    _Rule("an address", "region", r"[a-z]+(-[a-z]+)*-?\d", False),
+    _Rule("an address", "hostname|ports?", r"[a-z0-9_.:-]*"),
+    _Rule("an address", "hosts?|endpoints?|addr(ess)?|servers?|ip", r"[a-z0-9_.:/@\[\]-]*", False),
     _Rule(
         "a rank", "^rank|(local|global|node|process|worker|group)_(rank|id|index)", _NUMBER, False
     ),
@@ -97,7 +96,7 @@ def _fits(rule: _Rule, value: Any) -> bool:
     if kind in (list, tuple):
         return 0 < len(value) < 1000 and all(_fits(rule, item) for item in value)
     if kind is str or issubclass(kind, PurePath):
-        return bool(re.fullmatch(rule.text, str(value), re.IGNORECASE))
+        return bool(re.fullmatch(rule.text, str(value)))
     return value is None or kind in (bool, int, float) or (kind is bytes and rule.why == CREDENTIAL)
 
 

@@ -33,6 +33,7 @@ class Makeup:
     ignore: list[str] = field(default_factory=list)
     passed_over: dict[str, str] = field(default_factory=dict)  # label: why
     unseen: dict[str, str] = field(default_factory=dict)  # label: why
+    in_memory: set[str] = field(default_factory=set)  # the keys of values, which a run can change
     loud: list[str] = field(default_factory=list)  # gaps to tell of at each start
     secrets: list[str] = field(default_factory=list)
     codes: set[CodeType] = field(default_factory=set)  # all the code that was reached

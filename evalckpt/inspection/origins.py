@@ -17,9 +17,9 @@ from evalckpt.inspection.source import parse, text_of
 GLOBAL, LOCAL, MEMBER = "global", "local", "member"  # the kinds of name
 
 _SOURCES = (
-    "time time_ns monotonic perf_counter process_time now utcnow today ctime asctime getpid getppid "
-    "uuid1 uuid4 urandom token_hex token_urlsafe mkdtemp mkstemp gettempdir TemporaryDirectory "
-    "NamedTemporaryFile gethostname getuser get_ident"
+    "time time_ns monotonic perf_counter process_time now utcnow today ctime asctime getpid "
+    "getppid uuid1 uuid4 urandom token_hex token_urlsafe mkdtemp mkstemp gettempdir "
+    "TemporaryDirectory NamedTemporaryFile gethostname getuser get_ident"
 ).split()
 _FRESH = re.compile(rf"(.*\.)?({'|'.join(_SOURCES)})|(time\.)?strftime|platform\.node")
 _RANDOM = re.compile(r"(.*\.)?random\.(random|randint|randrange|getrandbits|choices?|uniform)")

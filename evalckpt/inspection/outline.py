@@ -109,6 +109,17 @@ def _dump(node: Any) -> Any:
         name = dotted(node.targets[0])
         if why_setting_is_dropped(name.rpartition(".")[2], node.value):
             return name
+    if (kind is ast.ClassDef and node.bases) or getattr(node, "decorator_list", None):
+        # It may be a schema or a tool, whose description is a prompt.
+        types = filter(None, (getattr(inner, "annotation", None) for inner in ast.walk(node)))
+        words = (ast.get_docstring(node) or "").split()
+        return [
+            node.name,
+            words,
+            _dump([*types, *node.decorator_list]),
+            _dump(node.body),
+            _dump(getattr(node, "bases", None) or getattr(node, "args", None)),
+        ]
     if kind is ast.Dict:
         pairs = zip(node.keys, node.values, strict=True)
         return [

@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -10,11 +11,14 @@ from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from evalckpt.errors import BadInput
-from evalckpt.inspection.findings import Findings, Shared
+from evalckpt.inspection.findings import WRITTEN, Findings, Shared
 from evalckpt.inspection.first.inspector import first_makeup
-from evalckpt.inspection.makeup import CODE, ROOTS, Makeup, version_part
+from evalckpt.inspection.makeup import CODE, ROOTS, Makeup, changed_parts, version_part
 from evalckpt.inspection.project import Project
 from evalckpt.inspection.walk import Walk
+
+# By the fingerprint of a task's or scorer's own code, the keys of the parts that its runs changed.
+_changed_by_runs: dict[str, set[str]] = defaultdict(set)
 
 
 class Subject(NamedTuple):
@@ -67,27 +71,44 @@ def _without_collecting() -> Iterator[None]:
             gc.enable()
 
 
-@_without_collecting()
-def inspect_all(subjects: Sequence[Subject], project: Project, secrets: list[str]) -> list[Makeup]:
-    """What one of them writes is state for all, so they are inspected together.
+class Inspection:
+    """What one of a run's functions writes is state for all, so they are inspected together."""
 
-    A pass learns what is state, and which attributes are taken from objects that it cannot tell.
-    Passes are made until one learns nothing new.
-    """
-    project.packages.update(filter(None, (_installed_package(s.function) for s in subjects)))
-    # A placeholder such as "ollama" may well be a word of a prompt too.
-    shared = Shared(project, [s for s in secrets if s[6:] and not s.isalpha()])
-    attributes: list[set[str]] = [set() for _ in subjects]
-    while True:
-        state_size, found = shared.state_size, []
-        for subject, its_attributes in zip(subjects, attributes, strict=True):
-            found.append(findings := Findings(shared, its_attributes, list(subject.ignore)))
-            findings.wants_values = subject.version is None
-            Walk(findings).run(subject.function)
-        if shared.state_size == state_size and all(
-            f.attributes.isdisjoint(f.not_taken) for f in found
-        ):
-            return [_finished(s, f.makeup) for s, f in zip(subjects, found, strict=True)]
+    def __init__(self, subjects: Sequence[Subject], project: Project, secrets: list[str]) -> None:
+        project.packages.update(filter(None, (_installed_package(s.function) for s in subjects)))
+        self._subjects = subjects
+        # A placeholder such as "ollama" may well be a word of a prompt too.
+        self._shared = Shared(project, [s for s in secrets if s[6:] and not s.isalpha()])
+        self._attributes: list[set[str]] = [set() for _ in subjects]
+        self.makeups = list(map(_finished, subjects, self._walk()))
+        self._at_start = [dict(makeup.parts) for makeup in self.makeups]
+
+    @_without_collecting()
+    def _walk(self) -> list[Makeup]:
+        """Passes are made until one learns nothing that would change it.
+
+        A pass learns what is state, and which attributes are taken from objects it cannot tell.
+        """
+        while True:
+            state_size, found = self._shared.state_size, []
+            for subject, attributes in zip(self._subjects, self._attributes, strict=True):
+                found.append(findings := Findings(self._shared, attributes, list(subject.ignore)))
+                findings.wants_values = subject.version is None
+                Walk(findings).run(subject.function)
+            is_settled = all(f.attributes.isdisjoint(f.not_taken) for f in found)
+            if is_settled and self._shared.state_size == state_size:
+                return [findings.makeup for findings in found]
+
+    def learn_state(self) -> None:
+        """After a run: what it has changed is state, even if no write could be seen in the code.
+
+        A notebook's next run would otherwise take the change for an edit.
+        """
+        if any(subject.version is None for subject in self._subjects):
+            for before, makeup in zip(self._at_start, self._walk(), strict=True):
+                changed = set(changed_parts(before, makeup.parts)) - set(ROOTS)
+                if in_memory := changed & makeup.in_memory:
+                    _changed_by_runs[before.get(CODE, "")] |= in_memory
 
 
 def _finished(subject: Subject, makeup: Makeup) -> Makeup:
@@ -95,6 +116,9 @@ def _finished(subject: Subject, makeup: Makeup) -> Makeup:
         makeup = Makeup(version_part(subject.version), ignore=makeup.ignore, secrets=makeup.secrets)
     if makeup.parts.keys().isdisjoint(ROOTS):
         makeup.parts[CODE] = "unknown"
+    for key in _changed_by_runs.get(makeup.parts.get(CODE, "none"), set()) & makeup.parts.keys():
+        del makeup.parts[key]
+        makeup.passed_over[makeup.labels.pop(key)] = WRITTEN
     followed = set(makeup.labels.values())
     makeup.passed_over = {n: why for n, why in makeup.passed_over.items() if n not in followed}
     makeup.libraries = {name: version for name, version in makeup.libraries.items() if version}

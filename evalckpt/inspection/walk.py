@@ -1,7 +1,6 @@
 """Going through the code that a task can reach, and following each chain of names that it uses."""
 
 import ast
-import builtins
 import collections
 import importlib
 import os
@@ -9,17 +8,17 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from itertools import takewhile
 from types import FunctionType, ModuleType
 from typing import Any
 
 from evalckpt.inspection import calls, members, source, values
 from evalckpt.inspection.calls import Given
-from evalckpt.inspection.constants import constant
 from evalckpt.inspection.findings import WRITTEN, Findings, Spot, Visit
+from evalckpt.inspection.frames import Frame
 from evalckpt.inspection.makeup import CODE
 from evalckpt.inspection.members import ABSENT, MAPPINGS, is_data
-from evalckpt.inspection.origins import GLOBAL, LOCAL
+from evalckpt.inspection.origins import GLOBAL
 from evalckpt.inspection.outline import dotted, open_mode
 from evalckpt.inspection.project import absolute_name, namespace_of
 from evalckpt.inspection.unloaded import Unloaded
@@ -34,7 +33,6 @@ from evalckpt.inspection.uses import (
     WRITE,
     Step,
     Use,
-    Uses,
     uses_in,
     with_nested,
 )
@@ -46,19 +44,8 @@ _MUTATORS = frozenset(
 )
 _MUTABLE = (list, dict, set, collections.deque, bytearray)
 _READERS = re.compile(r"open|read_\w+|load(_\w+|txt)?|from_file")
+_NAME = re.compile(r"[\w./-]+")
 _MOST_VISITS = 40  # of one function, each with other arguments
-_RUNS_CODE = {"eval": "runs text as code", "exec": "runs text as code"}
-
-
-@dataclass
-class _Frame:
-    """A function that is being read."""
-
-    key: str
-    label: str
-    namespace: dict[str, Any]
-    uses: Uses
-    visit: Visit | None = None
 
 
 class Walk:
@@ -67,8 +54,7 @@ class Walk:
         self._shared = findings.shared
         self._unloaded = Unloaded(findings)
         self._visited: dict[int, set[Any]] = collections.defaultdict(set)
-        self._imports: list[tuple[_Frame, Use]] = []
-        self._home: dict[str, Any] | None = None  # the task's own module
+        self._imports: list[tuple[Frame, Use]] = []
 
     def run(self, function: Any) -> None:
         found, script = self._found, namespace_of(sys.modules.get("__main__"))
@@ -85,7 +71,7 @@ class Walk:
                     self._visit(visit)
             elif found.formulas:
                 expression, namespace, spot = found.formulas.pop()
-                self._read_all(_Frame(spot.key, spot.label, namespace, uses_in([expression])))
+                self._read_all(Frame(found, spot.key, spot.label, namespace, uses_in([expression])))
             else:  # These come last, so that all else is reached the same way, loaded or not.
                 frame, use = self._imports.pop(0)
                 with self._guarded(frame.label):
@@ -108,7 +94,7 @@ class Walk:
                 code, source.text_of(code.co_filename, namespace)
             )
         fingerprint, uses, has_source = self._shared.analyses[place]
-        self._home = self._home or namespace
+        found.home = found.home or namespace
         label = CODE if spot.key == CODE else f"code of {self._name_of(function, spot)}"
         found.add(spot.key, label, fingerprint)
         found.makeup.codes.update(with_nested(code))
@@ -126,113 +112,52 @@ class Walk:
         arguments = tuple((n, id(g.value) if g.key else g.value) for n, g in visit.given.items())
         if arguments not in visited:
             visited.add(arguments)
-            self._read_all(_Frame(found.first_key(spot), label, namespace, uses, visit))
+            self._read_all(Frame(found, found.first_key(spot), label, namespace, uses, visit))
 
     def _name_of(self, function: FunctionType, spot: Spot) -> str:
         name, namespace = spot.name, function.__globals__
-        if spot.kind == GLOBAL and namespace is not self._home and "<" not in function.__qualname__:
+        if (
+            spot.kind == GLOBAL
+            and namespace is not self._found.home
+            and "<" not in function.__qualname__
+        ):
             name = f"{namespace.get('__name__')}.{function.__qualname__}"
         where = self._found.project.file_of(namespace)
         return f"{name or 'the task'} in {where}" if where else name
 
-    def _read_all(self, frame: _Frame) -> None:
+    def _read_all(self, frame: Frame) -> None:
         self._found.attributes |= frame.uses.attributes
         for use in frame.uses.chains:
             with self._guarded(f"{use.root} in {frame.label}"):
                 self._use(frame, use)
         for name, why in frame.uses.dropped:
             value = frame.namespace.get(name, ABSENT)
-            if is_data(type(value)) and (spot := self._outer(frame, name)):
+            if is_data(type(value)) and (spot := frame.outer(name)):
                 self._found.is_passed_over(spot)  # It may be a credential, to keep out of errors.
                 self._found.pass_over(spot.label, why)
 
-    # The start of a chain
-
-    def _place_of(self, frame: _Frame, name: str) -> tuple[int, str]:
-        function = frame.visit and frame.visit.function
-        if function and function.__closure__ and name in function.__code__.co_freevars:
-            return id(function.__closure__[function.__code__.co_freevars.index(name)]), name
-        return id(frame.namespace), name
-
-    def _outer(self, frame: _Frame, name: str) -> Spot | None:
-        namespace, visit, shown = frame.namespace, frame.visit, name
-        if visit and name in visit.function.__code__.co_freevars:
-            value, kind = members.closure_of(visit.function).get(name, ABSENT), LOCAL
-            value = ABSENT if value is visit.skipped and value is not None else value
-        else:
-            value, kind = namespace.get(name, ABSENT), GLOBAL
-            shown = name if namespace is self._home else f"{namespace.get('__name__')}.{name}"
-        if value is ABSENT or name.startswith("__") or value is getattr(builtins, name, ABSENT):
-            return None
-        home = self._shared.origins.home_of(namespace, name)[0] if kind == GLOBAL else namespace
-        where = self._found.project.file_of(home)
-        spot = Spot(value, f"{frame.key}>{name}", shown, where, name, kind, (namespace, home))
-        spot = spot._replace(line=visit.function.__code__.co_firstlineno) if visit else spot
-        if self._place_of(frame, name) in self._shared.places:
-            self._found.pass_over(spot.label, WRITTEN)
-            return None
-        return spot
-
-    def _parameter(self, frame: _Frame, name: str) -> Spot | None:
-        if frame.visit is None or name in frame.visit.given:
-            return frame.visit and frame.visit.given[name]
-        function = frame.visit.function
-        positional = reversed(function.__code__.co_varnames[: function.__code__.co_argcount])
-        defaults = dict(zip(positional, reversed(function.__defaults__ or ()), strict=False))
-        defaults |= function.__kwdefaults__ or {}
-        key, where = f"{frame.key}({name})", self._found.project.file_of(frame.namespace)
-        return (
-            Spot(defaults[name], key, f"argument {name}", where, name) if name in defaults else None
-        )
-
-    def _start(self, frame: _Frame, use: Use, is_loaded: bool) -> tuple[Spot | None, list[Step]]:
-        steps, visit = list(use.steps), frame.visit
+    def _start(self, frame: Frame, use: Use, is_loaded: bool) -> tuple[Spot | None, list[Step]]:
+        """Where a chain begins, and the steps that are left."""
+        steps = list(use.steps)
         if use.scope == OUTER:
-            return self._outer(frame, use.root), steps
+            return frame.outer(use.root), steps
         if use.scope == PARAMETER:
-            return self._parameter(frame, use.root), steps
+            return frame.parameter(use.root), steps
+        if use.scope == SUPER and steps and (member := frame.inherited(steps[0].name or "")):
+            return member, steps[1:]
         if use.scope == IMPORTED:
             name = absolute_name(use.root, frame.namespace.get("__package__"))
-            names = [step.name or "" for step in steps] + [""]
-            if not is_loaded and self._unloaded.follow(name, names[: names.index("")]):
+            names = list(takewhile(bool, (step.name or "" for step in steps)))
+            if not is_loaded and self._unloaded.follow(name, names):
                 self._imports.append((frame, use._replace(arguments=())))
             elif name in sys.modules:
                 return Spot(sys.modules[name], f"{frame.key}>import {name}", name, word=name), steps
-        if use.scope == SUPER and visit and steps and steps[0].name:
-            owner = visit.given.get(next(iter(visit.function.__code__.co_varnames), ""))
-            cls = members.closure_of(visit.function).get("__class__")
-            kind = owner and (
-                owner.value if issubclass(type(owner.value), type) else type(owner.value)
-            )
-            if owner and cls in (bases := members.bases_of(kind)):  # type: ignore[arg-type]
-                found = calls.attribute(
-                    self._found, owner, steps[0].name, bases[bases.index(cls) + 1 :]
-                )
-                key = f"{frame.key}>super.{steps[0].name}"
-                return found and found._replace(key=key), steps[1:]
         return None, steps
 
-    def _constant(self, frame: _Frame, node: Any) -> Any:
-        def look_up(name: str) -> Any:
-            code = frame.visit and frame.visit.function.__code__
-            if frame.visit and name in frame.visit.given:
-                return frame.visit.given[name].value
-            if code and any(name in (*c.co_varnames, *c.co_cellvars) for c in with_nested(code)):
-                return frame.uses.locals[name]
-            if name == "__file__":
-                return frame.namespace[name]
-            if (spot := self._outer(frame, name)) is None:
-                raise LookupError
-            return spot.value
-
-        return node.value if type(node) is ast.Constant else constant(node, look_up)
-
-    # The rest of it
-
-    def _use(self, frame: _Frame, use: Use, is_loaded: bool = False) -> Spot | None:
+    def _use(self, frame: Frame, use: Use, is_loaded: bool = False) -> Spot | None:
         """For a chain with no role, returns where it leads. Any other is done with here."""
         if use.role == WRITE and not use.steps:
-            self._shared.places.add(self._place_of(frame, use.root))
+            self._shared.places.add(frame.place_of(use.root))
             return None
         spot, steps = self._start(frame, use, is_loaded)
         started = spot is not None
@@ -249,20 +174,20 @@ class Walk:
             self._read(frame, spot)
         return spot
 
-    def _can_read(self, frame: _Frame, spot: Spot) -> bool:
-        if spot.value is os.environ:
-            self._found.cannot_see(frame.label, "it uses the environment as a whole")
+    def _can_read(self, frame: Frame, spot: Spot) -> bool:
+        if spot.value is os.environ or spot.value is os.getenv:
+            frame.follow_likely_variables()
         elif frame.uses.may_store_items and issubclass(type(spot.value), list | dict):
             self._found.cannot_see(spot.label, "code that has no source may write it")
         else:
             return True
         return False
 
-    def _read(self, frame: _Frame, spot: Spot, is_looked_up: bool = False) -> None:
+    def _read(self, frame: Frame, spot: Spot, is_looked_up: bool = False) -> None:
         if self._can_read(frame, spot):
             self._found.read(spot, is_looked_up)
 
-    def _step(self, frame: _Frame, spot: Spot, steps: list[Step], use: Use) -> Spot | None:
+    def _step(self, frame: Frame, spot: Spot, steps: list[Step], use: Use) -> Spot | None:
         """One step along a chain. None if the chain cannot be followed further."""
         value, kind, (name, key_node) = spot.value, type(spot.value), steps[0]
         is_last = not steps[1:]
@@ -306,7 +231,7 @@ class Walk:
         is_plain = kind.__name__.endswith("Namespace") or kind is FunctionType
         return is_plain or bool(members.fields_of(kind)) or self._found.project.has_class(kind)
 
-    def _in_module(self, frame: _Frame, spot: Spot, name: str) -> Spot | None:
+    def _in_module(self, frame: Frame, spot: Spot, name: str) -> Spot | None:
         namespace = namespace_of(spot.value)
         if not self._found.project.has_namespace(namespace):
             self._found.library(namespace.get("__name__"))
@@ -316,26 +241,24 @@ class Walk:
         return self._found.in_module(spot, name)
 
     def _item(
-        self, frame: _Frame, spot: Spot, node: Any, steps: list[Step], use: Use
+        self, frame: Frame, spot: Spot, node: Any, steps: list[Step], use: Use
     ) -> Spot | None:
-        value, kind, key = spot.value, type(spot.value), self._constant(frame, node)
+        value, kind, key = spot.value, type(spot.value), frame.constant(node)
         is_known = type(key) in (str, int)
         if value is os.environ:
             if not is_known:
-                self._found.cannot_see(frame.label, "it works out a variable's name as it runs")
+                frame.follow_likely_variables()
             elif use.role == WRITE and not use.call:
                 self._shared.places.add((id(value), key))
             elif (id(value), key) not in self._shared.places:
                 self._found.variable(str(key))
             return None
         later = [step.name for step in steps[1:] if step.name]
-        is_changed = (use.role == WRITE and not later) or (
-            len(later) == 1 and later[0] in _MUTATORS and use.role == CALL
-        )
+        is_mutated = use.role == CALL and len(later) == 1 and later[0] in _MUTATORS
+        is_changed = is_mutated or (use.role == WRITE and not later)
         if is_known and issubclass(kind, MAPPINGS) and not self._has_own(kind, "__getitem__"):
-            entry = spot.item(
-                (dict.get if issubclass(kind, dict) else kind.get)(value, key, ABSENT), key
-            )
+            get = dict.get if issubclass(kind, dict) else kind.get
+            entry = spot.item(get(value, key, ABSENT), key)
             if is_changed and (not steps[1:] or entry.value is ABSENT):
                 self._shared.places.add((id(value), key))
             if (id(value), key) not in self._shared.places:
@@ -349,61 +272,55 @@ class Walk:
             self._read(frame, spot, use.role in (LOOK_UP, CALL) and not steps[0].name)
         return None
 
-    def _call(self, frame: _Frame, use: Use, callee: Spot | None) -> None:
+    def _call(self, frame: Frame, use: Use, callee: Spot | None) -> None:
         call: Any = use.call
         given: Given = []
         for place, argument in use.arguments:
             if spot := self._use(frame, argument._replace(role="")):
                 given.append((place, spot))
-        first = self._constant(frame, call.args[0]) if call.args else None
+        first = frame.constant(call.args[0]) if call.args else None
         function = callee and callee.value
         self._note_file(frame, call, first)
-        if function is os.getenv or function is importlib.import_module:
-            if type(first) is not str:
-                self._found.cannot_see(
-                    frame.label, f"it works out a name for {function.__name__} as it runs"
-                )
-            elif function is os.getenv:
-                self._found.variable(first)
-            else:
-                self._use(frame, Use(first, scope=IMPORTED))
+        if function is os.getenv and type(first) is str:
+            self._found.variable(first)
+        elif function is os.getenv:
+            frame.follow_likely_variables()
+        elif function is importlib.import_module and type(first) is str:
+            self._use(frame, Use(first, scope=IMPORTED))
+        elif function is importlib.import_module:
+            self._found.cannot_see(frame.label, "it works out a name for a module as it runs")
         elif callee is None and use.scope == OUTER and not use.steps:
             self._builtin(frame, use.root, given)
         if callee and callee.key and not self._found.is_passed_over(callee):
-            texts = [(n, a.value) for n, a in enumerate(call.args) if type(a) is ast.Constant]
-            given += [
-                (n, Spot(t, ""))
-                for n, t in texts
-                if type(t) is str and re.fullmatch(r"[\w./-]+", t)
-            ]
+            # A literal may be a key or a variable's name in the function that is called.
+            for place, node in [*enumerate(call.args), *((k.arg, k.value) for k in call.keywords)]:
+                if type(text := getattr(node, "value", None)) is str and _NAME.fullmatch(text):
+                    given.append((place, Spot(text, "")))
             calls.call(self._found, callee, given)
         else:
-            calls.spill(
-                self._found, [(n, spot) for n, spot in given if self._can_read(frame, spot)]
-            )
+            readable = [(place, spot) for place, spot in given if self._can_read(frame, spot)]
+            calls.spill(self._found, readable)
 
-    def _builtin(self, frame: _Frame, name: str, given: Given) -> None:
-        if name in _RUNS_CODE:
-            self._found.cannot_see(frame.label, f"it {_RUNS_CODE[name]}")
+    def _builtin(self, frame: Frame, name: str, given: Given) -> None:
+        if name in ("eval", "exec"):
+            self._found.cannot_see(frame.label, "it runs text as code")
         elif name == "setattr" and given and given[0][0] == 0:
             self._shared.containers.add(id(given[0][1].value))
         elif name == "getattr":  # Any method may be meant.
             for _, spot in given[:1]:
                 bases = filter(self._found.project.has_class, members.bases_of(type(spot.value)))
                 self._found.attributes.update(n for b in bases for n in members.class_members(b))
-        elif (
-            name == "globals"
-        ):  # Any function may be meant, but hardly the one that starts the run.
+        elif name == "globals":  # Any function may be meant, but hardly the script's main one.
             for other, value in sorted(frame.namespace.items()):
                 is_own = type(value) is FunctionType and value.__globals__ is frame.namespace
-                if is_own and other != "main" and (found := self._outer(frame, other)):
+                if is_own and other != "main" and (found := frame.outer(other)):
                     self._found.read(found)
 
-    def _note_file(self, frame: _Frame, call: ast.Call, first: Any) -> None:
+    def _note_file(self, frame: Frame, call: ast.Call, first: Any) -> None:
         """A cache, or native code, may hide the reading of a file that the code plainly names."""
         name = dotted(call.func).rpartition(".")[2]
         if _READERS.fullmatch(name) and not (name == "open" and open_mode(call).strip("bt") != "r"):
-            receiver = self._constant(frame, getattr(call.func, "value", None))
+            receiver = frame.constant(getattr(call.func, "value", None))
             path = first if receiver is None else receiver
             if path is not None and type(path) is not int and os.path.isfile(path):
                 self._found.makeup.files.append(os.path.abspath(path))

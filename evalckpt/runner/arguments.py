@@ -14,7 +14,7 @@ from evalckpt.errors import BadInput
 from evalckpt.fs import PathLike, StorageOptions
 from evalckpt.inspection.makeup import Declared
 from evalckpt.inspection.project import Project
-from evalckpt.inspection.subjects import Subject, as_names, as_watched, inspect_all
+from evalckpt.inspection.subjects import Inspection, Subject, as_names, as_watched
 from evalckpt.records.schema import MAX_REPEATS, Key
 from evalckpt.records.secrets import environment_secrets
 from evalckpt.store.examples import Shard, as_key, as_shard
@@ -146,7 +146,9 @@ class Arguments:
     scorers: Mapping[str, ScoreFunction] | None = _keyword(
         None, "`{name: scorer(example, output)}`. None keeps the run's earlier scores.", _scorers
     )
-    config: Any = _keyword(None, "All that the outputs depend on: model, prompt, temperature.")
+    config: Any = _keyword(
+        None, "What the outputs depend on that cannot be seen, or is worth showing."
+    )
     key: KeyOption = _keyword(
         None, "A field or a function that names each example. By default, its content does."
     )
@@ -156,7 +158,7 @@ class Arguments:
         lambda _, names: as_inputs(names),
     )
     version: str | int | None = _keyword(
-        None, "Stands in for the task's code and values.", flag=Flag(str | int, "VERSION")
+        None, "Stands in for the task's code, values and files.", flag=Flag(str | int, "VERSION")
     )
     watch: Iterable[PathLike] | None = _keyword(
         None,
@@ -224,8 +226,8 @@ class Arguments:
         if self.rescore and not self.scorers:
             raise BadInput("There is no scorer to rescore with. Name the scorers too.")
 
-    def settings(self, launch: Any = None) -> Settings:
-        project, ignore = Project(), list(self.ignore or ())
+    def inspect(self, project: Project) -> Inspection:
+        ignore = list(self.ignore or ())
         subjects = [Subject(self.task, self.version, as_watched(self.watch), ignore)]
         for scorer in self.named_scorers.values():
             its_ignore = ignore + as_names("ignore", scorer.ignore)
@@ -236,7 +238,10 @@ class Arguments:
             subjects.append(Subject(self.on_result, version=0))
         secrets = environment_secrets()
         config_hash(self.config, secrets)  # This adds the config's own.
-        task, *makeups = inspect_all(subjects, project, secrets)
+        return Inspection(subjects, project, secrets)
+
+    def settings(self, project: Project, inspection: Inspection, launch: Any) -> Settings:
+        task, *makeups = inspection.makeups
         config = self.config
         if isinstance(self.task, Declared) and (config is None or isinstance(config, Mapping)):
             config = {**self.task.settings(), **(config or {})}  # so that people see them too

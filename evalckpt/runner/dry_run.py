@@ -18,6 +18,13 @@ def _section(title: str, lines: list[str]) -> Iterator[str]:
         yield f"    and {len(lines) - _MOST_LINES:,} more"
 
 
+def _most_exact(labels: list[str]) -> list[str]:
+    """Without a container or an object whose members are listed."""
+    names = {label: label.partition(" in ")[0] for label in labels}
+    holders = {name[:n] for name in names.values() for n, char in enumerate(name) if char in ".["}
+    return [label for label, name in names.items() if name not in holders]
+
+
 def describe_all(makeups: Mapping[str, Makeup], recorder: Recorder) -> Iterator[str]:
     for name, makeup in makeups.items():
         yield f"The scorer {name!r}" if name else "The task"
@@ -30,13 +37,7 @@ def describe_all(makeups: Mapping[str, Makeup], recorder: Recorder) -> Iterator[
         labels += [
             f"the version of {library} (a change gives a note)" for library in makeup.libraries
         ]
-        # A member says as much as the container that it is in.
-        shown = [
-            a
-            for a in dict.fromkeys(labels)
-            if not any(b.startswith(f"{a.partition(' in ')[0]}[") for b in labels[:500])
-        ]
-        yield from _section("followed", shown)
+        yield from _section("followed", _most_exact([n for n in labels if n not in makeup.unseen]))
         yield from _section("passed over", [f"{n}: {why}" for n, why in makeup.passed_over.items()])
         yield from _section(
             "cannot be seen", [f"{own.get(n, n)}: {why}" for n, why in makeup.unseen.items()]

@@ -1,5 +1,6 @@
 """One call of `evaluate`, from opening the run to closing it."""
 
+import time
 from collections.abc import Iterator
 from contextlib import closing, nullcontext
 from typing import TYPE_CHECKING, Any
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from evalckpt.analysis.run import Run
 from evalckpt.errors import RunStopped
 from evalckpt.fs import open_storage
+from evalckpt.inspection.project import Project
 from evalckpt.runner.arguments import Arguments
 from evalckpt.runner.dry_run import describe_all
 from evalckpt.runner.engines.base import Engine
@@ -42,7 +44,9 @@ class Evaluation:
         self._storage = open_storage(arguments.path, arguments.storage_options)
         self._arguments = arguments
         self._place = place
-        self._settings = arguments.settings(launch)
+        self._started, project = time.time(), Project()
+        self._inspection = arguments.inspect(project)
+        self._settings = arguments.settings(project, self._inspection, launch)
         scorers = self._settings.scorers or {}
         self._makeups = {"": self._settings.task} | {
             name: pair[0] for name, pair in scorers.items()
@@ -88,7 +92,7 @@ class Evaluation:
         planner = Planner(recorder.rules, arguments.named_scorers, arguments.retry_errors)
         progress = Progress(recorder.rules, planner, arguments.progress)
         with self._breakable(patient=False):
-            trackers = trackers_for(recorder, self._makeups)
+            trackers = trackers_for(recorder, self._makeups, self._started)
             jobs = source.jobs(recorder, planner)
             if arguments.dry_run:
                 for _ in () if source.is_planned else jobs:
@@ -172,6 +176,8 @@ class Evaluation:
                 has_synced = True
         finally:
             recorder.finish(stopped=error is not None or self.stop.interrupted, died=not has_synced)
+        if recorder.record_counts()[0]:
+            self._inspection.learn_state()
 
     def _say_what_is_saved(self, recorder: Recorder) -> None:
         from shlex import quote

@@ -1,6 +1,8 @@
 import json
 import sys
 
+import pytest
+
 import evalckpt
 from evalckpt.cli.main import main
 from evalckpt.fs import LocalStorage
@@ -51,6 +53,7 @@ def test_following_a_run_reads_only_new_bytes(attempt):
     assert storage.size == sum(p.stat().st_size for p in attempt.path.glob("*/00000002-*"))
 
 
+@pytest.mark.slow
 def test_watch_shows_rate_time_left_and_score_until_the_run_is_interrupted(script):
     script.write("""
         task = lambda n: note(n) or time.sleep(0.01)

@@ -153,6 +153,7 @@ def test_text_stays_text_on_a_terminal_and_in_a_notebook(attempt):
     assert "<script>" not in run._repr_html_() and "&lt;script&gt;" in run._repr_html_()
 
 
+@pytest.mark.slow
 def test_an_export_that_is_killed_leaves_the_earlier_file(script):
     echo(script.folder / "run", ["x" * 2000] * 20_000)
     (script.folder / "out.csv").write_text("earlier")

@@ -7,6 +7,7 @@ from evalckpt.cli.main import main
 from tests.rigs.evals import rows, snapshot
 
 
+@pytest.mark.slow
 def test_the_demo_kills_tears_and_loses_nothing(script):
     measured = json.loads(script.evalckpt("demo", "kept", "--json").stdout)
     assert measured["lost"] == 0 and "stand-in" in measured["model"]

@@ -34,6 +34,7 @@ def folder(script, monkeypatch):
 
 
 @pytest.mark.parametrize("module", ["tasks", "tasks.py"])
+@pytest.mark.slow
 def test_a_killed_run_resumes_from_any_folder_and_keeps_its_limit(script, folder, module):
     (folder / "wait").touch()
     flags = f"--data data.csv --task {module}:solve --key id --target answer --scorer exact"

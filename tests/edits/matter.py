@@ -295,6 +295,30 @@ MATTER = [
         """, {}, {"STYLE": "plain"}, "a variable that was unset", "$STYLE"),
     environment("""
         import os
+        NAMES = ["STYLE", "TONE"]
+        def task(e): return {name: os.environ.get(name) for name in NAMES}
+        """, {}, {"TONE": "dry"}, "a variable from a list", "$TONE"),
+    main("""
+        import pydantic
+        def task(e):
+            class Verdict(pydantic.BaseModel):
+                grade: int
+            return Verdict.model_json_schema()
+        """, "grade: int", "grade: str", "a schema inside the task"),
+    main("""
+        import functools
+        @functools.singledispatch
+        def show(value): return ""
+        @show.register
+        def _(value: str): return value.upper()
+        def task(e): return show(e["question"])
+        """, "upper", "title", "a function that is chosen by type"),
+    main("""
+        REGION, HOST = "Europe", "Alice"
+        def task(e): return [REGION, HOST]
+        """, "Europe", "Asia", "a region of the world"),
+    environment("""
+        import os
         def task(e): return "THINK" in os.environ
         """, {"THINK": ""}, {}, "a variable that is only asked for"),
     main("""

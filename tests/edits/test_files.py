@@ -155,7 +155,8 @@ moves = st.one_of(
 )
 
 
-@settings(max_examples=25)
+@pytest.mark.slow
+@settings(max_examples=40)
 @given(history=st.lists(moves, min_size=5, max_size=14))
 def test_any_history_of_edited_files_ends_like_a_fresh_run(tmp_path_factory, history):
     with pytest.MonkeyPatch.context() as patch:

@@ -280,6 +280,21 @@ def test_a_changed_scorer_says_why_and_a_new_library_gives_a_note(attempt, capsy
     assert f"pydantic has gone from {pydantic.VERSION} to 99.0" in printed
 
 
+def test_what_a_run_was_seen_to_change_is_state_although_the_code_hides_the_write(path):
+    seen, prompt = [], ["a"]
+
+    def task(n):
+        (lambda: seen)().append(n)
+        return prompt[0]
+
+    for size in (1, 2):
+        evalckpt.evaluate(path, range(size), task)
+    assert seen == [0, 1]
+    prompt[0] = "b"
+    with pytest.raises(ConfigMismatch, match=r"settings:\n  task: prompt\[0\][^\n]*\nIts"):
+        evalckpt.evaluate(path, range(2), task)
+
+
 def test_a_value_that_is_too_large_is_reported_and_many_objects_all_count(path, capsys):
     @dataclasses.dataclass
     class Shot:

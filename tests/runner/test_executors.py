@@ -119,6 +119,7 @@ def at_a_terminal(script, request):
 
 
 @pytest.mark.parametrize("done", [2, 0], ids=["once", "twice"])
+@pytest.mark.slow
 def test_ctrl_c_gives_a_process_pools_calls_their_grace(script, at_a_terminal, done):
     driver = at_a_terminal(2)
     assert "Stopping" in driver.stderr.readline() + driver.stderr.readline()
@@ -131,6 +132,7 @@ def test_ctrl_c_gives_a_process_pools_calls_their_grace(script, at_a_terminal, d
     assert len(script.calls) == 2
 
 
+@pytest.mark.slow
 def test_ctrl_c_still_stops_a_pools_other_work(at_a_terminal):
     assert "KeyboardInterrupt" in finish(at_a_terminal(3, "other work"), -2).stderr
 
@@ -152,6 +154,7 @@ def misbehave(how):
     return json.loads(how)
 
 
+@pytest.mark.slow
 def test_failures_in_a_process_pool_are_told_apart(path):
     examples = ["1", "step", "die", "hang", "socket", "panic", "{", "2"]
     with ProcessPoolExecutor(2) as pool:

@@ -27,6 +27,7 @@ def test_the_golden_run_holds_every_kind_of_record():
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT + 1))
+@pytest.mark.slow
 def test_a_project_of_each_format_resumes_and_then_notices_edits(script, version):
     folder = script.folder
     shutil.copytree(GOLDEN / "project", folder, dirs_exist_ok=True)

@@ -28,7 +28,7 @@ from evalckpt.runner.plan.planner import Job
 from evalckpt.store.write.recorder import Recorder
 from evalckpt.text import warn
 
-_CLOCK_TICK = 0.01  # A file's time may lag the clock by this much.
+_CLOCK_TICK = 0.012  # A file's time may lag the clock by this much.
 # What cached readers read in this process's earlier runs, and so may not open again.
 _read_before: WeakKeyDictionary[CodeType, set[str]] = WeakKeyDictionary()
 
@@ -60,14 +60,14 @@ def _ways_to_name(name: str) -> set[str]:
 class FileTracker:
     """For the task, or for one scorer. `owner` is its identity or its fingerprint."""
 
-    def __init__(self, recorder: Recorder, makeup: Makeup, owner: str) -> None:
+    def __init__(self, recorder: Recorder, makeup: Makeup, owner: str, started: float) -> None:
         self.in_flight: dict[int, Job] = {}
         self.is_busy = False  # whether even a call that opened nothing may have files
         self._recorder = recorder
         self._checker = recorder.user_files
         self._makeup = makeup
         self._owner = owner
-        self._started = time.time()
+        self._started = started
         self._lock = threading.Lock()
         self._heard: deque[tuple[str, str]] = deque()
         self._settled: dict[str, str] = {}  # the signatures of files that need no second look
@@ -176,9 +176,14 @@ def owner_of(recorder: Recorder, name: str) -> str:
     return header.scorers[name] if name else header.identity
 
 
-def trackers_for(recorder: Recorder, makeups: Mapping[str, Makeup]) -> dict[str, FileTracker]:
-    return {
-        name: FileTracker(recorder, makeup, owner_of(recorder, name))
+def trackers_for(
+    recorder: Recorder, makeups: Mapping[str, Makeup], started: float
+) -> dict[str, FileTracker]:
+    trackers = {
+        name: FileTracker(recorder, makeup, owner_of(recorder, name), started)
         for name, makeup in makeups.items()
         if makeup.follows_files
     }
+    if trackers:  # A file that the first call makes must look younger than the run.
+        time.sleep(min(max(0, started + _CLOCK_TICK - time.time()), _CLOCK_TICK))
+    return trackers

@@ -1,0 +1,114 @@
+"""A function that is being read, and what the names in it stand for."""
+
+import ast
+import builtins
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from evalckpt.inspection import calls, members
+from evalckpt.inspection.constants import constant
+from evalckpt.inspection.findings import WRITTEN, Findings, Spot, Visit
+from evalckpt.inspection.members import ABSENT
+from evalckpt.inspection.origins import GLOBAL, LOCAL
+from evalckpt.inspection.uses import Uses, with_nested
+
+_VARIABLE_NAME = re.compile("[A-Z][A-Z0-9_]+")
+
+
+@dataclass
+class Frame:
+    """With no visit, it stands for an expression at the top of a module."""
+
+    found: Findings
+    key: str
+    label: str
+    namespace: dict[str, Any]
+    uses: Uses
+    visit: Visit | None = None
+
+    def place_of(self, name: str) -> tuple[int, str]:
+        """What an assignment to a global, or to a closure's variable, changes."""
+        function = self.visit and self.visit.function
+        if function and name in (names := function.__code__.co_freevars):
+            return id(function.__closure__[names.index(name)]), name
+        return id(self.namespace), name
+
+    def outer(self, name: str) -> Spot | None:
+        """A global, or a closure's variable. None if it is state, a builtin or unbound."""
+        found, namespace, visit = self.found, self.namespace, self.visit
+        spot = Spot(ABSENT, f"{self.key}>{name}", name, word=name, homes=(namespace,))
+        if visit and name in visit.function.__code__.co_freevars:
+            value, home = members.closure_of(visit.function).get(name, ABSENT), namespace
+            if value is not visit.skipped or value is None:
+                line = visit.function.__code__.co_firstlineno
+                spot = spot._replace(value=value, kind=LOCAL, line=line)
+        else:
+            home, _ = found.shared.origins.home_of(namespace, name)
+            shown = name if namespace is found.home else f"{namespace.get('__name__')}.{name}"
+            spot = spot._replace(value=namespace.get(name, ABSENT), kind=GLOBAL, name=shown)
+        if (
+            spot.value is ABSENT
+            or name[:2] == "__"
+            or spot.value is vars(builtins).get(name, ABSENT)
+        ):
+            return None
+        spot = spot._replace(where=found.project.file_of(home), homes=(namespace, home))
+        if self.place_of(name) in found.shared.places:
+            found.pass_over(spot.label, WRITTEN)
+            return None
+        return spot
+
+    def parameter(self, name: str) -> Spot | None:
+        """What the call is known to pass, or else the default."""
+        if self.visit is None or name in self.visit.given:
+            return self.visit and self.visit.given[name]
+        function = self.visit.function
+        positional = reversed(function.__code__.co_varnames[: function.__code__.co_argcount])
+        defaults = dict(zip(positional, reversed(function.__defaults__ or ()), strict=False))
+        defaults |= function.__kwdefaults__ or {}
+        if name not in defaults:
+            return None
+        where = self.found.project.file_of(self.namespace)
+        return Spot(defaults[name], f"{self.key}({name})", f"argument {name}", where, name)
+
+    def inherited(self, name: str) -> Spot | None:
+        """What `super().name` gives, if the object is known."""
+        if self.visit is None:
+            return None
+        function = self.visit.function
+        owner = self.visit.given.get(next(iter(function.__code__.co_varnames), ""))
+        if owner is None:
+            return None
+        is_class = issubclass(type(owner.value), type)
+        bases = members.bases_of(owner.value if is_class else type(owner.value))
+        if (cls := members.closure_of(function).get("__class__")) not in bases:
+            return None
+        member = calls.attribute(self.found, owner, name, bases[bases.index(cls) + 1 :])
+        return member and member._replace(key=f"{self.key}>super.{name}")
+
+    def constant(self, node: Any) -> Any:
+        return node.value if type(node) is ast.Constant else constant(node, self._look_up)
+
+    def _look_up(self, name: str) -> Any:
+        if self.visit and name in self.visit.given:
+            return self.visit.given[name].value
+        codes = with_nested(self.visit.function.__code__) if self.visit else ()
+        if any(name in (*code.co_varnames, *code.co_cellvars) for code in codes):
+            return self.uses.locals[name]
+        if name == "__file__":
+            return self.namespace[name]
+        if (spot := self.outer(name)) is None:
+            raise LookupError
+        return spot.value
+
+    def follow_likely_variables(self) -> None:
+        """For a name that is worked out as the code runs, such as in a loop over several."""
+        self.found.cannot_see(self.label, "it works out a name for a variable as it runs")
+        codes = with_nested(self.visit.function.__code__) if self.visit else ()
+        held = [c for code in codes for c in code.co_consts]
+        held += [self.namespace.get(use.root) for use in self.uses.chains]
+        for value in held:
+            for name in value if type(value) in (list, tuple, set, frozenset, dict) else [value]:
+                if type(name) is str and _VARIABLE_NAME.fullmatch(name):
+                    self.found.variable(name)
