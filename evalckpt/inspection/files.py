@@ -69,6 +69,13 @@ def is_foreign(path: str, project: Project) -> bool:
     return path.startswith((*_SYSTEM, *environment, os.path.expanduser("~/.")))
 
 
+def is_temporary(name: str) -> bool:
+    """Whether a file lies in the system's folder for them, and outside the project."""
+    import tempfile
+
+    return name.startswith(tempfile.gettempdir() + os.sep)
+
+
 def looks_like_scratch(name: str) -> bool:
     """A cache may be read by the task and saved by other code, so that no write is ever seen."""
     return bool(_SCRATCH.search(os.path.basename(name) if os.path.isabs(name) else name))

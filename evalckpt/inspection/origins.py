@@ -26,6 +26,7 @@ _RANDOM = re.compile(r"(.*\.)?random\.(random|randint|randrange|getrandbits|choi
 _MAKES_RECORD = re.compile(
     r"(.*\.)?([A-Z]\w*|dict|replace|update|partial|add_argument|set_defaults)"
 )
+_LITERAL = re.compile(r"""(["']:|(: \w+)? =) r?("[^"]*"|'[^']*'|[\d.]+)(,|}|$)""")
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _IMPORTED_AT = time.time()
 
@@ -52,8 +53,8 @@ def _assigned(target: Any, value: Any, kind: str, scope: Any) -> Iterator[_Bindi
             yield from _assigned(item, its_value, kind, scope)
 
 
-def _bindings_in(node: Any, kind: str, scope: Any, lines: list[int]) -> Iterator[_Binding]:
-    """Those in the statements that touch one of the lines."""
+def _bindings_in(node: Any, kind: str, scope: Any, line: int) -> Iterator[_Binding]:
+    """Those in the statements that touch a line."""
     if type(node) in (ast.Assign, ast.AnnAssign) and node.value:
         for target in node.targets if type(node) is ast.Assign else [node.target]:
             yield from _assigned(target, node.value, kind, scope)
@@ -72,20 +73,23 @@ def _bindings_in(node: Any, kind: str, scope: Any, lines: list[int]) -> Iterator
         is_global = any(type(statement) is ast.Global for statement in node.body)
         kind, scope = MEMBER if type(node) is ast.ClassDef else GLOBAL if is_global else LOCAL, node
     for child in ast.iter_child_nodes(node):
-        first, last = getattr(child, "lineno", 0), getattr(child, "end_lineno", 0)
-        if not first or any(first <= line <= last for line in lines):
-            yield from _bindings_in(child, kind, scope, lines)
+        first = getattr(child, "lineno", 0)
+        if not first or first <= line <= child.end_lineno:  # type: ignore[attr-defined]
+            yield from _bindings_in(child, kind, scope, line)
 
 
 @lru_cache(4096)
 def _bindings(text: str, kind: str, name: str) -> list[_Binding]:
-    flag = name.replace("_", "-")
-    lines = [n for n, line in enumerate(text.split("\n"), 1) if name in line or flag in line]
-    tree = parse(text)
-    if kind == GLOBAL and "global " not in text:  # Then no definition can bind it.
-        tree = ast.Module([s for s in tree.body if type(s) not in _DEFINITIONS], [])
-    found = _bindings_in(tree, GLOBAL, None, lines) if name and lines else ()
-    return [binding for binding in found if binding[:2] == (kind, name)]
+    found: dict[Any, _Binding] = {}
+    flag = f"--{name.replace('_', '-')}"
+    for number, line in enumerate(text.split("\n") if name else (), 1):
+        before, is_there, after = line.partition(name)
+        may_bind = is_there and ("=" in after or after[1:2] == ":" or before.endswith(" as "))
+        # A plain literal is the same at each start, and most values are made by one.
+        if (may_bind and not _LITERAL.match(after)) or flag in line:
+            bindings = _bindings_in(parse(text), GLOBAL, None, number)
+            found.update((b.expression, b) for b in bindings if b[:2] == (kind, name))
+    return list(found.values())
 
 
 @lru_cache(256)
@@ -138,12 +142,18 @@ class Origins:
                 for binding in _bindings(text, kind, its_name)
                 if kind != LOCAL or binding.scope.lineno <= line <= binding.scope.end_lineno
             ]
-            if any(type(e) is ast.Constant and e.value == value for e in expressions):
-                return None
             for expression in reversed(expressions):
                 if self._is_fresh(expression, home):
-                    return expression, home
+                    # The name may be made in two places, and this value by a literal.
+                    return None if self._has_literal(home, its_name, value) else (expression, home)
         return None
+
+    def _has_literal(self, namespace: Namespace, name: str, value: Any) -> bool:
+        if type(value) not in (str, int, float) or len(str(value)) > 200:
+            return False
+        target = rf"""\b{re.escape(name)}["']?\]?\s*(:\s*\w+\s*)?"""
+        given = rf"""{target}[:=]\s*["']?{re.escape(str(value))}(?![\w.])"""
+        return any(re.search(given, text) for text in self._texts_of(namespace))
 
     def _is_fresh(self, expression: ast.expr, namespace: Namespace) -> bool:
         if expression not in self._fresh:

@@ -51,6 +51,7 @@ class Evaluation:
         self._makeups = {"": self._settings.task} | {
             name: pair[0] for name, pair in scorers.items()
         }
+        self._has_worked = False
         self._loop: AbstractEventLoop | None = None
 
     def run(self) -> Run:
@@ -155,6 +156,7 @@ class Evaluation:
                 scheduler.run(jobs)
         except BaseException as error:
             stop.request(error)
+        self._has_worked = scheduler.has_fed
         engine.close()  # here, where no signal can cut it short
         scheduler.deliver_rest()
         # Too many failures at the very end have stopped nothing.
@@ -176,7 +178,7 @@ class Evaluation:
                 has_synced = True
         finally:
             recorder.finish(stopped=error is not None or self.stop.interrupted, died=not has_synced)
-        if recorder.record_counts()[0]:
+        if self._has_worked:
             self._inspection.learn_state()
 
     def _say_what_is_saved(self, recorder: Recorder) -> None:

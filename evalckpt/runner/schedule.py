@@ -25,6 +25,7 @@ class Scheduler:
         on_result: Callable[[Result], object] | None,
     ) -> None:
         self.has_skipped = False  # whether a stop has left a job undone
+        self.has_fed = False  # whether there was any job
         self._recorder = recorder
         self._engine = engine
         self._stop = stop
@@ -54,6 +55,7 @@ class Scheduler:
                 if stop.cause is not None:
                     self.has_skipped = True
                     break
+                self.has_fed = True
                 if is_simple:
                     engine.do(job)
                 else:

@@ -1,9 +1,11 @@
 """Files that calls read, together with steps, shards, executors, merges and the command."""
 
 import builtins
+import functools
 import io
 import os
 import shutil
+import threading
 import time
 from pathlib import Path
 
@@ -91,6 +93,25 @@ def test_an_output_of_an_edited_file_is_pending_for_readers_and_its_step_is_void
     assert counts(evalckpt.open_run("run")) == (6, 0, 0, 6)
     project.crash_at = None
     assert (project()["b"].output, project.calls) == ("01", list("bcdef"))
+
+
+def test_a_cached_file_counts_for_an_example_that_finishes_before_the_one_that_read_it(project):
+    load = functools.cache(lambda page: Path(page).read_text())
+    examples = [{"id": n, "page": "pages/a.txt"} for n in range(2)]
+    has_read, is_saved = threading.Event(), threading.Event()
+
+    def task(example):
+        if example["id"] == 0:
+            return [load(example["page"]), has_read.set(), is_saved.wait(30)][0]
+        return has_read.wait(30) and load(example["page"])
+
+    for text in "01":
+        Path("pages/a.txt").write_text(text)
+        load.cache_clear()
+        run = evalckpt.evaluate(
+            "run", examples, task, key="id", workers=2, on_result=lambda _: is_saved.set()
+        )
+        assert outputs(run) == {0: text, 1: text}
 
 
 def test_keep_and_restart_go_on_following_the_file(project):

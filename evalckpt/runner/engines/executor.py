@@ -20,7 +20,7 @@ from evalckpt.runner.engines.calling_thread import call_and_wait
 from evalckpt.runner.engines.threads import Threads
 from evalckpt.runner.job.calls import Abandoned, Function, ends_the_program
 from evalckpt.runner.job.context import ACTIVE, Current
-from evalckpt.runner.job.opens import WRITTEN, watching_opens
+from evalckpt.runner.job.opens import WRITTEN, Collector, watching_opens
 from evalckpt.runner.job.retry import Advised
 from evalckpt.runner.job.steps import ELSEWHERE
 from evalckpt.runner.plan.planner import Job
@@ -49,7 +49,7 @@ class Reply(NamedTuple):
     usage: Usage | None
     error: Error | None
     advice: Advised | None
-    opened: dict[str, str] | None
+    opened: list[tuple[str, str]]
 
 
 def _dumps(value: Any, by_value: bool = False) -> bytes:
@@ -101,11 +101,10 @@ class OnExecutor(Threads):
         assert reply is not None
         context.add_usage(reply.usage)
         context.metadata.update((name, pickle.loads(data)) for name, data in reply.metadata.items())
-        context._opened = reply.opened
-        if reply.opened and self._by_value:  # A cluster's worker may have a disk of its own.
-            context._opened = {
-                p: s if s == WRITTEN else signature_of(p) for p, s in reply.opened.items()
-            }
+        for path, signature in reply.opened if context._files else ():
+            # A cluster's worker may have a disk of its own, whose times mean nothing here.
+            is_own = signature == WRITTEN or not self._by_value
+            context._files[0].note(path, signature if is_own else signature_of(path), job)
         if reply.error is not None:
             raise DescribedError(reply.error) from reply.advice
         return pickle.loads(reply.returned)
@@ -160,7 +159,8 @@ def serve(request: Request, around: AbstractContextManager[Any] | None = None) -
             if len(_tasks) > _CACHED_TASKS:
                 _tasks.popitem(last=False)
         task = _tasks[request.task_name]
-    context = Current(request.key, request.repeat, ELSEWHERE)
+    opened = Collector()
+    context = Current(request.key, request.repeat, ELSEWHERE, (opened, None))
     token = ACTIVE.set(context)
     returned, error, advice = b"", None, None
     try:
@@ -183,7 +183,9 @@ def serve(request: Request, around: AbstractContextManager[Any] | None = None) -
     finally:
         ACTIVE.reset(token)
     metadata = {name: _portable(value) for name, value in context.metadata.items()}
-    return Reply(returned, metadata, context._settle()[0], error, advice, context._opened)
+    return Reply(
+        returned, metadata, context._settle()[0], error, advice, list(dict.fromkeys(opened))
+    )
 
 
 def _portable(value: Any) -> bytes:

@@ -28,10 +28,9 @@ class Current(Struct, eq=False):
     key: Key
     repeat: int
     _steps: Any = None
+    _files: Any = None  # who is told of the files that it opens, and with what further argument
     metadata: dict[str, Any] = {}
     _charges: list[Charge] = []
-    _opened: dict[str, str] | None = None  # by path, a signature; not yet looked into
-    _files: dict[str, str] | None = None  # the hashes of those that belong to the example
 
     def add_usage(self, usage: Mapping[str, Any] | None = None, /, **amounts: float) -> None:
         """Count tokens or money: `add_usage(input_tokens=12)`, or `add_usage(reply.usage)`."""

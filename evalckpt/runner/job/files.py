@@ -2,6 +2,7 @@
 
 A cache may hide every reading but the first. So a file belongs to all examples, unless the one
 that read it names it; then it belongs to each example that names it, whether or not that opens it.
+For the same reason, all that any call has opened is recorded before any call's result is.
 """
 
 import os
@@ -21,21 +22,20 @@ from evalckpt.inspection import files
 from evalckpt.inspection.makeup import Makeup, is_ignored
 from evalckpt.records import objects
 from evalckpt.records.schema import FileRecord
-from evalckpt.runner.job.calls import Caller
-from evalckpt.runner.job.context import Current
 from evalckpt.runner.job.opens import WRITTEN
 from evalckpt.runner.plan.planner import Job
 from evalckpt.store.write.recorder import Recorder
 from evalckpt.text import warn
 
 _CLOCK_TICK = 0.012  # A file's time may lag the clock by this much.
+_MOST_FILES_OF_A_WORD = 200  # A word that names more, such as a folder's, tells no example apart.
 # What cached readers read in this process's earlier runs, and so may not open again.
 _read_before: WeakKeyDictionary[CodeType, set[str]] = WeakKeyDictionary()
 
 
 def _words_in(value: Any, depth: int = 0) -> Iterator[str]:
     """The values in an example that might name a file, each cut to a path's last two parts."""
-    if isinstance(value, str | PurePath) or type(value) is int:
+    if isinstance(value, str | PurePath) or (type(value) is int and value.bit_length() < 200):
         if 0 < len(text := str(value)) < 1000 and "\n" not in text:
             yield "/".join(text.removeprefix("./").rstrip("/").split("/")[-2:])
     elif depth < 6:
@@ -49,12 +49,8 @@ def _words_in(value: Any, depth: int = 0) -> Iterator[str]:
 def _ways_to_name(name: str) -> set[str]:
     *folders, last = name.split(os.sep)
     endings = {last, last.partition(".")[0], os.path.splitext(last)[0]}
-    return {
-        *endings,
-        *folders[-1:],
-        "/".join(folders[-2:]),
-        *(f"{f}/{e}" for f in folders[-1:] for e in endings),
-    } - {""}
+    paths = {f"{folder}/{ending}" for folder in folders[-1:] for ending in endings}
+    return {*endings, *paths, *folders[-1:], "/".join(folders[-2:])} - {""}
 
 
 class FileTracker:
@@ -62,14 +58,15 @@ class FileTracker:
 
     def __init__(self, recorder: Recorder, makeup: Makeup, owner: str, started: float) -> None:
         self.in_flight: dict[int, Job] = {}
-        self.is_busy = False  # whether even a call that opened nothing may have files
+        self.has_seen_files = False
         self._recorder = recorder
         self._checker = recorder.user_files
         self._makeup = makeup
         self._owner = owner
         self._started = started
         self._lock = threading.Lock()
-        self._heard: deque[tuple[str, str]] = deque()
+        # Path, signature, and the jobs of which one has opened it. Each stays until it is placed.
+        self._opened: deque[tuple[str, str, list[Job]]] = deque()
         self._settled: dict[str, str] = {}  # the signatures of files that need no second look
         self._shared: dict[str, str] = {}  # the hashes of the files of all examples, by path
         # Examples' own files, each under one of the words by which it was named: words and hash.
@@ -80,46 +77,46 @@ class FileTracker:
             if self._may_count(path, name) and not files.looks_like_scratch(name):
                 recorder.record_file(replace(self._checker.at(path), owner=owner))
 
+    def note(self, path: str, signature: str, *jobs: Job) -> None:
+        if self._settled.get(path) not in (signature, WRITTEN):
+            self._opened.append((path, signature, list(jobs)))
+            self.has_seen_files = True
+
     def hear(self, path: str, signature: str, frame: FrameType) -> None:
         codes = [outer.f_code for outer, _ in traceback.walk_stack(frame)]
         is_pooled = any(code.co_filename.endswith("futures/thread.py") for code in codes)
         is_near = is_pooled and path.startswith(self._checker.project.folder + os.sep)
-        if self.in_flight and (is_near or not self._makeup.codes.isdisjoint(codes)):
-            self._heard.append((path, signature))
-            self.is_busy = True
+        jobs = list(self.in_flight.values())
+        if jobs and (is_near or not self._makeup.codes.isdisjoint(codes)):
+            self.note(path, signature, *jobs)
 
-    async def settle_on(self, caller: Caller, context: Current, job: Job) -> dict[str, str] | None:
-        opened = list((context._opened or {}).items())
-        if self._heard or any(self._settled.get(path) != signature for path, signature in opened):
-            return await caller.block(self.settle, context, job)  # A file may have to be hashed.
-        return self._with_named(context, set(_words_in(job.example)) if self._named else set())
+    @property
+    def has_unrecorded(self) -> bool:
+        return bool(self._opened)
 
-    def settle(self, context: Current, job: Job) -> dict[str, str] | None:
-        """Record what the call has opened so far, and give the files of its example."""
-        opened, context._opened = dict(context._opened or {}), None
-        if not (opened or self.is_busy):
-            return context._files
-        words = set(_words_in(job.example))
+    def record(self) -> None:
+        """Record all that calls have opened so far. It may take long, as files are hashed."""
         with self._lock:
-            heard = [self._heard.popleft() for _ in range(len(self._heard))]
-            for path, signature in sorted(
-                [*opened.items(), *heard], key=lambda pair: pair[1] != WRITTEN
-            ):
-                if self._settled.get(path) != signature:
-                    others = [] if path in opened else list(self.in_flight.values())
-                    self._place(
-                        path, signature, job, [words, *(set(_words_in(j.example)) for j in others)]
-                    )
-        return self._with_named(context, words)
+            for _ in range(len(self._opened)):
+                path, signature, jobs = self._opened[0]
+                if self._settled.get(path) not in (signature, WRITTEN):
+                    self._place(path, signature, jobs)
+                self._opened.popleft()
 
-    def _with_named(self, context: Current, words: set[str]) -> dict[str, str] | None:
-        found = {
+    def files_of(self, job: Job) -> dict[str, str] | None:
+        """The hashes of the example's own files, by name."""
+        words = set(_words_in(job.example)) if self._named else set()
+        named = {
             name: content
             for word in words
             for name, (naming, content) in list(self._named.get(word, {}).items())
             if naming <= words
         }
-        return (context._files or {}) | found or None
+        return named | (job.files or {}).get(self._owner, {}) or None
+
+    def add_to(self, job: Job, read: Mapping[str, str]) -> None:
+        job.files = job.files or {}
+        job.files.setdefault(self._owner, {}).update(read)
 
     def _may_count(self, path: str, name: str) -> bool:
         return not (
@@ -129,45 +126,55 @@ class FileTracker:
             or self._recorder.is_written_by_calls(name)
         )
 
-    def _place(self, path: str, signature: str, job: Job, examples: list[set[str]]) -> None:
-        """`examples` has the words of each one that may have opened the file."""
+    def _is_made_by(self, jobs: list[Job], signature: str) -> bool:
+        """A file that is younger than a job was made by it, through a subprocess or native code."""
+        since = max(min(job.began for job in jobs) - _CLOCK_TICK, self._started)
+        return since < files.changed_at(signature) <= time.time()
+
+    def _place(self, path: str, signature: str, jobs: list[Job]) -> None:
         name = self._checker.project.name_of(path)
         if not self._may_count(path, name):
-            self._settled[path] = signature
+            self._settled[path] = WRITTEN
             return
-        now = files.signature_of(path)
-        # A file that is younger than the job was made by it, through a subprocess or native code.
-        since = max(job.began - _CLOCK_TICK, self._started)
-        is_young = (
-            since
-            < files.changed_at(signature if signature != WRITTEN and signature else now)
-            <= time.time()
-        )
-        if signature == WRITTEN or (is_young and path not in self._shared):
-            if now or name in self._recorder.files_of(self._owner):
+        now, is_shared = files.signature_of(path), path in self._shared
+        if signature == WRITTEN or (not is_shared and self._is_made_by(jobs, signature or now)):
+            self._settled[path] = WRITTEN
+            if is_shared or (now and not files.is_temporary(name)):
                 self._recorder.record_file(FileRecord(0, name, written=True))
             return
         ways = _ways_to_name(name)
-        naming = next(filter(None, (ways & words for words in examples)), None)
-        if not naming and (files.looks_like_scratch(name) or (not now and os.path.isabs(name))):
+        namers = [
+            (job, words) for job in jobs if (words := ways.intersection(_words_in(job.example)))
+        ]
+        is_used_up = bool(signature) and not now
+        is_probe = not now and os.path.isabs(name)  # A library looks for settings of its own.
+        if not is_shared and (
+            is_used_up or (not namers and (is_probe or files.looks_like_scratch(name)))
+        ):
             return
         record = self._checker.at(path)
         if now != signature:  # What the call read is gone, so no content can stand for it.
             record = replace(record, hash=f"changed while in use {signature}", signature="")
-        if naming and path not in self._shared:
-            self._recorder.record_file(record)
-            word = min(
-                naming, key=lambda word: (name not in self._named[word], len(self._named[word]))
-            )
-            self._named[word][name] = naming, record.hash
-            self.is_busy = True
-            return
+        if namers and not is_shared:
+            self._give_to_examples(record, *namers[0])
+        else:
+            self._give_to_all(record, path, signature)
+
+    def _give_to_examples(self, record: FileRecord, job: Job, naming: set[str]) -> None:
+        self._recorder.record_file(record)
+        self.add_to(job, {record.path: record.hash})
+        lists = [self._named[word] for word in sorted(naming)]
+        shortest = min(lists, key=lambda named: (record.path not in named, len(named)))
+        if len(shortest) < _MOST_FILES_OF_A_WORD:
+            shortest[record.path] = naming, record.hash
+
+    def _give_to_all(self, record: FileRecord, path: str, signature: str) -> None:
         self._recorder.record_file(replace(record, owner=self._owner))
-        if self._shared.setdefault(path, record.hash) != record.hash or now != signature:
-            warn(f"{name} was edited while calls were reading it. The next start will be refused.")
         self._settled[path] = signature
         for code in self._makeup.readers:
             _read_before.setdefault(code, set()).add(path)
+        if self._shared.setdefault(path, record.hash) != record.hash:
+            warn(f"{record.path} was edited while calls read it, so the next start is refused.")
 
 
 def owner_of(recorder: Recorder, name: str) -> str:

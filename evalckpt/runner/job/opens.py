@@ -28,6 +28,13 @@ class Listener(Protocol):
         """Of a file that was opened on a thread that knows of no example."""
 
 
+class Collector(list[tuple[str, str]]):
+    """Keeps paths and signatures in a worker, for the driver."""
+
+    def note(self, path: str, signature: str, _: None) -> None:
+        self.append((path, signature))
+
+
 _lock = threading.Lock()
 _listeners: list[Listener] = []
 _users = 0
@@ -47,10 +54,9 @@ def _note(file: Any, is_written: bool) -> None:
         if context is None:
             for listener in _listeners:
                 listener.hear(path, signature, sys._getframe())
-            return
-        context._opened = opened = context._opened or {}
-        if is_written or path not in opened:
-            opened[path] = signature
+        elif context._files:
+            listener, job = context._files
+            listener.note(path, signature, job)
 
 
 def _wrapper(function: Callable[..., Any], note: Callable[..., object]) -> Callable[..., Any]:

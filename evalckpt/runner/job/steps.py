@@ -152,7 +152,9 @@ class Steps:
         changed = [n for n, h in self._metadata_hashes().items() if before.get(n) != h]
         metadata = pack({n: context.metadata[n] for n in changed} or None, "metadata", True)
         self._recorder.store_blobs(value, metadata)  # outside the lock
-        files = self._files.settle(context, self._job) if self._files else None
+        if self._files:
+            self._files.record()
+        files = self._files.files_of(self._job) if self._files else None
         with self._lock:
             if self._ended:
                 raise TryEnded
@@ -164,8 +166,9 @@ class Steps:
     def _replay(self, path: Path, position: int) -> Any:
         rules = self._recorder.rules
         record = rules.read(position)
-        if record.files:
-            self._context._files = (self._context._files or {}) | record.files
+        if record.files and self._files:
+            self._files.add_to(self._job, record.files)
+            self._files.has_seen_files = True
         self._context._charges.append(Charge(path, record.usage or {}, is_logged=True))
         self._context.metadata.update(unpack(record.metadata, rules.read_blob) or {})
         value = unpack(record.output, rules.read_blob)

@@ -68,42 +68,10 @@ class Tries:
         self, callee: Callee, caller: Caller, job: Job, output: Packed
     ) -> tuple[Outcome, Current] | None:
         """The last try's outcome and context, or None if the run stops before there is one."""
-        gate, files, is_task = self._gate, callee.files, not callee.name
+        gate, is_task = self._gate, not callee.name
         tries, pause = 0, 0.0
         while (not pause and gate.is_open()) or await gate.wait(caller, pause):
-            # A step sets up its own state from this, so that a task with none pays nothing.
-            context = Current(
-                job.id.key, job.repeat, (self._recorder, gate, files, job) if is_task else None
-            )
-            outcome, error, has_returned = Outcome(), None, False
-            token = ACTIVE.set(context)
-            if is_task:
-                outcome.started, clock = time() * 1e3 // 1 / 1e3, perf_counter()
-                job.began = job.began or outcome.started
-            if files:
-                files.in_flight[id(job)] = job
-            try:
-                if job.deaths_alone >= GUILTY_DEATHS:
-                    raise ProcessDied
-                returned = await callee.call(caller, job, output)
-                has_returned = True
-                outcome.value = callee.stored_form(returned, context)
-            except BaseException as raised:
-                error = raised
-            ACTIVE.reset(token)
-            if is_task:
-                outcome.seconds = (perf_counter() - clock) * 1e6 // 1 / 1e6
-                steps, context._steps = context._steps, ENDED
-                if type(steps) is Steps:
-                    outcome.keep_steps = steps.end(error, isinstance(error, TimedOut))
-            if files:
-                del files.in_flight[id(job)]
-                if (context._opened or context._files or files.is_busy) and not (
-                    error and ends_the_program(error)
-                ):
-                    outcome.files = await files.settle_on(caller, context, job)
-            if context._charges:
-                outcome.usage, outcome.spent = context._settle()
+            outcome, context, error, has_returned = await self._try(callee, caller, job, output)
             if error is None:
                 if callee.breaker.awaits_success:
                     callee.breaker.success()
@@ -124,6 +92,46 @@ class Tries:
                 await caller.block(self._recorder.sync)  # Steps are replayed from the storage.
             pause = 0 if is_blameless else wait or 0
         return None
+
+    async def _try(
+        self, callee: Callee, caller: Caller, job: Job, output: Packed
+    ) -> tuple[Outcome, Current, BaseException | None, bool]:
+        """One call. Also gives what it raised, and whether it had returned by then."""
+        files, outcome, error, has_returned = callee.files, Outcome(), None, False
+        context = Current(job.id.key, job.repeat, None, files and (files, job))
+        if is_task := not callee.name:
+            # The first step sets up its state from this, so that a task with none pays nothing.
+            context._steps = self._recorder, self._gate, files, job
+            outcome.started, clock = time() * 1e3 // 1 / 1e3, perf_counter()
+            job.began = job.began or outcome.started
+        if files:
+            files.in_flight[id(job)] = job
+        token = ACTIVE.set(context)
+        try:
+            if job.deaths_alone >= GUILTY_DEATHS:
+                raise ProcessDied
+            returned = await callee.call(caller, job, output)
+            has_returned = True
+            outcome.value = callee.stored_form(returned, context)
+        except BaseException as raised:
+            error = raised
+        ACTIVE.reset(token)
+        if is_task:
+            outcome.seconds = (perf_counter() - clock) * 1e6 // 1 / 1e6
+            steps, context._steps = context._steps, ENDED
+            if type(steps) is Steps:
+                outcome.keep_steps = steps.end(error, isinstance(error, TimedOut))
+        if files:
+            del files.in_flight[id(job)]
+            if files.has_seen_files and not (
+                error and (ends_the_program(error) or caller.is_closing)
+            ):
+                if files.has_unrecorded:
+                    await caller.block(files.record)
+                outcome.files = files.files_of(job)
+        if context._charges:
+            outcome.usage, outcome.spent = context._settle()
+        return outcome, context, error, has_returned
 
     def _is_blameless(self, error: BaseException, job: Job) -> bool:
         """Whether the error says nothing about the example, and so is no result."""

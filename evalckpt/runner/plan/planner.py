@@ -26,6 +26,7 @@ class Job(Assignment):
     deaths: int = 0  # of a process that was at work on it: the driver, or a pool's worker
     deaths_alone: int = 0
     began: float = 0.0  # the time of its first call of the task
+    files: dict[str, dict[str, str]] | None = None  # its own that it has read, by their reader
     example: Any = None
     copy: Any = clone  # or a quicker way, once the example is known to be flat
 

@@ -102,13 +102,10 @@ class FileChecker:
 
     def changes(self, owner: str, ignore: list[str]) -> dict[str, str]:
         """What has happened to the files that a task or a scorer has read, by name."""
-        import tempfile
-
         found = {}
         for name, hashes in self._table.files_of(owner).items():
             if not is_ignored(name, ignore):
                 record = self.seen[name] = self.named(name)
-                is_temporary = name.startswith(tempfile.gettempdir() + os.sep)
-                if hashes != {record.hash} and (record.hash or not is_temporary):
+                if hashes != {record.hash} and (record.hash or not files.is_temporary(name)):
                     found[name] = "changed" if record.hash else "gone"
         return found
