@@ -68,6 +68,7 @@ class Tables:
         yield row("peak memory of any export of 200,000 x 4 KB", peak, "{:.0f} MB", most=500)
 
     def rates(self) -> Iterator[Row]:
+        self.rate("1 KB evalckpt")  # Like the other tables, it raises if nothing was measured.
         yield [
             "examples a second (peak MB)",
             "1 KB outputs",

@@ -51,8 +51,8 @@ class Workload:
         self.examples = [
             {"id": f"ex{n:07}", **templates[n % len(rows)]} for n in range(self.case.examples)
         ]
-        if self.case.output_bytes:
-            self._filler = "\n".join(template["solution"] for template in templates) * 4
+        solutions = "\n".join(template["solution"] for template in templates)
+        self._filler = solutions * 4 if self.case.output_bytes else ""
 
     def answer(self, example: Example) -> str:
         """The model's part, without its delay."""

@@ -46,7 +46,7 @@ def _compiled(text: str, flags: int) -> dict[str, list[CodeType]]:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT  # as a notebook does
-            module = compile(text, "<source>", "exec", flags, dont_inherit=True)
+            module = compile(parse(text), "<source>", "exec", flags, dont_inherit=True)
     except (SyntaxError, ValueError, RecursionError):
         return found
     for code in with_nested(module):
