@@ -13,6 +13,13 @@ class RunStopped(EvalckptError):
     """Too many examples failed, so the rest were left pending."""
 
 
+class GiveUp(EvalckptError):
+    """For a task to raise when the model has failed, as at a turn limit. That is final.
+
+    It is never tried again, and counts as "no" in every yes/no score.
+    """
+
+
 class BadInput(EvalckptError, ValueError):
     """An argument, an example or a file cannot be used as it is."""
 

@@ -29,15 +29,15 @@ EXAMPLES = [
 
 
 def answer(example: dict[str, str]) -> str:
-    draft = evalckpt.step("draft", DRAFT, example)  # After a crash, this comes from the log.
-    return evalckpt.step("revise", REVISE, {"draft": draft})
+    draft = DRAFT(example).value  # After a crash, this comes from the log.
+    return REVISE({"draft": draft}).value
 
 
 def agrees(example: dict[str, str], output: str) -> evalckpt.Score:
     reply = JUDGE({"reference": example["reference"], "answer": output})
     words = reply.value.lower().replace(",", " ").replace(".", " ").split()
     verdict = next((word == "yes" for word in words if word in ("yes", "no")), None)
-    return evalckpt.Score(verdict, explanation=reply.value, usage=reply.usage)
+    return evalckpt.Score(verdict, explanation=reply.value)
 
 
 run = evalckpt.evaluate(

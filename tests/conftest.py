@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from evalckpt.runner.job import retry
 from tests.rigs import gsm8k
+from tests.rigs.edited import Edited
 from tests.rigs.endpoint import Endpoint
 from tests.rigs.evals import Eval
 from tests.rigs.processes import Script
@@ -37,6 +38,11 @@ def path(tmp_path):
 @pytest.fixture
 def attempt(path):
     return Eval(path)
+
+
+@pytest.fixture
+def edited(path, monkeypatch):
+    return Edited(path, monkeypatch)
 
 
 @pytest.fixture

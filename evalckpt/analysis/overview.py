@@ -98,6 +98,15 @@ def doubts(earlier_outputs: int, damaged: int) -> list[str]:
     return notes
 
 
+def luck(given_up: int, retried: int) -> list[str]:
+    notes = []
+    if given_up:
+        notes.append(f'The task gave up on {given_up:,}, which yes/no scores count as "no".')
+    if retried:
+        notes.append(f"{text.count(retried, 'output')} came only after a failed try.")
+    return notes
+
+
 def spending(usage: Mapping[str, float], seconds: float) -> list[str]:
     spent = [f"{amount:,.10g} {text.brief(name, 60)}" for name, amount in usage.items() if amount]
     if seconds >= 0.05:

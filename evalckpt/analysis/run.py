@@ -9,10 +9,11 @@ from evalckpt.analysis import export, overview, table
 from evalckpt.analysis.plain import to_text
 from evalckpt.analysis.summary import ScoreSummary, collect, summarise
 from evalckpt.errors import BadInput
-from evalckpt.fs import PathLike, StorageOptions, open_storage
+from evalckpt.fs import PathLike, StorageOptions
 from evalckpt.records.decoding import decode
 from evalckpt.records.schema import ErrorHead, Head, Key, Usage
 from evalckpt.store.read.result import Result
+from evalckpt.store.read.revisions import locate
 from evalckpt.store.read.view import Counts, Recovery, RunReader, View, count_rows
 
 if TYPE_CHECKING:
@@ -60,7 +61,17 @@ class Run(overview.Shown, Mapping[Key, Result]):
 
     @property
     def path(self) -> str:
-        return self._view.storage.label
+        return self._view.label
+
+    @cached_property
+    def revisions(self) -> list["Run"]:
+        """The run under each config and task that it has had, in the order of their first use."""
+        return [Run(self._view.at(revision)) for revision in self._view.revisions()]
+
+    @property
+    def changes(self) -> list[str]:
+        """How its config and task differ from those of the revision before."""
+        return self._view.changes()
 
     @property
     def config(self) -> Any:
@@ -94,6 +105,11 @@ class Run(overview.Shown, Mapping[Key, Result]):
     def earlier_outputs(self) -> int:
         """How many outputs were kept from earlier settings."""
         return self._view.earlier_outputs(self._rows)
+
+    @property
+    def retried_outputs(self) -> int:
+        """How many outputs came only after a failed try."""
+        return self._view.retried_outputs(self._rows)
 
     @property
     def state(self) -> str:
@@ -179,6 +195,8 @@ class Run(overview.Shown, Mapping[Key, Result]):
     def _overview(self) -> overview.Overview:
         summary = self.summary()
         notes = overview.pass_rates(summary) + overview.commonest_errors(self.errors())
+        notes += overview.luck(len(self._view.given_up(self._rows)), self.retried_outputs)
+        notes += [f"changed: {line}" for line in self.changes] if self._view.revision else []
         notes += overview.doubts(self.earlier_outputs, len(self.recovery.damaged))
         notes += overview.spending(self.usage, self.seconds)
         title = f"{self.path}: {overview.progress(self.counts)}"
@@ -186,8 +204,11 @@ class Run(overview.Shown, Mapping[Key, Result]):
 
 
 def open_run(path: PathLike, *, storage_options: StorageOptions = None) -> Run:
-    """Read a run, also while it is being written. Nothing is changed."""
-    return Run(RunReader(open_storage(path, storage_options)).view())
+    """Read a run, also while it is being written. Nothing is changed.
+
+    `RUN@2` is its second revision.
+    """
+    return Run(RunReader(*locate(path, storage_options)).view())
 
 
 def view_of(run: Run) -> tuple[View, list[Head]]:

@@ -1,13 +1,14 @@
 """Each score's mean, with its uncertainty and what it leaves out."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 from evalckpt.analysis import estimates
 from evalckpt.errors import BadInput
 from evalckpt.records.schema import ErrorHead, Head, Key
+from evalckpt.store.read.rules import has_given_up
 from evalckpt.store.read.view import Counts, View
 from evalckpt.store.values import as_verdict
 
@@ -38,7 +39,7 @@ class ScoreSummary(Fields):
     n: int  # results in the mean
     low: float | None  # the 95% interval
     high: float | None
-    failed: int
+    failed: int  # without those that were given up, where these count as "no"
     pending: int
     unscored: int  # outputs whose scorer raised, or has not run yet
     not_applicable: int  # outputs that the scorer gave no such score
@@ -53,6 +54,11 @@ class Samples:
         self.values: list[Any] = []
         self.unscored = 0
         self.scored = 0
+        self.given_up = 0  # failures that count as "no"
+
+    def add(self, heads: Sequence[Head], value: Any) -> None:
+        self.heads += heads
+        self.values += [value] * len(heads)
 
     @property
     def is_binary(self) -> bool:
@@ -82,8 +88,9 @@ def collect(view: View, rows: list[Head], failed: float | None = None) -> dict[s
         for name, value in view.scores(heads[0]).items():
             samples = found[name]
             if value is not None:
-                samples.heads += heads
-                samples.values += [value] * len(heads)
+                samples.add(heads, value)
+    given_up = view.given_up(rows)
+    noes = {name: found[name] for name in view.yes_or_no_scores} if given_up else {}
     ordered: dict[str, Samples] = {}
     for scorer in view.header.scorers:
         names = [name for name in found if name == scorer or name.startswith(f"{scorer}.")]
@@ -92,15 +99,18 @@ def collect(view: View, rows: list[Head], failed: float | None = None) -> dict[s
             ordered[name].unscored = done - answered[scorer]
     ordered.update(found)
     failures = [] if failed is None else [head for head in rows if type(head) is ErrorHead]
-    for samples in ordered.values():
+    others = [head for head in failures if not has_given_up(head)]
+    for name, samples in ordered.items():
         samples.scored = len(samples.values)
-        samples.heads += failures
-        samples.values += [failed] * len(failures)
+        if name in noes:
+            samples.given_up = len(given_up)
+            samples.add(given_up, False)
+        samples.add(others if name in noes else failures, failed)
     return ordered
 
 
 def summarise(samples: Samples, counts: Counts, has_repeats: bool) -> ScoreSummary:
-    left_out = counts.failed, counts.pending, samples.unscored
+    left_out = counts.failed - samples.given_up, counts.pending, samples.unscored
     not_applicable = counts.done - samples.scored - samples.unscored
     n = len(samples.values)
     if not n:

@@ -8,7 +8,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from evalckpt.cli import compare, demo, export, importing, merge, run, status, verify
+from evalckpt.cli import compare, demo, export, importing, merge, run, show, status, verify
 from evalckpt.cli.command import INTERRUPTED, REFUSED, TROUBLE
 from evalckpt.errors import Damaged, EvalckptError, RunStopped
 from evalckpt.text import ON_COMMAND_LINE, tell
@@ -23,7 +23,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"evalckpt {VERSION}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for module in (demo, run, status, verify, export, compare, merge, importing):
+    for module in (demo, run, status, show, verify, export, compare, merge, importing):
         module.add_to(commands)
     return parser
 

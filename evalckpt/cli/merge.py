@@ -6,6 +6,7 @@ from evalckpt.analysis.run import Run, open_run
 from evalckpt.cli.command import FINE, TROUBLE, Commands, add_command, report
 from evalckpt.cli.status import facts
 from evalckpt.fs import open_storage
+from evalckpt.store.read.revisions import locate
 from evalckpt.store.read.view import RunReader
 from evalckpt.store.write import merge as merging
 from evalckpt.text import count, tell
@@ -20,8 +21,9 @@ def add_to(commands: Commands) -> None:
 def merge(arguments: argparse.Namespace) -> int:
     """Join runs, or compact one, into a new run. They are left as they are."""
     options = arguments.storage_options
-    storages = {s.address: s for s in (open_storage(path, options) for path in arguments.runs)}
-    views = [RunReader(storage).view() for storage in storages.values()]
+    places = (locate(path, options) for path in arguments.runs)
+    readers = {(storage.address, n): RunReader(storage, n) for storage, n in places}
+    views = [reader.view() for reader in readers.values()]
     merging.merge(open_storage(arguments.out, options), views)
     runs = list(map(Run, views))
     for run in runs:

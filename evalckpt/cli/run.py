@@ -11,9 +11,9 @@ from typing import Any, get_args
 from evalckpt.cli.command import FINE, Commands, add_command, report
 from evalckpt.cli.status import exit_status, facts
 from evalckpt.errors import BadInput
-from evalckpt.fs import open_storage
 from evalckpt.records.decoding import decode
 from evalckpt.runner.arguments import FLAGS
+from evalckpt.store.read.revisions import locate
 from evalckpt.store.read.view import RunReader
 from evalckpt.text import count, tell
 
@@ -120,8 +120,8 @@ def resume(arguments: argparse.Namespace) -> int:
 
     This imports and calls the task and the scorers that the run names.
     """
-    storage = open_storage(arguments.path, arguments.storage_options)
-    headers = RunReader(storage).headers()
+    storage, revision = locate(arguments.path, arguments.storage_options)
+    headers = RunReader(storage, revision).headers()
     record = decode(headers[-1].launch) if headers else None
     if not isinstance(record, dict) or not isinstance(record.get("settings"), dict):
         raise BadInput(
@@ -135,5 +135,6 @@ def resume(arguments: argparse.Namespace) -> int:
         settings["shard"] = f"{shard[1]}/{shard[2]}"
     if arguments.all:
         settings |= dict.fromkeys(("limit", "only", "shard"))
+    path = arguments.path if revision is None else arguments.path.rpartition("@")[0]
     moves = "://" not in storage.address and folder != os.getcwd()
-    return _go(arguments, storage.address if moves else arguments.path, settings, folder)
+    return _go(arguments, storage.address if moves else path, settings, folder)

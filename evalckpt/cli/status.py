@@ -11,13 +11,15 @@ from evalckpt.analysis.catalogue import Runs, scan
 from evalckpt.analysis.run import Run, view_of
 from evalckpt.cli.command import FINE, TROUBLE, Commands, add_command, report
 from evalckpt.errors import NotARun
-from evalckpt.fs import open_storage
-from evalckpt.store.folder import MARKER, has_log
+from evalckpt.store.folder import is_run
 from evalckpt.store.read.discovery import MARKERS
+from evalckpt.store.read.revisions import locate
+from evalckpt.store.read.rules import has_given_up
 from evalckpt.store.read.view import RunReader
 
 _STATES = {"unknown": "unknown: its writer is on another machine, or writes to a bucket"}
 _RATE_SAMPLES = 30
+_MOST_SCORES = 3  # in the table of revisions
 
 
 def add_to(commands: Commands) -> None:
@@ -40,6 +42,7 @@ def facts(run: Run) -> dict[str, Any]:
         "scores": run.summary(),
         "errors": {kind: len(results) for kind, results in run.errors().items()},
         "earlier_outputs": run.earlier_outputs,
+        "retried_outputs": run.retried_outputs,
         "usage": run.usage,
         "seconds": run.seconds,
         "damaged": len(recovery.damaged),
@@ -50,7 +53,9 @@ def facts(run: Run) -> dict[str, Any]:
 
 
 def exit_status(*runs: Run) -> int:
-    has_errors = any(view.with_errors(rows) for view, rows in map(view_of, runs))
+    """An example that the task gave up on is a result, and nothing to mend."""
+    failures = (head for view, rows in map(view_of, runs) for head in view.with_errors(rows))
+    has_errors = not all(map(has_given_up, failures))
     return TROUBLE if has_errors or any(run.recovery.damaged for run in runs) else FINE
 
 
@@ -60,9 +65,38 @@ def show_runs(arguments: argparse.Namespace, runs: Runs) -> int:
     return TROUBLE if unreadable else exit_status(*runs)
 
 
+def _revisions(run: Run) -> list[dict[str, Any]]:
+    view = view_of(run)[0]
+    revisions = view.revisions()
+    return [
+        {
+            "path": f"{view.storage.label.rstrip('/')}@{revision.number}",
+            "present": revision.last_writer is None,
+            "changes": one.changes,
+            "counts": one.counts,
+            "means": {name: score.mean for name, score in one.summary().items()},
+        }
+        for revision in revisions
+        for one in [Run(view.at(revision)) if revisions[1:] else run]
+    ]
+
+
+def _revision_table(revisions: list[dict[str, Any]]) -> str:
+    names = list(dict.fromkeys(name for one in revisions for name in one["means"]))[:_MOST_SCORES]
+    table = [["revision", "done", *names, "changed"]]
+    for one in revisions:
+        means = [overview.number(one["means"].get(name)) for name in names]
+        name = one["path"] + " (present)" * one["present"]
+        table.append([name, f"{one['counts'].done:,}", *means, "; ".join(one["changes"])])
+    return text.table(table)
+
+
 def _show_run(arguments: argparse.Namespace, run: Run) -> int:
     known, lines = facts(run), run._overview()
     lines.notes.append(f"State: {_STATES.get(known['state'], known['state'])}.")
+    known["revisions"] = revisions = _revisions(run)
+    if len(revisions) > 1:
+        lines.notes.extend(["", *_revision_table(revisions).split("\n")])
     if arguments.by:
         groups = run.summary(by=arguments.by)
         known["by"] = [{"value": value, "scores": scores} for value, scores in groups.items()]
@@ -97,8 +131,8 @@ class _Pace:
 
 def status(arguments: argparse.Namespace) -> int:
     """Show a run's state, counts and scores, or a table of all the runs under a folder."""
-    root = open_storage(arguments.path, arguments.storage_options)
-    single = RunReader(root) if MARKER in root.list().files or has_log(root) else None
+    root, revision = locate(arguments.path, arguments.storage_options)
+    single = RunReader(root, revision) if is_run(root) else None
     readers: dict[str, RunReader] = {}
     paces: dict[str, _Pace] = {}
     while True:

@@ -4,8 +4,8 @@ import argparse
 
 from evalckpt import text
 from evalckpt.cli.command import FINE, TROUBLE, Commands, add_command, report
-from evalckpt.fs import open_storage
 from evalckpt.store.folder import MARKER, has_marker
+from evalckpt.store.read.revisions import locate
 from evalckpt.store.read.view import Damage, RunReader
 
 
@@ -15,8 +15,8 @@ def add_to(commands: Commands) -> None:
 
 def verify(arguments: argparse.Namespace) -> int:
     """Check every record and every blob in use, and list what is damaged."""
-    storage = open_storage(arguments.path, arguments.storage_options)
-    recovery = RunReader(storage).view().verify()
+    storage, revision = locate(arguments.path, arguments.storage_options)
+    recovery = RunReader(storage, revision).view().verify()
     if not has_marker(storage):
         recovery.damaged.append(Damage(MARKER, 0, "missing or garbled; a resume writes it again"))
 

@@ -173,6 +173,13 @@ class LocalStorage(Storage):
                 raise _failure("write", self._shown(name), error) from error
             raise
 
+    def remove(self, name: str) -> None:
+        try:
+            with suppress(FileNotFoundError):
+                os.unlink(self.path(name))
+        except OSError as error:
+            raise _failure("remove", self._shown(name), error) from error
+
     def settle(self, *names: str) -> None:
         for name in names:
             try:

@@ -4,7 +4,7 @@ import random
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO, TypeVar, cast
 
 from fsspec.core import url_to_fs
@@ -142,6 +142,10 @@ class RemoteStorage(Storage):
             self._upload(
                 name, spool.tell(), lambda path, **kw: self._fs.put_file(spool.name, path, **kw)
             )
+
+    def remove(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            self._request("remove", name, lambda: self._fs.rm_file(self._path(name)))
 
     def settle(self, *names: str) -> None:
         """An object is durable as soon as it is listed."""

@@ -60,5 +60,9 @@ class Storage(ABC):
             file.write(data)
 
     @abstractmethod
+    def remove(self, name: str) -> None:
+        """Remove a file if it is there. After a power cut it may be back."""
+
+    @abstractmethod
     def settle(self, *names: str) -> None:
         """Make durable the files and folders that a killed writer may have left unsynced."""

@@ -49,8 +49,9 @@ def attribute(
     bases = bases or bases_of(owner if is_class else type(owner))
     member = spot.member(own[name] if name in own else inherited(bases, name), name, f".{name}")
     value, kind = member.value, type(member.value)
-    is_counter = name in shared.counters and kind in (int, float)
-    if is_counter or any((id(holder), name) in shared.places for holder in (owner, *bases)):
+    if name in shared.counters and kind in (int, float):
+        shared.places.add((id(owner), name))
+    if any((id(holder), name) in shared.places for holder in (owner, *bases)):
         found.pass_over(member.label, WRITTEN)
         return None
     home = namespace_of(sys.modules.get(class_members(bases[0]).get("__module__")))

@@ -43,6 +43,7 @@ class DataHash:
         self._items = 0
         self._found = found
         self._keys = found.shared.keys
+        self._may_pass_over = found.shared.may_pass_over
         self._written = found.shared.containers | {holder for holder, _ in found.shared.places}
         self._classes: set[type] = set()
         self._hash = sha256()
@@ -116,7 +117,9 @@ class DataHash:
             ):
                 self._paths.append(text)
                 text = os.sep
-            text = harmless.without_place(scrub(text, self._keys) if self._keys else text)
+            text = scrub(text, self._keys) if self._keys else text
+            if (bare := harmless.without_place(text)) != text and self._may_pass_over(text):
+                text = bare
         self._write(text)
 
     def _spend(self, items: int) -> None:
@@ -132,7 +135,7 @@ class DataHash:
                 why = harmless.why_harmless(key, member) if type(key) is str else None
                 if why == harmless.CREDENTIAL:
                     self._found.makeup.secrets += texts_in(member)
-                elif not why:
+                elif not (why and self._may_pass_over(member)):
                     self._add(key, place)
                     self._add(
                         member, (*place, key if type(key) in (str, int) else len(self.others))

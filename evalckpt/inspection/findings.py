@@ -15,6 +15,7 @@ from evalckpt.records.encoding import digest
 from evalckpt.records.secrets import is_secret_value, texts_in
 
 WRITTEN = "the task writes it"
+SCALARS = (str, int, float, bool, bytes, type(None))
 
 
 class Spot(NamedTuple):
@@ -78,6 +79,21 @@ class Shared:
     counters: set[str] = field(default_factory=set)
     analyses: dict[Any, Any] = field(default_factory=dict)
     hashes: dict[int, Any] = field(default_factory=dict)
+    passed_over: set[Any] = field(default_factory=set)  # texts and numbers
+    reached: dict[int, Any] = field(default_factory=dict)  # objects and closures' cells, by id
+    is_for_steps: bool = False
+
+    def note_reached(self, value: Any) -> None:
+        if not self.is_for_steps and type(value) not in SCALARS:
+            self.reached[id(value)] = value
+
+    def may_pass_over(self, value: Any) -> bool:
+        """An address that a try has made, or a time that it read, may be what a step is about."""
+        if type(value) not in (str, int, float):
+            return True
+        if not self.is_for_steps:
+            self.passed_over.add(value)
+        return value in self.passed_over
 
     @property
     def state_size(self) -> int:
@@ -146,6 +162,7 @@ class Findings:
 
     def is_passed_over(self, spot: Spot) -> bool:
         value, kind = spot.value, type(spot.value)
+        self.shared.note_reached(value)
         why = harmless.why_harmless(spot.word, value)
         if is_secret_value(value):
             why = harmless.CREDENTIAL
@@ -154,6 +171,8 @@ class Findings:
         elif not is_data(kind) and not callable(value) and kind is not ModuleType:
             is_pacer = harmless.is_pacer(spot.word) or harmless.is_pacer(kind.__name__)
             why = "it paces or reports the work" if is_pacer else why
+        if why and not self.shared.may_pass_over(value):
+            return False
         if why and spot.key:
             self.pass_over(spot.label, why, value)
         return bool(why)
@@ -177,6 +196,7 @@ class Findings:
     def variable(self, name: str) -> None:
         value = os.environ.get(name)
         if why := harmless.why_variable_is_harmless(name):
+            self.shared.may_pass_over(value)
             self.pass_over(f"${name}", why, value)
         else:
             text = (

@@ -54,6 +54,11 @@ def matches(a: str, b: str) -> bool:
     return any(x and x == y for x, y in zip(a.split("/"), b.split("/"), strict=False))
 
 
+def portable(parts: Mapping[str, str]) -> dict[str, str]:
+    """Each part in the spelling that is the same on every Python, where it has one."""
+    return {key: part.split("/")[0] or part for key, part in parts.items()}
+
+
 def changed_parts(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
     """The keys of those that differ.
 

@@ -15,6 +15,7 @@ from evalckpt.inspection.findings import WRITTEN, Findings, Shared
 from evalckpt.inspection.first.inspector import first_makeup
 from evalckpt.inspection.makeup import CODE, ROOTS, Makeup, changed_parts, version_part
 from evalckpt.inspection.project import Project
+from evalckpt.inspection.steps import StepInspector
 from evalckpt.inspection.walk import Walk
 
 # By the fingerprint of a task's or scorer's own code, the keys of the parts that its runs changed.
@@ -78,7 +79,7 @@ class Inspection:
         project.packages.update(filter(None, (_installed_package(s.function) for s in subjects)))
         self._subjects = subjects
         # A placeholder such as "ollama" may well be a word of a prompt too.
-        self._shared = Shared(project, [s for s in secrets if s[6:] and not s.isalpha()])
+        self.shared = Shared(project, [s for s in secrets if s[6:] and not s.isalpha()])
         self._attributes: list[set[str]] = [set() for _ in subjects]
         self.makeups = list(map(_finished, subjects, self._walk()))
         self._at_start = [dict(makeup.parts) for makeup in self.makeups]
@@ -90,14 +91,20 @@ class Inspection:
         A pass learns what is state, and which attributes are taken from objects it cannot tell.
         """
         while True:
-            state_size, found = self._shared.state_size, []
+            state_size, found = self.shared.state_size, []
             for subject, attributes in zip(self._subjects, self._attributes, strict=True):
-                found.append(findings := Findings(self._shared, attributes, list(subject.ignore)))
+                found.append(findings := Findings(self.shared, attributes, list(subject.ignore)))
                 findings.wants_values = subject.version is None
                 Walk(findings).run(subject.function)
             is_settled = all(f.attributes.isdisjoint(f.not_taken) for f in found)
-            if is_settled and self._shared.state_size == state_size:
+            if is_settled and self.shared.state_size == state_size:
                 return [findings.makeup for findings in found]
+
+    def step_inspector(self, number: int) -> StepInspector | None:
+        """For the steps of one subject, unless a version stands in for their functions too."""
+        subject = self._subjects[number]
+        is_followed = subject.version is None
+        return StepInspector(lambda: self.shared, list(subject.ignore)) if is_followed else None
 
     def learn_state(self) -> None:
         """After a run: what it has changed is state, even if no write could be seen in the code.

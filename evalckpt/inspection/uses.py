@@ -14,7 +14,7 @@ READ, CALL, WRITE, LOOK_UP = "read", "call", "write", "look up"
 OUTER, PARAMETER, LOCAL, IMPORTED, SUPER = "outer", "parameter", "local", "imported", "super"
 
 
-class Step(NamedTuple):
+class Link(NamedTuple):
     """`.name`, or `[key]` where `name` is None."""
 
     name: str | None
@@ -25,7 +25,7 @@ class Use(NamedTuple):
     """A name, the attributes and items that are taken from it, and what is then done."""
 
     root: str  # for an imported one, the module, with a leading dot for each level
-    steps: tuple[Step, ...] = ()
+    steps: tuple[Link, ...] = ()
     role: str = READ
     scope: str = OUTER
     call: ast.Call | None = None
@@ -60,13 +60,13 @@ class _Finder:
 
     def _chain(self, node: Any) -> Use | None:
         """The chain that an expression is. If it is none, its parts are visited."""
-        steps: list[Step] = []
+        steps: list[Link] = []
         while True:
             kind = type(node)
             if kind is ast.Attribute:
-                steps.append(Step(self._mangled(node.attr)))
+                steps.append(Link(self._mangled(node.attr)))
             elif kind is ast.Subscript:
-                steps.append(Step(None, node.slice))
+                steps.append(Link(None, node.slice))
                 self.visit(node.slice)
             elif kind is ast.Name:
                 return Use(node.id, tuple(reversed(steps)))
@@ -78,7 +78,7 @@ class _Finder:
                     return Use("", tuple(reversed(steps)), scope=SUPER)
                 if not node.args[1:] or type(node.args[1]) is not ast.Constant:
                     break
-                steps.append(Step(str(node.args[1].value)))
+                steps.append(Link(str(node.args[1].value)))
                 self.visit(node.args[2:])
                 node = node.args[0]
                 continue
@@ -193,7 +193,7 @@ class _Finder:
 
     def _on_ImportFrom(self, node: ast.ImportFrom) -> None:
         for alias in node.names:
-            use = Use("." * node.level + (node.module or ""), (Step(alias.name),), scope=IMPORTED)
+            use = Use("." * node.level + (node.module or ""), (Link(alias.name),), scope=IMPORTED)
             self._bind(alias.asname or alias.name, (use, ()))
 
     def _on_Try(self, node: Any) -> None:
@@ -306,15 +306,15 @@ def _continued(use: Use, following: list[dis.Instruction]) -> Use:
         step, *following = following
         after = following[0] if following else step
         if step.opname in ("COPY", "DUP_TOP") and after.opname == "LOAD_ATTR":  # `x.name += 1`
-            return use._replace(steps=(*use.steps, Step(after.argval)), role=WRITE)
+            return use._replace(steps=(*use.steps, Link(after.argval)), role=WRITE)
         if step.opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
-            use = use._replace(steps=(*use.steps, Step(step.argval)))
+            use = use._replace(steps=(*use.steps, Link(step.argval)))
             if step.opname == "STORE_ATTR":
                 return use._replace(role=WRITE)
         elif step.opname == "LOAD_CONST" and (
             after.opname == "BINARY_SUBSCR" or after.argrepr == "[]"
         ):
-            use = use._replace(steps=(*use.steps, Step(None, ast.Constant(step.argval))))
+            use = use._replace(steps=(*use.steps, Link(None, ast.Constant(step.argval))))
             following = following[1:]
         else:
             break

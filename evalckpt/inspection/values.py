@@ -89,16 +89,18 @@ def _read_entries(found: Findings, spot: Spot, is_looked_up: bool, is_described:
 
 def _is_fresh(found: Findings, spot: Spot) -> bool:
     value = spot.value
-    if not issubclass(type(value), _MAY_BE_FRESH):
+    is_made_by_a_try = found.shared.is_for_steps and not found.shared.may_pass_over(value)
+    if is_made_by_a_try or not issubclass(type(value), _MAY_BE_FRESH):
         return False
-    if formula := found.shared.origins.formula(spot.homes, spot.kind, spot.word, value, spot.line):
+    formula = found.shared.origins.formula(spot.homes, spot.kind, spot.word, value, spot.line)
+    if not ((formula or looks_fresh(value)) and found.shared.may_pass_over(value)):
+        return False
+    if formula:
         # What else goes into it still counts, such as the words around a date.
         is_prose = type(value) is str and value.count(" ") > 8
         words = re.sub(r"\S*\d\S*|\b[A-Z][a-z]+\b", "", value) if is_prose else ""
         found.add(spot.key, spot.label, digest([outline.hash_of(formula[0]), words]))
         found.formulas.append((*formula, spot))
-    elif not looks_fresh(value):
-        return False
     found.pass_over(spot.label, _FRESH)
     return True
 

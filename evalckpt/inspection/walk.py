@@ -31,13 +31,14 @@ from evalckpt.inspection.uses import (
     READ,
     SUPER,
     WRITE,
-    Step,
+    Link,
     Use,
     uses_in,
     with_nested,
 )
 from evalckpt.records.encoding import digest
 
+FAILED = "inspecting it raised"
 _MUTATORS = frozenset(
     "append appendleft extend extendleft insert add update setdefault pop popleft popitem remove "
     "discard clear sort reverse subtract move_to_end rotate".split()
@@ -83,7 +84,7 @@ class Walk:
         try:
             yield
         except Exception as error:
-            why = f"inspecting it raised {type(error).__name__}"
+            why = f"{FAILED} {type(error).__name__}"
             self._found.cannot_see(label or CODE, why, is_loud=True)
 
     def _visit(self, visit: Visit) -> None:
@@ -95,6 +96,8 @@ class Walk:
             )
         fingerprint, uses, has_source = self._shared.analyses[place]
         found.home = found.home or namespace
+        for cell in function.__closure__ or ():
+            self._shared.note_reached(cell)
         label = CODE if spot.key == CODE else f"code of {self._name_of(function, spot)}"
         found.add(spot.key, label, fingerprint)
         found.makeup.codes.update(with_nested(code))
@@ -136,7 +139,7 @@ class Walk:
                 self._found.is_passed_over(spot)  # It may be a credential, to keep out of errors.
                 self._found.pass_over(spot.label, why)
 
-    def _start(self, frame: Frame, use: Use, is_loaded: bool) -> tuple[Spot | None, list[Step]]:
+    def _start(self, frame: Frame, use: Use, is_loaded: bool) -> tuple[Spot | None, list[Link]]:
         """Where a chain begins, and the steps that are left."""
         steps = list(use.steps)
         if use.scope == OUTER:
@@ -187,7 +190,7 @@ class Walk:
         if self._can_read(frame, spot):
             self._found.read(spot, is_looked_up)
 
-    def _step(self, frame: Frame, spot: Spot, steps: list[Step], use: Use) -> Spot | None:
+    def _step(self, frame: Frame, spot: Spot, steps: list[Link], use: Use) -> Spot | None:
         """One step along a chain. None if the chain cannot be followed further."""
         value, kind, (name, key_node) = spot.value, type(spot.value), steps[0]
         is_last = not steps[1:]
@@ -241,7 +244,7 @@ class Walk:
         return self._found.in_module(spot, name)
 
     def _item(
-        self, frame: Frame, spot: Spot, node: Any, steps: list[Step], use: Use
+        self, frame: Frame, spot: Spot, node: Any, steps: list[Link], use: Use
     ) -> Spot | None:
         value, kind, key = spot.value, type(spot.value), frame.constant(node)
         is_known = type(key) in (str, int)

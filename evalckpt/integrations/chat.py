@@ -1,29 +1,22 @@
-"""A ready task for any OpenAI-compatible chat endpoint."""
+"""A model at any OpenAI-compatible chat endpoint: as a ready task, and for agents and judges."""
 
 import json
-import os
 import re
-import threading
-import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from evalckpt.analysis.plain import to_text
 from evalckpt.errors import BadInput
-from evalckpt.extras import require
 from evalckpt.inspection.makeup import Declared
+from evalckpt.integrations.endpoint import Body, Endpoint, EndpointError, text_of
 from evalckpt.integrations.fields import field_of
-from evalckpt.records.secrets import scrub
+from evalckpt.records.conversation import Message
 from evalckpt.runner.job.context import ACTIVE
-from evalckpt.runner.job.retry import Advised
-from evalckpt.store.values import Output, as_usage
+from evalckpt.runner.job.requests import Answer, RequestStep
+from evalckpt.store.values import Output
 
 _FIELD = re.compile(r"\{\{|\}\}|\{(\w(?:[\w .-]*\w)?)\}")
-_LONGEST_WAIT_SECONDS = 900
-# With these, no text is the model's real answer, and asking again would only pay twice.
-_SILENT_ENDINGS = ("length", "content_filter", "tool_calls")
-_making = threading.Lock()
+_NOTED = ("refusal", "reasoning_content", "reasoning", "tool_calls")
 
 
 def _fill(template: str, example: Any) -> str:
@@ -38,23 +31,31 @@ def _fill(template: str, example: Any) -> str:
     return _FIELD.sub(replacement, template)
 
 
-def _retry_after(headers: Mapping[str, str]) -> float | None:
-    from email.utils import parsedate_to_datetime
+def _as_json(value: Any) -> Any:
+    """For what JSON has no form for, such as the SDK's own messages and a frame's arrays."""
+    if hasattr(value, "model_dump") and not isinstance(value, type):
+        return value.model_dump(mode="json", exclude_none=True)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(
+        f"JSON has no form for a {type(value).__qualname__}. Write it as the API has it; an image "
+        'is {"type": "image_url", "image_url": {"url": "data:image/png;base64,..."}}'
+    )
 
-    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
-        with suppress(KeyError, ValueError):
-            return max(0.0, float(headers[name]) * unit)
-    with suppress(KeyError, ValueError):
-        return max(0.0, parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time())
-    return None
 
-
-class EndpointError(Advised):
-    """The endpoint gave no answer."""
+def _refuse_unless_settings(settings: Mapping[str, Any], key_name: str) -> None:
+    if "api_key" in settings:
+        raise BadInput(f"The key is read from the environment. Set {key_name}.")
+    if refused := settings.keys() & {"n", "stream", "messages"}:
+        raise BadInput(f"{min(refused)} cannot be set: one request is one reply. See repeats=.")
 
 
 class Chat(Declared):
-    """A task that fills `prompt` from the example, and returns the model's reply.
+    """A model. As a task, it fills `prompt` from the example and returns the reply.
+
+    Inside a task or a scorer, each of its requests is a step, and its usage is counted.
 
     The model, the prompts and `sampling` (`temperature`, `max_tokens`, anything that the server
     takes) are part of a run's identity. The address and the key are not. The key is read from
@@ -65,128 +66,107 @@ class Chat(Declared):
     def __init__(
         self,
         model: str,
-        prompt: str,
+        prompt: str | None = None,
         *,
         system: str | None = None,
         base_url: str | None = None,
         api_key_env: str = "OPENAI_API_KEY",
         **sampling: Any,
     ) -> None:
-        if "api_key" in sampling:
-            raise BadInput(f"The key is read from the environment. Set {api_key_env}.")
-        if refused := sampling.keys() & {"n", "stream", "messages"}:
-            raise BadInput(f"{min(refused)} cannot be set: one example is one reply. See repeats=.")
+        _refuse_unless_settings(sampling, api_key_env)
         if base_url is not None and not re.match(r"https?://[^/@]+(/|$)", base_url):
             raise BadInput(
                 "The base URL must look like http://localhost:8000/v1, with no password in it."
             )
         self._model, self._prompt, self._system = model, prompt, system
-        self._base_url, self._key_name = base_url, api_key_env
+        self._endpoint, self._key_name = Endpoint(base_url, api_key_env), api_key_env
         self._sampling = {name: value for name, value in sampling.items() if value is not None}
-        self._client: Any = None
 
     def settings(self) -> dict[str, Any]:
-        system = {} if self._system is None else {"system": self._system}
-        return {"model": self._model, "prompt": self._prompt, **system, **self._sampling}
+        texts = {"prompt": self._prompt, "system": self._system}
+        given = {name: text for name, text in texts.items() if text is not None}
+        return {"model": self._model, **given, **self._sampling}
 
     @property
     def fields(self) -> list[str]:
         """The fields that the prompts name, to pass as `inputs=`."""
-        names = _FIELD.findall(f"{self._system or ''}\n{self._prompt}")
+        names = _FIELD.findall(f"{self._system or ''}\n{self._prompt or '{messages}'}")
         return list(dict.fromkeys(filter(None, names)))
 
-    def messages(self, example: Any) -> list[dict[str, str]]:
-        templates = {"system": self._system, "user": self._prompt}
-        return [
-            {"role": role, "content": _fill(template, example)}
-            for role, template in templates.items()
-            if template is not None
-        ]
+    def messages(self, example: Any) -> list[Message]:
+        """With no prompt, the example is a conversation, or has one in its field `messages`."""
+        if self._prompt is not None:
+            return self._with_system(_fill(self._prompt, example), example)
+        is_conversation = isinstance(example, str | list | tuple)
+        return self._with_system(
+            example if is_conversation else field_of(example, "messages"), example
+        )
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_client": None}  # Each worker process makes its own.
+    def _with_system(self, given: Any, example: Any) -> list[Message]:
+        """With no example, the system prompt is taken as it stands."""
+        if isinstance(given, Mapping) or not isinstance(given, Iterable):
+            raise BadInput(f"A conversation is a list of messages, or a text, not {given!r:.60}.")
+        messages = [{"role": "user", "content": given}] if isinstance(given, str) else list(given)
+        has_own = any(isinstance(m, Mapping) and m.get("role") == "system" for m in messages[:1])
+        if self._system is None or has_own:
+            return messages
+        system = self._system if example is None else _fill(self._system, example)
+        return [{"role": "system", "content": system}, *messages]
 
     def connect(self) -> Any:
         """Makes no request. Raises if none could succeed."""
-        with _making:
-            if self._client is None:
-                openai = require("openai", "A model endpoint")
-                key = os.environ.get(self._key_name, "").strip()
-                address = self._base_url or os.environ.get("OPENAI_BASE_URL") or None
-                if not key and not address:
-                    raise BadInput(
-                        f"Set {self._key_name}, or give the base URL of your own server."
-                    )
-                # The client wants a key even for a server that does not.
-                self._client = openai.OpenAI(
-                    api_key=key or "unset", base_url=address, max_retries=0
-                )
-            return self._client
+        return self._endpoint.connect()
 
-    def _request(self, client: Any, example: Any) -> str:
-        body, context = dict(self._sampling), ACTIVE.get(None)
-        if context and type(body.get("seed")) is int:
+    def _body(self, messages: list[Message], settings: Mapping[str, Any]) -> Body:
+        """A copy in JSON's own types, which later changes to the conversation leave alone."""
+        _refuse_unless_settings(settings, self._key_name)
+        body = {"model": self._model, "messages": messages, **self._sampling, **settings}
+        if (context := ACTIVE.get(None)) and type(body.get("seed")) is int:
             body["seed"] += context.repeat  # Otherwise every repeat would be the same sample.
-        if "max_tokens" in body and str(client.base_url.host).endswith("openai.com"):
-            body["max_completion_tokens"] = body.pop("max_tokens")  # Its newer models insist.
-        reply = client.chat.completions.with_raw_response.create(
-            model=self._model, messages=self.messages(example), extra_body=body
-        )
-        return str(reply.text)
+        form: Any = body.get("response_format")
+        if hasattr(form, "model_json_schema"):
+            schema = {"name": form.__name__, "schema": form.model_json_schema()}
+            body["response_format"] = {"type": "json_schema", "json_schema": schema}
+        try:
+            body = json.loads(json.dumps(body, default=_as_json, allow_nan=False))
+        except (TypeError, ValueError) as error:
+            raise EndpointError(f"The request cannot be sent: {error}.", retry=False) from None
+        if not messages or not all(type(m) is dict and "role" in m for m in body["messages"]):
+            raise EndpointError(
+                'A conversation needs messages such as {"role": "user", "content": "Hello"}, not '
+                f"{body['messages']!r:.80}.",
+                retry=False,
+            )
+        return {name: value for name, value in body.items() if value is not None}
+
+    def _ask(self, body: Body) -> tuple[Answer, RequestStep]:
+        request = RequestStep(body)
+        if request.answer is not None:
+            return request.answer, request
+        with request.sending():
+            return request.settle(self._endpoint.send(body, request.charge)), request
+
+    def complete(self, messages: Iterable[Any], **settings: Any) -> Message:
+        """The assistant's next message, as a plain dict that can be appended to `messages`.
+
+        `settings`, such as `tools` or `response_format`, are laid over the `Chat`'s own.
+        """
+        return self._ask(self._body(self._with_system(messages, None), settings))[0].message
+
+    async def acomplete(self, messages: Iterable[Any], **settings: Any) -> Message:
+        """`complete`, awaited."""
+        body = self._body(self._with_system(messages, None), settings)
+        request = RequestStep(body)
+        if request.answer is not None:
+            return request.answer.message
+        with request.sending():
+            return request.settle(await self._endpoint.asend(body, request.charge)).message
 
     def __call__(self, example: Any) -> Output:
         try:
-            client = self.connect()
-        except (BadInput, ImportError) as error:
-            raise EndpointError(str(error), fatal=True) from None
-        openai = require("openai", "A model endpoint")
-        try:
-            return _output(self._request(client, example), client.api_key)
+            body = self._body(self.messages(example), {})
         except BadInput as error:
             raise EndpointError(str(error), retry=False) from None
-        except openai.APIStatusError as error:
-            raise self._refusal(error, client.api_key) from None
-        except openai.APIConnectionError as error:
-            cause = scrub(str(error.__cause__ or error), [client.api_key])
-            raise EndpointError(f"No answer from {client.base_url}: {cause}") from None
-
-    def _refusal(self, error: Any, key: str) -> EndpointError:
-        status, after = error.status_code, _retry_after(error.response.headers)
-        message = f"HTTP {status}: {scrub(error.response.text, [key])[:1000]}"
-        hopeless = {
-            401: f"Check {self._key_name}.",
-            402: "Check the account's credit.",
-            404: "Check the model's name, and the base URL, which usually ends in /v1.",
-        }
-        if advice := hopeless.get(402 if error.code == "insufficient_quota" else status):
-            return EndpointError(f"{advice} {message}", fatal=True)
-        passing = status in (408, 409, 429) or status >= 500
-        return EndpointError(
-            message, retry=passing and (after or 0) <= _LONGEST_WAIT_SECONDS, after=after
-        )
-
-
-def _output(text: str, key: str) -> Output:
-    usage: dict[str, float] = {}
-    try:
-        reply = json.loads(text)
-        # Servers list many kinds of token that were not used.
-        usage = {k: n for k, n in as_usage(reply.get("usage")).items() if n or "." not in k}
-        choice = reply["choices"][0]
-        message, ending = choice["message"], choice.get("finish_reason")
-        content = message.get("content") or message.get("refusal") or message.get("content")
-        if isinstance(content, list):
-            content = "".join(part["text"] for part in content if part.get("type") == "text")
-    except (ValueError, LookupError, TypeError, AttributeError):
-        problem = "no choices"
-    else:
-        if isinstance(content, str) or ending in _SILENT_ENDINGS:
-            extras = ("refusal", "reasoning_content", "reasoning", "tool_calls")
-            metadata = {name: message[name] for name in extras if message.get(name)}
-            metadata |= {"logprobs": choice["logprobs"]} if choice.get("logprobs") else {}
-            metadata |= {"finish_reason": ending, "model": reply.get("model")}
-            return Output(content or "", usage=usage, metadata=metadata)
-        problem = "no content"
-    if context := ACTIVE.get(None):
-        context.add_usage(usage)
-    raise EndpointError(f"The reply has {problem}: {scrub(text, [key])[:500]}")
+        (message, details, usage), request = self._ask(body)
+        metadata = {name: message[name] for name in _NOTED if name in message} | details
+        return request.as_output(text_of(message) or "", usage, metadata)

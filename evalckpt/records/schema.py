@@ -61,6 +61,8 @@ class Header(Record, tag="run"):
     variant: str = ""  # in fingerprints of version 1, the hash of `switches`
     switches: dict[str, str] = {}  # hashes of values that are passed over, with a note
     accepts: list[str] = []  # other identities whose outputs were kept
+    replays: list[str] = []  # those whose steps and scores an update may take, the latest first
+    ground: str = ""  # the hash of what stands for the unseen: config, version and watched files
     scorers: dict[str, str] = {}
     scorer_parts: dict[str, dict[str, str]] = {}
     repeats: Annotated[int, msgspec.Meta(ge=1, le=MAX_REPEATS)] | None = None
@@ -96,6 +98,9 @@ class Rerun(Record, tag="rerun"):
     generation: int
     scores_only: bool
     targets: list[tuple[Key, Repeat]]
+    # Other identities, which updates have shared work with. They keep theirs, but lend it no more.
+    steps_of: list[str] = []
+    scores_of: list[str] = []
 
 
 class End(Record, tag="end"):
@@ -151,6 +156,7 @@ class Head(Record):
     input_blobs: list[str] | None = None
     scores: dict[str, ScoreValue] | None = None  # given to `save`
     files: dict[str, str] | None = None
+    retried: bool = False  # It came after a failed try, which the log may not show otherwise.
     # Set by recovery, never stored:
     position: int = 0
     marks: _Unstored = None
@@ -164,6 +170,7 @@ class OutputHead(Head, tag="output"):
 class ErrorHead(Head, tag="error"):
     set_aside: bool = False
     keep_steps: bool = False
+    gave_up: bool = False
 
 
 class OutputRecord(OutputHead, tag="output"):
@@ -172,6 +179,7 @@ class OutputRecord(OutputHead, tag="output"):
     output: Raw = NULL
     metadata: Raw = NULL
     explanations: dict[str, str] | None = None
+    steps: list[str] | None = None  # the calls of its outermost steps, in order
 
 
 class ErrorRecord(ErrorHead, tag="error"):
@@ -179,6 +187,7 @@ class ErrorRecord(ErrorHead, tag="error"):
     input: Raw = NULL
     metadata: Raw = NULL
     error: Error | None = None
+    steps: list[str] | None = None
 
 
 class ScoreRecord(Record, tag="score"):
@@ -195,6 +204,9 @@ class ScoreRecord(Record, tag="score"):
     error: Error | None = None
     set_aside: bool = False
     files: dict[str, str] | None = None
+    spent: Usage | None = None
+    steps: list[str] | None = None
+    given: str = ""  # as its steps have it
 
 
 class ExampleHead(Record, tag="example"):
@@ -224,12 +236,22 @@ class StepHead(Record, tag="step"):
     spent: Usage | None = None
     blobs: list[str] | None = None
     files: dict[str, str] | None = None
+    scorer: str = ""  # the id of the scorer that made it
+    given: str = ""  # the hash of the example and the output that this scorer was given
+    function: str = ""  # the fingerprint of what was called. Without one, a step is never lent.
+    reader: str = ""  # which of its task's or scorer's files it rests on
+    id: str = ""  # of one that came through the inbox
     position: int = 0
 
 
 class StepRecord(StepHead, tag="step"):
     name: str = ""
     awaited: bool = False
+    seconds: float | None = None
+    retried: bool = False  # whether it was made after a failed try
+    inside: list[str] | None = None  # the calls of the steps that were made inside it
+    offered: Usage | None = None  # the part of `usage` that the task may yet pass on by hand
+    messages: Raw = NULL  # a request's, as pieces
     output: Raw = NULL
     metadata: Raw = NULL
 
@@ -245,6 +267,11 @@ class Attempt(Record, tag="attempt"):
     spent: Usage | None = None
     keep_steps: bool = False
     payer: str = ""  # in a merged run, the id of the writer whose spending this carries over
+    generation: int = 0
+    failed: bool = False  # whether the task failed, as opposed to being cut short
+    drops: list[str] = []  # the calls of steps that are void, although the others are kept
+    scorer: str = ""  # with `given`, whose steps these are
+    given: str = ""
 
 
 class Flight(Record, tag="flight"):

@@ -196,7 +196,7 @@ class Arguments:
     )
     on_change: OnChange = _keyword(
         "refuse",
-        "What to do if the config or the task has changed.",
+        "What to do if the config or the task has changed. `update` pays only for what differs.",
         flag=Flag(OnChange, None, False),
     )
     executor: "Executor | None" = _keyword(
@@ -242,20 +242,18 @@ class Arguments:
 
     def settings(self, project: Project, inspection: Inspection, launch: Any) -> Settings:
         task, *makeups = inspection.makeups
-        config = self.config
-        if isinstance(self.task, Declared) and (config is None or isinstance(config, Mapping)):
-            config = {**self.task.settings(), **(config or {})}  # so that people see them too
         named = zip(self.named_scorers.items(), makeups, strict=False)
         scorers = {name: (makeup, scorer.config) for (name, scorer), makeup in named}
         return Settings(
             project,
-            config,
+            self.config,
             task,
             None if self.scorers is None else scorers,
             self.repeats,
             self.custom,
             launch,
             self.on_change,
+            self.task.settings() if isinstance(self.task, Declared) else {},
         )
 
 

@@ -16,6 +16,7 @@ from evalckpt.runner.engines.calling_thread import CallingThread, call_and_wait
 from evalckpt.runner.engines.event_loop import EventLoop, is_async
 from evalckpt.runner.engines.threads import Threads
 from evalckpt.runner.job.files import FileTracker, trackers_for
+from evalckpt.runner.job.keeper import take_in_leftovers
 from evalckpt.runner.job.opens import watching_opens
 from evalckpt.runner.job.perform import Performer
 from evalckpt.runner.plan.planner import Job, Planner
@@ -94,6 +95,8 @@ class Evaluation:
         progress = Progress(recorder.rules, planner, arguments.progress)
         with self._breakable(patient=False):
             trackers = trackers_for(recorder, self._makeups, self._started)
+            if not arguments.dry_run:
+                take_in_leftovers(recorder, trackers.get(""), arguments.shard)
             jobs = source.jobs(recorder, planner)
             if arguments.dry_run:
                 for _ in () if source.is_planned else jobs:
@@ -147,8 +150,8 @@ class Evaluation:
         progress: Progress,
     ) -> None:
         arguments, stop = self._arguments, self.stop
-        performer = Performer(recorder, arguments, trackers, stop, progress.error)
-        engine = self._engine_class()(performer.perform, arguments, stop, self._loop)
+        performer = Performer(recorder, arguments, self._inspection, trackers, stop, progress.error)
+        engine = self._engine_class()(performer.perform, recorder, arguments, stop, self._loop)
         on_result = arguments.on_result and self._call_back
         scheduler = Scheduler(recorder, engine, stop, progress, on_result)
         try:
@@ -159,6 +162,10 @@ class Evaluation:
         self._has_worked = scheduler.has_fed
         engine.close()  # here, where no signal can cut it short
         scheduler.deliver_rest()
+        replayed, made = performer.calls["replayed"], performer.calls["made"]
+        if replayed or (made and recorder.rules.header.replays):
+            progress.close()
+            progress.say(f"{count(replayed, 'call')} replayed, {made:,} made.")
         # Too many failures at the very end have stopped nothing.
         stopped_nothing = not (performer.gate.has_refused or scheduler.has_skipped)
         if stop.cause is not None and not (isinstance(stop.cause, RunStopped) and stopped_nothing):

@@ -8,7 +8,7 @@ from evalckpt.analysis.overview import number
 from evalckpt.records.schema import Error, ErrorHead, Head
 from evalckpt.runner.plan.planner import Job, Planner
 from evalckpt.store.read.result import flatten
-from evalckpt.store.read.rules import Rules
+from evalckpt.store.read.rules import Rules, has_given_up
 from evalckpt.text import brief, tell
 
 _SHOWN_SCORES = 3
@@ -32,7 +32,8 @@ class Progress:
         self._kept = planner.kept = [] if self.is_shown else None
         self._bar: Any = None
         self._drawn = 0.0
-        self._failed = 0
+        self._failed = self._given_up = 0
+        self._graded: set[str] = set()  # the scores that are more than yes or no
         self._sums: dict[str, list[float]] = {}
         self._errors: set[tuple[str, str]] = set()
 
@@ -58,15 +59,21 @@ class Progress:
 
     def _count(self, head: Head, whole: str) -> None:
         self._failed += type(head) is ErrorHead
+        self._given_up += has_given_up(head)
         for name, value in flatten(head, self._rules.marks(head, whole), whole).items():
             if value is not None:
                 tally = self._sums.setdefault(name, [0, 0])
                 tally[0] += value
                 tally[1] += 1
+                if value not in (0, 1):
+                    self._graded.add(name)
 
     def _status(self) -> str:
         scores = list(self._sums.items())[:_SHOWN_SCORES]
-        means = [f"{brief(name, 24)} {number(total / n)}" for name, (total, n) in scores]
+        means = [
+            f"{brief(name, 24)} {number(total / (n + self._given_up * (name not in self._graded)))}"
+            for name, (total, n) in scores
+        ]
         return ", ".join([f"{self._failed:,} failed", *means])
 
     def add(self, head: Head, whole: str) -> None:

@@ -12,6 +12,7 @@ MARKER = "evalckpt.json"
 LOG = "log"
 COPIES = "copies"
 BLOBS = "blobs"
+INBOX = "inbox"
 _LITTER = (TEMPORARY, ".DS_Store", ".gitkeep", ".gitignore", ".ipynb_checkpoints", "lost+found")
 
 
@@ -40,6 +41,10 @@ def has_marker(storage: Storage) -> bool:
 
 def has_log(storage: Storage) -> bool:
     return any(WriterId.of(name) for folder in (LOG, COPIES) for name in storage.list(folder).files)
+
+
+def is_run(storage: Storage) -> bool:
+    return MARKER in storage.list().files or has_log(storage)
 
 
 def require_run(storage: Storage) -> None:

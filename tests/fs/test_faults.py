@@ -2,6 +2,7 @@
 
 import itertools
 import shutil
+from concurrent.futures import Executor, Future
 from contextvars import ContextVar
 from random import Random
 
@@ -21,6 +22,8 @@ JOB = ContextVar("job")
 
 class Job:
     """Each call gives a new output, so one that is paid for twice, or comes back, shows."""
+
+    may_ride_out = False
 
     def __init__(self, path, disk):
         self.path, self.disk = path, disk
@@ -123,6 +126,77 @@ class EditedFile(Evaluate):
         self.acknowledged = outputs(run)
 
 
+def ask(key):
+    return JOB.get().call(key)
+
+
+def grade(output):
+    JOB.get().graded.append(output)
+    return len(output)
+
+
+class Update(Job):
+    """The parser has been edited, so that one output changes, and so has the reading of a judge."""
+
+    def evaluate(self, suffix, **keywords):
+        def task(key):
+            return evalckpt.step("call", ask, key) + suffix * (key == 2)
+
+        def judge(key, output):
+            return evalckpt.step("grade", grade, output) + len(suffix) * 0
+
+        JOB.set(self)
+        scorers = {"long": judge, "same": lambda key, output: evalckpt.step("grade", grade, output)}
+        keywords |= {"scorers": scorers, "on_change": "update", "progress": False}
+        return evalckpt.evaluate(self.path, KEYS, task, key=int, **keywords)
+
+    def prepare(self):
+        self.graded = []
+        old = outputs(self.evaluate(""))
+        self.wanted, self.graded = old | {2: old[2] + "!"}, []
+
+    def call(self, key):
+        assert not self.made[key], "an update paid for a call that was on record"
+        return super().call(key)
+
+    def run(self):
+        def acknowledge(result):
+            assert result.scores == dict.fromkeys(["long", "same"], len(result.output))
+            JOB.get().acknowledged[result.key] = result.output
+
+        self.acknowledged = outputs(self.evaluate("!", on_result=acknowledge))
+        assert self.acknowledged == self.wanted and set(self.graded) <= {self.wanted[2]}
+
+    def check(self):
+        run = evalckpt.open_run(self.path)
+        assert outputs(run).items() >= self.acknowledged.items(), "an acknowledged output was lost"
+        assert all(step.output == self.made[key][0] for key in run for step in run[key].steps)
+        return outputs(run)
+
+
+class AsIfElsewhere(Executor):
+    def submit(self, function, *args):
+        (future := Future()).set_result(function(*args))
+        return future
+
+
+def in_a_worker(key):
+    return evalckpt.step("call", ask, key)
+
+
+class Workers(Job):
+    """A step that the inbox cannot take comes back with the result, so that fault stops nothing."""
+
+    may_ride_out = True
+
+    def run(self):
+        JOB.set(self)
+        keywords = {"key": int, "version": 1, "progress": False, "executor": AsIfElsewhere()}
+        run = evalckpt.evaluate(self.path, KEYS, in_a_worker, **keywords)
+        self.acknowledged = outputs(run)
+        assert all(len(result.steps) <= 1 for result in run.values()) and not run.errors()
+
+
 class Save(Job):
     def run(self):
         with evalckpt.PerExampleCheckpointer(self.path) as checkpointer:
@@ -140,8 +214,9 @@ def attempt(job, fault, call):
     except StorageError as error:
         assert job.disk.struck and "what was saved is kept" in str(error)
     else:
-        assert not job.disk.struck, "a failure was swallowed"
-    assert job.late_calls <= 1  # It may have begun as the fault struck on another thread.
+        assert job.may_ride_out or not job.disk.struck, "a failure was swallowed"
+    # One may have begun as the fault struck on another thread.
+    assert job.late_calls <= 1 or job.may_ride_out
     if fault in POWER_CUTS:
         job.disk.power_cut(fault)
     job.check()
@@ -164,7 +239,7 @@ def explore(tmp_path, monkeypatch, kind, fault, ignored=()):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("kind", [Evaluate, Save, Restart, Rerun, EditedFile])
+@pytest.mark.parametrize("kind", [Evaluate, Save, Restart, Rerun, EditedFile, Update, Workers])
 def test_no_fault_loses_an_acknowledged_record_or_gives_a_wrong_one(
     tmp_path, monkeypatch, kind, fault
 ):

@@ -18,8 +18,10 @@ import evalckpt
 from evalckpt.analysis.plain import to_plain
 from evalckpt.cli.main import main
 from evalckpt.records.encoding import digest
+from tests.rigs.endpoint import Endpoint
 
 ABOUT = "evalckpt.store.write.journal._about"  # It would store the name of the machine.
+AGENT_RUNS = [{"SUFFIX": ""}, {"SUFFIX": "!"}, {"SUFFIX": "!", "RERUN": "yes"}]
 # Compiled under a name of its own, so that tracebacks hold no path of the machine.
 TASK = """
 import evalckpt
@@ -95,14 +97,23 @@ def merged(path):
     main(["merge", str(path), str(path.with_name("every-record"))])
 
 
-def project(path):
-    """The runs of the project beside this file, which has several modules and a template."""
+def project(path, name="project", environments=({},)):
+    """The runs of a project beside this file. The usual one has several modules and a template."""
     with tempfile.TemporaryDirectory() as folder:
-        shutil.copytree(Path(__file__).with_name("project"), folder, dirs_exist_ok=True)
+        shutil.copytree(Path(__file__).with_name(name), folder, dirs_exist_ok=True)
         code = f"import runpy, unittest.mock as m; m.patch({ABOUT!r}, return_value={{}}).start(); "
         code += "runpy.run_path('main.py', run_name='__main__')"
-        subprocess.run([sys.executable, "-c", code], cwd=folder, check=True)
+        for added in environments:
+            subprocess.run(
+                [sys.executable, "-c", code], cwd=folder, env=os.environ | added, check=True
+            )
         shutil.copytree(Path(folder, "run"), path, ignore=shutil.ignore_patterns("locks"))
+
+
+def agent(path):
+    with Endpoint() as endpoint:
+        project(path, "agent", [{"OPENAI_BASE_URL": endpoint.url, **one} for one in AGENT_RUNS])
+        endpoint.shutdown()
 
 
 def contents(path):
@@ -130,3 +141,4 @@ if __name__ == "__main__":
         lines = [json.dumps(line) + "\n" for line in contents(folder)]
         folder.with_suffix(".expected").write_text("".join(lines))
     project(Path(sys.argv[1], "project-runs"))
+    agent(Path(sys.argv[1], "agent-run"))

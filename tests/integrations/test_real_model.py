@@ -8,6 +8,7 @@ import pytest
 
 import evalckpt
 from tests.rigs import needs
+from tests.rigs.agent import EDITS, Agent
 from tests.rigs.evals import counts
 from tests.rigs.processes import finish, wait_until
 
@@ -81,3 +82,20 @@ def test_the_example_with_a_judge_pays_for_each_call_once(script, server):
         assert server.requests == 9
     run = evalckpt.open_run(script.folder / "runs/judged")
     assert all(result.explanations["agrees"] for result in run.values())
+
+
+def test_the_agent_pays_only_for_what_each_edit_changes(script, server):
+    agent = Agent(script, server.url)
+    child = agent.start()
+    wait_until(lambda: server.requests >= 5 or child.poll() is not None, 300)
+    child.kill()
+    assert finish(child, -9)
+    first = agent.run()
+    turns = sum(len(result.steps) for result in first.values())
+    assert turns + 4 <= server.requests <= turns + 4 + 1
+    for edit, task_requests in zip(EDITS, [0, 4, None, 0], strict=True):
+        before, run = server.requests, agent.run(edit)
+        if task_requests is None:
+            task_requests = sum(len(result.steps) for result in run.values())
+        changed = sum(run[key].output not in agent.outputs_before(key) for key in run)
+        assert server.requests - before == task_requests + changed, edit

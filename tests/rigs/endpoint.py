@@ -8,8 +8,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 CUT = object()
 
 
-def reply(content, finish_reason="stop", **members):
-    choice = {"message": {"role": "assistant", "content": content}, "finish_reason": finish_reason}
+def reply(content, finish_reason="stop", tool_calls=None, **members):
+    message = {"role": "assistant", "content": content, "tool_calls": tool_calls, "refusal": None}
+    choice = {"message": message, "finish_reason": finish_reason}
     usage = {"prompt_tokens": 5, "completion_tokens": 2, "completion_tokens_details": {"audio": 0}}
     return 200, {"model": "served", "choices": [choice], "usage": usage, **members}, {}
 
@@ -20,7 +21,7 @@ class Handler(BaseHTTPRequestHandler):
         self.server.requests.append({**body, "key": self.headers["Authorization"]})
         self.server.times.append(time.monotonic())
         replies = self.server.replies
-        planned = replies.pop(0) if replies else reply(body["messages"][-1]["content"].upper())
+        planned = replies.pop(0) if replies else self.server.answer(body)
         status, content, headers = reply("cut") if planned is CUT else planned
         data = content.encode() if isinstance(content, str) else json.dumps(content).encode()
         self.send_response(status)
@@ -35,10 +36,21 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class Endpoint(ThreadingHTTPServer):
-    """It gives the `replies` in turn, and after them the prompt in capitals."""
+    """It gives the `replies` in turn, and after them what `answer` makes of the request."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.replies, self.requests, self.times = [], [], []
+        self.answer = lambda body: reply(str(body["messages"][-1]["content"]).upper())
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def taken(self):
+        """The requests since the last time."""
+        requests, self.requests = self.requests, []
+        return requests
+
+
+def tool_call(name, **arguments):
+    function = {"name": name, "arguments": json.dumps(arguments)}
+    return reply(None, "tool_calls", [{"id": "c1", "type": "function", "function": function}])

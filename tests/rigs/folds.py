@@ -8,6 +8,7 @@ from evalckpt.log.reader import LogReader
 from evalckpt.store.examples import slot_of
 from evalckpt.store.read.headers import current_header
 from evalckpt.store.read.index import Index
+from evalckpt.store.read.replays import Replays, Work
 from evalckpt.store.read.rules import Rules
 from evalckpt.store.read.view import View
 
@@ -34,7 +35,10 @@ def fold(path, seed=None):
     slots = [(slot_of(head.key, head.repeat), head.hash) for head in view.rows]
     return [
         [(result, result.metadata, result.explanations) for result in Run(view).results()],
-        [sorted(step.position for step in rules.steps(*slot).values()) for slot in slots],
+        [
+            [[s.position for s in some] for some in Replays(rules).usable(Work(*slot))]
+            for slot in slots
+        ],
         [len(rules.deaths(*slot)) for slot in slots],
         view.usage(),
     ]

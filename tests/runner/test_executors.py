@@ -139,8 +139,6 @@ def test_ctrl_c_still_stops_a_pools_other_work(at_a_terminal):
 
 def misbehave(how):
     evalckpt.current().add_usage(tokens=1)
-    if how == "step":
-        evalckpt.step("a", str, 1)
     if how == "die":
         os.kill(os.getpid(), signal.SIGKILL)
     if how == "panic":
@@ -156,11 +154,10 @@ def misbehave(how):
 
 @pytest.mark.slow
 def test_failures_in_a_process_pool_are_told_apart(path):
-    examples = ["1", "step", "die", "hang", "socket", "panic", "{", "2"]
+    examples = ["1", "die", "hang", "socket", "panic", "{", "2"]
     with ProcessPoolExecutor(2) as pool:
         run = evalckpt.evaluate(path, examples, misbehave, key=str, executor=pool, timeout=3)
     assert outputs(run) == {"1": 1, "2": 2}
-    assert "step() cannot be used in a task that runs in another process" in str(run["step"].error)
     assert (run["die"].error.type, run["hang"].error.type) == ("ProcessDied", "TimeoutError")
     assert run["panic"].error.type == "GeneratorExit"
     assert "output['raw'] cannot be stored" in run["socket"].error.message

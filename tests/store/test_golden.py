@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 
 import pytest
@@ -56,3 +57,18 @@ def test_a_run_of_each_format_resumes_with_the_same_fingerprints(path, capsys, v
     assert module.CALLS == ["fails", "fails", "interrupted", "interrupted"]
     assert "saved outputs to score (judge on 2)" in capsys.readouterr().err
     assert run.counts.done == 10
+
+
+@pytest.mark.parametrize("version", range(2, FORMAT + 1))
+@pytest.mark.slow
+def test_an_agent_of_each_format_reads_whole_and_updates_at_no_cost(script, endpoint, version):
+    shutil.copytree(GOLDEN / "agent", script.folder, dirs_exist_ok=True)
+    shutil.copytree(GOLDEN / f"format-{version}/agent-run", script.folder / "run")
+    for suffix, asked in [("!", []), ("?", ["is B, SURELY?? right?"])]:
+        script.run(env=os.environ | {"OPENAI_BASE_URL": endpoint.url, "SUFFIX": suffix})
+        assert [body["messages"][-1]["content"] for body in endpoint.taken()] == asked
+    for run in evalckpt.open_run(script.folder / "run").revisions:
+        assert run.summary()["judge"].mean == 2 / 3 and len(run["a"].score_steps["judge"]) == 1
+        for key, result in run.items():
+            said = [message["content"] for message in result.steps[-1].messages]
+            assert said == ["Be brief.", key, key.upper(), f"{key}, surely?"]

@@ -13,6 +13,7 @@ from evalckpt.runner.arguments import Arguments
 from evalckpt.runner.job.calls import Caller, Escaped, Function, T
 from evalckpt.runner.plan.planner import Job
 from evalckpt.runner.stop import Stop
+from evalckpt.store.write.recorder import Recorder
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -31,12 +32,14 @@ class Engine(ABC):
     def __init__(
         self,
         perform: Callable[[Job, Caller], Any],
+        recorder: Recorder,
         arguments: Arguments,
         stop: Stop,
         loop: "AbstractEventLoop | None",
     ) -> None:
         self.finished: SimpleQueue[tuple[Job, Head | None]] = SimpleQueue()
         self._perform = perform
+        self._recorder = recorder
         self._stop = stop
         self._loop = loop  # the caller's, if async functions are to run there
         self._timeout = arguments.timeout

@@ -19,7 +19,8 @@ from pathlib import Path
 from typing import Any
 
 from evalckpt.runner.arguments import Arguments
-from evalckpt.runner.engines.executor import OnExecutor, Reply, Request, serve
+from evalckpt.runner.engines.executor import OnExecutor
+from evalckpt.runner.engines.worker import Reply, Request, serve
 from evalckpt.runner.job.calls import TimedOut, WorkerDied
 from evalckpt.runner.plan.planner import Job
 
@@ -51,7 +52,7 @@ class ProcessPool(OnExecutor):
         alone = job.is_suspect
         pool = self._new_pool(1) if alone else self._executor
         try:
-            request = request._replace(task=self._task) if alone else request
+            request = request._replace(setup=self._setup) if alone else request
             reply: Reply | None = self._run(pool, _serve_in_pool, self._board, request)
             return reply
         finally:

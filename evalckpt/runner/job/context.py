@@ -1,8 +1,8 @@
 """What a task can know and note about the example that it is working on."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from msgspec import Struct
@@ -12,14 +12,35 @@ from evalckpt.records.schema import Key, Usage
 from evalckpt.store.values import Output, add_usage, as_usage
 
 ACTIVE: ContextVar["Current"] = ContextVar("evalckpt_current")
-STEP_PATH: ContextVar[tuple[str, ...]] = ContextVar("evalckpt_steps", default=())
+STEP_PATH: ContextVar[tuple["Call", ...]] = ContextVar("evalckpt_steps", default=())
+
+
+@dataclass(eq=False)
+class Call:
+    """One step of a try, from when it is asked for."""
+
+    id: str
+    name: str
+    outer: tuple["Call", ...]
+    function: str
+    reader: str
+    began: float
+    inside: list["Call"] = field(default_factory=list)
+    read: set[str] = field(default_factory=set)  # the paths of the files that were opened in it
+    is_request: bool = False
+    is_saved: bool = False
+
+    @property
+    def path(self) -> tuple["Call", ...]:
+        return (*self.outer, self)
 
 
 @dataclass
 class Charge:
-    path: tuple[str, ...]  # the steps inside which it arose
+    path: tuple[Call, ...]  # the steps inside which it arose
     usage: Usage
     is_logged: bool = False  # whether a step's record has counted it as spent
+    offered: Usage | None = None  # what of it the task has seen, and may yet pass on by hand
 
 
 class Current(Struct, eq=False):
@@ -27,14 +48,22 @@ class Current(Struct, eq=False):
 
     key: Key
     repeat: int
-    _steps: Any = None
-    _files: Any = None  # who is told of the files that it opens, and with what further argument
+    _steps: Any = None  # its `Steps`, or until the first what makes their shelf
+    _job: Any = None
+    _output: Any = None  # what a scorer is given
+    _note_file: Callable[[str, str, Any], None] | None = None  # takes path, signature and job
     metadata: dict[str, Any] = {}
     _charges: list[Charge] = []
 
     def add_usage(self, usage: Mapping[str, Any] | None = None, /, **amounts: float) -> None:
         """Count tokens or money: `add_usage(input_tokens=12)`, or `add_usage(reply.usage)`."""
-        self._charges.append(Charge(STEP_PATH.get(), as_usage(usage) | as_usage(amounts)))
+        left = as_usage(usage) | as_usage(amounts)
+        # A `Chat` counts its own usage, so passing that on must add nothing.
+        for offered in [charge.offered for charge in self._charges if charge.offered]:
+            for name in left.keys() & offered.keys():
+                taken = max(0, min(left[name], offered[name]))
+                left[name], offered[name] = left[name] - taken, offered[name] - taken
+        self._charges.append(Charge(STEP_PATH.get(), left))
 
     def _unwrap(self, returned: Any) -> Any:
         """The value that a task or a step returned, with an `Output`'s notes taken off."""
@@ -44,16 +73,18 @@ class Current(Struct, eq=False):
         self.metadata.update(returned.metadata or {})
         return returned.value
 
-    def _settle(self, path: tuple[str, ...] = ()) -> tuple[Usage | None, Usage]:
+    def _inside(self, path: tuple[Call, ...]) -> list[Charge]:
+        return [charge for charge in self._charges[:] if charge.path[: len(path)] == path]
+
+    def _settle(self, path: tuple[Call, ...] = ()) -> tuple[Usage | None, Usage]:
         """All that was used inside `path`, and the part that no record has counted yet."""
         used: Usage = {}
         spent: Usage = {}
-        for charge in self._charges[:]:
-            if charge.path[: len(path)] == path:
-                add_usage(used, charge.usage)
-                if not charge.is_logged:
-                    add_usage(spent, charge.usage)
-                    charge.is_logged = True
+        for charge in self._inside(path):
+            add_usage(used, charge.usage)
+            if not charge.is_logged:
+                add_usage(spent, charge.usage)
+                charge.is_logged = True
         return used or None, spent
 
     def __repr__(self) -> str:

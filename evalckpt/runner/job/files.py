@@ -71,6 +71,8 @@ class FileTracker:
         self._shared: dict[str, str] = {}  # the hashes of the files of all examples, by path
         # Examples' own files, each under one of the words by which it was named: words and hash.
         self._named: dict[str, dict[str, tuple[set[str], str]]] = defaultdict(dict)
+        self._heard: set[str] = set()  # opened on threads of users' own, so perhaps inside a step
+        self._changed: dict[str, bool] = {}  # by owner
         cached = [path for code in makeup.readers for path in _read_before.get(code, ())]
         for path in map(os.path.abspath, [*makeup.files, *cached]):
             name = self._checker.project.name_of(path)
@@ -88,14 +90,20 @@ class FileTracker:
         is_near = is_pooled and path.startswith(self._checker.project.folder + os.sep)
         jobs = list(self.in_flight.values())
         if jobs and (is_near or not self._makeup.codes.isdisjoint(codes)):
+            self._heard.add(path)
             self.note(path, signature, *jobs)
 
     @property
     def has_unrecorded(self) -> bool:
         return bool(self._opened)
 
-    def record(self) -> None:
-        """Record all that calls have opened so far. It may take long, as files are hashed."""
+    def settle(self, job: Job) -> dict[str, str] | None:
+        """Record all that calls have opened, which may take long, and give the example's own."""
+        if self._opened:
+            self._record()
+        return self._files_of(job) if self.has_seen_files else None
+
+    def _record(self) -> None:
         with self._lock:
             for _ in range(len(self._opened)):
                 path, signature, jobs = self._opened[0]
@@ -103,7 +111,7 @@ class FileTracker:
                     self._place(path, signature, jobs)
                 self._opened.popleft()
 
-    def files_of(self, job: Job) -> dict[str, str] | None:
+    def _files_of(self, job: Job) -> dict[str, str] | None:
         """The hashes of the example's own files, by name."""
         words = set(_words_in(job.example)) if self._named else set()
         named = {
@@ -115,8 +123,38 @@ class FileTracker:
         return named | (job.files or {}).get(self._owner, {}) or None
 
     def add_to(self, job: Job, read: Mapping[str, str]) -> None:
-        job.files = job.files or {}
+        self.has_seen_files, job.files = True, job.files or {}
         job.files.setdefault(self._owner, {}).update(read)
+
+    # The files of all examples that steps rest on. Each function's have an owner of their own.
+
+    def give_to_steps(self, owner: str, paths: list[str]) -> None:
+        if paths or self._heard:
+            names = set(map(self._checker.project.name_of, {*paths, *self._heard}))
+            self._recorder.share_files(self._owner, owner, names)
+
+    def have_changed(self, owner: str) -> bool:
+        if owner not in self._changed:
+            self._changed[owner] = bool(self._checker.changes(owner, self._makeup.ignore))
+        return self._changed[owner]
+
+    def paths_of(self, owner: str) -> tuple[str, ...]:
+        return tuple(map(self._checker.project.locate, self._recorder.files_of(owner)))
+
+    def inherit(self, lender: str, owner: str) -> None:
+        """A step that is replayed opens nothing, but an edit to its files must still be noticed."""
+        for heir in (self._owner, owner):
+            self._recorder.share_files(lender, heir)
+
+    def as_they_were(self, opened: list[tuple[str, str]]) -> dict[str, str] | None:
+        """The hashes of the files that a worker opened, for a step that no driver has seen."""
+        hashes, written = {}, {path for path, signature in opened if signature == WRITTEN}
+        for path, signature in opened:
+            if path not in written and self._may_count(path, self._checker.project.name_of(path)):
+                self._recorder.record_file(record := self._checker.at(path))
+                is_same = files.signature_of(path) == signature
+                hashes[record.path] = record.hash if is_same else "changed since"
+        return hashes or None
 
     def _may_count(self, path: str, name: str) -> bool:
         return not (

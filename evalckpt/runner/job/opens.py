@@ -17,7 +17,7 @@ from typing import Any, Protocol
 
 from evalckpt.inspection.files import signature_of
 from evalckpt.inspection.project import namespace_of
-from evalckpt.runner.job.context import ACTIVE
+from evalckpt.runner.job.context import ACTIVE, STEP_PATH, Current
 
 WRITTEN = "written"  # in place of a signature
 _ALIASES = ("open", "io_open", "bltn_open")  # IPython's `open` calls one of these.
@@ -28,13 +28,7 @@ class Listener(Protocol):
         """Of a file that was opened on a thread that knows of no example."""
 
 
-class Collector(list[tuple[str, str]]):
-    """Keeps paths and signatures in a worker, for the driver."""
-
-    def note(self, path: str, signature: str, _: None) -> None:
-        self.append((path, signature))
-
-
+_NO_TRY = Current("", 0)
 _lock = threading.Lock()
 _listeners: list[Listener] = []
 _users = 0
@@ -54,9 +48,10 @@ def _note(file: Any, is_written: bool) -> None:
         if context is None:
             for listener in _listeners:
                 listener.hear(path, signature, sys._getframe())
-        elif context._files:
-            listener, job = context._files
-            listener.note(path, signature, job)
+        elif context._note_file:
+            context._note_file(path, signature, context._job)
+            for call in STEP_PATH.get():
+                call.read.add(path)
 
 
 def _wrapper(function: Callable[..., Any], note: Callable[..., object]) -> Callable[..., Any]:
@@ -147,3 +142,13 @@ def watching_opens(listeners: Sequence[Listener] | None) -> Iterator[None]:
             _listeners[:] = [one for one in _listeners if one not in (listeners or ())]
             if not _users:
                 _uninstall()
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """For our own work in the middle of a call, such as reading its source or the run's files."""
+    token = ACTIVE.set(_NO_TRY)
+    try:
+        yield
+    finally:
+        ACTIVE.reset(token)

@@ -4,6 +4,7 @@ import time
 from collections.abc import Awaitable
 from typing import Any
 
+from evalckpt.inspection.subjects import Inspection
 from evalckpt.records.decoding import reopen
 from evalckpt.records.encoding import NOTHING, Packed, pack
 from evalckpt.records.schema import Head
@@ -12,10 +13,12 @@ from evalckpt.runner.job.calls import Caller
 from evalckpt.runner.job.context import Current
 from evalckpt.runner.job.files import FileTracker
 from evalckpt.runner.job.gate import Gate
+from evalckpt.runner.job.keeper import Keeper
 from evalckpt.runner.job.tries import Callee, Notify, Tries
 from evalckpt.runner.plan.planner import Job
 from evalckpt.runner.stop import Stop
 from evalckpt.store.examples import clone
+from evalckpt.store.read.replays import Replays
 from evalckpt.store.rows import member_of
 from evalckpt.store.values import Verdict, as_verdict
 from evalckpt.store.write.recorder import Recorder
@@ -57,17 +60,33 @@ class Performer:
         self,
         recorder: Recorder,
         arguments: Arguments,
+        inspection: Inspection,
         trackers: dict[str, FileTracker],
         stop: Stop,
         notify: Notify,
     ) -> None:
         self.gate = Gate(recorder, stop)
         self._recorder = recorder
-        self._settle = Tries(recorder, self.gate, stop, arguments.retries, notify).settle
-        self._task = _TaskCallee("", arguments.task, arguments.max_errors, trackers.get(""))
+        self._tries = Tries(recorder, self.gate, stop, arguments.retries, notify)
+        self._settle, self.calls = self._tries.settle, self._tries.calls
+        self._is_update = bool(recorder.rules.header.replays)
+        replays = Replays(recorder.rules)
+        keepers = {
+            name: Keeper(
+                recorder, replays, self.gate, name, trackers.get(name), inspection.step_inspector(n)
+            )
+            for n, name in enumerate(["", *arguments.named_scorers])
+        }
+        # A run keeps its earlier scorers if none are given. They cannot be called, but can lend.
+        self._absent = {
+            name: Keeper(recorder, replays, self.gate, name, None, None)
+            for name in recorder.rules.header.scorers
+            if self._is_update and name not in keepers
+        }
+        self._task = _TaskCallee("", arguments.task, arguments.max_errors, keepers[""])
         self._task.inputs = arguments.input_names
         self._scorers = {
-            name: _ScorerCallee(name, scorer.function, arguments.max_errors, trackers.get(name))
+            name: _ScorerCallee(name, scorer.function, arguments.max_errors, keepers[name])
             for name, scorer in arguments.named_scorers.items()
         }
         self._wary_until = time.monotonic() + _WARY_SECONDS * recorder.follows_early_death
@@ -105,10 +124,17 @@ class Performer:
             if output.blobs or outcome.metadata.blobs:
                 await caller.block(recorder.store_blobs, output, outcome.metadata)
             head = recorder.record_result(job, row, outcome)
+            if self._is_update and outcome.trail is None:
+                self._tries.count_call()
             if outcome.error is not None:
                 return head
+            for keeper in self._absent.values():
+                await caller.block(keeper.keep_score, job, head, output)
         for name in job.scorers:
-            if (settled := await self._settle(self._scorers[name], caller, job, output)) is None:
+            scorer = self._scorers[name]
+            if self._is_update and await caller.block(scorer.keeper.keep_score, job, head, output):
+                continue
+            if (settled := await self._settle(scorer, caller, job, output)) is None:
                 return None
             recorder.record_score(job, head, name, settled[0])
         return head

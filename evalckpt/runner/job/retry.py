@@ -2,7 +2,7 @@
 
 import random
 
-from evalckpt.errors import EvalckptError, RunStopped, Unstorable
+from evalckpt.errors import EvalckptError, GiveUp, RunStopped, Unstorable
 from evalckpt.records.schema import Error
 from evalckpt.store.values import DescribedError
 from evalckpt.text import brief, count, keyword
@@ -30,6 +30,12 @@ class Advised(EvalckptError):
 def _advice(error: BaseException) -> BaseException | None:
     """An error from another process brings its advice along as its cause."""
     return error.__cause__ if isinstance(error, DescribedError) else error
+
+
+def has_given_up(error: BaseException | None) -> bool:
+    """Also where a task group has wrapped it, or a worker has described it."""
+    advice = error and _advice(error)
+    return isinstance(advice, GiveUp) or any(map(has_given_up, getattr(advice, "exceptions", ())))
 
 
 def pause_after(error: BaseException, tries: int, retries: int) -> float | None:

@@ -5,24 +5,29 @@ import threading
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from time import perf_counter
 from typing import Any, TypeVar, cast
 
+from msgspec import Raw
+from msgspec.structs import replace
+
 from evalckpt.errors import BadInput, Unstorable
+from evalckpt.inspection.steps import StepPrint
+from evalckpt.records.conversation import Conversation
 from evalckpt.records.decoding import reopen, unpack
-from evalckpt.records.encoding import digest, pack
-from evalckpt.runner.job.context import ACTIVE, STEP_PATH, Charge, Current
-from evalckpt.runner.job.files import FileTracker
-from evalckpt.runner.job.gate import Gate
-from evalckpt.runner.plan.planner import Job
-from evalckpt.store.examples import slot_of
-from evalckpt.store.write.recorder import Outcome, Recorder
+from evalckpt.records.encoding import Packed, digest, pack
+from evalckpt.records.schema import StepRecord, Usage
+from evalckpt.runner.job.context import ACTIVE, STEP_PATH, Call, Charge, Current
+from evalckpt.runner.job.opens import unwatched
+from evalckpt.runner.job.shelf import Shelf
+from evalckpt.store.values import add_usage
+from evalckpt.store.write.inbox import Parcel
+from evalckpt.store.write.recorder import Trail
 from evalckpt.text import encodable
 
 T = TypeVar("T")
-Path = tuple[str, ...]
 
-ELSEWHERE = object()  # stands for the steps of a task in another process, far from the log
-ENDED = object()  # and for those of a try that is over
+ENDED = object()  # stands for the steps of a try that is over
 _making = threading.Lock()
 
 
@@ -31,108 +36,103 @@ class TryEnded(BaseException):
 
 
 def step(name: str, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-    """Call `function(*args, **kwargs)` once: after a crash, its saved value is returned.
+    """Call `function(*args, **kwargs)` once: after a crash or an edit, its saved value is returned.
 
-    Await it if the function is async. Outside a task it only calls the function.
+    Await it if the function is async. Outside a task or a scorer it only calls the function.
     """
     if not isinstance(name, str) or not callable(function):
         raise BadInput("step takes a name, a function, and then the function's arguments.")
-    context = ACTIVE.get(None)
-    if context is None or context._steps is None:
+    if (steps := active_steps()) is None:
         return function(*args, **kwargs)
-    if context._steps is ELSEWHERE:
-        raise BadInput(
-            "step() cannot be used in a task that runs in another process, since only the driver "
-            "writes the log. Call the function directly, or use shard= in place of executor=."
-        )
-    with _making:  # Few tasks have steps, so they are set up at the first.
-        steps = context._steps
-        if steps is ENDED:
-            raise TryEnded
-        if not isinstance(steps, Steps):
-            steps = context._steps = Steps(context, *steps)
     return cast(T, steps.run(name, function, args, kwargs))
+
+
+def active_steps() -> "Steps | None":
+    """Those of the caller's try. Many tries have none, so they are set up at the first."""
+    if (context := ACTIVE.get(None)) is None or context._steps is None:
+        return None
+    if type(steps := context._steps) is not Steps and steps is not ENDED:
+        with unwatched():
+            made = Steps(context, steps(context._job, context._output))
+        with _making:
+            steps = context._steps = made if context._steps is steps else context._steps
+    if steps is ENDED:
+        raise TryEnded
+    return cast(Steps, steps)
+
+
+def end_steps(context: Current, error: BaseException | None, timed_out: bool) -> Trail | None:
+    with _making:
+        steps, context._steps = context._steps, ENDED
+    if type(steps) is Steps:
+        return steps.end(error, timed_out)
+    return steps if type(steps) is Trail else None  # A worker's comes back ready made.
+
+
+def _saved(calls: list[Call]) -> list[Call]:
+    """In place of one that never finished stand those that finished inside it."""
+    return [one for call in calls for one in ([call] if call.is_saved else _saved(call.inside))]
+
+
+def _chain_of(error: BaseException | None) -> set[int]:
+    waiting, seen = [error], set()
+    while waiting:
+        if (cause := waiting.pop()) is not None and id(cause) not in seen:
+            seen.add(id(cause))
+            waiting += [cause.__cause__, cause.__context__, *getattr(cause, "exceptions", ())]
+    return seen
 
 
 class Steps:
     """The steps of one try."""
 
-    def __init__(
-        self, context: Current, recorder: Recorder, gate: Gate, files: FileTracker | None, job: Job
-    ) -> None:
-        self._context = context
-        self._recorder = recorder
-        self._gate = gate
-        self._files = files
-        self._job = job
-        self._saved = recorder.rules.steps(slot_of(job.id.key, job.repeat), job.id.hash)
+    def __init__(self, context: Current, shelf: Shelf) -> None:
+        self.context = context
+        self.shelf = shelf
+        self.conversation = Conversation()
+        self._trail = Trail(given=shelf.blank.given)
+        self._outermost: list[Call] = []
         self._occurrences: Counter[str] = Counter()
-        self._errors: list[BaseException] = []
+        self._errors: list[tuple[Call, BaseException]] = []
         self._lock = threading.Lock()
         self._running = 0
         self._ended = self._was_cancelled = False
 
-    def end(self, error: BaseException | None, timed_out: bool) -> bool:
-        """Take no more steps. Returns whether the error came from inside one."""
+    def end(self, error: BaseException | None, timed_out: bool) -> Trail:
+        """Take no more steps. They are kept for the next try if the error came from inside one."""
         with self._lock:
             self._ended = True
-        if timed_out:
-            return self._running > 0 or self._was_cancelled
-        causes, seen = [error], set()
-        while causes:
-            cause = causes.pop()
-            if any(cause is raised for raised in self._errors):
-                return True
-            if cause is not None and id(cause) not in seen:
-                seen.add(id(cause))
-                causes += [cause.__cause__, cause.__context__, *getattr(cause, "exceptions", ())]
-        return False
+        trail, chain = self._trail, _chain_of(error)
+        raisers = [call for call, raised in self._errors if id(raised) in chain]
+        trail.calls = [call.id for call in _saved(self._outermost)]
+        trail.keep_steps = self._running > 0 or self._was_cancelled if timed_out else bool(raisers)
+        # A step that raised of itself may have choked on a reply, which would do so for ever.
+        for call in raisers if not timed_out else ():
+            if not any(inner in raisers for inner in call.inside):
+                trail.drops += [inner.id for inner in _saved(call.inside) if inner.is_request]
+        return trail
 
-    def _path(self, name: str, args: Any, kwargs: Any) -> Path:
-        try:
-            arguments = digest([*args, kwargs], "its arguments")
-        except Unstorable as error:
-            raise Unstorable(
-                f"Step {name!r:.60}: {error} Or let the function close over that value, if the "
-                "answer does not depend on it."
-            ) from None
+    def begin(self, name: str, arguments: str, fingerprint: StepPrint) -> Call:
         outer = STEP_PATH.get()
-        call = digest([outer[-1:], name, arguments])
+        kind = digest([tuple(call.id for call in outer[-1:]), name, arguments])
         with self._lock:
             if self._ended:
                 raise TryEnded
-            self._occurrences[call] += 1
-            return (*outer, f"{call}-{self._occurrences[call]}")
-
-    def run(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        path = self._path(name, args, kwargs)
-        saved = self._saved.get(path[-1])
-        if saved and self._recorder.rules.are_sound(saved.blobs):
-            return self._replay(path, saved.position)
-        self._gate.pass_step()
-        before = self._metadata_hashes()
-        with self._inside(path):
-            returned = function(*args, **kwargs)
-        if inspect.isawaitable(returned):
-            return self._awaited(name, path, before, returned)
-        return self._save(name, path, before, returned, awaited=False)
-
-    async def _awaited(
-        self, name: str, path: Path, before: dict[str, str], pending: Awaitable[Any]
-    ) -> Any:
-        with self._inside(path):
-            returned = await pending
-        return self._save(name, path, before, returned, awaited=True)
+            self._occurrences[kind] += 1
+            call_id = f"{kind}-{self._occurrences[kind]}"
+            call = Call(call_id, encodable(name), outer, *fingerprint, perf_counter())
+            (outer[-1].inside if outer else self._outermost).append(call)
+        return call
 
     @contextmanager
-    def _inside(self, path: Path) -> Iterator[None]:
-        token = STEP_PATH.set(path)
+    def inside(self, call: Call) -> Iterator[None]:
+        token = STEP_PATH.set(call.path)
         with self._lock:
             self._running += 1
         try:
             yield
         except BaseException as error:
-            self._errors.append(error)
+            self._errors.append((call, error))
             self._was_cancelled = self._was_cancelled or not isinstance(error, Exception)
             raise
         finally:
@@ -140,39 +140,117 @@ class Steps:
                 self._running -= 1
             STEP_PATH.reset(token)
 
-    def _metadata_hashes(self) -> dict[str, str]:
-        return {name: digest(v, "", True) for name, v in list(self._context.metadata.items())}
+    def replay(self, call: Call, messages: Callable[[], Packed] | None = None) -> StepRecord | None:
+        """The saved step that stands in for the call. If there is none, the call may be made."""
+        with unwatched():
+            found = self.shelf.find(call.id, call.function)
+            if found is None:
+                self.shelf.wait_until_ready()
+                return None
+            parcels = [self.shelf.copy_of(record) for record in found.records if found.lender]
+            if parcels and messages:  # Its pieces were cut to fit another try's requests.
+                parcels[0] = _with_messages(parcels[0], messages())
+            for parcel in reversed(parcels):  # Those inside a step come before it.
+                parcel.lender = found.lender
+                self._keep(parcel)
+            record = found.records[0]
+            self.shelf.note_replay(record)
+        for outer in call.outer:
+            outer.read.update(found.read)
+        offered = dict(record.offered or {})
+        self.context._charges.append(Charge(call.path, record.usage or {}, True, offered))
+        with self._lock:
+            call.is_saved = True
+            self._trail.replayed += sum(not inner.inside for inner in found.records)
+            self._trail.retried = self._trail.retried or record.retried
+        return record
 
-    def _save(
-        self, name: str, path: Path, before: dict[str, str], returned: Any, awaited: bool
-    ) -> Any:
-        context = self._context
-        with self._inside(path):  # A value that cannot be stored is an error of the step.
-            value = pack(context._unwrap(returned), f"The value of step {name!r:.60}")
-        changed = [n for n, h in self._metadata_hashes().items() if before.get(n) != h]
-        metadata = pack({n: context.metadata[n] for n in changed} or None, "metadata", True)
-        self._recorder.store_blobs(value, metadata)  # outside the lock
-        if self._files:
-            self._files.record()
-        files = self._files.files_of(self._job) if self._files else None
+    def value_of(self, json: Raw) -> Any:
+        with unwatched():
+            return unpack(json, self.shelf.read_blob)
+
+    def save(
+        self,
+        call: Call,
+        value: Packed,
+        metadata: Packed,
+        messages: Packed | None = None,
+        awaited: bool = False,
+    ) -> None:
+        record = replace(self.shelf.blank, call=call.id, name=call.name, awaited=awaited)
+        record.function, record.reader = call.function, call.reader
+        record.seconds = round(perf_counter() - call.began, 6)
+        record.inside = [inner.id for inner in _saved(call.inside)] or None
+        record.output, record.metadata = Raw(value.json), Raw(metadata.json)
+        parcel = Parcel(record, value.blobs | metadata.blobs, read=sorted(call.read))
+        record.blobs = list(parcel.blobs) or None
+        with unwatched():
+            self._keep(_with_messages(parcel, messages) if messages else parcel, call)
+
+    def _keep(self, parcel: Parcel, made: Call | None = None) -> None:
+        self.shelf.prepare(parcel)  # outside the lock, as it may take long
         with self._lock:
             if self._ended:
                 raise TryEnded
-            usage, spent = context._settle(path)
-            outcome = Outcome(value, usage=usage, spent=spent, metadata=metadata, files=files)
-            self._recorder.record_step(self._job, path[-1], encodable(name), outcome, awaited)
+            if made:
+                self._settle(made, parcel.record)
+            self.shelf.keep(parcel)
+
+    def _settle(self, call: Call, record: StepRecord) -> None:
+        usage, spent = self.context._settle(call.path)
+        offered: Usage = {}
+        for charge in self.context._inside(call.path):
+            add_usage(offered, {name: n for name, n in (charge.offered or {}).items() if n})
+        record.usage, record.spent, record.offered = usage, spent or None, offered or None
+        call.is_saved = True
+        self._trail.made += not record.inside
+
+    # `step`
+
+    def run(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        try:
+            arguments = digest([*args, kwargs], "its arguments")
+        except Unstorable as error:
+            raise Unstorable(
+                f"Step {name!r:.60}: {error} Or let the function close over that value."
+            ) from None
+        with unwatched():
+            fingerprint = self.shelf.fingerprint(function, [args, kwargs])
+        call = self.begin(name, arguments, fingerprint)
+        if record := self.replay(call):
+            self.context.metadata.update(self.value_of(record.metadata) or {})
+            value = self.value_of(record.output)
+            return _ready(value) if record.awaited else value
+        before = self._metadata_hashes()
+        with self.inside(call):
+            returned = function(*args, **kwargs)
+        if inspect.isawaitable(returned):
+            return self._awaited(call, before, returned)
+        return self._finish(call, before, returned, awaited=False)
+
+    async def _awaited(self, call: Call, before: dict[str, str], pending: Awaitable[Any]) -> Any:
+        with self.inside(call):
+            returned = await pending
+        return self._finish(call, before, returned, awaited=True)
+
+    def _metadata_hashes(self) -> dict[str, str]:
+        return {name: digest(v, "", True) for name, v in list(self.context.metadata.items())}
+
+    def _finish(self, call: Call, before: dict[str, str], returned: Any, awaited: bool) -> Any:
+        context = self.context
+        with self.inside(call):  # A value that cannot be stored is an error of the step.
+            value = pack(context._unwrap(returned), f"The value of step {call.name!r:.60}")
+        changed = [n for n, h in self._metadata_hashes().items() if before.get(n) != h]
+        metadata = pack({n: context.metadata[n] for n in changed} or None, "metadata", True)
+        self.save(call, value, metadata, awaited=awaited)
         return reopen(value)
 
-    def _replay(self, path: Path, position: int) -> Any:
-        rules = self._recorder.rules
-        record = rules.read(position)
-        if record.files and self._files:
-            self._files.add_to(self._job, record.files)
-            self._files.has_seen_files = True
-        self._context._charges.append(Charge(path, record.usage or {}, is_logged=True))
-        self._context.metadata.update(unpack(record.metadata, rules.read_blob) or {})
-        value = unpack(record.output, rules.read_blob)
-        return _ready(value) if record.awaited else value
+
+def _with_messages(parcel: Parcel, messages: Packed) -> Parcel:
+    record = parcel.record
+    record.messages, parcel.blobs = Raw(messages.json), parcel.blobs | messages.blobs
+    record.blobs = list(dict.fromkeys([*(record.blobs or ()), *messages.blobs])) or None
+    return parcel
 
 
 async def _ready(value: T) -> T:

@@ -84,7 +84,9 @@ class Planner:
             same = [head for head in ours if head.hash == content]
             is_rerun = same and same[0].generation < self._rules.floor(slot)
             return "to rerun" if is_rerun else "with an edited file" if same else "edited"
-        return "with new settings" if self._rules.history(slot, of_any_settings=True) else _NEW
+        if not self._rules.history(slot, of_any_settings=True):
+            return _NEW
+        return "to update" if self._rules.header.replays else "with new settings"
 
     def _call(self, example: ExampleId, repeat: int, slot: Slot, reason: str) -> Job:
         self._calls[reason] += 1

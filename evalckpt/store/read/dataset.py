@@ -42,14 +42,14 @@ def _id_of(record: Head | ExampleHead) -> ExampleId:
 class RecordedDataset:
     """The last whole dataset, with what later writers have seen laid over it."""
 
-    def __init__(self, index: Index) -> None:
+    def __init__(self, index: Index, last_writer: WriterId | None = None) -> None:
         self._index = index
         self._layers: list[Dataset | list[Head | ExampleHead]] = []
         self.ended = False
         records: dict[WriterId, list[Dataset]] = {writer: [] for writer in index.loose}
         for writer, record in index.steering(Dataset):
             records.setdefault(writer, []).append(record)
-        for writer in sorted(records):
+        for writer in sorted(w for w in records if last_writer is None or w <= last_writer):
             if writer in index.loose:
                 self._layers.append(index.loose[writer])
             for record in records[writer]:

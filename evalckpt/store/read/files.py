@@ -54,7 +54,7 @@ class FileTable:
 
     def files_of(self, owner: str) -> dict[str, set[str]]:
         owned = self.owned.get(owner, {})
-        return {name: hashes for name, hashes in owned.items() if name not in self.written}
+        return {name: hashes for name, hashes in list(owned.items()) if name not in self.written}
 
 
 class FileChecker:

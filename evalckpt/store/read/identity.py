@@ -6,7 +6,7 @@ from itertools import zip_longest
 from typing import Any, Literal, get_args
 
 from evalckpt.errors import BadInput, ConfigMismatch
-from evalckpt.inspection.makeup import VERSION, Makeup, changed_parts, matches
+from evalckpt.inspection.makeup import SETTINGS, VERSION, Makeup, changed_parts, matches, portable
 from evalckpt.inspection.project import Project
 from evalckpt.records.encoding import Encoder, digest, digest_tree
 from evalckpt.records.schema import (
@@ -31,7 +31,7 @@ from evalckpt.store.read.index import Index
 from evalckpt.store.read.rules import Rules, stamp_of
 from evalckpt.text import brief, count, keyword
 
-OnChange = Literal["refuse", "keep", "restart"]
+OnChange = Literal["refuse", "update", "keep", "restart"]
 
 
 @dataclass
@@ -46,11 +46,13 @@ class Settings:
     custom: Any = None
     launch: Any = None
     on_change: OnChange = "refuse"
+    declared: dict[str, Any] = field(default_factory=dict)  # the settings of a task of ours
 
     def __post_init__(self) -> None:
         if self.on_change not in get_args(OnChange):
             raise BadInput(
-                f'on_change must be "refuse", "keep" or "restart", not {self.on_change!r:.60}.'
+                'on_change must be "refuse", "update", "keep" or "restart", not '
+                f"{self.on_change!r:.60}."
             )
         self.secrets = environment_secrets()
         self.secrets += self.task.secrets
@@ -58,6 +60,9 @@ class Settings:
             makeup.parts["config"] = config_hash(its_config, self.secrets)
             self.secrets += makeup.secrets
         config = {} if self.config is None else self.config
+        self.given_config_hash = config_hash(config, self.secrets)
+        if self.declared and isinstance(config, Mapping):
+            config = {**self.declared, **config}  # so that people see them too
         self.config_hash = config_hash(config, self.secrets)
         self.first_config_hash = config_hash(config, [], as_first=True)
         stored = Encoder(secrets=self.secrets)
@@ -71,8 +76,9 @@ def config_hash(config: Any, secrets: list[str], as_first: bool = False) -> str:
     return digest_tree(encoder.encode(config, "config"))
 
 
-def _portable(parts: Mapping[str, str]) -> dict[str, str]:
-    return {key: part.split("/")[0] or part for key, part in parts.items()}
+def ground_of(config: str, makeup: Makeup, watched: Mapping[str, str]) -> str:
+    """What stands for all that cannot be seen. No step is replayed across a change of it."""
+    return digest([config, makeup.parts.get(VERSION), dict(watched)])[:IDENTITY_DIGITS]
 
 
 def _joined(old: Mapping[str, str], new: Mapping[str, str]) -> dict[str, str]:
@@ -115,6 +121,7 @@ class Reconciliation:
         settings, task = self.settings, self.settings.task
         self._headers = headers = headers_of(self.index)
         self._first: Any = None
+        self.scorer_grounds: dict[str, str] = {}
         last = headers[-1] if headers else None
         self.header = header = Header(
             0, FORMAT, FINGERPRINTS, "", settings.config_hash, settings.config
@@ -125,6 +132,7 @@ class Reconciliation:
             settings.repeats,
         )
         header.libraries = dict(task.libraries)
+        header.ground = ground_of(settings.given_config_hash, task, header.watched)
         candidates = _newest_first(headers, lambda old: old.identity)
         earlier = next(filter(self._is_same, candidates), None)
         with_work = {s[:IDENTITY_DIGITS] for stamps in self.index.stamps.values() for s in stamps}
@@ -140,6 +148,11 @@ class Reconciliation:
                 [header.identity, *header.accepts]
             ):
                 raise self._mismatch(last)
+        if settings.on_change == "update":
+            others = _newest_first(headers, lambda old: old.identity)
+            header.replays = [old.identity for old in others if old.identity != header.identity]
+        elif earlier and settings.on_change != "restart":
+            header.replays = earlier.replays  # An update that was cut short goes on.
         before = earlier or last
         if settings.scorers is None and before:
             header.scorers, header.scorer_parts = before.scorers, before.scorer_parts
@@ -172,7 +185,7 @@ class Reconciliation:
     def _is_same(self, old: Header) -> bool:
         settings = self.settings
         if old.config_hash == UNKNOWN:  # The header is lost, but its identity is a hash of it.
-            first = _portable(self._first_task().parts) or None
+            first = portable(self._first_task().parts) or None
             facts = self._facts(), [settings.first_config_hash, first]
             has_same_files = not self.files.changes(old.identity, settings.task.ignore)
             return has_same_files and old.identity in [_new_name(fact, ()) for fact in facts]
@@ -181,7 +194,7 @@ class Reconciliation:
 
     def _facts(self) -> list[Any]:
         header = self.header
-        return [header.config_hash, header.task and _portable(header.task), *header.watched.items()]
+        return [header.config_hash, header.task and portable(header.task), *header.watched.items()]
 
     def _inherit(self, owner: str, ignore: list[str]) -> list[FileRecord]:
         """A call that is not made reads no file, so those of what went before are taken over."""
@@ -248,6 +261,18 @@ class Reconciliation:
                     f"Taken for harmless, and so passed over: a new value of {names}."
                 )
 
+    def _could_replay(self) -> bool:
+        """A `Chat` that is the task itself sends other requests as soon as a setting changes."""
+        header, is_declared = self.header, bool(self.settings.declared)
+        lenders = {
+            old.identity
+            for old in self._headers
+            if old.ground == header.ground
+            and not (is_declared and SETTINGS in (old.task or ()) and old.config != header.config)
+        }
+        steps = (step for some in self.index.steps.values() for step in some)
+        return any(step.function and step.identity[:IDENTITY_DIGITS] in lenders for step in steps)
+
     def _mismatch(self, old: Header) -> ConfigMismatch:
         rules, changes = Rules(self.index, old), self._changes(old)
         saved = sum(
@@ -255,11 +280,18 @@ class Reconciliation:
         )
         lines = "".join(f"  {line}\n" for line in differences(old, self.header, changes))
         what = f"{count(saved, 'saved output')} {'is' if saved == 1 else 'are'}"
-        restart, keep = (keyword("on_change", f'"{way}"', way) for way in ("restart", "keep"))
+        update, restart, keep = (
+            keyword("on_change", f'"{way}"', way) for way in ("update", "restart", "keep")
+        )
+        ways = f"Use a new path, or pass\n{restart} to start again or {keep} to reuse them."
+        if self._could_replay():
+            ways = (
+                f"Pass {update} to run the task again\nand pay only for the calls that differ. "
+                f"Or {ways[0].lower()}{ways[1:]}"
+            )
         message = (
             f"{self.index.storage.label} was made with different settings:\n{lines}"
-            f"Its {what if saved else 'saved work is'} untouched. Use a new path, or pass\n"
-            f"{restart} to start again or {keep} to reuse them."
+            f"Its {what if saved else 'saved work is'} untouched. {ways}"
         )
         names = [
             n.removeprefix("code of ").partition(" in ")[0]
@@ -291,7 +323,9 @@ class Reconciliation:
 
     def _add_scorer(self, name: str, makeup: Makeup, config: Any, before: Header | None) -> None:
         header = self.header
-        makeup.parts |= self.files.watched(makeup.watch, makeup.ignore)
+        watched = self.files.watched(makeup.watch, makeup.ignore)
+        makeup.parts |= watched
+        self.scorer_grounds[name] = ground_of(makeup.parts["config"], makeup, watched) + name
         header.libraries |= makeup.libraries
         candidates = list(_newest_first(self._headers, lambda old: old.scorers.get(name)))
         for old in candidates:
@@ -305,7 +339,7 @@ class Reconciliation:
             self.notes.append(f"The scorer {name!r} has changed, and scores again: {why}.")
             if not changed_parts(before.scorer_parts.get(name, {}), makeup.parts):
                 records = self._inherit(before.scorers[name], makeup.ignore)
-        facts = [name, _portable(makeup.parts), *([record.path, record.hash] for record in records)]
+        facts = [name, portable(makeup.parts), *([record.path, record.hash] for record in records)]
         header.scorers[name] = _new_name(facts, {old.scorers[name] for old in candidates})
         header.scorer_parts[name] = makeup.parts
         self._own(header.scorers[name], records)
@@ -319,5 +353,5 @@ class Reconciliation:
 
 def _essence(h: Header) -> tuple[object, ...]:
     known = set(h.task or ()), h.watched, {n: set(parts) for n, parts in h.scorer_parts.items()}
-    settings = h.config_hash, h.accepts, h.scorers, h.repeats, h.custom, h.launch, h.libraries
-    return stamp_of(h), h.fingerprints, known, settings
+    settings = h.config_hash, h.scorers, h.repeats, h.custom, h.launch, h.libraries
+    return stamp_of(h), h.fingerprints, h.accepts, h.replays, known, settings

@@ -55,16 +55,16 @@ class Index:
         self.repeats: dict[Key, int] = {}  # where above 1
         self.examples: dict[Key, list[ExampleHead]] = {}
         self.steps: dict[Slot, list[StepHead]] = {}
-        self.fresh_starts: dict[Slot, list[tuple[Attempt, int]]] = {}  # tries that voided steps
+        self.attempts: dict[Slot, list[tuple[Attempt, int]]] = {}  # that failed or voided steps
         self.flights: dict[Slot, dict[WriterId, Flight]] = {}  # work that began and never ended
         self.landings: dict[Slot, WriterId] = {}  # the last writer whose flight ended
         self.loose: dict[WriterId, list[Head | ExampleHead]] = defaultdict(list)
         self.chunks: dict[str, msgspec.Raw] = {}
-        self.stamps: dict[WriterId, dict[str, None]] = defaultdict(dict)  # on outputs and steps
+        self.stamps: dict[WriterId, dict[str, None]] = defaultdict(dict)  # on work worth keeping
         # By the id of the writer that paid, so that a merge can tell copies from other work.
         self.usage: dict[str, Usage] = defaultdict(dict)
         self.seconds: dict[str, float] = defaultdict(float)
-        self.has_blobs = self.has_score_errors = False
+        self.has_blobs = self.has_score_errors = self.has_give_ups = False
         self.highest_generation = 0  # of any score or step
         # Scores and examples that name an output which has not been read yet, by its id.
         self._early: dict[int, list[tuple[WriterId, Any, int]]] = {}
@@ -172,6 +172,8 @@ class Index:
         elif type(head) is OutputHead:
             self._stamper, self._stamp = writer, identity
             self.stamps[writer][identity] = None
+        if type(head) is ErrorHead and head.gave_up:
+            self.has_give_ups, self.stamps[writer][identity] = True, None
         head.position = position
         if not head.whole:
             head.whole = head.hash
@@ -197,7 +199,7 @@ class Index:
         self, writer: WriterId, score: ScoreRecord, position: int, is_counted: bool = False
     ) -> None:
         if score.usage and not is_counted:
-            add_usage(self.usage[writer.id], score.usage)
+            add_usage(self.usage[writer.id], score.usage if score.spent is None else score.spent)
         if score.generation > self.highest_generation:
             self.highest_generation = score.generation
         head = self.heads.get((score.key, score.repeat) if score.repeat else score.key)
@@ -208,7 +210,7 @@ class Index:
             return
         if score.error is not None:
             self.has_score_errors = True
-        elif not (score.explanations or score.usage or score.files):
+        elif not (score.explanations or score.usage or score.files or score.steps):
             position = 0
             if type(score.value) is bool and head.marks is None and not score.whole:
                 # Most marks are one of a few, and sharing them halves a large run's memory.
@@ -273,7 +275,8 @@ class Index:
 
     def _add_step(self, writer: WriterId, step: StepHead, position: int) -> None:
         add_usage(self.usage[writer.id], step.spent)
-        step.position = position
+        step.position, step.usage, step.spent = position, None, None
+        step.identity = self._strings.setdefault(step.identity, step.identity)
         self.steps.setdefault(slot_of(step.key, step.repeat), []).append(step)
         self.stamps[writer][step.identity] = None
         self.highest_generation = max(self.highest_generation, step.generation)
@@ -281,9 +284,9 @@ class Index:
     def _add_attempt(self, writer: WriterId, attempt: Attempt, position: int) -> None:
         add_usage(self.usage[attempt.payer or writer.id], attempt.spent)
         self.seconds[attempt.payer or writer.id] += attempt.seconds
-        if not attempt.keep_steps:
+        if attempt.failed or attempt.drops or not attempt.keep_steps:
             slot = slot_of(attempt.key, attempt.repeat)
-            self.fresh_starts.setdefault(slot, []).append((attempt, position))
+            self.attempts.setdefault(slot, []).append((attempt, position))
 
     def _add_flight(self, writer: WriterId, flight: Flight, position: int) -> None:
         slot = slot_of(flight.key, flight.repeat)

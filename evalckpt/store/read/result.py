@@ -22,6 +22,7 @@ from evalckpt.records.schema import (
     Usage,
 )
 from evalckpt.store.read.rules import Rules
+from evalckpt.store.read.steps import Step, as_steps, of_result, of_score
 
 Scores = dict[str, ScoreValue]
 
@@ -56,6 +57,7 @@ class _Detached(NamedTuple):
     verdicts: dict[str, Mark]
     example: Raw
     blobs: dict[str, bytes]
+    steps: dict[str, list[Step]] | None  # by scorer, with "" for the task; None if damaged
 
     def read(self, position: int) -> Any:
         return self.records[position]
@@ -66,6 +68,11 @@ class _Detached(NamedTuple):
     def input_json(self, *_: Any) -> Raw:
         return self.example
 
+    def all_steps(self) -> dict[str, list[Step]]:
+        if self.steps is None:
+            raise Damaged("A step of this result is damaged: see `evalckpt verify`.")
+        return self.steps
+
     def read_blob(self, name: str) -> bytes:
         if name not in self.blobs:
             raise Damaged(f"The blob {name} is damaged. Resume the run to make it again.")
@@ -75,9 +82,12 @@ class _Detached(NamedTuple):
 class Result:
     """What a run holds for one repeat of one example. A pending one has `None` for its output."""
 
-    __slots__ = ("_head", "_loaded", "_run", "_whole")
+    __slots__ = ("_head", "_loaded", "_noes", "_run", "_whole")
 
-    def __init__(self, run: Rules | _Detached, head: Head, whole: str) -> None:
+    def __init__(
+        self, run: Rules | _Detached, head: Head, whole: str, noes: Collection[str] = ()
+    ) -> None:
+        self._noes = noes  # the scores that are "no" because the task gave up
         self._run = run
         self._head = head
         self._whole = whole
@@ -103,8 +113,11 @@ class Result:
                 unpack(self._json(name), lambda blob: blobs.setdefault(blob, run.read_blob(blob)))
         marks = {n: replace(mark, older=None) for n, mark in run.marks(head, self._whole).items()}
         positions = filter(None, [head.position, *(mark.position for mark in marks.values())])
-        detached = _Detached({p: run.read(p) for p in positions}, marks, self._json("input"), blobs)
-        return Result, (detached, replace(head, marks=None, older=None), self._whole)
+        records, steps = {position: run.read(position) for position in positions}, None
+        with suppress(Damaged):
+            steps = {"": self.steps, **self.score_steps}
+        detached = _Detached(records, marks, self._json("input"), blobs, steps)
+        return Result, (detached, replace(head, marks=None, older=None), self._whole, self._noes)
 
     @property
     def key(self) -> Key:
@@ -136,6 +149,8 @@ class Result:
 
     @property
     def scores(self) -> Scores:
+        if self._noes:
+            return dict.fromkeys(self._noes, False)
         return flatten(self._head, self._run.marks(self._head, self._whole), self._whole)
 
     def _score_records(self) -> list[Any]:
@@ -178,6 +193,24 @@ class Result:
     @property
     def metadata(self) -> dict[str, Any]:
         return self._value("metadata") or {}
+
+    @property
+    def steps(self) -> list[Step]:
+        """The task's, in the order in which they began. A pending result has those made so far."""
+        if isinstance(self._run, _Detached):
+            return self._run.all_steps()[""]
+        return as_steps(self._run, self._head, of_result(self._run, self._head))
+
+    @property
+    def score_steps(self) -> dict[str, list[Step]]:
+        """Those of each scorer that made any, by its name."""
+        run, head = self._run, self._head
+        if isinstance(run, _Detached):
+            return {name: steps for name, steps in run.all_steps().items() if name}
+        marks = run.marks(head, self._whole)
+        positions = {name: mark.position for name, mark in marks.items() if mark.position}
+        found = {name: of_score(run, head, run.read(p), p) for name, p in positions.items()}
+        return {name: as_steps(run, head, nested) for name, nested in found.items() if nested}
 
     def _substance(self) -> tuple[object, ...]:
         error = self.error and str(self.error)

@@ -8,6 +8,8 @@ from msgspec import Raw
 from evalckpt.records.schema import (
     IDENTITY_DIGITS,
     NULL,
+    Attempt,
+    ErrorHead,
     ExampleHead,
     Flight,
     Head,
@@ -15,7 +17,6 @@ from evalckpt.records.schema import (
     Mark,
     OutputHead,
     Rerun,
-    StepHead,
 )
 from evalckpt.store.examples import ExampleId, Slot, slot_of
 from evalckpt.store.read.index import Index
@@ -24,6 +25,15 @@ from evalckpt.store.read.index import Index
 def stamp_of(header: Header) -> str:
     """What a writer puts on its records, to say which settings they were made with."""
     return f"{header.identity}.{header.variant}" if header.variant else header.identity
+
+
+def has_given_up(head: Head) -> bool:
+    return type(head) is ErrorHead and head.gave_up
+
+
+def is_final(head: Head) -> bool:
+    """Whether it is an output, or a failure that is never to be tried again."""
+    return type(head) is OutputHead or has_given_up(head)
 
 
 def marks_of(head: Head) -> Iterator[Mark]:
@@ -70,7 +80,7 @@ class Rules:
     def voided_slots(self) -> list[Slot]:
         return [slot for _, slot in self._floors]
 
-    def _counts(self, record: Head | StepHead | Flight, slot: Slot, content: str) -> bool:
+    def _counts(self, record: Head | Attempt | Flight, slot: Slot, content: str) -> bool:
         identity = record.identity[:IDENTITY_DIGITS]
         return (
             record.hash == content
@@ -100,13 +110,13 @@ class Rules:
         candidates = [h for h in self.index.chain(slot) if self._counts(h, slot, content)]
         for head in sorted(candidates, key=lambda head: self.index.order(head.position)):
             rival = best.setdefault(head.identity[:IDENTITY_DIGITS], head)
-            # A later generation wins, then the first output; of errors, the last says most.
+            # A later generation wins, then the first final one; of errors, the last says most.
             if head.generation > rival.generation or (
-                head.generation == rival.generation and type(rival) is not OutputHead
+                head.generation == rival.generation and not is_final(rival)
             ):
                 best[head.identity[:IDENTITY_DIGITS]] = head
         ranked = [best[identity] for identity in self.identities if identity in best]
-        return next((h for h in ranked if type(h) is OutputHead), ranked[0] if ranked else None)
+        return next(filter(is_final, ranked), ranked[0] if ranked else None)
 
     def history(self, slot: Slot, of_any_settings: bool = False) -> list[Head]:
         """Every output and error that the slot has had, whether or not it counts."""
@@ -114,6 +124,19 @@ class Rules:
         return [
             h for h in heads if of_any_settings or h.identity[:IDENTITY_DIGITS] in self.identities
         ]
+
+    def has_failed(self, slot: Slot, content: str) -> bool:
+        """Whether the task has failed on this example under these settings, since any rerun."""
+        tries: list[Head | Attempt] = [h for h in self.index.chain(slot) if type(h) is ErrorHead]
+        attempts = (attempt for attempt, _ in self.index.attempts.get(slot, ()))
+        tries += (a for a in attempts if not a.scorer and (a.failed or not a.keep_steps))
+        return any(self._counts(one, slot, content) for one in tries)
+
+    def is_retried(self, head: Head) -> bool:
+        """Whether a result came only after a failed try."""
+        if head.older is None and not self.index.attempts and head.identity == self.stamp:
+            return head.retried
+        return head.retried or self.has_failed(slot_of(head.key, head.repeat), head.hash)
 
     def files_read(self, slot: Slot) -> set[str]:
         """The names of the files that the slot's outputs, scores and steps were made from."""
@@ -194,27 +217,6 @@ class Rules:
             )
 
     # Unfinished work
-
-    def steps(self, slot: Slot, content: str) -> dict[str, StepHead]:
-        """The steps that the next try may replay, by call."""
-        saved = [s for s in self.index.steps.get(slot, ()) if self._counts(s, slot, content)]
-        if not saved:
-            return {}
-        heads, own, order = self.history(slot), self.header.identity, self.index.order
-        # Steps of kept settings serve only until a try under these ones has ended.
-        if any(head.identity.startswith(own) for head in heads):
-            saved = [step for step in saved if step.identity.startswith(own)]
-        endings = [(h, h.position) for h in heads if not getattr(h, "keep_steps", False)]
-        for ending, position in (*endings, *self.index.fresh_starts.get(slot, ())):
-            identity = ending.identity[:IDENTITY_DIGITS]
-            if ending.hash == content:
-                saved = [
-                    step
-                    for step in saved
-                    if not step.identity.startswith(identity)
-                    or order(step.position) > order(position)
-                ]
-        return {step.call: step for step in sorted(saved, key=lambda step: order(step.position))}
 
     def open_flights(self, slot: Slot) -> list[Flight]:
         """Work on the slot that a writer began, and died before it got any further."""

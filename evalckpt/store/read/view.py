@@ -4,11 +4,23 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
 
 from evalckpt.fs import Storage
 from evalckpt.log.files import WriterId
 from evalckpt.log.reader import Damage as Damage
-from evalckpt.records.schema import ErrorHead, Head, Header, Key, Mark, OutputHead, Usage
+from evalckpt.records.schema import (
+    ErrorHead,
+    Head,
+    Header,
+    Key,
+    Mark,
+    OutputHead,
+    ScoreValue,
+    Usage,
+)
+from evalckpt.store.examples import slot_of
 from evalckpt.store.folder import require_run
 from evalckpt.store.read.dataset import RecordedDataset
 from evalckpt.store.read.discovery import is_being_written
@@ -21,7 +33,8 @@ from evalckpt.store.read.headers import (
 )
 from evalckpt.store.read.index import Index
 from evalckpt.store.read.result import Pending, Result, Scores, flatten
-from evalckpt.store.read.rules import Rules
+from evalckpt.store.read.revisions import Revision, revision_of, revisions_of
+from evalckpt.store.read.rules import Rules, has_given_up
 from evalckpt.store.values import add_usage
 
 
@@ -51,11 +64,20 @@ def count_rows(rows: list[Head], total: int | None) -> Counts:
 
 
 class View:
-    """`own` is the writer whose results are fresh rather than restored."""
+    """`own` is the writer whose results are fresh rather than restored.
+
+    With `revision`, it is the run as it was when those settings were last in use.
+    """
 
     def __init__(
-        self, rules: Rules, is_live: bool | None = False, own: WriterId | None = None
+        self,
+        rules: Rules,
+        is_live: bool | None = False,
+        own: WriterId | None = None,
+        revision: Revision | None = None,
     ) -> None:
+        self.revision = revision
+        self.last_writer = revision and revision.last_writer
         self.rules = rules  # for the store alone
         self.header, self.storage = rules.header, rules.index.storage
         self.rows: list[Head] = []
@@ -64,7 +86,7 @@ class View:
         self._own = own
         self._restored: int | None = None
         self._edited: dict[Key, str] = {}  # examples changed outside the task's inputs
-        dataset = RecordedDataset(rules.index)
+        dataset = RecordedDataset(rules.index, self.last_writer)
         repeats, saved_repeats = rules.header.repeats, rules.index.repeats
         find, add = rules.head, self.rows.append
         usual = tuple(range(repeats or 0))
@@ -80,15 +102,61 @@ class View:
         least = dataset.least_size * (repeats or 1)
         self.total = max(len(self.rows), least) if dataset.ended else None
 
+    @property
+    def label(self) -> str:
+        if self.revision is None:
+            return self.storage.label
+        return f"{self.storage.label.rstrip('/')}@{self.revision.number}"
+
+    def revisions(self) -> list[Revision]:
+        return revisions_of(self._index)
+
+    def at(self, revision: Revision) -> "View":
+        return _view_at(self._index, revision, self._is_live)
+
+    def changes(self) -> list[str]:
+        """How the settings differ from those of the revision before."""
+        headers = [revision.header for revision in self.revisions()]
+        return next(
+            (
+                _differences(self._index, before, self._index, after)
+                for before, after in pairwise(headers)
+                if after.identity == self.header.identity
+            ),
+            [],
+        )
+
     def whole(self, head: Head) -> str:
         """The hash of the row's whole example, as the dataset has it now."""
         return self._edited.get(head.key, head.whole)
 
     def result(self, head: Head) -> Result:
-        return Result(self.rules, head, self.whole(head))
+        names = self.yes_or_no_scores if has_given_up(head) else ()
+        return Result(self.rules, head, self.whole(head), names)
 
     def scores(self, head: Head) -> Scores:
+        if has_given_up(head):
+            return dict.fromkeys(self.yes_or_no_scores, False)
         return flatten(head, self.marks(head), self.whole(head))
+
+    @cached_property
+    def yes_or_no_scores(self) -> list[str]:
+        """The names of the scores whose values in the whole run are all yes or no, or 1 or 0."""
+        values: dict[str, set[ScoreValue]] = defaultdict(set)
+        for heads in self.alike(self.rows):
+            for name, value in self.scores(heads[0]).items():
+                values[name].add(value)
+        for scorer in self.header.scorers:  # If every example was given up, none has a value.
+            if not any(f"{name}.".startswith(f"{scorer}.") for name in values):
+                values[scorer] = set()
+        return [name for name, seen in values.items() if seen <= {0, 1, None}]
+
+    def given_up(self, rows: list[Head]) -> list[Head]:
+        return list(filter(has_given_up, rows)) if self._index.has_give_ups else []
+
+    def retried_outputs(self, rows: list[Head]) -> int:
+        is_retried = self.rules.is_retried
+        return sum(type(head) is OutputHead and is_retried(head) for head in rows)
 
     def files(self, owner: str) -> dict[str, set[str]]:
         return self._index.user_files.files_of(owner)
@@ -131,7 +199,7 @@ class View:
                 return "complete"
         if self._is_live is None:
             return "unknown"
-        last = max(self._index.writers(), default=None)
+        last = self.last_writer or max(self._index.writers(), default=None)
         end = self._index.ends().get(last) if last else None
         return "partial" if end and not end.stopped else "interrupted"
 
@@ -155,18 +223,31 @@ class View:
         """Check every blob in use too, and count only the outputs that are sound."""
         blobs, rows = self._index.blobs, self.rows
         blobs.check(name for head in rows for name in self.rules.blobs(head, self.whole(head)))
+        steps = (
+            step for row in rows for step in self._index.steps.get(slot_of(row.key, row.repeat), ())
+        )
+        blobs.check(name for step in steps for name in step.blobs or ())
         sound = sum(type(head) is OutputHead and blobs.are_sound(head.blobs) for head in rows)
         return Recovery(sound, *self._index.damage())
 
 
-def settings_differences(a: View, b: View) -> list[str]:
-    """How the present settings of two runs differ, in their config, task and files."""
-    changes = task_changes(a.header, b.header)
-    files_a, files_b = a.files(a.header.identity), b.files(b.header.identity)
+def _view_at(index: Index, revision: Revision, is_live: bool | None) -> View:
+    is_present = revision.last_writer is None
+    return View(Rules(index, revision.header), is_present and is_live, None, revision)
+
+
+def _differences(index_a: Index, a: Header, index_b: Index, b: Header) -> list[str]:
+    changes = task_changes(a, b)
+    files_a, files_b = (i.user_files.files_of(h.identity) for i, h in [(index_a, a), (index_b, b)])
     changes |= {
         name: "changed" for name, held in files_a.items() if files_b.get(name, held) != held
     }
-    return differences(a.header, b.header, changes)
+    return differences(a, b, changes)
+
+
+def settings_differences(a: View, b: View) -> list[str]:
+    """How the settings of two runs differ, in their config, task and files."""
+    return _differences(a.rules.index, a.header, b.rules.index, b.header)
 
 
 def changed_scorers(a: View, b: View) -> list[str]:
@@ -181,13 +262,20 @@ def changed_scorers(a: View, b: View) -> list[str]:
 class RunReader:
     """Reads a run, also while it is being written. Each call reads only what is new."""
 
-    def __init__(self, storage: Storage) -> None:
+    def __init__(self, storage: Storage, revision: int | None = None) -> None:
         require_run(storage)
+        self._revision = revision
         self._index = Index(storage)
 
     def headers(self) -> list[Header]:
+        """Up to the last of its revision."""
         self._index.refresh()
-        return headers_of(self._index)
+        headers = headers_of(self._index)
+        if self._revision is not None:
+            identity = revision_of(self._index, self._revision).header.identity
+            while headers[-1].identity != identity:
+                headers.pop()
+        return headers
 
     def view(self) -> View:
         index = self._index
@@ -195,4 +283,6 @@ class RunReader:
         # A writer that has let go of its lock may have written its last records just before.
         while (is_live := is_being_written(index)) is False and index.refresh():
             pass
+        if self._revision is not None:
+            return _view_at(index, revision_of(index, self._revision), is_live)
         return View(Rules(index, current_header(index)), is_live)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from types import TracebackType
 from typing import Any
 
-from evalckpt.errors import BadInput, StorageError
+from evalckpt.errors import BadInput, GiveUp, StorageError
 from evalckpt.fs import PathLike, StorageOptions, open_storage
 from evalckpt.inspection.makeup import Makeup, version_part
 from evalckpt.inspection.project import Project
@@ -16,6 +16,7 @@ from evalckpt.records.schema import MAX_REPEATS, Head, Key, OutputHead
 from evalckpt.store.examples import ExampleId, Shard, as_key, as_shard, in_shard, slot_of
 from evalckpt.store.read.identity import OnChange, Settings
 from evalckpt.store.read.result import Result
+from evalckpt.store.read.rules import is_final
 from evalckpt.store.read.view import Recovery, View
 from evalckpt.store.rows import DatasetPass, KeyOption, as_inputs
 from evalckpt.store.values import Output, add_usage, as_usage, as_verdict, describe
@@ -64,13 +65,14 @@ class PerExampleCheckpointer(Recorder):
     def _head(self, key: Key, repeat: int = 0) -> Head | None:
         return self.rules.head(slot_of(key, repeat), self._id_of(key).hash)
 
-    def _has_output(self, key: Key, repeat: int = 0) -> bool:
+    def _is_settled(self, key: Key, repeat: int) -> bool:
         head = self._head(key, repeat)
-        return type(head) is OutputHead and self.rules.are_sound(head.blobs)
+        return head is not None and is_final(head) and self.rules.are_sound(head.blobs)
 
     def __contains__(self, key: object) -> bool:
         """Whether the key has an output."""
-        return self._has_output(as_key(key))
+        head = self._head(as_key(key))
+        return type(head) is OutputHead and self.rules.are_sound(head.blobs)
 
     def __getitem__(self, key: Key) -> Result:
         head = self._head(as_key(key))
@@ -128,7 +130,7 @@ class PerExampleCheckpointer(Recorder):
         self, rows: Iterable[tuple[ExampleId, Any]], repeat: int
     ) -> Iterator[tuple[Key, Any]]:
         for example, row in rows:
-            if in_shard(example.key, self._shard) and not self._has_output(example.key, repeat):
+            if in_shard(example.key, self._shard) and not self._is_settled(example.key, repeat):
                 self._check_open()
                 self._journal.begin()  # A folder that cannot be written costs no call.
                 self._handed_out[example.key] = pack(row, "the example", True)
@@ -166,6 +168,7 @@ class PerExampleCheckpointer(Recorder):
             output = output.value
         if error is not None:
             outcome.error = describe(error, self.secrets)
+            outcome.gave_up = outcome.set_aside = isinstance(error, GiveUp)
         else:
             outcome.value = pack(output, "output")
             if scores:

@@ -4,9 +4,10 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from evalckpt.records.schema import Head, Mark, OutputHead, Rerun
+from evalckpt.records.schema import Head, Mark, Rerun, StepHead, StepRecord
 from evalckpt.store.examples import Slot
-from evalckpt.store.read.rules import Rules, marks_of
+from evalckpt.store.read.replays import Replays, Work, identity_of
+from evalckpt.store.read.rules import Rules, is_final, marks_of
 
 MERGED = "merged"  # the id of a rerun record that stands for those of a merged run's parts
 
@@ -18,6 +19,7 @@ class Part:
 
     def __init__(self, rules: Rules) -> None:
         self.rules = rules
+        self.replays = Replays(rules)
         is_merged = any(rerun.id == MERGED for _, rerun in rules.index.steering(Rerun))
         # Whether it may no longer hold the records that its reruns replaced.
         self.has_gaps = is_merged or bool(rules.index.damage()[0])
@@ -65,6 +67,7 @@ class Choice:
         self.replaced_work = Replaced(parts, slot, of_scores=False)
         self.replaced_scores = Replaced(parts, slot, of_scores=True)
         self._sources = [part.rules for part in parts]
+        self._replays = {part.rules: part.replays for part in parts}
         self._slot = slot
         self._holds = holds
 
@@ -91,7 +94,7 @@ class Choice:
     def best(self, rivals: list[Found], whole: str) -> Found:
         def merit(found: Found) -> tuple[bool, int, int]:
             scores = sum(not mark.failed for mark in found.rules.marks(found.head, whole).values())
-            return type(found.head) is OutputHead, found.head.generation, scores
+            return is_final(found.head), found.head.generation, scores
 
         best = max(rivals, key=merit)
         self.replaced_work.kept_generations.append(best.head.generation)
@@ -120,18 +123,13 @@ class Choice:
                 replaced.kept_generations.append(mark.generation)
                 yield kind, rules, mark
 
-    def steps(self, content: str) -> tuple[Rules, list[Any]]:
-        """Those of one part only, since another's may have gone down another path."""
+    def steps(self, content: str) -> tuple[Rules, list[StepRecord]]:
+        """The task's unfinished ones, of one part only: another's may have gone another way."""
         replaced, live = self.replaced_work, {}
         for rules in self._sources:
-            live[rules] = [
-                rules.read(s.position) for s in rules.steps(self._slot, content).values()
-            ]
-            held = [
-                rules.read(step.position)
-                for step in rules.index.steps.get(self._slot, ())
-                if step.hash == content and step.identity.startswith(rules.header.identity)
-            ]
+            own = self._replays[rules].usable(Work(self._slot, content))[0]
+            live[rules] = [rules.read(step.position) for step in own]
+            held = [rules.read(step.position) for step in self._held(rules, content, False)]
             replaced.contents |= set(map(_content, held)) - set(map(_content, live[rules]))
         for rules, records in live.items():
             sound = [record for record in records if rules.are_sound(record.blobs)]
@@ -139,3 +137,24 @@ class Choice:
         fullest = max(live, key=lambda rules: len(live[rules]))
         replaced.kept_generations += [record.generation for record in live[fullest]]
         return fullest, live[fullest]
+
+    def _held(self, rules: Rules, content: str, of_scorers: bool) -> list[StepHead]:
+        return [
+            step
+            for step in rules.index.steps.get(self._slot, ())
+            if (step.hash, bool(step.scorer)) == (content, of_scorers)
+            and identity_of(step) == rules.header.identity
+        ]
+
+    def unfinished_scorings(self, content: str) -> Iterator[tuple[Rules, Work, list[StepRecord]]]:
+        """The steps that each try of a scorer could go on with, from the part that has most."""
+        slot, fullest = self._slot, dict[Work, tuple[Rules, list[StepHead]]]()
+        floor = max(replays.own_floor(slot, True) for replays in self._replays.values())
+        for rules, replays in self._replays.items():
+            held = self._held(rules, content, True)
+            for work in dict.fromkeys(Work(slot, content, s.scorer, s.given) for s in held):
+                steps = [step for step in replays.usable(work)[0] if step.generation >= floor]
+                if len(steps) > len(fullest.get(work, (rules, []))[1]):
+                    fullest[work] = rules, steps
+        for work, (rules, steps) in fullest.items():
+            yield rules, work, [rules.read(step.position) for step in steps]

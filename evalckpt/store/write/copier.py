@@ -1,7 +1,8 @@
 """For a merge: writing the chosen records of the parts into the new run."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -10,18 +11,23 @@ from evalckpt.records.schema import (
     NULL,
     Attempt,
     FileRecord,
+    Head,
     Header,
     OutputHead,
     Rerun,
     ScoreRecord,
+    StepRecord,
     Usage,
 )
 from evalckpt.store.examples import ExampleId, Slot
 from evalckpt.store.read.index import Index
-from evalckpt.store.read.rules import Rules
+from evalckpt.store.read.replays import Work
+from evalckpt.store.read.rules import Rules, is_final
+from evalckpt.store.read.steps import of_result, of_score
 from evalckpt.store.write import reruns
 from evalckpt.store.write.choosing import MERGED, Choice, Found, Part
 from evalckpt.store.write.journal import Journal
+from evalckpt.store.write.step_copier import StepCopier, inner_first
 
 
 class Copier:
@@ -32,7 +38,7 @@ class Copier:
         self._dataset = {example.key: example for example in dataset}
         self._ids = 0
 
-    def _renamed(self, part: Rules, scorer: str) -> str:
+    def renamed(self, part: Rules, scorer: str) -> str:
         """Two parts may have different names for one present scorer."""
         names = [name for name, its in part.header.scorers.items() if its == scorer]
         return self._header.scorers[names[0]] if names else scorer
@@ -43,8 +49,10 @@ class Copier:
             table = part.index.user_files
             records = [FileRecord(0, name, written=True) for name in sorted(table.written)]
             for owner, files in table.owned.items():
+                owner, *reader = owner.partition("+")
                 is_present = owner == part.header.identity
-                owner = self._header.identity if is_present else self._renamed(part, owner)
+                owner = self._header.identity if is_present else self.renamed(part, owner)
+                owner += "".join(reader)
                 records += [
                     FileRecord(0, n, h, owner=owner) for n in files for h in sorted(files[n])
                 ]
@@ -64,10 +72,7 @@ class Copier:
         for slot in slots:
             choice = Choice(parts, slot, self._index.user_files.holds)
             for content, rivals in choice.results().items():
-                if not (rivals and self._copy_best(identity, choice, rivals)):
-                    source, steps = choice.steps(content)
-                    for step in steps:
-                        self._append(identity, source, step)
+                self._copy_slot(identity, slot, content, choice, rivals)
             for of_scores, replaced in enumerate([choice.replaced_work, choice.replaced_scores]):
                 if floor := replaced.floor_to_record():
                     floors[floor, bool(of_scores)].append(
@@ -77,32 +82,60 @@ class Copier:
         records = [Rerun(0, MERGED, ["", identity], *kind, some) for kind, some in floors.items()]
         # An open rerun stays open, so that asking for it again finishes it. It voids no more.
         records += [
-            replace(rerun, identities=[identity], generation=0)
+            replace(rerun, identities=[identity], generation=0, steps_of=[], scores_of=[])
             for rerun in {repr(r): r for source in sources for r in source.open_reruns}.values()
         ]
         if records:
             self.journal.steer(*(piece for record in records for piece in reruns.split(record)))
 
-    def _copy_best(self, identity: str, choice: Choice, rivals: list[Found]) -> bool:
-        """Copy one result with its scores. Returns whether it is an output."""
-        head = rivals[0].head
-        best = choice.best(rivals, self._dataset.get(head.key, head).whole)
+    def _copy_slot(
+        self, identity: str, slot: Slot, content: str, choice: Choice, rivals: list[Found]
+    ) -> None:
+        """The best result with its steps and scores, and the steps of what is unfinished."""
+        steps = StepCopier(partial(self.append, identity), self.renamed)
+        unfinished: dict[Work, tuple[Rules, list[StepRecord]] | None] = {}
+        finished: set[Work] = set()
+        best = choice.best(rivals, self._whole_of(rivals[0].head)) if rivals else None
+        if best:
+            steps.copy(best.rules, inner_first(of_result(best.rules, best.head)))
+            self._copy_result(identity, best)
+        if not (best and is_final(best.head)):
+            unfinished[Work(slot, content)] = choice.steps(content)
+        for source, score, its_steps in self._scores(choice, best, rivals) if best else ():
+            steps.copy(source, its_steps)
+            self.journal.append(score)
+            if score.error:
+                unfinished[Work(slot, content, score.scorer, score.given)] = None
+            else:
+                finished.add(Work(slot, content, score.scorer, score.given))
+        for source, work, records in choice.unfinished_scorings(content):
+            unfinished[work._replace(scorer=self.renamed(source, work.scorer))] = source, records
+        for work, live in unfinished.items():
+            if work not in finished:
+                if attempt := steps.void_all_but(work, live):
+                    self.journal.append(replace(attempt, identity=identity))
+                if live:
+                    steps.copy(*live)
+
+    def _whole_of(self, head: Head) -> str:
+        return self._dataset.get(head.key, head).whole
+
+    def _scores(
+        self, choice: Choice, best: Found, rivals: list[Found]
+    ) -> Iterator[tuple[Rules, ScoreRecord, list[StepRecord]]]:
         record = best.record
-        self._copy_result(identity, best)
         if type(best.head) is not OutputHead:
-            return False
-        equal = [
-            rival for rival in rivals if getattr(rival.record, "output", None) == record.output
-        ]
-        for (name, scorer, whole), source, mark in choice.scores(equal, self._renamed):
+            return
+        equal = [r for r in rivals if getattr(r.record, "output", None) == record.output]
+        for (name, scorer, whole), source, mark in choice.scores(equal, self.renamed):
             score = ScoreRecord(0, record.key, name, "", mark.value, record.repeat)
             score = source.read(mark.position) if mark.position else score
+            steps = inner_first(of_score(source, best.head, score, mark.position))
             score.of, score.scorer, score.generation = record.id, scorer, mark.generation
             score.whole = "" if whole == (record.whole or record.hash) else whole
-            self.journal.append(score)
-        return True
+            yield source, score, steps
 
-    def _append(self, identity: str, source: Rules, record: Any) -> None:
+    def append(self, identity: str, source: Rules, record: Any) -> None:
         record.identity = record.identity.replace(source.header.identity, identity)
         names = [*(record.blobs or ()), *(getattr(record, "input_blobs", None) or ())]
         self._index.blobs.copy(source.index.blobs, names)
@@ -116,6 +149,7 @@ class Copier:
         self._ids += 1
         if head.whole not in ("", example.whole):
             record.scores = None  # They were given for the example as it was.
+        record.retried = type(head) is OutputHead and source.is_retried(head)
         record.id, record.whole, record.loose = self._ids, example.stored_whole, False
         holder = source.input_record(head, example.whole)
         if holder is None or not source.are_sound(holder.input_blobs):
@@ -124,7 +158,19 @@ class Copier:
         elif holder is not head:
             record.input = source.read(holder.position).input
             record.input_blobs = holder.input_blobs
-        self._append(identity, source, record)
+        self.append(identity, source, record)
+
+    def copy_limits_on_lending(self, parts: Sequence[Index]) -> None:
+        """What a rerun threw away may live on in another revision, which must not lend it."""
+        limits = {
+            repr(limit): limit
+            for part in parts
+            for _, rerun in part.steering(Rerun)
+            if rerun.scores_of
+            for limit in [replace(rerun, order=0, id=MERGED, identities=[""])]
+        }
+        if limits:
+            self.journal.steer(*limits.values())
 
     def copy_spending(self, parts: Sequence[Index]) -> None:
         """Carry over what each writer paid, once, even if several parts hold copies of its work."""

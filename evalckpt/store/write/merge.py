@@ -32,7 +32,7 @@ def _header(parts: Sequence[View]) -> Header:
         if lines:
             listed = "".join(f"  {line}\n" for line in lines)
             raise ConfigMismatch(
-                f"{one.storage.label} and {other.storage.label} were made with different "
+                f"{one.label} and {other.label} were made with different "
                 f"settings:\n{listed}"
                 "Resume them with the same settings first, or see how they differ with `compare`."
             )
@@ -42,24 +42,30 @@ def _header(parts: Sequence[View]) -> Header:
     accepts = dict.fromkeys(name for part in parts for name in part.header.accepts)
     repeats = max(part.header.repeats or 0 for part in parts) or None
     merged = replace(first, format=FORMAT, accepts=list(accepts), repeats=repeats, lock="all")
-    return replace(merged, scorers=scorers, scorer_parts=scorer_parts)
+    replays = list(dict.fromkeys(name for part in parts for name in part.header.replays))
+    return replace(merged, scorers=scorers, scorer_parts=scorer_parts, replays=replays)
 
 
-def _earlier_headers(parts: Sequence[View]) -> list[Header]:
-    """One for each other identity, so that a return to its settings finds its work."""
+def _earlier_headers(parts: Sequence[View], present: Header) -> list[Header]:
+    """One for each identity, so that a return to its settings finds its work.
+
+    The present one is among them only if that keeps its number as a revision.
+    """
     found: dict[str, Header] = {}
     for part in parts:
         for identity, header in {h.identity: h for h in headers_of(part.rules.index)}.items():
             kept = found.setdefault(identity, replace(header, lock="all"))
             kept.accepts = [name for name in kept.accepts if name in header.accepts]
     current = {part.header.identity for part in parts}
-    return [header for identity, header in found.items() if identity not in current]
+    named = {present.identity if name in current else name: h for name, h in found.items()}
+    headers = [replace(present) if name == present.identity else h for name, h in named.items()]
+    return headers[:-1] if headers and headers[-1].identity == present.identity else headers
 
 
 def _dataset(parts: Sequence[View]) -> tuple[list[ExampleId], bool]:
     """Every example of any part, and whether all have seen the end of theirs."""
     known: Known = {}
-    datasets = [RecordedDataset(part.rules.index) for part in parts]
+    datasets = [RecordedDataset(part.rules.index, part.last_writer) for part in parts]
     for part, dataset in zip(parts, datasets, strict=True):
         for example in dataset:
             if known.setdefault(example.key, example) != example:
@@ -99,13 +105,14 @@ def merge(out: Storage, runs: Sequence[View]) -> None:
         part.verify()  # in bulk, since a bucket answers slowly
     folder.write_marker(out)
     lock, end = Lock(out, header.lock), None
-    copier = Copier(Index(out), [*_earlier_headers(parts), header], ids)
+    copier = Copier(Index(out), [*_earlier_headers(parts, header), header], ids)
     try:
         chunks = to_chunks(ids)
         copier.journal.steer(*chunks, Dataset(0, [c.id for c in chunks], len(ids), ended, ended))
         copier.copy_files([part.rules for part in parts])
         for identity, sources in _by_identity(parts, header).items():
             copier.copy_work(identity, sources)
+        copier.copy_limits_on_lending(indexes)
         copier.copy_spending(indexes)
         finished = {n for index in indexes for old in index.ends().values() for n in old.finished}
         end = End(0, sorted(finished))

@@ -2,12 +2,13 @@
 
 import itertools
 import os
+from collections.abc import Iterable
 from typing import Any
 
 from msgspec import Raw, Struct
 
 from evalckpt.errors import EvalckptError, StorageError
-from evalckpt.fs import Storage
+from evalckpt.fs import Storage, StorageOptions
 from evalckpt.fs.lock import Lock
 from evalckpt.inspection.makeup import is_ignored
 from evalckpt.records import schema
@@ -27,6 +28,7 @@ from evalckpt.store.read.view import View
 from evalckpt.store.rows import DatasetPass
 from evalckpt.store.values import Verdict
 from evalckpt.store.write import reruns
+from evalckpt.store.write.inbox import Address, Inbox
 from evalckpt.store.write.journal import Journal
 from evalckpt.text import warn
 
@@ -40,8 +42,20 @@ class Assignment(Struct, gc=False):
     loose: bool = False  # whether the recorded dataset lacks the example
 
 
+class Trail(Struct):
+    """What the steps of one try came to."""
+
+    calls: list[str] = []  # of the outermost that were saved
+    keep_steps: bool = False  # whether the next try may replay them
+    drops: list[str] = []  # those that it may not, all the same
+    given: str = ""  # for a scorer, as its steps have it
+    retried: bool = False  # whether one was made after a failed try
+    replayed: int = 0
+    made: int = 0
+
+
 class Outcome(Struct, gc=False):
-    """What one try of a task, a scorer or a step gave, and what it cost."""
+    """What one try of a task or a scorer gave, and what it cost."""
 
     value: Any = None  # `Packed`, or for a scorer a `Verdict`; None if it failed
     error: Error | None = None
@@ -51,7 +65,8 @@ class Outcome(Struct, gc=False):
     spent: Usage | None = None  # the part of `usage` that no step's record has counted
     metadata: Packed = NOTHING
     set_aside: bool = False  # whether it is not to be tried again until a rerun
-    keep_steps: bool = False  # whether the next try may replay this one's steps
+    gave_up: bool = False
+    trail: Trail | None = None  # None if it had no steps
     files: dict[str, str] | None = None  # those that were read for this example alone
 
 
@@ -63,6 +78,7 @@ class Recorder:
     ) -> None:
         self.secrets = settings.secrets
         self.survives_kills = storage.can_append  # whether a record does, before its sync
+        self.inbox = Inbox(storage)
         self._shard = shard
         self._dry_run = dry_run
         self._index = index = Index(storage)
@@ -83,6 +99,7 @@ class Recorder:
             if not dry_run and index.refresh():  # The lock's last holder may have just finished.
                 agreed = Reconciliation(index, settings, self.user_files)
             header, self.notes = agreed.header, agreed.notes
+            self.scorer_grounds = agreed.scorer_grounds
             header.lock = lock_name
             self.rules = Rules(index, header)
             self._look_back(lock_name)
@@ -111,7 +128,6 @@ class Recorder:
         siblings = {writer for writer, header in headers if header.lock.endswith(f"-{count}")}
         last = max(same_work or set(writers) - siblings, default=None)
         has_died = last is not None and last not in ended
-        self.has_files = bool(index.user_files.latest)
         self.has_saved_work = bool(index.heads or index.steps)
         self.follows_death = has_died or any(map(self.rules.open_flights, index.flights))
         self.follows_early_death = has_died and last not in index.stamps  # before any output
@@ -189,7 +205,7 @@ class Recorder:
         generation = 1 + max([index.highest_generation, *generations])
         name = f"{self._journal.writer.id}-{generation}"
         if targets:
-            rerun = schema.Rerun(0, name, rules.identities, generation, scores_only, targets)
+            rerun = reruns.new_rerun(rules, name, generation, scores_only, targets)
             self._journal.steer(*reruns.split(rerun))
             rules.apply(rerun)
         return bool(begun)
@@ -200,6 +216,10 @@ class Recorder:
 
     # Users' files
 
+    @property
+    def has_files(self) -> bool:
+        return bool(self._index.user_files.latest)
+
     def record_file(self, record: schema.FileRecord) -> None:
         if not self._index.user_files.has(record):
             self._journal.append_file(record)
@@ -209,6 +229,15 @@ class Recorder:
 
     def files_of(self, owner: str) -> list[str]:
         return sorted(self._index.user_files.files_of(owner))
+
+    def share_files(self, source: str, owner: str, names: Iterable[str] | None = None) -> None:
+        """Record that `owner` depends on these files of `source` too, or on all of them."""
+        table = self._index.user_files
+        held, has = table.owned.get(source, {}), table.owned.get(owner, {})
+        for name in list(held) if names is None else held.keys() & names:
+            for content in sorted(held[name] - has.get(name, set())):
+                other = table.latest[name].other
+                self._journal.append_file(schema.FileRecord(0, name, content, other, "", owner))
 
     def check_files(self, slot: Slot, ignore: list[str]) -> None:
         """Record what the slot's own files hold now, so that work on other content is void."""
@@ -258,7 +287,10 @@ class Recorder:
             record.output = Raw(value.json)
         else:
             record.error = outcome.error
-            record.set_aside, record.keep_steps = outcome.set_aside, outcome.keep_steps
+            record.set_aside, record.gave_up = outcome.set_aside, outcome.gave_up
+            record.keep_steps = bool(outcome.trail and outcome.trail.keep_steps)
+        if outcome.trail:
+            record.steps, record.retried = outcome.trail.calls or None, outcome.trail.retried
         if scores:  # In the output's own record, since nothing would make them again.
             record.scores, record.explanations = scores.value, scores.explanations
         if outcome.usage:
@@ -284,31 +316,35 @@ class Recorder:
         else:
             record.value, record.explanations = verdict.value, verdict.explanations
         record.usage, record.files = outcome.usage, outcome.files
+        if outcome.usage and outcome.spent != outcome.usage:
+            record.spent = outcome.spent or {}
+        if outcome.trail and outcome.trail.calls:
+            record.steps, record.given = outcome.trail.calls, outcome.trail.given
         if rules.has_rescores:
             record.generation = rules.score_generation(head)
         if work.id.whole != head.whole:
             record.whole = work.id.whole
         self._journal.append(record)
 
-    def record_step(
-        self, work: Assignment, call: str, name: str, outcome: Outcome, is_async: bool
-    ) -> None:
-        record = schema.StepRecord(self.rules.stamp, work.id.key, work.id.hash, call, work.repeat)
-        record.generation, record.name, record.awaited = work.generation, name, is_async
-        record.usage, record.spent, record.files = (
-            outcome.usage,
-            outcome.spent or None,
-            outcome.files,
-        )
-        record.output, record.metadata = Raw(outcome.value.json), Raw(outcome.metadata.json)
-        record.blobs = self.store_blobs(outcome.value, outcome.metadata)
+    def record_step(self, record: schema.StepRecord) -> None:
+        """Its blobs are stored already."""
         self._journal.append(record)
 
-    def record_attempt(self, work: Assignment, outcome: Outcome) -> None:
-        """What a try that gave no result has cost. It may come too late, and is then dropped."""
+    def record_attempt(
+        self, work: Assignment, outcome: Outcome, name: str, is_blameless: bool = False
+    ) -> None:
+        """What a try that gave no result has cost. It may come too late, and is then dropped.
+
+        `name` is a scorer's, or empty for the task.
+        """
         record = schema.Attempt(self.rules.stamp, work.id.key, work.id.hash, work.repeat)
         record.seconds, record.spent = outcome.seconds, outcome.spent or None
-        record.keep_steps = outcome.keep_steps
+        record.generation, record.failed = work.generation, not (name or is_blameless)
+        record.keep_steps = is_blameless or bool(name)
+        if (trail := outcome.trail) and not is_blameless:
+            record.keep_steps, record.drops = trail.keep_steps, trail.drops
+            if name:
+                record.scorer, record.given = self.rules.header.scorers[name], trail.given
         if self._journal.is_open:
             self._journal.append(record)
 
@@ -319,6 +355,17 @@ class Recorder:
                 stamp, example.key, example.hash, began, work.repeat, work.generation, alone
             )
         )
+
+    # Workers' steps
+
+    def address(self, options: StorageOptions) -> Address:
+        self._journal.begin()
+        storage = self._index.storage
+        return Address(storage.address, options, self._journal.writer.id)
+
+    def has_step(self, step: schema.StepRecord) -> bool:
+        saved = self._index.steps.get(slot_of(step.key, step.repeat), ())
+        return any(other.id == step.id for other in saved)
 
     # Durability
 

@@ -7,7 +7,9 @@ then, asking for it again finishes it, and does not begin it again.
 from collections import defaultdict
 from collections.abc import Iterator
 
-from evalckpt.records.schema import Key, OutputHead, Rerun
+from msgspec.structs import replace
+
+from evalckpt.records.schema import Header, Key, OutputHead, Rerun
 from evalckpt.store.examples import Shard, in_shard, slot_of
 from evalckpt.store.read.dataset import Known
 from evalckpt.store.read.rules import Rules
@@ -18,8 +20,21 @@ _TARGETS_IN_A_RECORD = 2048  # This keeps a record under the size limit.
 
 def split(rerun: Rerun) -> Iterator[Rerun]:
     for start in range(0, len(rerun.targets), _TARGETS_IN_A_RECORD):
-        some = rerun.targets[start : start + _TARGETS_IN_A_RECORD]
-        yield Rerun(0, rerun.id, rerun.identities, rerun.generation, rerun.scores_only, some)
+        yield replace(rerun, targets=rerun.targets[start : start + _TARGETS_IN_A_RECORD])
+
+
+def new_rerun(
+    rules: Rules, name: str, generation: int, scores_only: bool, targets: list[Target]
+) -> Rerun:
+    """Updates copy work between revisions, so what is thrown away here may be in those too."""
+    rerun = Rerun(0, name, rules.identities, generation, scores_only, targets)
+    headers = [*(header for _, header in rules.index.steering(Header)), rules.header]
+    sharing = {name for h in headers if h.replays for name in (h.identity, *h.replays)}
+    if not sharing.isdisjoint(rules.identities):
+        rerun.scores_of = sorted(sharing - set(rules.identities))
+        alike = {h.identity for h in headers if h.ground == rules.header.ground}
+        rerun.steps_of = [] if scores_only else sorted(alike.intersection(rerun.scores_of))
+    return rerun
 
 
 class OpenReruns:

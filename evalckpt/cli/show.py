@@ -1,0 +1,133 @@
+"""`evalckpt show`."""
+
+import argparse
+import json
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+from evalckpt.analysis.plain import to_plain
+from evalckpt.analysis.run import Run, open_run
+from evalckpt.cli.command import FINE, Commands, add_command, report
+from evalckpt.errors import BadInput
+from evalckpt.records.conversation import Message
+from evalckpt.store.read.result import Result
+from evalckpt.store.read.steps import Step
+from evalckpt.text import brief, count, duration
+
+_FACTS = (
+    "key repeat status input output error scores explanations score_errors started seconds usage "
+    "metadata steps score_steps"
+).split()
+
+
+def add_to(commands: Commands) -> None:
+    parser = add_command(commands, "show", show)
+    parser.add_argument("path", help="a run, or RUN@N for one of its revisions")
+    parser.add_argument("key", help="the example's key, or its first characters")
+    parser.add_argument("--repeat", type=int, default=0, metavar="N", help="counted from 0")
+
+
+def _find(run: Run, text: str, repeat: int) -> list[Result]:
+    """The repeat that is asked for, and then the others. A shell cannot say whether 7 is text."""
+    keys = [key for key in run if str(key) == text]
+    keys = keys or [key for key in run if isinstance(key, str) and key.startswith(text)]
+    if not keys or (keys[1:] and str(keys[0]) != text):
+        some = ", ".join(brief(str(key), 40) for key in (keys or list(run))[:5])
+        problem = "several keys that begin with" if keys else "no key"
+        raise BadInput(f"{run.path} has {problem} {text!r:.60}. Its keys are such as: {some}.")
+    results = [result for result in run.results() if result.key == keys[0]]
+    if not 0 <= repeat < len(results):
+        raise BadInput(f"That example has {count(len(results), 'repeat')}, counted from 0.")
+    return [results.pop(repeat), *results]
+
+
+def _text(value: Any) -> str:
+    plain = to_plain(value)
+    return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
+
+
+def _entry(label: str, value: Any) -> str:
+    """Lines after the first are indented, so that no text can pass for an entry of its own."""
+    text = _text(value)
+    return f"{brief(label)}: {text}".rstrip().replace("\n", "\n    ")
+
+
+def _part(part: Any) -> str:
+    if not isinstance(part, dict):
+        return _text(part)
+    return _text(part["text"]) if "text" in part else f"[{brief(_text(part), 100)}]"
+
+
+def _turn(message: Message) -> Iterator[str]:
+    role, content = str(message.get("role")), message.get("content")
+    for name in ("reasoning", "reasoning_content", "refusal"):
+        if message.get(name):
+            yield _entry(f"{role} ({name.partition('_')[0]})", message[name])
+    calls = message.get("tool_calls")
+    if content or not (calls or message.get("refusal")):
+        is_parts = isinstance(content, list)
+        yield _entry(role, "\n".join(map(_part, content or ())) if is_parts else content or "")
+    for call in calls if isinstance(calls, list) else ():
+        function = call.get("function") if isinstance(call, dict) else None
+        if isinstance(function, dict):
+            call = f"{function.get('name')}({_text(function.get('arguments', ''))})"
+        yield _entry(f"{role} calls", call)
+
+
+def _costs(seconds: float | None, usage: dict[str, Any]) -> str:
+    amounts = [f"{amount:,.10g} {brief(name, 60)}" for name, amount in usage.items()]
+    costs = ", ".join([*([] if seconds is None else [duration(seconds)]), *amounts])
+    return f" ({costs})" if costs else ""
+
+
+def _steps(steps: list[Step]) -> Iterator[str]:
+    """Of each request, only the messages that the one before did not have."""
+    shown: list[Message] = []
+    for number, step in enumerate(steps, 1):
+        lines = [_entry("gave", step.output)]
+        if step.messages is not None:
+            pairs = zip(step.messages, shown, strict=False)
+            old = next((n for n, (a, b) in enumerate(pairs) if a != b), len(shown))
+            lines = [line for one in (*step.messages[old:], step.output) for line in _turn(one)]
+            shown = [*step.messages, step.output]
+        heading = f"{number}. {brief(step.name)}{_costs(step.seconds, step.usage)}"
+        yield _indented("\n".join([heading, *map(_indented, lines)]), step.depth)
+
+
+def _indented(text: str, levels: int = 1) -> str:
+    return textwrap.indent(text, "  " * levels)
+
+
+def _fields(value: Any) -> list[str]:
+    if isinstance(value, dict):
+        return [_entry(str(name), member) for name, member in value.items()]
+    return [] if value is None else [_text(value)]
+
+
+def _sections(result: Result) -> Iterator[tuple[str, list[str]]]:
+    yield "Input", _fields(result.input)
+    yield "Steps", list(_steps(result.steps))
+    yield "Output", [_text(result.output)] if result.status == "done" else []
+    yield "Error", [result.error.traceback or str(result.error)] if result.error else []
+    yield "Metadata", _fields(result.metadata)
+    explained = {name: f" ({why})" for name, why in result.explanations.items()}
+    yield "Scores", [_entry(n, _text(v) + explained.get(n, "")) for n, v in result.scores.items()]
+    for name, steps in result.score_steps.items():
+        yield f"Steps of the scorer {brief(name)}", list(_steps(steps))
+    for name, error in result.score_errors.items():
+        yield f"Error of the scorer {brief(name)}", [error.traceback or str(error)]
+
+
+def show(arguments: argparse.Namespace) -> int:
+    """Print one example, with its conversation, scores and traceback."""
+    run = open_run(arguments.path, storage_options=arguments.storage_options)
+    result, *others = _find(run, arguments.key, arguments.repeat)
+    repeat = f", repeat {result.repeat} (--repeat takes 0 to {len(others)})" if others else ""
+    costs = _costs(result.seconds, result.usage)
+    lines = [f"{run.path}, key {result.key!r:.200}{repeat}: {result.status}{costs}"]
+    for title, entries in _sections(result):
+        lines += ["", title, *(_indented(entry.rstrip()) for entry in entries)] if entries else []
+    facts = {name: getattr(result, name) for name in _FACTS} if arguments.json else None
+    report(arguments, facts, "\n".join(lines))
+    return FINE

@@ -1,0 +1,48 @@
+"""The settings that a run has had, and the names `RUN@1`, `RUN@2` and so on for them."""
+
+import os
+import re
+from typing import NamedTuple
+
+from evalckpt.errors import NotARun
+from evalckpt.fs import PathLike, Storage, StorageOptions, open_storage
+from evalckpt.log.files import WriterId
+from evalckpt.records.schema import Header
+from evalckpt.store.folder import is_run
+from evalckpt.store.read.headers import headers_of
+from evalckpt.store.read.index import Index
+from evalckpt.text import count
+
+
+class Revision(NamedTuple):
+    number: int  # from 1, in the order of first use, so that it never changes
+    header: Header  # its last
+    last_writer: WriterId | None  # None for the run's present settings
+
+
+def revisions_of(index: Index) -> list[Revision]:
+    headers = headers_of(index)
+    writers = {header.identity: writer for writer, header in index.steering(Header)}
+    return [
+        Revision(number, header, None if header is headers[-1] else writers.get(identity))
+        for number, (identity, header) in enumerate({h.identity: h for h in headers}.items(), 1)
+    ]
+
+
+def revision_of(index: Index, number: int) -> Revision:
+    revisions = revisions_of(index)
+    if not 1 <= number <= len(revisions):
+        raise NotARun(
+            f"{index.storage.label} has {count(len(revisions), 'revision')}, numbered from 1, so "
+            f"there is no @{number}. `evalckpt status` lists them."
+        )
+    return revisions[number - 1]
+
+
+def locate(path: PathLike, options: StorageOptions) -> tuple[Storage, int | None]:
+    """A run's folder, and the revision that the path names. A folder with that very name wins."""
+    storage = open_storage(path, options)
+    match = re.fullmatch(r"(.+)@(\d{1,9})", os.fspath(path), re.DOTALL)
+    if match and not any(storage.list()) and is_run(run := open_storage(match[1], options)):
+        return run, int(match[2])
+    return storage, None

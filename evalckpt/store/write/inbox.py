@@ -1,0 +1,75 @@
+"""Where an executor's workers leave finished steps, so that a worker's death costs none of them.
+
+Only the driver writes the log. It copies these files into it and then removes them. They are
+named `<try>-<number>`, so those of one try are found without a listing.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import count
+from typing import NamedTuple
+
+import msgspec
+
+from evalckpt.errors import EvalckptError
+from evalckpt.fs import Storage, StorageOptions, open_storage
+from evalckpt.fs.storage import TEMPORARY
+from evalckpt.log.lines import frame, is_whole
+from evalckpt.records.schema import UNDECODABLE, StepRecord
+from evalckpt.store.folder import COPIES, INBOX
+
+
+class Parcel(msgspec.Struct):
+    """A step on its way to the log, with what the driver must do first."""
+
+    record: StepRecord
+    blobs: dict[str, bytes] = {}  # those that the run may lack
+    lender: str = ""  # for a replayed one, the identity or scorer that it was saved under
+    read: list[str] = []  # the paths of the files that were opened inside it
+    opened: list[tuple[str, str]] = []  # all that its try has opened in a worker, with signatures
+
+
+class Address(NamedTuple):
+    """How a worker finds the run. It has the right one if it sees the driver's own file."""
+
+    path: str
+    options: StorageOptions
+    writer: str
+
+
+class Inbox:
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+
+    @classmethod
+    def reach(cls, address: Address) -> "Inbox | None":
+        with suppress(EvalckptError):
+            storage = open_storage(address.path, address.options)
+            if any(address.writer in name for name in storage.list(COPIES).files):
+                return cls(storage)
+        return None
+
+    def put(self, name: str, parcel: Parcel) -> None:
+        self._storage.put(f"{INBOX}/{name}", frame(0, msgspec.json.encode(parcel)))
+
+    def _read(self, name: str) -> Parcel | None:
+        line = self._storage.read(f"{INBOX}/{name}").rstrip()
+        with suppress(*UNDECODABLE):
+            return msgspec.json.decode(line, type=Parcel) if is_whole(line) else None
+        return None
+
+    def of_try(self, name: str) -> Iterator[Parcel | None]:
+        """In order, with None for one that is damaged."""
+        with suppress(FileNotFoundError):
+            for number in count():
+                yield self._read(f"{name}-{number}")
+
+    def everything(self) -> Iterator[tuple[str, Parcel | None]]:
+        names = [name for name in self._storage.list(INBOX).files if not name.startswith(TEMPORARY)]
+        for name in sorted(names, key=lambda name: (len(name), name)):
+            with suppress(FileNotFoundError):  # Another shard's driver has taken it.
+                yield name, self._read(name)
+
+    def remove(self, name: str) -> None:
+        with suppress(EvalckptError):  # One that stays is known by its id, and not taken twice.
+            self._storage.remove(f"{INBOX}/{name}")

@@ -1,0 +1,211 @@
+"""Any history of edits to the code, updates, restarts, reruns, crashes, damage and merges ends
+like a fresh run that got the same replies, and an update pays for no call that is on record."""
+
+import itertools
+import json
+import shutil
+import tempfile
+from contextlib import suppress
+from contextvars import ContextVar
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    rule,
+    run_state_machine_as_test,
+)
+
+import evalckpt
+from evalckpt.fs import open_storage
+from evalckpt.store.read.view import RunReader
+from evalckpt.store.write.merge import merge
+from tests.rigs.folds import fold
+
+KEYS = [0, 3]
+HISTORY = ContextVar("history")  # out of the sight of inspection
+crashes = st.none() | st.integers(0, 7)
+shards = st.sampled_from([None, None, (0, 2), (1, 2)])
+ways = st.sampled_from(["update", "update", "restart"])
+
+
+class Crash(KeyboardInterrupt):
+    pass
+
+
+def ask(prompt, sample):
+    return HISTORY.get().pay(prompt, sample)
+
+
+def twice():
+    return [evalckpt.step("ask", ask, "first", n) for n in range(2)]
+
+
+def task_with(prompt, parser):
+    def task(key):
+        replies = [*evalckpt.step("twice", twice), evalckpt.step("ask", ask, prompt, 0)]
+        HISTORY.get().use(replies)
+        return [replies, parser * key]
+
+    return task
+
+
+def judge_with(threshold):
+    def judge(key, output):
+        reply = evalckpt.step("ask", ask, "judge", json.dumps(output))
+        HISTORY.get().use([reply])
+        return evalckpt.Score(threshold, json.dumps(reply))
+
+    return judge
+
+
+class History(RuleBasedStateMachine):
+    """A reply is `[number, config, key, repeat, prompt, sample]`."""
+
+    def __init__(self):
+        super().__init__()
+        self.folder = Path(tempfile.mkdtemp())
+        self.path, self.numbers = self.folder / "run", itertools.count(1)
+        self.settings = {"config": 0, "prompt": 0, "parser": 0, "threshold": 0}
+        self.on_record = set()  # the calls that an update must not make again
+        self.thrown_away = set()  # numbers
+        self.identities = set()
+
+    def may_crash(self):
+        self.left -= 1
+        if self.left == -1:
+            raise Crash
+
+    def pay(self, *question):
+        self.may_crash()
+        now = evalckpt.current()
+        call = (self.settings["config"], now.key, now.repeat, *question)
+        assert self.way == "restart" or call not in self.on_record, "a call was paid for twice"
+        self.on_record.add(call)
+        return [next(self.numbers), *call]
+
+    def use(self, replies):
+        assert self.thrown_away.isdisjoint(reply[0] for reply in replies), "it has come back"
+        assert all(reply[0] > self.afresh_after for reply in replies), "a restart replayed"
+        self.may_crash()
+
+    def evaluate(self, way="update", crash=None, **keywords):
+        now = self.settings
+        identity = now["config"], now["prompt"], now["parser"]
+        is_restart = way == "restart" and identity not in self.identities
+        self.way, self.afresh_after = way, next(self.numbers) * is_restart
+        self.left = -2 if crash is None else crash
+        self.identities.add(identity)
+        HISTORY.set(self)
+        with suppress(Crash):
+            run = evalckpt.evaluate(
+                self.path,
+                KEYS,
+                task_with(now["prompt"], now["parser"]),
+                scorers={"judge": judge_with(now["threshold"])},
+                config=now["config"],
+                key=int,
+                repeats=2,
+                on_change=way,
+                progress=False,
+                **keywords,
+            )
+            assert not run.errors(), run
+        return self.check()
+
+    def check(self):
+        run, now = evalckpt.open_run(self.path), self.settings
+        for result in run.filter(lambda result: result.status == "done").results():
+            replies, parsed = result.output
+            slot = [now["config"], result.key, result.repeat]
+            questions = [["first", 0], ["first", 1], [now["prompt"], 0]]
+            assert [reply[1:] for reply in replies] == [slot + one for one in questions]
+            assert parsed == now["parser"] * result.key
+            steps = [step.output for step in result.steps if step.name == "ask"]
+            assert steps == replies or self.is_damaged
+            for verdict in map(json.loads, result.explanations.values()):
+                assert verdict[2:] == [*slot[1:], "judge", json.dumps(result.output)]
+                assert result.scores == {"judge": now["threshold"]}
+        return run
+
+    @initialize(crash=crashes)
+    def begin(self, crash):
+        self.is_damaged = False
+        self.evaluate(crash=crash)
+
+    @rule(
+        name=st.sampled_from(["config", "prompt", "parser", "parser", "threshold"]),
+        value=st.integers(0, 2),
+        way=ways,
+        crash=crashes,
+        shard=shards,
+    )
+    def edit(self, name, value, way, crash, shard):
+        self.settings[name] = value
+        self.evaluate(way, crash, shard=shard)
+
+    @rule(way=ways, crash=crashes)
+    def start_again(self, way, crash):
+        self.evaluate(way, crash)
+
+    @rule(
+        what=st.sampled_from(["rerun", "rescore"]),
+        key=st.sampled_from(KEYS),
+        crash=crashes,
+        then_edits=st.booleans(),
+    )
+    def do_again(self, what, key, crash, then_edits):
+        # An unfinished rerun would be finished, and not begun again.
+        for result in self.evaluate().filter(lambda result: result.key == key).results():
+            replies = [json.loads(result.explanations["judge"])]
+            replies += result.output[0] if what == "rerun" else []
+            self.thrown_away.update(reply[0] for reply in replies)
+        self.on_record = {
+            call
+            for call in self.on_record
+            if call[1] != key
+            or (call[3] != "judge" and (what == "rescore" or call[0] != self.settings["config"]))
+        }
+        self.evaluate(crash=crash, only=[key], **{what: True})
+        if then_edits:
+            self.edit("parser", next(self.numbers), "update", None, None)
+
+    @rule(choice=st.integers(0, 999))
+    def damage_a_record(self, choice):
+        lines = [
+            (file, line)
+            for file in sorted(self.path.glob("log/*"))
+            for line in file.read_bytes().splitlines()
+            if b"\0" not in line
+        ]
+        file, line = lines[choice % len(lines)]
+        file.write_bytes(file.read_bytes().replace(line, line[:-9] + bytes(9)))
+        if (record := json.loads(line))["kind"] == "step":
+            replies = record["output"] if record["name"] == "twice" else [record["output"]]
+            self.on_record -= {tuple(reply[1:]) for reply in replies}
+            self.is_damaged = True
+
+    @rule()
+    def merge_with_a_copy(self):
+        copy = shutil.copytree(self.path, self.folder / str(next(self.numbers)))
+        views = [RunReader(open_storage(path)).view() for path in (self.path, copy)]
+        self.path = self.folder / str(next(self.numbers))
+        merge(open_storage(self.path), views)
+        self.check()
+
+    def teardown(self):
+        try:
+            if self.path.exists():
+                assert fold(self.path) == fold(self.path, 0)
+                assert self.evaluate().state == "complete"
+        finally:
+            shutil.rmtree(self.folder)
+
+
+@pytest.mark.parametrize("examples", [3, pytest.param(70, marks=pytest.mark.slow)])
+def test_any_history_of_updates_ends_like_a_fresh_run(examples):
+    options = settings(max_examples=examples, stateful_step_count=15)
+    run_state_machine_as_test(History, settings=options)
