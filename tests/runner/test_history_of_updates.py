@@ -181,6 +181,8 @@ class History(RuleBasedStateMachine):
             for line in file.read_bytes().splitlines()
             if b"\0" not in line
         ]
+        if not lines:
+            return
         file, line = lines[choice % len(lines)]
         file.write_bytes(file.read_bytes().replace(line, line[:-9] + bytes(9)))
         if (record := json.loads(line))["kind"] == "step":
