@@ -179,7 +179,12 @@ def bucket(bench: Bench) -> Figures:
         yield "s3 resume", bench.run("evalckpt", "evaluate", 100_000, url, option=option)
 
 
+def limited(bench: Bench) -> Figures:
+    for burst in ("25", "5", "1"):
+        yield f"limited {burst}", bench.run("limits", "evaluate", 500, option=burst)
+
+
 SECTIONS = [
     *(throughput, resuming, slow_tasks, inspecting, saving, scaling),
-    *(memory, starting, faults, exporting, bucket),
+    *(memory, starting, faults, exporting, bucket, limited),
 ]

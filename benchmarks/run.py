@@ -6,7 +6,6 @@ import shutil
 import sys
 import tempfile
 from collections import defaultdict
-from contextlib import suppress
 from pathlib import Path
 
 from measures import SECTIONS, Bench
@@ -14,6 +13,16 @@ from tables import Tables
 from workload import DATA
 
 ROOT = Path(__file__).parents[1]
+# The sections that each table is made from.
+NEEDS = {
+    "targets": "throughput resuming slow_tasks saving scaling memory starting exporting",
+    "rates": "throughput resuming saving",
+    "times": "throughput resuming slow_tasks scaling memory starting exporting",
+    "inspection": "inspecting",
+    "faults": "faults",
+    "bucket": "bucket",
+    "limits": "limited",
+}
 
 
 def main() -> None:
@@ -44,8 +53,8 @@ def main() -> None:
                 bench.remove()
 
     tables, page = Tables(dict(samples)), ROOT / "docs/performance.md"
-    for name in ("targets", "rates", "times", "inspection", "faults", "bucket"):
-        with suppress(KeyError):  # Its sections were not run.
+    for name, needed in NEEDS.items():
+        if set(needed.split()) <= set(arguments.only):
             print(table := tables.markdown(name))
             if arguments.write:
                 place = rf"(?<=<!-- {name} -->\n\n)(\|.*\n)+"

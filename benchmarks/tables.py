@@ -68,7 +68,6 @@ class Tables:
         yield row("peak memory of any export of 200,000 x 4 KB", peak, "{:.0f} MB", most=500)
 
     def rates(self) -> Iterator[Row]:
-        self.rate("1 KB evalckpt")  # Like the other tables, it raises if nothing was measured.
         yield [
             "examples a second (peak MB)",
             "1 KB outputs",
@@ -142,6 +141,13 @@ class Tables:
             requests = self.of(name, "requests")
             each = 1000 * requests / self.of(name, "calls" if name != "s3 resume" else "examples")
             yield [label, f"{self.of(name):.1f}", f"{requests:.0f}", f"{each:.1f}"]
+
+    def limits(self) -> Iterator[Row]:
+        yield ["the server lets through at once", "failed", "refusals", "share of the allowed rate"]
+        for burst in ("25", "5", "1"):
+            name = f"limited {burst}"
+            counted = (self.span(name, figure) for figure in ("failed", "refusals"))
+            yield [burst, *counted, f"{self.of(name, 'share'):.0%}"]
 
     def markdown(self, table: str) -> str:
         heading, *rows = getattr(self, table)()

@@ -22,6 +22,7 @@ from evalckpt.errors import (
     Unstorable,
     UnsupportedFormat,
 )
+from evalckpt.integrations.batch import Batch
 from evalckpt.integrations.chat import Chat
 from evalckpt.integrations.datasets import read_dataset
 from evalckpt.integrations.langfun import langfun_plugin
@@ -41,6 +42,7 @@ __version__ = VERSION
 
 __all__ = [
     "BadInput",
+    "Batch",
     "Chat",
     "ConfigMismatch",
     "Damaged",

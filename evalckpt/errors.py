@@ -10,7 +10,7 @@ class ConfigMismatch(EvalckptError):
 
 
 class RunStopped(EvalckptError):
-    """Too many examples failed, so the rest were left pending."""
+    """The rest were left pending: too many failed, the budget is used up, or a batch is stuck."""
 
 
 class GiveUp(EvalckptError):

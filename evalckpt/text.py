@@ -5,6 +5,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from contextvars import ContextVar
+from decimal import Decimal
 
 ON_COMMAND_LINE = ContextVar("evalckpt_on_command_line", default=False)
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -28,6 +29,13 @@ def brief(text: str, width: int = 100) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def amount(number: float, name: str) -> str:
+    """Of one kind of usage, such as "$1.20" or "3,000 tokens"."""
+    if name != "usd":
+        return f"{number:,.10g} {brief(name, 60)}"
+    return f"${number:,.2f}" if number >= 0.1 or not number else f"${Decimal(f'{number:.3g}'):f}"
 
 
 def keyword(name: str, in_python: str = "", as_flag: str = "") -> str:

@@ -4,12 +4,14 @@ import signal
 import pytest
 from hypothesis import HealthCheck, settings
 
-from evalckpt.runner.job import retry
+from evalckpt.integrations import openai_batches
+from evalckpt.runner.job import desk, retry
 from tests.rigs import gsm8k
 from tests.rigs.edited import Edited
 from tests.rigs.endpoint import Endpoint
 from tests.rigs.evals import Eval
 from tests.rigs.processes import Script
+from tests.rigs.provider import Provider
 from tests.rigs.s3 import Memory, Server
 
 # No client may look for a cloud's metadata service, or for a hub.
@@ -58,6 +60,16 @@ def endpoint(monkeypatch):
     with Endpoint() as endpoint:
         yield endpoint
         endpoint.shutdown()
+
+
+@pytest.fixture
+def provider(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-made-up")
+    monkeypatch.setattr(desk, "FIRST_POLL_SECONDS", 0.005)
+    monkeypatch.setattr(openai_batches, "SETTLING_SECONDS", 0.02)
+    with Provider() as provider:
+        yield provider
+        provider.shutdown()
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """A run in a few lines, the same for a terminal, a notebook and a report."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from html import escape
@@ -7,10 +8,12 @@ from typing import Any, NamedTuple
 
 from evalckpt import text
 from evalckpt.analysis.summary import ScoreSummary
+from evalckpt.records.schema import MONEY, BatchRecord
 from evalckpt.store.read.result import Result
 from evalckpt.store.read.view import Counts
 
 _MOST_ERRORS = 5
+_MOST_BATCHES = 10
 
 
 class Overview(NamedTuple):
@@ -107,11 +110,29 @@ def luck(given_up: int, retried: int) -> list[str]:
     return notes
 
 
-def spending(usage: Mapping[str, float], seconds: float) -> list[str]:
-    spent = [f"{amount:,.10g} {text.brief(name, 60)}" for name, amount in usage.items() if amount]
+def spending(usage: Mapping[str, float], seconds: float, unpriced: list[str]) -> list[str]:
+    names = sorted(usage, key=lambda name: name != MONEY)
+    spent = [text.amount(usage[name], name) for name in names if usage[name]]
     if seconds >= 0.05:
         spent.append(f"{text.duration(seconds)} in task calls")
-    return [f"The whole run spent {', '.join(spent)}."] if spent else []
+    notes = [f"The whole run spent {', '.join(spent)}."] if spent else []
+    if unpriced:
+        left_out = ", and is left out of that" if usage.get(MONEY) else ""
+        notes.append(f"The cost of {text.brief(', '.join(unpriced), 200)} is unknown{left_out}.")
+    return notes
+
+
+def batch_state(batch: BatchRecord) -> str:
+    size = text.count(batch.size, "request")
+    size = f"{batch.finished:,} of {size}" if batch.finished else size
+    age = text.duration(max(time.time() - batch.time, 0))
+    return f"{text.brief(batch.state)}, {size}, {age} old"
+
+
+def batches(waiting: list[BatchRecord]) -> list[str]:
+    notes = [f"Batch {text.brief(b.id or b.name)}: {batch_state(b)}." for b in waiting]
+    more = len(notes) - _MOST_BATCHES
+    return notes[:_MOST_BATCHES] + ([f"and {more:,} more"] if more > 0 else [])
 
 
 def as_text(overview: Overview) -> str:

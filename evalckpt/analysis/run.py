@@ -94,7 +94,15 @@ class Run(overview.Shown, Mapping[Key, Result]):
     @property
     def usage(self) -> Usage:
         """All that the run has spent: failed and replaced tries, steps and scorers too."""
-        return self._view.usage()
+        return self._view.spending.total()
+
+    @property
+    def usage_by(self) -> dict[str, Any]:
+        """`usage` split: under `"task"`, and by name under `"scorer"`.
+
+        What `Chat`s spent is also by name under `"model"`. One of unknown price has no `"usd"`.
+        """
+        return self._view.spending.split()
 
     @property
     def seconds(self) -> float:
@@ -198,7 +206,8 @@ class Run(overview.Shown, Mapping[Key, Result]):
         notes += overview.luck(len(self._view.given_up(self._rows)), self.retried_outputs)
         notes += [f"changed: {line}" for line in self.changes] if self._view.revision else []
         notes += overview.doubts(self.earlier_outputs, len(self.recovery.damaged))
-        notes += overview.spending(self.usage, self.seconds)
+        notes += overview.spending(self.usage, self.seconds, self._view.spending.unpriced_models())
+        notes += overview.batches(self._view.open_batches())
         title = f"{self.path}: {overview.progress(self.counts)}"
         return overview.Overview(title, overview.score_table(summary), notes)
 

@@ -78,7 +78,7 @@ def _scorers(settings: RunSettings, data: DataFile) -> dict[str, Any] | None:
 def _chat(settings: RunSettings) -> Chat:
     own = settings.model_dump(include={"temperature", "max_tokens"}, exclude_none=True)
     connection = settings.model_dump(
-        include={"model", "prompt", "system", "base_url", "api_key_env"}
+        include={"model", "prompt", "system", "base_url", "api_key_env", "price", "batch"}
     )
     if clash := connection.keys() & (settings.sampling or {}):
         raise BadInput(f"{min(clash)} is a setting of its own, not one of sampling.")

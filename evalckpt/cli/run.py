@@ -17,7 +17,7 @@ from evalckpt.store.read.revisions import locate
 from evalckpt.store.read.view import RunReader
 from evalckpt.text import count, tell
 
-_TABLES = ("sampling", "config", "custom")
+_TABLES = ("sampling", "config", "custom", "price", "budget", "rate")
 
 
 def _pair(text: str) -> tuple[str, Any]:
@@ -48,6 +48,8 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
     add("--max-tokens", type=int, metavar="N")
     pairs: dict[str, Any] = {"type": _pair, "action": "append", "metavar": "NAME=VALUE"}
     add("--sampling", **pairs, help="another member of the request, such as top_p=0.9")
+    add("--price", **pairs, help="dollars for a million tokens: input, output and cached")
+    add("--batch", action=argparse.BooleanOptionalAction, help="use the provider's batch API")
     add("--config", **pairs, help="something else that the outputs depend on")
     add("--custom", **pairs, help="a note to store")
     add("--target", metavar="FIELD", help="the field with the right answer")
@@ -65,6 +67,8 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
             form = {"action": "store_true" if is_plain else argparse.BooleanOptionalAction}
         elif kind == list[str]:
             form |= {"nargs": "+", "action": "extend"}
+        elif kind == dict[str, float]:
+            form = pairs | {"metavar": metavar}
         elif metavar is None:
             form["choices"] = get_args(kind)
         add(f"--{keyword.name.replace('_', '-')}", **form, help=keyword.metadata["about"])

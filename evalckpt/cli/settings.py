@@ -19,7 +19,7 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-_MODEL_ONLY = ("prompt", "system", "base_url", "temperature", "max_tokens", "sampling")
+_MODEL_ONLY = "prompt system base_url temperature max_tokens sampling price batch".split()
 _FLAGS = {keyword.name: keyword.metadata["flag"] for keyword in FLAGS}
 
 
@@ -37,6 +37,8 @@ class RunSettings(pydantic.BaseModel):
     temperature: float | None = None
     max_tokens: pydantic.PositiveInt | None = None
     sampling: dict[str, Any] | None = None
+    price: dict[str, float] | None = None
+    batch: bool | None = None
     target: str | None = None
     scorers: list[str] | None = None
     key: str | None = None

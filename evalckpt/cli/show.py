@@ -13,7 +13,7 @@ from evalckpt.errors import BadInput
 from evalckpt.records.conversation import Message
 from evalckpt.store.read.result import Result
 from evalckpt.store.read.steps import Step
-from evalckpt.text import brief, count, duration
+from evalckpt.text import amount, brief, count, duration
 
 _FACTS = (
     "key repeat status input output error scores explanations score_errors started seconds usage "
@@ -76,7 +76,7 @@ def _turn(message: Message) -> Iterator[str]:
 
 
 def _costs(seconds: float | None, usage: dict[str, Any]) -> str:
-    amounts = [f"{amount:,.10g} {brief(name, 60)}" for name, amount in usage.items()]
+    amounts = [amount(number, name) for name, number in usage.items()]
     costs = ", ".join([*([] if seconds is None else [duration(seconds)]), *amounts])
     return f" ({costs})" if costs else ""
 

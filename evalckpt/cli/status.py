@@ -11,6 +11,7 @@ from evalckpt.analysis.catalogue import Runs, scan
 from evalckpt.analysis.run import Run, view_of
 from evalckpt.cli.command import FINE, TROUBLE, Commands, add_command, report
 from evalckpt.errors import NotARun
+from evalckpt.records.schema import MONEY
 from evalckpt.store.folder import is_run
 from evalckpt.store.read.discovery import MARKERS
 from evalckpt.store.read.revisions import locate
@@ -34,7 +35,7 @@ def add_to(commands: Commands) -> None:
 
 
 def facts(run: Run) -> dict[str, Any]:
-    recovery = run.recovery
+    recovery, view = run.recovery, view_of(run)[0]
     return {
         "path": run.path,
         "state": run.state,
@@ -44,6 +45,12 @@ def facts(run: Run) -> dict[str, Any]:
         "earlier_outputs": run.earlier_outputs,
         "retried_outputs": run.retried_outputs,
         "usage": run.usage,
+        "usage_by": run.usage_by,
+        "unpriced": view.spending.unpriced_models(),
+        "batches": [
+            {"id": b.id or None, "state": b.state, "requests": b.size, "age": time.time() - b.time}
+            for b in view.open_batches()
+        ],
         "seconds": run.seconds,
         "damaged": len(recovery.damaged),
         "torn": len(recovery.torn),
@@ -123,6 +130,8 @@ class _Pace:
         known: dict[str, Any] = facts(run) | {"rate": rate, "seconds_left": left}
         parts = [overview.progress(counts)]
         parts += [f"{name} {overview.number(s.mean)}" for name, s in known["scores"].items()]
+        parts += [text.amount(run.usage[MONEY], MONEY)] if MONEY in run.usage else []
+        parts += [f"batch {overview.batch_state(b)}" for b in view_of(run)[0].open_batches()[:3]]
         parts += [] if rate is None else [f"{rate:,.1f} a second"]
         parts += [] if left is None else [f"{text.duration(left)} left"]
         state = _STATES.get(known["state"], known["state"])

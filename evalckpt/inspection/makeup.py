@@ -19,6 +19,10 @@ class Declared(ABC):
     def settings(self) -> dict[str, Any]:
         """Credentials among them are left out of the hash, as in any config."""
 
+    def _functions(self) -> dict[str, Any]:
+        """Users' code that it calls, by name."""
+        return {}
+
 
 @dataclass
 class Makeup:

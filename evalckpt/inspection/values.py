@@ -57,6 +57,8 @@ def read(found: Findings, reading: Reading) -> None:
         fingerprint = digest_tree(encoder.encode(value.settings(), "the settings"))
         found.add(SETTINGS if spot.key == CODE else spot.key, spot.label or SETTINGS, fingerprint)
         classes.read_members(found, spot, kind)
+        for name, function in value._functions().items():
+            found.read(spot.member(function, name, f".{name}"))
     elif calls.is_function(value) and not is_callee:
         calls.call(found, spot, [])
         if is_described:

@@ -3,16 +3,21 @@
 import json
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 from evalckpt.analysis.plain import to_text
 from evalckpt.errors import BadInput
 from evalckpt.inspection.makeup import Declared
-from evalckpt.integrations.endpoint import Body, Endpoint, EndpointError, text_of
+from evalckpt.integrations.endpoint import Body, Endpoint, text_of
 from evalckpt.integrations.fields import field_of
+from evalckpt.integrations.openai_batches import OpenAIBatches
+from evalckpt.integrations.prices import as_price
+from evalckpt.integrations.refusals import EndpointError
 from evalckpt.records.conversation import Message
+from evalckpt.runner.job.calls import Halted, pause_for
 from evalckpt.runner.job.context import ACTIVE
-from evalckpt.runner.job.requests import Answer, RequestStep
+from evalckpt.runner.job.providers import Answer
+from evalckpt.runner.job.requests import RequestStep
 from evalckpt.store.values import Output
 
 _FIELD = re.compile(r"\{\{|\}\}|\{(\w(?:[\w .-]*\w)?)\}")
@@ -61,6 +66,9 @@ class Chat(Declared):
     takes) are part of a run's identity. The address and the key are not. The key is read from
     the environment variable `api_key_env`. Each call makes one request, so pass `retries=` to
     `evaluate`, which then waits as long as the server asks.
+
+    `price` is in dollars for a million tokens: `{"input": 2, "output": 8}`, and `"cached"` if that
+    differs. With `batch`, requests go through the provider's batch API. Neither is identity.
     """
 
     def __init__(
@@ -71,6 +79,8 @@ class Chat(Declared):
         system: str | None = None,
         base_url: str | None = None,
         api_key_env: str = "OPENAI_API_KEY",
+        price: Mapping[str, float] | None = None,
+        batch: bool = False,
         **sampling: Any,
     ) -> None:
         _refuse_unless_settings(sampling, api_key_env)
@@ -79,7 +89,8 @@ class Chat(Declared):
                 "The base URL must look like http://localhost:8000/v1, with no password in it."
             )
         self._model, self._prompt, self._system = model, prompt, system
-        self._endpoint, self._key_name = Endpoint(base_url, api_key_env), api_key_env
+        self._endpoint = Endpoint(base_url, api_key_env, as_price(price))
+        self._uses_batches = batch
         self._sampling = {name: value for name, value in sampling.items() if value is not None}
 
     def settings(self) -> dict[str, Any]:
@@ -119,7 +130,7 @@ class Chat(Declared):
 
     def _body(self, messages: list[Message], settings: Mapping[str, Any]) -> Body:
         """A copy in JSON's own types, which later changes to the conversation leave alone."""
-        _refuse_unless_settings(settings, self._key_name)
+        _refuse_unless_settings(settings, self._endpoint.key_name)
         body = {"model": self._model, "messages": messages, **self._sampling, **settings}
         if (context := ACTIVE.get(None)) and type(body.get("seed")) is int:
             body["seed"] += context.repeat  # Otherwise every repeat would be the same sample.
@@ -139,28 +150,42 @@ class Chat(Declared):
             )
         return {name: value for name, value in body.items() if value is not None}
 
+    def _is_for_a_batch(self, request: RequestStep) -> bool:
+        return self._uses_batches or request.is_for_a_batch
+
+    def _wait_for_a_batch(self, request: RequestStep, body: Body) -> NoReturn:
+        batches = OpenAIBatches(self._endpoint, str(body["model"]))
+        request.wait_for_a_batch(batches, batches.payload_of(body))
+
     def _ask(self, body: Body) -> tuple[Answer, RequestStep]:
-        request = RequestStep(body)
-        if request.answer is not None:
+        if (request := RequestStep(body)).answer is not None:
             return request.answer, request
+        if self._is_for_a_batch(request):
+            self._wait_for_a_batch(request, body)
         with request.sending():
-            return request.settle(self._endpoint.send(body, request.charge)), request
+            return request.settle(self._endpoint.send(body, request)), request
 
     def complete(self, messages: Iterable[Any], **settings: Any) -> Message:
         """The assistant's next message, as a plain dict that can be appended to `messages`.
 
         `settings`, such as `tools` or `response_format`, are laid over the `Chat`'s own.
         """
-        return self._ask(self._body(self._with_system(messages, None), settings))[0].message
+        body = self._body(self._with_system(messages, None), settings)
+        return dict(self._ask(body)[0].value)
 
     async def acomplete(self, messages: Iterable[Any], **settings: Any) -> Message:
         """`complete`, awaited."""
         body = self._body(self._with_system(messages, None), settings)
-        request = RequestStep(body)
-        if request.answer is not None:
-            return request.answer.message
+        if (request := RequestStep(body)).answer is not None:
+            return dict(request.answer.value)
+        if self._is_for_a_batch(request):
+            try:
+                self._wait_for_a_batch(request, body)
+            except Halted:
+                await pause_for(request.waits_for_others())
+                raise
         with request.sending():
-            return request.settle(await self._endpoint.asend(body, request.charge)).message
+            return dict(request.settle(await self._endpoint.asend(body, request)).value)
 
     def __call__(self, example: Any) -> Output:
         try:

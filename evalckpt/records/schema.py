@@ -13,6 +13,7 @@ from msgspec.structs import astuple
 FORMAT = 2
 FINGERPRINTS = 2
 SKIPPABLE = "x-"  # A reader passes over an unknown kind with this prefix, and refuses others.
+MONEY = "usd"  # the name of the usage that is shown as a cost
 MAX_REPEATS = 1_000_000
 IDENTITY_DIGITS = 16  # A record's stamp is an identity, and may go on with ".<variant>".
 
@@ -107,6 +108,22 @@ class End(Record, tag="end"):
     order: int
     finished: list[str] = []  # reruns
     stopped: bool = False  # whether it left before its work was done
+
+
+class BatchRecord(Record, tag="batch"):
+    """Requests that go to a provider together. It is written again whenever it changes."""
+
+    order: int
+    name: str  # ours. Its requests' ids are `<name>-<number>`.
+    service: str  # which provider and model, for people and to tell what a request costs
+    size: int
+    time: Moment
+    state: str
+    id: str = ""  # the provider's, once it is known
+    finished: int = 0
+    is_closed: bool = False  # whether all that will come of it has been saved
+    answered: int = 0
+    spent: Usage | None = None  # by its replies, whose own records count it
 
 
 class FileRecord(Record, tag="file"):
@@ -240,7 +257,9 @@ class StepHead(Record, tag="step"):
     given: str = ""  # the hash of the example and the output that this scorer was given
     function: str = ""  # the fingerprint of what was called. Without one, a step is never lent.
     reader: str = ""  # which of its task's or scorer's files it rests on
-    id: str = ""  # of one that came through the inbox
+    id: str = ""  # of one that came through the inbox, or from a batch
+    scorer_name: str = ""
+    model: str = ""
     position: int = 0
 
 
@@ -249,11 +268,22 @@ class StepRecord(StepHead, tag="step"):
     awaited: bool = False
     seconds: float | None = None
     retried: bool = False  # whether it was made after a failed try
+    batched: bool = False
     inside: list[str] | None = None  # the calls of the steps that were made inside it
     offered: Usage | None = None  # the part of `usage` that the task may yet pass on by hand
     messages: Raw = NULL  # a request's, as pieces
     output: Raw = NULL
     metadata: Raw = NULL
+
+
+class RequestHead(StepHead, tag="request"):
+    """A step that is in a provider's batch, and has no value yet."""
+
+
+class RequestRecord(RequestHead, tag="request"):
+    name: str = ""
+    retried: bool = False
+    messages: Raw = NULL
 
 
 class Attempt(Record, tag="attempt"):
@@ -272,6 +302,8 @@ class Attempt(Record, tag="attempt"):
     drops: list[str] = []  # the calls of steps that are void, although the others are kept
     scorer: str = ""  # with `given`, whose steps these are
     given: str = ""
+    scorer_name: str = ""  # with `model`, what it was spent on
+    model: str = ""
 
 
 class Flight(Record, tag="flight"):
@@ -286,7 +318,7 @@ class Flight(Record, tag="flight"):
     alone: bool = False
 
 
-Steering = Header | Dataset | Rerun | End
+Steering = Header | Dataset | Rerun | End | BatchRecord
 Indexed = (
     Steering
     | Chunk
@@ -295,11 +327,12 @@ Indexed = (
     | ScoreRecord
     | ExampleHead
     | StepHead
+    | RequestHead
     | Attempt
     | Flight
     | FileRecord
 )
-Full = OutputRecord | ErrorRecord | ScoreRecord | ExampleRecord | StepRecord
+Full = OutputRecord | ErrorRecord | ScoreRecord | ExampleRecord | StepRecord | RequestRecord
 KINDS = frozenset(kind.__struct_config__.tag for kind in Indexed.__args__)
 
 

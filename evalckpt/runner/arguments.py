@@ -21,7 +21,7 @@ from evalckpt.store.examples import Shard, as_key, as_shard
 from evalckpt.store.read.identity import OnChange, Settings, config_hash
 from evalckpt.store.read.result import Result
 from evalckpt.store.rows import KeyOption, as_inputs
-from evalckpt.text import encodable
+from evalckpt.text import encodable, keyword
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -60,6 +60,16 @@ def _seconds(name: str, value: Any) -> Any:
     if not (isinstance(value, Real) and 0 < float(value) < 1e9):
         raise BadInput(f"{name} must be a number of seconds above 0, not {value!r:.60}.")
     return value
+
+
+def _amounts(name: str, given: Any) -> dict[str, float]:
+    if not isinstance(given, Mapping) or not all(
+        type(what) is str and n is not True and isinstance(n, Real) and 0 < float(n) < 1e18
+        for what, n in given.items()
+    ):
+        sample = '{"usd": 20}' if name == "budget" else '{"requests": 500}'
+        raise BadInput(f"{name} must be amounts above 0, such as {sample}, not {given!r:.60}.")
+    return dict(given)
 
 
 def _executor(name: str, value: Any) -> Any:
@@ -133,6 +143,7 @@ def _keyword(
 
 
 _NUMBER, _SWITCH = Flag(int, "N"), Flag(bool, is_remembered=False)
+_AMOUNTS = Flag(dict[str, float], "NAME=AMOUNT")
 
 
 @dataclass
@@ -175,6 +186,18 @@ class Arguments:
     workers: int | None = _keyword(
         None, "Calls in flight: 1, or an executor's size.", partial(_whole, least=1), _NUMBER
     )
+    batch_size: int | None = _keyword(
+        None,
+        "Give the task lists of up to N examples. It returns a list of outputs.",
+        partial(_whole, least=1),
+        _NUMBER,
+    )
+    budget: Mapping[str, float] | None = _keyword(
+        None, "The most that the whole run may spend, of usd or any usage.", _amounts, _AMOUNTS
+    )
+    rate: Mapping[str, float] | None = _keyword(
+        None, "The most for each minute, of requests or any usage.", _amounts, _AMOUNTS
+    )
     repeats: int = _keyword(
         1, "Samples for each example.", partial(_whole, least=1, most=MAX_REPEATS), _NUMBER
     )
@@ -215,14 +238,19 @@ class Arguments:
 
     def __post_init__(self) -> None:
         _function("task", self.task, "example")
-        for keyword in KEYWORDS:
-            check, value = keyword.metadata["check"], getattr(self, keyword.name)
-            if check and not (value is None and keyword.default is None):
-                setattr(self, keyword.name, check(keyword.name, value))
+        for one in KEYWORDS:
+            check, value = one.metadata["check"], getattr(self, one.name)
+            if check and not (value is None and one.default is None):
+                setattr(self, one.name, check(one.name, value))
         # What the checks have made of three of them.
         self.named_scorers = cast(dict[str, Scorer], self.scorers or {})
         self.wanted_repeats = cast(dict[Key, set[int] | None] | None, self.only)
         self.input_names = cast(list[str] | None, self.inputs)
+        if self.batch_size and type(self.task).__module__.startswith("evalckpt."):
+            raise BadInput(
+                f"batch_size is for a task that takes a list, which a {type(self.task).__name__} "
+                f"does not. A Chat uses a provider's batch API with {keyword('batch', 'True')}."
+            )
         if self.rescore and not self.scorers:
             raise BadInput("There is no scorer to rescore with. Name the scorers too.")
 

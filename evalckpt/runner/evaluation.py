@@ -11,14 +11,17 @@ from evalckpt.fs import open_storage
 from evalckpt.inspection.project import Project
 from evalckpt.runner.arguments import Arguments
 from evalckpt.runner.dry_run import describe_all
-from evalckpt.runner.engines.base import Engine
-from evalckpt.runner.engines.calling_thread import CallingThread, call_and_wait
-from evalckpt.runner.engines.event_loop import EventLoop, is_async
-from evalckpt.runner.engines.threads import Threads
+from evalckpt.runner.engines.calling_thread import call_and_wait
+from evalckpt.runner.engines.choice import engine_for
+from evalckpt.runner.forecast import forecast
+from evalckpt.runner.job.desk import Desk
 from evalckpt.runner.job.files import FileTracker, trackers_for
+from evalckpt.runner.job.gate import Gate
 from evalckpt.runner.job.keeper import take_in_leftovers
+from evalckpt.runner.job.limits import limits_for
 from evalckpt.runner.job.opens import watching_opens
 from evalckpt.runner.job.perform import Performer
+from evalckpt.runner.job.tries import Tries
 from evalckpt.runner.plan.planner import Job, Planner
 from evalckpt.runner.plan.source import Source
 from evalckpt.runner.progress import Progress
@@ -92,7 +95,7 @@ class Evaluation:
     def _go(self, recorder: Recorder, source: Source) -> None:
         arguments, label = self._arguments, self._storage.label
         planner = Planner(recorder.rules, arguments.named_scorers, arguments.retry_errors)
-        progress = Progress(recorder.rules, planner, arguments.progress)
+        progress = Progress(recorder, planner, arguments.progress)
         with self._breakable(patient=False):
             trackers = trackers_for(recorder, self._makeups, self._started)
             if not arguments.dry_run:
@@ -102,6 +105,7 @@ class Evaluation:
                 for _ in () if source.is_planned else jobs:
                     pass
                 lines = [*describe_all(self._makeups, recorder), *recorder.notes]
+                lines += forecast(recorder, planner, arguments)
                 print(printable("\n".join([*lines, f"Dry run of {label}: {planner.describe()}."])))
                 return
         for gap in dict.fromkeys(gap for makeup in self._makeups.values() for gap in makeup.loud):
@@ -127,21 +131,6 @@ class Evaluation:
             outlook += f"; skipped damage in {count(damaged, 'place')}"
         return outlook
 
-    def _engine_class(self) -> type[Engine]:
-        arguments = self._arguments
-        if arguments.executor is not None:  # These import cloudpickle and multiprocessing.
-            from concurrent.futures import ProcessPoolExecutor
-
-            from evalckpt.runner.engines.executor import OnExecutor
-            from evalckpt.runner.engines.process_pool import ProcessPool
-
-            return (
-                ProcessPool if isinstance(arguments.executor, ProcessPoolExecutor) else OnExecutor
-            )
-        if is_async(arguments.task):
-            return EventLoop
-        return CallingThread if (arguments.workers or 1) == 1 and self._loop is None else Threads
-
     def _work(
         self,
         recorder: Recorder,
@@ -150,10 +139,13 @@ class Evaluation:
         progress: Progress,
     ) -> None:
         arguments, stop = self._arguments, self.stop
-        performer = Performer(recorder, arguments, self._inspection, trackers, stop, progress.error)
-        engine = self._engine_class()(performer.perform, recorder, arguments, stop, self._loop)
+        limits = limits_for(arguments, recorder, stop)
+        gate, desk = Gate(recorder, stop, limits), Desk(recorder, limits, stop, progress.say)
+        tries = Tries(recorder, gate, desk, stop, arguments.retries, progress.error)
+        performer = Performer(recorder, arguments, self._inspection, trackers, gate, tries)
+        engine = engine_for(arguments, recorder, performer, tries, stop, self._loop)
         on_result = arguments.on_result and self._call_back
-        scheduler = Scheduler(recorder, engine, stop, progress, on_result)
+        scheduler = Scheduler(recorder, engine, desk, stop, progress, on_result)
         try:
             with self._breakable():
                 scheduler.run(jobs)
@@ -162,12 +154,12 @@ class Evaluation:
         self._has_worked = scheduler.has_fed
         engine.close()  # here, where no signal can cut it short
         scheduler.deliver_rest()
-        replayed, made = performer.calls["replayed"], performer.calls["made"]
+        replayed, made = tries.calls["replayed"], tries.calls["made"]
         if replayed or (made and recorder.rules.header.replays):
             progress.close()
             progress.say(f"{count(replayed, 'call')} replayed, {made:,} made.")
         # Too many failures at the very end have stopped nothing.
-        stopped_nothing = not (performer.gate.has_refused or scheduler.has_skipped)
+        stopped_nothing = not (gate.has_refused or scheduler.has_skipped)
         if stop.cause is not None and not (isinstance(stop.cause, RunStopped) and stopped_nothing):
             raise stop.cause
 

@@ -4,12 +4,13 @@ import sys
 import time
 from typing import Any
 
-from evalckpt.analysis.overview import number
-from evalckpt.records.schema import Error, ErrorHead, Head
+from evalckpt.analysis.overview import batch_state, number
+from evalckpt.records.schema import MONEY, Error, ErrorHead, Head
 from evalckpt.runner.plan.planner import Job, Planner
 from evalckpt.store.read.result import flatten
-from evalckpt.store.read.rules import Rules, has_given_up
-from evalckpt.text import brief, tell
+from evalckpt.store.read.rules import has_given_up
+from evalckpt.store.write.recorder import Recorder
+from evalckpt.text import amount, brief, tell
 
 _SHOWN_SCORES = 3
 _SHOWN_ERRORS = 5
@@ -25,10 +26,10 @@ def _is_watched() -> bool:
 class Progress:
     """`wanted` is True for a bar, False for silence, and None for notes and, if watched, a bar."""
 
-    def __init__(self, rules: Rules, planner: Planner, wanted: bool | None) -> None:
+    def __init__(self, recorder: Recorder, planner: Planner, wanted: bool | None) -> None:
         self.is_shown = _is_watched() if wanted is None else bool(wanted)
         self._is_silent = wanted is not None and not wanted
-        self._rules = rules
+        self._recorder, self._rules = recorder, recorder.rules
         self._kept = planner.kept = [] if self.is_shown else None
         self._bar: Any = None
         self._drawn = 0.0
@@ -74,7 +75,19 @@ class Progress:
             f"{brief(name, 24)} {number(total / (n + self._given_up * (name not in self._graded)))}"
             for name, (total, n) in scores
         ]
-        return ", ".join([f"{self._failed:,} failed", *means])
+        parts, spending = [f"{self._failed:,} failed", *means], self._recorder.spending
+        if (cost := spending.total().get(MONEY)) is not None:
+            parts.append(amount(cost, MONEY) + " and more" * bool(spending.unpriced_models()))
+        if batches := self._recorder.batches.open():
+            which = "batch" if len(batches) == 1 else f"{len(batches):,} batches, the oldest"
+            parts.append(f"{which} {batch_state(batches[0])}")
+        return ", ".join(parts)
+
+    def refresh(self) -> None:
+        """While the run only waits."""
+        if self._bar is not None and time.monotonic() - self._drawn > 0.5:
+            self._drawn = time.monotonic()
+            self._bar.set_postfix_str(self._status())
 
     def add(self, head: Head, whole: str) -> None:
         if self._bar is None:

@@ -6,6 +6,7 @@ from queue import Empty
 
 from evalckpt.records.schema import Head
 from evalckpt.runner.engines.base import Engine
+from evalckpt.runner.job.desk import Desk
 from evalckpt.runner.plan.planner import Job
 from evalckpt.runner.progress import Progress
 from evalckpt.runner.stop import Stop
@@ -20,6 +21,7 @@ class Scheduler:
         self,
         recorder: Recorder,
         engine: Engine,
+        desk: Desk,
         stop: Stop,
         progress: Progress,
         on_result: Callable[[Result], object] | None,
@@ -28,6 +30,7 @@ class Scheduler:
         self.has_fed = False  # whether there was any job
         self._recorder = recorder
         self._engine = engine
+        self._desk = desk
         self._stop = stop
         self._progress = progress
         self._on_result = on_result
@@ -38,6 +41,13 @@ class Scheduler:
         suspects: list[Job] = []
         self._feed(self._without_suspects(jobs, suspects), self._engine.capacity)
         self._feed(iter(sorted(suspects, key=lambda job: job.deaths_alone)), 1)
+        while self._desk.parked and self._stop.cause is None:
+            self._feed(iter(self._desk.next_jobs(self._tick)), self._engine.capacity)
+        self.has_skipped = self.has_skipped or bool(self._desk.parked)
+
+    def _tick(self) -> None:
+        self._progress.refresh()
+        self._deliver()
 
     def _without_suspects(self, jobs: Iterator[Job], suspects: list[Job]) -> Iterator[Job]:
         for job in jobs:
@@ -47,7 +57,7 @@ class Scheduler:
                 suspects.append(job)
 
     def _feed(self, jobs: Iterator[Job], capacity: int) -> None:
-        stop, engine = self._stop, self._engine
+        stop, engine, desk = self._stop, self._engine, self._desk
         # If no one asks for a job's result, the calling thread can do it and skip the queue.
         is_simple = engine.is_inline and not (self._progress.is_shown or self._on_result)
         try:
@@ -62,6 +72,8 @@ class Scheduler:
                     self._in_flight += 1
                     engine.submit(job)
                     self._collect(capacity - 1)
+                if desk.has_full_batch:
+                    desk.submit(only_full=True)
                 if stop.interrupted:
                     break
         except Exception:
@@ -71,8 +83,10 @@ class Scheduler:
 
     def _collect(self, most: int) -> None:
         """Take in what has finished, and wait until at most `most` jobs are in flight."""
-        finished = self._engine.finished
-        while self._in_flight > most or not finished.empty():
+        engine, finished = self._engine, self._engine.finished
+        if not most:
+            engine.flush()
+        while self._in_flight > most or not finished.empty() or engine.is_full:
             try:
                 job, head = finished.get(True, _TICK_SECONDS)
             except Empty:

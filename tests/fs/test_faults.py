@@ -197,6 +197,26 @@ class Workers(Job):
         assert all(len(result.steps) <= 1 for result in run.values()) and not run.errors()
 
 
+class InBatches(Job):
+    """Two rounds of requests to a provider, which must get each of them once."""
+
+    def prepare(self):
+        self.provider.lines = {}
+
+    def run(self):
+        chat = evalckpt.Chat("m", base_url=self.provider.url, batch=True)
+        run = evalckpt.evaluate(
+            self.path, KEYS, lambda key: chat(f"{chat(f'a{key}').value}!"), key=int, version=1
+        )
+        self.acknowledged = outputs(run)
+        assert len(self.provider.submitted()) == 6 and run.usage["prompt_tokens"] == 30
+
+    def check(self):
+        self.made = {key: [f"A{key}!"] for key in KEYS}
+        assert set(self.provider.submitted().values()) <= {1}, "a request was submitted twice"
+        return super().check()
+
+
 class Save(Job):
     def run(self):
         with evalckpt.PerExampleCheckpointer(self.path) as checkpointer:
@@ -244,6 +264,13 @@ def test_no_fault_loses_an_acknowledged_record_or_gives_a_wrong_one(
     tmp_path, monkeypatch, kind, fault
 ):
     assert explore(tmp_path, monkeypatch, kind, fault) > 25
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["kill", "reordered", "short write"])
+def test_no_fault_submits_a_request_twice(tmp_path, monkeypatch, provider, fault):
+    monkeypatch.setattr(InBatches, "provider", provider, raising=False)
+    assert explore(tmp_path, monkeypatch, InBatches, fault) > 50
 
 
 @pytest.mark.parametrize("kind", [Evaluate, Save])

@@ -99,3 +99,15 @@ def test_the_agent_pays_only_for_what_each_edit_changes(script, server):
             task_requests = sum(len(result.steps) for result in run.values())
         changed = sum(run[key].output not in agent.outputs_before(key) for key in run)
         assert server.requests - before == task_requests + changed, edit
+
+
+def test_lists_of_prompts_are_killed_and_resumed_in_another_size(script, server):
+    command = [sys.executable, needs.ROOT / "examples/many_at_once.py", "--base-url", server.url]
+    child = script.spawn(*command)
+    wait_until(lambda: server.requests > 16 or child.poll() is not None, 300)
+    child.kill()
+    assert finish(child, -9)
+    done = evalckpt.open_run(script.folder / "runs/many").counts.done
+    assert "40 of 40 done" in finish(script.spawn(*command, "--batch-size", 5)).stdout
+    assert done >= 16 and 40 <= server.requests <= 40 + 8
+    assert all(r.output for r in evalckpt.open_run(script.folder / "runs/many").values())

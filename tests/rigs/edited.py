@@ -4,6 +4,7 @@ import builtins
 import itertools
 import re
 import textwrap
+from contextlib import suppress
 
 import evalckpt
 
@@ -42,7 +43,8 @@ class Edited:
             self.interrupts.remove(what)
             raise KeyboardInterrupt
         self.paid.append(what)
-        evalckpt.current().add_usage(calls=1)
+        with suppress(evalckpt.BadInput):  # A batch is submitted outside any try.
+            evalckpt.current().add_usage(calls=1)
         return next(self._numbers)
 
     def run(self, examples=(0,), **keywords):

@@ -22,6 +22,9 @@ class Handler(BaseHTTPRequestHandler):
         self.server.times.append(time.monotonic())
         replies = self.server.replies
         planned = replies.pop(0) if replies else self.server.answer(body)
+        self.send(planned)
+
+    def send(self, planned):
         status, content, headers = reply("cut") if planned is CUT else planned
         data = content.encode() if isinstance(content, str) else json.dumps(content).encode()
         self.send_response(status)
@@ -38,8 +41,10 @@ class Handler(BaseHTTPRequestHandler):
 class Endpoint(ThreadingHTTPServer):
     """It gives the `replies` in turn, and after them what `answer` makes of the request."""
 
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), Handler)
+    request_queue_size = 256
+
+    def __init__(self, handler=Handler):
+        super().__init__(("127.0.0.1", 0), handler)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.replies, self.requests, self.times = [], [], []
         self.answer = lambda body: reply(str(body["messages"][-1]["content"]).upper())
@@ -54,3 +59,23 @@ class Endpoint(ThreadingHTTPServer):
 def tool_call(name, **arguments):
     function = {"name": name, "arguments": json.dumps(arguments)}
     return reply(None, "tool_calls", [{"id": "c1", "type": "function", "function": function}])
+
+
+class Limited:
+    """An `answer` that takes so many requests a second and refuses the rest, with no headers."""
+
+    def __init__(self, per_second, burst, seconds=0.05):
+        self.refusals = 0
+        self._per_second, self._burst, self._seconds = per_second, burst, seconds
+        self._left, self._time, self._lock = burst, time.monotonic(), threading.Lock()
+
+    def __call__(self, body):
+        with self._lock:
+            before, self._time = self._time, time.monotonic()
+            self._left = min(self._left + (self._time - before) * self._per_second, self._burst)
+            if self._left < 1:
+                self.refusals += 1
+                return 429, {"error": {"message": "Too many requests."}}, {}
+            self._left -= 1
+        time.sleep(self._seconds)
+        return reply("ok")

@@ -27,6 +27,7 @@ class Engine(ABC):
     """Every job that is submitted comes out of `finished`, unless the engine is closed first."""
 
     is_inline = False  # whether `submit` does the job before it returns
+    is_full = False  # whether to wait before the next `submit`, although there is capacity
     is_closing = False
 
     def __init__(
@@ -43,7 +44,7 @@ class Engine(ABC):
         self._stop = stop
         self._loop = loop  # the caller's, if async functions are to run there
         self._timeout = arguments.timeout
-        self._workers = arguments.workers or 1
+        self.workers = arguments.workers or 1
         self._set_up(arguments)
 
     def _set_up(self, arguments: Arguments) -> None:  # noqa: B027
@@ -52,10 +53,13 @@ class Engine(ABC):
     @property
     def capacity(self) -> int:
         """How many jobs to keep submitted, so that a worker finds its next one waiting."""
-        return 1 if self.is_inline else 2 * self._workers
+        return 1 if self.is_inline else 2 * self.workers
 
     @abstractmethod
     def submit(self, job: Job) -> None: ...
+
+    def flush(self) -> None:  # noqa: B027
+        """Start the jobs that are being held back for others to join them."""
 
     def do(self, job: Job) -> Head | None:
         """Do a job in the thread that calls this. Only an inline engine need be able to."""

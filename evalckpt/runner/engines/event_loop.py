@@ -82,7 +82,7 @@ class EventLoop(Engine):
     def submit(self, job: Job) -> None:
         with self._lock:
             self._waiting.append(job)
-            if self._serving == self._workers:
+            if self._serving == self.workers:
                 return
             self._serving += 1
         self._running_loop.call_soon_threadsafe(self._start)

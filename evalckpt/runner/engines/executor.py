@@ -13,7 +13,7 @@ from evalckpt.records.encoding import NOTHING
 from evalckpt.runner.arguments import Arguments
 from evalckpt.runner.engines.calling_thread import call_and_wait
 from evalckpt.runner.engines.threads import Threads
-from evalckpt.runner.engines.worker import Reply, Request, Setup, dumps, serve
+from evalckpt.runner.engines.worker import Reply, Request, Setup, as_received, dumps, serve
 from evalckpt.runner.job.calls import Abandoned, Function, TimedOut
 from evalckpt.runner.job.context import ACTIVE, Charge, Current
 from evalckpt.runner.job.keeper import DriverShelf
@@ -43,7 +43,7 @@ class OnExecutor(Threads):
             else getattr(self._executor, "_max_workers", 1)
         )
         self._size = max(1, size)
-        self._workers = arguments.workers or self._size
+        self.workers = arguments.workers or self._size
         if not isinstance(self._executor, futures.ThreadPoolExecutor):
             address = self._recorder.address(arguments.storage_options)
             ignore = list(arguments.ignore or ())
@@ -62,27 +62,30 @@ class OnExecutor(Threads):
             return self._run(self._executor, run, call_and_wait, function, args, self._timeout)
         context = ACTIVE.get()
         with unwatched():
-            shelf: DriverShelf = context._steps(job, NOTHING)
-            stock = shelf.stock()
+            shelf: DriverShelf | None = context._steps and context._steps(job, NOTHING)
+            stock, example = shelf.stock() if shelf else None, dumps(args[0], self._by_value)
             request = Request(
-                self._setup_name, None, dumps(args[0], self._by_value), stock, self._timeout
+                self._setup_name, None, example, job.id.key, job.repeat, stock, self._timeout
             )
             try:
                 reply = self._ask(job, request)
             except Exception as error:
-                self._salvage(context, shelf, stock, error)
+                if shelf and stock:
+                    self._salvage(context, shelf, stock, error)
                 raise
             self._note(context, reply.opened)
-            if reply.stepped:
-                context._steps = reply.stepped.trail
-                shelf.add_files(reply.stepped.files)
-                shelf.take_in(stock, reply.stepped.parcels)
+            if shelf and stock and (stepped := reply.stepped):
+                context._steps = stepped.trail
+                stepped.trail.parked = pickle.loads(stepped.parked)
+                shelf.add_files(stepped.files)
+                stepped.trail.unmetered = shelf.take_in(stock, stepped.parcels)
         logged = {name: n - reply.spent.get(name, 0) for name, n in (reply.usage or {}).items()}
         context._charges += [Charge((), logged, is_logged=True), Charge((), reply.spent)]
         context.metadata.update((name, pickle.loads(data)) for name, data in reply.metadata.items())
         if reply.error is not None:
             raise DescribedError(reply.error) from reply.advice
-        return pickle.loads(reply.returned)
+        returned = pickle.loads(reply.returned)
+        return returned if shelf else list(map(as_received, returned))
 
     def _ask(self, job: Job, request: Request) -> Reply:
         reply = None
@@ -100,9 +103,11 @@ class OnExecutor(Threads):
         parcels = shelf.left_in_inbox(stock)
         for parcel in filter(None, parcels):
             self._note(context, parcel.opened)
-        shelf.take_in(stock, parcels)
+        spent = shelf.take_in(stock, parcels)
         made = sum(not (p.lender or p.record.inside) for p in filter(None, parcels))
-        context._steps = Trail(keep_steps=not isinstance(error, TimedOut), made=made)
+        context._steps = Trail(
+            keep_steps=not isinstance(error, TimedOut), made=made, unmetered=spent
+        )
 
     def _note(self, context: Current, opened: list[tuple[str, str]]) -> None:
         for path, signature in opened:

@@ -18,7 +18,7 @@ class Threads(CallingThread):
 
     def submit(self, job: Job) -> None:
         self._waiting.put(job)
-        if self._started < self._workers:
+        if self._started < self.workers:
             self._started += 1
             run = contextvars.copy_context().run
             threading.Thread(target=run, args=(self._serve,), name="evalckpt", daemon=True).start()

@@ -15,16 +15,17 @@ from evalckpt.inspection.project import Project
 from evalckpt.inspection.steps import StepInspector
 from evalckpt.inspection.subjects import Inspection, Subject
 from evalckpt.records.encoding import pack
-from evalckpt.records.schema import Error, Usage
+from evalckpt.records.schema import Error, Key, Usage
 from evalckpt.records.secrets import environment_secrets
 from evalckpt.runner.engines.calling_thread import call_and_wait
 from evalckpt.runner.job.calls import TimedOut, ends_the_program
 from evalckpt.runner.job.context import ACTIVE, Current
+from evalckpt.runner.job.lists import as_list
 from evalckpt.runner.job.opens import watching_opens
 from evalckpt.runner.job.retry import Advised, has_given_up
 from evalckpt.runner.job.shelf import Stock, WorkerShelf
 from evalckpt.runner.job.steps import Steps, end_steps
-from evalckpt.store.values import describe
+from evalckpt.store.values import DescribedError, describe
 from evalckpt.store.write.inbox import Address, Inbox, Parcel
 from evalckpt.store.write.recorder import Trail
 
@@ -44,7 +45,9 @@ class Request(NamedTuple):
     setup_name: str
     setup: bytes | None
     example: bytes
-    stock: Stock
+    key: Key
+    repeat: int
+    stock: Stock | None  # None for a list of examples, which has no steps
     timeout: float | None
     nonce: str = ""  # Dask runs equal submissions only once, and repeats are equal.
 
@@ -53,6 +56,7 @@ class Stepped(NamedTuple):
     trail: Trail
     parcels: list[Parcel]
     files: dict[str, str]
+    parked: bytes  # the trail's, which may hold users' functions
 
 
 class Reply(NamedTuple):
@@ -113,20 +117,45 @@ def _advice_on(error: BaseException | None) -> Exception | None:
     return Advised("", retry=False) if isinstance(error, Unstorable) else None
 
 
+class Failed(NamedTuple):
+    """An exception in a list of outputs, in a form that is sure to travel."""
+
+    error: Error
+    advice: Exception | None
+
+
+def _as_sent(output: Any) -> Any:
+    if isinstance(output, BaseException):
+        return Failed(describe(output), _advice_on(output))
+    return output
+
+
+def as_received(output: Any) -> Any:
+    if type(output) is not Failed:
+        return output
+    error = DescribedError(output.error)
+    error.__cause__ = output.advice
+    return error
+
+
 def serve(request: Request, around: AbstractContextManager[Any] | None = None) -> Reply | None:
     """None asks for the setup."""
     if (loaded := _load(request)) is None:
         return None
     stock, opened = request.stock, list[tuple[str, str]]()
-    context = Current(stock.blank.key, stock.blank.repeat)
-    context._steps = lambda *_: WorkerShelf(stock, loaded.inspector, loaded.inbox, opened)
+    context = Current(request.key, request.repeat)
+    if stock is not None:
+        context._steps = lambda *_: WorkerShelf(stock, loaded.inspector, loaded.inbox, opened)
     context._note_file = lambda path, signature, _: opened.append((path, signature))
     token = ACTIVE.set(context)
     returned, error = b"", None
     try:
         example = pickle.loads(request.example)
+        size = 1 if stock else len(example)  # The task may change the list.
         with around or nullcontext(), watching_opens(None):
             value = context._unwrap(call_and_wait(loaded.task, [example], request.timeout))
+            if stock is None:
+                value = list(map(_as_sent, as_list(value, size)))
         try:
             returned = dumps(value)
         except Exception:
@@ -141,7 +170,8 @@ def serve(request: Request, around: AbstractContextManager[Any] | None = None) -
     steps, stepped = context._steps, None
     trail = end_steps(context, error, isinstance(error, TimedOut))
     if trail and isinstance(steps, Steps) and isinstance(steps.shelf, WorkerShelf):
-        stepped = Stepped(trail, steps.shelf.parcels, steps.shelf.files)
+        parked, trail.parked = dumps(trail.parked, by_value=True), []
+        stepped = Stepped(trail, steps.shelf.parcels, steps.shelf.files, parked)
     metadata = {name: _portable(value) for name, value in context.metadata.items()}
     ending = None if error is None else describe(error), _advice_on(error)
     return Reply(returned, metadata, *context._settle(), *ending, [*dict.fromkeys(opened)], stepped)

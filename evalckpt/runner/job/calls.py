@@ -1,6 +1,6 @@
 """What a job asks of the engine that it runs on, and the ways in which a call can end."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Protocol, TypeVar
 
 from evalckpt.runner.plan.planner import Job
@@ -46,6 +46,10 @@ class WorkerDied(Exception):
     """A pool's worker died with the call in flight. This example may or may not be the cause."""
 
 
+class Halted(BaseException):
+    """Unwinds a try whose next call is not made now: it is over the budget, or is for a batch."""
+
+
 class Escaped(BaseException):
     """Carries a `KeyboardInterrupt` or `SystemExit` past asyncio, whose loop they would end."""
 
@@ -55,3 +59,10 @@ def ends_the_program(error: BaseException) -> bool:
     grouped = getattr(error, "exceptions", ()) if not isinstance(error, Exception) else ()
     is_exit = isinstance(error, KeyboardInterrupt | SystemExit | Escaped)
     return is_exit or any(map(ends_the_program, grouped))
+
+
+async def pause_for(pauses: Iterable[float]) -> None:
+    import asyncio
+
+    for seconds in pauses:
+        await asyncio.sleep(seconds)

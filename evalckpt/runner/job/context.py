@@ -27,7 +27,10 @@ class Call:
     began: float
     inside: list["Call"] = field(default_factory=list)
     read: set[str] = field(default_factory=set)  # the paths of the files that were opened in it
+    model: str = ""
+    ticket: Any = None  # its place among the run's limits
     is_request: bool = False
+    is_in_flight: bool = False
     is_saved: bool = False
 
     @property

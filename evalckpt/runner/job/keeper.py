@@ -5,15 +5,16 @@ from collections.abc import Iterable, Sequence
 
 from evalckpt.inspection.steps import ANY_FILE, StepInspector
 from evalckpt.records.encoding import Packed, digest
-from evalckpt.records.schema import Head, StepHead, StepRecord
+from evalckpt.records.schema import Head, StepHead, StepRecord, Usage
 from evalckpt.runner.job.files import FileTracker, owner_of
 from evalckpt.runner.job.gate import Gate
-from evalckpt.runner.job.shelf import Replayable, Shelf, Stock
+from evalckpt.runner.job.limits import SCORER, TASK, Meter, Ticket
+from evalckpt.runner.job.shelf import OWN, Replayable, Shelf, Stock
 from evalckpt.runner.plan.planner import Job
 from evalckpt.store.examples import Shard, in_shard, slot_of
 from evalckpt.store.read.replays import Replays, Work, identity_of
 from evalckpt.store.read.steps import of_score, with_inner_steps
-from evalckpt.store.values import Verdict
+from evalckpt.store.values import Verdict, add_usage
 from evalckpt.store.write.inbox import Parcel
 from evalckpt.store.write.recorder import Outcome, Recorder, Trail
 
@@ -38,7 +39,14 @@ class Keeper:
         self.owner = owner_of(recorder, name)
         self.scorer = self.owner if name else ""
         self.salt = recorder.scorer_grounds.get(name, "")
-        self._name = name
+        self.name = name
+        shares = recorder.spending.shares()
+        has_paid = any(share.scorer == name and not share.model for share, _ in shares)
+        self.meter = Meter(SCORER if name else TASK, may_pay=has_paid)
+
+    def ticket(self, job: Job, size: int, is_one_job: bool) -> Ticket:
+        collects = self.recorder.batches.has_requests(job.id.key, job.repeat)
+        return Ticket(self.meter, size, id(job) if is_one_job and not self.name else None, collects)
 
     def shelf(self, job: Job, output: Packed) -> "DriverShelf":
         return DriverShelf(self, job, output)
@@ -64,7 +72,7 @@ class Keeper:
     def keep_score(self, job: Job, head: Head, output: Packed) -> bool:
         """Copy the verdict on an equal output of an earlier revision, if there is one."""
         rules = self.recorder.rules
-        for earlier, mark in self.replays.earlier_scores(head, job.id.whole, self._name):
+        for earlier, mark in self.replays.earlier_scores(head, job.id.whole, self.name):
             if bytes(rules.read(earlier.position).output) != output.json:
                 continue
             outcome = Outcome(Verdict(mark.value), files=mark.files)
@@ -76,7 +84,7 @@ class Keeper:
                     for parcel in map(self.shelf(job, output).copy_of, reversed(steps)):
                         self.recorder.record_step(parcel.record)
                 outcome.trail = Trail(score.steps or [], given=score.given)
-            self.recorder.record_score(job, head, self._name, outcome)
+            self.recorder.record_score(job, head, self.name, outcome)
             return True
         return False
 
@@ -86,16 +94,32 @@ class DriverShelf(Shelf):
         rules, slot = keeper.recorder.rules, slot_of(job.id.key, job.repeat)
         given = digest([job.id.whole, output.json])[:16] if keeper.scorer else ""
         blank = StepRecord(rules.stamp, job.id.key, job.id.hash, "", job.repeat)
-        blank.generation = max(job.generation, keeper.replays.own_floor(slot, bool(keeper.scorer)))
-        blank.scorer, blank.given = keeper.scorer, given
+        blank.generation = max(job.generation, keeper.replays.newest_rerun(slot))
+        blank.scorer, blank.given, blank.scorer_name = keeper.scorer, given, keeper.name
         blank.retried = not keeper.scorer and rules.has_failed(slot, job.id.hash)
         super().__init__(blank, keeper.salt, keeper.inspector)
         self._keeper, self._job, self._rules = keeper, job, rules
-        own, lent = keeper.replays.usable(Work(slot, job.id.hash, keeper.scorer, given))
+        work = Work(slot, job.id.hash, keeper.scorer, given)
+        self.limits, self.refusals = keeper.gate.limits, (job.refusals or {}).get(keeper.name, {})
+        self._find_requests(work)
+        own, lent = keeper.replays.usable(work)
         self._own = {step.call: step for step in own}
         self._lent: dict[tuple[str, str], list[StepHead]] = {}
         for step in reversed(lent):
             self._lent.setdefault((step.call, step.function), []).append(step)
+
+    def _find_requests(self, work: Work) -> None:
+        recorder = self._keeper.recorder
+        own, lent = self._keeper.replays.usable(work, in_batches=True)
+        for request, function in [*((r, r.function) for r in lent), *((r, OWN) for r in own)]:
+            if recorder.batches.is_open(request.id) and not recorder.has_step(request):
+                self.tickets[request.call, function] = request.id
+
+    def is_stopping(self) -> bool:
+        return self._keeper.gate.is_stopping(Ticket(Meter()))
+
+    def note_step(self) -> None:
+        self._keeper.meter.has_steps = True
 
     def _load(self, step: StepHead, is_lent: bool) -> Replayable | None:
         keeper, files = self._keeper, self._keeper.files
@@ -119,7 +143,7 @@ class DriverShelf(Shelf):
     def stock(self) -> Stock:
         own = {call: self._load(step, False) for call, step in self._own.items()}
         lent = {key: self._first(steps, True) for key, steps in self._lent.items()}
-        stock = Stock(os.urandom(12).hex(), self.blank, {}, {}, {})
+        stock = Stock(os.urandom(12).hex(), self.blank, {}, {}, {}, self.refusals, self.tickets)
         stock.own.update((call, found) for call, found in own.items() if found)
         stock.lent.update((key, found) for key, found in lent.items() if found)
         for found in (*stock.own.values(), *stock.lent.values()):
@@ -151,15 +175,18 @@ class DriverShelf(Shelf):
     def left_in_inbox(self, stock: Stock) -> list[Parcel | None]:
         return list(self._keeper.recorder.inbox.of_try(stock.name))
 
-    def take_in(self, stock: Stock, parcels: Sequence[Parcel | None]) -> None:
-        recorder = self._keeper.recorder
+    def take_in(self, stock: Stock, parcels: Sequence[Parcel | None]) -> Usage:
+        """Gives what they spent."""
+        recorder, spent = self._keeper.recorder, Usage()
         for parcel in filter(None, parcels):
+            add_usage(spent, parcel.record.spent)
             self.prepare(parcel)
             self.keep(parcel)
         if parcels:
             recorder.sync()
         for number in range(len(parcels)):
             recorder.inbox.remove(f"{stock.name}-{number}")
+        return spent
 
 
 def take_in_leftovers(recorder: Recorder, files: FileTracker | None, shard: Shard | None) -> None:

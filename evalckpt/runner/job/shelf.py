@@ -12,8 +12,10 @@ from evalckpt.errors import EvalckptError
 from evalckpt.inspection.steps import StepInspector, StepPrint
 from evalckpt.records.encoding import digest
 from evalckpt.records.schema import StepRecord
+from evalckpt.runner.job.limits import Limits
 from evalckpt.store.write.inbox import Inbox, Parcel
 
+OWN = "own"
 UNSEEN = StepPrint("", "")  # of any function, where a version stands in for all of them
 
 
@@ -29,6 +31,9 @@ class Shelf(ABC):
     def __init__(self, blank: StepRecord, salt: str, inspector: StepInspector | None) -> None:
         self.blank = blank
         self.salt = salt
+        self.limits: Limits | None = None
+        self.refusals: dict[str, BaseException] = {}  # by call: what a batch has failed
+        self.tickets: dict[tuple[str, str], str] = {}  # of requests in batches: call and function
         self._inspector = inspector
 
     def fingerprint(self, function: Callable[..., Any], arguments: Any) -> StepPrint:
@@ -41,11 +46,17 @@ class Shelf(ABC):
     def _salted(self, function: str) -> str:
         return digest(self.salt + function)[:16]
 
+    def ticket_of(self, call: str, function: str) -> str:
+        """Empty unless the request is in a batch. One of the try's own has any function."""
+        return self.tickets.get((call, OWN)) or self.tickets.get((call, function), "")
+
     def copy_of(self, lent: StepRecord) -> Parcel:
         """A replayed step is saved again, so that each revision holds all that it rests on."""
-        names = ("identity", "generation", "scorer", "given")
+        names = ("identity", "generation", "scorer", "given", "scorer_name")
         return Parcel(
-            replace(lent, **{n: getattr(self.blank, n) for n in names}, spent=None, id="")
+            replace(
+                lent, **{n: getattr(self.blank, n) for n in names}, spent=None, id="", batched=False
+            )
         )
 
     @abstractmethod
@@ -56,6 +67,12 @@ class Shelf(ABC):
 
     def wait_until_ready(self) -> None:  # noqa: B027
         """Raise unless a new step could be saved."""
+
+    def is_stopping(self) -> bool:
+        return False
+
+    def note_step(self) -> None:  # noqa: B027
+        """The try has steps, so it is they that are its calls."""
 
     def prepare(self, parcel: Parcel) -> None:  # noqa: B027
         """Store what must be durable before the record is."""
@@ -75,6 +92,8 @@ class Stock(NamedTuple):
     own: dict[str, Replayable]
     lent: dict[tuple[str, str], Replayable]
     blobs: dict[str, bytes]
+    refusals: dict[str, BaseException]
+    tickets: dict[tuple[str, str], str]
 
 
 class WorkerShelf(Shelf):
@@ -88,6 +107,7 @@ class WorkerShelf(Shelf):
         opened: list[tuple[str, str]],
     ) -> None:
         super().__init__(stock.blank, "", inspector)
+        self.refusals, self.tickets = stock.refusals, stock.tickets
         self.parcels: list[Parcel] = []
         self.files: dict[str, str] = {}  # the example's own, that replayed steps were made from
         self.inbox = inbox

@@ -1,12 +1,13 @@
 """Checkpoints inside an example."""
 
 import inspect
+import sys
 import threading
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
-from time import perf_counter
-from typing import Any, TypeVar, cast
+from contextlib import contextmanager, suppress
+from time import perf_counter, sleep
+from typing import Any, NoReturn, TypeVar, cast
 
 from msgspec import Raw
 from msgspec.structs import replace
@@ -17,8 +18,11 @@ from evalckpt.records.conversation import Conversation
 from evalckpt.records.decoding import reopen, unpack
 from evalckpt.records.encoding import Packed, digest, pack
 from evalckpt.records.schema import StepRecord, Usage
+from evalckpt.runner.job.calls import Halted, pause_for
 from evalckpt.runner.job.context import ACTIVE, STEP_PATH, Call, Charge, Current
+from evalckpt.runner.job.limits import REQUEST, STEP, Meter, Ticket
 from evalckpt.runner.job.opens import unwatched
+from evalckpt.runner.job.providers import Wanted
 from evalckpt.runner.job.shelf import Shelf
 from evalckpt.store.values import add_usage
 from evalckpt.store.write.inbox import Parcel
@@ -69,6 +73,13 @@ def end_steps(context: Current, error: BaseException | None, timed_out: bool) ->
     return steps if type(steps) is Trail else None  # A worker's comes back ready made.
 
 
+def _is_on_a_loop() -> bool:
+    """Whether to wait for another call here might be to keep it from ever ending."""
+    with suppress(KeyError, RuntimeError):
+        return bool(sys.modules["asyncio"].get_running_loop())
+    return False
+
+
 def _saved(calls: list[Call]) -> list[Call]:
     """In place of one that never finished stand those that finished inside it."""
     return [one for call in calls for one in ([call] if call.is_saved else _saved(call.inside))]
@@ -92,6 +103,7 @@ class Steps:
         self.conversation = Conversation()
         self._trail = Trail(given=shelf.blank.given)
         self._outermost: list[Call] = []
+        self._calls: list[Call] = []
         self._occurrences: Counter[str] = Counter()
         self._errors: list[tuple[Call, BaseException]] = []
         self._lock = threading.Lock()
@@ -102,10 +114,13 @@ class Steps:
         """Take no more steps. They are kept for the next try if the error came from inside one."""
         with self._lock:
             self._ended = True
+        for call in self._calls:
+            self._pay(call, None)
         trail, chain = self._trail, _chain_of(error)
         raisers = [call for call, raised in self._errors if id(raised) in chain]
         trail.calls = [call.id for call in _saved(self._outermost)]
         trail.keep_steps = self._running > 0 or self._was_cancelled if timed_out else bool(raisers)
+        trail.asked = [call.id for call in self._calls] if trail.parked else []
         # A step that raised of itself may have choked on a reply, which would do so for ever.
         for call in raisers if not timed_out else ():
             if not any(inner in raisers for inner in call.inside):
@@ -122,22 +137,84 @@ class Steps:
             call_id = f"{kind}-{self._occurrences[kind]}"
             call = Call(call_id, encodable(name), outer, *fingerprint, perf_counter())
             (outer[-1].inside if outer else self._outermost).append(call)
+            self._calls.append(call)
+        if not outer:
+            self.shelf.note_step()
+        elif outer[-1].ticket:
+            outer[-1].ticket.meter.has_steps = True
         return call
+
+    def halt(self, wanted: Wanted | None = None) -> NoReturn:
+        """The try has no result now, even if it catches this."""
+        with self._lock:
+            if self._ended:
+                raise TryEnded
+            self._trail.is_halted = True
+            self._trail.parked += [wanted] if wanted else []
+        raise Halted
+
+    def check(self) -> None:
+        """For a call that has had to wait, and so is not yet in flight."""
+        if self._ended:
+            raise TryEnded
+        if self.shelf.is_stopping():
+            self.halt()
+
+    def _meter(self, call: Call) -> Meter | None:
+        if self.shelf.limits is None:
+            return None
+        kind = self.shelf.blank.scorer, len(call.outer), call.model, call.reader or call.name
+        return self.shelf.limits.meter(
+            kind, Meter(REQUEST if call.is_request else STEP, call.model)
+        )
+
+    def waits(self, call: Call, is_async: bool) -> Iterator[float]:
+        """The pauses that the run's limits ask for before the call."""
+        if call.ticket or not (meter := self._meter(call)) or not self.shelf.limits:
+            return
+        call.ticket = Ticket(meter)
+        can_queue = is_async or not _is_on_a_loop()
+        try:
+            for pause in self.shelf.limits.waits(call.ticket, can_queue):
+                yield pause
+                if self._ended:
+                    raise TryEnded
+        except Halted:
+            yield from self.waits_for_others(call) if can_queue else ()
+            self.halt()
+        if self._ended:
+            self._pay(call, None)
+            raise TryEnded
+
+    def waits_for_others(self, call: Call) -> Iterator[float]:
+        """Before a halt: the try's calls that are in flight beside this one are paid for."""
+        call.is_in_flight = False
+        yield 0  # so that those which were started with it have begun
+        while not self._ended and any(c.is_in_flight and not c.inside for c in self._calls[:]):
+            yield 0.01
+
+    def _pay(self, call: Call, cost: Usage | None) -> None:
+        """With no cost, the call has not worked."""
+        if call.ticket and self.shelf.limits:
+            self.shelf.limits.finish(call.ticket, cost or {}, cost is not None)
 
     @contextmanager
     def inside(self, call: Call) -> Iterator[None]:
         token = STEP_PATH.set(call.path)
         with self._lock:
             self._running += 1
+            call.is_in_flight = True
         try:
             yield
         except BaseException as error:
             self._errors.append((call, error))
+            self._pay(call, None)
             self._was_cancelled = self._was_cancelled or not isinstance(error, Exception)
             raise
         finally:
             with self._lock:
                 self._running -= 1
+                call.is_in_flight = False
             STEP_PATH.reset(token)
 
     def replay(self, call: Call, messages: Callable[[], Packed] | None = None) -> StepRecord | None:
@@ -161,7 +238,11 @@ class Steps:
         self.context._charges.append(Charge(call.path, record.usage or {}, True, offered))
         with self._lock:
             call.is_saved = True
-            self._trail.replayed += sum(not inner.inside for inner in found.records)
+            innermost = [inner for inner in found.records if not inner.inside]
+            collected = 0 if found.lender else sum(inner.batched for inner in innermost)
+            self._trail.replayed += len(innermost) - collected
+            self._trail.made += collected
+            self._trail.collected += collected
             self._trail.retried = self._trail.retried or record.retried
         return record
 
@@ -178,7 +259,7 @@ class Steps:
         awaited: bool = False,
     ) -> None:
         record = replace(self.shelf.blank, call=call.id, name=call.name, awaited=awaited)
-        record.function, record.reader = call.function, call.reader
+        record.function, record.reader, record.model = call.function, call.reader, call.model
         record.seconds = round(perf_counter() - call.began, 6)
         record.inside = [inner.id for inner in _saved(call.inside)] or None
         record.output, record.metadata = Raw(value.json), Raw(metadata.json)
@@ -204,6 +285,7 @@ class Steps:
         record.usage, record.spent, record.offered = usage, spent or None, offered or None
         call.is_saved = True
         self._trail.made += not record.inside
+        self._pay(call, spent)
 
     # `step`
 
@@ -221,14 +303,26 @@ class Steps:
             self.context.metadata.update(self.value_of(record.metadata) or {})
             value = self.value_of(record.output)
             return _ready(value) if record.awaited else value
+        meter = self._meter(call)
+        if meter and not (meter.is_async or inspect.iscoroutinefunction(function)):
+            for pause in self.waits(call, is_async=False):
+                sleep(pause)
         before = self._metadata_hashes()
         with self.inside(call):
             returned = function(*args, **kwargs)
         if inspect.isawaitable(returned):
+            if meter:
+                meter.is_async = True
             return self._awaited(call, before, returned)
         return self._finish(call, before, returned, awaited=False)
 
     async def _awaited(self, call: Call, before: dict[str, str], pending: Awaitable[Any]) -> Any:
+        try:
+            await pause_for(self.waits(call, is_async=True))
+        except BaseException:
+            if inspect.iscoroutine(pending):
+                pending.close()  # Otherwise Python warns that it was never awaited.
+            raise
         with self.inside(call):
             returned = await pending
         return self._finish(call, before, returned, awaited=True)

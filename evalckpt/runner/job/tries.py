@@ -1,24 +1,24 @@
 """The one loop of tries, for tasks and scorers. It gives an outcome, which its caller records."""
 
 import threading
-from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from time import perf_counter, time
-from typing import Any
 
 from evalckpt.records.encoding import Packed
 from evalckpt.records.schema import Error
 from evalckpt.runner.job import retry
+from evalckpt.runner.job.callees import Callee
 from evalckpt.runner.job.calls import Abandoned, Caller, TimedOut, WorkerDied, ends_the_program
 from evalckpt.runner.job.context import ACTIVE, Current
+from evalckpt.runner.job.desk import Desk
 from evalckpt.runner.job.files import FileTracker
 from evalckpt.runner.job.gate import Gate
-from evalckpt.runner.job.keeper import Keeper
+from evalckpt.runner.job.limits import Ticket
 from evalckpt.runner.job.steps import ENDED, end_steps
 from evalckpt.runner.plan.planner import GUILTY_DEATHS, Job
 from evalckpt.runner.stop import Stop
-from evalckpt.store.values import describe
+from evalckpt.store.values import Output, add_usage, as_usage, describe
 from evalckpt.store.write.recorder import Outcome, Recorder, Trail
 from evalckpt.text import keyword
 
@@ -35,46 +35,34 @@ class ProcessDied(retry.Advised):
         )
 
 
-class Callee(ABC):
-    """The task, or one scorer."""
-
-    def __init__(
-        self, name: str, function: Callable[..., Any], max_errors: int | None, keeper: Keeper
-    ) -> None:
-        self.name = name  # "" for the task
-        self.function = function
-        self.keeper = keeper
-        self.make_shelf = keeper.shelf
-        self.files = keeper.files  # None where a version stands in for them
-        self.note_file = keeper.files.note if keeper.files else None
-        self.breaker = retry.Breaker(max_errors, is_scorer=bool(name))
-
-    @abstractmethod
-    def call(self, caller: Caller, job: Job, output: Packed) -> Awaitable[Any]: ...
-
-    @abstractmethod
-    def stored_form(self, returned: Any, context: Current) -> Any: ...
-
-
 class Tries:
     def __init__(
-        self, recorder: Recorder, gate: Gate, stop: Stop, retries: int, notify: Notify
+        self, recorder: Recorder, gate: Gate, desk: Desk, stop: Stop, retries: int, notify: Notify
     ) -> None:
+        self.calls: Counter[str] = Counter()  # how many were replayed, and how many made
         self._recorder = recorder
         self._gate = gate
+        self._desk = desk
         self._stop = stop
         self._retries = retries
         self._notify = notify
-        self.calls: Counter[str] = Counter()  # how many were replayed, and how many made
+        self._is_update = bool(recorder.rules.header.replays)
         self._counting = threading.Lock()
 
     async def settle(
-        self, callee: Callee, caller: Caller, job: Job, output: Packed
+        self, callee: Callee, caller: Caller, job: Job, output: Packed, pause: float = 0
     ) -> tuple[Outcome, Current] | None:
-        """The last try's outcome and context, or None if the run stops before there is one."""
-        gate, files, tries, pause = self._gate, callee.files, 0, 0.0
-        while (not pause and gate.is_open()) or await gate.wait(caller, pause):
-            outcome, error, has_returned, make_shelf = Outcome(), None, False, callee.make_shelf
+        """The last try's outcome and context. None if the job is parked, or the run stops first."""
+        gate, files, make_shelf = self._gate, callee.files, callee.make_shelf
+        ticket = (
+            callee.keeper.ticket(job, callee.size_of(job), bool(make_shelf))
+            if gate.limits
+            else None
+        )
+        while (not pause and gate.is_open()) or await gate.wait(caller, pause, ticket):
+            outcome, error, has_returned = Outcome(), None, False
+            if ticket:
+                callee.cut_down(job, ticket.size)
             context = Current(job.id.key, job.repeat, make_shelf, job, output, callee.note_file)
             if is_task := not callee.name:
                 outcome.started, clock = time() * 1e3 // 1 / 1e3, perf_counter()
@@ -96,36 +84,63 @@ class Tries:
             if error is None and context._steps is make_shelf:
                 context._steps = ENDED
             else:
-                outcome.trail = self._end_steps(context, error)
+                outcome.trail = end_steps(context, error, isinstance(error, TimedOut))
             if files:
                 del files.in_flight[id(job)]
                 if files.has_seen_files:
                     outcome.files = await self._files_of(files, caller, job, error)
             if context._charges:
                 outcome.usage, outcome.spent = context._settle()
+            if ticket:
+                self._pay(ticket, outcome, error)
+            if (trail := outcome.trail) and not (error and ends_the_program(error)):
+                if trail.is_halted and not (astray := self._put_aside(callee, job, outcome, trail)):
+                    return None
+                if trail.is_halted:
+                    error, outcome.value = astray, None
+                self._desk.forget(job, callee.name)
+            if trail or (self._is_update and is_task):
+                self._count(trail or Trail(made=callee.size_of(job)))
             if error is None:
                 if callee.breaker.awaits_success:
                     callee.breaker.success()
                 job.deaths_alone = 0  # Whatever kills the process, it was not this call.
                 return outcome, context
-            tries += not isinstance(error, WorkerDied)
-            # If the function returned something unusable, asking again cannot help.
-            wait = None if has_returned else retry.pause_after(error, tries, self._retries)
-            if (next_pause := await self._after(error, wait, callee, caller, job, outcome)) is None:
+            if (
+                wait := await self.after(error, has_returned, callee, caller, job, outcome)
+            ) is None:
                 return outcome, context
-            pause = next_pause
+            pause = wait
         return None
 
-    def count_call(self) -> None:
-        """A task with no steps is itself the call."""
+    def _count(self, trail: Trail) -> None:
         with self._counting:
-            self.calls["made"] += 1
+            self.calls.update(replayed=trail.replayed, made=trail.made)
 
-    def _end_steps(self, context: Current, error: BaseException | None) -> Trail | None:
-        if trail := end_steps(context, error, isinstance(error, TimedOut)):
-            with self._counting:
-                self.calls.update(replayed=trail.replayed, made=trail.made)
-        return trail
+    def _pay(self, ticket: Ticket, outcome: Outcome, error: BaseException | None) -> None:
+        cost, trail = dict(outcome.spent or {}), outcome.trail or Trail()
+        add_usage(cost, trail.unmetered)
+        for output in outcome.value if type(outcome.value) is list else ():
+            add_usage(cost, as_usage(output.usage) if isinstance(output, Output) else None)
+        has_worked = error is None or bool(trail.parked) or retry.has_given_up(error)
+        requests = trail.made if trail.unmetered is not None else 0
+        if self._gate.limits:
+            self._gate.limits.finish(ticket, cost, has_worked, requests)
+
+    def _put_aside(
+        self, callee: Callee, job: Job, outcome: Outcome, trail: Trail
+    ) -> BaseException | None:
+        """For a try that met the budget, or waits for a batch. What it returned is no result.
+
+        Gives an error if the job would wait for ever.
+        """
+        if trail.parked and (astray := self._desk.park(job, callee.name, trail)):
+            return astray
+        self._gate.has_refused = self._gate.has_refused or not trail.parked
+        self._count(Trail(made=trail.made - trail.collected))
+        if outcome.spent:
+            self._recorder.record_attempt(job, outcome, callee.name, is_blameless=True)
+        return None
 
     async def _files_of(
         self, files: FileTracker, caller: Caller, job: Job, error: BaseException | None
@@ -134,10 +149,10 @@ class Tries:
             return None
         return await caller.block(files.settle, job) if files.has_unrecorded else files.settle(job)
 
-    async def _after(
+    async def after(
         self,
         error: BaseException,
-        wait: float | None,
+        has_returned: bool,
         callee: Callee,
         caller: Caller,
         job: Job,
@@ -145,6 +160,9 @@ class Tries:
     ) -> float | None:
         """Deal with a failed try. Gives the pause before the next, or None if it is the last."""
         recorder, trail = self._recorder, outcome.trail
+        tries = job.count_try(callee.name, not isinstance(error, WorkerDied))
+        # If the function returned something unusable, asking again cannot help.
+        wait = None if has_returned else retry.pause_after(error, tries, self._retries)
         is_blameless = self._is_blameless(error, job) or caller.is_closing
         if retry.has_given_up(error) and not caller.is_closing:
             outcome.error = describe(error, recorder.secrets)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
+from evalckpt.records.encoding import NOTHING, Packed
 from evalckpt.records.schema import ErrorHead, Head
 from evalckpt.store.examples import ExampleId, Slot, clone
 from evalckpt.store.read.rules import Rules
@@ -28,11 +29,22 @@ class Job(Assignment):
     began: float = 0.0  # the time of its first call of the task
     files: dict[str, dict[str, str]] | None = None  # its own that it has read, by their reader
     example: Any = None
+    row: Packed = NOTHING  # the example in its stored form
+    output: Packed | None = None  # that of `head`, where it is at hand
+    # By scorer's name, with "" for the task:
+    tries: dict[str, int] | None = None  # that have failed
+    awaited: dict[str, set[str]] | None = None  # the calls that batches have just replied to
+    refusals: dict[str, dict[str, BaseException]] | None = None  # those that failed there
     copy: Any = clone  # or a quicker way, once the example is known to be flat
 
     @property
     def is_suspect(self) -> bool:
         return self.deaths >= SUSPECT_DEATHS
+
+    def count_try(self, name: str, has_failed: bool) -> int:
+        self.tries = self.tries or {}
+        self.tries[name] = self.tries.get(name, 0) + has_failed
+        return self.tries[name]
 
     def count_death(self, alone: bool) -> None:
         self.deaths += 1
@@ -108,6 +120,11 @@ class Planner:
         self._scorings.update(scorers)
         failed = tuple(name for name in scorers if name in marks)
         return Job(example, head.repeat, head.generation, False, scorers, head, lacks_input, failed)
+
+    def calls_left(self) -> dict[str, int]:
+        """By scorer's name, with "" for the task."""
+        calls = self._calls.total() + self._new
+        return {"": calls} | {name: calls + self._scorings[name] for name in self._scorers}
 
     def describe(self) -> str:
         """One line: what is reused, what will run, and why."""

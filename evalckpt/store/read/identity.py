@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from typing import Any, Literal, get_args
 
 from evalckpt.errors import BadInput, ConfigMismatch
@@ -270,7 +270,7 @@ class Reconciliation:
             if old.ground == header.ground
             and not (is_declared and SETTINGS in (old.task or ()) and old.config != header.config)
         }
-        steps = (step for some in self.index.steps.values() for step in some)
+        steps = chain(*self.index.steps.values(), *self.index.requests.values())
         return any(step.function and step.identity[:IDENTITY_DIGITS] in lenders for step in steps)
 
     def _mismatch(self, old: Header) -> ConfigMismatch:

@@ -29,15 +29,15 @@ from evalckpt.records.schema import (
     Key,
     Mark,
     OutputHead,
+    RequestHead,
     ScoreRecord,
     StepHead,
-    Usage,
 )
 from evalckpt.store.blobs import Blobs
 from evalckpt.store.examples import Slot, slot_of
 from evalckpt.store.folder import COPIES, LOG, too_new
 from evalckpt.store.read.files import FileTable
-from evalckpt.store.values import add_usage
+from evalckpt.store.read.spending import TASK, Share, Spending, share_of
 
 S = TypeVar("S")
 
@@ -55,15 +55,15 @@ class Index:
         self.repeats: dict[Key, int] = {}  # where above 1
         self.examples: dict[Key, list[ExampleHead]] = {}
         self.steps: dict[Slot, list[StepHead]] = {}
+        self.requests: dict[Slot, list[RequestHead]] = {}
         self.attempts: dict[Slot, list[tuple[Attempt, int]]] = {}  # that failed or voided steps
         self.flights: dict[Slot, dict[WriterId, Flight]] = {}  # work that began and never ended
         self.landings: dict[Slot, WriterId] = {}  # the last writer whose flight ended
         self.loose: dict[WriterId, list[Head | ExampleHead]] = defaultdict(list)
         self.chunks: dict[str, msgspec.Raw] = {}
         self.stamps: dict[WriterId, dict[str, None]] = defaultdict(dict)  # on work worth keeping
-        # By the id of the writer that paid, so that a merge can tell copies from other work.
-        self.usage: dict[str, Usage] = defaultdict(dict)
-        self.seconds: dict[str, float] = defaultdict(float)
+        self.spending = Spending()
+        self.seconds: dict[str, float] = defaultdict(float)  # by payer too
         self.has_blobs = self.has_score_errors = self.has_give_ups = False
         self.highest_generation = 0  # of any score or step
         # Scores and examples that name an output which has not been read yet, by its id.
@@ -182,7 +182,7 @@ class Index:
         self.seconds[writer.id] += head.seconds
         head.seconds = 0.0
         if head.usage:
-            add_usage(self.usage[writer.id], head.usage if head.spent is None else head.spent)
+            self.spending.add(writer.id, TASK, head.usage if head.spent is None else head.spent)
             head.usage = head.spent = None
         if head.blobs or head.input_blobs:
             self.has_blobs = True
@@ -199,7 +199,8 @@ class Index:
         self, writer: WriterId, score: ScoreRecord, position: int, is_counted: bool = False
     ) -> None:
         if score.usage and not is_counted:
-            add_usage(self.usage[writer.id], score.usage if score.spent is None else score.spent)
+            spent = score.usage if score.spent is None else score.spent
+            self.spending.add(writer.id, Share(score.name), spent)
         if score.generation > self.highest_generation:
             self.highest_generation = score.generation
         head = self.heads.get((score.key, score.repeat) if score.repeat else score.key)
@@ -274,15 +275,22 @@ class Index:
                 heads[0].hash = example.hash
 
     def _add_step(self, writer: WriterId, step: StepHead, position: int) -> None:
-        add_usage(self.usage[writer.id], step.spent)
+        table: Any = self.requests if type(step) is RequestHead else self.steps
+        others = table.setdefault(slot_of(step.key, step.repeat), [])
+        # Two shards may both have collected one batch.
+        if step.spent and not (step.id and any(other.id == step.id for other in others)):
+            self.spending.add(
+                writer.id, share_of(step.scorer_name, step.model, step.spent), step.spent
+            )
         step.position, step.usage, step.spent = position, None, None
         step.identity = self._strings.setdefault(step.identity, step.identity)
-        self.steps.setdefault(slot_of(step.key, step.repeat), []).append(step)
+        others.append(step)
         self.stamps[writer][step.identity] = None
         self.highest_generation = max(self.highest_generation, step.generation)
 
     def _add_attempt(self, writer: WriterId, attempt: Attempt, position: int) -> None:
-        add_usage(self.usage[attempt.payer or writer.id], attempt.spent)
+        share = share_of(attempt.scorer_name, attempt.model, attempt.spent or {})
+        self.spending.add(attempt.payer or writer.id, share, attempt.spent)
         self.seconds[attempt.payer or writer.id] += attempt.seconds
         if attempt.failed or attempt.drops or not attempt.keep_steps:
             slot = slot_of(attempt.key, attempt.repeat)
@@ -304,7 +312,7 @@ ADDERS: dict[type, Callable[[Index, WriterId, Any, int], None]] = {
     **dict.fromkeys((OutputHead, ErrorHead), Index._add_head),
     **dict.fromkeys(get_args(schema.Steering), Index._add_steering),
     ScoreRecord: Index._add_score,
-    StepHead: Index._add_step,
+    **dict.fromkeys((StepHead, RequestHead), Index._add_step),
     Attempt: Index._add_attempt,
     Flight: Index._add_flight,
     FileRecord: lambda index, writer, record, _: index.user_files.add(writer, record),

@@ -97,12 +97,19 @@ class Replays:
 
         return has_not_ended
 
-    def usable(self, work: Work) -> tuple[list[StepHead], list[StepHead]]:
-        """A try's own steps and those that are lent to it. Of two for one call, the later wins."""
+    def newest_rerun(self, slot: Slot) -> int:
+        """The generation of a step that is saved now, which no rerun so far has thrown away."""
+        return max((rerun.generation for rerun in self._reruns.get(slot, ())), default=0)
+
+    def usable(self, work: Work, in_batches: bool = False) -> tuple[list[StepHead], list[StepHead]]:
+        """A try's own steps and those that are lent to it. Of two for one call, the later wins.
+
+        With `in_batches`, the same of the requests that have gone to providers.
+        """
         rules, slot, of_scorers = self._rules, work.slot, bool(work.scorer)
-        steps = [
+        steps: list[StepHead] = [
             step
-            for step in self._index.steps.get(slot, ())
+            for step in (self._index.requests if in_batches else self._index.steps).get(slot, ())
             if step.hash == work.hash and bool(step.scorer) == of_scorers
         ]
         if not steps:

@@ -11,6 +11,7 @@ from evalckpt.fs import Storage
 from evalckpt.log.files import WriterId
 from evalckpt.log.reader import Damage as Damage
 from evalckpt.records.schema import (
+    BatchRecord,
     ErrorHead,
     Head,
     Header,
@@ -18,10 +19,10 @@ from evalckpt.records.schema import (
     Mark,
     OutputHead,
     ScoreValue,
-    Usage,
 )
 from evalckpt.store.examples import slot_of
 from evalckpt.store.folder import require_run
+from evalckpt.store.read.batches import latest_batches
 from evalckpt.store.read.dataset import RecordedDataset
 from evalckpt.store.read.discovery import is_being_written
 from evalckpt.store.read.headers import (
@@ -35,7 +36,7 @@ from evalckpt.store.read.index import Index
 from evalckpt.store.read.result import Pending, Result, Scores, flatten
 from evalckpt.store.read.revisions import Revision, revision_of, revisions_of
 from evalckpt.store.read.rules import Rules, has_given_up
-from evalckpt.store.values import add_usage
+from evalckpt.store.read.spending import Spending
 
 
 @dataclass(frozen=True)
@@ -203,11 +204,12 @@ class View:
         end = self._index.ends().get(last) if last else None
         return "partial" if end and not end.stopped else "interrupted"
 
-    def usage(self) -> Usage:
-        total: Usage = {}
-        for _, usage in sorted(self._index.usage.items()):
-            add_usage(total, usage)
-        return total
+    @property
+    def spending(self) -> Spending:
+        return self._index.spending
+
+    def open_batches(self) -> list[BatchRecord]:
+        return [batch for batch in latest_batches(self._index).values() if not batch.is_closed]
 
     def seconds(self) -> float:
         return math.fsum(self._index.seconds.values())

@@ -19,10 +19,12 @@ from evalckpt.records.schema import (
     StepRecord,
     Usage,
 )
-from evalckpt.store.examples import ExampleId, Slot
+from evalckpt.store.examples import ExampleId, Slot, slot_of
+from evalckpt.store.read.batches import batch_of, latest_batches
 from evalckpt.store.read.index import Index
-from evalckpt.store.read.replays import Work
+from evalckpt.store.read.replays import Replays, Work, identity_of
 from evalckpt.store.read.rules import Rules, is_final
+from evalckpt.store.read.spending import Share
 from evalckpt.store.read.steps import of_result, of_score
 from evalckpt.store.write import reruns
 from evalckpt.store.write.choosing import MERGED, Choice, Found, Part
@@ -175,13 +177,43 @@ class Copier:
     def copy_spending(self, parts: Sequence[Index]) -> None:
         """Carry over what each writer paid, once, even if several parts hold copies of its work."""
         own = self.journal.writer.id
-        copied = {name: -amount for name, amount in self._index.usage[own].items()}
+        copied = [(s, {n: -x for n, x in u.items()}) for s, u in self._index.spending.shares([own])]
         self._charge("", -self._index.seconds[own], copied)  # Copying cost nothing.
-        for payer in sorted({payer for part in parts for payer in [*part.seconds, *part.usage]}):
-            copies = [(part.seconds[payer], part.usage[payer]) for part in parts]
-            self._charge(payer, *max(copies, key=lambda copy: (copy[0], sum(copy[1].values()))))
+        for payer in sorted(
+            {p for part in parts for p in [*part.seconds, *part.spending.by_payer]}
+        ):
+            sizes = {p: (p.seconds[payer], sum(p.spending.total([payer]).values())) for p in parts}
+            fullest = max(parts, key=sizes.__getitem__)
+            self._charge(payer, fullest.seconds[payer], list(fullest.spending.shares([payer])))
 
-    def _charge(self, payer: str, seconds: float, usage: Usage) -> None:
-        if seconds or any(usage.values()):
-            identity = self._header.identity
-            self.journal.append(Attempt(identity, "", "", 0, seconds, usage, True, payer))
+    def _charge(self, payer: str, seconds: float, shares: list[tuple[Share, Usage]]) -> None:
+        blank = Attempt(self._header.identity, "", "", keep_steps=True, payer=payer)
+        if seconds:
+            self.journal.append(replace(blank, seconds=seconds))
+        for share, usage in shares:
+            if any(usage.values()):
+                spent = replace(blank, spent=usage, scorer_name=share.scorer, model=share.model)
+                self.journal.append(spent)
+
+    def copy_open_batches(self, parts: Sequence[Rules]) -> None:
+        """So that the new run collects them, and does not submit their requests again."""
+        latest = latest_batches(*(part.index for part in parts))
+        batches = {name: replace(batch) for name, batch in latest.items() if not batch.is_closed}
+        heads = {
+            head.id: (part, head)
+            for part in parts
+            for some in part.index.requests.values()
+            for head in some
+            if batch_of(head.id) in batches
+        }
+        replays = {part: Replays(part) for part in parts}
+        for part, head in heads.values():
+            request = part.read(head.position)
+            request.scorer = request.scorer and self.renamed(part, request.scorer)
+            slot, is_scorers = slot_of(head.key, head.repeat), bool(head.scorer)
+            # One that a rerun has thrown away is collected for its cost, and answers nothing.
+            if head.generation < replays[part].floor(identity_of(head), slot, is_scorers):
+                request.call = ""
+            self.append(self._header.identity, part, request)
+        if batches:
+            self.journal.steer(*batches.values())

@@ -112,6 +112,7 @@ def merge(out: Storage, runs: Sequence[View]) -> None:
         copier.copy_files([part.rules for part in parts])
         for identity, sources in _by_identity(parts, header).items():
             copier.copy_work(identity, sources)
+        copier.copy_open_batches([part.rules for part in parts])
         copier.copy_limits_on_lending(indexes)
         copier.copy_spending(indexes)
         finished = {n for index in indexes for old in index.ends().values() for n in old.finished}

@@ -26,8 +26,9 @@ from evalckpt.store.read.respelling import Respeller
 from evalckpt.store.read.rules import Rules
 from evalckpt.store.read.view import View
 from evalckpt.store.rows import DatasetPass
-from evalckpt.store.values import Verdict
+from evalckpt.store.values import Verdict, add_usage
 from evalckpt.store.write import reruns
+from evalckpt.store.write.batches import Batches
 from evalckpt.store.write.inbox import Address, Inbox
 from evalckpt.store.write.journal import Journal
 from evalckpt.text import warn
@@ -52,6 +53,11 @@ class Trail(Struct):
     retried: bool = False  # whether one was made after a failed try
     replayed: int = 0
     made: int = 0
+    collected: int = 0  # of those made, how many came from batches
+    unmetered: Usage | None = None  # what they spent in a worker, out of the limits' sight
+    is_halted: bool = False  # whether one was not made, so that the try has no result
+    parked: list[Any] = []  # the requests that it needs from batches
+    asked: list[str] = []  # if there are such, every call that it asked for
 
 
 class Outcome(Struct, gc=False):
@@ -82,6 +88,7 @@ class Recorder:
         self._shard = shard
         self._dry_run = dry_run
         self._index = index = Index(storage)
+        self.spending = index.spending
         self._run_lock: Lock | None = None
         self._known: Known | None = None
         self._new_id = itertools.count(int.from_bytes(os.urandom(6), "big")).__next__
@@ -106,6 +113,7 @@ class Recorder:
             if agreed.warning:
                 warn(agreed.warning)
             self._journal = Journal(index, header, dry_run=dry_run)
+            self.batches = Batches(index, self._journal, shard)
         except BaseException:
             self._unlock()
             raise
@@ -128,7 +136,7 @@ class Recorder:
         siblings = {writer for writer, header in headers if header.lock.endswith(f"-{count}")}
         last = max(same_work or set(writers) - siblings, default=None)
         has_died = last is not None and last not in ended
-        self.has_saved_work = bool(index.heads or index.steps)
+        self.has_saved_work = bool(index.heads or index.steps or index.requests)
         self.follows_death = has_died or any(map(self.rules.open_flights, index.flights))
         self.follows_early_death = has_died and last not in index.stamps  # before any output
         names = [name for w in writers if w not in ended for name in index.file_names(w)]
@@ -139,6 +147,18 @@ class Recorder:
     def damaged(self) -> int:
         """In how many places damage has been met."""
         return len(self._index.damage()[0])
+
+    def spent_by_shard(self) -> Usage:
+        """This shard's own spending, and an even part of what was spent with other shardings."""
+        if self._shard is None:
+            return self.spending.total()
+        own, count = self.rules.header.lock, self._shard[1]
+        locks = {writer.id: header.lock for writer, header in self._index.steering(Header)}
+        payers = list(self.spending.by_payer)
+        shared = [p for p in payers if not locks.get(p, "").endswith(f"-of-{count}")]
+        spent = self.spending.total(payer for payer in payers if locks.get(payer) == own)
+        add_usage(spent, {name: n / count for name, n in self.spending.total(shared).items()})
+        return spent
 
     # The dataset
 
@@ -340,7 +360,7 @@ class Recorder:
         record = schema.Attempt(self.rules.stamp, work.id.key, work.id.hash, work.repeat)
         record.seconds, record.spent = outcome.seconds, outcome.spent or None
         record.generation, record.failed = work.generation, not (name or is_blameless)
-        record.keep_steps = is_blameless or bool(name)
+        record.keep_steps, record.scorer_name = is_blameless or bool(name), name
         if (trail := outcome.trail) and not is_blameless:
             record.keep_steps, record.drops = trail.keep_steps, trail.drops
             if name:
@@ -363,7 +383,7 @@ class Recorder:
         storage = self._index.storage
         return Address(storage.address, options, self._journal.writer.id)
 
-    def has_step(self, step: schema.StepRecord) -> bool:
+    def has_step(self, step: schema.StepHead) -> bool:
         saved = self._index.steps.get(slot_of(step.key, step.repeat), ())
         return any(other.id == step.id for other in saved)
 

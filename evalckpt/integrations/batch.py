@@ -1,0 +1,132 @@
+"""`Batch`: any provider's batch API, or any job queue, with nothing submitted twice."""
+
+import inspect
+import os
+from collections.abc import Callable, Iterator, Mapping
+from copy import copy
+from datetime import datetime, timezone
+from typing import Any
+
+from evalckpt.errors import BadInput, RunStopped
+from evalckpt.inspection.makeup import Declared
+from evalckpt.records.encoding import pack
+from evalckpt.records.schema import BatchRecord
+from evalckpt.runner.job.providers import Answer, Poll, Provider, Refusal
+from evalckpt.runner.job.requests import through_a_batch
+from evalckpt.runner.job.retry import Advised
+from evalckpt.store.values import Output, as_usage
+from evalckpt.text import count
+
+Submit = Callable[[dict[str, Any]], str]
+Collect = Callable[[str], Mapping[str, Any] | None]
+Find = Callable[[list[str]], str | None]
+
+
+class Batch(Declared):
+    """A task, or something for a task or a scorer to call, whose answers come in batches.
+
+    Args:
+        submit: Takes `{ticket: request}`, where a request is what the `Batch` was called with, and
+            returns the provider's id for the batch. It must not retry by itself.
+        collect: Takes that id. It returns `None` until the batch has ended, and then
+            `{ticket: output}`. An exception as an output fails that request, and a ticket that is
+            left out is submitted again.
+        find: Takes the tickets of a batch whose id was lost, and returns that id, or `None` if the
+            provider surely does not have it. Without it, the run stops and says what to check.
+        lost: What you have found out after such a stop: `{name: id}`, or `{name: None}`.
+        max_requests: The most in one batch.
+        max_bytes: The most in one batch, of the requests as JSON.
+    """
+
+    def __init__(
+        self,
+        submit: Submit,
+        collect: Collect,
+        *,
+        find: Find | None = None,
+        lost: Mapping[str, str | None] | None = None,
+        max_requests: int = 10_000,
+        max_bytes: int = 100_000_000,
+    ) -> None:
+        functions = [submit, collect, *([] if find is None else [find])]
+        if not all(callable(f) and not inspect.iscoroutinefunction(f) for f in functions):
+            raise BadInput("Batch takes plain functions: submit(requests) and collect(batch_id).")
+        if not all(type(most) is int and most > 0 for most in (max_requests, max_bytes)):
+            raise BadInput("max_requests and max_bytes must be whole numbers, at least 1.")
+        self._queue = _Queue(submit, collect, find, dict(lost or {}))
+        self._queue.most_requests, self._queue.most_bytes = max_requests, max_bytes
+
+    def settings(self) -> dict[str, Any]:
+        return {}
+
+    def _functions(self) -> dict[str, Any]:
+        return {"submit": self._queue.submit_all, "collect": self._queue.collect}
+
+    def __call__(self, request: Any) -> Any:
+        return through_a_batch(request, self._queue.for_function, *self._functions().values())
+
+
+class _Queue(Provider):
+    def __init__(
+        self, submit: Submit, collect: Collect, find: Find | None, lost: dict[str, str | None]
+    ) -> None:
+        self.service = str(getattr(submit, "__qualname__", type(submit).__name__))
+        self.group = os.urandom(8)
+        self.submit_all, self.collect = submit, collect
+        self._find = find
+        self._lost = lost
+
+    def for_function(self, fingerprint: str) -> "_Queue":
+        """A task may make a `Batch` for each example. Those with one `submit` share batches."""
+        queue = copy(self)
+        queue.group = (self.service, fingerprint) if fingerprint else self.group
+        return queue
+
+    def size_of(self, payload: Any) -> int:
+        packed = pack(payload, "the request")
+        return len(packed.json) + sum(map(len, packed.blobs.values()))
+
+    def submit(self, name: str, prepared: dict[str, Any]) -> str:
+        batch_id = self.submit_all(prepared)
+        if type(batch_id) not in (str, int) or batch_id == "":
+            raise TypeError(f"submit must return the batch's id as text, not {batch_id!r:.80}")
+        return str(batch_id)
+
+    def find(self, batch: BatchRecord, tickets: list[str]) -> str | None:
+        if batch.name in self._lost:
+            return self._lost[batch.name]
+        if self._find is not None:
+            found = self._find(tickets)
+            return None if found is None else str(found)
+        when = datetime.fromtimestamp(batch.time, timezone.utc).strftime("%Y-%m-%d %H:%M:%S")
+        raise RunStopped(
+            f"A batch of {count(batch.size, 'request')} was being submitted at {when} UTC, and its "
+            "id never came back. Nothing is submitted again until it is known whether the provider "
+            f"has it. Look there for a batch of that size and time, whose first ticket is "
+            f"{tickets[0]}. Then run again with\n"
+            f'  Batch(..., lost={{"{batch.name}": "its id"}})  if it is there, or\n'
+            f'  Batch(..., lost={{"{batch.name}": None}})  if it is not.'
+        )
+
+    def poll(self, batch_id: str) -> Poll:
+        outputs: object = self.collect(batch_id)
+        if outputs is None:
+            return Poll("waiting")
+        if not isinstance(outputs, Mapping):
+            raise Advised(
+                f"collect must return None or {{ticket: output}}, not {outputs!r:.60}.", retry=False
+            )
+        return Poll("ended", _replies(outputs), len(outputs))
+
+
+def _replies(outputs: Mapping[Any, Any]) -> Iterator[tuple[str, Answer | Refusal]]:
+    for ticket, output in outputs.items():
+        if isinstance(output, Output):
+            usage = as_usage(output.usage)
+            if isinstance(output.value, Exception):
+                yield str(ticket), Refusal(output.value, usage)
+            else:
+                yield str(ticket), Answer(output.value, dict(output.metadata or {}), usage)
+        else:
+            is_error = isinstance(output, Exception)
+            yield str(ticket), Refusal(output) if is_error else Answer(output, {}, {})

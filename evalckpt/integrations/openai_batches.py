@@ -1,0 +1,144 @@
+"""OpenAI's batch API, which Azure and Groq have too."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from evalckpt.integrations.endpoint import Body, Endpoint
+from evalckpt.integrations.refusals import EndpointError, refusal_of
+from evalckpt.records.schema import BatchRecord, Usage
+from evalckpt.runner.job.providers import Answer, NotAccepted, Poll, Provider, Refusal
+
+MOST_REQUESTS = 50_000
+MOST_BYTES = 200_000_000
+SETTLING_SECONDS = 10.0  # after which a batch that is not listed is taken never to have arrived
+_URL = "/v1/chat/completions"
+_LABEL = "evalckpt"  # in a batch's metadata, for its name
+_ENDED = ("completed", "failed", "expired", "cancelled")
+_UNFINISHED = ("batch_expired", "batch_cancelled")
+_LINE_BYTES = 120  # beside the body
+_CLOCKS_DIFFER_BY = 2 * 24 * 3600  # at most, ours and the provider's
+
+
+class OpenAIBatches(Provider):
+    """A payload is a request's body, as JSON."""
+
+    def __init__(self, endpoint: Endpoint, model: str) -> None:
+        self.service, self.model, self.group = f"OpenAI {model}", model, (*endpoint.place, model)
+        self.most_requests, self.most_bytes = MOST_REQUESTS, MOST_BYTES
+        self._endpoint = endpoint
+
+    def payload_of(self, body: Body) -> bytes:
+        payload = json.dumps(self._endpoint.as_sent(body)).encode()
+        if self.size_of(payload) > self.most_bytes:
+            raise EndpointError("The request is larger than a whole batch may be.", retry=False)
+        return payload
+
+    def size_of(self, payload: bytes) -> int:
+        return len(payload) + _LINE_BYTES
+
+    def prepare(self, payloads: Mapping[str, bytes]) -> str:
+        line = b'{"custom_id":"%b","method":"POST","url":"%b","body":%b}\n'
+        lines = (line % (name.encode(), _URL.encode(), body) for name, body in payloads.items())
+        with self._endpoint.client() as client:
+            file = "requests.jsonl", b"".join(lines)
+            return str(client.files.create(file=file, purpose="batch").id)
+
+    def submit(self, name: str, prepared: str) -> str:
+        try:
+            with self._endpoint.client() as client:  # It makes no retries of its own.
+                batch = client.batches.create(
+                    input_file_id=prepared,
+                    endpoint=_URL,
+                    completion_window="24h",
+                    metadata={_LABEL: name},
+                )
+        except EndpointError as error:
+            if 400 <= error.status < 500 and error.status not in (408, 409):
+                raise NotAccepted(str(error), retry=error.retry) from None
+            raise
+        return str(batch.id)
+
+    def find(self, batch: BatchRecord, tickets: list[str]) -> str | None:
+        with self._endpoint.client() as client:
+            for listed in client.batches.list(limit=100):  # the newest first
+                if (listed.metadata or {}).get(_LABEL) == batch.name:
+                    return str(listed.id)
+                if 0 < (listed.created_at or 0) < batch.time - _CLOCKS_DIFFER_BY:
+                    break
+        return None
+
+    def is_settled(self, seconds: float) -> bool:
+        return seconds >= SETTLING_SECONDS
+
+    def poll(self, batch_id: str) -> Poll:
+        try:
+            with self._endpoint.client() as client:
+                batch = client.batches.retrieve(batch_id)
+        except EndpointError as error:
+            if error.status != 404:
+                raise
+            raise EndpointError(_lost(batch_id), fatal=True) from None
+        counts = batch.request_counts
+        finished = (counts.completed or 0) + (counts.failed or 0) if counts else 0
+        if batch.status not in _ENDED:
+            return Poll(str(batch.status), None, finished)
+        errors = (batch.errors and batch.errors.data) or []
+        name = (batch.metadata or {}).get(_LABEL)
+        is_too_large = any(error.code == "token_limit_exceeded" for error in errors)
+        # One line that is not valid fails the whole batch. The others are then sent again.
+        invalid = [
+            (f"{name}-{e.line - 1}", Refusal(EndpointError(f"{e.code}: {e.message}", retry=False)))
+            for e in errors
+            if e.line and not is_too_large
+        ]
+        problem = "; ".join(f"{error.code}: {error.message}" for error in errors[:3])
+        problem = (
+            (problem or "it gave no reason") if batch.status == "failed" and not invalid else ""
+        )
+        files = filter(None, (batch.output_file_id, batch.error_file_id))
+        replies = invalid or (reply for file in files for reply in self._read(file, batch_id))
+        return Poll(batch.status, replies, finished, is_too_large, problem)
+
+    def _read(self, file: str, batch_id: str) -> Iterator[tuple[str, Answer | Refusal]]:
+        try:
+            with self._endpoint.client() as client:
+                content = client.files.content(file).content
+        except EndpointError as error:
+            if error.status != 404:
+                raise
+            raise EndpointError(_lost(batch_id), fatal=True) from None
+        for line in filter(bytes.strip, content.split(b"\n")):
+            try:
+                found = json.loads(line)
+                ticket = str(found["custom_id"])
+            except (ValueError, LookupError, TypeError):  # Its request must not pass for unsent.
+                raise EndpointError(f"The file {file} has a broken line: {line[:200]!r}") from None
+            if reply := self._reply(found.get("response") or {}, found.get("error") or {}):
+                yield ticket, reply
+
+    def _reply(self, response: Any, error: Any) -> Answer | Refusal | None:
+        if not response:
+            if error.get("code") in _UNFINISHED:
+                return None
+            return Refusal(EndpointError(f"{error.get('code')}: {error.get('message')}"))
+        body, status = response.get("body"), response.get("status_code") or 200
+        if status != 200:
+            code = None
+            with suppress(LookupError, TypeError):
+                code = body["error"]["code"]
+            return Refusal(refusal_of(status, code, json.dumps(body), {}, self._endpoint.key_name))
+        paid: list[Usage] = []
+        try:
+            return self._endpoint.read(json.dumps(body), self.model, paid.append, in_batch=True)
+        except EndpointError as problem:
+            return Refusal(problem, paid[0] if paid else None)
+
+
+def _lost(batch_id: str) -> str:
+    return (
+        f"The provider does not have the batch {batch_id}, or its results. Check that the key and "
+        "the address are those that submitted it. Results are kept for 30 days; after that, a "
+        "rerun of the pending examples submits them afresh."
+    )

@@ -1,0 +1,59 @@
+"""For a task that takes a list: one engine makes the calls, and another scores beside them."""
+
+import threading
+
+from evalckpt.runner.engines.base import Engine
+from evalckpt.runner.job.lists import group_of
+from evalckpt.runner.plan.planner import Job
+
+_MOST_UNSCORED = 100_000  # Each holds its example and its output in memory.
+
+
+class Batching(Engine):
+    def __init__(self, calls: Engine, scoring: Engine, size: int) -> None:
+        self.finished = scoring.finished
+        self._calls = calls
+        self._scoring = scoring
+        self._size = size
+        self._gathered: list[Job] = []
+        self._calling = 0  # jobs in lists that have been submitted
+        self._lock = threading.Lock()
+
+    @property
+    def capacity(self) -> int:
+        return _MOST_UNSCORED + self._size * self._calls.capacity
+
+    def _count(self, change: int) -> None:
+        self._calling += change
+        self.is_full = self._calling >= self._size * self._calls.capacity
+
+    def submit(self, job: Job) -> None:
+        if job.head is not None:
+            with self._lock:
+                self._scoring.submit(job)
+            return
+        self._gathered.append(job)
+        if len(self._gathered) == self._size:
+            self.flush()
+
+    def flush(self) -> None:
+        while not self._calls.finished.empty():
+            self._calls.finished.get()
+        if jobs := self._gathered:
+            self._gathered, group = [], group_of(jobs)
+            group.hand_on = self._take_back
+            with self._lock:
+                self._count(len(jobs))
+            self._calls.submit(group)
+
+    def _take_back(self, job: Job) -> None:
+        with self._lock:
+            self._count(-1)
+            if job.head is None:
+                self.finished.put((job, None))
+            else:
+                self._scoring.submit(job)
+
+    def close(self) -> None:
+        self._calls.close()
+        self._scoring.close()

@@ -1,0 +1,207 @@
+"""The budget and the rate, which every call must pass: a try, a step or a request.
+
+What a call will cost is known only afterwards. So calls of one kind are taken to cost what the
+earlier ones did, and the first of each kind runs alone. A call's cost is what it reports itself,
+without that of the steps inside it.
+"""
+
+import math
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from evalckpt.records.schema import Usage
+from evalckpt.runner.arguments import Arguments
+from evalckpt.runner.job.budget import Budget
+from evalckpt.runner.job.calls import Halted
+from evalckpt.runner.job.pace import REQUESTS, Pace
+from evalckpt.runner.stop import Stop
+from evalckpt.store.values import add_usage
+from evalckpt.store.write.recorder import Recorder
+from evalckpt.text import warn
+
+TASK, SCORER, STEP, REQUEST = "task", "scorer", "step", "request"
+_PAUSE = 0.01
+
+
+@dataclass(eq=False)
+class Meter:
+    """What the calls of one kind have cost."""
+
+    sort: str = STEP
+    model: str = ""
+    may_pay: bool = True  # what to assume until one has finished
+    has_steps: bool = False
+    is_async: bool = False
+    finished: int = 0
+    in_flight: int = 0
+    requests: float = 1  # that the last one made
+    totals: Usage = field(default_factory=dict)
+    payers: Counter[str] = field(default_factory=Counter)  # how many examples, for each total
+
+    def estimate(self, size: int = 1) -> Usage:
+        """Calls that cost nothing, as from a cache, do not lower it."""
+        return {name: total * size / self.payers[name] for name, total in self.totals.items()}
+
+    def learn(self, cost: Usage, size: int) -> None:
+        self.finished += 1
+        paid = {name: n for name, n in cost.items() if n > 0}
+        add_usage(self.totals, paid)
+        self.payers.update(dict.fromkeys(paid, size))
+
+
+@dataclass(eq=False)
+class Ticket:
+    """One call, from when it asks to begin."""
+
+    meter: Meter
+    size: int = 1  # how many examples it is for. The budget may lower that.
+    job: int | None = None  # for a task's try, the id of its job
+    collects: bool = False  # whether its example has requests in batches, which are paid for
+    expected: Usage | None = None  # set while it is in flight
+
+
+class Limits:
+    def __init__(self, budget: Budget | None, rate: Mapping[str, float], stop: Stop) -> None:
+        self.budget = budget
+        self.cause: BaseException | None = None  # the stop that the budget has asked for
+        self._pace = Pace(rate)
+        self._stop = stop
+        self._names = {*(budget.caps if budget else ()), *(rate.keys() - {REQUESTS})}
+        self._lock = threading.RLock()
+        self._meters: dict[Hashable, Meter] = {}
+        self._ahead: Usage = defaultdict(int)  # what the calls in flight are expected to cost
+        self._jobs: set[int] = set()  # in flight
+        self._jobs_done = 0
+        self._reported: set[str] = set()
+        self._has_called = self._has_checked = False
+
+    def meter(self, kind: Hashable, like: Meter) -> Meter:
+        return self._meters.setdefault(kind, like)
+
+    def is_stopping(self, ticket: Ticket | None) -> bool:
+        """When only the budget is used up, outputs that it has paid for still get free scores."""
+        cause = self._stop.cause
+        is_exempt = ticket is not None and ticket.meter.sort != TASK and cause is self.cause
+        return cause is not None and not is_exempt
+
+    def waits(self, ticket: Ticket, can_queue: bool = True) -> Iterator[float]:
+        """The pauses to make before the call. Raises `Halted` if it is not to be made."""
+        try:
+            while pause := self._ask(ticket, can_queue):
+                yield pause
+                if self.is_stopping(ticket):
+                    raise Halted
+        finally:
+            with self._lock:
+                self._pace.leave(ticket)
+
+    def _ask(self, ticket: Ticket, can_queue: bool) -> float:
+        with self._lock:
+            meter = ticket.meter
+            size = int(min(ticket.size, self._room(meter))) if ticket.size > 1 else 1
+            expected = meter.estimate(size)
+            if (can_queue and self._is_learning(meter)) or not self._fits(ticket, expected):
+                self._pace.leave(ticket)
+                return _PAUSE
+            expected[REQUESTS] = meter.requests * self._is_request(meter)
+            if pause := self._pace.take(ticket if can_queue else None, expected):
+                return pause
+            ticket.size, ticket.expected, meter.in_flight = size, expected, meter.in_flight + 1
+            add_usage(self._ahead, expected)
+            self._jobs.update([ticket.job] if ticket.job else ())
+            return 0
+
+    def _is_learning(self, meter: Meter) -> bool:
+        """While no cost has shown, only one more may run than have finished."""
+        is_known = not self._names.isdisjoint(meter.totals) or (meter.finished and meter.has_steps)
+        return bool(self._names) and not is_known and meter.in_flight > meter.finished
+
+    def _is_request(self, meter: Meter) -> bool:
+        """Where calls report usage, those that report none, such as a tool's, are no requests."""
+        if meter.totals or meter.sort == REQUEST:
+            return True
+        is_tool = meter.sort == STEP and meter.finished and self._reported
+        return not (meter.has_steps or meter.sort == SCORER or is_tool)
+
+    def _fits(self, ticket: Ticket, expected: Usage) -> bool:
+        """A try waits to see what those in flight cost. A step cannot, as they may wait for it."""
+        meter, budget = ticket.meter, self.budget
+        is_unknown = meter.may_pay and not meter.finished and not ticket.collects
+        for name in budget.caps if budget else ():
+            assert budget is not None
+            if expected.get(name) or is_unknown:
+                is_short = not budget.left(name, self._ahead[name])
+                if not budget.left(name) or (is_short and meter.sort in (STEP, REQUEST)):
+                    self.stop_for(budget.used_up(name))
+                    raise Halted
+                if is_short:
+                    return False
+            # Jobs that have begun should have enough left to finish.
+            if ticket.job and self._jobs and ticket.job not in self._jobs:
+                each = budget.since_start(name) / self._jobs_done if self._jobs_done else math.inf
+                if not budget.left(name, each * len(self._jobs)):
+                    return False
+        return True
+
+    def stop_for(self, cause: BaseException) -> None:
+        self.cause = self.cause or cause
+        self._stop.request(self.cause)
+
+    def _room(self, meter: Meter) -> float:
+        """For how many examples a call may be. The first is for one, to show the cost."""
+        if self.budget is None:
+            return math.inf
+        return max(1, self.budget.room(meter.estimate(), self._ahead)) if meter.finished else 1
+
+    def finish(self, ticket: Ticket, cost: Usage, has_worked: bool, requests: int = 0) -> None:
+        """`requests` counts those that it made out of sight, in a worker."""
+        with self._lock:
+            expected, meter, ticket.expected = ticket.expected, ticket.meter, None
+            if expected is None:
+                return
+            meter.in_flight -= 1
+            add_usage(self._ahead, {name: -n for name, n in expected.items()})
+            actual = cost | {REQUESTS: requests or expected[REQUESTS]}
+            self._pace.correct(
+                {n: actual.get(n, 0) - expected.get(n, 0) for n in actual | expected}
+            )
+            if has_worked:
+                meter.learn(cost, ticket.size)
+                meter.requests = requests or meter.requests
+                self._has_called |= meter.sort != SCORER and not meter.has_steps
+            self.count(cost, meter.model if has_worked else "")
+
+    def count(self, cost: Usage, model: str = "") -> None:
+        with self._lock:
+            self._reported.update(cost)
+            self._has_called |= bool(cost)
+            if self.budget:
+                self.budget.add(cost)
+                if problem := self.budget.unpriced(model, cost):
+                    self.stop_for(problem)
+
+    def end_job(self, job: int, has_new_output: bool) -> None:
+        with self._lock:
+            if has_new_output and self._has_called and not self._has_checked:
+                self._has_checked = True
+                self._check_names()
+            self._jobs_done += job in self._jobs
+            self._jobs.discard(job)
+
+    def _check_names(self) -> None:
+        if self.budget and (problem := self.budget.unreported()):
+            self.stop_for(problem)
+        elif names := sorted(self._pace.per_minute.keys() - self._reported - {REQUESTS}):
+            warn(f"The rate is on {names[0]!r:.60}, which the first result has not reported.")
+
+
+def limits_for(arguments: Arguments, recorder: Recorder, stop: Stop) -> Limits | None:
+    """Each of n shards has an nth of the rate, as of the budget."""
+    if not (arguments.budget or arguments.rate):
+        return None
+    shards = arguments.shard[1] if arguments.shard else 1
+    rate = {name: most / shards for name, most in (arguments.rate or {}).items()}
+    budget = Budget(arguments.budget, recorder, arguments.shard) if arguments.budget else None
+    return Limits(budget, rate, stop)

@@ -1,0 +1,47 @@
+"""What a finished result has cost on average, from a sample of them."""
+
+from collections import defaultdict
+from random import Random
+from typing import NamedTuple
+
+from evalckpt.records.schema import Usage
+from evalckpt.store.read.replays import identity_of
+from evalckpt.store.read.rules import Rules, is_final, marks_of
+from evalckpt.store.values import add_usage
+
+_SAMPLE = 1000
+
+
+class Costs(NamedTuple):
+    size: int  # of the sample
+    usage: dict[str, Usage]  # for each scorer that has run, by name, and under "" for the task
+    seconds: float
+    requests: float  # the task's steps, or 1 where it has none
+
+
+def _mean(usages: list[Usage | None]) -> Usage:
+    total: Usage = {}
+    for usage in usages:
+        add_usage(total, usage)
+    return {name: n / len(usages) for name, n in total.items()}
+
+
+def sample_costs(rules: Rules) -> Costs:
+    """Of the present settings. If those have no results yet, of earlier ones."""
+    heads = [h for slot in rules.index.heads for h in rules.index.chain(slot) if is_final(h)]
+    heads = [head for head in heads if identity_of(head) in rules.identities] or heads
+    heads = Random(0).sample(heads, min(len(heads), _SAMPLE))
+    records = [rules.read(head.position) for head in heads]
+    usages: dict[str, list[Usage | None]] = defaultdict(list)
+    usages[""] = [record.usage for record in records]
+    for head in heads:
+        newest = {mark.name: mark for mark in reversed(list(marks_of(head))) if not mark.failed}
+        for name, mark in newest.items():
+            usages[name].append(rules.read(mark.position).usage if mark.position else None)
+    size = len(records) or 1
+    return Costs(
+        len(records),
+        {name: _mean(some) for name, some in usages.items()},
+        sum(record.seconds for record in records) / size,
+        sum(len(record.steps or [""]) for record in records) / size,
+    )

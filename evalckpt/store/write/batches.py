@@ -1,0 +1,74 @@
+"""Putting providers' batches and their requests on record."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from evalckpt.records.schema import Attempt, BatchRecord, RequestHead, RequestRecord
+from evalckpt.store.examples import Shard, in_shard, slot_of
+from evalckpt.store.read.batches import batch_of, latest_batches
+from evalckpt.store.read.index import Index
+from evalckpt.store.write.journal import Journal
+
+
+class Batches:
+    def __init__(self, index: Index, journal: Journal, shard: Shard | None) -> None:
+        self.latest = latest_batches(index)
+        self._index = index
+        self._journal = journal
+        self._shard = shard
+        self._requests: dict[str, dict[str, RequestHead]] = defaultdict(dict)  # of open batches
+        for request in (request for some in index.requests.values() for request in some):
+            if self.is_open(request.id):
+                self._requests[batch_of(request.id)][request.id] = request
+
+    def open(self) -> list[BatchRecord]:
+        return [batch for batch in list(self.latest.values()) if not batch.is_closed]
+
+    def is_open(self, ticket: str) -> bool:
+        batch = self.latest.get(batch_of(ticket))
+        return batch is not None and not batch.is_closed
+
+    def request(self, ticket: str) -> RequestHead | None:
+        return self._requests.get(batch_of(ticket), {}).get(ticket)
+
+    def tickets(self, batch: BatchRecord) -> list[str]:
+        return [f"{batch.name}-{number}" for number in range(batch.size)]
+
+    def own_size(self, batch: BatchRecord) -> int:
+        """How many of its requests are this shard's."""
+        if self._shard is None:
+            return batch.size
+        requests = self._requests.get(batch.name, {}).values()
+        return sum(in_shard(request.key, self._shard) for request in requests)
+
+    def has_requests(self, key: str | int, repeat: int) -> bool:
+        return slot_of(key, repeat) in self._index.requests
+
+    def begin(self, batch: BatchRecord, requests: Sequence[RequestRecord]) -> None:
+        """Returns once all is durable. Only then may the provider hear of it."""
+        self._requests[batch.name] = {r.id: self._journal.append(r) for r in requests}
+        self._journal.sync()
+        self.update(batch)
+
+    def update(self, batch: BatchRecord) -> None:
+        """Progress alone is not worth a record."""
+        known = self.latest.get(batch.name)
+        if known is None or replace(known, finished=batch.finished, order=batch.order) != batch:
+            self._journal.steer(replace(batch))
+        self.latest[batch.name] = batch
+        if batch.is_closed:
+            self._requests.pop(batch.name, None)
+
+    def charge(self, attempt: Attempt) -> None:
+        self._journal.append(attempt)
+
+    def close_answered(self) -> None:
+        """For a writer that died after saving a batch's last answer, when no job waits any more."""
+        for batch in self.open():
+            requests = self._requests.get(batch.name, {}).values()
+            slots = {slot_of(request.key, request.repeat) for request in requests}
+            answered = {step.id for slot in slots for step in self._index.steps.get(slot, ())}
+            if batch.id and all(request.id in answered for request in requests):
+                self.update(replace(batch, state="collected", is_closed=True))
