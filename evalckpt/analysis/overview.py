@@ -4,6 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from html import escape
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 from evalckpt import text
@@ -119,6 +120,8 @@ def spending(usage: Mapping[str, float], seconds: float, unpriced: list[str]) ->
     if unpriced:
         left_out = ", and is left out of that" if usage.get(MONEY) else ""
         notes.append(f"The cost of {text.brief(', '.join(unpriced), 200)} is unknown{left_out}.")
+        if find_spec("genai_prices") is None:
+            notes[-1] += " For a table of prices: pip install genai-prices"
     return notes
 
 

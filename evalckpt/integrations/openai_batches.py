@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from evalckpt.integrations.endpoint import Body, Endpoint
@@ -72,14 +72,24 @@ class OpenAIBatches(Provider):
     def is_settled(self, seconds: float) -> bool:
         return seconds >= SETTLING_SECONDS
 
-    def poll(self, batch_id: str) -> Poll:
+    @contextmanager
+    def _client_for(self, batch_id: str) -> Iterator[Any]:
         try:
             with self._endpoint.client() as client:
-                batch = client.batches.retrieve(batch_id)
+                yield client
         except EndpointError as error:
             if error.status != 404:
                 raise
-            raise EndpointError(_lost(batch_id), fatal=True) from None
+            raise EndpointError(
+                f"The provider does not have the batch {batch_id}, or its results. Check that the "
+                "key and the address are those that submitted it. Results are kept for 30 days; "
+                "after that, a rerun of the pending examples submits them afresh.",
+                fatal=True,
+            ) from None
+
+    def poll(self, batch_id: str) -> Poll:
+        with self._client_for(batch_id) as client:
+            batch = client.batches.retrieve(batch_id)
         counts = batch.request_counts
         finished = (counts.completed or 0) + (counts.failed or 0) if counts else 0
         if batch.status not in _ENDED:
@@ -97,26 +107,27 @@ class OpenAIBatches(Provider):
         problem = (
             (problem or "it gave no reason") if batch.status == "failed" and not invalid else ""
         )
-        files = filter(None, (batch.output_file_id, batch.error_file_id))
-        replies = invalid or (reply for file in files for reply in self._read(file, batch_id))
+        replies = invalid or self._replies(batch, (counts and counts.completed) or 0)
         return Poll(batch.status, replies, finished, is_too_large, problem)
 
-    def _read(self, file: str, batch_id: str) -> Iterator[tuple[str, Answer | Refusal]]:
-        try:
-            with self._endpoint.client() as client:
-                content = client.files.content(file).content
-        except EndpointError as error:
-            if error.status != 404:
-                raise
-            raise EndpointError(_lost(batch_id), fatal=True) from None
-        for line in filter(bytes.strip, content.split(b"\n")):
+    def _lines(self, file: str, batch_id: str) -> list[bytes]:
+        with self._client_for(batch_id) as client:
+            return list(filter(bytes.strip, client.files.content(file).content.split(b"\n")))
+
+    def _replies(self, batch: Any, completed: int) -> Iterator[tuple[str, Answer | Refusal]]:
+        """A reply that cannot be had must not pass for a request that was never answered."""
+        files = filter(None, (batch.output_file_id, batch.error_file_id))
+        for line in (line for file in files for line in self._lines(file, batch.id)):
             try:
                 found = json.loads(line)
-                ticket = str(found["custom_id"])
-            except (ValueError, LookupError, TypeError):  # Its request must not pass for unsent.
-                raise EndpointError(f"The file {file} has a broken line: {line[:200]!r}") from None
-            if reply := self._reply(found.get("response") or {}, found.get("error") or {}):
+                ticket, response = str(found["custom_id"]), found.get("response") or {}
+            except (ValueError, LookupError, TypeError):
+                raise EndpointError(f"Its results have a broken line: {line[:200]!r}") from None
+            completed -= bool(response) and response.get("status_code") in (200, None)
+            if reply := self._reply(response, found.get("error") or {}):
                 yield ticket, reply
+        if completed > 0:
+            raise EndpointError(f"Its results lack {completed:,} of the replies that it has made.")
 
     def _reply(self, response: Any, error: Any) -> Answer | Refusal | None:
         if not response:
@@ -134,11 +145,3 @@ class OpenAIBatches(Provider):
             return self._endpoint.read(json.dumps(body), self.model, paid.append, in_batch=True)
         except EndpointError as problem:
             return Refusal(problem, paid[0] if paid else None)
-
-
-def _lost(batch_id: str) -> str:
-    return (
-        f"The provider does not have the batch {batch_id}, or its results. Check that the key and "
-        "the address are those that submitted it. Results are kept for 30 days; after that, a "
-        "rerun of the pending examples submits them afresh."
-    )

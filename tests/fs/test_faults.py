@@ -70,6 +70,21 @@ class Evaluate(Job):
         self.acknowledged = outputs(run)
 
 
+class Lists(Job):
+    def run(self):
+        def acknowledge(result):
+            self.acknowledged[result.key] = result.output
+
+        def task(keys):
+            outputs = [evalckpt.Output(self.call(key), usage={"calls": 1}) for key in keys]
+            self.late_calls = min(self.late_calls, 1 + self.late_calls - len(keys))
+            return outputs
+
+        keywords = {"batch_size": 2, "budget": {"calls": 99}, "on_result": acknowledge}
+        run = evalckpt.evaluate(self.path, KEYS, task, key=int, version=1, **keywords)
+        self.acknowledged = outputs(run)
+
+
 class Restart(Evaluate):
     def prepare(self):
         super().run()
@@ -259,7 +274,9 @@ def explore(tmp_path, monkeypatch, kind, fault, ignored=()):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("kind", [Evaluate, Save, Restart, Rerun, EditedFile, Update, Workers])
+@pytest.mark.parametrize(
+    "kind", [Evaluate, Save, Restart, Rerun, EditedFile, Update, Workers, Lists]
+)
 def test_no_fault_loses_an_acknowledged_record_or_gives_a_wrong_one(
     tmp_path, monkeypatch, kind, fault
 ):

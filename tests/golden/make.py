@@ -18,10 +18,10 @@ import evalckpt
 from evalckpt.analysis.plain import to_plain
 from evalckpt.cli.main import main
 from evalckpt.records.encoding import digest
-from tests.rigs.endpoint import Endpoint
+from tests.rigs.provider import Provider
 
 ABOUT = "evalckpt.store.write.journal._about"  # It would store the name of the machine.
-AGENT_RUNS = [{"SUFFIX": ""}, {"SUFFIX": "!"}, {"SUFFIX": "!", "RERUN": "yes"}]
+AGENT_RUNS = [{"SUFFIX": ""}, {"SUFFIX": "!"}, {"SUFFIX": "!", "RERUN": "1", "BATCH": "1"}]
 # Compiled under a name of its own, so that tracebacks hold no path of the machine.
 TASK = """
 import evalckpt
@@ -111,7 +111,7 @@ def project(path, name="project", environments=({},)):
 
 
 def agent(path):
-    with Endpoint() as endpoint:
+    with Provider() as endpoint:
         project(path, "agent", [{"OPENAI_BASE_URL": endpoint.url, **one} for one in AGENT_RUNS])
         endpoint.shutdown()
 

@@ -170,6 +170,16 @@ def test_a_call_that_fails_never_submits_again(path, provider, call, trouble, wh
     assert outputs(ask(path, provider)) == CAPITALS and provider.submitted() == ONCE
 
 
+@pytest.mark.parametrize("cut", [lambda text: "", lambda text: text[:-9]], ids=["empty", "torn"])
+def test_results_that_come_incomplete_are_fetched_again(path, provider, cut):
+    def spoil(name):
+        if name == "content" and provider.calls.count(name) == 1:
+            return 200, cut(provider.files["file_1"].decode()), {}
+
+    provider.before = spoil
+    assert ask(path, provider).usage["usd"] == 5 and provider.submitted() == ONCE
+
+
 def test_a_lost_batch_is_found_on_a_later_page(path, provider):
     def bury(name):
         if name == "create":

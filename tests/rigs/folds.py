@@ -40,5 +40,5 @@ def fold(path, seed=None):
             for slot in slots
         ],
         [len(rules.deaths(*slot)) for slot in slots],
-        view.usage(),
+        view.spending.split(),
     ]

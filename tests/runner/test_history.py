@@ -99,6 +99,13 @@ class History(RuleBasedStateMachine):
             context.metadata["call"] = model.outputs[piece] = next(self.numbers)
             return list(piece)
 
+        def take_list(examples):
+            may_crash("task")
+            pieces = [(self.config, one["id"], one["question"], 0) for one in examples]
+            assert model.outputs.keys().isdisjoint(pieces), "an output was paid for twice"
+            model.outputs.update((piece, next(self.numbers)) for piece in pieces)
+            return [evalckpt.Output([*p], metadata={"call": model.outputs[p]}) for p in pieces]
+
         def scorer(example, output):
             may_crash("scorer")
             name = tuple(output), example["answer"], self.scorer
@@ -110,12 +117,12 @@ class History(RuleBasedStateMachine):
         run = evalckpt.evaluate(
             model.path,
             (form if self.dataset else list)(self.dataset.values()),
-            task,
+            take_list if keywords.get("batch_size") else task,
             scorers={"s": evalckpt.Scorer(scorer, version=self.scorer)},
             config=self.config,
             version=1,
             key="id",
-            inputs=["question"],
+            inputs=["id", "question"],
             repeats=self.repeats,
             on_change="restart",
             progress=False,
@@ -138,6 +145,11 @@ class History(RuleBasedStateMachine):
     @rule(form=st.sampled_from([list, iter]), shard=shards, crash=crashes)
     def start_again(self, form, shard, crash):
         self.resume(form, shard, crash)
+
+    @precondition(lambda self: self.repeats == 1)  # A list does not say which repeat each is.
+    @rule(form=st.sampled_from([list, iter]), shard=shards, crash=crashes, size=st.integers(1, 3))
+    def start_again_with_lists(self, form, shard, crash, size):
+        self.resume(form, shard, crash, batch_size=size)
 
     def resume(self, form=list, shard=None, crash=None, **keywords):
         """Returns whether it crashed."""

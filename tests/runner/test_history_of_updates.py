@@ -1,5 +1,5 @@
-"""Any history of edits to the code, updates, restarts, reruns, crashes, damage and merges ends
-like a fresh run that got the same replies, and an update pays for no call that is on record."""
+"""Any history of edits to the code, updates, restarts, reruns, budgets, batches, crashes, damage
+and merges ends like a fresh run that got the same replies. An update pays for no call on record."""
 
 import itertools
 import json
@@ -21,6 +21,7 @@ from hypothesis.stateful import (
 
 import evalckpt
 from evalckpt.fs import open_storage
+from evalckpt.runner.job import desk
 from evalckpt.store.read.view import RunReader
 from evalckpt.store.write.merge import merge
 from tests.rigs.folds import fold
@@ -36,17 +37,45 @@ class Crash(KeyboardInterrupt):
     pass
 
 
+def pay(prompt, sample):
+    history = HISTORY.get()
+    history.may_crash()
+    return history.pay(history.call_of(prompt, sample))
+
+
+def submit(requests):
+    history = HISTORY.get()
+    replies = {ticket: history.pay(tuple(call)) for ticket, call in requests.items()}
+    history.batches[name := min(requests)] = replies
+    history.may_crash()
+    return name
+
+
+def collect(name):
+    HISTORY.get().may_crash()
+    return HISTORY.get().batches[name]
+
+
+def find(tickets):
+    return min(tickets) if min(tickets) in HISTORY.get().batches else None
+
+
+BATCH = evalckpt.Batch(submit, collect, find=find, max_requests=3)
+
+
 def ask(prompt, sample):
-    return HISTORY.get().pay(prompt, sample)
+    if HISTORY.get().uses_batches:
+        return BATCH(HISTORY.get().call_of(prompt, sample))
+    return evalckpt.step("ask", pay, prompt, sample)
 
 
 def twice():
-    return [evalckpt.step("ask", ask, "first", n) for n in range(2)]
+    return [ask("first", n) for n in range(2)]
 
 
 def task_with(prompt, parser):
     def task(key):
-        replies = [*evalckpt.step("twice", twice), evalckpt.step("ask", ask, prompt, 0)]
+        replies = [*evalckpt.step("twice", twice), ask(prompt, 0)]
         HISTORY.get().use(replies)
         return [replies, parser * key]
 
@@ -55,7 +84,7 @@ def task_with(prompt, parser):
 
 def judge_with(threshold):
     def judge(key, output):
-        reply = evalckpt.step("ask", ask, "judge", json.dumps(output))
+        reply = ask("judge", json.dumps(output))
         HISTORY.get().use([reply])
         return evalckpt.Score(threshold, json.dumps(reply))
 
@@ -72,20 +101,21 @@ class History(RuleBasedStateMachine):
         self.settings = {"config": 0, "prompt": 0, "parser": 0, "threshold": 0}
         self.on_record = set()  # the calls that an update must not make again
         self.thrown_away = set()  # numbers
-        self.identities = set()
+        self.identities, self.batches = set(), {}
 
     def may_crash(self):
         self.left -= 1
         if self.left == -1:
             raise Crash
 
-    def pay(self, *question):
-        self.may_crash()
+    def call_of(self, *question):
         now = evalckpt.current()
-        call = (self.settings["config"], now.key, now.repeat, *question)
+        return (self.settings["config"], now.key, now.repeat, *question)
+
+    def pay(self, call):
         assert self.way == "restart" or call not in self.on_record, "a call was paid for twice"
         self.on_record.add(call)
-        return [next(self.numbers), *call]
+        return evalckpt.Output([next(self.numbers), *call], usage={"calls": 1})
 
     def use(self, replies):
         assert self.thrown_away.isdisjoint(reply[0] for reply in replies), "it has come back"
@@ -100,7 +130,7 @@ class History(RuleBasedStateMachine):
         self.left = -2 if crash is None else crash
         self.identities.add(identity)
         HISTORY.set(self)
-        with suppress(Crash):
+        with suppress(Crash, *[evalckpt.RunStopped] * ("budget" in keywords)):
             run = evalckpt.evaluate(
                 self.path,
                 KEYS,
@@ -124,16 +154,16 @@ class History(RuleBasedStateMachine):
             questions = [["first", 0], ["first", 1], [now["prompt"], 0]]
             assert [reply[1:] for reply in replies] == [slot + one for one in questions]
             assert parsed == now["parser"] * result.key
-            steps = [step.output for step in result.steps if step.name == "ask"]
+            steps = [step.output for step in result.steps if step.name != "twice"]
             assert steps == replies or self.is_damaged
             for verdict in map(json.loads, result.explanations.values()):
                 assert verdict[2:] == [*slot[1:], "judge", json.dumps(result.output)]
                 assert result.scores == {"judge": now["threshold"]}
         return run
 
-    @initialize(crash=crashes)
-    def begin(self, crash):
-        self.is_damaged = False
+    @initialize(crash=crashes, uses_batches=st.booleans())
+    def begin(self, crash, uses_batches):
+        self.is_damaged, self.uses_batches = False, uses_batches
         self.evaluate(crash=crash)
 
     @rule(
@@ -173,6 +203,13 @@ class History(RuleBasedStateMachine):
         if then_edits:
             self.edit("parser", next(self.numbers), "update", None, None)
 
+    @rule(value=st.integers(0, 2), more=st.integers(1, 5))
+    def edit_on_a_budget(self, value, more):
+        cap = self.evaluate().usage["calls"] + more
+        self.settings["prompt"] = value
+        spent = self.evaluate(budget={"calls": cap}).usage["calls"]
+        assert spent <= cap + 2 or any(self.batches)  # Those that were left open are paid already.
+
     @rule(choice=st.integers(0, 999))
     def damage_a_record(self, choice):
         lines = [
@@ -189,6 +226,9 @@ class History(RuleBasedStateMachine):
             replies = record["output"] if record["name"] == "twice" else [record["output"]]
             self.on_record -= {tuple(reply[1:]) for reply in replies}
             self.is_damaged = True
+        if record["kind"] == "request":
+            replies = (batch.get(record["id"]) for batch in self.batches.values())
+            self.on_record -= {tuple(reply.value[1:]) for reply in replies if reply}
 
     @rule()
     def merge_with_a_copy(self):
@@ -208,6 +248,7 @@ class History(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize("examples", [3, pytest.param(70, marks=pytest.mark.slow)])
-def test_any_history_of_updates_ends_like_a_fresh_run(examples):
+def test_any_history_of_updates_ends_like_a_fresh_run(examples, monkeypatch):
+    monkeypatch.setattr(desk, "FIRST_POLL_SECONDS", 0)
     options = settings(max_examples=examples, stateful_step_count=15)
     run_state_machine_as_test(History, settings=options)

@@ -23,7 +23,8 @@ def test_a_run_of_each_format_opens_whole(version, name):
 
 
 def test_the_golden_run_holds_every_kind_of_record():
-    runs = [GOLDEN / f"format-{FORMAT}/{name}" for name in ("every-record", "project-runs/frame")]
+    names = ("every-record", "project-runs/frame", "agent-run")
+    runs = [GOLDEN / f"format-{FORMAT}/{name}" for name in names]
     assert {record["kind"] for run in runs for record in records(run)} == KINDS
 
 
@@ -69,6 +70,7 @@ def test_an_agent_of_each_format_reads_whole_and_updates_at_no_cost(script, endp
         assert [body["messages"][-1]["content"] for body in endpoint.taken()] == asked
     for run in evalckpt.open_run(script.folder / "run").revisions:
         assert run.summary()["judge"].mean == 2 / 3 and len(run["a"].score_steps["judge"]) == 1
+        assert run.usage_by["model"]["m"]["usd"] == pytest.approx(11.5 * 9e-6)
         for key, result in run.items():
             said = [message["content"] for message in result.steps[-1].messages]
             assert said == ["Be brief.", key, key.upper(), f"{key}, surely?"]

@@ -5,7 +5,8 @@ import os
 import evalckpt
 
 SUFFIX = os.environ["SUFFIX"]
-chat = evalckpt.Chat("m", system="Be brief.")
+PRICE = {"input": 1, "output": 2}
+chat = evalckpt.Chat("m", system="Be brief.", batch="BATCH" in os.environ, price=PRICE)
 
 
 def talk(question):
