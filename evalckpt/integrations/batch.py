@@ -9,7 +9,7 @@ from typing import Any
 
 from evalckpt.errors import BadInput, RunStopped
 from evalckpt.inspection.makeup import Declared
-from evalckpt.records.encoding import pack
+from evalckpt.records.encoding import digest, pack
 from evalckpt.records.schema import BatchRecord
 from evalckpt.runner.job.providers import Answer, Poll, Provider, Refusal
 from evalckpt.runner.job.requests import through_a_batch
@@ -63,7 +63,7 @@ class Batch(Declared):
         return {"submit": self._queue.submit_all, "collect": self._queue.collect}
 
     def __call__(self, request: Any) -> Any:
-        return through_a_batch(request, self._queue.for_function, *self._functions().values())
+        return through_a_batch(request, self._queue.as_called, *self._functions().values())
 
 
 class _Queue(Provider):
@@ -75,12 +75,16 @@ class _Queue(Provider):
         self.submit_all, self.collect = submit, collect
         self._find = find
         self._lost = lost
+        self._reader = ""  # the fingerprint of `collect`
 
-    def for_function(self, fingerprint: str) -> "_Queue":
-        """A task may make a `Batch` for each example. Those with one `submit` share batches."""
+    def as_called(self, asker: str, reader: str) -> "_Queue":
+        """A task may make a `Batch` for each example. Those with the same code share batches."""
         queue = copy(self)
-        queue.group = (self.service, fingerprint) if fingerprint else self.group
+        queue.group, queue._reader = (asker, reader) if asker and reader else self.group, reader
         return queue
+
+    def function_of(self, asker: str) -> str:
+        return asker and self._reader and digest([asker, self._reader])[:16]
 
     def size_of(self, payload: Any) -> int:
         packed = pack(payload, "the request")

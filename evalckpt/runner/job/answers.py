@@ -9,7 +9,7 @@ from msgspec.structs import asdict
 from evalckpt.errors import Unstorable
 from evalckpt.records.encoding import pack
 from evalckpt.records.schema import Attempt, BatchRecord, RequestHead, StepRecord
-from evalckpt.runner.job.providers import Answer, Refusal, Wanted
+from evalckpt.runner.job.providers import Answer, Provider, Refusal
 from evalckpt.store.write.recorder import Recorder
 
 
@@ -22,7 +22,7 @@ def save_answer(
     recorder: Recorder,
     request: RequestHead,
     reply: Answer | Refusal,
-    wanted: Wanted | None,
+    provider: Provider,
     batch: BatchRecord,
 ) -> Saved:
     """It answers the example and the settings that it was asked for, whatever they are now."""
@@ -45,8 +45,7 @@ def save_answer(
     step.output, step.metadata = Raw(value.json), Raw(details.json)
     step.usage = step.spent = reply.usage or None
     step.seconds = round(max(time.time() - batch.time, 0), 3)
-    # A `Chat` reads every reply alike. Other code that read this one may since have been edited.
-    step.function = wanted.function if wanted else step.function * bool(step.model)
+    step.function = provider.function_of(step.function)
     step.blobs = [*(step.blobs or ()), *(recorder.store_blobs(value, details) or ())] or None
     recorder.record_step(step)
     return Saved(None)

@@ -61,7 +61,7 @@ class Desk:
         self._owners: dict[Wanted, Parked] = {}
         self._unsent: dict[Hashable, list[Wanted]] = defaultdict(list)  # by their providers' group
         self._sent: dict[str, dict[str, Wanted]] = defaultdict(dict)  # by batch, then by ticket
-        self._providers: dict[str, Provider] = {}  # by service
+        self._providers: dict[tuple[str, str], Provider] = {}  # by service and fingerprint
         self._most: dict[str, int] = {}  # by service, once a batch was too large for the queue
         self._failures: dict[str, int] = defaultdict(int)
         self._said: set[str] = set()
@@ -85,7 +85,8 @@ class Desk:
             for wanted in trail.parked:
                 provider, ticket = wanted.provider, wanted.record.id
                 parked.wanted[wanted], self._owners[wanted] = name, parked
-                self._providers[provider.service] = provider
+                if wanted.record.function:
+                    self._providers[provider.service, wanted.record.function] = provider
                 if ticket:
                     self._sent[batch_of(ticket)][ticket] = wanted
                 else:
@@ -227,7 +228,9 @@ class Desk:
     def _poll_all(self) -> None:
         for batch in self._batches.open():
             waiting = self._sent.get(batch.name, {}).values()
-            provider = next((w.provider for w in waiting), self._providers.get(batch.service))
+            first = self._batches.request(f"{batch.name}-0")
+            like = self._providers.get((batch.service, first.function if first else ""))
+            provider = next((wanted.provider for wanted in waiting), like)
             # One that no job waits for is paid for too, but is not worth stopping the run for.
             is_orphan = not waiting and batch.id and self._batches.own_size(batch) == batch.size
             if provider is None or not (waiting or is_orphan) or self._stop.cause is not None:
@@ -265,7 +268,7 @@ class Desk:
                 raise retry.Advised(f"{ticket!r:.60} is none of its tickets.", retry=False)
             if ticket in replies or not (request := self._batches.request(ticket)):
                 continue
-            saved = save_answer(self._recorder, request, reply, waiting.get(ticket), batch)
+            saved = save_answer(self._recorder, request, reply, provider, batch)
             replies[ticket] = saved.refusal
             answered += saved.refusal is None
             add_usage(spent, reply.usage)

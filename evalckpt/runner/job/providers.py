@@ -38,7 +38,7 @@ class NotAccepted(Advised):
 class Provider(ABC):
     """Its methods raise `Advised` to say whether a failure may pass."""
 
-    service: str  # for people. Any provider with the same can collect its batches.
+    service: str  # for people, and to tell what a request costs
     group: Hashable  # Requests with the same may share a batch.
     model: str = ""
     most_requests: int
@@ -46,6 +46,10 @@ class Provider(ABC):
 
     @abstractmethod
     def size_of(self, payload: Any) -> int: ...
+
+    def function_of(self, asker: str) -> str:
+        """The fingerprint of a step, given that of what made its request."""
+        return asker
 
     def prepare(self, payloads: Mapping[str, Any]) -> Any:
         """Do what is harmless to repeat, such as an upload. `submit` is given the result."""
@@ -75,4 +79,3 @@ class Wanted:
     blobs: dict[str, bytes]
     payload: Any
     provider: Provider
-    function: str  # for the step that its answer becomes

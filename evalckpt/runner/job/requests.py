@@ -47,22 +47,22 @@ def _wait_for_a_batch(
     record.id, record.retried = steps.shelf.ticket_of(call.id, asker), blank.retried
     if messages.json != NOTHING.json:
         record.messages, record.blobs = Raw(messages.json), list(messages.blobs) or None
-    steps.halt(Wanted(record, messages.blobs, payload, provider, call.function))
+    steps.halt(Wanted(record, messages.blobs, payload, provider))
 
 
 def through_a_batch(
-    request: Any, provider_for: Callable[[str], Provider], submit: Any, collect: Any
+    request: Any, provider_for: Callable[[str, str], Provider], submit: Any, collect: Any
 ) -> Any:
     """An edit to `collect` alone still finds the batch that `submit` has sent."""
     steps = _steps_for_a_batch()
     with unwatched():
         asker = steps.shelf.fingerprint(submit, request).function
-        reader = steps.shelf.fingerprint(collect, ()).function
-    function = asker and reader and digest([asker, reader])[:16]
-    call = steps.begin(BATCH_NAME, digest(request, "The request"), StepPrint(function, ""))
+        provider = provider_for(asker, steps.shelf.plain_fingerprint(collect, ()).function)
+    fingerprint = StepPrint(provider.function_of(asker), "")
+    call = steps.begin(BATCH_NAME, digest(request, "The request"), fingerprint)
     call.is_request = True
     if not (record := steps.replay(call)):
-        _wait_for_a_batch(steps, call, asker, provider_for(asker), clone(request), NOTHING)
+        _wait_for_a_batch(steps, call, asker, provider, clone(request), NOTHING)
     steps.context.metadata.update(steps.value_of(record.metadata) or {})
     return steps.value_of(record.output)
 

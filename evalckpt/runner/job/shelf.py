@@ -36,8 +36,11 @@ class Shelf(ABC):
         self.tickets: dict[tuple[str, str], str] = {}  # of requests in batches: call and function
         self._inspector = inspector
 
+    def plain_fingerprint(self, function: Callable[..., Any], arguments: Any) -> StepPrint:
+        return self._inspector.fingerprint(function, arguments) if self._inspector else UNSEEN
+
     def fingerprint(self, function: Callable[..., Any], arguments: Any) -> StepPrint:
-        taken = self._inspector.fingerprint(function, arguments) if self._inspector else UNSEEN
+        taken = self.plain_fingerprint(function, arguments)
         return taken._replace(function=taken.function and self._salted(taken.function))
 
     def request_fingerprint(self) -> StepPrint:
