@@ -26,8 +26,8 @@ from evalckpt.integrations.batch import Batch
 from evalckpt.integrations.chat import Chat
 from evalckpt.integrations.datasets import read_dataset
 from evalckpt.integrations.langfun import langfun_plugin
-from evalckpt.integrations.scorers import Match
 from evalckpt.integrations.sweeps import sweep
+from evalckpt.integrations.verdicts.match import Match
 from evalckpt.records.tags import register_type
 from evalckpt.runner.arguments import Scorer
 from evalckpt.runner.evaluate import aevaluate, evaluate

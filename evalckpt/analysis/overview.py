@@ -102,6 +102,14 @@ def doubts(earlier_outputs: int, damaged: int) -> list[str]:
     return notes
 
 
+def silences(cut_off: int, no_answers: Mapping[str, int]) -> list[str]:
+    notes = [f"The token limit cut off {text.count(cut_off, 'output')}."] if cut_off else []
+    return notes + [
+        f"{text.brief(name)}: {text.count(n, 'output')} state{'s' * (n == 1)} no answer."
+        for name, n in no_answers.items()
+    ]
+
+
 def luck(given_up: int, retried: int) -> list[str]:
     notes = []
     if given_up:

@@ -120,6 +120,16 @@ class Run(overview.Shown, Mapping[Key, Result]):
         return self._view.retried_outputs(self._rows)
 
     @property
+    def cut_off(self) -> int:
+        """How many outputs had their last reply ended by the token limit."""
+        return self._view.cut_off(self._rows)
+
+    @property
+    def no_answers(self) -> dict[str, int]:
+        """By the name of each `Match`, how many outputs state no answer."""
+        return self._view.no_answers(self._rows)
+
+    @property
     def state(self) -> str:
         """`"running"`, `"complete"`, `"partial"` (by `limit`, `only` or `shard`),
         `"interrupted"`, or `"unknown"` where a writer on another machine may be at work."""
@@ -203,6 +213,7 @@ class Run(overview.Shown, Mapping[Key, Result]):
     def _overview(self) -> overview.Overview:
         summary = self.summary()
         notes = overview.pass_rates(summary) + overview.commonest_errors(self.errors())
+        notes += overview.silences(self.cut_off, self.no_answers)
         notes += overview.luck(len(self._view.given_up(self._rows)), self.retried_outputs)
         notes += [f"changed: {line}" for line in self.changes] if self._view.revision else []
         notes += overview.doubts(self.earlier_outputs, len(self.recovery.damaged))

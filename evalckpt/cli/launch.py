@@ -11,15 +11,19 @@ from typing import Any
 from evalckpt.analysis.run import Run
 from evalckpt.cli.settings import RunSettings
 from evalckpt.errors import BadInput
-from evalckpt.fs import StorageOptions
+from evalckpt.fs import StorageOptions, read_file
 from evalckpt.integrations.chat import Chat
 from evalckpt.integrations.datasets import DataFile, read_data_file
-from evalckpt.integrations.scorers import METHODS, Match
+from evalckpt.integrations.datasets.encodings import decode_text
+from evalckpt.integrations.fields import has_root, root_of
+from evalckpt.integrations.prompts import as_text_advice
+from evalckpt.integrations.verdicts.match import METHODS, Match
 from evalckpt.runner.arguments import Arguments
 from evalckpt.runner.evaluation import Evaluation
 from evalckpt.text import printable
 
 _ENDPOINT_RETRIES = 4
+_JINJA_FILES = (".j2", ".jinja", ".jinja2")
 
 
 def _import_file(path: str) -> Any:
@@ -61,7 +65,9 @@ def _function(name: str) -> Any:
 
 
 def _scorers(settings: RunSettings, data: DataFile) -> dict[str, Any] | None:
-    target = settings.target and data.require([settings.target], "--target")[0]
+    if target := settings.target:
+        root = root_of(target, data.fields)
+        target = data.require([root], "--target")[0] + target.removeprefix(root)
     if target and not settings.scorers:
         raise BadInput(f"--target needs a --scorer: {', '.join(METHODS)}, or module:function.")
     scorers = {}
@@ -75,16 +81,39 @@ def _scorers(settings: RunSettings, data: DataFile) -> dict[str, Any] | None:
     return None if settings.scorers is None else scorers
 
 
-def _chat(settings: RunSettings) -> Chat:
+def _text_in(path: str, storage_options: StorageOptions) -> str:
+    """Without the line end that an editor adds, and the same whichever system saved it."""
+    label, data = read_file(path, storage_options if "://" in path else None)
+    return decode_text(data, label, None).replace("\r\n", "\n").removesuffix("\n")
+
+
+def _inputs_of(chat: Chat, data: DataFile) -> list[str]:
+    """The prompts' fields. Every row's prompt is filled once, so that a slip costs no call."""
+    if names := chat._fields_among(data.fields):
+        lacking = next((name for name in names if not has_root(name, data.fields)), None)
+        names = data.require(names, "the prompt", f" {as_text_advice(lacking)}" if lacking else "")
+    for number, row in enumerate(data.rows):
+        try:
+            chat.messages(row)
+        except BadInput as error:
+            raise BadInput(f"{data.place(number)} cannot fill the prompt. {error}") from None
+    if not names:
+        raise BadInput("The prompt names no field. Write one in braces, such as {question}.")
+    return names
+
+
+def _chat(settings: RunSettings, storage_options: StorageOptions) -> Chat:
     own = settings.model_dump(include={"temperature", "max_tokens"}, exclude_none=True)
     connection = settings.model_dump(
-        include={"model", "prompt", "system", "base_url", "api_key_env", "price", "batch"}
+        include={"model", "prompt", "system", "base_url", "api_key_env", "price", "batch", "jinja"}
     )
+    files = {"prompt": settings.prompt_file, "system": settings.system_file}
+    connection |= {name: _text_in(path, storage_options) for name, path in files.items() if path}
+    if settings.jinja is None:
+        connection["jinja"] = any(str(path).endswith(_JINJA_FILES) for path in files.values())
     if clash := connection.keys() & (settings.sampling or {}):
         raise BadInput(f"{min(clash)} is a setting of its own, not one of sampling.")
     chat = Chat(**connection, **(settings.sampling or {}) | own)
-    if not chat.fields:
-        raise BadInput("The prompt names no field. Write one in braces, such as {question}.")
     if not settings.keywords.get("dry_run"):
         chat.connect()
     return chat
@@ -92,7 +121,7 @@ def _chat(settings: RunSettings) -> Chat:
 
 def launch(path: str, settings: RunSettings, folder: str, storage_options: StorageOptions) -> Run:
     """`folder` is where modules are imported from."""
-    data = read_data_file(settings.data, settings.encoding, storage_options)
+    data = read_data_file(settings.data, settings.encoding, storage_options, settings.columns)
     if not data.rows:
         raise BadInput(f"{data.label} has no rows. The run is untouched.")
     sys.path.insert(0, folder)
@@ -103,9 +132,9 @@ def launch(path: str, settings: RunSettings, folder: str, storage_options: Stora
     if settings.only is not None:  # A flag cannot say whether 7 is a number.
         typed = {str(row[key]): row[key] for row in data.rows} if key else {}
         keywords["only"] = [typed.get(str(name), name) for name in settings.only]
-    task = _chat(settings) if settings.task is None else _function(settings.task)
+    task = _chat(settings, storage_options) if settings.task is None else _function(settings.task)
     if settings.task is None:
-        keywords["inputs"] = data.require(task.fields, "the prompt")
+        keywords["inputs"] = _inputs_of(task, data)
     elif settings.inputs:
         keywords["inputs"] = data.require(settings.inputs, "--inputs")
     keywords.setdefault("retries", _ENDPOINT_RETRIES if isinstance(task, Chat) else 0)

@@ -34,14 +34,23 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
     """A flag that is not given is absent, so that it overrides nothing."""
     group = parser.add_argument_group("what to run", argument_default=argparse.SUPPRESS)
     add = group.add_argument
-    add("--data", metavar="FILE", help="JSON Lines, JSON, CSV, TSV or Parquet; a path or URL")
+    add(
+        "--data",
+        metavar="FILE",
+        help="JSON Lines, JSON, CSV, TSV or Parquet; a file, folder or URL",
+    )
     add("--encoding", help="the file's text encoding, if it is not UTF-8, UTF-16 or Windows-1252")
+    add("--columns", metavar="A,B", help="the names of the columns of a table with no header")
     add("--key", metavar="FIELD", help="the field that names each example")
     add("--task", metavar="MODULE:FUNCTION", help="or FILE.py:FUNCTION; called with each example")
     add("--inputs", nargs="+", action="extend", metavar="FIELD", help="all that the task is given")
     add("--model", metavar="NAME", help="a model at an OpenAI-compatible endpoint; 4 retries")
     add("--prompt", metavar="TEMPLATE", help="with fields in braces, such as {question}")
     add("--system", metavar="TEMPLATE", help="a system prompt")
+    add("--prompt-file", metavar="FILE", help="a file with the prompt")
+    add("--system-file", metavar="FILE", help="a file with the system prompt")
+    jinja = "the prompts are Jinja templates, as they are in files named .j2 or .jinja"
+    add("--jinja", action=argparse.BooleanOptionalAction, help=jinja)
     add("--base-url", metavar="URL", help="such as http://localhost:8000/v1")
     add("--api-key-env", metavar="NAME", help="the variable with the key (OPENAI_API_KEY)")
     add("--temperature", type=float, metavar="T")
@@ -52,8 +61,8 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
     add("--batch", action=argparse.BooleanOptionalAction, help="use the provider's batch API")
     add("--config", **pairs, help="something else that the outputs depend on")
     add("--custom", **pairs, help="a note to store")
-    add("--target", metavar="FIELD", help="the field with the right answer")
-    scorers = "exact, contains, number, choice or MODULE:FUNCTION; repeatable"
+    add("--target", metavar="FIELD", help="the field with the right answer, or a path into it")
+    scorers = "exact, contains, number, choice, answer, math or MODULE:FUNCTION; repeatable"
     add("--scorer", action="append", dest="scorers", metavar="NAME", help=scorers)
     add("--only", nargs="+", action="extend", metavar="KEY", help="these examples only")
     add("--shard", metavar="I/N", help="part I of N only, counted from 0")
@@ -93,6 +102,9 @@ def _go(arguments: argparse.Namespace, path: str, earlier: dict[str, Any], folde
     for name in flags.keys() & _TABLES:
         table = earlier.get(name)
         flags[name] = (table if isinstance(table, dict) else {}) | dict(flags[name])
+    for pair in ({"prompt", "prompt_file"}, {"system", "system_file"}):
+        if flags.keys() & pair:  # Either flag replaces what either had given.
+            earlier = {name: value for name, value in earlier.items() if name not in pair}
     settings = checked(earlier | anchored(flags, ""))
     dry_run = settings.keywords.get("dry_run")
     if os.path.isdir(folder):
@@ -104,10 +116,12 @@ def _go(arguments: argparse.Namespace, path: str, earlier: dict[str, Any], folde
         report(arguments, facts(result), repr(result))
     if dry_run:
         return FINE
-    if settings.model and settings.keywords.get("progress") is not False:
-        endings = [r.metadata.get("finish_reason") for r in result.results()]
-        if cut := endings.count("length"):
-            tell(f"The token limit cut {count(cut, 'output')} short: see --max-tokens.")
+    if (
+        settings.model
+        and settings.keywords.get("progress") is not False
+        and (cut := result.cut_off)
+    ):
+        tell(f"The token limit cut {count(cut, 'output')} short: see --max-tokens.")
     return exit_status(result)
 
 

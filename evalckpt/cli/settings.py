@@ -19,7 +19,10 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-_MODEL_ONLY = "prompt system base_url temperature max_tokens sampling price batch".split()
+_MODEL_ONLY = (
+    "prompt system prompt_file system_file jinja "
+    "base_url temperature max_tokens sampling price batch"
+).split()
 _FLAGS = {keyword.name: keyword.metadata["flag"] for keyword in FLAGS}
 
 
@@ -28,10 +31,14 @@ class RunSettings(pydantic.BaseModel):
 
     data: str
     encoding: str | None = None
+    columns: list[str] | str | None = None
     task: str | None = None
     model: str | None = None
     prompt: str | None = None
     system: str | None = None
+    prompt_file: str | None = None
+    system_file: str | None = None
+    jinja: bool | None = None
     base_url: str | None = None
     api_key_env: str = "OPENAI_API_KEY"
     temperature: float | None = None
@@ -57,8 +64,11 @@ class RunSettings(pydantic.BaseModel):
     def _has_one_task(self) -> "RunSettings":
         if (self.task is None) == (self.model is None):
             raise ValueError("give either --task, or --model with --prompt")
-        if self.model is not None and (self.prompt is None or self.inputs):
-            raise ValueError("--model needs --prompt, whose fields are the inputs")
+        prompts = (self.prompt is not None) + (self.prompt_file is not None)
+        if self.model is not None and (prompts != 1 or self.inputs):
+            raise ValueError("--model needs --prompt or --prompt-file, whose fields are the inputs")
+        if self.system is not None and self.system_file is not None:
+            raise ValueError("give either --system or --system-file")
         if self.task and (stray := [n for n in _MODEL_ONLY if getattr(self, n) is not None]):
             raise ValueError(f"{stray[0]} is for --model; give a task's settings in --config")
         return self
@@ -109,9 +119,8 @@ def anchored(given: dict[str, Any], folder: str) -> dict[str, Any]:
         return absolute(name) if isinstance(name, str) and re.search(r"\.py:\w", name) else name
 
     found = dict(given)
-    for name, anchor in (("data", absolute), ("task", function)):
-        if name in found:
-            found[name] = anchor(found[name])
+    for name in found.keys() & {"data", "prompt_file", "system_file", "task"}:
+        found[name] = (function if name == "task" else absolute)(found[name])
     for name, anchor in (("scorers", function), ("watch", absolute)):
         if isinstance(found.get(name), list):
             found[name] = list(map(anchor, found[name]))

@@ -44,6 +44,8 @@ def facts(run: Run) -> dict[str, Any]:
         "errors": {kind: len(results) for kind, results in run.errors().items()},
         "earlier_outputs": run.earlier_outputs,
         "retried_outputs": run.retried_outputs,
+        "cut_off": run.cut_off,
+        "no_answers": run.no_answers,
         "usage": run.usage,
         "usage_by": run.usage_by,
         "unpriced": view.spending.unpriced_models(),

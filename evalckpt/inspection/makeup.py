@@ -19,6 +19,9 @@ class Declared(ABC):
     def settings(self) -> dict[str, Any]:
         """Credentials among them are left out of the hash, as in any config."""
 
+    def _check(self, example: Any) -> None:  # noqa: B027
+        """Raise `BadInput` for an example that it could never work with."""
+
     def _functions(self) -> dict[str, Any]:
         """Users' code that it calls, by name."""
         return {}

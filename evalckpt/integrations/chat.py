@@ -5,13 +5,13 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
-from evalckpt.analysis.plain import to_text
 from evalckpt.errors import BadInput
 from evalckpt.inspection.makeup import Declared
-from evalckpt.integrations.endpoint import Body, Endpoint, text_of
+from evalckpt.integrations.endpoint import OPTIONS, Body, Endpoint, text_of, without_options
 from evalckpt.integrations.fields import field_of
 from evalckpt.integrations.openai_batches import OpenAIBatches
 from evalckpt.integrations.prices import as_price
+from evalckpt.integrations.prompts import JinjaPrompt, Prompt
 from evalckpt.integrations.refusals import EndpointError
 from evalckpt.records.conversation import Message
 from evalckpt.runner.job.calls import Halted, pause_for
@@ -20,20 +20,7 @@ from evalckpt.runner.job.providers import Answer
 from evalckpt.runner.job.requests import RequestStep
 from evalckpt.store.values import Output
 
-_FIELD = re.compile(r"\{\{|\}\}|\{(\w(?:[\w .-]*\w)?)\}")
-_NOTED = ("refusal", "reasoning_content", "reasoning", "tool_calls")
-
-
-def _fill(template: str, example: Any) -> str:
-    """`{name}` is a field. Other braces, as in JSON, are text, and doubled ones stand for one."""
-    doubles = "{{" in template
-
-    def replacement(match: re.Match[str]) -> str:
-        if match[1]:
-            return to_text(field_of(example, match[1]))
-        return match[0][0] if doubles else match[0]
-
-    return _FIELD.sub(replacement, template)
+_NOTED = ("refusal", "reasoning_content", "reasoning", "tool_calls", "function_call")
 
 
 def _as_json(value: Any) -> Any:
@@ -50,11 +37,15 @@ def _as_json(value: Any) -> Any:
     )
 
 
-def _refuse_unless_settings(settings: Mapping[str, Any], key_name: str) -> None:
+def _flattened(given: Mapping[str, Any], key_name: str) -> dict[str, Any]:
+    """The members of `extra_body` are members of the body, as in the SDK."""
+    settings = dict(given)
+    settings |= settings.pop("extra_body", None) or {}
     if "api_key" in settings:
         raise BadInput(f"The key is read from the environment. Set {key_name}.")
     if refused := settings.keys() & {"n", "stream", "messages"}:
         raise BadInput(f"{min(refused)} cannot be set: one request is one reply. See repeats=.")
+    return settings
 
 
 class Chat(Declared):
@@ -69,6 +60,8 @@ class Chat(Declared):
 
     `price` is in dollars for a million tokens: `{"input": 2, "output": 8}`, and `"cached"` if that
     differs. With `batch`, requests go through the provider's batch API. Neither is identity.
+    With `jinja`, the prompts are Jinja templates. `extra_body`, `extra_headers` and `extra_query`
+    are as in OpenAI's SDK.
     """
 
     def __init__(
@@ -81,33 +74,45 @@ class Chat(Declared):
         api_key_env: str = "OPENAI_API_KEY",
         price: Mapping[str, float] | None = None,
         batch: bool = False,
+        jinja: bool = False,
         **sampling: Any,
     ) -> None:
-        _refuse_unless_settings(sampling, api_key_env)
         if base_url is not None and not re.match(r"https?://[^/@]+(/|$)", base_url):
             raise BadInput(
                 "The base URL must look like http://localhost:8000/v1, with no password in it."
             )
-        self._model, self._prompt, self._system = model, prompt, system
-        self._endpoint = Endpoint(base_url, api_key_env, as_price(price))
-        self._uses_batches = batch
+        self._model, self._texts = model, {"prompt": prompt, "system": system}
+        kind = JinjaPrompt if jinja else Prompt
+        self._prompt, self._system = (None if t is None else kind(t) for t in (prompt, system))
+        self._uses_batches, self._is_jinja = batch, jinja
+        options = {name: sampling.pop(name) for name in OPTIONS if name in sampling}
+        self._endpoint = Endpoint(base_url, api_key_env, as_price(price), options)
+        sampling = _flattened(sampling, api_key_env)
         self._sampling = {name: value for name, value in sampling.items() if value is not None}
 
     def settings(self) -> dict[str, Any]:
-        texts = {"prompt": self._prompt, "system": self._system}
-        given = {name: text for name, text in texts.items() if text is not None}
+        given: dict[str, Any] = {n: text for n, text in self._texts.items() if text is not None}
+        if self._is_jinja or any(one.was_filled_otherwise for one in self._prompts):
+            given["template"] = "Jinja" if self._is_jinja else "with paths, letters and LaTeX"
         return {"model": self._model, **given, **self._sampling}
+
+    @property
+    def _prompts(self) -> list[Prompt | JinjaPrompt]:
+        return [one for one in (self._system, self._prompt) if one is not None]
+
+    def _fields_among(self, known: list[str] | None) -> list[str]:
+        names = [name for one in self._prompts for name in one.fields(known)]
+        return list(dict.fromkeys(names + ["messages"] * (self._prompt is None)))
 
     @property
     def fields(self) -> list[str]:
         """The fields that the prompts name, to pass as `inputs=`."""
-        names = _FIELD.findall(f"{self._system or ''}\n{self._prompt or '{messages}'}")
-        return list(dict.fromkeys(filter(None, names)))
+        return self._fields_among(None)
 
     def messages(self, example: Any) -> list[Message]:
         """With no prompt, the example is a conversation, or has one in its field `messages`."""
         if self._prompt is not None:
-            return self._with_system(_fill(self._prompt, example), example)
+            return self._with_system(self._prompt.fill(example), example)
         is_conversation = isinstance(example, str | list | tuple)
         return self._with_system(
             example if is_conversation else field_of(example, "messages"), example
@@ -121,7 +126,7 @@ class Chat(Declared):
         has_own = any(isinstance(m, Mapping) and m.get("role") == "system" for m in messages[:1])
         if self._system is None or has_own:
             return messages
-        system = self._system if example is None else _fill(self._system, example)
+        system = self._texts["system"] if example is None else self._system.fill(example)
         return [{"role": "system", "content": system}, *messages]
 
     def connect(self) -> Any:
@@ -130,7 +135,7 @@ class Chat(Declared):
 
     def _body(self, messages: list[Message], settings: Mapping[str, Any]) -> Body:
         """A copy in JSON's own types, which later changes to the conversation leave alone."""
-        _refuse_unless_settings(settings, self._endpoint.key_name)
+        settings = _flattened(settings, self._endpoint.key_name)
         body = {"model": self._model, "messages": messages, **self._sampling, **settings}
         if (context := ACTIVE.get(None)) and type(body.get("seed")) is int:
             body["seed"] += context.repeat  # Otherwise every repeat would be the same sample.
@@ -158,7 +163,7 @@ class Chat(Declared):
         request.wait_for_a_batch(batches, batches.payload_of(body))
 
     def _ask(self, body: Body) -> tuple[Answer, RequestStep]:
-        if (request := RequestStep(body)).answer is not None:
+        if (request := RequestStep(without_options(body))).answer is not None:
             return request.answer, request
         if self._is_for_a_batch(request):
             self._wait_for_a_batch(request, body)
@@ -176,7 +181,7 @@ class Chat(Declared):
     async def acomplete(self, messages: Iterable[Any], **settings: Any) -> Message:
         """`complete`, awaited."""
         body = self._body(self._with_system(messages, None), settings)
-        if (request := RequestStep(body)).answer is not None:
+        if (request := RequestStep(without_options(body))).answer is not None:
             return dict(request.answer.value)
         if self._is_for_a_batch(request):
             try:

@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -16,14 +18,24 @@ from evalckpt.integrations.refusals import EndpointError, refusal_of
 from evalckpt.integrations.throttle import turn_at
 from evalckpt.records.schema import MONEY, Usage
 from evalckpt.records.secrets import scrub
+from evalckpt.runner.job.calls import TIME_LIMIT, TimedOut
 from evalckpt.runner.job.providers import Answer
 from evalckpt.runner.job.requests import RequestStep
 from evalckpt.store.values import as_usage
 
 # With these, no text is the model's real answer, and asking again would only pay twice.
-_SILENT_ENDINGS = ("length", "content_filter", "tool_calls")
+_SILENT_ENDINGS = ("length", "content_filter", "tool_calls", "function_call")
+_SILENT_ANSWERS = ("tool_calls", "function_call", "reasoning", "reasoning_content", "audio")
+_BROKEN_ENDING = re.compile("error|abort|cancel|interrupt|insufficient_system_resource")
+_RENAMING = re.compile(
+    r"max_tokens.{0,200}(not supported|max_completion_tokens. instead)", re.DOTALL
+)
+OPTIONS = ("extra_headers", "extra_query")  # They go with a request, and are no part of its body.
+_CONNECT_SECONDS = 10.0
+_EARLY_SECONDS = 0.02  # A request is closed just before its try times out.
 _OPENAI = "https://api.openai.com/v1"
 _making = threading.Lock()
+_renamers: set[tuple[Any, str]] = set()  # the addresses and models that have refused `max_tokens`
 
 Body = dict[str, Any]
 
@@ -35,8 +47,15 @@ def text_of(message: Mapping[str, Any]) -> Any:
     return content
 
 
+def without_options(body: Body) -> Body:
+    return {name: value for name, value in body.items() if name not in (*OPTIONS, "timeout")}
+
+
 class Endpoint:
-    def __init__(self, base_url: str | None, key_name: str, price: Price | None) -> None:
+    def __init__(
+        self, base_url: str | None, key_name: str, price: Price | None, options: dict[str, Any]
+    ) -> None:
+        self._options = options
         self.key_name = key_name
         self._base_url = base_url
         self._price = price
@@ -54,9 +73,13 @@ class Endpoint:
         return os.environ.get(self.key_name, "").strip()
 
     @property
+    def _secrets(self) -> list[str]:
+        return [self._key, *map(str, (self._options.get("extra_headers") or {}).values())]
+
+    @property
     def place(self) -> tuple[Any, ...]:
         """The same for endpoints that can stand in for each other."""
-        return self._address, self.key_name, *(self._price or {}).items()
+        return self._address, self.key_name, repr(self._options), repr(self._price)
 
     def connect(self, loop: Any = None) -> Any:
         """Makes no request. Raises if none could succeed."""
@@ -71,7 +94,11 @@ class Endpoint:
                 kind = openai.OpenAI if loop is None else openai.AsyncOpenAI
                 # The client wants a key even for a server that does not.
                 self._clients[loop] = kind(
-                    api_key=self._key or "unset", base_url=self._address, max_retries=0
+                    api_key=self._key or "unset",
+                    base_url=self._address,
+                    max_retries=0,
+                    default_headers=self._options.get("extra_headers"),
+                    default_query=self._options.get("extra_query"),
                 )
             return self._clients[loop]
 
@@ -86,23 +113,58 @@ class Endpoint:
         try:
             yield client
         except openai.APIStatusError as error:
-            text, headers = scrub(error.response.text, [client.api_key]), error.response.headers
-            raise refusal_of(error.status_code, error.code, text, headers, self.key_name) from None
+            text, headers = scrub(error.response.text, self._secrets), error.response.headers
+            raise refusal_of(error.status_code, text, headers, self.key_name) from None
         except openai.APIConnectionError as error:
-            cause = scrub(str(error.__cause__ or error), [client.api_key])
+            if (limit := TIME_LIMIT.get()) and limit.left < 2 * _EARLY_SECONDS:
+                raise TimedOut(limit.seconds) from None
+            cause = scrub(str(error.__cause__ or error), self._secrets)
             raise EndpointError(f"No answer from {client.base_url}: {cause}") from None
 
-    def as_sent(self, body: Body) -> Body:
-        body, host = dict(body), (self._address or _OPENAI).split("/")[2:3]
-        if "max_tokens" in body and "".join(host).partition(":")[0].endswith("openai.com"):
-            body["max_completion_tokens"] = body.pop("max_tokens")  # Its newer models insist.
-        return body
+    def renames_max_tokens(self, model: str) -> bool:
+        """Reasoning models take only `max_completion_tokens`, and many servers only the other."""
+        host = "".join((self._address or _OPENAI).split("/")[2:3]).partition(":")[0]
+        return host.endswith("openai.com") or (self._address, model) in _renamers
 
-    def _post(self, client: Any, body: Body) -> Any:
-        rest = self.as_sent(body)
-        return client.chat.completions.with_raw_response.create(
-            model=rest.pop("model"), messages=rest.pop("messages"), extra_body=rest
-        )
+    def learns_from(self, error: BaseException, model: str) -> bool:
+        """Whether it refused `max_tokens`, which from now on is sent under its other name."""
+        if is_taught := getattr(error, "status", 0) == 400 and bool(_RENAMING.search(str(error))):
+            _renamers.add((self._address, model))
+        return is_taught
+
+    def as_sent(self, body: Body) -> Body:
+        sent = without_options(body)
+        if "max_tokens" in sent and self.renames_max_tokens(str(body["model"])):
+            sent.setdefault("max_completion_tokens", sent.pop("max_tokens"))
+        return sent
+
+    @contextmanager
+    def _posting(self, body: Body, loop: Any = None) -> Iterator[Callable[[], Any]]:
+        """A refusal of `max_tokens` does not come out of the block, so that it is sent again.
+
+        A reply is waited for as long as it takes, unless the try has a timeout.
+        """
+        rest, model = self.as_sent(body), str(body["model"])
+        limits = [body["timeout"]] if "timeout" in body else []
+        if limit := TIME_LIMIT.get():
+            limits.append(max(limit.left - _EARLY_SECONDS, 0.001))
+        seconds = min(limits, default=None)
+        try:
+            with self.client(loop) as client:
+                timeout = require("openai", "A model endpoint").Timeout(
+                    seconds, connect=min(seconds or _CONNECT_SECONDS, _CONNECT_SECONDS)
+                )
+                yield partial(
+                    client.chat.completions.with_raw_response.create,
+                    model=rest.pop("model"),
+                    messages=rest.pop("messages"),
+                    extra_body=rest,
+                    timeout=timeout,
+                    **{name: body[name] for name in OPTIONS if name in body},
+                )
+        except EndpointError as error:
+            if not ("max_tokens" in rest and self.learns_from(error, model)):
+                raise
 
     def send(self, body: Body, request: RequestStep) -> Answer:
         with turn_at((self._address, self.key_name, str(body["model"]))) as turn:
@@ -110,8 +172,8 @@ class Endpoint:
                 for pause in chain(request.waits(is_async=False), turn.waits()):
                     time.sleep(pause)
                     request.check()
-                with turn.sending(), self.client() as client:
-                    return self.read(self._post(client, body).text, body["model"], request.charge)
+                with turn.sending(), self._posting(body) as post:
+                    return self.read(post().text, body["model"], request.charge)
 
     async def asend(self, body: Body, request: RequestStep) -> Answer:
         import asyncio
@@ -121,9 +183,8 @@ class Endpoint:
                 for pause in chain(request.waits(is_async=True), turn.waits()):
                     await asyncio.sleep(pause)
                     request.check()
-                with turn.sending(), self.client(asyncio.get_running_loop()) as client:
-                    reply = await self._post(client, body)
-                    return self.read(reply.text, body["model"], request.charge)
+                with turn.sending(), self._posting(body, asyncio.get_running_loop()) as post:
+                    return self.read((await post()).text, body["model"], request.charge)
 
     def _usage(self, reply: Any, model: str, in_batch: bool) -> Usage:
         # Servers list many kinds of token that were not used.
@@ -132,24 +193,36 @@ class Endpoint:
         cost = cost_of(usage, self._price, names, url, in_batch)
         return usage if cost is None else usage | {MONEY: cost}
 
+    def _raise_any_error(self, reply: Any) -> None:
+        """A gateway that has sent 200 already reports the model's failure in the body."""
+        for holder in (reply, *(reply.get("choices") or [])[:1]):
+            if error := holder.get("error"):
+                code = error.get("code") if isinstance(error, dict) else None
+                status = code if type(code) is int and 400 <= code < 600 else 502
+                text = scrub(json.dumps({"error": error}), self._secrets)
+                raise refusal_of(status, text, {}, self.key_name)
+
     def read(
         self, text: str, model: str, charge: Callable[[Usage], None], in_batch: bool = False
     ) -> Answer:
         try:
             reply = json.loads(text)
             charge(usage := self._usage(reply, model, in_batch))
+            self._raise_any_error(reply)
             choice = reply["choices"][0]
             given, ending = choice["message"], choice.get("finish_reason")
-            has_answer = isinstance(text_of(given), str) or given.get("tool_calls")
+            has_answer = isinstance(text_of(given), str) or any(map(given.get, _SILENT_ANSWERS))
         except (ValueError, LookupError, TypeError, AttributeError):
-            problem = "no choices"
+            problem = "has no choices"
         else:
-            if has_answer or ending in _SILENT_ENDINGS:
+            problem = "has no content"
+            if _BROKEN_ENDING.search(str(ending).lower()):
+                problem = f"was broken off ({ending})"
+            elif has_answer or ending in _SILENT_ENDINGS:
                 # Sent back in a later request, an empty list of tool calls or a null is refused.
                 message = {"role": "assistant", "content": None if given.get("tool_calls") else ""}
                 message |= {name: member for name, member in given.items() if member}
                 details = {"logprobs": choice["logprobs"]} if choice.get("logprobs") else {}
                 details |= {"finish_reason": ending, "model": reply.get("model")}
                 return Answer(message, details, usage)
-            problem = "no content"
-        raise EndpointError(f"The reply has {problem}: {scrub(text, [self._key])[:500]}")
+        raise EndpointError(f"The reply {problem}: {scrub(text, self._secrets)[:500]}")

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 from evalckpt.integrations.endpoint import Body, Endpoint
@@ -40,6 +40,8 @@ class OpenAIBatches(Provider):
 
     def prepare(self, payloads: Mapping[str, bytes]) -> str:
         line = b'{"custom_id":"%b","method":"POST","url":"%b","body":%b}\n'
+        if self._endpoint.renames_max_tokens(self.model):  # It may have learnt that just now.
+            payloads = {name: self.payload_of(json.loads(body)) for name, body in payloads.items()}
         lines = (line % (name.encode(), _URL.encode(), body) for name, body in payloads.items())
         with self._endpoint.client() as client:
             file = "requests.jsonl", b"".join(lines)
@@ -136,10 +138,8 @@ class OpenAIBatches(Provider):
             return Refusal(EndpointError(f"{error.get('code')}: {error.get('message')}"))
         body, status = response.get("body"), response.get("status_code") or 200
         if status != 200:
-            code = None
-            with suppress(LookupError, TypeError):
-                code = body["error"]["code"]
-            return Refusal(refusal_of(status, code, json.dumps(body), {}, self._endpoint.key_name))
+            refusal = refusal_of(status, json.dumps(body), {}, self._endpoint.key_name)
+            return None if self._endpoint.learns_from(refusal, self.model) else Refusal(refusal)
         paid: list[Usage] = []
         try:
             return self._endpoint.read(json.dumps(body), self.model, paid.append, in_batch=True)

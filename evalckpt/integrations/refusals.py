@@ -1,5 +1,6 @@
 """What an endpoint's refusal means: whether to ask again, and when."""
 
+import json
 import re
 import time
 from collections.abc import Mapping
@@ -8,6 +9,10 @@ from contextlib import suppress
 from evalckpt.runner.job.retry import Advised
 
 _LONGEST_WAIT_SECONDS = 900
+_NO_CREDIT = re.compile(
+    "insufficient_quota|credit.balance|spend_limit|usage_limit_exceeded|billing_(hard_limit|not_active)"
+)
+_BAD_KEY = re.compile("invalid_api_key|API key not valid|account_deactivated")
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 
 
@@ -39,22 +44,35 @@ def _reset_after(headers: Mapping[str, str]) -> float | None:
     return min(max(seconds), 60.0) if seconds else None  # Some of it comes back much sooner.
 
 
-def refusal_of(
-    status: int, code: object, text: str, headers: Mapping[str, str], key_name: str
-) -> EndpointError:
+def _advice_on(status: int, text: str, key_name: str) -> str | None:
+    """For a refusal that every other request would get too."""
+    try:
+        detail = json.loads(text)
+        detail = detail.get("error", detail)
+        names = f"{detail.get('code')} {detail.get('type')} {detail.get('message')}"
+    except (ValueError, AttributeError):
+        names = ""
+    if status == 402 or (status < 500 and _NO_CREDIT.search(names)):
+        return "Check the account's credit."
+    if status == 401 or (status < 500 and _BAD_KEY.search(names)):
+        return f"Check {key_name}."
+    if status == 404 or (status < 500 and "model_not_found" in names):
+        return "Check the model's name, and the base URL, which usually ends in /v1."
+    is_unsupported = status == 400 and re.match("unsupported_(parameter|value)", names)
+    return "The model does not take one of the settings." if is_unsupported else None
+
+
+def refusal_of(status: int, text: str, headers: Mapping[str, str], key_name: str) -> EndpointError:
     message, after = f"HTTP {status}: {text[:1000]}", _retry_after(headers)
+    is_passing = status in (408, 409, 429) or status >= 500 or (status == 402 and after is not None)
+    is_passing = {"true": True, "false": False}.get(headers.get("x-should-retry", ""), is_passing)
     if after is None and status == 429:
         after = _reset_after(headers)
-    hopeless = {
-        401: f"Check {key_name}.",
-        402: "Check the account's credit.",
-        404: "Check the model's name, and the base URL, which usually ends in /v1.",
-    }
-    if advice := hopeless.get(402 if code == "insufficient_quota" else status):
+    advice = _advice_on(status, text, key_name)
+    if advice and not (is_passing and status != 429):
         error = EndpointError(f"{advice} {message}", fatal=True)
     else:
-        passing = status in (408, 409, 429) or status >= 500
-        retry = passing and (after or 0) <= _LONGEST_WAIT_SECONDS
+        retry = is_passing and (after or 0) <= _LONGEST_WAIT_SECONDS
         error = EndpointError(message, retry=retry, after=after)
     error.status = status
     return error

@@ -155,6 +155,7 @@ class Mark(Struct, frozen=True, gc=False):
     files: dict[str, str] | None
     writer: tuple[int, str]
     older: "Mark | None"
+    no_answer: bool = False
 
 
 class Head(Record):
@@ -174,6 +175,7 @@ class Head(Record):
     scores: dict[str, ScoreValue] | None = None  # given to `save`
     files: dict[str, str] | None = None
     retried: bool = False  # It came after a failed try, which the log may not show otherwise.
+    cut_off: bool = False  # The token limit ended the last reply.
     # Set by recovery, never stored:
     position: int = 0
     marks: _Unstored = None
@@ -224,6 +226,7 @@ class ScoreRecord(Record, tag="score"):
     spent: Usage | None = None
     steps: list[str] | None = None
     given: str = ""  # as its steps have it
+    no_answer: bool = False
 
 
 class ExampleHead(Record, tag="example"):
@@ -269,6 +272,7 @@ class StepRecord(StepHead, tag="step"):
     seconds: float | None = None
     retried: bool = False  # whether it was made after a failed try
     batched: bool = False
+    cut_off: bool = False
     inside: list[str] | None = None  # the calls of the steps that were made inside it
     offered: Usage | None = None  # the part of `usage` that the task may yet pass on by hand
     messages: Raw = NULL  # a request's, as pieces

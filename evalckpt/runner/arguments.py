@@ -45,6 +45,17 @@ class Scorer:
     watch: Iterable[PathLike] | None = field(default=None, compare=False)
     ignore: Iterable[str] | None = field(default=None, compare=False)
 
+    @property
+    def _ready_made(self) -> Any:
+        """The function, if it is a `Match` and not a user's subclass of it."""
+        is_ours = type(self.function).__module__.startswith("evalckpt.")
+        return self.function if is_ours and isinstance(self.function, Declared) else None
+
+    @property
+    def _explained(self) -> ScoreFunction:
+        """Called by its user, a `Match` gives a plain bool. In a run it also says what it read."""
+        return getattr(self._ready_made, "_score", self.function)
+
     def __call__(self, example: Any, output: Any) -> Any:
         return self.function(example, output)
 

@@ -39,12 +39,17 @@ class Score:
     usage: Mapping[str, Any] | None = None
 
 
+class NoAnswer(Score):
+    """The score of an output that states no answer. Summaries count these."""
+
+
 class Verdict(NamedTuple):
     """All that one scorer said. The explanation of a lone score has the name ""."""
 
     value: ScoreValue | dict[str, ScoreValue]
     explanations: dict[str, str] | None = None
     usage: Usage | None = None
+    no_answer: bool = False
 
 
 def _number(value: Any) -> Number | None:
@@ -82,6 +87,11 @@ def as_usage(usage: Any) -> Usage:
     return flat
 
 
+def is_cut_off(metadata: Any) -> bool:
+    """Whether a reply with these notes was ended by the token limit."""
+    return isinstance(metadata, Mapping) and str(metadata.get("finish_reason")) == "length"
+
+
 def _bounded(text: str) -> str:
     if len(text) > _LONGEST_TEXT:
         text = f"{text[: _LONGEST_TEXT // 2]}\n[cut]\n{text[-_LONGEST_TEXT // 2 :]}"
@@ -116,7 +126,7 @@ def as_verdict(returned: Any) -> Verdict:
         value: Any = dict(zip(names, map(score, names, returned.values()), strict=True))
     else:
         value = score("", returned)
-    return Verdict(value, explanations or None, usage or None)
+    return Verdict(value, explanations or None, usage or None, isinstance(returned, NoAnswer))
 
 
 class DescribedError(Exception):

@@ -174,3 +174,73 @@ def test_a_frame_and_a_hugging_face_dataset_are_the_same_examples_row_by_row(pat
         run = evalckpt.evaluate(path, examples, lambda row: calls.append(row), key="id")
         assert list(run) == ["007", "2", "3"]
     assert calls == ROWS
+
+
+HEADLESS = {
+    "mgsm.tsv": [["How many, in all?", "18"], ['"Two" bolts', "2,125"], ["鸭子下几个蛋", "3"]],
+    "mmlu.csv": [
+        ["Which is green", "a", "b", "c", "d", "B"],
+        ["A rose is", "w", "x", "y", "z", "A"],
+    ],
+    "labels.csv": [["good film", "yes"], ["dull", "no"], ["fine", "yes"]],
+    "questions.txt": [["Why is the sky blue?"], ["Who wrote it?"]],
+    "one-row.tsv": [["How many", "18"]],
+}
+
+
+@pytest.mark.parametrize("name", HEADLESS)
+def test_a_first_row_that_is_an_example_is_never_taken_for_a_header(read, name):
+    rows, separator = HEADLESS[name], "\t" if name.endswith("tsv") else ","
+    text, names = (
+        "".join(separator.join(row) + "\n" for row in rows),
+        list("qrstuv"[: len(rows[0])]),
+    )
+    with pytest.raises(BadInput, match=r"line 1 looks like an example.*columns="):
+        read(name, text)
+    wanted = [dict(zip(names, row, strict=True)) for row in rows]
+    assert read(name, text, columns=names) == wanted
+    assert read(name, f"{separator.join(names)}\n{text}", columns=names) == wanted
+    assert read(name, f"{separator.join(names)}\n{text}") == wanted
+    with pytest.raises(BadInput, match=r"line 1 has \d cells?, but 7 columns were named"):
+        read(name, text, columns=list("abcdefg"))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "0,1\n5,6\n7,8\n",
+        "country,2020,2021\nPeru,5,6\n",
+        "question,A,B,answer\nWhy?,yes,no,A\nHow?,so,A,B\n",
+        "id,How would you rate the answer that you were given?\n1,good\n2,bad\n",
+        "q,label\na,yes\nq,label\nb,yes\n",
+    ],
+)
+def test_an_odd_header_is_still_a_header(read, text):
+    assert ",".join(read("a.csv", text)[0]) == text.partition("\n")[0]
+
+
+def test_squad_gives_a_row_for_each_question(read):
+    asked = [
+        {"id": "1", "question": "When?", "answers": [{"text": "1850", "answer_start": 3}]},
+        {"id": "2", "question": "Who?", "answers": [], "is_impossible": True},
+    ]
+    articles = [{"title": "T", "paragraphs": [{"context": "In 1850.", "qas": asked}] * 2}]
+    rows = read("dev.json", json.dumps({"version": "v2.0", "data": articles}))
+    answers = {"text": ["1850"], "answer_start": [3]}
+    assert rows[0] == {"title": "T", "context": "In 1850.", **asked[0], "answers": answers}
+    assert [row["id"] for row in rows] == ["1", "2", "1", "2"]
+
+
+def test_a_folder_gives_the_rows_of_all_its_files(tmp_path):
+    for name in ("b/2.json", "a.jsonl", ".hidden/1.json", "README.txt"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text('{"q": 1}')
+    assert read_dataset(tmp_path) == [{"q": 1, "file": "a.jsonl"}, {"q": 1, "file": "b/2.json"}]
+
+
+@pytest.mark.parametrize(
+    "text", ["½", "°", "Ã©", "a\xa0b", "∑∫√±≤ ~~^^ 😀", "জেনেট", "\x1b[0m\x01"]
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_text_that_looks_like_a_mess_is_kept_as_it_is(read, text, encoding):
+    assert read("a.csv", f"q\nx{text}\n".encode(encoding)) == [{"q": f"x{text}"}]

@@ -5,19 +5,22 @@ broken or could be read in two ways is an error that names the file and the line
 """
 
 import io
+import os
 import re
 import zlib
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from evalckpt.errors import BadInput
 from evalckpt.extras import require
-from evalckpt.fs import PathLike, StorageOptions, read_file
+from evalckpt.fs import PathLike, Storage, StorageOptions, open_storage, read_file
 from evalckpt.integrations.datasets import delimited, json_rows
 from evalckpt.integrations.datasets.encodings import decode_text
 from evalckpt.integrations.fields import resolve
 
+_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[{\["\]])')
 
 
@@ -26,17 +29,23 @@ class DataFile:
     label: str
     rows: list[Any]
     lines: list[int] | None  # where each row begins, in a format that has lines
+    places: list[str] = field(default_factory=list)  # of a folder's rows
 
     def place(self, row: int) -> str:
+        if self.places:
+            return self.places[row]
         return f"{self.label}, " + (f"line {self.lines[row]}" if self.lines else f"row {row + 1}")
 
-    def require(self, names: Iterable[str], user: str) -> list[str]:
+    @cached_property
+    def fields(self) -> list[str]:
+        return list({name: None for row in self.rows if isinstance(row, dict) for name in row})
+
+    def require(self, names: Iterable[str], user: str, advice: str = "") -> list[str]:
         """The file's own spelling of fields that every row must have a value for."""
-        fields = dict.fromkeys(name for row in self.rows if isinstance(row, dict) for name in row)
         try:
-            found = [resolve(name, fields) for name in names]
+            found = [resolve(name, self.fields) for name in names]
         except BadInput as error:
-            raise BadInput(f"{self.label} lacks what {user} names. {error}") from None
+            raise BadInput(f"{self.label} lacks what {user} names. {error}{advice}") from None
         for number, row in enumerate(self.rows):
             for name in found:
                 # One of a prompt's fields may well be empty, but not all of them.
@@ -62,10 +71,60 @@ def _parquet(data: bytes, label: str) -> list[Any]:
     return list(table.drop_columns(index).to_pylist())
 
 
+def _as_names(columns: Iterable[str]) -> list[str]:
+    names = columns.split(",") if isinstance(columns, str) else list(columns)
+    names = [name.strip() if isinstance(name, str) else "" for name in names]
+    if not names or not all(names) or len(set(names)) < len(names):
+        raise BadInput(f"columns must be a list of different names, not {columns!r:.80}.")
+    return names
+
+
+def _named(file: DataFile, names: list[str] | None) -> DataFile:
+    """Rows that are lists get the names. Those that have their own must have these."""
+    for number, row in enumerate(file.rows if names else ()):
+        if names and type(row) is list and len(row) == len(names):
+            file.rows[number] = dict(zip(names, row, strict=True))
+        elif not (type(row) is dict and row.keys() >= set(names or ())):
+            raise BadInput(
+                f"{file.place(number)} does not have the columns that were named. They are for a "
+                "table with no header."
+            )
+    return file
+
+
 def read_data_file(
-    path: PathLike, encoding: str | None = None, options: StorageOptions = None
+    path: PathLike,
+    encoding: str | None = None,
+    options: StorageOptions = None,
+    columns: Iterable[str] | None = None,
 ) -> DataFile:
-    label, data = read_file(path, options)
+    """Of a file, or of all those under a folder. A folder's URL ends with a slash."""
+    names, place = None if columns is None else _as_names(columns), os.fspath(path)
+    if not (place.endswith("/") or os.path.isdir(os.path.expanduser(place))):
+        return _parse(*read_file(path, options), encoding, names)
+    folder = open_storage(path, options)
+    whole = DataFile(folder.label, [], None)
+    for name in _files_under(folder, ""):
+        file = _parse(f"{folder.label.rstrip('/')}/{name}", folder.read(name), encoding, names)
+        whole.places += map(file.place, range(len(file.rows)))
+        whole.rows += (
+            {**r, "file": r.get("file", name)} if type(r) is dict else r for r in file.rows
+        )
+    if not whole.rows:
+        raise BadInput(f"There is no file with rows under {folder.label}. Check the path.")
+    return whole
+
+
+def _files_under(folder: Storage, inner: str) -> Iterator[str]:
+    listing = folder.list(inner.rstrip("/"))
+    for name in sorted(name for name in (*listing.files, *listing.folders) if name[0] != "."):
+        if name not in listing.files:
+            yield from _files_under(folder, f"{inner}{name}/")
+        elif name.lower().removesuffix(".gz").endswith(_SUFFIXES):
+            yield inner + name
+
+
+def _parse(label: str, data: bytes, encoding: str | None, names: list[str] | None) -> DataFile:
     if data.startswith(b"\x1f\x8b"):
         import gzip
 
@@ -75,18 +134,28 @@ def read_data_file(
             raise BadInput(f"{label} is a damaged gzip file: {error}. Get it again.") from error
     suffix = label.lower().removesuffix(".gz").rpartition(".")[2]
     if suffix == "parquet" or (data.startswith(b"PAR1") and data.endswith(b"PAR1")):
-        return DataFile(label, _parquet(data, label), None)
+        return _named(DataFile(label, _parquet(data, label), None), names)
     if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
         raise BadInput(f"{label} is a workbook or an archive. Save its table as CSV.")
     text = decode_text(data, label, encoding)
     is_json = suffix in ("json", "jsonl", "ndjson")
     if is_json or (suffix not in ("csv", "tsv") and _JSON_START.match(text)):
-        return DataFile(label, *json_rows.parse(text, label, suffix))
-    return DataFile(label, *delimited.parse(text, label, "\t" if suffix == "tsv" else ","))
+        file = DataFile(label, *json_rows.parse(text, label, suffix))
+        questions = json_rows.by_question(file.rows, label)
+        return _named(DataFile(label, questions, None) if questions else file, names)
+    return DataFile(label, *delimited.parse(text, label, "\t" if suffix == "tsv" else ",", names))
 
 
 def read_dataset(
-    path: PathLike, *, encoding: str | None = None, storage_options: StorageOptions = None
+    path: PathLike,
+    *,
+    encoding: str | None = None,
+    columns: Iterable[str] | None = None,
+    storage_options: StorageOptions = None,
 ) -> list[Any]:
-    """The rows of a JSON Lines, JSON, CSV, TSV or Parquet file (also gzipped) at a path or URL."""
-    return read_data_file(path, encoding, storage_options).rows
+    """The rows of a JSON Lines, JSON, CSV, TSV or Parquet file (also gzipped) at a path or URL.
+
+    A folder gives the rows of all such files under it, each with its `file`. `columns` names
+    those of a table that has no header.
+    """
+    return read_data_file(path, encoding, storage_options, columns).rows

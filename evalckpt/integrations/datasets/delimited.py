@@ -3,12 +3,13 @@
 import csv
 import io
 import re
-import warnings
 from collections import Counter
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 from evalckpt.errors import BadInput
+from evalckpt.integrations.datasets.headers import example_like
+from evalckpt.text import count, keyword, warn
 
 _SEPARATORS = ",;\t|"
 _HINT = re.compile(r'"?sep=(.)"?[^\S\r\n]*(?=[\r\n])')  # Excel's first line
@@ -77,9 +78,20 @@ def _fit(text: str, separator: str) -> tuple[float, int]:
     return even / len(lines), -start
 
 
-def _lines(text: str, label: str, usual: str) -> list[Line]:
+def _fit_to(text: str, separator: str, width: int) -> float:
+    """How many rows a separator gives the width of the columns that were named."""
+    try:
+        lines = _split(text, separator, _SAMPLE_ROWS, skipinitialspace=True)
+    except csv.Error:
+        return 0
+    return sum(len(line.cells) == width for line in lines) / (len(lines) or 1)
+
+
+def _lines(text: str, label: str, usual: str, width: int | None) -> list[Line]:
     if hint := _HINT.match(text):
         separator, text = hint[1], text[hint.end() :]
+    elif width:
+        separator = max(usual + _SEPARATORS, key=lambda candidate: _fit_to(text, candidate, width))
     else:
         separator = max(usual + _SEPARATORS, key=lambda candidate: _fit(text, candidate))
     try:
@@ -105,21 +117,48 @@ def _names(header: Line, body: list[Line], label: str) -> dict[int, str]:
     return names
 
 
-def parse(text: str, label: str, usual: str) -> tuple[list[Any], list[int]]:
+def _find_header(lines: list[Line], label: str) -> tuple[Line, list[Line]]:
+    start = _header_at(lines)
+    header, body = lines[start], lines[start + 1 :]
+    if cell := example_like(header.cells, [line.cells for line in body[:_SAMPLE_ROWS]]):
+        names = [f"name{number + 1}" for number in range(min(len(header.cells), 3))]
+        raise BadInput(
+            f"{label}, line {header.number} looks like an example and not like a header: it has "
+            f"{cell!r:.60}. Name the file's {count(len(header.cells), 'column')} with "
+            f"{keyword('columns', f'{names}', ','.join(names))}. If that line is the header, give "
+            "its own names."
+        )
+    if start:
+        warn(f"{label}: took line {header.number} as the header, and all above it as a title.")
+    return header, body
+
+
+def _with_columns(lines: list[Line], label: str, columns: list[str]) -> tuple[list[Any], list[int]]:
+    if [cell.strip().casefold() for cell in lines[0].cells] == [c.casefold() for c in columns]:
+        lines = lines[1:]
+    for line in lines:
+        if len(line.cells) < len(columns) or "".join(line.cells[len(columns) :]).strip():
+            raise BadInput(
+                f"{label}, line {line.number} has {count(len(line.cells), 'cell')}, but "
+                f"{count(len(columns), 'column')} were named. Name each, or mend the row."
+            )
+    rows = [dict(zip(columns, line.cells, strict=False)) for line in lines]
+    return rows, [line.number for line in lines]
+
+
+def parse(
+    text: str, label: str, usual: str, columns: list[str] | None
+) -> tuple[list[Any], list[int]]:
     limit = csv.field_size_limit(max(len(text), csv.field_size_limit()))
     try:
-        lines = _lines(text, label, usual)
+        lines = _lines(text, label, usual, len(columns) if columns else None)
     finally:
         csv.field_size_limit(limit)
     if not lines:
         return [], []
-    start = _header_at(lines)
-    header, body = lines[start], lines[start + 1 :]
-    if start:
-        warnings.warn(
-            f"{label}: took line {header.number} as the header, and all above it as a title.",
-            stacklevel=4,
-        )
+    if columns:
+        return _with_columns(lines, label, columns)
+    header, body = _find_header(lines, label)
     names = _names(header, body, label)
     width = max(names) + 1
     for line in body:

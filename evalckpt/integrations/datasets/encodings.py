@@ -1,37 +1,33 @@
 """Bytes to text, whichever program saved them."""
 
-import codecs
-
 from evalckpt.errors import BadInput
 from evalckpt.text import keyword, warn
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
+# In order of preference. Left free, the library misreads short Windows-1252 files.
+_ENCODINGS = ["utf_8", "utf_32", "utf_16", "cp1252", "utf_16_le", "utf_16_be"]
+_MOST_MESS = 1.5  # Formulas are mess to it too. Text that is read with the wrong width has more.
 
 
-def _guess(data: bytes, label: str) -> str:
-    if marked := next((name for mark, name in _MARKS.items() if data.startswith(mark)), None):
-        return marked
-    even, odd = data[0:400:2].count(0), data[1:400:2].count(0)
-    if max(even, odd) > len(data[:400]) / 8:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    # One bad byte in a UTF-8 file must not turn all its other accents to gibberish.
-    if data.isascii() or not data.decode("utf-8", "ignore").isascii():
-        return "utf-8"
-    warn(
-        f"{label} is not UTF-8, and was read as Windows-1252. If its accents look wrong, name "
-        f"its encoding with {keyword('encoding')}."
+def _encoding_of(data: bytes) -> str:
+    from charset_normalizer import from_bytes
+
+    fits = from_bytes(
+        data, cp_isolation=_ENCODINGS, threshold=_MOST_MESS, preemptive_behaviour=False
     )
-    return "cp1252"
+    ranks = {fit.encoding: min(_ENCODINGS.index(fit.encoding), 4) for fit in fits}
+    return min(ranks, key=ranks.__getitem__, default="utf_8").replace("_", "-")
 
 
 def decode_text(data: bytes, label: str, encoding: str | None) -> str:
-    encoding = encoding or _guess(data, label)
+    is_guess, encoding = not encoding, encoding or _encoding_of(data)
+    if is_guess and encoding == "cp1252":
+        if data.decode("utf-8", "ignore").isascii():
+            warn(
+                f"{label} is not UTF-8, and was read as Windows-1252. If its accents look wrong, "
+                f"name its encoding with {keyword('encoding')}."
+            )
+        else:  # One bad byte in a UTF-8 file must not turn all its other accents to gibberish.
+            encoding = "utf-8"
     try:
         text = data.decode(encoding)
     except LookupError:

@@ -79,6 +79,31 @@ def _unwrapped(document: dict[str, Any], label: str) -> list[Any]:
     return [document]
 
 
+def _as_columns(answers: list[Any]) -> dict[str, list[Any]]:
+    return {name: [one[name] for one in answers] for name in ("text", "answer_start")}
+
+
+def by_question(articles: list[Any], label: str) -> list[Any] | None:
+    """SQuAD's articles hold paragraphs, which hold questions. Rows are as Hugging Face has them."""
+    try:
+        paragraphs = [(one, paragraph) for one in articles for paragraph in one["paragraphs"]]
+        questions = [(*above, asked) for above in paragraphs for asked in above[1]["qas"]]
+    except (TypeError, KeyError):
+        return None
+    try:
+        return [
+            {name: member for name, member in article.items() if name != "paragraphs"}
+            | {name: member for name, member in paragraph.items() if name != "qas"}
+            | asked
+            | {"answers": _as_columns(asked.get("answers", []))}
+            for article, paragraph, asked in questions
+        ] or None
+    except (TypeError, KeyError, AttributeError):
+        raise BadInput(
+            f"{label} is laid out like SQuAD, but a question or an answer is not."
+        ) from None
+
+
 def parse(text: str, label: str, suffix: str) -> Rows:
     if "\n" not in text:
         text = text.replace("\r", "\n")

@@ -9,7 +9,7 @@ from typing import Any
 
 from evalckpt.records.schema import Head
 from evalckpt.runner.engines.base import Engine, background_loop, contained, start_thread
-from evalckpt.runner.job.calls import Cancelled, Function, T, TimedOut
+from evalckpt.runner.job.calls import TIME_LIMIT, Cancelled, Function, T, TimedOut, TimeLimit
 from evalckpt.runner.plan.planner import Job
 
 
@@ -19,7 +19,9 @@ def call_and_wait(function: Function, args: Any, timeout: float | None, loop: An
         return _finished(function(*args), loop, None, 0)
     deadline = time.monotonic() + timeout
     ending: SimpleQueue[tuple[Any, Any]] = SimpleQueue()
+    token = TIME_LIMIT.set(TimeLimit(timeout, deadline))
     start_thread(function, args, ending.put)
+    TIME_LIMIT.reset(token)
     try:
         returned, error = ending.get(timeout=timeout)
     except Empty:

@@ -11,7 +11,7 @@ from typing import Any
 
 from evalckpt.runner.arguments import Arguments
 from evalckpt.runner.engines.base import Engine, background_loop, contained, start_thread
-from evalckpt.runner.job.calls import Cancelled, Function, T, TimedOut
+from evalckpt.runner.job.calls import TIME_LIMIT, Cancelled, Function, T, TimedOut, TimeLimit
 from evalckpt.runner.plan.planner import Job
 
 _QUICK_SECONDS = 0.001
@@ -54,7 +54,9 @@ async def on_a_thread(function: Callable[..., T], *args: Any) -> T:
 async def _within(seconds: float, pending: Any) -> Any:
     import asyncio
 
+    token = TIME_LIMIT.set(TimeLimit(seconds, time.monotonic() + seconds))
     task = asyncio.ensure_future(contained(pending))
+    TIME_LIMIT.reset(token)
     try:
         # Not wait_for, which would wait for a task that ignores being cancelled.
         if not (await asyncio.wait([task], timeout=seconds))[0]:

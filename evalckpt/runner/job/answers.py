@@ -10,6 +10,7 @@ from evalckpt.errors import Unstorable
 from evalckpt.records.encoding import pack
 from evalckpt.records.schema import Attempt, BatchRecord, RequestHead, StepRecord
 from evalckpt.runner.job.providers import Answer, Provider, Refusal
+from evalckpt.store.values import is_cut_off
 from evalckpt.store.write.recorder import Recorder
 
 
@@ -43,6 +44,7 @@ def save_answer(
     details = pack(reply.details or None, "metadata", True)
     step = StepRecord(**asdict(recorder.rules.read(request.position)), batched=True)
     step.output, step.metadata = Raw(value.json), Raw(details.json)
+    step.cut_off = is_cut_off(reply.details)
     step.usage = step.spent = reply.usage or None
     step.seconds = round(max(time.time() - batch.time, 0), 3)
     step.function = provider.function_of(step.function)

@@ -14,7 +14,7 @@ from evalckpt.runner.job.keeper import Keeper
 from evalckpt.runner.plan.planner import Job
 from evalckpt.store.examples import clone
 from evalckpt.store.rows import member_of
-from evalckpt.store.values import Verdict, as_verdict
+from evalckpt.store.values import Verdict, as_verdict, is_cut_off
 from evalckpt.store.write.recorder import Outcome, Recorder
 
 _YES_OR_NO = Verdict(False), Verdict(True)
@@ -67,6 +67,9 @@ class TaskCallee(Callee):
     ) -> Head:
         if context.metadata:
             outcome.metadata = pack(dict(context.metadata), "metadata", True)
+            outcome.cut_off = is_cut_off(context.metadata)
+        if outcome.trail and outcome.trail.cut_off:
+            outcome.cut_off = True
         output = outcome.value or NOTHING
         if output.blobs or outcome.metadata.blobs:
             await caller.block(recorder.store_blobs, output, outcome.metadata)

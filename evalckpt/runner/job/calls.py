@@ -1,12 +1,27 @@
 """What a job asks of the engine that it runs on, and the ways in which a call can end."""
 
+import time
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Any, Protocol, TypeVar
+from contextvars import ContextVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from evalckpt.runner.plan.planner import Job
 
 T = TypeVar("T")
 Function = Callable[..., Any]
+
+
+class TimeLimit(NamedTuple):
+    seconds: float
+    until: float
+
+    @property
+    def left(self) -> float:
+        return self.until - time.monotonic()
+
+
+# That of a plain call, which cannot be cancelled, so that a request in it can close itself.
+TIME_LIMIT: ContextVar[TimeLimit | None] = ContextVar("evalckpt_time_limit", default=None)
 
 
 class Caller(Protocol):

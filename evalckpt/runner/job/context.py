@@ -30,6 +30,7 @@ class Call:
     model: str = ""
     ticket: Any = None  # its place among the run's limits
     is_request: bool = False
+    is_cut_off: bool = False
     is_in_flight: bool = False
     is_saved: bool = False
 

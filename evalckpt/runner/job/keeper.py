@@ -78,7 +78,8 @@ class Keeper:
             outcome = Outcome(Verdict(mark.value), files=mark.files)
             if mark.position:
                 score = rules.read(mark.position)
-                outcome.value, outcome.usage = Verdict(mark.value, score.explanations), score.usage
+                outcome.value = Verdict(mark.value, score.explanations, None, mark.no_answer)
+                outcome.usage = score.usage
                 steps = [record for record, _ in of_score(rules, earlier, score, mark.position)]
                 if steps:
                     for parcel in map(self.shelf(job, output).copy_of, reversed(steps)):

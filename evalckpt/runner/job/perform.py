@@ -50,7 +50,7 @@ class Performer:
         self.task = TaskCallee("", arguments.task, arguments.max_errors, keepers[""])
         self.task.inputs = arguments.input_names
         self._scorers = {
-            name: ScorerCallee(name, scorer.function, arguments.max_errors, keepers[name])
+            name: ScorerCallee(name, scorer._explained, arguments.max_errors, keepers[name])
             for name, scorer in arguments.named_scorers.items()
         }
         self._wary_until = time.monotonic() + _WARY_SECONDS * recorder.follows_early_death

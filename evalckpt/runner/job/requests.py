@@ -18,7 +18,7 @@ from evalckpt.runner.job.providers import Answer, Provider, Wanted
 from evalckpt.runner.job.retry import Advised
 from evalckpt.runner.job.steps import Steps, active_steps
 from evalckpt.store.examples import clone
-from evalckpt.store.values import Output
+from evalckpt.store.values import Output, is_cut_off
 
 NAME, BATCH_NAME = "chat", "batch"
 
@@ -135,6 +135,7 @@ class RequestStep:
     def settle(self, answer: Answer) -> Answer:
         if steps := self._steps:
             message, details = pack(answer.value, "the reply"), pack(answer.details, "the reply")
+            self._call.is_cut_off = is_cut_off(answer.details)
             steps.save(self._call, message, details, self._pieces())
             steps.conversation.add(self._call.id, self._hashes)
             answer = answer._replace(value=reopen(message))

@@ -119,7 +119,9 @@ class Steps:
         trail, chain = self._trail, _chain_of(error)
         raisers = [call for call, raised in self._errors if id(raised) in chain]
         trail.calls = [call.id for call in _saved(self._outermost)]
-        trail.keep_steps = self._running > 0 or self._was_cancelled if timed_out else bool(raisers)
+        trail.keep_steps = bool(raisers) or (
+            timed_out and (self._running > 0 or self._was_cancelled)
+        )
         trail.asked = [call.id for call in self._calls] if trail.parked else []
         # A step that raised of itself may have choked on a reply, which would do so for ever.
         for call in raisers if not timed_out else ():
@@ -244,7 +246,13 @@ class Steps:
             self._trail.made += collected
             self._trail.collected += collected
             self._trail.retried = self._trail.retried or record.retried
+        for inner in found.records:
+            self._note_ending(inner)
         return record
+
+    def _note_ending(self, record: StepRecord) -> None:
+        if record.model:
+            self._trail.cut_off = record.cut_off
 
     def value_of(self, json: Raw) -> Any:
         with unwatched():
@@ -260,6 +268,7 @@ class Steps:
     ) -> None:
         record = replace(self.shelf.blank, call=call.id, name=call.name, awaited=awaited)
         record.function, record.reader, record.model = call.function, call.reader, call.model
+        record.cut_off = call.is_cut_off
         record.seconds = round(perf_counter() - call.began, 6)
         record.inside = [inner.id for inner in _saved(call.inside)] or None
         record.output, record.metadata = Raw(value.json), Raw(metadata.json)
@@ -285,6 +294,7 @@ class Steps:
         record.usage, record.spent, record.offered = usage, spent or None, offered or None
         call.is_saved = True
         self._trail.made += not record.inside
+        self._note_ending(record)
         self._pay(call, spent)
 
     # `step`

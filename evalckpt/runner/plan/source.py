@@ -23,6 +23,8 @@ class Source:
         self._ids = self._pass.ids
         self._latest_row: Any = None  # of a stream
         self._unrecorded = False
+        scorers = arguments.named_scorers.items()
+        self._checkers = {name: one._ready_made for name, one in scorers if one._ready_made}
         # Whether every job is known before the first is run. A rerun is written down first.
         self.is_planned = self._pass.is_sequence or arguments.rerun or arguments.rescore
         self.continues_rerun = False
@@ -55,6 +57,8 @@ class Source:
                 recorder.recognise(self._pass)
                 recorder.record_dataset(self._ids, ended=True, replaces=True)
             jobs, numbers = self._plan(recorder, planner, list(self._select(range(len(self._ids)))))
+            for example, row in self._pass.rows(sorted(set(numbers))) if self._checkers else ():
+                self._check(example, row)
             return self._with_rows(jobs, self._pass.rows(numbers))
         recorder.recognise(self._pass)
         selected = self._select(self._read(recorder))
@@ -62,6 +66,8 @@ class Source:
             return self._plan_as_read(recorder, planner, selected)
         held = {number: self._latest_row for number in selected}
         self.record(recorder)
+        for number, row in held.items():
+            self._check(self._ids[number], row)
         jobs, numbers = self._plan(recorder, planner, list(held))
         return self._with_rows(jobs, ((self._ids[number], held[number]) for number in numbers))
 
@@ -85,6 +91,17 @@ class Source:
                     jobs.append(job)
                     numbers.append(number)
         return jobs, numbers
+
+    def _check(self, example: ExampleId, row: Any) -> None:
+        """No call is paid for whose output could never be scored."""
+        for name, scorer in self._checkers.items():
+            try:
+                scorer._check(row)
+            except BadInput as error:
+                raise BadInput(
+                    f"The scorer {name!r} could never accept an output for the example "
+                    f"{example.key!r:.60}. {error} Mend it, or leave that example out."
+                ) from None
 
     def _check_files(self, recorder: Recorder, key: Key) -> None:
         for repeat in self._repeats(key):
@@ -124,6 +141,7 @@ class Source:
                 self._check_files(recorder, example.key)
             for repeat in self._repeats(example.key):
                 if job := planner.job(example, repeat):
+                    self._check(example, self._latest_row)
                     job.example, job.loose = self._latest_row, example.key not in recorder.known
                     yield job
 

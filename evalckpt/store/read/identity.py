@@ -336,6 +336,8 @@ class Reconciliation:
         records = []
         if before and name in before.scorers:
             why = ", ".join(listed(self._scorer_changes(before, name, makeup, config)))
+            if SETTINGS in makeup.parts and not makeup.codes:
+                why = "its settings, or evalckpt's rules for it. That costs no call"
             self.notes.append(f"The scorer {name!r} has changed, and scores again: {why}.")
             if not changed_parts(before.scorer_parts.get(name, {}), makeup.parts):
                 records = self._inherit(before.scorers[name], makeup.ignore)

@@ -239,6 +239,7 @@ class Index:
             score.files,
             writer,
             rest,
+            score.no_answer,
         )
 
     def _add_steering(self, writer: WriterId, record: schema.Steering, position: int) -> None:

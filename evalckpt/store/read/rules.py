@@ -1,10 +1,12 @@
 """Which records count under one set of settings. Pure functions of the index."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 from msgspec import Raw
 
+from evalckpt.log.files import WriterId
 from evalckpt.records.schema import (
     IDENTITY_DIGITS,
     NULL,
@@ -137,6 +139,17 @@ class Rules:
         if head.older is None and not self.index.attempts and head.identity == self.stamp:
             return head.retried
         return head.retried or self.has_failed(slot_of(head.key, head.repeat), head.hash)
+
+    @cached_property
+    def _first_chats(self) -> set[WriterId]:
+        """Writers of format 1 whose task was a `Chat`. Only metadata says how a reply ended."""
+        headers = self.index.steering(Header)
+        return {w for w, h in headers if h.format == 1 and "settings" in (h.task or ())}
+
+    def is_cut_off(self, head: Head) -> bool:
+        if self._first_chats and self.index.files.writer(head.position) in self._first_chats:
+            return b'"finish_reason":"length"' in bytes(self.read(head.position).metadata)
+        return head.cut_off
 
     def files_read(self, slot: Slot) -> set[str]:
         """The names of the files that the slot's outputs, scores and steps were made from."""

@@ -1,7 +1,7 @@
 """A run laid out for readers: one row for each repeat of each example, in dataset order."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -154,6 +154,18 @@ class View:
 
     def given_up(self, rows: list[Head]) -> list[Head]:
         return list(filter(has_given_up, rows)) if self._index.has_give_ups else []
+
+    def cut_off(self, rows: list[Head]) -> int:
+        is_cut_off = self.rules.is_cut_off
+        return sum(type(head) is OutputHead and is_cut_off(head) for head in rows)
+
+    def no_answers(self, rows: list[Head]) -> dict[str, int]:
+        """By scorer, how many outputs state no answer that it can read."""
+        found: Counter[str] = Counter()
+        for heads in self.alike(rows):
+            for name, mark in self.marks(heads[0]).items():
+                found[name] += len(heads) * mark.no_answer
+        return dict(+found)
 
     def retried_outputs(self, rows: list[Head]) -> int:
         is_retried = self.rules.is_retried

@@ -19,7 +19,7 @@ from evalckpt.store.read.result import Result
 from evalckpt.store.read.rules import is_final
 from evalckpt.store.read.view import Recovery, View
 from evalckpt.store.rows import DatasetPass, KeyOption, as_inputs
-from evalckpt.store.values import Output, add_usage, as_usage, as_verdict, describe
+from evalckpt.store.values import Output, add_usage, as_usage, as_verdict, describe, is_cut_off
 from evalckpt.store.write.recorder import Assignment, Outcome, Recorder
 
 
@@ -165,7 +165,7 @@ class PerExampleCheckpointer(Recorder):
         if isinstance(output, Output):
             outcome.usage = as_usage(output.usage)
             outcome.metadata = pack(dict(output.metadata or {}) or None, "metadata", True)
-            output = output.value
+            outcome.cut_off, output = is_cut_off(output.metadata), output.value
         if error is not None:
             outcome.error = describe(error, self.secrets)
             outcome.gave_up = outcome.set_aside = isinstance(error, GiveUp)

@@ -151,6 +151,7 @@ class Copier:
         self._ids += 1
         if head.whole not in ("", example.whole):
             record.scores = None  # They were given for the example as it was.
+        record.cut_off = type(head) is OutputHead and source.is_cut_off(head)
         record.retried = type(head) is OutputHead and source.is_retried(head)
         record.id, record.whole, record.loose = self._ids, example.stored_whole, False
         holder = source.input_record(head, example.whole)

@@ -51,6 +51,7 @@ class Trail(Struct):
     drops: list[str] = []  # those that it may not, all the same
     given: str = ""  # for a scorer, as its steps have it
     retried: bool = False  # whether one was made after a failed try
+    cut_off: bool = False  # whether the token limit ended the last reply
     replayed: int = 0
     made: int = 0
     collected: int = 0  # of those made, how many came from batches
@@ -72,6 +73,7 @@ class Outcome(Struct, gc=False):
     metadata: Packed = NOTHING
     set_aside: bool = False  # whether it is not to be tried again until a rerun
     gave_up: bool = False
+    cut_off: bool = False
     trail: Trail | None = None  # None if it had no steps
     files: dict[str, str] | None = None  # those that were read for this example alone
 
@@ -304,7 +306,7 @@ class Recorder:
         )
         record.started, record.input = outcome.started, Raw(row.json)
         if outcome.error is None:
-            record.output = Raw(value.json)
+            record.output, record.cut_off = Raw(value.json), outcome.cut_off
         else:
             record.error = outcome.error
             record.set_aside, record.gave_up = outcome.set_aside, outcome.gave_up
@@ -335,6 +337,7 @@ class Recorder:
             record.error, record.set_aside = outcome.error, outcome.set_aside
         else:
             record.value, record.explanations = verdict.value, verdict.explanations
+            record.no_answer = verdict.no_answer
         record.usage, record.files = outcome.usage, outcome.files
         if outcome.usage and outcome.spent != outcome.usage:
             record.spent = outcome.spent or {}

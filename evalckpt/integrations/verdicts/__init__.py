@@ -1,0 +1,1 @@
+"""The ready scorers: what answer an output states, and whether it is the target."""

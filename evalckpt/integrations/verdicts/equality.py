@@ -1,0 +1,97 @@
+"""Whether two formulas are equal, by math-verify, in processes of its own.
+
+One answer can keep sympy busy for ever, and the library's own time limits work only on the main
+thread. So a process does the work, and ends itself when a comparison takes too long.
+"""
+
+import atexit
+import json
+import os
+import subprocess
+import sys
+import threading
+from importlib.util import find_spec
+
+from evalckpt.errors import EvalckptError
+from evalckpt.extras import missing
+
+SECONDS = 5.0
+_TIMED_OUT = 1  # the status with which faulthandler ends a process
+_PROGRAM = """
+import json, sys
+sys.path[:] = json.loads(sys.argv[1])
+import faulthandler, logging
+from math_verify import LatexExtractionConfig, parse, verify
+
+def is_equal(formulas):
+    boxes = (rf"\\boxed{{{formula}}}" for formula in formulas)
+    target, answer = (parse(box, [LatexExtractionConfig()], parsing_timeout=None) for box in boxes)
+    return bool(verify(target, answer, timeout_seconds=None))
+
+logging.disable()
+replies, sys.stdout = sys.stdout, sys.stderr
+print(json.dumps(is_equal([r"\\frac{1}{2}", "0.5"])), file=replies, flush=True)
+for line in sys.stdin:
+    seconds, *formulas = json.loads(line)
+    faulthandler.dump_traceback_later(seconds, exit=True)
+    print(json.dumps(is_equal(formulas)), file=replies, flush=True)
+    faulthandler.cancel_dump_traceback_later()
+"""
+
+_idle: list["subprocess.Popen[str]"] = []
+_places = threading.Semaphore(min(os.cpu_count() or 1, 4))
+os.register_at_fork(after_in_child=_idle.clear)
+
+
+def require_library() -> None:
+    if find_spec("math_verify") is None:
+        raise missing("math-verify", 'Match("math", ...)')
+
+
+def _end(process: "subprocess.Popen[str]") -> int:
+    process.communicate()
+    return process.returncode
+
+
+@atexit.register
+def _end_all() -> None:
+    while _idle:
+        process = _idle.pop()
+        process.kill()
+        _end(process)
+
+
+def _start() -> "subprocess.Popen[str]":
+    require_library()
+    pipe = subprocess.PIPE
+    process = subprocess.Popen(
+        [sys.executable, "-c", _PROGRAM, json.dumps(list(map(str, sys.path)))],
+        stdin=pipe,
+        stdout=pipe,
+        stderr=subprocess.DEVNULL,
+        text=True,
+        start_new_session=True,  # A terminal's Ctrl-C is for the run to deal with.
+    )
+    if process.stdout is None or process.stdout.readline().strip() != "true":
+        raise EvalckptError(
+            f"math-verify did not start (status {_end(process)}). Check it with: "
+            f'{sys.executable} -c "import math_verify"'
+        )
+    return process
+
+
+def are_equal(target: str, answer: str) -> bool | None:
+    """None if that could not be told in time."""
+    with _places:
+        try:
+            process = _idle.pop()
+        except IndexError:
+            process = _start()
+        assert process.stdin and process.stdout
+        print(json.dumps([SECONDS, target, answer]), file=process.stdin, flush=True)
+        if reply := process.stdout.readline():
+            _idle.append(process)
+            return bool(json.loads(reply))
+    if (status := _end(process)) != _TIMED_OUT:
+        raise EvalckptError(f"The process that compares formulas ended with the status {status}.")
+    return None

@@ -1,0 +1,105 @@
+"""Reading the letters of a multiple-choice answer."""
+
+import re
+import unicodedata
+from collections import deque
+from string import ascii_uppercase
+
+from evalckpt.integrations.verdicts.statements import Reading, first_sentence, stated, unwrapped
+
+# The letters that translated benchmarks give their options, in Arabic and Bengali.
+_OTHER_SCRIPTS = str.maketrans("أبجدঅবডঢ", "ABCDABCD")
+_EDGE = r"(?![A-Za-z0-9\u00c0-\u024f\u0400-\u04ff'\u2019])"
+_MARKUP = r"[\s*_$`\"'(\[{\\]{0,9}"
+_CLOSING = r"[*_$`\"')\]}\\]{0,6}"
+_NAMED = r"(?i:(?:option|choice|letter)s? |选项)?"
+_FIRST = re.compile(rf"{_MARKUP}{_NAMED}{_MARKUP}(?P<letter>[A-Za-z]){_EDGE}{_CLOSING}")
+_NEXT = re.compile(
+    r"\s?,?\s?(?:(?P<either>(?i:or)\b|/|或者?)|(?i:and)\b|&|、|和|(?<=,)|(?<=,\s))"
+    rf"{_MARKUP}{_NAMED}{_MARKUP}(?P<letter>[A-Za-z]){_EDGE}{_CLOSING}"
+)
+_GOES_ON = re.compile(r"\s+(?!(?:are|and|or)\b)[a-z]")  # as a sentence that the letter begins
+_RUN = re.compile(rf"{_MARKUP}([A-J]{{2,6}}){_CLOSING}\.?\s*\Z")
+_LEADING = re.compile(r"^[ *]{0,9}\(?([A-Z])[).:]", re.MULTILINE)
+_BRACKETED = re.compile(r"\([A-Z]\)")
+# "A" and "I" are words too.
+_LONE = re.compile(
+    rf"(?<![A-Za-z0-9\u00c0-\u024f°'\u2019])(?![AI] (?!(?:is|or|and)\b)[a-z])[A-J]{_EDGE}"
+)
+
+
+def _cleaned(text: str) -> str:
+    text = unicodedata.normalize("NFKC", unwrapped(text))
+    bare = text.strip(" .*()")
+    return bare.translate(_OTHER_SCRIPTS) if len(bare) == 1 else text
+
+
+def _reading(letters: list[str], is_hedge: bool = False) -> Reading:
+    chosen = sorted({letter.upper() for letter in letters})
+    if is_hedge and chosen[1:]:
+        return Reading(" or ".join(chosen), is_hedge=True)
+    return Reading(", ".join(chosen), frozenset(chosen))
+
+
+def _letters_at(text: str, start: int) -> tuple[Reading, int] | None:
+    """The letter there, with those that are joined to it, and where they end."""
+    if not (first := _FIRST.match(text, start)):
+        return None
+    letter, end, is_hedge = first["letter"], first.end(), False
+    is_bare = first.end("letter") == end
+    if is_bare and (letter.islower() or letter == "I") and _GOES_ON.match(text, end):
+        return None
+    letters = [letter]
+    while len(letters) < 26 and (more := _NEXT.match(text, end)):
+        is_word = more["letter"].islower() != letter.islower() or more["letter"] == "I"
+        if is_word or (not more["either"] and _GOES_ON.match(text, more.end())):
+            break
+        letters.append(more["letter"])
+        end, is_hedge = more.end(), is_hedge or bool(more["either"])
+    return _reading(letters, is_hedge), end
+
+
+def _at_start(line: str) -> Reading | None:
+    line = _cleaned(line)
+    if (run := _RUN.match(line)) and list(run[1]) == sorted(set(run[1])):
+        return _reading(list(run[1]))
+    found = _letters_at(line, 0)
+    return found[0] if found else None
+
+
+def _in_line(line: str) -> Reading | None:
+    line = _cleaned(first_sentence(line))
+    bracketed = _BRACKETED.search(line)
+    found = bracketed and _letters_at(line, bracketed.start())
+    return found[0] if found else None
+
+
+def _whole(text: str) -> Reading | None:
+    """A text that is letters and nothing else, or that is one option with its letter before it."""
+    found = _letters_at(text, 0)
+    if (found and not text[found[1] :].strip(" .*)。")) or _RUN.match(text):
+        return _at_start(text)
+    options = _LEADING.findall(text)
+    return _at_start(text) if len(options) == 1 and _LEADING.match(text) else None
+
+
+def _in_text(text: str) -> Reading | None:
+    text = _cleaned(text)
+    if reading := _whole(text):
+        return reading
+    lone = deque(_LONE.finditer(text), 10)
+    for match in lone:  # The last may end a list, such as "A or B".
+        if (found := _letters_at(text, match.start())) and found[1] >= lone[-1].end():
+            return found[0]
+    return None
+
+
+def read(text: str) -> Reading | None:
+    return stated(text, _at_start, _at_start, _in_line, _in_text)
+
+
+def read_target(text: str) -> Reading | None:
+    """A number is a place among the options, counted from 0."""
+    if index := re.fullmatch(r"(\d{1,2})(?:\.0)?", text.strip(), re.ASCII):
+        return _reading([letter]) if (letter := ascii_uppercase[int(index[1]) :][:1]) else None
+    return stated(text, _at_start, _at_start, _in_line, lambda rest: _whole(_cleaned(rest)))

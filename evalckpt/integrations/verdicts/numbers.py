@@ -1,0 +1,143 @@
+"""Reading a number, in any script and in LaTeX."""
+
+import re
+import unicodedata
+from collections import deque
+from fractions import Fraction
+
+from evalckpt.integrations.verdicts.statements import Reading, first_sentence, stated, unwrapped
+
+_SIGNS = str.maketrans("\u2212\uff0d\uff0e\u066b\u066c\uff0f\u2044\uff1d", "--..,//=")
+_VULGAR = re.compile("[\u00bc-\u00be\u2150-\u215e]")
+_SPELLINGS = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in [
+        (r"\{,\}|,\\! ?", ","),
+        (r"(?<=\d)(?:\\[,; !]|[~\u00a0\u2009\u202f])(?=\d{3}(?!\d))", ","),
+        (r"\^ ?\{?\\circ\}?|\\(?:left|right|displaystyle|degree|quad|!)|\\(?=[$%])", ""),
+        (r"\\[,;: ()\[\]]|~", " "),
+        (r"(?:(?<=[A-Za-z]{2})|(?<=[ \d]m))(?:\^\{?[23]\}?|[²³])", ""),  # of a unit
+        (r"\\[dtc]?frac ?(\d) ?(\d)", r"\\frac{\1}{\2}"),
+        (r"\\[dtc]?frac ?(\d)\{", r"\\frac{\1}{"),
+        (r"\\[dtc]?frac(\{[^{}]{1,30}\})(\d)", r"\\frac\1{\2}"),
+        (r"(?<!\S)\u2013(?=\d)", "-"),
+    ]
+]
+_PLAIN = r"(?:\d{1,3}(?:(?:,\d{2}){0,9}(?:,\d{3}){1,30}|(?: \d{3}){1,9})(?!\d)|\d+)(?:\.\d+)?"
+_PART = rf" ?-? ?{_PLAIN} ?"
+_NUMBER = re.compile(
+    r"(?P<minus>(?<![A-Za-z\d)\]}])-(?:[$€£¥]| (?=\\))?)?(?<!\d)(?:"
+    rf"(?:(?P<whole>\d{{1,9}}) ?)?\\[dtc]?frac ?\{{(?P<top>{_PART})\}} ?\{{(?P<bottom>{_PART})\}}"
+    r"|(?<![/.,])(?:(?P<units>\d{1,9}) )?(?P<over>\d{1,30})/(?P<under>\d{1,30})(?![/\d]|[.,]\d)"
+    rf"|(?P<digits>{_PLAIN}|(?<![\w.])\.\d+)"
+    r"(?:[eE](?P<power>[-+]?\d{1,4})\b"
+    r"| ?(?:\\times|\\cdot|[\u00d7x*]) ?10\^\{?(?P<tens>-?\d{1,4})\}?)?"
+    r")"
+)
+_MOST_DIGITS = 1000
+# What makes a number a part of something else, such as a root or a power.
+_BEFORE = re.compile(r"(?:(?:\\sqrt(?:\[\d\])?|\\[dtc]?frac|[√^]|[A-Za-z\d]_)[{(]?|\}\{) ?\Z")
+_AFTER = re.compile(r" ?(?:\\(?:sqrt|pi)|[√π^²³⁴])")
+_OPERATOR = re.compile(r"(?:[-+*/^=()\u00d7÷$ ]|\\times|\\cdot|\\div|x ){1,12}")
+_OR = re.compile(r"[\s,$*%]{0,6}(?:or|oder|ou|o|или|或者?|または)[\s$*]{0,6}", re.IGNORECASE)
+_START = re.compile(
+    r"(?:[\s$€£¥₹*_(\"'`≈]|\\approx|about|approximately|exactly|[A-Za-z] ?=){0,9}", re.IGNORECASE
+)
+_NOT_A_UNIT = re.compile(r"\\[A-Za-z]|[+^√π<>≤≥!]|\b[xyz]\b|\0[abinxyz]\b")
+
+
+def _spelled_out(match: re.Match[str]) -> str:
+    return " " + unicodedata.normalize("NFKC", match[0])
+
+
+def _cleaned(text: str) -> str:
+    text = _VULGAR.sub(_spelled_out, unwrapped(text)).translate(_SIGNS)
+    for pattern, replacement in _SPELLINGS:
+        text = pattern.sub(replacement, text)
+    return text.replace("  ", " ")
+
+
+def _fraction(digits: str | None) -> Fraction:
+    return Fraction(re.sub("[ ,]", "", digits or "0"))
+
+
+def _value(match: re.Match[str]) -> Fraction | None:
+    text, (start, end) = match.string, match.span()
+    is_part = _BEFORE.search(text[max(start - 12, 0) : start]) or _AFTER.match(text, end)
+    if is_part or end - start > _MOST_DIGITS:
+        return None
+    if match["digits"]:
+        value = _fraction(match["digits"]) * Fraction(10) ** int(
+            match["power"] or match["tens"] or 0
+        )
+    elif bottom := _fraction(match["bottom"] or match["under"]):
+        value = _fraction(match["top"] or match["over"]) / bottom
+        if value < 1:  # Otherwise what stands before it is another number.
+            value += _fraction(match["whole"] or match["units"])
+    else:
+        return None
+    return -value if match["minus"] else value
+
+
+def _reading(match: re.Match[str], neighbour: re.Match[str] | None = None) -> Reading:
+    value, text = _value(match), match.string
+    if neighbour and value is not None and (other := _value(neighbour)) is not None:
+        first, second = sorted((match, neighbour), key=lambda one: one.start())
+        is_same = other in (value, value * 100, value / 100)  # as in "0.75 or 75%"
+        if not is_same and _OR.fullmatch(text, first.end(), second.start()):
+            return Reading(text[first.start() : second.end()], is_hedge=True)
+    around = text[max(match.start() - 12, 0) : match.end() + 12]
+    return Reading(match[0] if value is not None else around, value)
+
+
+def in_box(text: str) -> Reading | None:
+    """One number with at most its unit. A box with no digit may hold a prompt's placeholder."""
+    side = _cleaned(text).rpartition("=")[2].removeprefix(r" \approx")
+    side = re.sub(r"\A\s*-\s+", "-", side)
+    if not (numbers := list(_NUMBER.finditer(side))):
+        return Reading(text) if re.search(r"\\[a-z]", side) else None
+    if numbers[1:]:
+        either = _reading(numbers[0], numbers[1])
+        is_twice = _OR.fullmatch(side, numbers[0].end(), numbers[1].start()) and not numbers[2:]
+        return either if is_twice else Reading(text)
+    rest = f"{side[: numbers[0].start()]}\0{side[numbers[0].end() :]}"
+    return Reading(text) if _NOT_A_UNIT.search(rest) else Reading(text, _value(numbers[0]))
+
+
+def _in_line(line: str) -> Reading | None:
+    """The first number of the sentence, or what the sum that it begins comes to."""
+    line = _cleaned(first_sentence(line))
+    if not (numbers := list(_NUMBER.finditer(line))):
+        return None
+    last, is_whole = 0, True
+    while numbers[last + 1 :]:
+        between = line[numbers[last].end() : numbers[last + 1].start()]
+        sign = between.strip("()$ ").replace("**", "")
+        if not (sign and _OPERATOR.fullmatch(between)) or (sign == "=" and "(" in between):
+            break
+        last, is_whole = last + 1, "=" in between
+    if not is_whole:
+        return Reading(line[numbers[0].start() : numbers[last].end()])
+    return _reading(numbers[last], next(iter(numbers[last + 1 :]), None))
+
+
+def _at_start(line: str) -> Reading | None:
+    cleaned = _cleaned(line)
+    start = _START.match(cleaned)
+    return _in_line(line) if start and _NUMBER.match(cleaned, start.end()) else None
+
+
+def _in_text(text: str) -> Reading | None:
+    last = deque(_NUMBER.finditer(_cleaned(text)), 2)
+    return _reading(last[-1], last[0] if len(last) > 1 else None) if last else None
+
+
+def read(text: str) -> Reading | None:
+    return stated(text, in_box, _at_start, _in_line, _in_text)
+
+
+def read_target(text: str) -> Reading | None:
+    """A worked solution is read as an output is. Anything shorter must be one number."""
+    is_prose = re.search(r"(?<![\\A-Za-z])[^\W\d_]{3}|####|\\boxed|\\fbox", text)
+    alone = in_box(text) if len(text) < 200 else None
+    return read(text) if is_prose and not (alone and alone.value is not None) else alone
