@@ -113,10 +113,7 @@ def _chat(settings: RunSettings, storage_options: StorageOptions) -> Chat:
         connection["jinja"] = any(str(path).endswith(_JINJA_FILES) for path in files.values())
     if clash := connection.keys() & (settings.sampling or {}):
         raise BadInput(f"{min(clash)} is a setting of its own, not one of sampling.")
-    chat = Chat(**connection, **(settings.sampling or {}) | own)
-    if not settings.keywords.get("dry_run"):
-        chat.connect()
-    return chat
+    return Chat(**connection, **(settings.sampling or {}) | own)
 
 
 def launch(path: str, settings: RunSettings, folder: str, storage_options: StorageOptions) -> Run:
@@ -135,6 +132,8 @@ def launch(path: str, settings: RunSettings, folder: str, storage_options: Stora
     task = _chat(settings, storage_options) if settings.task is None else _function(settings.task)
     if settings.task is None:
         keywords["inputs"] = _inputs_of(task, data)
+        if not keywords.get("dry_run"):
+            task.connect()
     elif settings.inputs:
         keywords["inputs"] = data.require(settings.inputs, "--inputs")
     keywords.setdefault("retries", _ENDPOINT_RETRIES if isinstance(task, Chat) else 0)

@@ -41,6 +41,11 @@ NUMBERS = [
             "<answer>36</answer> after 2 tries",
             "The answer is not 40. It is 36",
             "The area is 36 m^2.",
+            "#### 1. Add them\nThat makes 36",
+            "Answer: Tom has 3 apples. With 33 more he has 36.",
+            "Answer:\n1. First, 3 * 4 = 12\n2. Then 12 * 3\nSo 36.",
+            r"\boxed{+36}",
+            r"\boxed{36^\text{th}}",
             "The area is 36 cm².",
             "উত্তর ৩৬",
             "คำตอบคือ ๓๖ ใน 2 วัน",
@@ -52,6 +57,7 @@ NUMBERS = [
             r"\boxed{\sqrt{36}}",
             r"\boxed{2^{36}}",
             r"\boxed{36x}",
+            r"\boxed{x+y} for all 36",
             r"\boxed{(1, 36)}",
             r"\boxed{35} and not 36",
             r"\boxed{\pi} is not 36",
@@ -67,6 +73,7 @@ NUMBERS = [
     ("7400", [r"\boxed{7,\!400}", r"\boxed{7\,400}"], ["400"]),
     ("-5", ["答案是-5", "Ответ:-5"], ["答案是5"]),
     ("100000", ["1,00,000"], []),
+    ("1450000", ["1.450.000 €"], []),
     (r"We get $2$ of them, so $\boxed{\frac{3}{4}}$ in 5 ways.", ["0.75"], ["5"]),
 ]
 CHOICES = [
@@ -87,7 +94,11 @@ CHOICES = [
         ["A", "", "Answer: B or C", "Answer: B, C", "Either A or B", "Answer: B/C"],
     ),
     ("b", ["I think B", "The answer is (B), not C", "Answer: B\nA is wrong"], ["Bees"]),
-    ("A", ["The answer is A", "A is right", "It is A."], ["A dog", "The answer is a dog"]),
+    (
+        "A",
+        ["The answer is A", "A is right", "It is A."],
+        ["A dog", "The answer is a dog", "Answer: A cat is no dog, so C"],
+    ),
     ("(A)", ["So the answer is (A)."], ["So the answer is (A) or (B)."]),
     ("A, C", ["Answer: A, C", "The answers are C and A.", "Answer: AC"], ["Answer: C", "A or C"]),
     ("I", ["Answer: I", "The answer is (I)."], ["The answer is I think unclear"]),
@@ -189,7 +200,7 @@ def test_a_target_that_can_never_be_accepted_is_refused_before_the_first_call(
     keywords = {"scorers": {"m": Match(method, "t")}, "key": "id", "dry_run": dry_run}
     with pytest.raises(BadInput, match=f"example 7.*{advice}"):
         evalckpt.evaluate(path, form(rows), calls.append, **keywords)
-    assert calls == []
+    assert calls == [] and (form is iter or not path.exists())
 
 
 def test_a_run_says_what_was_read_and_how_many_state_nothing(path, tmp_path):

@@ -5,7 +5,7 @@ import unicodedata
 from collections import deque
 from string import ascii_uppercase
 
-from evalckpt.integrations.verdicts.statements import Reading, first_sentence, stated, unwrapped
+from evalckpt.integrations.verdicts.statements import Stated, first_sentence, stated, unwrapped
 
 # The letters that translated benchmarks give their options, in Arabic and Bengali.
 _OTHER_SCRIPTS = str.maketrans("أبجدঅবডঢ", "ABCDABCD")
@@ -19,6 +19,7 @@ _NEXT = re.compile(
     rf"{_MARKUP}{_NAMED}{_MARKUP}(?P<letter>[A-Za-z]){_EDGE}{_CLOSING}"
 )
 _GOES_ON = re.compile(r"\s+(?!(?:are|and|or)\b)[a-z]")  # as a sentence that the letter begins
+_NOUN = re.compile(r" (?!(?:is|and|or|as|because|since|which|for|due|with|seems|in)\b)[a-z]")
 _RUN = re.compile(rf"{_MARKUP}([A-J]{{2,6}}){_CLOSING}\.?\s*\Z")
 _LEADING = re.compile(r"^[ *]{0,9}\(?([A-Z])[).:]", re.MULTILINE)
 _BRACKETED = re.compile(r"\([A-Z]\)")
@@ -34,20 +35,22 @@ def _cleaned(text: str) -> str:
     return bare.translate(_OTHER_SCRIPTS) if len(bare) == 1 else text
 
 
-def _reading(letters: list[str], is_hedge: bool = False) -> Reading:
+def _reading(letters: list[str], is_hedge: bool = False) -> Stated:
     chosen = sorted({letter.upper() for letter in letters})
     if is_hedge and chosen[1:]:
-        return Reading(" or ".join(chosen), is_hedge=True)
-    return Reading(", ".join(chosen), frozenset(chosen))
+        return Stated(" or ".join(chosen), is_hedge=True)
+    return Stated(", ".join(chosen), frozenset(chosen))
 
 
-def _letters_at(text: str, start: int) -> tuple[Reading, int] | None:
+def _letters_at(text: str, start: int) -> tuple[Stated, int] | None:
     """The letter there, with those that are joined to it, and where they end."""
     if not (first := _FIRST.match(text, start)):
         return None
     letter, end, is_hedge = first["letter"], first.end(), False
     is_bare = first.end("letter") == end
     if is_bare and (letter.islower() or letter == "I") and _GOES_ON.match(text, end):
+        return None
+    if is_bare and letter == "A" and _NOUN.match(text, end):
         return None
     letters = [letter]
     while len(letters) < 26 and (more := _NEXT.match(text, end)):
@@ -59,7 +62,7 @@ def _letters_at(text: str, start: int) -> tuple[Reading, int] | None:
     return _reading(letters, is_hedge), end
 
 
-def _at_start(line: str) -> Reading | None:
+def _at_start(line: str) -> Stated | None:
     line = _cleaned(line)
     if (run := _RUN.match(line)) and list(run[1]) == sorted(set(run[1])):
         return _reading(list(run[1]))
@@ -67,14 +70,14 @@ def _at_start(line: str) -> Reading | None:
     return found[0] if found else None
 
 
-def _in_line(line: str) -> Reading | None:
+def _in_line(line: str) -> Stated | None:
     line = _cleaned(first_sentence(line))
     bracketed = _BRACKETED.search(line)
     found = bracketed and _letters_at(line, bracketed.start())
     return found[0] if found else None
 
 
-def _whole(text: str) -> Reading | None:
+def _whole(text: str) -> Stated | None:
     """A text that is letters and nothing else, or that is one option with its letter before it."""
     found = _letters_at(text, 0)
     if (found and not text[found[1] :].strip(" .*)。")) or _RUN.match(text):
@@ -83,7 +86,7 @@ def _whole(text: str) -> Reading | None:
     return _at_start(text) if len(options) == 1 and _LEADING.match(text) else None
 
 
-def _in_text(text: str) -> Reading | None:
+def _in_text(text: str) -> Stated | None:
     text = _cleaned(text)
     if reading := _whole(text):
         return reading
@@ -94,11 +97,11 @@ def _in_text(text: str) -> Reading | None:
     return None
 
 
-def read(text: str) -> Reading | None:
+def read(text: str) -> Stated | None:
     return stated(text, _at_start, _at_start, _in_line, _in_text)
 
 
-def read_target(text: str) -> Reading | None:
+def read_target(text: str) -> Stated | None:
     """A number is a place among the options, counted from 0."""
     if index := re.fullmatch(r"(\d{1,2})(?:\.0)?", text.strip(), re.ASCII):
         return _reading([letter]) if (letter := ascii_uppercase[int(index[1]) :][:1]) else None

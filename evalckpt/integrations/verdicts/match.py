@@ -8,28 +8,28 @@ from evalckpt.errors import BadInput
 from evalckpt.inspection.makeup import Declared
 from evalckpt.integrations.fields import as_list, field_of, is_gap
 from evalckpt.integrations.verdicts import equality, letters, numbers, texts
-from evalckpt.integrations.verdicts.statements import Reading, without_reasoning
+from evalckpt.integrations.verdicts.statements import Stated, without_reasoning
 from evalckpt.store.values import NoAnswer, Score
 from evalckpt.text import brief
 
 _RULES = 2  # Raise it when a method's verdicts change, so that runs are scored again.
 
-Reader = Callable[[str], Reading | None]
+Reader = Callable[[str], Stated | None]
 
 
-class Method(NamedTuple):
+class Comparer(NamedTuple):
     read: Reader
     read_target: Reader
     is_right: Callable[[Any, Any], bool | None]  # given the values of the target and the answer
     refusal: str  # what is wrong with a target that cannot be read
 
 
-def _as_it_is(text: str) -> Reading | None:
-    return Reading(text, text) if text else None
+def _as_it_is(text: str) -> Stated | None:
+    return Stated(text, text) if text else None
 
 
-def _folded(text: str) -> Reading | None:
-    return Reading(text, text.strip().casefold()) if text.strip() else None
+def _folded(text: str) -> Stated | None:
+    return Stated(text, text.strip().casefold()) if text.strip() else None
 
 
 def _equal(target: Any, answer: Any) -> bool:
@@ -41,23 +41,23 @@ def _equal_as_math(target: str, answer: str) -> bool | None:
 
 
 METHODS = {
-    "exact": Method(_as_it_is, lambda text: Reading(text, text.strip()), _equal, ""),
-    "contains": Method(
+    "exact": Comparer(_as_it_is, lambda text: Stated(text, text.strip()), _equal, ""),
+    "contains": Comparer(
         _folded, _folded, lambda target, text: target in text, "is empty, so any output has it"
     ),
-    "number": Method(
+    "number": Comparer(
         numbers.read, numbers.read_target, _equal, "is not a number. For formulas, there is math"
     ),
-    "choice": Method(
+    "choice": Comparer(
         letters.read,
         letters.read_target,
         _equal,
         "is neither a letter nor an option's place from 0. For words, there is answer",
     ),
-    "answer": Method(
+    "answer": Comparer(
         texts.read_words, texts.read_target_words, lambda a, b: bool(a & b), "has no words"
     ),
-    "math": Method(texts.read_math, texts.read_target_math, _equal_as_math, "is no formula"),
+    "math": Comparer(texts.read_math, texts.read_target_math, _equal_as_math, "is no formula"),
 }
 
 
@@ -90,7 +90,7 @@ class Match(Declared):
                     f"member with the answer, such as {self._target}.{inner}."
                 )
 
-    def _targets(self, example: Any) -> list[Reading]:
+    def _targets(self, example: Any) -> list[Stated]:
         target, method = field_of(example, self._target), METHODS[self._method]
         items = [target] if (listed := as_list(target)) is None else listed
         items = [item for item in items if not is_gap(item)]

@@ -4,17 +4,20 @@ import re
 import unicodedata
 from collections import deque
 from fractions import Fraction
+from typing import Any
 
-from evalckpt.integrations.verdicts.statements import Reading, first_sentence, stated, unwrapped
+from evalckpt.integrations.verdicts.statements import Stated, first_sentence, stated, unwrapped
 
 _SIGNS = str.maketrans("\u2212\uff0d\uff0e\u066b\u066c\uff0f\u2044\uff1d", "--..,//=")
 _VULGAR = re.compile("[\u00bc-\u00be\u2150-\u215e]")
-_SPELLINGS = [
+_SPELLINGS: list[tuple[re.Pattern[str], Any]] = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
         (r"\{,\}|,\\! ?", ","),
         (r"(?<=\d)(?:\\[,; !]|[~\u00a0\u2009\u202f])(?=\d{3}(?!\d))", ","),
         (r"\^ ?\{?\\circ\}?|\\(?:left|right|displaystyle|degree|quad|!)|\\(?=[$%])", ""),
+        (r"\\phantom\{[^{}]{0,9}\}|\^\{? ?(?:st|nd|rd|th)\}?", ""),
+        (r"(?<![\d.])\d{1,3}(?:\.\d{3}){2,9}(?![\d.]\d)", lambda match: match[0].replace(".", ",")),
         (r"\\[,;: ()\[\]]|~", " "),
         (r"(?:(?<=[A-Za-z]{2})|(?<=[ \d]m))(?:\^\{?[23]\}?|[²³])", ""),  # of a unit
         (r"\\[dtc]?frac ?(\d) ?(\d)", r"\\frac{\1}{\2}"),
@@ -42,6 +45,9 @@ _OPERATOR = re.compile(r"(?:[-+*/^=()\u00d7÷$ ]|\\times|\\cdot|\\div|x ){1,12}"
 _OR = re.compile(r"[\s,$*%]{0,6}(?:or|oder|ou|o|или|或者?|または)[\s$*]{0,6}", re.IGNORECASE)
 _START = re.compile(
     r"(?:[\s$€£¥₹*_(\"'`≈]|\\approx|about|approximately|exactly|[A-Za-z] ?=){0,9}", re.IGNORECASE
+)
+_PLACEHOLDER = re.compile(
+    r"(?:[\W_]|your|final|the|answer|number|result|here){0,30}", re.IGNORECASE
 )
 _NOT_A_UNIT = re.compile(r"\\[A-Za-z]|[+^√π<>≤≥!]|\b[xyz]\b|\0[abinxyz]\b")
 
@@ -79,32 +85,32 @@ def _value(match: re.Match[str]) -> Fraction | None:
     return -value if match["minus"] else value
 
 
-def _reading(match: re.Match[str], neighbour: re.Match[str] | None = None) -> Reading:
+def _reading(match: re.Match[str], neighbour: re.Match[str] | None = None) -> Stated:
     value, text = _value(match), match.string
     if neighbour and value is not None and (other := _value(neighbour)) is not None:
         first, second = sorted((match, neighbour), key=lambda one: one.start())
         is_same = other in (value, value * 100, value / 100)  # as in "0.75 or 75%"
         if not is_same and _OR.fullmatch(text, first.end(), second.start()):
-            return Reading(text[first.start() : second.end()], is_hedge=True)
+            return Stated(text[first.start() : second.end()], is_hedge=True)
     around = text[max(match.start() - 12, 0) : match.end() + 12]
-    return Reading(match[0] if value is not None else around, value)
+    return Stated(match[0] if value is not None else around, value)
 
 
-def in_box(text: str) -> Reading | None:
-    """One number with at most its unit. A box with no digit may hold a prompt's placeholder."""
+def in_box(text: str) -> Stated | None:
+    """One number with at most its unit, unless it only repeats a prompt's placeholder."""
     side = _cleaned(text).rpartition("=")[2].removeprefix(r" \approx")
-    side = re.sub(r"\A\s*-\s+", "-", side)
+    side = re.sub(r"\A\s*-\s+", "-", side).strip().removeprefix("+")
     if not (numbers := list(_NUMBER.finditer(side))):
-        return Reading(text) if re.search(r"\\[a-z]", side) else None
+        return None if _PLACEHOLDER.fullmatch(side) else Stated(text)
     if numbers[1:]:
         either = _reading(numbers[0], numbers[1])
         is_twice = _OR.fullmatch(side, numbers[0].end(), numbers[1].start()) and not numbers[2:]
-        return either if is_twice else Reading(text)
+        return either if is_twice else Stated(text)
     rest = f"{side[: numbers[0].start()]}\0{side[numbers[0].end() :]}"
-    return Reading(text) if _NOT_A_UNIT.search(rest) else Reading(text, _value(numbers[0]))
+    return Stated(text) if _NOT_A_UNIT.search(rest) else Stated(text, _value(numbers[0]))
 
 
-def _in_line(line: str) -> Reading | None:
+def _in_line(line: str) -> Stated | None:
     """The first number of the sentence, or what the sum that it begins comes to."""
     line = _cleaned(first_sentence(line))
     if not (numbers := list(_NUMBER.finditer(line))):
@@ -117,26 +123,31 @@ def _in_line(line: str) -> Reading | None:
             break
         last, is_whole = last + 1, "=" in between
     if not is_whole:
-        return Reading(line[numbers[0].start() : numbers[last].end()])
+        return Stated(line[numbers[0].start() : numbers[last].end()])
     return _reading(numbers[last], next(iter(numbers[last + 1 :]), None))
 
 
-def _at_start(line: str) -> Reading | None:
+def _at_start(line: str) -> Stated | None:
     cleaned = _cleaned(line)
     start = _START.match(cleaned)
     return _in_line(line) if start and _NUMBER.match(cleaned, start.end()) else None
 
 
-def _in_text(text: str) -> Reading | None:
+def _in_text(text: str) -> Stated | None:
     last = deque(_NUMBER.finditer(_cleaned(text)), 2)
     return _reading(last[-1], last[0] if len(last) > 1 else None) if last else None
 
 
-def read(text: str) -> Reading | None:
-    return stated(text, in_box, _at_start, _in_line, _in_text)
+def read(text: str) -> Stated | None:
+    def in_line(line: str) -> Stated | None:
+        """A text that opens with "Answer:" and goes on to other numbers is a worked solution."""
+        before, _, after = text.partition(first_sentence(line))
+        return None if len(before) < 16 and re.search(r"\d", after) else _in_line(line)
+
+    return stated(text, in_box, _at_start, in_line, _in_text)
 
 
-def read_target(text: str) -> Reading | None:
+def read_target(text: str) -> Stated | None:
     """A worked solution is read as an output is. Anything shorter must be one number."""
     is_prose = re.search(r"(?<![\\A-Za-z])[^\W\d_]{3}|####|\\boxed|\\fbox", text)
     alone = in_box(text) if len(text) < 200 else None

@@ -35,10 +35,12 @@ _PHRASE = re.compile(
     rf"(?<![A-Za-z])(?:{_ANSWER})(?: (?:final|finale|correcta|correcte))?[*_\"'\s]{{0,4}}"
     rf"(?:(?:{_IS})[*_ ]{{0,3}}[:\uff1a]?|[:\uff1a=])"
     r"|(?:correct|right|best) (?:option|choice|letter)s? (?:is|are)\b:?|故选|故選"
-    r"|^####(?= ?[-$\d])|^#{1,4} (?:final )?answer\s{0,3}$",
+    r"|^####(?= ?[-$]{0,2}\d[\d,./]{0,30}(?: ?[^\s\d.]{1,20})? {0,3}\r?$)"
+    r"|^#{1,4} (?:final )?answer\s{0,3}$",
     re.IGNORECASE | re.MULTILINE,
 )
 _LEAD_IN = re.compile(r"(?:[\s:*_>]|\\[\[\]]\s){0,40}")
+_LIST = re.compile(r"1[.)] .*\n\s*\**2[.)] ", re.DOTALL)  # of the steps that lead to the answer
 _DENIAL = re.compile(r"(?:not|never|neither)\b|n't", re.IGNORECASE)
 _QUOTED = re.compile(r'"((?:[^"\\]|\\.){0,500})"\s{0,9}(?:[,}]|$)')
 _WRAPPER = re.compile(
@@ -51,7 +53,7 @@ class Statement(NamedTuple):
     is_box: bool  # whether it holds the answer alone, and not a line that begins with it
 
 
-class Reading(NamedTuple):
+class Stated(NamedTuple):
     """What a method has read. With no `value`, it is an answer of another kind, or a hedge."""
 
     text: str
@@ -106,7 +108,8 @@ def statements(text: str) -> list[Statement]:
     for phrase in _last(_PHRASE, text):
         lead_in = _LEAD_IN.match(text, phrase.end())
         start = lead_in.end() if lead_in else phrase.end()
-        line = text[start : start + _LONGEST_LINE].partition("\n")[0].strip()
+        following = text[start : start + _LONGEST_LINE]
+        line = "" if _LIST.match(following) else following.partition("\n")[0].strip()
         if '"' in phrase[0] and (quoted := _QUOTED.match(line)):  # a member of JSON
             found.append((phrase.end(), Statement(quoted[1].replace("\\\\", "\\"), False)))
         elif line and not _DENIAL.match(line) and not _BOX.search(line):
@@ -116,11 +119,11 @@ def statements(text: str) -> list[Statement]:
 
 def stated(
     text: str,
-    in_box: Callable[[str], Reading | None],
-    at_start: Callable[[str], Reading | None],
-    in_line: Callable[[str], Reading | None],
-    in_text: Callable[[str], Reading | None],
-) -> Reading | None:
+    in_box: Callable[[str], Stated | None],
+    at_start: Callable[[str], Stated | None],
+    in_line: Callable[[str], Stated | None],
+    in_text: Callable[[str], Stated | None],
+) -> Stated | None:
     """The last box, or line that goes straight on with an answer. Failing that, the last line that
     has one further on, and then whatever `in_text` makes of the whole."""
     found = statements(text)

@@ -5,7 +5,7 @@ import unicodedata
 from collections import deque
 
 from evalckpt.integrations.verdicts import numbers
-from evalckpt.integrations.verdicts.statements import Reading, first_sentence, stated, unwrapped
+from evalckpt.integrations.verdicts.statements import Stated, first_sentence, stated, unwrapped
 
 _EDGES = " *_`$\"'\u201c\u201d\u2018\u2019«»「」"
 _EMPHASIS = re.compile(r"\*\*|__|`|\\[()\[\]]")
@@ -23,17 +23,17 @@ def plain(text: str) -> str:
     return _SPACE_BY_A_SIGN.sub("", text.removesuffix(".").removesuffix("。").strip(_EDGES))
 
 
-def _words(*texts: str) -> Reading | None:
+def _words(*texts: str) -> Stated | None:
     """Its value is each way in which it can be taken."""
     ways = frozenset(filter(None, map(plain, texts)))
-    return Reading(texts[0], ways) if ways else None
+    return Stated(texts[0], ways) if ways else None
 
 
 def _nothing(_: str) -> None:
     """Any words may follow "the answer is", so a box counts before such a line."""
 
 
-def read_words(text: str) -> Reading | None:
+def read_words(text: str) -> Stated | None:
     return stated(
         text,
         _words,
@@ -43,18 +43,18 @@ def read_words(text: str) -> Reading | None:
     )
 
 
-def read_target_words(text: str) -> Reading | None:
+def read_target_words(text: str) -> Stated | None:
     """A worked solution states its answer. Any other target is taken as it stands."""
     is_worked = re.search(r"\\boxed|\\fbox|\n####", text)
     return read_words(text) if is_worked else _words(text)
 
 
-def _formula(text: str) -> Reading | None:
+def _formula(text: str) -> Stated | None:
     text = text.strip(" \n*$").removesuffix(".").strip(" *$")
-    return Reading(text, text) if text else None
+    return Stated(text, text) if text else None
 
 
-def _math_in_line(line: str) -> Reading | None:
+def _math_in_line(line: str) -> Stated | None:
     if len(spans := list(_MATH.finditer(sentence := first_sentence(line)))) == 1:
         return _formula(spans[0][spans[0].lastindex or 0])
     if spans or not re.search(r"(?<![\\A-Za-z])[A-Za-z]{4}", unwrapped(sentence)):
@@ -62,7 +62,7 @@ def _math_in_line(line: str) -> Reading | None:
     return _math_in_text(sentence) or _formula(sentence)
 
 
-def _math_in_text(text: str) -> Reading | None:
+def _math_in_text(text: str) -> Stated | None:
     tail = text[-_LAST_CHARACTERS:]
     spans = deque(_MATH.finditer(tail), 1)
     if spans and not re.search(r"\d", tail[spans[0].end() :]):
@@ -70,13 +70,13 @@ def _math_in_text(text: str) -> Reading | None:
     if len(text) < 200 and not re.search(r"(?<![\\A-Za-z])[^\W\d_]{2,} ", unwrapped(text)):
         return _formula(text)
     number = numbers.read(tail)
-    return number if number is None or number.value is None else Reading(number.text, number.text)
+    return number if number is None or number.value is None else Stated(number.text, number.text)
 
 
-def read_math(text: str) -> Reading | None:
+def read_math(text: str) -> Stated | None:
     return stated(text, _formula, _nothing, _math_in_line, _math_in_text)
 
 
-def read_target_math(text: str) -> Reading | None:
+def read_target_math(text: str) -> Stated | None:
     is_worked = re.search(r"\\boxed|\\fbox|\n####", text)
     return read_math(text) if is_worked else _formula(text) if len(text) < 1000 else None

@@ -13,6 +13,8 @@ from evalckpt.store.rows import DatasetPass, Place
 from evalckpt.store.write.recorder import Recorder
 from evalckpt.text import keyword, warn
 
+_CHECKED_FIRST = 1000
+
 
 class Source:
     def __init__(self, arguments: Arguments, place: Place | None, ignore: list[str]) -> None:
@@ -30,6 +32,10 @@ class Source:
         self.continues_rerun = False
         if self._pass.is_sequence and (unknown := self._unknown_keys()):
             raise BadInput(f"{unknown} Keys keep their type: 1 is not '1'.")
+        if self._pass.is_sequence and self._checkers:  # Most slips show before the run is touched.
+            first = list(islice(self._select(range(len(self._ids))), _CHECKED_FIRST))
+            for example, row in self._pass.rows(first):
+                self._check(example, row)
 
     def _unknown_keys(self) -> str:
         named = [key for key, repeats in (self._only or {}).items() if repeats is None]
