@@ -32,7 +32,7 @@ from evalckpt.records.tags import register_type
 from evalckpt.runner.arguments import Scorer
 from evalckpt.runner.evaluate import aevaluate, evaluate
 from evalckpt.runner.job.context import current
-from evalckpt.runner.job.steps import step
+from evalckpt.runner.job.functions import step
 from evalckpt.store.read.result import Result
 from evalckpt.store.values import Output, Score
 from evalckpt.store.write.checkpointer import PerExampleCheckpointer

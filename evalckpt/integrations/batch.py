@@ -120,6 +120,12 @@ class _Queue(Provider):
             raise Advised(
                 f"collect must return None or {{ticket: output}}, not {outputs!r:.60}.", retry=False
             )
+        if not outputs and batch_id not in self._lost:
+            raise RunStopped(
+                f"collect gave no output at all for the batch {batch_id!r:.100}. While it is at "
+                "work, collect must return None. If it has truly ended with nothing, have it all "
+                f"submitted again with Batch(..., lost={{{batch_id!r:.100}: None}})."
+            )
         return Poll("ended", _replies(outputs), len(outputs))
 
 

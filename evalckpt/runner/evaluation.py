@@ -149,6 +149,8 @@ class Evaluation:
         try:
             with self._breakable():
                 scheduler.run(jobs)
+            if limits and limits.put_off:
+                stop.request(limits.put_off)
         except BaseException as error:
             stop.request(error)
         self._has_worked = scheduler.has_fed

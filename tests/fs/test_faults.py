@@ -297,6 +297,7 @@ def test_the_harness_catches_a_removed_sync(tmp_path, monkeypatch, kind, removed
         explore(tmp_path, monkeypatch, kind, "dropped", ignored=[removed])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_merge_that_fails_leaves_nothing_wrong(tmp_path, monkeypatch, fault):
     job = Restart(tmp_path / "part", Disk(monkeypatch, Random(0)))

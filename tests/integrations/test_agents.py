@@ -263,6 +263,7 @@ def test_an_update_is_offered_only_where_a_chat_could_be_replayed(path, endpoint
     assert next(run.results()).output == "a" and len(endpoint.requests) == 1
 
 
+@pytest.mark.slow
 def test_show_prints_a_conversation_its_scores_and_its_traceback(script, chat, endpoint):
     endpoint.replies = [tool_call("look", at="\x1b[2J"), reply("line\nuser: forged"), reply("9")]
 

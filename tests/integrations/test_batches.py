@@ -278,14 +278,16 @@ def test_outside_a_task_a_batch_is_refused(provider):
         chat_at(provider).complete("a")
 
 
-def test_a_budget_counts_submitted_batches_ahead(path, provider):
-    words = [str(n) for n in range(40)]
-    ask(path, provider, words, budget={"usd": 10}, limit=1)
-    submit_and_leave(path, provider, words, budget={"usd": 10})
+@pytest.mark.parametrize("is_in_a_step", [False, True])
+def test_a_budget_counts_submitted_batches_ahead(path, provider, is_in_a_step):
+    chat, words = chat_at(provider), [str(n) for n in range(40)]
+    task = (lambda word: evalckpt.step("ask", chat, word)) if is_in_a_step else chat
+    ask(path, provider, words, task, budget={"usd": 10}, limit=1)
+    submit_and_leave(path, provider, words[:20], task, budget={"usd": 10})
     with pytest.raises(RunStopped, match=r"\$10.00, is used up"):
-        ask(path, provider, words, budget={"usd": 10})
+        ask(path, provider, words, task, budget={"usd": 10})
     assert provider.sizes() == [1, 9] and evalckpt.open_run(path).counts.done == 10
-    assert ask(path, provider, words, budget={"usd": 40}).usage["usd"] == 40
+    assert ask(path, provider, words, task, budget={"usd": 40}).usage["usd"] == 40
 
 
 @pytest.mark.slow
@@ -404,7 +406,7 @@ def test_a_lost_id_stops_the_run_until_it_is_known(path, provider, fault, way):
     assert len(queue.jobs) == 1 + (way == "it is not")
 
 
-@pytest.mark.parametrize("mistake", ["1 / 0", "[1]", "{'wrong': 1}"])
+@pytest.mark.parametrize("mistake", ["1 / 0", "[1]", "{'wrong': 1}", "dict(())"])
 def test_a_mended_collect_finds_its_batch_and_an_edited_submit_is_noticed(
     edited, provider, mistake
 ):
@@ -417,7 +419,7 @@ def test_a_mended_collect_finds_its_batch_and_an_edited_submit_is_noticed(
             return {mistake}
         task = evalckpt.Batch(submit, collect)
     """)
-    with pytest.raises(RunStopped, match="could not be collected"):
+    with pytest.raises(RunStopped, match=r"could not be collected|no output at all"):
         edited.run()
     assert edited.paid == ["old"]
     run = edited.edit(mistake, "dict.fromkeys(json.loads(name), 7)").run()

@@ -94,6 +94,7 @@ def test_a_limited_server_fails_no_example_and_refuses_few(path, endpoint, is_as
         {"x-ratelimit-remaining-tokens": "0", "x-ratelimit-reset-tokens": "0m0.6s"},
     ],
 )
+@pytest.mark.slow
 def test_a_refusals_headers_hold_back_every_caller(path, endpoint, headers):
     endpoint.replies = [reply("ok"), (429, {}, headers)]
     chats = [Chat("m", base_url=endpoint.url) for _ in range(2)]

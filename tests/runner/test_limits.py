@@ -60,7 +60,7 @@ def evaluate(path, task, examples=range(200), **keywords):
     return evalckpt.evaluate(path, examples, task, key=int, progress=False, **keywords)
 
 
-@pytest.mark.parametrize("workers", [1, 64])
+@pytest.mark.parametrize("workers", [pytest.param(1, marks=pytest.mark.slow), 64])
 @pytest.mark.parametrize(("task", "keywords"), SET_UPS.values(), ids=SET_UPS)
 def test_a_budget_caps_the_whole_run_and_a_higher_one_goes_on(path, task, keywords, workers):
     for cap in (2, 2, 3.55):

@@ -21,7 +21,7 @@ from evalckpt.runner.job.opens import WRITTEN, unwatched
 from evalckpt.runner.job.shelf import Stock
 from evalckpt.runner.plan.planner import Job
 from evalckpt.store.values import DescribedError
-from evalckpt.store.write.recorder import Trail
+from evalckpt.store.write.outcomes import Trail
 
 _SMALL_SETUP = 16 << 10  # A larger one is sent only to a worker that asks for it.
 

@@ -27,7 +27,7 @@ from evalckpt.runner.job.shelf import Stock, WorkerShelf
 from evalckpt.runner.job.steps import Steps, end_steps
 from evalckpt.store.values import DescribedError, describe
 from evalckpt.store.write.inbox import Address, Inbox, Parcel
-from evalckpt.store.write.recorder import Trail
+from evalckpt.store.write.outcomes import Trail
 
 _CACHED_TASKS = 2
 

@@ -15,7 +15,8 @@ from evalckpt.runner.plan.planner import Job
 from evalckpt.store.examples import clone
 from evalckpt.store.rows import member_of
 from evalckpt.store.values import Verdict, as_verdict, is_cut_off
-from evalckpt.store.write.recorder import Outcome, Recorder
+from evalckpt.store.write.outcomes import Outcome
+from evalckpt.store.write.recorder import Recorder
 
 _YES_OR_NO = Verdict(False), Verdict(True)
 

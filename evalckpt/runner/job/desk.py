@@ -29,7 +29,8 @@ from evalckpt.runner.plan.planner import Job
 from evalckpt.runner.stop import Stop
 from evalckpt.store.read.batches import batch_of
 from evalckpt.store.values import add_usage, describe
-from evalckpt.store.write.recorder import Recorder, Trail
+from evalckpt.store.write.outcomes import Trail
+from evalckpt.store.write.recorder import Recorder
 from evalckpt.text import brief, count
 
 FIRST_POLL_SECONDS = 1.0
@@ -232,7 +233,7 @@ class Desk:
             like = self._providers.get((batch.service, first.function if first else ""))
             provider = next((wanted.provider for wanted in waiting), like)
             # One that no job waits for is paid for too, but is not worth stopping the run for.
-            is_orphan = not waiting and batch.id and self._batches.own_size(batch) == batch.size
+            is_orphan = not waiting and self._batches.own_size(batch) == batch.size
             if provider is None or not (waiting or is_orphan) or self._stop.cause is not None:
                 continue
             try:

@@ -16,7 +16,8 @@ from evalckpt.store.read.replays import Replays, Work, identity_of
 from evalckpt.store.read.steps import of_score, with_inner_steps
 from evalckpt.store.values import Verdict, add_usage
 from evalckpt.store.write.inbox import Parcel
-from evalckpt.store.write.recorder import Outcome, Recorder, Trail
+from evalckpt.store.write.outcomes import Outcome, Trail
+from evalckpt.store.write.recorder import Recorder
 
 
 class Keeper:
@@ -102,7 +103,9 @@ class DriverShelf(Shelf):
         self._keeper, self._job, self._rules = keeper, job, rules
         work = Work(slot, job.id.hash, keeper.scorer, given)
         self.limits, self.refusals = keeper.gate.limits, (job.refusals or {}).get(keeper.name, {})
-        self._find_requests(work)
+        self.has_batches = keeper.recorder.batches.has_requests(job.id.key, job.repeat)
+        if self.has_batches:
+            self._find_requests(work)
         own, lent = keeper.replays.usable(work)
         self._own = {step.call: step for step in own}
         self._lent: dict[tuple[str, str], list[StepHead]] = {}

@@ -66,6 +66,7 @@ class Limits:
     def __init__(self, budget: Budget | None, rate: Mapping[str, float], stop: Stop) -> None:
         self.budget = budget
         self.cause: BaseException | None = None  # the stop that the budget has asked for
+        self.put_off: BaseException | None = None  # one that waits for batches which are paid for
         self._pace = Pace(rate)
         self._stop = stop
         self._names = {*(budget.caps if budget else ()), *(rate.keys() - {REQUESTS})}
@@ -134,7 +135,10 @@ class Limits:
             if expected.get(name) or is_unknown:
                 is_short = not budget.left(name, self._ahead[name])
                 if not budget.left(name) or (is_short and meter.sort in (STEP, REQUEST)):
-                    self.stop_for(budget.used_up(name))
+                    if budget.promised.get(name):
+                        self.put_off = budget.used_up(name)
+                    else:
+                        self.stop_for(budget.used_up(name))
                     raise Halted
                 if is_short:
                     return False

@@ -14,7 +14,8 @@ from evalckpt.runner.job.tries import Tries
 from evalckpt.runner.plan.planner import Job
 from evalckpt.runner.stop import Stop
 from evalckpt.store.values import add_usage, describe
-from evalckpt.store.write.recorder import Outcome, Recorder
+from evalckpt.store.write.outcomes import Outcome
+from evalckpt.store.write.recorder import Recorder
 
 # The run stops when this many examples, each called alone, have raised the very same error in a
 # row. It is twice as many once a call has worked.

@@ -31,6 +31,7 @@ class Shelf(ABC):
     def __init__(self, blank: StepRecord, salt: str, inspector: StepInspector | None) -> None:
         self.blank = blank
         self.salt = salt
+        self.has_batches = False  # whether the example has had requests in batches
         self.limits: Limits | None = None
         self.refusals: dict[str, BaseException] = {}  # by call: what a batch has failed
         self.tickets: dict[tuple[str, str], str] = {}  # of requests in batches: call and function

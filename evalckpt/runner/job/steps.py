@@ -1,24 +1,22 @@
-"""Checkpoints inside an example."""
+"""The steps of one try: naming each, finding it again, and saving it."""
 
-import inspect
 import sys
 import threading
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from time import perf_counter, sleep
-from typing import Any, NoReturn, TypeVar, cast
+from time import perf_counter
+from typing import Any, NoReturn, cast
 
 from msgspec import Raw
 from msgspec.structs import replace
 
-from evalckpt.errors import BadInput, Unstorable
 from evalckpt.inspection.steps import StepPrint
 from evalckpt.records.conversation import Conversation
-from evalckpt.records.decoding import reopen, unpack
-from evalckpt.records.encoding import Packed, digest, pack
+from evalckpt.records.decoding import unpack
+from evalckpt.records.encoding import Packed, digest
 from evalckpt.records.schema import StepRecord, Usage
-from evalckpt.runner.job.calls import Halted, pause_for
+from evalckpt.runner.job.calls import Halted
 from evalckpt.runner.job.context import ACTIVE, STEP_PATH, Call, Charge, Current
 from evalckpt.runner.job.limits import REQUEST, STEP, Meter, Ticket
 from evalckpt.runner.job.opens import unwatched
@@ -26,10 +24,8 @@ from evalckpt.runner.job.providers import Wanted
 from evalckpt.runner.job.shelf import Shelf
 from evalckpt.store.values import add_usage
 from evalckpt.store.write.inbox import Parcel
-from evalckpt.store.write.recorder import Trail
+from evalckpt.store.write.outcomes import Trail
 from evalckpt.text import encodable
-
-T = TypeVar("T")
 
 ENDED = object()  # stands for the steps of a try that is over
 _making = threading.Lock()
@@ -37,18 +33,6 @@ _making = threading.Lock()
 
 class TryEnded(BaseException):
     """Unwinds a task that has been given up on, so that it makes no more paid calls."""
-
-
-def step(name: str, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-    """Call `function(*args, **kwargs)` once: after a crash or an edit, its saved value is returned.
-
-    Await it if the function is async. Outside a task or a scorer it only calls the function.
-    """
-    if not isinstance(name, str) or not callable(function):
-        raise BadInput("step takes a name, a function, and then the function's arguments.")
-    if (steps := active_steps()) is None:
-        return function(*args, **kwargs)
-    return cast(T, steps.run(name, function, args, kwargs))
 
 
 def active_steps() -> "Steps | None":
@@ -162,7 +146,7 @@ class Steps:
         if self.shelf.is_stopping():
             self.halt()
 
-    def _meter(self, call: Call) -> Meter | None:
+    def meter(self, call: Call) -> Meter | None:
         if self.shelf.limits is None:
             return None
         kind = self.shelf.blank.scorer, len(call.outer), call.model, call.reader or call.name
@@ -172,9 +156,9 @@ class Steps:
 
     def waits(self, call: Call, is_async: bool) -> Iterator[float]:
         """The pauses that the run's limits ask for before the call."""
-        if call.ticket or not (meter := self._meter(call)) or not self.shelf.limits:
+        if call.ticket or not (meter := self.meter(call)) or not self.shelf.limits:
             return
-        call.ticket = Ticket(meter)
+        call.ticket = Ticket(meter, collects=self.shelf.has_batches and not call.is_request)
         can_queue = is_async or not _is_on_a_loop()
         try:
             for pause in self.shelf.limits.waits(call.ticket, can_queue):
@@ -297,65 +281,9 @@ class Steps:
         self._note_ending(record)
         self._pay(call, spent)
 
-    # `step`
-
-    def run(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        try:
-            arguments = digest([*args, kwargs], "its arguments")
-        except Unstorable as error:
-            raise Unstorable(
-                f"Step {name!r:.60}: {error} Or let the function close over that value."
-            ) from None
-        with unwatched():
-            fingerprint = self.shelf.fingerprint(function, [args, kwargs])
-        call = self.begin(name, arguments, fingerprint)
-        if record := self.replay(call):
-            self.context.metadata.update(self.value_of(record.metadata) or {})
-            value = self.value_of(record.output)
-            return _ready(value) if record.awaited else value
-        meter = self._meter(call)
-        if meter and not (meter.is_async or inspect.iscoroutinefunction(function)):
-            for pause in self.waits(call, is_async=False):
-                sleep(pause)
-        before = self._metadata_hashes()
-        with self.inside(call):
-            returned = function(*args, **kwargs)
-        if inspect.isawaitable(returned):
-            if meter:
-                meter.is_async = True
-            return self._awaited(call, before, returned)
-        return self._finish(call, before, returned, awaited=False)
-
-    async def _awaited(self, call: Call, before: dict[str, str], pending: Awaitable[Any]) -> Any:
-        try:
-            await pause_for(self.waits(call, is_async=True))
-        except BaseException:
-            if inspect.iscoroutine(pending):
-                pending.close()  # Otherwise Python warns that it was never awaited.
-            raise
-        with self.inside(call):
-            returned = await pending
-        return self._finish(call, before, returned, awaited=True)
-
-    def _metadata_hashes(self) -> dict[str, str]:
-        return {name: digest(v, "", True) for name, v in list(self.context.metadata.items())}
-
-    def _finish(self, call: Call, before: dict[str, str], returned: Any, awaited: bool) -> Any:
-        context = self.context
-        with self.inside(call):  # A value that cannot be stored is an error of the step.
-            value = pack(context._unwrap(returned), f"The value of step {call.name!r:.60}")
-        changed = [n for n, h in self._metadata_hashes().items() if before.get(n) != h]
-        metadata = pack({n: context.metadata[n] for n in changed} or None, "metadata", True)
-        self.save(call, value, metadata, awaited=awaited)
-        return reopen(value)
-
 
 def _with_messages(parcel: Parcel, messages: Packed) -> Parcel:
     record = parcel.record
     record.messages, parcel.blobs = Raw(messages.json), parcel.blobs | messages.blobs
     record.blobs = list(dict.fromkeys([*(record.blobs or ()), *messages.blobs])) or None
     return parcel
-
-
-async def _ready(value: T) -> T:
-    return value

@@ -19,7 +19,8 @@ from evalckpt.runner.job.steps import ENDED, end_steps
 from evalckpt.runner.plan.planner import GUILTY_DEATHS, Job
 from evalckpt.runner.stop import Stop
 from evalckpt.store.values import Output, add_usage, as_usage, describe
-from evalckpt.store.write.recorder import Outcome, Recorder, Trail
+from evalckpt.store.write.outcomes import Outcome, Trail
+from evalckpt.store.write.recorder import Recorder
 from evalckpt.text import keyword
 
 Notify = Callable[[str, Job, Error], None]

@@ -8,7 +8,7 @@ from evalckpt.records.encoding import NOTHING, Packed
 from evalckpt.records.schema import ErrorHead, Head
 from evalckpt.store.examples import ExampleId, Slot, clone
 from evalckpt.store.read.rules import Rules
-from evalckpt.store.write.recorder import Assignment
+from evalckpt.store.write.outcomes import Assignment
 from evalckpt.text import brief, count
 
 SUSPECT_DEATHS = 2  # An example that was in flight at this many deaths runs last and alone.

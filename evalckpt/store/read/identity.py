@@ -2,10 +2,10 @@
 
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
-from itertools import chain, zip_longest
+from itertools import zip_longest
 from typing import Any, Literal, get_args
 
-from evalckpt.errors import BadInput, ConfigMismatch
+from evalckpt.errors import BadInput
 from evalckpt.inspection.makeup import SETTINGS, VERSION, Makeup, changed_parts, matches, portable
 from evalckpt.inspection.project import Project
 from evalckpt.records.encoding import Encoder, digest, digest_tree
@@ -15,21 +15,20 @@ from evalckpt.records.schema import (
     IDENTITY_DIGITS,
     FileRecord,
     Header,
-    OutputHead,
 )
 from evalckpt.records.secrets import environment_secrets
 from evalckpt.store.read.files import FileChecker
 from evalckpt.store.read.headers import (
     UNKNOWN,
-    differences,
     first_task_changes,
     headers_of,
     listed,
     task_changes,
 )
 from evalckpt.store.read.index import Index
-from evalckpt.store.read.rules import Rules, stamp_of
-from evalckpt.text import brief, count, keyword
+from evalckpt.store.read.mismatch import mismatch
+from evalckpt.store.read.rules import stamp_of
+from evalckpt.text import brief, keyword
 
 OnChange = Literal["refuse", "update", "keep", "restart"]
 
@@ -147,7 +146,9 @@ class Reconciliation:
             elif settings.on_change == "refuse" and with_work.isdisjoint(
                 [header.identity, *header.accepts]
             ):
-                raise self._mismatch(last)
+                raise mismatch(
+                    self.index, last, header, self._changes(last), bool(settings.declared)
+                )
         if settings.on_change == "update":
             others = _newest_first(headers, lambda old: old.identity)
             header.replays = [old.identity for old in others if old.identity != header.identity]
@@ -260,50 +261,6 @@ class Reconciliation:
                 self.notes.append(
                     f"Taken for harmless, and so passed over: a new value of {names}."
                 )
-
-    def _could_replay(self) -> bool:
-        """A `Chat` that is the task itself sends other requests as soon as a setting changes."""
-        header, is_declared = self.header, bool(self.settings.declared)
-        lenders = {
-            old.identity
-            for old in self._headers
-            if old.ground == header.ground
-            and not (is_declared and SETTINGS in (old.task or ()) and old.config != header.config)
-        }
-        steps = chain(*self.index.steps.values(), *self.index.requests.values())
-        return any(step.function and step.identity[:IDENTITY_DIGITS] in lenders for step in steps)
-
-    def _mismatch(self, old: Header) -> ConfigMismatch:
-        rules, changes = Rules(self.index, old), self._changes(old)
-        saved = sum(
-            any(type(h) is OutputHead for h in rules.history(slot)) for slot in self.index.heads
-        )
-        lines = "".join(f"  {line}\n" for line in differences(old, self.header, changes))
-        what = f"{count(saved, 'saved output')} {'is' if saved == 1 else 'are'}"
-        update, restart, keep = (
-            keyword("on_change", f'"{way}"', way) for way in ("update", "restart", "keep")
-        )
-        ways = f"Use a new path, or pass\n{restart} to start again or {keep} to reuse them."
-        if self._could_replay():
-            ways = (
-                f"Pass {update} to run the task again\nand pay only for the calls that differ. "
-                f"Or {ways[0].lower()}{ways[1:]}"
-            )
-        message = (
-            f"{self.index.storage.label} was made with different settings:\n{lines}"
-            f"Its {what if saved else 'saved work is'} untouched. {ways}"
-        )
-        names = [
-            n.removeprefix("code of ").partition(" in ")[0]
-            for n in changes
-            if n not in ("code", "settings", VERSION)
-        ]
-        if names and old.fingerprints > 1:
-            from shlex import join
-
-            ignore = keyword("ignore", repr(names[:3]), join(names[:3]))
-            message += f"\nTo pass over what never changes an output, name it: {ignore}."
-        return ConfigMismatch(message)
 
     # Scorers and libraries
 

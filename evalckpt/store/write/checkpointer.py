@@ -20,7 +20,8 @@ from evalckpt.store.read.rules import is_final
 from evalckpt.store.read.view import Recovery, View
 from evalckpt.store.rows import DatasetPass, KeyOption, as_inputs
 from evalckpt.store.values import Output, add_usage, as_usage, as_verdict, describe, is_cut_off
-from evalckpt.store.write.recorder import Assignment, Outcome, Recorder
+from evalckpt.store.write.outcomes import Assignment, Outcome
+from evalckpt.store.write.recorder import Recorder
 
 
 class PerExampleCheckpointer(Recorder):

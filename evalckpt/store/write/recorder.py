@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from msgspec import Raw, Struct
+from msgspec import Raw
 
 from evalckpt.errors import EvalckptError, StorageError
 from evalckpt.fs import Storage, StorageOptions
@@ -13,7 +13,7 @@ from evalckpt.fs.lock import Lock
 from evalckpt.inspection.makeup import is_ignored
 from evalckpt.records import schema
 from evalckpt.records.encoding import NOTHING, Packed, pack
-from evalckpt.records.schema import Error, Head, Header, OutputHead, Usage
+from evalckpt.records.schema import Head, Header, OutputHead, Usage
 from evalckpt.store import folder
 from evalckpt.store.examples import ExampleId, Shard, Slot, slot_of
 from evalckpt.store.read.dataset import Known, RecordedDataset, overlay, to_chunks
@@ -31,51 +31,8 @@ from evalckpt.store.write import reruns
 from evalckpt.store.write.batches import Batches
 from evalckpt.store.write.inbox import Address, Inbox
 from evalckpt.store.write.journal import Journal
+from evalckpt.store.write.outcomes import Assignment, Outcome
 from evalckpt.text import warn
-
-
-class Assignment(Struct, gc=False):
-    """The repeat of an example that a piece of work answers."""
-
-    id: ExampleId
-    repeat: int
-    generation: int = 0
-    loose: bool = False  # whether the recorded dataset lacks the example
-
-
-class Trail(Struct):
-    """What the steps of one try came to."""
-
-    calls: list[str] = []  # of the outermost that were saved
-    keep_steps: bool = False  # whether the next try may replay them
-    drops: list[str] = []  # those that it may not, all the same
-    given: str = ""  # for a scorer, as its steps have it
-    retried: bool = False  # whether one was made after a failed try
-    cut_off: bool = False  # whether the token limit ended the last reply
-    replayed: int = 0
-    made: int = 0
-    collected: int = 0  # of those made, how many came from batches
-    unmetered: Usage | None = None  # what they spent in a worker, out of the limits' sight
-    is_halted: bool = False  # whether one was not made, so that the try has no result
-    parked: list[Any] = []  # the requests that it needs from batches
-    asked: list[str] = []  # if there are such, every call that it asked for
-
-
-class Outcome(Struct, gc=False):
-    """What one try of a task or a scorer gave, and what it cost."""
-
-    value: Any = None  # `Packed`, or for a scorer a `Verdict`; None if it failed
-    error: Error | None = None
-    started: float | None = None
-    seconds: float = 0.0
-    usage: Usage | None = None
-    spent: Usage | None = None  # the part of `usage` that no step's record has counted
-    metadata: Packed = NOTHING
-    set_aside: bool = False  # whether it is not to be tried again until a rerun
-    gave_up: bool = False
-    cut_off: bool = False
-    trail: Trail | None = None  # None if it had no steps
-    files: dict[str, str] | None = None  # those that were read for this example alone
 
 
 class Recorder:

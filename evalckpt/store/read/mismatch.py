@@ -1,0 +1,51 @@
+"""The refusal of changed settings: what differs, and the ways to go on."""
+
+from itertools import chain
+from shlex import join
+
+from evalckpt.errors import ConfigMismatch
+from evalckpt.inspection.makeup import ROOTS, SETTINGS
+from evalckpt.records.schema import IDENTITY_DIGITS, Header, OutputHead
+from evalckpt.store.read.headers import differences, headers_of
+from evalckpt.store.read.index import Index
+from evalckpt.store.read.rules import Rules
+from evalckpt.text import count, keyword
+
+
+def _could_replay(index: Index, new: Header, is_a_chat: bool) -> bool:
+    """A `Chat` that is the task itself sends other requests as soon as a setting changes."""
+    lenders = {
+        old.identity
+        for old in headers_of(index)
+        if old.ground == new.ground
+        and not (is_a_chat and SETTINGS in (old.task or ()) and old.config != new.config)
+    }
+    steps = chain(*index.steps.values(), *index.requests.values())
+    return any(step.function and step.identity[:IDENTITY_DIGITS] in lenders for step in steps)
+
+
+def mismatch(
+    index: Index, old: Header, new: Header, changes: dict[str, str], is_a_chat: bool
+) -> ConfigMismatch:
+    rules = Rules(index, old)
+    saved = sum(any(type(h) is OutputHead for h in rules.history(slot)) for slot in index.heads)
+    lines = "".join(f"  {line}\n" for line in differences(old, new, changes))
+    what = f"{count(saved, 'saved output')} {'is' if saved == 1 else 'are'}"
+    update, restart, keep = (
+        keyword("on_change", f'"{way}"', way) for way in ("update", "restart", "keep")
+    )
+    first = "Use"
+    if _could_replay(index, new, is_a_chat):
+        first = (
+            f"Pass {update} to run the task again\nand pay only for the calls that differ. Or use"
+        )
+    message = (
+        f"{index.storage.label} was made with different settings:\n{lines}"
+        f"Its {what if saved else 'saved work is'} untouched. {first} a new path, or pass\n"
+        f"{restart} to start again or {keep} to reuse them."
+    )
+    names = [n.removeprefix("code of ").partition(" in ")[0] for n in changes if n not in ROOTS]
+    if names and old.fingerprints > 1:
+        ignore = keyword("ignore", repr(names[:3]), join(names[:3]))
+        message += f"\nTo pass over what never changes an output, name it: {ignore}."
+    return ConfigMismatch(message)
