@@ -208,3 +208,9 @@ def test_no_caller_is_told_to_sleep_past_its_turn(monkeypatch):
         pause = limit.take(caller, {"requests": 1})
         wakes[caller], left = clock[0] + (pause or 0.05), left - (not pause)
     assert clock[0] - 100 == pytest.approx(499 / 25, abs=0.05)
+
+
+@pytest.mark.slow
+def test_waiting_for_the_rate_does_not_use_up_a_timeout(path):
+    run = evaluate(path, agent, range(0, 720, 9), rate={"requests": 1200}, workers=64, timeout=1.5)
+    assert run.counts.done == 80

@@ -203,3 +203,17 @@ def test_an_edit_to_one_examples_file_runs_only_that_one(edited):
 def test_a_chat_is_no_task_for_lists(path):
     with pytest.raises(evalckpt.BadInput, match="batch=True"):
         evalckpt.evaluate(path, ["a"], evalckpt.Chat("m"), batch_size=2)
+
+
+def test_an_outage_is_ridden_out_with_retries(path):
+    model = Model(lambda numbers: [n * n // (len(model.calls) > 14) for n in numbers])
+    run = model.run(path, range(64), batch_size=64, retries=9)
+    assert outputs(run) == squares(64) and run.retried_outputs == 1
+
+
+@pytest.mark.parametrize("is_passed_on", [False, True])
+def test_a_chats_usage_in_a_list_is_counted_once(path, endpoint, is_passed_on):
+    chat = evalckpt.Chat("m", base_url=endpoint.url)
+    model = Model(lambda ns: [r if is_passed_on else r.value for r in map(chat, map(str, ns))])
+    run = model.run(path, range(4), batch_size=4)
+    assert (run.usage["prompt_tokens"], run[3].usage["prompt_tokens"]) == (20, 5)

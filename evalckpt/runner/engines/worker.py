@@ -155,7 +155,7 @@ def serve(request: Request, around: AbstractContextManager[Any] | None = None) -
         with around or nullcontext(), watching_opens(None):
             value = context._unwrap(call_and_wait(loaded.task, [example], request.timeout))
             if stock is None:
-                value = list(map(_as_sent, as_list(value, size)))
+                value = list(map(_as_sent, as_list(value, size, context)))
         try:
             returned = dumps(value)
         except Exception:

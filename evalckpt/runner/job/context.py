@@ -1,6 +1,6 @@
 """What a task can know and note about the example that it is working on."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -63,11 +63,24 @@ class Current(Struct, eq=False):
         """Count tokens or money: `add_usage(input_tokens=12)`, or `add_usage(reply.usage)`."""
         left = as_usage(usage) | as_usage(amounts)
         # A `Chat` counts its own usage, so passing that on must add nothing.
-        for offered in [charge.offered for charge in self._charges if charge.offered]:
+        for _, name, taken in self._take_offered(left):
+            left[name] -= taken
+        self._charges.append(Charge(STEP_PATH.get(), left))
+
+    def _take_offered(self, usage: Usage) -> Iterator[tuple[Charge, str, float]]:
+        """The parts of charges that these amounts are taken to repeat."""
+        left = dict(usage)
+        for charge in self._charges[:]:
+            offered = charge.offered or {}
             for name in left.keys() & offered.keys():
                 taken = max(0, min(left[name], offered[name]))
                 left[name], offered[name] = left[name] - taken, offered[name] - taken
-        self._charges.append(Charge(STEP_PATH.get(), left))
+                yield charge, name, taken
+
+    def _hand_over(self, usage: Usage) -> None:
+        """For amounts that are passed on to be counted elsewhere."""
+        for charge, name, taken in self._take_offered(usage):
+            charge.usage[name] -= taken
 
     def _unwrap(self, returned: Any) -> Any:
         """The value that a task or a step returned, with an `Output`'s notes taken off."""

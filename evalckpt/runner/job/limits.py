@@ -10,6 +10,7 @@ import threading
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
+from time import monotonic
 
 from evalckpt.records.schema import Usage
 from evalckpt.runner.arguments import Arguments
@@ -75,6 +76,7 @@ class Limits:
         self._ahead: Usage = defaultdict(int)  # what the calls in flight are expected to cost
         self._jobs: set[int] = set()  # in flight
         self._jobs_done = 0
+        self._last_try = Ticket(Meter()), 0.0  # with steps, and when it began
         self._reported: set[str] = set()
         self._has_called = self._has_checked = False
 
@@ -107,12 +109,29 @@ class Limits:
                 self._pace.leave(ticket)
                 return _PAUSE
             expected[REQUESTS] = meter.requests * self._is_request(meter)
+            if not expected[REQUESTS] and (pause := self._hold_back(ticket)):
+                self._pace.leave(ticket)
+                return pause
             if pause := self._pace.take(ticket if can_queue else None, expected):
                 return pause
             ticket.size, ticket.expected, meter.in_flight = size, expected, meter.in_flight + 1
             add_usage(self._ahead, expected)
             self._jobs.update([ticket.job] if ticket.job else ())
             return 0
+
+    def _hold_back(self, ticket: Ticket) -> float:
+        """A try waits here while steps queue for the rate, since inside it the timeout would run.
+
+        The try before it is given a moment to reach the queue.
+        """
+        meter, (last, began) = ticket.meter, self._last_try
+        if not (self._pace.per_minute and meter.has_steps and meter.sort in (TASK, SCORER)):
+            return 0
+        moment = min(_PAUSE, self._pace.gap / 2)
+        if self._pace.has_queue or (last.expected is not None and monotonic() - began < moment):
+            return max(moment, 0.001)
+        self._last_try = ticket, monotonic()
+        return 0
 
     def _is_learning(self, meter: Meter) -> bool:
         """While no cost has shown, only one more may run than have finished."""

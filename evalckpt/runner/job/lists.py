@@ -13,7 +13,7 @@ from evalckpt.runner.job.context import Current
 from evalckpt.runner.job.tries import Tries
 from evalckpt.runner.plan.planner import Job
 from evalckpt.runner.stop import Stop
-from evalckpt.store.values import add_usage, describe
+from evalckpt.store.values import Output, add_usage, as_usage, describe
 from evalckpt.store.write.outcomes import Outcome
 from evalckpt.store.write.recorder import Recorder
 
@@ -37,7 +37,7 @@ def group_of(members: list[Job]) -> Group:
     return group
 
 
-def as_list(returned: Any, size: int) -> list[Any]:
+def as_list(returned: Any, size: int, context: Current) -> list[Any]:
     """A list of another length cannot be matched to the examples, so none of it is used."""
     if isinstance(returned, str | bytes | Mapping | set) or not isinstance(returned, Iterable):
         found = f"a {type(returned).__name__}"
@@ -46,6 +46,9 @@ def as_list(returned: Any, size: int) -> list[Any]:
     elif len(outputs := list(returned)) != size:
         found = f"{len(outputs):,} for a list of {size:,}"
     else:
+        for output in outputs:  # A `Chat`'s reply brings its usage along to its own example.
+            if isinstance(output, Output):
+                context._hand_over(as_usage(output.usage))
         return outputs
     raise retry.Advised(
         f"With batch_size, the task must return a list with one output for each example, in their "
@@ -86,7 +89,7 @@ class _ListCallee(Callee):
         try:
             value = context._unwrap(returned)
             is_error = isinstance(value, BaseException)
-            return value if is_error else as_list(value, len(context._job.members))
+            return value if is_error else as_list(value, len(context._job.members), context)
         except Exception as error:
             return error
 
@@ -139,31 +142,36 @@ class Lists:
 
     async def _work(self, jobs: list[Job], caller: Caller, hand_on: Callable[[Job], None]) -> None:
         waiting, again, due = [jobs], list[Job](), 0.0
+        is_due_first = False  # A call that raises may mean an outage, which a pause can ride out.
         while waiting or again:
-            pause = 0.0
-            if not waiting:
-                waiting, again, pause = [again], [], max(0, due - time.monotonic())
-            jobs = self._next(waiting)
+            jobs, pause = again, max(0, due - time.monotonic())
+            if waiting and not is_due_first:
+                jobs, pause = self._next(waiting), 0
+            else:
+                again, is_due_first = [], False
             if (settled := await self._call(jobs, caller, pause)) is None:
                 return
             whole, context = settled
             if rest := jobs[len(context._job.members) :]:  # The budget had no room for them.
                 jobs = context._job.members
                 waiting.append(rest)
-            if isinstance(error := whole.value, BaseException) and jobs[1:]:
-                if not retry.is_fatal(error):
-                    self._recorder.record_attempt(jobs[0], whole, "", is_blameless=True)
-                    waiting += [jobs[len(jobs) // 2 :], jobs[: len(jobs) // 2]]
-                    continue
-                jobs = jobs[:1]
-            self._note(whole.value, jobs[0])
+            error = whole.value if isinstance(whole.value, BaseException) else None
+            if error is not None and jobs[1:] and not retry.is_fatal(error):
+                self._recorder.record_attempt(jobs[0], whole, "", is_blameless=True)
+                waiting += [jobs[len(jobs) // 2 :], jobs[: len(jobs) // 2]]
+                continue
+            if error is None:
+                self._note_success(whole.value or [])
+            jobs = jobs if error is None else jobs[:1]
             for number, job in enumerate(jobs):
                 wait = await self._settle(job, number, len(jobs), whole, context, caller)
-                if wait is None:
-                    hand_on(job)
-                else:
+                if wait is not None:
                     again.append(job)
-                    due = max(due, time.monotonic() + wait)
+                    due, is_due_first = max(due, time.monotonic() + wait), error is not None
+                    continue
+                if error is not None:
+                    self._note_failure(error, job)
+                hand_on(job)
 
     async def _call(
         self, jobs: list[Job], caller: Caller, pause: float
@@ -178,20 +186,20 @@ class Lists:
             recorder.record_flight(job, began=False)
         return settled
 
-    def _note(self, value: Any, job: Job) -> None:
-        if not isinstance(value, BaseException):
-            self._same_errors, self._has_worked = 0, True
-            if not all(isinstance(output, BaseException) for output in value or [None]):
-                self._task.breaker.success()
-        elif not (job.failed_before or job.tries or retry.has_given_up(value)):
-            error = describe(value, self._recorder.secrets)
-            self._same_errors = self._same_errors * (str(error) == self._last_error) + 1
-            self._last_error = str(error)
-            if self._stops_early and self._same_errors >= SAME_FAILURES * (1 + self._has_worked):
-                why = (
-                    f"in the task, {self._same_errors} examples failed alike, each in a call alone"
-                )
-                self._stop.request(retry.stopped(why, error))
+    def _note_success(self, outputs: list[Any]) -> None:
+        self._same_errors, self._has_worked = 0, True
+        if not all(isinstance(output, BaseException) for output in outputs):
+            self._task.breaker.success()  # before the list's failures are counted
+
+    def _note_failure(self, raised: BaseException, job: Job) -> None:
+        if job.failed_before or retry.has_given_up(raised):
+            return
+        error = describe(raised, self._recorder.secrets)
+        self._same_errors = self._same_errors * (str(error) == self._last_error) + 1
+        self._last_error = str(error)
+        if self._stops_early and self._same_errors >= SAME_FAILURES * (1 + self._has_worked):
+            why = f"in the task, {self._same_errors} examples failed alike, each called alone"
+            self._stop.request(retry.stopped(why, error))
 
     async def _settle(
         self, job: Job, number: int, size: int, whole: Outcome, context: Current, caller: Caller
@@ -213,12 +221,10 @@ class Lists:
         outcome.files = task.files.settle(job) if task.files else None
         if outcome.value is not None:
             task.breaker.success()
-        elif (
-            error is not None
-            and (wait := await self._tries.after(error, has_returned, task, caller, job, outcome))
-            is not None
-        ):
-            return wait
+        elif error is not None:
+            wait = await self._tries.after(error, has_returned, task, caller, job, outcome)
+            if wait is not None:
+                return wait
         job.head = await task.record(self._recorder, caller, job, outcome, own)
         job.output, job.scorers = outcome.value, job.scorers if outcome.error is None else ()
         return None

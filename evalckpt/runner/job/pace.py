@@ -1,5 +1,6 @@
 """Spreading calls evenly over time."""
 
+import math
 from collections.abc import Hashable, Mapping
 from itertools import count
 from time import monotonic
@@ -17,6 +18,7 @@ class Pace:
         self._due = dict.fromkeys(per_minute, 0.0)  # when the next call may begin
         self._queue: dict[Hashable, int] = {}
         self._numbers = count()
+        self.gap = math.inf  # the seconds that the last call took up
 
     def _seconds(self, amounts: Mapping[str, float]) -> dict[str, float]:
         return {n: amounts[n] * 60 / most for n, most in self.per_minute.items() if amounts.get(n)}
@@ -39,10 +41,15 @@ class Pace:
             pause = max(early, 0) + max(place - 1, 0) * max(seconds.values()) / 2
             return min(max(pause, 0.001), LONGEST_PAUSE)
         self.leave(caller)
+        self.gap = max(seconds.values())
         for name, taken in seconds.items():
             due = self._due[name]
             self._due[name] = (due if now - due < _LATE_SECONDS else now) + taken
         return 0
+
+    @property
+    def has_queue(self) -> bool:
+        return bool(self._queue)
 
     def leave(self, caller: Hashable | None) -> None:
         self._queue.pop(caller, None)

@@ -107,9 +107,8 @@ class Tries:
                     callee.breaker.success()
                 job.deaths_alone = 0  # Whatever kills the process, it was not this call.
                 return outcome, context
-            if (
-                wait := await self.after(error, has_returned, callee, caller, job, outcome)
-            ) is None:
+            wait = await self.after(error, has_returned, callee, caller, job, outcome)
+            if wait is None:
                 return outcome, context
             pause = wait
         return None
