@@ -1,7 +1,7 @@
 """What inspection finds, and how two findings are compared."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
@@ -21,6 +21,14 @@ class Declared(ABC):
 
     def _check(self, example: Any) -> None:  # noqa: B027
         """Raise `BadInput` for an example that it could never work with."""
+
+    def _as_first_released(self, examples: Iterable[Any]) -> "Declared":
+        """Itself, without the newer features that none of these examples sets off."""
+        return self
+
+    def _fields_among(self, known: list[str] | None) -> list[str]:
+        """The fields of an example that it names."""
+        return []
 
     def _functions(self) -> dict[str, Any]:
         """Users' code that it calls, by name."""

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 from evalckpt.analysis.run import Run
 from evalckpt.errors import BadInput
 from evalckpt.fs import PathLike, StorageOptions
+from evalckpt.inspection.first.inspector import first_makeup
 from evalckpt.inspection.makeup import Declared
 from evalckpt.inspection.project import Project
 from evalckpt.inspection.subjects import Inspection, Subject, as_names, as_watched
@@ -20,7 +21,7 @@ from evalckpt.records.secrets import environment_secrets
 from evalckpt.store.examples import Shard, as_key, as_shard
 from evalckpt.store.read.identity import OnChange, Settings, config_hash
 from evalckpt.store.read.result import Result
-from evalckpt.store.rows import KeyOption, as_inputs
+from evalckpt.store.rows import KeyOption, as_inputs, as_rows, is_sequence
 from evalckpt.text import encodable, keyword
 
 if TYPE_CHECKING:
@@ -257,6 +258,12 @@ class Arguments:
         self.named_scorers = cast(dict[str, Scorer], self.scorers or {})
         self.wanted_repeats = cast(dict[Key, set[int] | None] | None, self.only)
         self.input_names = cast(list[str] | None, self.inputs)
+        self._first_task = self._task_as_first_released()
+        if self._first_task and self.input_names:  # `Chat.fields` cannot tell that `x[0]` is code.
+            tasks = cast(Declared, self.task), self._first_task
+            named, real = (task._fields_among(None) for task in tasks)
+            text = set(named) - set(real)
+            self.input_names = [n for n in self.input_names if n not in text] or self.input_names
         if self.batch_size and type(self.task).__module__.startswith("evalckpt."):
             raise BadInput(
                 f"batch_size is for a task that takes a list, which a {type(self.task).__name__} "
@@ -264,6 +271,14 @@ class Arguments:
             )
         if self.rescore and not self.scorers:
             raise BadInput("There is no scorer to rescore with. Name the scorers too.")
+
+    def _task_as_first_released(self) -> Any:
+        """None, unless a task of ours has newer settings that these examples make no use of."""
+        if isinstance(self.task, Declared) and is_sequence(rows := as_rows(self.examples)):
+            first = self.task._as_first_released(rows)
+            if first._fields_among(None) != self.task._fields_among(None):
+                return first
+        return None
 
     def inspect(self, project: Project) -> Inspection:
         ignore = list(self.ignore or ())
@@ -283,6 +298,8 @@ class Arguments:
         task, *makeups = inspection.makeups
         named = zip(self.named_scorers.items(), makeups, strict=False)
         scorers = {name: (makeup, scorer.config) for (name, scorer), makeup in named}
+        if first := self._first_task:
+            task.as_first = partial(first_makeup, first, self.version)
         return Settings(
             project,
             self.config,
@@ -293,6 +310,7 @@ class Arguments:
             launch,
             self.on_change,
             self.task.settings() if isinstance(self.task, Declared) else {},
+            first and first.settings(),
         )
 
 

@@ -1,5 +1,6 @@
 import json
 import pickle
+import shutil
 
 import numpy
 import pytest
@@ -60,6 +61,33 @@ def test_a_prompt_is_filled_and_its_identity_changes_only_if_that_has(template, 
 def test_a_slip_is_an_error_that_says_what_to_write(template, cause):
     with pytest.raises(BadInput, match=cause):
         filled(template)
+
+
+WITH_CODE = '{q} prints f"{x[0]}"'
+
+
+def test_a_released_prompt_with_code_in_it_resumes_with_no_call(path, endpoint):
+    shutil.copytree(needs.ROOT / "tests/golden/format-1/chat-with-code", path)
+    rows = [{"id": n, "q": f"q{n}"} for n in range(3)]
+    chat = Chat("m", WITH_CODE, base_url=endpoint.url)
+    assert evalckpt.evaluate(path, rows[:2], chat, key="id").counts.done == 2
+    assert endpoint.requests == []
+    run = evalckpt.evaluate(path, iter(rows), chat, key="id")
+    assert run[2].output == 'Q2 PRINTS F"{X[0]}"' and len(endpoint.requests) == 1
+
+
+def test_a_released_prompt_whose_index_was_left_unfilled_is_refused(path, endpoint):
+    shutil.copytree(needs.ROOT / "tests/golden/format-1/chat-with-index", path)
+    rows = [{"id": n, "q": f"q{n}", "x": ["a"]} for n in range(2)]
+    with pytest.raises(evalckpt.ConfigMismatch, match="template"):
+        evalckpt.evaluate(path, rows, Chat("m", WITH_CODE, base_url=endpoint.url), key="id")
+
+
+@pytest.mark.parametrize(("more", "end"), [({}, '"{X[0]}"'), ({"x": ["a"]}, '"A"')])
+def test_the_fields_of_a_prompt_with_code_in_it_can_be_the_inputs(path, endpoint, more, end):
+    chat = Chat("m", WITH_CODE, base_url=endpoint.url)
+    run = evalckpt.evaluate(path, [{"id": 0, "q": "q", **more}], chat, key="id", inputs=chat.fields)
+    assert run[0].output == f"Q PRINTS F{end}"
 
 
 def test_jinja_has_loops_and_is_sandboxed():

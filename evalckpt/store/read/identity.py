@@ -46,6 +46,7 @@ class Settings:
     launch: Any = None
     on_change: OnChange = "refuse"
     declared: dict[str, Any] = field(default_factory=dict)  # the settings of a task of ours
+    first_declared: dict[str, Any] | None = None  # as the first release had them, if otherwise
 
     def __post_init__(self) -> None:
         if self.on_change not in get_args(OnChange):
@@ -60,10 +61,12 @@ class Settings:
             self.secrets += makeup.secrets
         config = {} if self.config is None else self.config
         self.given_config_hash = config_hash(config, self.secrets)
+        first_config = config
         if self.declared and isinstance(config, Mapping):
+            first_config = {**(self.first_declared or self.declared), **config}
             config = {**self.declared, **config}  # so that people see them too
         self.config_hash = config_hash(config, self.secrets)
-        self.first_config_hash = config_hash(config, [], as_first=True)
+        self.first_config_hash = config_hash(first_config, [], as_first=True)
         stored = Encoder(secrets=self.secrets)
         self.config = stored.encode(config, "config")
         self.custom = stored.encode(self.custom, "custom")
