@@ -79,14 +79,13 @@ def _revisions(run: Run) -> list[dict[str, Any]]:
     revisions = view.revisions()
     return [
         {
-            "path": f"{view.storage.label.rstrip('/')}@{revision.number}",
+            "path": view.label_of(revision),
             "present": revision.last_writer is None,
             "changes": one.changes,
             "counts": one.counts,
             "means": {name: score.mean for name, score in one.summary().items()},
         }
-        for revision in revisions
-        for one in [Run(view.at(revision)) if revisions[1:] else run]
+        for revision, one in zip(revisions, run.revisions if revisions[1:] else [run], strict=False)
     ]
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from evalckpt.records.schema import Usage
 from evalckpt.runner.arguments import Arguments
+from evalckpt.runner.job.budget import Budget
 from evalckpt.runner.job.pace import REQUESTS
 from evalckpt.runner.plan.planner import Planner
 from evalckpt.store.read.costs import sample_costs
@@ -37,7 +38,7 @@ def forecast(recorder: Recorder, planner: Planner, arguments: Arguments) -> Iter
         yield f"That leaves out scorers that have not run yet: {brief(', '.join(unknown), 200)}."
     if models := recorder.spending.unpriced_models():
         yield f"The price of {brief(', '.join(models), 200)} is unknown, and so left out."
-    spent = recorder.spent_by_shard()
-    for name, cap in (arguments.budget or {}).items():
-        if total.get(name, 0) > (left := max(cap / shards - spent.get(name, 0), 0)):
+    budget = Budget(arguments.budget or {}, recorder, arguments.shard)
+    for name in budget.caps:
+        if total.get(name, 0) > (left := budget.left(name)):
             yield f"The budget has only {amount(left, name)} left, so the run will stop early."

@@ -112,3 +112,14 @@ def test_a_chat_that_a_task_calls_is_part_of_its_identity(path, endpoint):
 def test_each_repeat_gets_its_own_seed(path, endpoint):
     ask(path, endpoint, repeats=3, seed=7)
     assert [request["seed"] for request in endpoint.requests] == [7, 8, 9]
+
+
+@pytest.mark.parametrize(
+    ("template", "filled"),
+    [
+        ('{my q} as {"a":{"b": 1}} in \\boxed{}', '{x} as {"a":{"b": 1}} in \\boxed{}'),
+        ('{{"a": {n}}} {{n}}', '{"a": [1,2]} {n}'),
+    ],
+)
+def test_only_field_names_in_braces_are_filled(template, filled):
+    assert Chat("m", template).messages({"My_Q": "{x}", "n": [1, 2]})[0]["content"] == filled

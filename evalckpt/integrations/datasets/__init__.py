@@ -81,10 +81,12 @@ def _as_names(columns: Iterable[str]) -> list[str]:
 
 def _named(file: DataFile, names: list[str] | None) -> DataFile:
     """Rows that are lists get the names. Those that have their own must have these."""
-    for number, row in enumerate(file.rows if names else ()):
-        if names and type(row) is list and len(row) == len(names):
+    if not names:
+        return file
+    for number, row in enumerate(file.rows):
+        if type(row) is list and len(row) == len(names):
             file.rows[number] = dict(zip(names, row, strict=True))
-        elif not (type(row) is dict and row.keys() >= set(names or ())):
+        elif not (type(row) is dict and row.keys() >= set(names)):
             raise BadInput(
                 f"{file.place(number)} does not have the columns that were named. They are for a "
                 "table with no header."

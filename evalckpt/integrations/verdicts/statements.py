@@ -7,9 +7,7 @@ few statements are looked at, each for a bounded length.
 import re
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeVar
-
-T = TypeVar("T")
+from typing import NamedTuple
 
 _MOST_STATEMENTS = 20
 _LONGEST_BOX, _LONGEST_LINE = 2000, 500

@@ -13,6 +13,7 @@ _SPACE_BY_A_SIGN = re.compile(r"(?<!\w) | (?!\w)")
 _MATH = re.compile(
     r"(?<!\\)\$\$?([^$]{1,1000})\$|\\\((.{1,300}?)\\\)|\\\[(.{1,300}?)\\\]", re.DOTALL
 )
+_WORKED = re.compile(r"\\boxed|\\fbox|\n####")
 _LAST_CHARACTERS = 2000
 
 
@@ -45,8 +46,7 @@ def read_words(text: str) -> Stated | None:
 
 def read_target_words(text: str) -> Stated | None:
     """A worked solution states its answer. Any other target is taken as it stands."""
-    is_worked = re.search(r"\\boxed|\\fbox|\n####", text)
-    return read_words(text) if is_worked else _words(text)
+    return read_words(text) if _WORKED.search(text) else _words(text)
 
 
 def _formula(text: str) -> Stated | None:
@@ -78,5 +78,4 @@ def read_math(text: str) -> Stated | None:
 
 
 def read_target_math(text: str) -> Stated | None:
-    is_worked = re.search(r"\\boxed|\\fbox|\n####", text)
-    return read_math(text) if is_worked else _formula(text) if len(text) < 1000 else None
+    return read_math(text) if _WORKED.search(text) else _formula(text) if len(text) < 1000 else None

@@ -197,14 +197,11 @@ def take_in_leftovers(recorder: Recorder, files: FileTracker | None, shard: Shar
     """Log the steps that workers finished for a driver that died before it could."""
     names = []
     for name, parcel in recorder.inbox.everything():
-        if parcel is None or in_shard(parcel.record.key, shard):
-            names.append(name)
+        if parcel and not in_shard(parcel.record.key, shard):
+            continue
+        names.append(name)
         # A copy of a lent step cost nothing, and is simply made again.
-        if (
-            parcel
-            and names[-1:] == [name]
-            and not (parcel.lender or recorder.has_step(parcel.record))
-        ):
+        if parcel and not (parcel.lender or recorder.has_step(parcel.record)):
             recorder.store_blobs(Packed(b"", parcel.blobs))
             if files and parcel.record.reader:
                 parcel.record.files = files.as_they_were(parcel.opened)

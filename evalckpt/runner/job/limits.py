@@ -148,9 +148,10 @@ class Limits:
     def _fits(self, ticket: Ticket, expected: Usage) -> bool:
         """A try waits to see what those in flight cost. A step cannot, as they may wait for it."""
         meter, budget = ticket.meter, self.budget
+        if budget is None:
+            return True
         is_unknown = meter.may_pay and not meter.finished and not ticket.collects
-        for name in budget.caps if budget else ():
-            assert budget is not None
+        for name in budget.caps:
             if expected.get(name) or is_unknown:
                 is_short = not budget.left(name, self._ahead[name])
                 if not budget.left(name) or (is_short and meter.sort in (STEP, REQUEST)):

@@ -95,9 +95,9 @@ class Tries:
             if ticket:
                 self._pay(ticket, outcome, error)
             if (trail := outcome.trail) and not (error and ends_the_program(error)):
-                if trail.is_halted and not (astray := self._put_aside(callee, job, outcome, trail)):
-                    return None
                 if trail.is_halted:
+                    if not (astray := self._put_aside(callee, job, outcome, trail)):
+                        return None
                     error, outcome.value = astray, None
                 self._desk.forget(job, callee.name)
             if trail or (self._is_update and is_task):

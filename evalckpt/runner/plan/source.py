@@ -32,10 +32,9 @@ class Source:
         self.continues_rerun = False
         if self._pass.is_sequence and (unknown := self._unknown_keys()):
             raise BadInput(f"{unknown} Keys keep their type: 1 is not '1'.")
-        if self._pass.is_sequence and self._checkers:  # Most slips show before the run is touched.
-            first = list(islice(self._select(range(len(self._ids))), _CHECKED_FIRST))
-            for example, row in self._pass.rows(first):
-                self._check(example, row)
+        self._checked: set[int] = set()  # the numbers of rows
+        if self._pass.is_sequence:  # Most slips show before the run is touched.
+            self._check_rows(islice(self._select(range(len(self._ids))), _CHECKED_FIRST))
 
     def _unknown_keys(self) -> str:
         named = [key for key, repeats in (self._only or {}).items() if repeats is None]
@@ -63,8 +62,7 @@ class Source:
                 recorder.recognise(self._pass)
                 recorder.record_dataset(self._ids, ended=True, replaces=True)
             jobs, numbers = self._plan(recorder, planner, list(self._select(range(len(self._ids)))))
-            for example, row in self._pass.rows(sorted(set(numbers))) if self._checkers else ():
-                self._check(example, row)
+            self._check_rows(numbers)
             return self._with_rows(jobs, self._pass.rows(numbers))
         recorder.recognise(self._pass)
         selected = self._select(self._read(recorder))
@@ -97,6 +95,13 @@ class Source:
                     jobs.append(job)
                     numbers.append(number)
         return jobs, numbers
+
+    def _check_rows(self, numbers: Iterable[int]) -> None:
+        if self._checkers:
+            unchecked = sorted(set(numbers) - self._checked)
+            for example, row in self._pass.rows(unchecked):
+                self._check(example, row)
+            self._checked.update(unchecked)
 
     def _check(self, example: ExampleId, row: Any) -> None:
         """No call is paid for whose output could never be scored."""

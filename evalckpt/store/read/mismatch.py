@@ -5,9 +5,10 @@ from shlex import join
 
 from evalckpt.errors import ConfigMismatch
 from evalckpt.inspection.makeup import ROOTS, SETTINGS
-from evalckpt.records.schema import IDENTITY_DIGITS, Header, OutputHead
+from evalckpt.records.schema import Header, OutputHead
 from evalckpt.store.read.headers import differences, headers_of
 from evalckpt.store.read.index import Index
+from evalckpt.store.read.replays import identity_of
 from evalckpt.store.read.rules import Rules
 from evalckpt.text import count, keyword
 
@@ -21,7 +22,7 @@ def _could_replay(index: Index, new: Header, is_a_chat: bool) -> bool:
         and not (is_a_chat and SETTINGS in (old.task or ()) and old.config != new.config)
     }
     steps = chain(*index.steps.values(), *index.requests.values())
-    return any(step.function and step.identity[:IDENTITY_DIGITS] in lenders for step in steps)
+    return any(step.function and identity_of(step) in lenders for step in steps)
 
 
 def mismatch(

@@ -105,9 +105,10 @@ class View:
 
     @property
     def label(self) -> str:
-        if self.revision is None:
-            return self.storage.label
-        return f"{self.storage.label.rstrip('/')}@{self.revision.number}"
+        return self.storage.label if self.revision is None else self.label_of(self.revision)
+
+    def label_of(self, revision: Revision) -> str:
+        return f"{self.storage.label.rstrip('/')}@{revision.number}"
 
     def revisions(self) -> list[Revision]:
         return revisions_of(self._index)
