@@ -288,7 +288,7 @@ def check_nothing_is_lost(part, other, merged):
             assert name in merged.scores
 
 
-@pytest.mark.parametrize("examples", [6, pytest.param(120, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [6, pytest.param(150, marks=pytest.mark.slow)])
 def test_any_history_ends_like_a_fresh_run(examples):
     options = settings(max_examples=examples, stateful_step_count=30)
     run_state_machine_as_test(History, settings=options)
