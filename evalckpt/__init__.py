@@ -6,8 +6,9 @@ To resume after a crash, run the same code again. All that `__all__` does not na
 """
 
 from evalckpt.analysis.catalogue import find_runs
-from evalckpt.analysis.comparison import compare
+from evalckpt.analysis.metrics import Metric
 from evalckpt.analysis.run import Run, open_run
+from evalckpt.analysis.suites import compare
 from evalckpt.errors import (
     BadInput,
     ConfigMismatch,
@@ -49,6 +50,7 @@ __all__ = [
     "EvalckptError",
     "GiveUp",
     "Match",
+    "Metric",
     "MissingExtra",
     "NotARun",
     "Output",

@@ -1,62 +1,41 @@
 """Two runs side by side: is the difference real, and which examples make it?"""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from evalckpt.analysis import estimates, export
+from evalckpt.analysis import differences, export, overview
+from evalckpt.analysis.differences import Difference
+from evalckpt.analysis.metrics import Finished, Metric
 from evalckpt.analysis.overview import Overview, Shown, interval, number, progress
-from evalckpt.analysis.run import Run, open_run, view_of
-from evalckpt.analysis.summary import Fields, Samples, collect
+from evalckpt.analysis.run import Run, view_of
+from evalckpt.analysis.standing import opened
+from evalckpt.analysis.summary import collect
+from evalckpt.analysis.verdict import Tolerance, allowances, loss, sentence
 from evalckpt.errors import BadInput
 from evalckpt.fs import PathLike, StorageOptions
-from evalckpt.records.schema import Key
-from evalckpt.store.read.view import changed_scorers, settings_differences
+from evalckpt.records.schema import ErrorHead, Head, Key, OutputHead, StoredMetric
+from evalckpt.store.read.metrics import stored_metrics
+from evalckpt.store.read.rules import is_final
+from evalckpt.store.read.view import View, changed_scorers, settings_differences
 from evalckpt.text import brief, count
 
 _SHOWN_KEYS = 8
+HEADING = ["score", "a", "b", "b - a", "95% interval", "p", "better", "worse", "n"]
+
+Rows = tuple[View, list[Head]]
 
 
-@dataclass(frozen=True)
-class Difference(Fields):
-    """One score, on the examples that have it in both runs. Repeats are averaged first."""
+class Terms(NamedTuple):
+    failed: float | None = None  # what failed examples score
+    metrics: Mapping[str, Metric] = {}
+    lower_is_better: Sequence[str] = ()  # besides those that the runs name
+    only: Sequence[str] = ()  # the scores and metrics to compare, if not all
 
-    n: int
-    a: float | None = None
-    b: float | None = None
-    difference: float | None = None  # b - a
-    stderr: float | None = None
-    low: float | None = None  # the paired 95% interval
-    high: float | None = None
-    p_value: float | None = None
-    test: str | None = None  # "McNemar" for yes/no scores, otherwise "paired t"
-    better: list[Key] = field(default_factory=list, repr=False)  # higher in b
-    worse: list[Key] = field(default_factory=list, repr=False)
-
-
-def _difference(a: Samples, b: Samples, order: list[Key]) -> Difference:
-    first, second = a.by_example(), b.by_example()
-    keys = [key for key in order if key in first and key in second]
-    if not keys:
-        return Difference(0)
-    before, after = ([sum(side[k]) / len(side[k]) for k in keys] for side in (first, second))
-    changes = [y - x for x, y in zip(before, after, strict=True)]
-    better = [key for key, change in zip(keys, changes, strict=True) if change > 0]
-    worse = [key for key, change in zip(keys, changes, strict=True) if change < 0]
-    mean, stderr = estimates.mean_and_stderr(changes)
-    low = high = p_value = test = None
-    if stderr:
-        low, high = estimates.t_interval(mean, stderr, len(keys))
-        p_value, test = estimates.t_test(mean / stderr, len(keys) - 1), "paired t"
-    if {*before, *after} <= {0, 1} and a.is_binary and b.is_binary:
-        p_value, test = estimates.mcnemar_test(len(better), len(worse)), "McNemar"
-        if low is None or high is None:
-            # Every pair changed alike, but a share of others might not.
-            unseen = estimates.wilson_interval(0, len(keys))[1]
-            low, high = mean - unseen * (1 + mean), mean + unseen * (1 - mean)
-        low, high = max(low, -1.0), min(high, 1.0)
-    means = [estimates.mean_and_stderr(side)[0] for side in (before, after)]
-    return Difference(
-        len(keys), means[0], means[1], mean, stderr, low, high, p_value, test, better, worse
-    )
+    def wants(self, name: str) -> bool:
+        """A scorer's name stands for the members of its dict, and the other way round."""
+        pairs = [(f"{name}.", f"{one}.") for one in self.only]
+        return not pairs or any(a.startswith(b) or b.startswith(a) for a, b in pairs)
 
 
 def _some(keys: list[Key]) -> str:
@@ -64,27 +43,137 @@ def _some(keys: list[Key]) -> str:
     return shown + (", ..." if len(keys) > _SHOWN_KEYS else "")
 
 
-class Comparison(Shown):
-    """`scores` maps each name that both runs have to its `Difference`."""
+def table_row(name: str, one: Difference) -> list[str]:
+    p_value = "-" if one.p_value is None else f"{one.p_value:.2g} ({one.test})"
+    figures = [number(one.a), number(one.b), number(one.difference, "+")]
+    is_metric = "bootstrap" in (one.test or "")
+    sizes = ["-" if is_metric else f"{len(keys):,}" for keys in (one.better, one.worse)]
+    return [name, *figures, interval(one.low, one.high, "+"), p_value, *sizes, f"{one.n:,}"]
 
-    def __init__(self, a: Run, b: Run, failed: float | None) -> None:
+
+def _done(rows: list[Head]) -> set[Key]:
+    return {head.key for head in rows if type(head) is OutputHead}
+
+
+def _metric_differences(a: Rows, b: Rows, given: Mapping[str, Metric]) -> dict[str, Difference]:
+    """Of the stored metrics, and of the given ones on the examples that both have finished."""
+    done_a, done_b = _done(a[1]), _done(b[1])
+    both = done_a & done_b
+    first, second = stored_metrics(*a), stored_metrics(*b)
+    size = min(len(done_a), len(done_b))
+    found = {
+        name: differences.of_metrics(first[name], second[name], size, done_a == done_b)
+        for name in first
+        if name in second
+    }
+    if given and both:
+        sides = [Finished(view, [h for h in rows if h.key in both]) for view, rows in (a, b)]
+        for name, metric in given.items():
+            x, y = (
+                StoredMetric(s.value(metric), 0, list(s.resamples(metric)), metric.lower_is_better)
+                for s in sides
+            )
+            found[name] = differences.of_metrics(x, y, len(both), True)
+    return dict.fromkeys(given, Difference(0)) | found
+
+
+def _shortfalls(a: Rows, b: Rows) -> tuple[list[Key], list[Key], dict[str, list[Key]]]:
+    """Of what a has finished: what b has failed, what it lacks, and what it has not scored."""
+    (view_a, rows_a), (view_b, rows_b) = a, b
+    theirs = {(head.key, head.repeat): head for head in rows_b}
+    keys = {head.key for head in rows_b}
+    failed, lacking = dict[Key, None](), dict[Key, None]()
+    unscored: dict[str, dict[Key, None]] = {}
+    for head in filter(is_final, rows_a):
+        other = theirs.get((head.key, head.repeat))
+        if other is None and head.key in keys:
+            continue  # b has fewer repeats.
+        if other is None or not is_final(other):
+            (failed if type(other) is ErrorHead else lacking)[head.key] = None
+        elif type(head) is type(other) is OutputHead:
+            answered = {name for name, mark in view_b.marks(other).items() if not mark.failed}
+            for name, mark in view_a.marks(head).items():
+                if not mark.failed and name not in answered and name in view_b.header.scorers:
+                    unscored.setdefault(name, {})[head.key] = None
+    return list(failed), list(lacking), {name: list(keys) for name, keys in unscored.items()}
+
+
+class Comparison(Shown):
+    """`scores` and `metrics` map each name that both runs have to its `Difference`."""
+
+    def __init__(self, a: Run, b: Run, terms: Terms) -> None:
+        failed, metrics, lower, _ = terms
         self.a, self.b = a, b
-        (view_a, rows_a), (view_b, rows_b) = view_of(a), view_of(b)
+        sides = (view_a, rows_a), (view_b, rows_b) = view_of(opened(a)), view_of(opened(b))
         wholes_a = {head.key: view_a.whole(head) for head in rows_a}
         wholes_b = {head.key: view_b.whole(head) for head in rows_b}
-        self._shared = [key for key in wholes_a if key in wholes_b]
+        shared = [key for key in wholes_a if key in wholes_b]
         self.only_in_a = [key for key in wholes_a if key not in wholes_b]
         self.only_in_b = [key for key in wholes_b if key not in wholes_a]
-        self.edited = [k for k in self._shared if "" != wholes_a[k] != wholes_b[k] != ""]
+        self.edited = [k for k in shared if "" != wholes_a[k] != wholes_b[k] != ""]
         self.config = settings_differences(view_a, view_b)
-        first, second = collect(view_a, rows_a, failed), collect(view_b, rows_b, failed)
-        self.scores = {
-            name: _difference(samples, second[name], self._shared)
-            for name, samples in first.items()
-            if name in second
+        first, second = (
+            {name: samples for name, samples in collect(*side, failed).items() if terms.wants(name)}
+            for side in sides
+        )
+        self.scores: dict[str, Difference] = {}
+        for name in filter(second.__contains__, first):
+            means = first[name].means()
+            self.scores[name] = differences.of_scores(
+                {key: means[key] for key in shared if key in means},
+                second[name].means(),
+                first[name].is_binary and second[name].is_binary,
+                name in lower or view_a.is_lower_better(name) or view_b.is_lower_better(name),
+            )
+        self.metrics = {
+            n: d for n, d in _metric_differences(*sides, metrics).items() if terms.wants(n)
         }
+        for name in self.metrics.keys() & lower:
+            self.metrics[name] = replace(self.metrics[name], lower_is_better=True)
+        judge(self)
+        self._shared = len(shared)
+        self._terms = terms
         self._unmatched = sorted(first.keys() ^ second.keys())
+        self._unmatched += sorted((a.metrics.keys() ^ b.metrics.keys()) - metrics.keys())
         self._rescored = changed_scorers(view_a, view_b)
+        self._shortfalls = _shortfalls(*sides)
+        self._gone = [name for name in first if first[name].values and name not in second]
+        self._gone += [
+            name
+            for name, metric in a.metrics.items()
+            if terms.wants(name)
+            and metric.value is not None
+            and not self.metrics.get(name, Difference(0)).n
+        ]
+
+    def _differences(self) -> list[tuple[str, Difference]]:
+        return [*self.scores.items(), *self.metrics.items()]
+
+    @property
+    def verdict(self) -> str:
+        """In one sentence, which is better and whether that is beyond chance."""
+        return sentence(self.a.path, self.b.path, self._differences())
+
+    def regressions(self, tolerance: Tolerance = 0) -> list[str]:
+        """Why a gate should fail: a line for each reason. `tolerance` is a loss that may pass."""
+        allowed = allowances(tolerance, [name for name, _ in self._differences()])
+        lines = [line for n, one in self._differences() for line in loss(n, one, allowed[n])]
+        failed, lacking, unscored = self._shortfalls
+        losses = {"has failed": failed, "lacks": lacking}
+        losses |= {
+            f"has no {brief(name)} for": keys
+            for name, keys in unscored.items()
+            if self._terms.wants(name)
+        }
+        lines += [
+            f"b {what} {count(len(keys), 'example')} that a finished: {_some(keys)}."
+            for what, keys in losses.items()
+            if keys
+        ]
+        lines += [f"b has no {brief(name)}, which a has." for name in self._gone]
+        if not lines and not any(one.n for _, one in self._differences()):
+            lines.append("No score could be compared.")
+        return lines
 
     @property
     def notes(self) -> list[str]:
@@ -92,7 +181,7 @@ class Comparison(Shown):
         notes = []
         if self.only_in_a or self.only_in_b:
             notes.append(
-                f"The runs cover different examples: {len(self._shared):,} are in both, "
+                f"The runs cover different examples: {self._shared:,} are in both, "
                 f"{len(self.only_in_a):,} only in a and {len(self.only_in_b):,} only in b. "
                 + ("Only those in both are compared." if self._shared else "Give both one key=.")
             )
@@ -102,10 +191,10 @@ class Comparison(Shown):
                 f"b: {_some(self.edited)}."
             )
         notes += [
-            f"{name} leaves out {count(len(self._shared) - score.n, 'example')} that one of the "
+            f"{name} leaves out {count(self._shared - score.n, 'example')} that one of the "
             "runs has no score for (failed, pending or unscored)."
             for name, score in self.scores.items()
-            if score.n < len(self._shared)
+            if score.n < self._shared
         ]
         if self._rescored:
             notes.append(f"The runs used different scorers for: {', '.join(self._rescored)}.")
@@ -117,37 +206,49 @@ class Comparison(Shown):
         return notes
 
     def export(self, path: PathLike, *, storage_options: StorageOptions = None) -> None:
-        """Write an `.html` report, with the outputs side by side."""
+        """Write an `.html` report with the outputs side by side, or Markdown (`.md`)."""
+        write(self, path, storage_options, [])
+
+    def _page(self, shown: Overview) -> bytes:
         from evalckpt.analysis.report import page
 
-        if not export.is_page(path):
-            raise BadInput(f"A comparison is exported as a page. End {path} with .html.")
         changes = {
             f"{name} got {way}": set(difference[way])
             for name, difference in self.scores.items()
             for way in ("better", "worse")
         }
-        with export.writing(path, storage_options) as file:
-            file.write(page(self._overview(), [self.a._side(), self.b._side()], changes))
+        return page(shown, [self.a._side(), self.b._side()], changes)
 
     def _overview(self) -> Overview:
-        table = [["score", "a", "b", "b - a", "95% interval", "p", "better", "worse", "n"]]
-        notes = [f"{s}: {r.path}, {progress(r.counts)}" for s, r in (("a", self.a), ("b", self.b))]
+        table = [HEADING, *(table_row(name, one) for name, one in self._differences())]
+        notes = [self.verdict]
+        notes += [f"{s}: {r.path}, {progress(r.counts)}" for s, r in (("a", self.a), ("b", self.b))]
         notes += [f"changed: {line}" for line in self.config] or ["The settings are the same."]
         for name, s in self.scores.items():
-            p_value = "-" if s.p_value is None else f"{s.p_value:.2g} ({s.test})"
-            figures = [number(s.a), number(s.b), number(s.difference, "+")]
-            sizes = [f"{size:,}" for size in (len(s.better), len(s.worse), s.n)]
-            table.append([name, *figures, interval(s.low, s.high, "+"), p_value, *sizes])
             notes += [f"{name} got {w} on: {_some(s[w])}" for w in ("better", "worse") if s[w]]
+        notes += overview.directions([n for n, one in self._differences() if one.lower_is_better])
         title = f"{self.b.path} against {self.a.path}"
-        return Overview(title, table if self.scores else [], notes + self.notes)
+        return Overview(title, table if table[1:] else [], notes + self.notes)
 
 
-def compare(a: Run | PathLike, b: Run | PathLike, *, failed: float | None = None) -> Comparison:
-    """Pair the examples of two runs by key, and test how `b` differs from `a`.
+def judge(*comparisons: Comparison) -> None:
+    """Say of each of their differences whether it is beyond chance, allowing for all the others."""
+    tables = [table for one in comparisons for table in (one.scores, one.metrics)]
+    numbered = {(n, name): one for n, table in enumerate(tables) for name, one in table.items()}
+    for (n, name), one in differences.judged(numbered).items():
+        tables[n][name] = one
 
-    Failed examples are left out, or score `failed`.
-    """
-    first, second = (run if isinstance(run, Run) else open_run(run) for run in (a, b))
-    return Comparison(first, second, failed)
+
+def with_first(lines: list[str], shown: Overview) -> Overview:
+    return shown._replace(notes=[*lines, *shown.notes])
+
+
+def write(compared: Any, path: PathLike, options: StorageOptions, first: list[str]) -> None:
+    """A comparison of runs or of suites. `first` are lines to put before its notes."""
+    if not (export.is_page(path) or export.is_markdown(path)):
+        raise BadInput(f"A comparison is a page or Markdown. End {path} with .html or .md.")
+    shown = with_first(first, compared._overview())
+    with export.writing(path, options) as file:
+        file.write(
+            compared._page(shown) if export.is_page(path) else overview.as_markdown(shown).encode()
+        )

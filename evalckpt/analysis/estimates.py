@@ -1,18 +1,27 @@
 """Means, 95% intervals and tests. Written out, so that a summary needs no scipy."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
+
+K = TypeVar("K")
+
+ALPHA = 0.05
 
 _Z = 1.959963984540054
 _SERIES_DEGREES = 200  # Above this, the expansion of Student's quantile is good to 1e-10.
 
 
-def mean_and_stderr(values: Sequence[float]) -> tuple[float, float | None]:
-    n = len(values)
+def mean_of(values: Sequence[float]) -> float:
+    """The same in any order."""
     try:
-        mean = math.fsum(values) / n
+        return math.fsum(values) / len(values)
     except OverflowError:
-        mean = math.fsum(value / n for value in values)
+        return math.fsum(value / len(values) for value in values)
+
+
+def mean_and_stderr(values: Sequence[float]) -> tuple[float, float | None]:
+    n, mean = len(values), mean_of(values)
     if n < 2:
         return mean, None
     return mean, math.dist(values, [mean] * n) / math.sqrt(n * (n - 1))
@@ -40,7 +49,7 @@ def t_test(t: float, degrees: int) -> float:
         return p_value
     # The whole series adds up to 1, so its rest gives the digits that subtracting loses.
     rest, k = 0.0, degrees
-    while rest + term > rest:
+    while rest + term > rest and term > 1e-300:  # The tiniest floats do not shrink.
         rest, k = rest + term, k + 2
         term *= cosine * cosine * (k - 1) / k
     return scale * math.sin(angle) * rest
@@ -80,3 +89,58 @@ def mcnemar_test(better: int, worse: int) -> float:
 def pass_at_k(samples: int, correct: int, k: int) -> float:
     """The chance that k of the samples, drawn without replacement, hold a correct one."""
     return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
+
+
+def clustered_stderr(clusters: Sequence[Sequence[float]]) -> float | None:
+    """Of the mean of all the values, where those of one cluster may depend on each other."""
+    if len(clusters) < 2:
+        return None
+    mean = mean_of([value for cluster in clusters for value in cluster])
+    spread = math.hypot(*(math.fsum(value - mean for value in cluster) for cluster in clusters))
+    return spread * math.sqrt(len(clusters) / (len(clusters) - 1)) / sum(map(len, clusters))
+
+
+def few_clusters_factor(clusters: int) -> float:
+    """What a sample is worth when its spread is judged from so few (Korn and Graubard)."""
+    return (_Z / _t_quantile(clusters - 1)) ** 2
+
+
+def normal_test(z: float) -> float:
+    return math.erfc(abs(z) / math.sqrt(2))
+
+
+def welch_test(total: float, parts: Sequence[tuple[float, int]]) -> float:
+    """The p-value of a sum of independent means, each with its standard error and size (Welch)."""
+    stderr = math.hypot(*(its for its, _ in parts))
+    degrees = 1 / math.fsum((its / stderr) ** 4 / (n - 1) for its, n in parts if its)
+    return t_test(total / stderr, max(1, int(degrees + 1e-9)))
+
+
+def beyond_chance(p_values: Mapping[K, float]) -> set[K]:
+    """Holm's rule: of all these tests together, one time in twenty finds what is not there."""
+    found: set[K] = set()
+    for name in sorted(p_values, key=p_values.__getitem__):
+        if p_values[name] * (len(p_values) - len(found)) >= ALPHA:
+            break
+        found.add(name)
+    return found
+
+
+def detectable(stderr: float, n: int, tests: int) -> float:
+    """The true difference that one of so many tests would find four times in five."""
+    from statistics import NormalDist
+
+    z_of = NormalDist().inv_cdf
+    return (z_of(1 - ALPHA / 2 / tests) + z_of(0.8)) * stderr * _t_quantile(n - 1) / _Z
+
+
+def fewest_detectable(tests: int) -> float:
+    """How many examples must be expected to change, all one way, for that to be found."""
+    needed = math.floor(math.log2(2 * tests / ALPHA)) + 1
+    return needed + 0.84 * math.sqrt(needed)
+
+
+def quantile(ordered: Sequence[float], share: float) -> float:
+    below, rest = divmod(share * (len(ordered) - 1), 1)
+    low, high = ordered[int(below)], ordered[int(below) + bool(rest)]
+    return low if low == high else low * (1 - rest) + high * rest

@@ -31,6 +31,10 @@ def is_page(path: PathLike) -> bool:
     return suffix_of(path) in ("html", "htm")
 
 
+def is_markdown(path: PathLike) -> bool:
+    return suffix_of(path) in ("md", "markdown")
+
+
 def writing(
     path: PathLike, options: StorageOptions, *runs: Storage
 ) -> AbstractContextManager[BinaryIO]:
@@ -75,7 +79,7 @@ def _speller(name: str, kinds: set[type]) -> Callable[[Any], str]:
     return to_text
 
 
-def _inert(text: str) -> str:
+def inert(text: str) -> str:
     return ("'" if _FORMULA.match(text) else "") + text.replace("\0", "\\x00")
 
 
@@ -87,7 +91,7 @@ def _write_csv(file: BinaryIO, kinds: Kinds, rows: Iterator[Row]) -> None:
         spellers = {name: _speller(name, held) for name, held in kinds.items()}
         for row in rows:
             writer.writerow(
-                value if value is None or type(value) in (bool, float) else _inert(spell(value))
+                value if value is None or type(value) in (bool, float) else inert(spell(value))
                 for name, spell in spellers.items()
                 for value in [row.get(name)]
             )

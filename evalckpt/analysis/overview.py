@@ -1,5 +1,6 @@
 """A run in a few lines, the same for a terminal, a notebook and a report."""
 
+import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -8,6 +9,7 @@ from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 from evalckpt import text
+from evalckpt.analysis.metrics import MetricValue
 from evalckpt.analysis.summary import ScoreSummary
 from evalckpt.records.schema import MONEY, BatchRecord
 from evalckpt.store.read.result import Result
@@ -15,6 +17,9 @@ from evalckpt.store.read.view import Counts
 
 _MOST_ERRORS = 5
 _MOST_BATCHES = 10
+_MARKUP = re.compile(
+    r"[\\`*\[\]<>|&~#$@!]|(?<![^\W_])_|_(?![^\W_])|://|(?<=www)\.|^[-+]\s|(?<=^\d)[.)] "
+)
 
 
 class Overview(NamedTuple):
@@ -45,7 +50,27 @@ def number(value: float | None, sign: str = "") -> str:
     if value and not 1e-3 <= abs(value) < 1e9:
         return f"{value:{sign}.3g}"
     digits = 0 if type(value) is int else 4 if abs(value) < 10 else 2
-    return f"{value:{sign},.{digits}f}"
+    return f"{value:{sign},.{_digits_to_tell(value, digits, 1)}f}"
+
+
+def _digits_to_tell(value: float, digits: int, *bounds: float) -> int:
+    """So many that a value which is just short of a bound, such as "all", does not read as it."""
+    while digits < 15 and abs(value) not in bounds and abs(round(value, digits)) in bounds:
+        digits += 1
+    return digits
+
+
+def percent(share: float) -> str:
+    return f"{share * 100:.{_digits_to_tell(share * 100, 1, 0, 100)}f}%"
+
+
+def figure(value: float | None, is_share: bool) -> str:
+    return percent(value) if is_share and value is not None else number(value)
+
+
+def points(difference: float, is_share: bool) -> str:
+    """The size of a difference between two figures."""
+    return f"{percent(abs(difference))[:-1]} points" if is_share else number(abs(difference))
 
 
 def interval(low: float | None, high: float | None, sign: str = "") -> str:
@@ -63,20 +88,46 @@ def left_out(score: ScoreSummary) -> str:
     return ", ".join(parts) or "none"
 
 
-def score_table(summary: Mapping[str, ScoreSummary]) -> list[list[str]]:
+def score_table(
+    summary: Mapping[str, ScoreSummary], metrics: Mapping[str, MetricValue] | None = None
+) -> list[list[str]]:
     rows = [
         [name, number(s.mean), number(s.stderr), interval(s.low, s.high), f"{s.n:,}", left_out(s)]
         for name, s in summary.items()
+    ]
+    rows += [
+        [
+            f"{name} (metric)",
+            number(m.value),
+            number(m.stderr),
+            interval(m.low, m.high),
+            f"{m.n:,}",
+            "",
+        ]
+        for name, m in (metrics or {}).items()
     ]
     return [["score", "mean", "stderr", "95% interval", "n", "left out"], *rows] if rows else []
 
 
 def pass_rates(summary: Mapping[str, ScoreSummary]) -> list[str]:
-    return [
-        f"{name}: " + ", ".join(f"pass@{k} {number(rate)}" for k, rate in score.pass_at_k.items())
-        for name, score in summary.items()
-        if score.pass_at_k
-    ]
+    lines = []
+    for name, score in summary.items():
+        rates = [f"pass@{k} {number(rate)}" for k, rate in score.pass_at_k.items()]
+        rates += [] if score.pass_all is None else [f"right every time {number(score.pass_all)}"]
+        lines += [f"{name}: {', '.join(rates)}"] if rates else []
+    return lines
+
+
+def absent_metrics(metrics: Mapping[str, MetricValue], last_names: list[str]) -> list[str]:
+    if last_names and not metrics:
+        names = text.brief(", ".join(last_names), 200)
+        return [f"The results have changed since {names} was worked out, so it is not shown."]
+    failures = {name: metric.error for name, metric in metrics.items() if metric.error}
+    return [f"The metric {name} failed: {text.brief(why, 300)}" for name, why in failures.items()]
+
+
+def directions(lower_is_better: list[str]) -> list[str]:
+    return [f"Lower is better for {', '.join(lower_is_better)}."] if lower_is_better else []
 
 
 def commonest_errors(errors: Mapping[str, list[Result]]) -> list[str]:
@@ -167,3 +218,23 @@ def as_html(overview: Overview) -> str:
     table = f'<div style="overflow-x:auto"><table>{body}</table></div>' if rows else ""
     notes = "".join(f"<div>{_html(note)}</div>" for note in overview.notes)
     return f"<div><p><b>{_html(overview.title)}</b></p>{table}{notes}</div>"
+
+
+def markdown_text(words: str) -> str:
+    """Entities, since a backslash does not stop a forge from linking an address or a name."""
+    line = text.printable(" ".join(words.split()))
+    line = _MARKUP.sub(lambda match: f"&#{ord(match[0][0])};{match[0][1:]}", line)
+    return line.replace("&#64;", "&#64;&#8203;")
+
+
+def markdown_table(rows: list[list[str]]) -> list[str]:
+    """The cells are Markdown already."""
+    heading, *body = (f"| {' | '.join(row)} |" for row in rows)
+    return [heading, "|---" * len(rows[0]) + "|", *body]
+
+
+def as_markdown(overview: Overview) -> str:
+    cells = [list(map(markdown_text, row)) for row in overview.table]
+    table = [*markdown_table(cells), ""] if cells else []
+    notes = [f"- {markdown_text(note)}" for note in overview.notes if note]
+    return "\n".join([f"**{markdown_text(overview.title)}**", "", *table, *notes, ""])

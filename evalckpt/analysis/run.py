@@ -6,12 +6,14 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, overload
 
 from evalckpt.analysis import export, overview, table
+from evalckpt.analysis.metrics import MetricValue, value_of
 from evalckpt.analysis.plain import to_text
 from evalckpt.analysis.summary import ScoreSummary, collect, summarise
 from evalckpt.errors import BadInput
 from evalckpt.fs import PathLike, StorageOptions
 from evalckpt.records.decoding import decode
 from evalckpt.records.schema import ErrorHead, Head, Key, Usage
+from evalckpt.store.read.metrics import last_metric_names, stored_metrics
 from evalckpt.store.read.result import Result
 from evalckpt.store.read.revisions import locate
 from evalckpt.store.read.view import Counts, Recovery, RunReader, View, count_rows
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from evalckpt.analysis.report import Side
 
 Summary = dict[str, ScoreSummary]
+Field = str | Callable[[Result], Hashable]
 
 
 class Run(overview.Shown, Mapping[Key, Result]):
@@ -33,7 +36,9 @@ class Run(overview.Shown, Mapping[Key, Result]):
     def __init__(self, view: View, rows: list[Head] | None = None) -> None:
         self._view = view
         self._rows = view.rows if rows is None else rows
-        self._result = view.result
+
+    def _result(self, head: Head) -> Result:
+        return self._view.result(head)
 
     @cached_property
     def _first(self) -> dict[Key, Head]:
@@ -135,32 +140,50 @@ class Run(overview.Shown, Mapping[Key, Result]):
         `"interrupted"`, or `"unknown"` where a writer on another machine may be at work."""
         return self._view.state()
 
-    @overload
-    def summary(self, by: None = None, failed: float | None = None) -> Summary: ...
+    @cached_property
+    def metrics(self) -> dict[str, MetricValue]:
+        """The figures over the whole run. There are none once its results have changed."""
+        stored = stored_metrics(self._view, self._rows)
+        return {name: value_of(metric) for name, metric in stored.items()}
 
     @overload
     def summary(
-        self, by: str | Callable[[Result], Hashable], failed: float | None = None
+        self, by: None = None, failed: float | None = None, *, cluster: Field | None = None
+    ) -> Summary: ...
+
+    @overload
+    def summary(
+        self, by: Field, failed: float | None = None, *, cluster: Field | None = None
     ) -> dict[Any, Summary]: ...
 
-    def summary(self, by: Any = None, failed: float | None = None) -> Any:
+    def summary(self, by: Any = None, failed: float | None = None, *, cluster: Any = None) -> Any:
         """Each score's mean, by name. Failed examples are outside it, or score `failed`.
 
         With `by` (a field of the input, a column, or a function of a result), there is one
-        summary for each of its values.
+        summary for each of its values. Examples with one value of `cluster`, such as the
+        questions on one passage, are not taken to be independent.
         """
-        if by is not None:
-            groups = self._groups(by).items()
-            return {value: Run(self._view, rows).summary(None, failed) for value, rows in groups}
-        samples = collect(self._view, self._rows, failed)
-        has_repeats = self._view.has_repeats
-        return {name: summarise(s, self.counts, has_repeats) for name, s in samples.items()}
+        clusters = None if cluster is None else self._clusters(cluster)
+        if by is None:
+            return self._summary(failed, clusters)
+        groups = self._groups(by).items()
+        return {value: Run(self._view, rows)._summary(failed, clusters) for value, rows in groups}
+
+    def _summary(self, failed: float | None, clusters: dict[Key, int] | None) -> Summary:
+        samples, has_repeats = collect(self._view, self._rows, failed), self._view.has_repeats
+        return {n: summarise(s, self.counts, has_repeats, clusters) for n, s in samples.items()}
+
+    def _clusters(self, field: Field) -> dict[Key, int]:
+        """An example with no value is a cluster by itself."""
+        groups = self._groups(field)
+        alone = {head.key: -1 - n for n, head in enumerate(groups.pop(None, ()))}
+        return alone | {head.key: n for n, rows in enumerate(groups.values()) for head in rows}
 
     def _groups(self, by: Any) -> dict[Any, list[Head]]:
-        for value_of in [by] if callable(by) else table.readers_of(str(by)):
+        for read in [by] if callable(by) else table.readers_of(str(by)):
             groups = defaultdict(list)
             for head in self._rows:
-                value = value_of(self._result(head))
+                value = read(self._result(head))
                 if isinstance(value, float) and value != value:
                     value = None  # No two NaNs are equal.
                 groups[value if isinstance(value, Hashable) else to_text(value)].append(head)
@@ -213,6 +236,12 @@ class Run(overview.Shown, Mapping[Key, Result]):
     def _overview(self) -> overview.Overview:
         summary = self.summary()
         notes = overview.pass_rates(summary) + overview.commonest_errors(self.errors())
+        if self._rows is self._view.rows:
+            notes += overview.absent_metrics(self.metrics, last_metric_names(self._view))
+        lower = [name for name in summary if self._view.is_lower_better(name)]
+        notes += overview.directions(
+            lower + [n for n, m in self.metrics.items() if m.lower_is_better]
+        )
         notes += overview.silences(self.cut_off, self.no_answers)
         notes += overview.luck(len(self._view.given_up(self._rows)), self.retried_outputs)
         notes += [f"changed: {line}" for line in self.changes] if self._view.revision else []
@@ -220,7 +249,7 @@ class Run(overview.Shown, Mapping[Key, Result]):
         notes += overview.spending(self.usage, self.seconds, self._view.spending.unpriced_models())
         notes += overview.batches(self._view.open_batches())
         title = f"{self.path}: {overview.progress(self.counts)}"
-        return overview.Overview(title, overview.score_table(summary), notes)
+        return overview.Overview(title, overview.score_table(summary, self.metrics), notes)
 
 
 def open_run(path: PathLike, *, storage_options: StorageOptions = None) -> Run:

@@ -44,6 +44,8 @@ class ScoreSummary(Fields):
     unscored: int  # outputs whose scorer raised, or has not run yet
     not_applicable: int  # outputs that the scorer gave no such score
     pass_at_k: dict[int, float] = field(default_factory=dict)
+    pass_all: float | None = None  # with repeats, the share of examples that are always right
+    yes: int | None = None  # for a yes/no score, how many of the `n` are "yes"
 
 
 class Samples:
@@ -69,6 +71,9 @@ class Samples:
         for head, value in zip(self.heads, self.values, strict=True):
             grouped[head.key].append(value)
         return grouped
+
+    def means(self) -> dict[Key, float]:
+        return {key: estimates.mean_of(values) for key, values in self.by_example().items()}
 
 
 def collect(view: View, rows: list[Head], failed: float | None = None) -> dict[str, Samples]:
@@ -109,25 +114,41 @@ def collect(view: View, rows: list[Head], failed: float | None = None) -> dict[s
     return ordered
 
 
-def summarise(samples: Samples, counts: Counts, has_repeats: bool) -> ScoreSummary:
+def summarise(
+    samples: Samples, counts: Counts, has_repeats: bool, clusters: Mapping[Key, int] | None = None
+) -> ScoreSummary:
     left_out = counts.failed - samples.given_up, counts.pending, samples.unscored
     not_applicable = counts.done - samples.scored - samples.unscored
     n = len(samples.values)
     if not n:
         return ScoreSummary(None, None, 0, None, None, *left_out, not_applicable)
     groups = list(samples.by_example().values()) if has_repeats else []
-    means = [sum(group) / len(group) for group in groups] or samples.values
+    means = list(map(estimates.mean_of, groups)) or samples.values
     mean, stderr = estimates.mean_and_stderr(means)
-    low = high = None
-    passes = {}
-    if samples.is_binary:
-        # Repeats of one example agree more than chance, so they count for less than n.
-        worth = mean * (1 - mean) / stderr**2 if stderr else n if 0 < mean < 1 else 0
-        low, high = estimates.wilson_interval(mean, min(max(worth, len(means)), n))
-        passes = _passes(groups)
-    elif stderr is not None:
-        low, high = estimates.t_interval(mean, stderr, len(means))
-    return ScoreSummary(mean, stderr, n, low, high, *left_out, not_applicable, passes)
+    units = len(means)  # that are independent of each other
+    if clusters is not None:
+        members = defaultdict(list)
+        for key, its_mean in samples.means().items():
+            members[clusters[key]].append(its_mean)
+        stderr, units = estimates.clustered_stderr(list(members.values())), len(members)
+    if not samples.is_binary:
+        low, high = (None, None) if stderr is None else estimates.t_interval(mean, stderr, units)
+        return ScoreSummary(mean, stderr, n, low, high, *left_out, not_applicable)
+    # Results of one example or cluster agree more than chance, so they count for less than n.
+    worth = mean * (1 - mean) / stderr**2 if stderr else n if 0 < mean < 1 else 0
+    if 1 < units < len(means):
+        worth = max(worth, units) * estimates.few_clusters_factor(units)
+    else:
+        worth = max(worth, units) if units == len(means) else 1
+    low, high = estimates.wilson_interval(mean, min(worth, n))
+    rates = _passes(groups), _always(groups), int(sum(samples.values))
+    return ScoreSummary(mean, stderr, n, low, high, *left_out, not_applicable, *rates)
+
+
+def _always(groups: list[list[float]]) -> float | None:
+    """Of the examples that have all their repeats: with fewer, it is easier to be always right."""
+    most = max(map(len, groups), default=0)
+    return estimates.mean_of([all(g) for g in groups if len(g) == most]) if most > 1 else None
 
 
 def _passes(groups: list[list[float]]) -> dict[int, float]:

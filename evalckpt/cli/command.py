@@ -24,6 +24,16 @@ def _json_object(text: str) -> Any:
     return value
 
 
+def name_and_value(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not name or not equals:
+        raise argparse.ArgumentTypeError("expected NAME=VALUE")
+    try:
+        return name, json.loads(value)
+    except ValueError:
+        return name, value
+
+
 def add_command(commands: Commands, name: str, handler: Handler) -> argparse.ArgumentParser:
     """The handler's docstring is the command's help."""
     about = handler.__doc__ or name

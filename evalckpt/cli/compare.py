@@ -1,28 +1,78 @@
 """`evalckpt compare`."""
 
 import argparse
+import os
+import sys
+from typing import Any
 
-from evalckpt.analysis.comparison import compare as compare_runs
-from evalckpt.analysis.run import open_run
-from evalckpt.cli.command import FINE, Commands, add_command, report
+from evalckpt.analysis import overview
+from evalckpt.analysis.comparison import Comparison, Terms, with_first, write
+from evalckpt.analysis.suites import SuiteComparison, compare_any, open_any
+from evalckpt.cli.command import FINE, TROUBLE, Commands, add_command, report
+from evalckpt.errors import BadInput
+
+
+def _tolerance(text: str) -> tuple[str, float]:
+    name, _, amount = text.rpartition("=")
+    try:
+        return name, float(amount.removesuffix("%")) / (100 if amount.endswith("%") else 1)
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            "expected a loss such as 0.02, 2% or correct=0.02"
+        ) from None
 
 
 def add_to(commands: Commands) -> None:
-    parser = add_command(commands, "compare", compare)
-    parser.add_argument("a", help="the run to compare against")
-    parser.add_argument("b", help="the newer run")
-    parser.add_argument("out", nargs="?", help="also write a report to this .html file")
-    parser.add_argument("--failed", type=float, metavar="SCORE", help="what failed examples score")
+    add = add_command(commands, "compare", compare).add_argument
+    add("a", help="the run to compare against, or a folder of runs")
+    add("b", help="the newer one")
+    add("out", nargs="?", help="also write a report to this .html or .md file")
+    add("--failed", type=float, metavar="SCORE", help="what failed examples score")
+    gate = (
+        "exit with 1 if a score is worse beyond chance, or if B has failed or lacks what A finished"
+    )
+    add("--fail-if-worse", action="store_true", help=gate)
+    several: dict[str, Any] = {"action": "append", "default": []}
+    add("--tolerance", type=_tolerance, metavar="[NAME=]LOSS", **several, help="a loss that passes")
+    add("--score", metavar="NAME", **several, help="compare only this score or metric; repeatable")
+    add("--lower-is-better", metavar="NAME", **several, help="where the runs do not say so")
+    add("--metric", metavar="MODULE:FUNCTION", **several, help="a function of a list of results")
+    add("--markdown", action="store_true", help="print Markdown, as for a pull request")
+
+
+def _facts(compared: Comparison | SuiteComparison) -> dict[str, Any]:
+    facts = {
+        name: getattr(compared, name) for name in ("verdict", "only_in_a", "only_in_b", "notes")
+    }
+    if isinstance(compared, SuiteComparison):
+        runs = {name: _facts(one) for name, one in compared.runs.items()}
+        return {"a": compared.a._root, "b": compared.b._root, "runs": runs} | facts
+    facts |= {name: getattr(compared, name) for name in ("scores", "metrics", "config", "edited")}
+    return {"a": compared.a.path, "b": compared.b.path} | facts
 
 
 def compare(arguments: argparse.Namespace) -> int:
-    """Test how run B differs from run A, on the examples that both have."""
-    options = arguments.storage_options
-    a, b = (open_run(path, storage_options=options) for path in (arguments.a, arguments.b))
-    comparison = compare_runs(a, b, failed=arguments.failed)
+    """Test how run B differs from run A, on the examples that both have.
+
+    It takes two suites too.
+    """
+    if arguments.tolerance and not arguments.fail_if_worse:
+        raise BadInput("--tolerance is for a gate. Add --fail-if-worse.")
+    options, metrics = arguments.storage_options, None
+    if arguments.metric:
+        from evalckpt.cli.launch import metrics_named
+
+        sys.path.insert(0, os.getcwd())
+        metrics = metrics_named(arguments.metric)
+    a, b = (open_any(path, options) for path in (arguments.a, arguments.b))
+    terms = Terms(arguments.failed, metrics or {}, arguments.lower_is_better, arguments.score)
+    compared = compare_any(a, b, terms)
+    facts, lines, reasons = _facts(compared), [], []
+    if arguments.fail_if_worse:
+        facts["regressions"] = reasons = compared.regressions(dict(arguments.tolerance))
+        lines = [f"The gate fails: {reason}" for reason in reasons] or ["The gate passes."]
     if arguments.out:
-        comparison.export(arguments.out, storage_options=options)
-    names = ("scores", "config", "only_in_a", "only_in_b", "edited", "notes")
-    facts = {"a": a.path, "b": b.path} | {name: getattr(comparison, name) for name in names}
-    report(arguments, facts, repr(comparison))
-    return FINE
+        write(compared, arguments.out, options, lines)
+    spell = overview.as_markdown if arguments.markdown else overview.as_text
+    report(arguments, facts, spell(with_first(lines, compared._overview())))
+    return TROUBLE if reasons else FINE

@@ -5,9 +5,12 @@ import importlib.util
 import os
 import sys
 import traceback
+from collections.abc import Container
+from dataclasses import replace
 from functools import reduce
 from typing import Any
 
+from evalckpt.analysis.metrics import Metric, as_metrics
 from evalckpt.analysis.run import Run
 from evalckpt.cli.settings import RunSettings
 from evalckpt.errors import BadInput
@@ -18,8 +21,8 @@ from evalckpt.integrations.datasets.encodings import decode_text
 from evalckpt.integrations.fields import has_root, root_of
 from evalckpt.integrations.prompts import as_text_advice
 from evalckpt.integrations.verdicts.match import METHODS, Match
-from evalckpt.runner.arguments import Arguments
-from evalckpt.runner.evaluation import Evaluation
+from evalckpt.runner.arguments import Arguments, Scorer
+from evalckpt.runner.evaluation import Evaluation, Start
 from evalckpt.text import printable
 
 _ENDPOINT_RETRIES = 4
@@ -70,15 +73,27 @@ def _scorers(settings: RunSettings, data: DataFile) -> dict[str, Any] | None:
         target = data.require([root], "--target")[0] + target.removeprefix(root)
     if target and not settings.scorers:
         raise BadInput(f"--target needs a --scorer: {', '.join(METHODS)}, or module:function.")
-    scorers = {}
+    scorers, lower = {}, settings.lower_is_better or []
     for name in dict.fromkeys(settings.scorers or ()):
         if name in METHODS and not target:
             raise BadInput(f"The scorer {name} needs --target, the field with the right answer.")
         label = name.rpartition(":")[2]
         if label in scorers:
             raise BadInput(f"Two scorers are named {label!r}. Rename one.")
-        scorers[label] = Match(name, str(target)) if name in METHODS else _function(name)
+        function = Match(name, str(target)) if name in METHODS else _function(name)
+        scorer = function if isinstance(function, Scorer) else Scorer(function)
+        members = [n.removeprefix(f"{label}.") for n in lower if n.startswith(f"{label}.")]
+        scorers[label] = replace(
+            scorer, lower_is_better=label in lower or members or scorer.lower_is_better
+        )
     return None if settings.scorers is None else scorers
+
+
+def metrics_named(names: list[str], lower: Container[str] = ()) -> dict[str, Metric]:
+    metrics = as_metrics({name.rpartition(":")[2]: _function(name) for name in names})
+    return {
+        n: replace(one, lower_is_better=True) if n in lower else one for n, one in metrics.items()
+    }
 
 
 def _text_in(path: str, storage_options: StorageOptions) -> str:
@@ -116,16 +131,25 @@ def _chat(settings: RunSettings, storage_options: StorageOptions) -> Chat:
     return Chat(**connection, **(settings.sampling or {}) | own)
 
 
-def launch(path: str, settings: RunSettings, folder: str, storage_options: StorageOptions) -> Run:
+def prepare(
+    path: str, settings: RunSettings, folder: str, storage_options: StorageOptions
+) -> Start:
     """`folder` is where modules are imported from."""
     data = read_data_file(settings.data, settings.encoding, storage_options, settings.columns)
     if not data.rows:
         raise BadInput(f"{data.label} has no rows. The run is untouched.")
-    sys.path.insert(0, folder)
+    if sys.path[:1] != [folder]:
+        sys.path.insert(0, folder)
     keywords: dict[str, Any] = settings.keywords | {"storage_options": storage_options}
     keywords["scorers"] = _scorers(settings, data)
+    if settings.metrics is not None:
+        keywords["metrics"] = metrics_named(settings.metrics, settings.lower_is_better or ())
+    named = [*(keywords["scorers"] or ()), *keywords.get("metrics", ())]
+    for name in settings.lower_is_better or ():
+        if not any(f"{name}.".startswith(f"{other}.") for other in named):
+            raise BadInput(f"--lower-is-better names {name!r}, which is no scorer or metric here.")
     keywords["key"] = key = settings.key and data.require([settings.key], "--key")[0]
-    keywords["shard"] = settings.shard and tuple(map(int, settings.shard.split("/")))
+    keywords["shard"] = settings.shard_pair
     if settings.only is not None:  # A flag cannot say whether 7 is a number.
         typed = {str(row[key]): row[key] for row in data.rows} if key else {}
         keywords["only"] = [typed.get(str(name), name) for name in settings.only]
@@ -138,8 +162,13 @@ def launch(path: str, settings: RunSettings, folder: str, storage_options: Stora
         keywords["inputs"] = data.require(settings.inputs, "--inputs")
     keywords.setdefault("retries", _ENDPOINT_RETRIES if isinstance(task, Chat) else 0)
     record = {"folder": folder, "settings": settings.to_remember()}
-    run = Evaluation(Arguments(path, data.rows, task, **keywords), record, data.place).run()
-    if keywords.get("dry_run") and isinstance(task, Chat):
-        for message in task.messages(data.rows[0]):
+    return Start(Arguments(path, data.rows, task, **keywords), record, data.place)
+
+
+def launch(path: str, settings: RunSettings, folder: str, storage_options: StorageOptions) -> Run:
+    start = prepare(path, settings, folder, storage_options)
+    run, task = Evaluation(start).run(), start.arguments.task
+    if start.arguments.dry_run and isinstance(task, Chat):
+        for message in task.messages(next(iter(start.arguments.examples))):
             print(printable(f"\nThe first {message['role']} prompt:\n{message['content']}"))
     return run

@@ -8,7 +8,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from evalckpt.cli import compare, demo, export, importing, merge, run, show, status, verify
+from evalckpt.cli import compare, demo, export, importing, merge, run, show, status, table, verify
 from evalckpt.cli.command import INTERRUPTED, REFUSED, TROUBLE
 from evalckpt.errors import Damaged, EvalckptError, RunStopped
 from evalckpt.text import ON_COMMAND_LINE, tell
@@ -19,11 +19,12 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="evalckpt",
         description="Checkpoints for LLM evaluation runs, one example at a time.",
-        epilog="Exit status: 0 fine, 1 failed examples or damage, 2 refused, 130 interrupted.",
+        epilog="Exit status: 0 fine, 1 failed examples, damage or a failed gate, "
+        "2 refused, 130 interrupted.",
     )
     parser.add_argument("--version", action="version", version=f"evalckpt {VERSION}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for module in (demo, run, status, show, verify, export, compare, merge, importing):
+    for module in (demo, run, status, table, show, verify, export, compare, merge, importing):
         module.add_to(commands)
     return parser
 

@@ -1,33 +1,21 @@
 """`evalckpt run` and `evalckpt resume`."""
 
 import argparse
-import json
 import os
 import re
 import sys
 from contextlib import redirect_stdout
 from typing import Any, get_args
 
-from evalckpt.cli.command import FINE, Commands, add_command, report
+from evalckpt.cli.command import FINE, Commands, add_command, name_and_value, report
 from evalckpt.cli.status import exit_status, facts
 from evalckpt.errors import BadInput
 from evalckpt.records.decoding import decode
 from evalckpt.runner.arguments import FLAGS
+from evalckpt.store.folder import SUITE, is_run
 from evalckpt.store.read.revisions import locate
 from evalckpt.store.read.view import RunReader
 from evalckpt.text import count, tell
-
-_TABLES = ("sampling", "config", "custom", "price", "budget", "rate")
-
-
-def _pair(text: str) -> tuple[str, Any]:
-    name, equals, value = text.partition("=")
-    if not name or not equals:
-        raise argparse.ArgumentTypeError("expected NAME=VALUE")
-    try:
-        return name, json.loads(value)
-    except ValueError:
-        return name, value
 
 
 def _add_settings(parser: argparse.ArgumentParser) -> None:
@@ -55,7 +43,7 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
     add("--api-key-env", metavar="NAME", help="the variable with the key (OPENAI_API_KEY)")
     add("--temperature", type=float, metavar="T")
     add("--max-tokens", type=int, metavar="N")
-    pairs: dict[str, Any] = {"type": _pair, "action": "append", "metavar": "NAME=VALUE"}
+    pairs: dict[str, Any] = {"type": name_and_value, "action": "append", "metavar": "NAME=VALUE"}
     add("--sampling", **pairs, help="another member of the request, such as top_p=0.9")
     add("--price", **pairs, help="dollars for a million tokens: input, output and cached")
     add("--batch", action=argparse.BooleanOptionalAction, help="use the provider's batch API")
@@ -64,6 +52,14 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
     add("--target", metavar="FIELD", help="the field with the right answer, or a path into it")
     scorers = "exact, contains, number, choice, answer, math or MODULE:FUNCTION; repeatable"
     add("--scorer", action="append", dest="scorers", metavar="NAME", help=scorers)
+    metric = "a function of all the results, for a figure over the whole run; repeatable"
+    add("--metric", action="append", dest="metrics", metavar="MODULE:FUNCTION", help=metric)
+    add(
+        "--lower-is-better",
+        action="append",
+        metavar="NAME",
+        help="of a score or metric; repeatable",
+    )
     add("--only", nargs="+", action="extend", metavar="KEY", help="these examples only")
     add("--shard", metavar="I/N", help="part I of N only, counted from 0")
 
@@ -89,23 +85,21 @@ def add_to(commands: Commands) -> None:
     parser.add_argument("file", nargs="?", help="a TOML file of settings, which flags override")
     _add_settings(parser)
     parser = add_command(commands, "resume", resume)
-    parser.add_argument("path", help="a run that `evalckpt run` started")
+    parser.add_argument("path", help="a run or a suite that `evalckpt run` started")
     parser.add_argument("--all", action="store_true", help="lift its --limit, --only and --shard")
     _add_settings(parser)
 
 
 def _go(arguments: argparse.Namespace, path: str, earlier: dict[str, Any], folder: str) -> int:
-    from evalckpt.cli.launch import launch  # pydantic is slow to import.
-    from evalckpt.cli.settings import NAMES, anchored, checked
+    from evalckpt.cli import suite  # pydantic is slow to import.
+    from evalckpt.cli.launch import launch
+    from evalckpt.cli.settings import NAMES, TABLES, anchored, checked, overridden
 
-    flags = {name: v for name, v in vars(arguments).items() if name in NAMES}
-    for name in flags.keys() & _TABLES:
-        table = earlier.get(name)
-        flags[name] = (table if isinstance(table, dict) else {}) | dict(flags[name])
-    for pair in ({"prompt", "prompt_file"}, {"system", "system_file"}):
-        if flags.keys() & pair:  # Either flag replaces what either had given.
-            earlier = {name: value for name, value in earlier.items() if name not in pair}
-    settings = checked(earlier | anchored(flags, ""))
+    flags = {n: dict(v) if n in TABLES else v for n, v in vars(arguments).items() if n in NAMES}
+    flags = anchored(flags, "")
+    if suite.is_suite(earlier):
+        return suite.run_suite(arguments, path, earlier, flags, folder)
+    settings = checked(overridden(earlier, flags))
     dry_run = settings.keywords.get("dry_run")
     if os.path.isdir(folder):
         os.chdir(folder)  # The task may open files of its own.
@@ -139,6 +133,14 @@ def resume(arguments: argparse.Namespace) -> int:
     This imports and calls the task and the scorers that the run names.
     """
     storage, revision = locate(arguments.path, arguments.storage_options)
+    if not is_run(storage) and SUITE in storage.list().files:
+        from evalckpt.cli.suite import remembered
+
+        settings, folder = remembered(storage)
+        if arguments.all:
+            settings |= dict.fromkeys(("limit", "only"))
+        moves = "://" not in storage.address and folder != os.getcwd()
+        return _go(arguments, storage.address if moves else arguments.path, settings, folder)
     headers = RunReader(storage, revision).headers()
     record = decode(headers[-1].launch) if headers else None
     if not isinstance(record, dict) or not isinstance(record.get("settings"), dict):

@@ -23,6 +23,8 @@ _MODEL_ONLY = (
     "prompt system prompt_file system_file jinja "
     "base_url temperature max_tokens sampling price batch"
 ).split()
+TABLES = ("sampling", "config", "custom", "price", "budget", "rate")
+SEVERAL = {"models": "model", "datasets": "data"}  # A suite has tables or lists of these.
 _FLAGS = {keyword.name: keyword.metadata["flag"] for keyword in FLAGS}
 
 
@@ -48,6 +50,8 @@ class RunSettings(pydantic.BaseModel):
     batch: bool | None = None
     target: str | None = None
     scorers: list[str] | None = None
+    metrics: list[str] | None = None
+    lower_is_better: list[str] | None = None
     key: str | None = None
     inputs: list[str] | None = None
     only: list[str | int] | None = None
@@ -59,6 +63,10 @@ class RunSettings(pydantic.BaseModel):
     def keywords(self) -> dict[str, Any]:
         """Those that were given, and that go to `evaluate` as they are."""
         return self.model_dump(include={"config", "custom", *_FLAGS}, exclude_none=True)
+
+    @property
+    def shard_pair(self) -> Any:
+        return self.shard and tuple(map(int, self.shard.split("/")))
 
     @pydantic.model_validator(mode="after")
     def _has_one_task(self) -> "RunSettings":
@@ -121,7 +129,12 @@ def anchored(given: dict[str, Any], folder: str) -> dict[str, Any]:
     found = dict(given)
     for name in found.keys() & {"data", "prompt_file", "system_file", "task"}:
         found[name] = (function if name == "task" else absolute)(found[name])
-    for name, anchor in (("scorers", function), ("watch", absolute)):
+    for name, anchor in (
+        ("scorers", function),
+        ("metrics", function),
+        ("watch", absolute),
+        ("data", absolute),
+    ):
         if isinstance(found.get(name), list):
             found[name] = list(map(anchor, found[name]))
     return found
@@ -134,10 +147,32 @@ def from_file(path: str) -> dict[str, Any]:
         table = tomllib.loads(decode_text(data, label, None))
     except tomllib.TOMLDecodeError as error:
         raise BadInput(f"{label} is not valid TOML: {error}.") from None
+    return _tidied(table, os.path.dirname(path))
+
+
+def _tidied(table: dict[str, Any], folder: str) -> dict[str, Any]:
     found = {name.replace("-", "_"): value for name, value in table.items()}
-    if "scorer" in found and "scorers" not in found:
-        found["scorers"] = found.pop("scorer")
-    for name in ("scorers", "inputs", "only", "watch", "ignore"):
+    for name in ("scorer", "metric"):
+        if name in found and f"{name}s" not in found:
+            found[f"{name}s"] = found.pop(name)
+    for name in ("scorers", "metrics", "lower_is_better", "inputs", "only", "watch", "ignore"):
         if isinstance(found.get(name), str):
             found[name] = [found[name]]
-    return anchored(found, os.path.dirname(path))
+    for several, one in SEVERAL.items():
+        if isinstance(found.get(several), list) and one not in found:
+            found[one] = found.pop(several)
+        elif isinstance(found.get(several), dict):
+            found[several] = {
+                name: _tidied(own if isinstance(own, dict) else {one: own}, folder)
+                for name, own in found[several].items()
+            }
+    return anchored(found, folder)
+
+
+def overridden(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+    """A table gains members, and any other setting is replaced."""
+    for pair in ({"prompt", "prompt_file"}, {"system", "system_file"}):
+        if later.keys() & pair:  # Either replaces what either had given.
+            earlier = {name: value for name, value in earlier.items() if name not in pair}
+    tables = [n for n in TABLES if all(isinstance(one.get(n), dict) for one in (earlier, later))]
+    return earlier | later | {name: earlier[name] | later[name] for name in tables}

@@ -9,13 +9,13 @@ from evalckpt import text
 from evalckpt.analysis import overview
 from evalckpt.analysis.catalogue import Runs, scan
 from evalckpt.analysis.run import Run, view_of
+from evalckpt.analysis.standing import ShelvedRun, has_errors, opened
 from evalckpt.cli.command import FINE, TROUBLE, Commands, add_command, report
 from evalckpt.errors import NotARun
 from evalckpt.records.schema import MONEY
 from evalckpt.store.folder import is_run
 from evalckpt.store.read.discovery import MARKERS
 from evalckpt.store.read.revisions import locate
-from evalckpt.store.read.rules import has_given_up
 from evalckpt.store.read.view import RunReader
 
 _STATES = {"unknown": "unknown: its writer is on another machine, or writes to a bucket"}
@@ -35,12 +35,14 @@ def add_to(commands: Commands) -> None:
 
 
 def facts(run: Run) -> dict[str, Any]:
+    run = opened(run)
     recovery, view = run.recovery, view_of(run)[0]
     return {
         "path": run.path,
         "state": run.state,
         "counts": run.counts,
         "scores": run.summary(),
+        "metrics": run.metrics,
         "errors": {kind: len(results) for kind, results in run.errors().items()},
         "earlier_outputs": run.earlier_outputs,
         "retried_outputs": run.retried_outputs,
@@ -63,14 +65,21 @@ def facts(run: Run) -> dict[str, Any]:
 
 def exit_status(*runs: Run) -> int:
     """An example that the task gave up on is a result, and nothing to mend."""
-    failures = (head for view, rows in map(view_of, runs) for head in view.with_errors(rows))
-    has_errors = not all(map(has_given_up, failures))
-    return TROUBLE if has_errors or any(run.recovery.damaged for run in runs) else FINE
+    for run in runs:
+        standing = run.standing if isinstance(run, ShelvedRun) else None
+        if (
+            (standing.has_errors or standing.damaged)
+            if standing
+            else (has_errors(run) or run.recovery.damaged)
+        ):
+            return TROUBLE
+    return FINE
 
 
 def show_runs(arguments: argparse.Namespace, runs: Runs) -> int:
     unreadable = [{"path": path, "reason": why} for path, why in runs.unreadable.items()]
-    report(arguments, {"runs": list(map(facts, runs)), "unreadable": unreadable}, repr(runs))
+    known = list(map(facts, runs)) if arguments.json else []
+    report(arguments, {"runs": known, "unreadable": unreadable}, repr(runs))
     return TROUBLE if unreadable else exit_status(*runs)
 
 
@@ -149,7 +158,9 @@ def status(arguments: argparse.Namespace) -> int:
         if single:
             runs = Runs(root.label, [Run(single.view())], {})
         else:
-            runs = scan(root, [*MARKERS, *(arguments.marker or ())], readers)
+            runs = scan(
+                root, [*MARKERS, *(arguments.marker or ())], readers if arguments.watch else None
+            )
         live = [run for run in runs if arguments.watch and run.state in ("running", "unknown")]
         if not live:
             break

@@ -15,6 +15,8 @@ CODE, SETTINGS, VERSION = ROOTS = "code", "settings", "version"
 class Declared(ABC):
     """A callable of ours that says what it depends on, so that an upgrade is no change."""
 
+    _uses_batches = False  # whether it spends its time waiting for a provider
+
     @abstractmethod
     def settings(self) -> dict[str, Any]:
         """Credentials among them are left out of the hash, as in any config."""

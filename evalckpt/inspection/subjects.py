@@ -6,6 +6,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
@@ -106,6 +107,13 @@ class Inspection:
         is_followed = subject.version is None
         return StepInspector(lambda: self.shared, list(subject.ignore)) if is_followed else None
 
+    def aside(self) -> "Inspection":
+        """A twin to walk with while the run is at work, whose steps use what this one knows."""
+        twin = copy(self)
+        twin.shared = Shared(self.shared.project, self.shared.keys)
+        twin._attributes = [set(names) for names in self._attributes]
+        return twin
+
     def learn_state(self) -> None:
         """After a run: what it has changed is state, even if no write could be seen in the code.
 
@@ -132,3 +140,16 @@ def _finished(subject: Subject, makeup: Makeup) -> Makeup:
     makeup.watch = list(subject.watch)
     makeup.as_first = partial(first_makeup, subject.function, subject.version)
     return makeup
+
+
+def written_and_read(writers: Sequence[Any], readers: Sequence[Any]) -> list[str]:
+    """The labels of the values that some functions set, such as globals, and that others read."""
+    subjects = list(map(Subject, readers))
+    alone = Inspection(subjects, Project(), [])
+    both = Inspection([*subjects, *(Subject(one, 0) for one in writers)], Project(), [])
+    # A reader may be defined inside a writer. What it changes itself is nothing new.
+    own = alone.shared.containers | {holder for holder, _ in alone.shared.places}
+    if both.shared.containers <= own and both.shared.places <= alone.shared.places:
+        return []
+    pairs = zip(alone.makeups, both.makeups, strict=False)
+    return [label for a, b in pairs for key, label in a.labels.items() if key not in b.parts]

@@ -38,6 +38,8 @@ class Batch(Declared):
         max_bytes: The most in one batch, of the requests as JSON.
     """
 
+    _uses_batches = True
+
     def __init__(
         self,
         submit: Submit,

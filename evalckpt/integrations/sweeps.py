@@ -1,23 +1,28 @@
 """One run for each combination of a config's choices."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 from evalckpt.analysis.catalogue import Runs
 from evalckpt.analysis.plain import to_text
 from evalckpt.errors import BadInput, EvalckptError
 from evalckpt.extras import require
-from evalckpt.fs import PathLike, Storage, open_storage
+from evalckpt.fs import PathLike, Storage, StorageOptions, open_storage
+from evalckpt.inspection.subjects import written_and_read
 from evalckpt.records.secrets import is_secret_name
-from evalckpt.runner.arguments import Task
-from evalckpt.runner.evaluate import evaluate
+from evalckpt.runner.arguments import Arguments, Task
+from evalckpt.runner.evaluation import Start
+from evalckpt.runner.suite import Member, Suite
 from evalckpt.store.examples import clone
 from evalckpt.store.read.identity import config_hash
 from evalckpt.store.read.view import RunReader
 from evalckpt.store.rows import as_rows, is_sequence
+from evalckpt.text import brief, tell
 
 _LONGEST_NAME = 120
+_PER_CONFIG = ("examples", "scorers", "metrics", "inputs")
 
 
 def _with_choices(pg: Any, value: Any, name: str, replace: Callable[[str, Any], Any]) -> Any:
@@ -68,7 +73,7 @@ def _readable(chosen: dict[str, Any]) -> str:
     return name[:_LONGEST_NAME] or "run"
 
 
-def _existing(root: Storage) -> dict[str, str]:
+def _existing(root: Storage, wanted: Container[str]) -> dict[str, str]:
     """Folder names by config hash. A run keeps its folder when a fixed value becomes a choice."""
     names: dict[str, str] = {}
     for name in sorted(root.list().folders):
@@ -76,31 +81,20 @@ def _existing(root: Storage) -> dict[str, str]:
             headers = RunReader(root.child(name)).headers()
         except EvalckptError:
             continue  # If the sweep needs this folder, opening it will say what is wrong.
-        if headers:
-            names.setdefault(headers[-1].config_hash, name)
+        for last in headers[-1:]:
+            if identity := next(
+                (h for h in (last.config_hash, last.given_config_hash) if h in wanted), ""
+            ):
+                names.setdefault(identity, name)
     return names
 
 
-def sweep(
-    root: PathLike,
-    examples: Iterable[Any],
-    make_task: Callable[[Any], Task],
-    *,
-    config: Any,
-    **keywords: Any,
-) -> Runs:
-    """Evaluate `make_task(config)` for each combination of the `pg.oneof` choices in `config`.
-
-    Each is a run under `root`, so adding a value runs only the new combinations. The other
-    keywords are those of `evaluate`.
-    """
-    storage = open_storage(root, keywords.get("storage_options"))
-    rows = as_rows(examples)
-    rows = rows if is_sequence(rows) else list(rows)
-    if isinstance(keywords.get("only"), Iterator):
-        keywords["only"] = list(keywords["only"])
-    points: dict[str, tuple[str, Any]] = {}
-    for chosen, point in _combinations(config):
+def places(
+    root: PathLike, options: StorageOptions, points: Iterable[tuple[dict[str, Any], Any]]
+) -> dict[str, Any]:
+    """Each config by the path of its run, given each with the values that were chosen for it."""
+    named: dict[str, tuple[str, Any]] = {}
+    for chosen, point in points:
         secrets: list[str] = []
         identity = config_hash(point, secrets)
         public = {
@@ -109,14 +103,66 @@ def sweep(
             if not is_secret_name(name.rpartition(".")[2])
             and not any(secret and secret in to_text(value) for secret in secrets)
         }
-        points.setdefault(identity, (_readable(public), point))
-    folders = {h: name for h, name in _existing(storage).items() if h in points}
-    runs = []
-    for identity, (name, point) in points.items():
+        named.setdefault(identity, (_readable(public), point))
+    folders = _existing(open_storage(root, options), named)
+    for identity, (name, _) in named.items():
         if identity not in folders:
             # Some file systems take names that differ in case for one.
             taken = name.casefold() in map(str.casefold, folders.values())
             folders[identity] = f"{name}-{identity[:8]}" if taken else name
-        path = f"{str(root).rstrip('/')}/{folders[identity]}"
-        runs.append(evaluate(path, rows, make_task(clone(point)), config=point, **keywords))
-    return Runs(storage.label, runs, {})
+    return {f"{str(root).rstrip('/')}/{folders[n]}": point for n, (_, point) in named.items()}
+
+
+def _is_a_maker(given: Any) -> bool:
+    return callable(given) and not (isinstance(given, Iterable) or hasattr(given, "__getitem__"))
+
+
+def sweep(
+    root: PathLike,
+    examples: Iterable[Any] | Callable[[Any], Iterable[Any]],
+    make_task: Callable[[Any], Task],
+    *,
+    config: Any,
+    overlap: bool = True,
+    **keywords: Any,
+) -> Runs:
+    """Evaluate `make_task(config)` for each combination of the `pg.oneof` choices in `config`.
+
+    Each is a run under `root`, so adding a value runs only the new combinations. The other
+    keywords are those of `evaluate`. `examples`, `scorers`, `metrics` and `inputs` may be functions
+    of the config too. `workers`, `budget` and `rate` hold for all the runs together.
+
+    A run begins while the last examples of the one before are finishing. With `overlap=False` it
+    waits for them, as it must if `make_task` loads a model or sets a library's global.
+
+    An error that stops one run is raised once the others have ended.
+    """
+    given: dict[str, Any] = keywords | {"examples": examples}
+    makers = {name: given.pop(name) for name in _PER_CONFIG if _is_a_maker(given.get(name))}
+    if "examples" in given:
+        rows = as_rows(examples)
+        given["examples"] = rows if is_sequence(rows) else list(rows)
+    given = {name: list(v) if isinstance(v, Iterator) else v for name, v in given.items()}
+    plain = {name: v for name, v in given.items() if name not in ("examples", "rescore")}
+    shared = Arguments(root, [], repr, **plain)
+    may_overlap: list[bool] = []  # It is known once there is a task to look at.
+
+    def prepare(path: str, point: Any) -> Start:
+        own = {name: make(clone(point)) for name, make in makers.items()}
+        arguments = Arguments(path, task=make_task(clone(point)), config=point, **given, **own)
+        if not may_overlap and overlap and arguments.has_workers_to_spare:
+            called = [arguments.task, *(one.function for one in arguments.named_scorers.values())]
+            names = written_and_read([make_task, *makers.values()], called)
+            may_overlap.append(not names)
+            if names and arguments.progress is not False:
+                tell(f"Each run sets {brief(', '.join(names))}, so it waits for the one before.")
+        return Start(arguments, may_overlap=any(may_overlap))
+
+    points = places(root, shared.storage_options, _combinations(config))
+    members = [Member(path, partial(prepare, path, point)) for path, point in points.items()]
+    suite = Suite(shared, members, "To resume, run the same code again.")
+    suite.run()
+    suite.raise_problems()
+    return Runs(
+        open_storage(root, shared.storage_options).label, map(suite.runs.__getitem__, points), {}
+    )

@@ -45,6 +45,7 @@ class Files:
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
         self.sizes: dict[str, int] = {}
+        self.extent: dict[str, int] | None = None  # If set, only so much of these files is read.
         self._files: list[tuple[str, WriterId]] = []
         self._lock = threading.Lock()
         self._cache: OrderedDict[str, bytes] = OrderedDict()

@@ -175,7 +175,9 @@ class LogReader:
                 continue
             writer = WriterId.of(short) or WriterId(0, short)  # A renamed file is still read.
             name = f"{self._folder}/{short}"
-            if writer == skip:
+            if (extent := self._files.extent) is not None:
+                size = min(size, extent.get(name, -1))
+            if writer == skip or size < 0:
                 continue
             if name not in self._scanners:
                 self._scanners[name] = Scanner(name, self._files.add(name, writer))

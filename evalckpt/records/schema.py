@@ -66,6 +66,10 @@ class Header(Record, tag="run"):
     ground: str = ""  # the hash of what stands for the unseen: config, version and watched files
     scorers: dict[str, str] = {}
     scorer_parts: dict[str, dict[str, str]] = {}
+    given_config_hash: str = ""  # where `config` also shows the settings of a task of ours
+    lower_is_better: list[str] = []  # the names of scores, or of scorers for all of theirs
+    imported: str = ""  # the tool that made the results
+    adopts: list[str] = []  # imported identities, whose outputs are taken over
     repeats: Annotated[int, msgspec.Meta(ge=1, le=MAX_REPEATS)] | None = None
     custom: Any = None
     launch: Any = None  # how `evalckpt resume` starts the run again
@@ -124,6 +128,22 @@ class BatchRecord(Record, tag="batch"):
     is_closed: bool = False  # whether all that will come of it has been saved
     answered: int = 0
     spent: Usage | None = None  # by its replies, whose own records count it
+
+
+class StoredMetric(Struct, omit_defaults=True):
+    value: float | None
+    n: int
+    resamples: list[float | None] = []  # None where the function gave no number
+    lower_is_better: bool = False
+    error: str = ""
+
+
+class MetricsRecord(Record, tag="x-metrics"):
+    """Figures over a whole run. They count only while its results have the hash `basis`."""
+
+    order: int
+    basis: str
+    metrics: dict[str, StoredMetric]
 
 
 class FileRecord(Record, tag="file"):
@@ -322,7 +342,7 @@ class Flight(Record, tag="flight"):
     alone: bool = False
 
 
-Steering = Header | Dataset | Rerun | End | BatchRecord
+Steering = Header | Dataset | Rerun | End | BatchRecord | MetricsRecord
 Indexed = (
     Steering
     | Chunk

@@ -9,6 +9,7 @@ from itertools import permutations
 from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
+from evalckpt.analysis.metrics import Metric, MetricFunction, as_metrics
 from evalckpt.analysis.run import Run
 from evalckpt.errors import BadInput
 from evalckpt.fs import PathLike, StorageOptions
@@ -37,6 +38,8 @@ class Scorer:
 
     `version` stands in for the function's code and values, which are then not inspected.
     `watch` adds files and folders that it depends on, and `ignore` names what it does not.
+    `lower_is_better` is for comparisons and tables, and may list the members of a dict that it
+    holds for. It scores nothing again.
     """
 
     function: ScoreFunction
@@ -45,6 +48,12 @@ class Scorer:
     version: str | int | None = None
     watch: Iterable[PathLike] | None = field(default=None, compare=False)
     ignore: Iterable[str] | None = field(default=None, compare=False)
+    lower_is_better: bool | Iterable[str] = field(default=False, compare=False)
+
+    def _lower_scores(self, name: str) -> list[str]:
+        if isinstance(self.lower_is_better, bool):
+            return [name] * self.lower_is_better
+        return [f"{name}.{member}" for member in as_names("lower_is_better", self.lower_is_better)]
 
     @property
     def _ready_made(self) -> Any:
@@ -128,6 +137,13 @@ def _scorers(_: str, given: Any) -> dict[str, Scorer]:
     return scorers
 
 
+def _metrics(_: str, given: Any) -> dict[str, Metric]:
+    metrics = as_metrics(given)
+    for name, metric in metrics.items():
+        _function(f"The metric {name!r}", metric.function, "results")
+    return metrics
+
+
 def _only(_: str, given: Any) -> dict[Key, set[int] | None]:
     """The repeats that are wanted of each key, where not all are."""
     if isinstance(given, Run):
@@ -168,6 +184,9 @@ class Arguments:
     _: KW_ONLY
     scorers: Mapping[str, ScoreFunction] | None = _keyword(
         None, "`{name: scorer(example, output)}`. None keeps the run's earlier scores.", _scorers
+    )
+    metrics: Mapping[str, MetricFunction] | None = _keyword(
+        None, "`{name: function(results)}`: figures over the whole run, with intervals.", _metrics
     )
     config: Any = _keyword(
         None, "What the outputs depend on that cannot be seen, or is worth showing."
@@ -254,8 +273,11 @@ class Arguments:
             check, value = one.metadata["check"], getattr(self, one.name)
             if check and not (value is None and one.default is None):
                 setattr(self, one.name, check(one.name, value))
-        # What the checks have made of three of them.
+        # What the checks have made of four of them.
         self.named_scorers = cast(dict[str, Scorer], self.scorers or {})
+        self.named_metrics = cast(dict[str, Metric], self.metrics or {})
+        if clash := self.named_metrics.keys() & self.named_scorers.keys():
+            raise BadInput(f"A scorer and a metric are both named {min(clash)!r}. Rename one.")
         self.wanted_repeats = cast(dict[Key, set[int] | None] | None, self.only)
         self.input_names = cast(list[str] | None, self.inputs)
         self._first_task = self._task_as_first_released()
@@ -271,6 +293,12 @@ class Arguments:
             )
         if self.rescore and not self.scorers:
             raise BadInput("There is no scorer to rescore with. Name the scorers too.")
+
+    @property
+    def has_workers_to_spare(self) -> bool:
+        """Whether any might stand idle towards the end, or while a provider is waited for."""
+        waits = isinstance(self.task, Declared) and self.task._uses_batches
+        return not self.dry_run and (waits or self.executor is not None or (self.workers or 1) > 1)
 
     def _task_as_first_released(self) -> Any:
         """None, unless a task of ours has newer settings that these examples make no use of."""
@@ -311,6 +339,11 @@ class Arguments:
             self.on_change,
             self.task.settings() if isinstance(self.task, Declared) else {},
             first and first.settings(),
+            [
+                score
+                for name, one in self.named_scorers.items()
+                for score in one._lower_scores(name)
+            ],
         )
 
 

@@ -8,7 +8,7 @@ from evalckpt.analysis.run import Run
 from evalckpt.fs import PathLike
 from evalckpt.runner.arguments import KEYWORDS, Arguments, Task
 from evalckpt.runner.engines.event_loop import on_a_thread
-from evalckpt.runner.evaluation import Evaluation
+from evalckpt.runner.evaluation import Evaluation, Start
 
 P = ParamSpec("P")
 
@@ -26,7 +26,7 @@ def _taking(declaration: Callable[P, Arguments]) -> Callable[P, Run]:
             examples: Any iterable, a pandas DataFrame or a Hugging Face `Dataset`.
             task: `task(example) -> output`, plain or async.
         """
-        return Evaluation(declaration(*args, **kwargs)).run()
+        return Evaluation(Start(declaration(*args, **kwargs))).run()
 
     lines = [f"    {keyword.name}: {keyword.metadata['about']}" for keyword in KEYWORDS]
     evaluate.__doc__ = "\n".join([inspect.getdoc(evaluate) or "", *lines])
@@ -46,7 +46,7 @@ async def aevaluate(path: PathLike, examples: Iterable[Any], task: Task, **keywo
     """
     import asyncio
 
-    evaluation = Evaluation(Arguments(path, examples, task, **keywords))
+    evaluation = Evaluation(Start(Arguments(path, examples, task, **keywords)))
 
     def run() -> Run | BaseException:
         try:

@@ -2,14 +2,16 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import closing, nullcontext
-from typing import TYPE_CHECKING, Any
+from contextlib import closing, nullcontext, suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from evalckpt.analysis.run import Run
 from evalckpt.errors import RunStopped
 from evalckpt.fs import open_storage
 from evalckpt.inspection.project import Project
 from evalckpt.runner.arguments import Arguments
+from evalckpt.runner.commons import Commons
 from evalckpt.runner.dry_run import describe_all
 from evalckpt.runner.engines.calling_thread import call_and_wait
 from evalckpt.runner.engines.choice import engine_for
@@ -18,13 +20,14 @@ from evalckpt.runner.job.desk import Desk
 from evalckpt.runner.job.files import FileTracker, trackers_for
 from evalckpt.runner.job.gate import Gate
 from evalckpt.runner.job.keeper import take_in_leftovers
-from evalckpt.runner.job.limits import limits_for
+from evalckpt.runner.job.limits import Limits, purse_for
 from evalckpt.runner.job.opens import watching_opens
 from evalckpt.runner.job.perform import Performer
 from evalckpt.runner.job.tries import Tries
+from evalckpt.runner.measuring import Measurer
 from evalckpt.runner.plan.planner import Job, Planner
 from evalckpt.runner.plan.source import Source
-from evalckpt.runner.progress import Progress
+from evalckpt.runner.progress import MemberProgress, Progress
 from evalckpt.runner.schedule import Scheduler
 from evalckpt.runner.stop import Signals, Stop
 from evalckpt.store.read.result import Result
@@ -37,14 +40,24 @@ if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
 
-class Evaluation:
-    """`launch` is what `evalckpt resume` needs to start the run again, and `place` names rows."""
+class Start(NamedTuple):
+    arguments: Arguments
+    launch: Any = None  # what `evalckpt resume` needs to start the run again
+    place: Place | None = None  # names rows
+    may_overlap: bool = True  # with the other runs of a suite
 
-    def __init__(
-        self, arguments: Arguments, launch: Any = None, place: Place | None = None
-    ) -> None:
+
+class Evaluation:
+    """With `commons`, it is one run of a suite."""
+
+    def __init__(self, start: Start, commons: Commons | None = None) -> None:
+        arguments, launch, place, may_overlap = start
         self.stop = Stop()
-        self.signals = Signals(self.stop)
+        self.signals = commons.signals if commons else Signals(self.stop)
+        # Whether it works on a thread of its own. A lone worker is the caller's thread, as ever.
+        self.is_apart = bool(commons and may_overlap and arguments.has_workers_to_spare)
+        self._commons = commons
+        self._scheduler: Scheduler | None = None
         self._storage = open_storage(arguments.path, arguments.storage_options)
         self._arguments = arguments
         self._place = place
@@ -57,6 +70,18 @@ class Evaluation:
         }
         self._has_worked = False
         self._loop: AbstractEventLoop | None = None
+
+    @property
+    def is_in_its_tail(self) -> bool:
+        return (
+            bool(self._scheduler and self._scheduler.is_in_its_tail) or self.stop.cause is not None
+        )
+
+    def learn_state_so_far(self) -> None:
+        """Or the next run of a suite would take what this one is changing for a setting."""
+        if self._scheduler and self._scheduler.has_fed:
+            with suppress(RuntimeError):  # A container has changed while it was being read.
+                self._inspection.aside().learn_state()
 
     def run(self) -> Run:
         with self.signals.handled():
@@ -71,7 +96,9 @@ class Evaluation:
         with self._breakable(patient=False):
             ignore = [name for makeup in self._makeups.values() for name in makeup.ignore]
             source = Source(arguments, self._place, ignore)
-            recorder = Recorder(self._storage, self._settings, arguments.shard, arguments.dry_run)
+            recorder = Recorder(
+                self._storage, self._settings, arguments.shard, arguments.dry_run, source.rows
+            )
         self.stop.abandon_storage = recorder.abandon
         try:
             try:
@@ -87,15 +114,21 @@ class Evaluation:
                 if isinstance(error, Exception) and self.stop.cause:
                     raise self.stop.cause from error
             raise
-        return Run(recorder.final_view())
+        return Run(recorder.view())
 
     def _breakable(self, patient: bool = True) -> Any:
-        return self.signals.breakable(patient) if self._loop is None else nullcontext()
+        is_on_main = self._loop is None and not self.is_apart
+        return self.signals.breakable(patient) if is_on_main else nullcontext()
 
     def _go(self, recorder: Recorder, source: Source) -> None:
         arguments, label = self._arguments, self._storage.label
         planner = Planner(recorder.rules, arguments.named_scorers, arguments.retry_errors)
-        progress = Progress(recorder, planner, arguments.progress)
+        commons = self._commons
+        progress = (
+            MemberProgress(recorder, planner, commons.progress)
+            if commons
+            else Progress(recorder, planner, arguments.progress)
+        )
         with self._breakable(patient=False):
             trackers = trackers_for(recorder, self._makeups, self._started)
             if not arguments.dry_run:
@@ -111,12 +144,20 @@ class Evaluation:
         for gap in dict.fromkeys(gap for makeup in self._makeups.values() for gap in makeup.loud):
             progress.say(gap)
         if recorder.has_saved_work:
-            progress.say(f"Resuming {label}: {self._outlook(recorder, source, planner)}.")
+            if adopted := recorder.adopter.adopted:
+                progress.say(f"Took over {count(adopted, 'imported output')}.")
+            if not (commons and source.is_planned) or any(planner.calls_left().values()):
+                progress.say(f"Resuming {label}: {self._outlook(recorder, source, planner)}.")
             for note in recorder.notes:
                 progress.say(note)
         progress.start(planner.selected if source.is_planned else None)
         with closing(progress), watching_opens(list(trackers.values())):
             self._work(recorder, trackers, jobs, progress)
+        if arguments.metrics is not None:
+            with self._breakable(patient=False):
+                measurer = Measurer(recorder, self.stop, progress.say)
+                source.record(recorder)
+                measurer.measure(arguments.named_metrics, arguments.shard is not None)
 
     def _outlook(self, recorder: Recorder, source: Source, planner: Planner) -> str:
         if source.is_planned:
@@ -139,13 +180,23 @@ class Evaluation:
         progress: Progress,
     ) -> None:
         arguments, stop = self._arguments, self.stop
-        limits = limits_for(arguments, recorder, stop)
+        commons = self._commons
+        purse = commons.purse if commons else purse_for(arguments)
+        limits = Limits(purse, recorder, stop) if purse else None
         gate, desk = Gate(recorder, stop, limits), Desk(recorder, limits, stop, progress.say)
         tries = Tries(recorder, gate, desk, stop, arguments.retries, progress.error)
         performer = Performer(recorder, arguments, self._inspection, trackers, gate, tries)
-        engine = engine_for(arguments, recorder, performer, tries, stop, self._loop)
+        engine = engine_for(
+            arguments,
+            recorder,
+            performer,
+            tries,
+            stop,
+            self._loop,
+            commons if self.is_apart else None,
+        )
         on_result = arguments.on_result and self._call_back
-        scheduler = Scheduler(recorder, engine, desk, stop, progress, on_result)
+        self._scheduler = scheduler = Scheduler(recorder, engine, desk, stop, progress, on_result)
         try:
             with self._breakable():
                 scheduler.run(jobs)
@@ -167,7 +218,11 @@ class Evaluation:
 
     def _call_back(self, result: Result) -> None:
         callback: Any = self._arguments.on_result
-        call_and_wait(callback, [result], None, self._loop)
+        call = partial(call_and_wait, callback, [result], None, self._loop)
+        if self._commons is None:
+            call()
+        else:
+            self._commons.call_back(call, self.is_apart)
 
     def _close(self, recorder: Recorder, source: Source, error: BaseException | None) -> None:
         # A task that calls exit() has killed the process, as far as a resume can tell.
@@ -180,7 +235,8 @@ class Evaluation:
         finally:
             recorder.finish(stopped=error is not None or self.stop.interrupted, died=not has_synced)
         if self._has_worked:
-            self._inspection.learn_state()
+            with suppress(RuntimeError) if self.is_apart else nullcontext():
+                self._inspection.learn_state()
 
     def _say_what_is_saved(self, recorder: Recorder) -> None:
         from shlex import quote
@@ -190,6 +246,8 @@ class Evaluation:
         if unsaved := recorder.unsaved_outputs():
             saved = f"{count(unsaved, 'finished output')} could not be saved in {label}, and will "
             saved += "be made again. The rest is saved."
+        if self._commons:  # The suite says the rest, once.
+            return tell(saved) if unsaved else None
         hint = "To resume, run the same code again."
         if self._settings.launch is not None:
             hint = f"To resume: evalckpt resume {quote(label)}"

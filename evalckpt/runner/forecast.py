@@ -38,7 +38,8 @@ def forecast(recorder: Recorder, planner: Planner, arguments: Arguments) -> Iter
         yield f"That leaves out scorers that have not run yet: {brief(', '.join(unknown), 200)}."
     if models := recorder.spending.unpriced_models():
         yield f"The price of {brief(', '.join(models), 200)} is unknown, and so left out."
-    budget = Budget(arguments.budget or {}, recorder, arguments.shard)
+    budget = Budget(arguments.budget or {}, arguments.shard)
+    budget.add(recorder.spent_by_shard())
     for name in budget.caps:
         if total.get(name, 0) > (left := budget.left(name)):
             yield f"The budget has only {amount(left, name)} left, so the run will stop early."

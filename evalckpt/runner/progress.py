@@ -1,6 +1,7 @@
 """What a run says on stderr while it works."""
 
 import sys
+import threading
 import time
 from typing import Any
 
@@ -10,7 +11,7 @@ from evalckpt.runner.plan.planner import Job, Planner
 from evalckpt.store.read.result import flatten
 from evalckpt.store.read.rules import has_given_up
 from evalckpt.store.write.recorder import Recorder
-from evalckpt.text import amount, brief, tell
+from evalckpt.text import amount, brief, count, tell
 
 _SHOWN_SCORES = 3
 _SHOWN_ERRORS = 5
@@ -23,15 +24,82 @@ def _is_watched() -> bool:
         return False
 
 
-class Progress:
+def _new_bar(**settings: Any) -> Any:
+    from tqdm import tqdm
+
+    return tqdm(unit=" examples", dynamic_ncols=True, smoothing=0.05, **settings)
+
+
+class Display:
     """`wanted` is True for a bar, False for silence, and None for notes and, if watched, a bar."""
 
-    def __init__(self, recorder: Recorder, planner: Planner, wanted: bool | None) -> None:
+    def __init__(self, wanted: bool | None) -> None:
         self.is_shown = _is_watched() if wanted is None else bool(wanted)
         self._is_silent = wanted is not None and not wanted
+        self._bar: Any = None
+
+    def say(self, message: str) -> None:
+        if self._bar is not None:
+            with self._bar.external_write_mode(sys.stderr):
+                tell(message)
+        elif not self._is_silent:
+            tell(message)
+
+
+class SuiteProgress(Display):
+    """One bar for all the runs. Those that have not begun are taken to be of the mean size."""
+
+    def __init__(self, runs: int, wanted: bool | None) -> None:
+        super().__init__(wanted)
+        self._runs, self._ended = runs, 0
+        self._sizes: list[int | None] = []
+        self._tallies: dict[str, tuple[int, float, int]] = {}  # by run: failed, cost, open batches
+        self._lock = threading.RLock()
+
+    def begin_run(self, size: int | None, restored: int) -> None:
+        with self._lock:
+            self._sizes.append(size)
+            sizes = [one for one in self._sizes if one is not None]
+            total = round(sum(sizes) * self._runs / len(sizes)) if sizes == self._sizes else None
+            if self._bar is None:
+                self._bar = _new_bar(total=total, initial=restored)
+            else:  # What is restored must not pass for speed.
+                self._bar.total, self._bar.n = total, self._bar.n + restored
+                self._bar.initial += restored
+                self._bar.last_print_n += restored
+
+    def advance(self, run: str, more: int, tally: tuple[int, float, int] | None) -> None:
+        with self._lock:
+            if tally:
+                self._tallies[run] = tally
+                self._describe()
+            if self._bar is not None:
+                self._bar.update(more) if more else self._bar.refresh()
+
+    def end_run(self) -> None:
+        with self._lock:
+            self._ended += 1
+            self._describe()
+
+    def _describe(self) -> None:
+        failed, cost, batches = map(sum, zip((0, 0, 0), *self._tallies.values(), strict=True))
+        parts = [f"{self._ended:,} of {count(self._runs, 'run')}", f"{failed:,} failed"]
+        parts += [amount(cost, MONEY)] * bool(cost) + [f"batches open: {batches:,}"] * bool(batches)
+        if self._bar is not None:
+            self._bar.set_postfix_str(", ".join(parts), refresh=False)
+
+    def close(self) -> None:
+        with self._lock:
+            if self._bar is not None:
+                self._bar.close()
+                self._bar = None
+
+
+class Progress(Display):
+    def __init__(self, recorder: Recorder, planner: Planner, wanted: bool | None) -> None:
+        super().__init__(wanted)
         self._recorder, self._rules = recorder, recorder.rules
         self._kept = planner.kept = [] if self.is_shown else None
-        self._bar: Any = None
         self._drawn = 0.0
         self._failed = self._given_up = 0
         self._graded: set[str] = set()  # the scores that are more than yes or no
@@ -40,23 +108,14 @@ class Progress:
 
     def start(self, total: int | None) -> None:
         if self.is_shown:
-            from tqdm import tqdm
-
             restored = self._count_kept()
-            self._bar = tqdm(
-                total=total,
-                initial=restored,
-                postfix=self._status(),
-                unit=" examples",
-                dynamic_ncols=True,
-                smoothing=0.05,
-            )
+            self._bar = _new_bar(total=total, initial=restored, postfix=self._status())
 
     def _count_kept(self) -> int:
-        count = len(self._kept or ())
+        kept = len(self._kept or ())
         while self._kept:
             self._count(*self._kept.pop())
-        return count
+        return kept
 
     def _count(self, head: Head, whole: str) -> None:
         self._failed += type(head) is ErrorHead
@@ -98,13 +157,6 @@ class Progress:
             self._bar.set_postfix_str(self._status(), refresh=False)
         self._bar.update(1 + self._count_kept())  # A stream's restored rows come as it is read.
 
-    def say(self, message: str) -> None:
-        if self._bar is not None:
-            with self._bar.external_write_mode(sys.stderr):
-                tell(message)
-        elif not self._is_silent:
-            tell(message)
-
     def error(self, who: str, job: Job, error: Error) -> None:
         """Show the first of each kind at once: it may be worth stopping for."""
         if (who, error.type) not in self._errors and len(self._errors) < _SHOWN_ERRORS:
@@ -117,3 +169,42 @@ class Progress:
             self._bar.set_postfix_str(self._status(), refresh=False)
             self._bar.close()
             self._bar = None
+
+
+class MemberProgress(Progress):
+    """Of one run of a suite, which has no bar of its own."""
+
+    def __init__(self, recorder: Recorder, planner: Planner, suite: SuiteProgress) -> None:
+        super().__init__(recorder, planner, suite.is_shown)
+        self._suite = suite
+        self._label = recorder.storage.label
+
+    def say(self, message: str) -> None:
+        self._suite.say(message if self._label in message else f"{self._label}: {message}")
+
+    def start(self, total: int | None) -> None:
+        if self.is_shown:
+            self._suite.begin_run(total, self._count_kept())
+
+    def _advance(self, more: int, seconds: float) -> None:
+        """Its failures and cost are added up again if that was last done so long ago."""
+        tally = None
+        if time.monotonic() - self._drawn >= seconds:
+            self._drawn, recorder = time.monotonic(), self._recorder
+            tally = (
+                self._failed,
+                recorder.spending.total().get(MONEY, 0),
+                len(recorder.batches.open()),
+            )
+        if self.is_shown and (more or tally):
+            self._suite.advance(self._label, more, tally)
+
+    def refresh(self) -> None:
+        self._advance(0, 0.5)
+
+    def add(self, head: Head, whole: str) -> None:
+        self._count(head, whole)
+        self._advance(1 + self._count_kept(), 0.05)
+
+    def close(self) -> None:
+        self._advance(self._count_kept(), 0)

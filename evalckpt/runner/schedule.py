@@ -28,6 +28,7 @@ class Scheduler:
     ) -> None:
         self.has_skipped = False  # whether a stop has left a job undone
         self.has_fed = False  # whether there was any job
+        self.is_in_its_tail = False  # whether every job has been handed out once
         self._recorder = recorder
         self._engine = engine
         self._desk = desk
@@ -55,6 +56,7 @@ class Scheduler:
                 yield job
             else:
                 suspects.append(job)
+        self.is_in_its_tail = True
 
     def _feed(self, jobs: Iterator[Job], capacity: int) -> None:
         stop, engine, desk = self._stop, self._engine, self._desk

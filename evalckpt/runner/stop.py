@@ -23,11 +23,22 @@ class Stop:
         self.interrupted = False
         self.abandon_storage: Callable[[], None] = lambda: None
         self._deadline = float("inf")
+        self._followers: tuple[Stop, ...] = ()  # those of a suite's runs
+
+    def lead(self, other: "Stop") -> None:
+        self._followers += (other,)
+        if self.cause is not None and other.cause is None:
+            (other.interrupt if self.interrupted else other.request)(self.cause)
+
+    def let_go(self, other: "Stop") -> None:
+        self._followers = tuple(one for one in self._followers if one is not other)
 
     def request(self, cause: BaseException) -> None:
         """Calls in flight are waited for: they are paid for already."""
         if self.cause is None:
             self.cause = cause
+        for follower in self._followers:
+            follower.request(cause)
 
     def interrupt(self, cause: BaseException) -> None:
         """Calls in flight get a short grace. A second interrupt leaves them at once."""
@@ -37,6 +48,8 @@ class Stop:
         else:
             self.cause, self.interrupted = cause, True
             self._deadline = time.monotonic() + GRACE_SECONDS
+        for follower in self._followers:
+            follower.interrupt(cause)
 
     def _leave(self) -> None:
         time.sleep(LAST_SAVE_SECONDS)

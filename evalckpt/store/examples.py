@@ -66,6 +66,10 @@ def as_shard(shard: Any) -> Shard | None:
     raise BadInput(f"shard must be (index, count) with 0 <= index < count, not {shard!r:.60}.")
 
 
+def lock_name_of(shard: Shard | None) -> str:
+    return f"shard-{shard[0]}-of-{shard[1]}" if shard else "all"
+
+
 def in_shard(key: Key, shard: Shard | None) -> bool:
     if shard is None:
         return True

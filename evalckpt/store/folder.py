@@ -9,6 +9,7 @@ from evalckpt.log.files import WriterId
 from evalckpt.records.schema import FORMAT, UNDECODABLE
 
 MARKER = "evalckpt.json"
+SUITE = "evalckpt-suite.json"  # in the folder above the runs of a suite that the command began
 LOG = "log"
 COPIES = "copies"
 BLOBS = "blobs"

@@ -90,6 +90,7 @@ class DatasetPass:
         self._key: Any = str(key) if isinstance(key, str) else key
         self.inputs = inputs
         self.has_keys = key is not None
+        self.key_field = key if isinstance(key, str) else None
         self.is_frame = isinstance(self._rows, _FrameRows)
         self._respell: Callable[[ExampleId, Any], ExampleId] | None = None
         self._own_ids: dict[int, ExampleId] = {}  # of rows that have been given another

@@ -1,14 +1,17 @@
 """Fail each I/O call in turn, fail again during the resume, and check what is left."""
 
 import itertools
+import json
 import shutil
 from concurrent.futures import Executor, Future
 from contextvars import ContextVar
 from random import Random
 
+import pyglove as pg
 import pytest
 
 import evalckpt
+from evalckpt.cli.main import main
 from evalckpt.errors import NotARun, StorageError
 from evalckpt.fs import open_storage
 from evalckpt.store.read.view import RunReader
@@ -232,6 +235,59 @@ class InBatches(Job):
         return super().check()
 
 
+class InASuite(Job):
+    """Its run has a metric, and is one of two. The other is complete, and must stay so."""
+
+    def sweep(self, names):
+        return evalckpt.sweep(
+            self.path.parent,
+            KEYS,
+            lambda config: ask if config["name"] == "asks" else str,
+            config={"name": pg.oneof(names)},
+            metrics={"size": evalckpt.Metric(len, resamples=2)},
+            on_result=self.acknowledge if names[1:] else None,
+            key=int,
+            version=1,
+            progress=False,
+        )
+
+    def acknowledge(self, result):
+        self.acknowledged[result.key] = result.output
+
+    def prepare(self):
+        self.path = self.path.with_name("name=asks")
+        self.sweep(["other"])
+
+    def run(self):
+        JOB.set(self)
+        runs = self.sweep(["asks", "other"])
+        self.acknowledged = outputs(runs[0])
+        assert [run.metrics["size"].value for run in runs] == [3, 3]
+
+    def check(self):
+        for run in evalckpt.find_runs(self.path.parent):
+            assert all(metric.value == run.counts.done for metric in run.metrics.values())
+        return super().check()
+
+
+class Adopt(Job):
+    """Another tool has made two of the outputs."""
+
+    def prepare(self):
+        table = self.path.parent.with_name(f"table-{self.path.parent.name}.jsonl")
+        rows = [{"id": key, "asks": f"q{key}", "output": self.call(key)} for key in KEYS[:2]]
+        table.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        main(["import", str(table), str(self.path), "--key", "id", "--output", "output"])
+
+    def run(self):
+        rows = [{"id": key, "asks": f"q{key}"} for key in KEYS]
+        run = evalckpt.evaluate(
+            self.path, rows, lambda row: self.call(row["id"]), key="id", version=1
+        )
+        self.acknowledged = outputs(run)
+        assert [len(self.made[key]) for key in KEYS[:2]] == [1, 1], "an imported one was paid for"
+
+
 class Save(Job):
     def run(self):
         with evalckpt.PerExampleCheckpointer(self.path) as checkpointer:
@@ -275,7 +331,7 @@ def explore(tmp_path, monkeypatch, kind, fault, ignored=()):
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize(
-    "kind", [Evaluate, Save, Restart, Rerun, EditedFile, Update, Workers, Lists]
+    "kind", [Evaluate, Save, Restart, Rerun, EditedFile, Update, Workers, Lists, InASuite, Adopt]
 )
 def test_no_fault_loses_an_acknowledged_record_or_gives_a_wrong_one(
     tmp_path, monkeypatch, kind, fault

@@ -8,6 +8,7 @@ import itertools
 import json
 import shutil
 import tempfile
+import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -64,6 +65,12 @@ class Model:
 
 def slot(piece):
     return piece[0], piece[1], piece[3]
+
+
+def checksum(results):
+    """A metric that any change to the results would alter."""
+    facts = sorted(repr([r.key, r.repeat, r.metadata["call"], r.scores]) for r in results)
+    return zlib.crc32(repr(facts).encode())
 
 
 class History(RuleBasedStateMachine):
@@ -151,6 +158,10 @@ class History(RuleBasedStateMachine):
     def start_again_with_lists(self, form, shard, crash, size):
         self.resume(form, shard, crash, batch_size=size)
 
+    @rule(shard=shards, crash=crashes)
+    def start_again_with_a_metric(self, shard, crash):
+        self.resume(list, shard, crash, metrics={"all": evalckpt.Metric(checksum, resamples=2)})
+
     def resume(self, form=list, shard=None, crash=None, **keywords):
         """Returns whether it crashed."""
         try:
@@ -236,6 +247,8 @@ class History(RuleBasedStateMachine):
     def nothing_is_stale(self):
         if self.run.path.exists():
             run = evalckpt.open_run(self.run.path)
+            done = [result for result in run.results() if result.status == "done"]
+            assert all(metric.value == checksum(done) for metric in run.metrics.values())
             for result in run.filter(lambda result: result.status == "done").results():
                 assert self.run.outputs[tuple(result.output)] == result.metadata["call"]
                 assert result.output[:2] == [run.config, result.key]

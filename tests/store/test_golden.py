@@ -23,7 +23,7 @@ def test_a_run_of_each_format_opens_whole(version, name):
 
 
 def test_the_golden_run_holds_every_kind_of_record():
-    names = ("every-record", "project-runs/frame", "agent-run")
+    names = ("every-record", "project-runs/frame", "agent-run", "imported")
     runs = [GOLDEN / f"format-{FORMAT}/{name}" for name in names]
     assert {record["kind"] for run in runs for record in records(run)} == KINDS
 
@@ -74,3 +74,15 @@ def test_an_agent_of_each_format_reads_whole_and_updates_at_no_cost(script, endp
         for key, result in run.items():
             said = [message["content"] for message in result.steps[-1].messages]
             assert said == ["Be brief.", key, key.upper(), f"{key}, surely?"]
+
+
+@pytest.mark.parametrize("version", range(2, FORMAT + 1))
+def test_an_imported_run_of_each_format_keeps_its_metrics_and_is_finished_cheaply(path, version):
+    shutil.copytree(GOLDEN / f"format-{version}/imported", path)
+    run = evalckpt.open_run(path)
+    assert (run.counts.done, run.metrics["letters"].value) == (3, 6)
+    assert run.metrics["letters"].lower_is_better and run.metrics["letters"].high == 9
+    calls = []
+    rows = [{"id": n, "question": "q" * n} for n in range(1, 5)]
+    run = evalckpt.evaluate(path, rows, lambda row: calls.append(row["id"]), key="id", version=1)
+    assert calls == [4] and run.metrics == {}

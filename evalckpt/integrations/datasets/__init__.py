@@ -103,11 +103,13 @@ def read_data_file(
     """Of a file, or of all those under a folder. A folder's URL ends with a slash."""
     names, place = None if columns is None else _as_names(columns), os.fspath(path)
     if not (place.endswith("/") or os.path.isdir(os.path.expanduser(place))):
-        return _parse(*read_file(path, options), encoding, names)
+        return parse_data_file(*read_file(path, options), encoding, names)
     folder = open_storage(path, options)
     whole = DataFile(folder.label, [], None)
     for name in _files_under(folder, ""):
-        file = _parse(f"{folder.label.rstrip('/')}/{name}", folder.read(name), encoding, names)
+        file = parse_data_file(
+            f"{folder.label.rstrip('/')}/{name}", folder.read(name), encoding, names
+        )
         whole.places += map(file.place, range(len(file.rows)))
         whole.rows += (
             {**r, "file": r.get("file", name)} if type(r) is dict else r for r in file.rows
@@ -126,7 +128,9 @@ def _files_under(folder: Storage, inner: str) -> Iterator[str]:
             yield inner + name
 
 
-def _parse(label: str, data: bytes, encoding: str | None, names: list[str] | None) -> DataFile:
+def parse_data_file(
+    label: str, data: bytes, encoding: str | None, names: list[str] | None
+) -> DataFile:
     if data.startswith(b"\x1f\x8b"):
         import gzip
 

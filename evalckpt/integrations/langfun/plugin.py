@@ -12,8 +12,7 @@ from langfun.core.eval.v2.checkpointing import Checkpointer
 
 from evalckpt.analysis.run import open_run
 from evalckpt.errors import NotARun
-from evalckpt.integrations.langfun import scores_in
-from evalckpt.integrations.langfun.importer import checkpoint_names
+from evalckpt.integrations.importers.langfun_files import checkpoint_names, scores_in
 from evalckpt.records.decoding import reopen
 from evalckpt.records.encoding import digest, pack
 from evalckpt.records.schema import Error

@@ -27,6 +27,8 @@ from evalckpt.runner.plan.planner import Job
 _GREETING_SECONDS = 2.0  # how long the first worker waits for the others
 _STUCK_SECONDS = 2.0  # past the timeout, after which a worker that has not reported it is killed
 
+_joining = threading.Lock()
+_users: dict[Any, list["ProcessPool"]] = {}  # of each pool
 _boards: set[Path] = set()  # in a worker: those that it has signed
 
 
@@ -39,10 +41,18 @@ class ProcessPool(OnExecutor):
         self._own: list[futures.ProcessPoolExecutor] = []
         self._stuck: set[futures.Future[Any]] = set()
         self._lock = threading.Lock()
-        self._board = Path(tempfile.mkdtemp(prefix="evalckpt-"))
+        with _joining:  # The runs of a suite share a pool, and so its board.
+            self._fellows = _users.setdefault(self._given, [])
+            self._board: Path = (
+                Path(tempfile.mkdtemp(prefix="evalckpt-"))
+                if not self._fellows
+                else self._fellows[0]._board
+            )
+            self._fellows.append(self)
 
     def submit(self, job: Job) -> None:
-        if not self._started:  # A forking pool forks now, before our threads can hold a lock.
+        # A forking pool forks now, before our threads can hold a lock.
+        if not any(fellow._started for fellow in self._fellows):
             with suppress(RuntimeError):  # The first call will say why the pool takes no work.
                 for _ in range(self._size):
                     self._executor.submit(_greet, self._board, self._size)
@@ -117,7 +127,11 @@ class ProcessPool(OnExecutor):
         super().close()
         for pool in self._own:
             pool.shutdown(wait=False, cancel_futures=True)
-        shutil.rmtree(self._board, ignore_errors=True)
+        with _joining:
+            self._fellows.remove(self)
+            if not self._fellows:
+                del _users[self._given]
+                shutil.rmtree(self._board, ignore_errors=True)
 
 
 def _kill(workers: set[str]) -> None:

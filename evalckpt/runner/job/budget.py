@@ -1,4 +1,4 @@
-"""A cap on what a whole run spends."""
+"""A cap on what a whole run or suite spends."""
 
 import math
 from collections.abc import Mapping
@@ -7,7 +7,6 @@ from evalckpt.errors import BadInput, RunStopped
 from evalckpt.records.schema import MONEY, Usage
 from evalckpt.store.examples import Shard
 from evalckpt.store.values import add_usage
-from evalckpt.store.write.recorder import Recorder
 from evalckpt.text import amount, brief, keyword
 
 _ROUNDING = 1e-9  # Ten calls of 0.1 have used up a budget of 1.
@@ -16,20 +15,29 @@ _ROUNDING = 1e-9  # Ten calls of 0.1 have used up a budget of 1.
 class Budget:
     """Each of n shards has an nth of it, so the whole is kept with no word between them."""
 
-    def __init__(self, caps: Mapping[str, float], recorder: Recorder, shard: Shard | None) -> None:
+    def __init__(self, caps: Mapping[str, float], shard: Shard | None) -> None:
         self._shards = shard[1] if shard else 1
         self.caps = {name: cap / self._shards for name, cap in caps.items()}
-        self.spent = recorder.spent_by_shard()
+        self.spent: Usage = {}
         self.promised: Usage = {}  # what submitted batches are expected to cost
-        self._at_start = dict(self.spent)
-        self._reported = set(recorder.spending.total())
+        self._promises: dict[str, Usage] = {}  # by run, as a suite has several
+        self._reported: set[str] = set()
+
+    def admit(self, run: str, spent: Usage, promised: Usage) -> None:
+        """Count what a run had spent before this start, unless that has been done."""
+        if run not in self._promises:
+            self.add(spent)
+            self.promise(run, promised)
+
+    def promise(self, run: str, usage: Usage) -> None:
+        self._promises[run], total = usage, dict[str, float]()
+        for promised in self._promises.values():
+            add_usage(total, promised)
+        self.promised = total
 
     def add(self, usage: Usage) -> None:
         add_usage(self.spent, usage)
         self._reported.update(usage)
-
-    def since_start(self, name: str) -> float:
-        return self.spent.get(name, 0) - self._at_start.get(name, 0)
 
     def left(self, name: str, ahead: float = 0) -> float:
         """0 if nothing is."""

@@ -13,6 +13,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -20,14 +21,14 @@ from msgspec.structs import replace
 
 from evalckpt.errors import RunStopped, StorageError
 from evalckpt.records.encoding import Packed
-from evalckpt.records.schema import BatchRecord, Usage
+from evalckpt.records.schema import BatchRecord
 from evalckpt.runner.job import retry
 from evalckpt.runner.job.answers import save_answer
 from evalckpt.runner.job.limits import Limits
 from evalckpt.runner.job.providers import NotAccepted, Poll, Provider, Refusal, Wanted
 from evalckpt.runner.plan.planner import Job
 from evalckpt.runner.stop import Stop
-from evalckpt.store.read.batches import batch_of
+from evalckpt.store.read.batches import batch_of, cost_of_a_request, expected_cost
 from evalckpt.store.values import add_usage, describe
 from evalckpt.store.write.outcomes import Trail
 from evalckpt.store.write.recorder import Recorder
@@ -130,22 +131,11 @@ class Desk:
 
     # Submitting
 
-    def _each(self, service: str) -> Usage | None:
-        """What a request to this service has cost, if one has been answered."""
-        ended = [b for b in self._batches.latest.values() if b.service == service and b.answered]
-        total: Usage = {}
-        for batch in ended:
-            add_usage(total, batch.spent)
-        answered = sum(batch.answered for batch in ended)
-        return {name: n / answered for name, n in total.items()} if ended else None
-
     def _promise(self) -> None:
-        if self._limits and self._limits.budget:
-            promised: Usage = {}
-            for batch in self._batches.open():
-                size, each = self._batches.own_size(batch), self._each(batch.service) or {}
-                add_usage(promised, {name: n * size for name, n in each.items()})
-            self._limits.budget.promised = promised
+        if self._limits:
+            self._limits.promise(
+                expected_cost(self._batches.latest.values(), self._batches.own_size)
+            )
 
     def _room(self, provider: Provider) -> float:
         """For how many more requests. Under a budget, the first goes alone to show the cost."""
@@ -154,7 +144,7 @@ class Desk:
         if provider.service in self._most:
             room = 0 if is_busy else self._most[provider.service]
         if (limits := self._limits) and (budget := limits.budget):
-            each = self._each(provider.service)
+            each = cost_of_a_request(self._batches.latest.values(), provider.service)
             is_left = all(map(budget.left, budget.caps))
             affordable = (is_left and not is_busy) if each is None else budget.room(each, {})
             if not (affordable or self._sent):
@@ -164,6 +154,10 @@ class Desk:
 
     def submit(self, only_full: bool = False) -> bool:
         """Returns whether the provider took any."""
+        with self._limits.submitting if self._limits else nullcontext():
+            return self._submit_all(only_full)
+
+    def _submit_all(self, only_full: bool) -> bool:
         has_sent = self.has_full_batch = False
         for unsent in list(self._unsent.values()):
             while unsent and self._stop.cause is None:
@@ -301,6 +295,9 @@ class Desk:
         """Its requests that have no reply go back to the front of the queue."""
         self._batches.update(replace(batch, is_closed=True))
         with self._lock:
-            for wanted in reversed(self._sent.pop(batch.name, {}).values()):
-                self._unsent[wanted.provider.group].insert(0, wanted)
+            back = defaultdict(list)
+            for wanted in self._sent.pop(batch.name, {}).values():
+                back[wanted.provider.group].append(wanted)
+            for group, some in back.items():
+                self._unsent[group][:0] = some
         self._promise()

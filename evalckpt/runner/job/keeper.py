@@ -43,7 +43,9 @@ class Keeper:
         self.name = name
         shares = recorder.spending.shares()
         has_paid = any(share.scorer == name and not share.model for share, _ in shares)
-        self.meter = Meter(SCORER if name else TASK, may_pay=has_paid)
+        # In a suite, a run that has not begun may find the budget used up by the others.
+        is_new = not name and not recorder.has_saved_work
+        self.meter = Meter(SCORER if name else TASK, may_pay=has_paid or is_new)
 
     def ticket(self, job: Job, size: int, is_one_job: bool) -> Ticket:
         collects = self.recorder.batches.has_requests(job.id.key, job.repeat)

@@ -63,22 +63,52 @@ class Ticket:
     expected: Usage | None = None  # set while it is in flight
 
 
-class Limits:
-    def __init__(self, budget: Budget | None, rate: Mapping[str, float], stop: Stop) -> None:
+class Purse:
+    """The part of the limits that the runs of a suite share."""
+
+    def __init__(self, budget: Budget | None, rate: Mapping[str, float]) -> None:
         self.budget = budget
+        self.pace = Pace(rate)
+        self.lock = threading.RLock()
+        self.submitting = threading.Lock()  # held from judging a batch's size to promising its cost
+        self.ahead: Usage = defaultdict(int)  # what the calls in flight are expected to cost
+        self.first_try: Ticket | None = None  # of some run, whose cost nothing can be guessed from
+
+
+class Limits:
+    def __init__(self, purse: Purse, recorder: Recorder, stop: Stop) -> None:
+        self.budget = budget = purse.budget
+        self.submitting = purse.submitting
         self.cause: BaseException | None = None  # the stop that the budget has asked for
         self.put_off: BaseException | None = None  # one that waits for batches which are paid for
-        self._pace = Pace(rate)
+        self._purse, self._pace, self._lock, self._ahead = (
+            purse,
+            purse.pace,
+            purse.lock,
+            purse.ahead,
+        )
         self._stop = stop
-        self._names = {*(budget.caps if budget else ()), *(rate.keys() - {REQUESTS})}
-        self._lock = threading.RLock()
+        self._run = recorder.storage.address
+        self._names = {
+            *(budget.caps if budget else ()),
+            *(self._pace.per_minute.keys() - {REQUESTS}),
+        }
         self._meters: dict[Hashable, Meter] = {}
-        self._ahead: Usage = defaultdict(int)  # what the calls in flight are expected to cost
+        self._spent: Usage = {}  # by this run, since this start
         self._jobs: set[int] = set()  # in flight
         self._jobs_done = 0
         self._last_try = Ticket(Meter()), 0.0  # with steps, and when it began
         self._reported: set[str] = set()
         self._has_called = self._has_checked = False
+        with self._lock:
+            if budget:
+                budget.admit(self._run, recorder.spent_by_shard(), {})
+                budget.add(dict.fromkeys(recorder.spending.total(), 0))  # Other shards' names.
+
+    def promise(self, usage: Usage) -> None:
+        with self._lock:
+            if self.budget:
+                self.budget.promise(self._run, usage)
 
     def meter(self, kind: Hashable, like: Meter) -> Meter:
         return self._meters.setdefault(kind, like)
@@ -117,6 +147,8 @@ class Limits:
             ticket.size, ticket.expected, meter.in_flight = size, expected, meter.in_flight + 1
             add_usage(self._ahead, expected)
             self._jobs.update([ticket.job] if ticket.job else ())
+            if meter.sort == TASK and not meter.finished:
+                self._purse.first_try = ticket
             return 0
 
     def _hold_back(self, ticket: Ticket) -> float:
@@ -151,6 +183,10 @@ class Limits:
         if budget is None:
             return True
         is_unknown = meter.may_pay and not meter.finished and not ticket.collects
+        first = self._purse.first_try
+        is_first_elsewhere = first and first.meter is not meter and first.expected is not None
+        if meter.sort == TASK and not meter.finished and is_first_elsewhere:
+            return False
         for name in budget.caps:
             if expected.get(name) or is_unknown:
                 is_short = not budget.left(name, self._ahead[name])
@@ -164,7 +200,7 @@ class Limits:
                     return False
             # Jobs that have begun should have enough left to finish.
             if ticket.job and self._jobs and ticket.job not in self._jobs:
-                each = budget.since_start(name) / self._jobs_done if self._jobs_done else math.inf
+                each = self._spent.get(name, 0) / self._jobs_done if self._jobs_done else math.inf
                 if not budget.left(name, each * len(self._jobs)):
                     return False
         return True
@@ -203,6 +239,7 @@ class Limits:
             self._has_called |= bool(cost)
             if self.budget:
                 self.budget.add(cost)
+                add_usage(self._spent, cost)
                 if problem := self.budget.unpriced(model, cost):
                     self.stop_for(problem)
 
@@ -221,11 +258,10 @@ class Limits:
             warn(f"The rate is on {names[0]!r:.60}, which the first result has not reported.")
 
 
-def limits_for(arguments: Arguments, recorder: Recorder, stop: Stop) -> Limits | None:
+def purse_for(arguments: Arguments) -> Purse | None:
     """Each of n shards has an nth of the rate, as of the budget."""
     if not (arguments.budget or arguments.rate):
         return None
     shards = arguments.shard[1] if arguments.shard else 1
     rate = {name: most / shards for name, most in (arguments.rate or {}).items()}
-    budget = Budget(arguments.budget, recorder, arguments.shard) if arguments.budget else None
-    return Limits(budget, rate, stop)
+    return Purse(Budget(arguments.budget, arguments.shard) if arguments.budget else None, rate)

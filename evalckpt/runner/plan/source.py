@@ -21,19 +21,19 @@ class Source:
         self._ignore = ignore
         self._arguments = arguments
         self._only = arguments.wanted_repeats
-        self._pass = DatasetPass(arguments.examples, arguments.key, arguments.input_names, place)
-        self._ids = self._pass.ids
+        self.rows = DatasetPass(arguments.examples, arguments.key, arguments.input_names, place)
+        self._ids = self.rows.ids
         self._latest_row: Any = None  # of a stream
         self._unrecorded = False
         scorers = arguments.named_scorers.items()
         self._checkers = {name: one._ready_made for name, one in scorers if one._ready_made}
         # Whether every job is known before the first is run. A rerun is written down first.
-        self.is_planned = self._pass.is_sequence or arguments.rerun or arguments.rescore
+        self.is_planned = self.rows.is_sequence or arguments.rerun or arguments.rescore
         self.continues_rerun = False
-        if self._pass.is_sequence and (unknown := self._unknown_keys()):
+        if self.rows.is_sequence and (unknown := self._unknown_keys()):
             raise BadInput(f"{unknown} Keys keep their type: 1 is not '1'.")
         self._checked: set[int] = set()  # the numbers of rows
-        if self._pass.is_sequence:  # Most slips show before the run is touched.
+        if self.rows.is_sequence:  # Most slips show before the run is touched.
             self._check_rows(islice(self._select(range(len(self._ids))), _CHECKED_FIRST))
 
     def _unknown_keys(self) -> str:
@@ -57,14 +57,16 @@ class Source:
         return [repeat for repeat in repeats if repeat in wanted] if wanted else repeats
 
     def jobs(self, recorder: Recorder, planner: Planner) -> Iterator[Job]:
-        if self._pass.is_sequence:
+        if self.rows.is_sequence:
             if not recorder.holds_dataset(self._ids):
-                recorder.recognise(self._pass)
+                recorder.recognise(self.rows)
                 recorder.record_dataset(self._ids, ended=True, replaces=True)
+            for example, row in self.rows.rows() if recorder.rules.header.adopts else ():
+                self._adopt(recorder, example, row, loose=False)
             jobs, numbers = self._plan(recorder, planner, list(self._select(range(len(self._ids)))))
             self._check_rows(numbers)
-            return self._with_rows(jobs, self._pass.rows(numbers))
-        recorder.recognise(self._pass)
+            return self._with_rows(jobs, self.rows.rows(numbers))
+        recorder.recognise(self.rows)
         selected = self._select(self._read(recorder))
         if not self.is_planned:
             return self._plan_as_read(recorder, planner, selected)
@@ -74,6 +76,10 @@ class Source:
             self._check(self._ids[number], row)
         jobs, numbers = self._plan(recorder, planner, list(held))
         return self._with_rows(jobs, ((self._ids[number], held[number]) for number in numbers))
+
+    def _adopt(self, recorder: Recorder, example: ExampleId, row: Any, loose: bool) -> None:
+        if in_shard(example.key, self._arguments.shard):
+            recorder.adopter.offer(self.rows, example, row, self._arguments.repeats, loose)
 
     def _plan(
         self, recorder: Recorder, planner: Planner, selected: list[int]
@@ -99,7 +105,7 @@ class Source:
     def _check_rows(self, numbers: Iterable[int]) -> None:
         if self._checkers:
             unchecked = sorted(set(numbers) - self._checked)
-            for example, row in self._pass.rows(unchecked):
+            for example, row in self.rows.rows(unchecked):
                 self._check(example, row)
             self._checked.update(unchecked)
 
@@ -120,16 +126,18 @@ class Source:
 
     def _with_rows(self, jobs: list[Job], rows: Iterable[tuple[ExampleId, Any]]) -> Iterator[Job]:
         jobs.reverse()  # They are let go of one by one, and their examples with them.
-        must_copy = self._pass.reuses_rows
+        must_copy = self.rows.reuses_rows
         for _, row in rows:
             job = jobs.pop()
             job.example = clone(row) if must_copy else row
             yield job
 
     def _read(self, recorder: Recorder) -> Iterator[int]:
-        for number, (example, row) in enumerate(self._pass.rows()):
+        for number, (example, row) in enumerate(self.rows.rows()):
             self._unrecorded = True
             recorder.notice(example, row, lenient=True)
+            if recorder.rules.header.adopts:
+                self._adopt(recorder, example, row, loose=True)
             self._latest_row = clone(row)
             yield number
         if not self._ids and recorder.known:

@@ -4,7 +4,9 @@ from collections import defaultdict
 from random import Random
 from typing import NamedTuple
 
-from evalckpt.records.schema import Usage
+from evalckpt.records.schema import Header, Usage
+from evalckpt.store.examples import Shard, lock_name_of
+from evalckpt.store.read.index import Index
 from evalckpt.store.read.replays import identity_of
 from evalckpt.store.read.rules import Rules, is_final, marks_of
 from evalckpt.store.values import add_usage
@@ -45,3 +47,16 @@ def sample_costs(rules: Rules) -> Costs:
         sum(record.seconds for record in records) / size,
         sum(len(record.steps or [""]) for record in records) / size,
     )
+
+
+def spent_by_shard(index: Index, shard: Shard | None) -> Usage:
+    """A shard's own spending, and an even part of what was spent with other shardings."""
+    spending = index.spending
+    if shard is None:
+        return spending.total()
+    locks = {writer.id: header.lock for writer, header in index.steering(Header)}
+    payers = list(spending.by_payer)
+    shared = [p for p in payers if not locks.get(p, "").endswith(f"-of-{shard[1]}")]
+    spent = spending.total(payer for payer in payers if locks.get(payer) == lock_name_of(shard))
+    add_usage(spent, {name: n / shard[1] for name, n in spending.total(shared).items()})
+    return spent

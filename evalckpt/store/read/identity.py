@@ -26,7 +26,7 @@ from evalckpt.store.read.headers import (
     task_changes,
 )
 from evalckpt.store.read.index import Index
-from evalckpt.store.read.mismatch import mismatch
+from evalckpt.store.read.mismatch import check_same_model, mismatch
 from evalckpt.store.read.rules import stamp_of
 from evalckpt.text import brief, keyword
 
@@ -47,6 +47,8 @@ class Settings:
     on_change: OnChange = "refuse"
     declared: dict[str, Any] = field(default_factory=dict)  # the settings of a task of ours
     first_declared: dict[str, Any] | None = None  # as the first release had them, if otherwise
+    lower_is_better: list[str] = field(default_factory=list)
+    imported: str = ""  # the tool whose results are being brought in
 
     def __post_init__(self) -> None:
         if self.on_change not in get_args(OnChange):
@@ -135,14 +137,18 @@ class Reconciliation:
         )
         header.libraries = dict(task.libraries)
         header.ground = ground_of(settings.given_config_hash, task, header.watched)
-        candidates = _newest_first(headers, lambda old: old.identity)
+        header.imported = settings.imported
+        if settings.given_config_hash != settings.config_hash:
+            header.given_config_hash = settings.given_config_hash
+        candidates = _newest_first(headers, lambda old: not old.imported and old.identity)
         earlier = next(filter(self._is_same, candidates), None)
-        with_work = {s[:IDENTITY_DIGITS] for stamps in self.index.stamps.values() for s in stamps}
+        with_work = self.index.identities_with_work()
         if earlier:
             self._continue(earlier, not with_work.isdisjoint([earlier.identity, *earlier.accepts]))
         else:
             self._begin(last)
-        if last and last.identity != header.identity and with_work:
+        is_adopting = self._adopt(earlier, last, with_work)
+        if last and last.identity != header.identity and with_work and not is_adopting:
             if settings.on_change == "keep":
                 kept = [*header.accepts, last.identity, *last.accepts]
                 header.accepts = [i for i in dict.fromkeys(kept) if i != header.identity]
@@ -162,12 +168,33 @@ class Reconciliation:
             header.scorers, header.scorer_parts = before.scorers, before.scorer_parts
         for name, (makeup, config) in (settings.scorers or {}).items():
             self._add_scorer(name, makeup, config, before)
+        named = {*(settings.scorers or ())}
+        kept = before.lower_is_better if before else []
+        kept = [name for name in kept if named.isdisjoint([name, name.rpartition(".")[0]])]
+        header.lower_is_better = sorted({*kept, *settings.lower_is_better})
         if before:
             self._note_libraries(before)
         header.custom = last.custom if last and settings.custom is None else settings.custom
         header.launch = settings.launch or header.launch
         # Whether the log says something else, so that the header must be written.
         self.is_new = last is None or _essence(last) != _essence(header)
+
+    def _adopt(self, earlier: Header | None, last: Header | None, with_work: set[str]) -> bool:
+        """Returns whether this is the first task to go on from what another tool has made."""
+        header, on_change = self.header, self.settings.on_change
+        is_first = False
+        if earlier:
+            header.adopts = earlier.adopts
+        elif last and on_change != "restart":
+            is_first = bool(last.imported or (last.adopts and last.identity not in with_work))
+            if is_first or on_change == "keep":
+                header.adopts = [last.identity] if last.imported else last.adopts
+        for old in self._headers:
+            if old.identity in header.adopts and type(old.config) is type(header.config) is dict:
+                if is_first and on_change != "keep":
+                    check_same_model(self.index.storage.label, old, header)
+                header.config = old.config | header.config  # so that tables still place the run
+        return is_first
 
     # The task
 
@@ -316,4 +343,4 @@ class Reconciliation:
 def _essence(h: Header) -> tuple[object, ...]:
     known = set(h.task or ()), h.watched, {n: set(parts) for n, parts in h.scorer_parts.items()}
     settings = h.config_hash, h.scorers, h.repeats, h.custom, h.launch, h.libraries
-    return stamp_of(h), h.fingerprints, h.accepts, h.replays, known, settings
+    return stamp_of(h), h.fingerprints, h.accepts, h.replays, h.lower_is_better, known, settings

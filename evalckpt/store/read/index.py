@@ -104,6 +104,9 @@ class Index:
         ordered = sorted(self._steering.items(), key=lambda item: item[0])
         return [(writer, record) for (writer, _), record in ordered if isinstance(record, kind)]
 
+    def identities_with_work(self) -> set[str]:
+        return {s[: schema.IDENTITY_DIGITS] for stamps in self.stamps.values() for s in stamps}
+
     def ends(self) -> dict[WriterId, schema.End]:
         """The writers that closed the run. Any other has died, or is still at work."""
         return dict(self.steering(schema.End))

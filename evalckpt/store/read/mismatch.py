@@ -50,3 +50,15 @@ def mismatch(
         ignore = keyword("ignore", repr(names[:3]), join(names[:3]))
         message += f"\nTo pass over what never changes an output, name it: {ignore}."
     return ConfigMismatch(message)
+
+
+def check_same_model(label: str, imported: Header, new: Header) -> None:
+    """Another tool's code cannot be compared with a task, but the name of its model can."""
+    models = [header.config.get("model") for header in (imported, new)]
+    # One tool says "openai/gpt-4o" where another says "gpt-4o".
+    if all(models) and len({str(model).rpartition("/")[2] for model in models}) > 1:
+        raise ConfigMismatch(
+            f"{label} was imported from {imported.imported}, whose model was {models[0]!r:.80} and "
+            f"not {models[1]!r:.80}. It is untouched. Use a new path, or, if those are one model, "
+            f"pass {keyword('on_change', repr('keep'), 'keep')}."
+        )

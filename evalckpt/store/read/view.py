@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -19,10 +19,12 @@ from evalckpt.records.schema import (
     Mark,
     OutputHead,
     ScoreValue,
+    Usage,
 )
-from evalckpt.store.examples import slot_of
-from evalckpt.store.folder import require_run
-from evalckpt.store.read.batches import latest_batches
+from evalckpt.store.examples import Shard, slot_of
+from evalckpt.store.folder import COPIES, LOG, require_run
+from evalckpt.store.read.batches import expected_cost, latest_batches
+from evalckpt.store.read.costs import spent_by_shard
 from evalckpt.store.read.dataset import RecordedDataset
 from evalckpt.store.read.discovery import is_being_written
 from evalckpt.store.read.headers import (
@@ -102,6 +104,26 @@ class View:
                 add(head)
         least = dataset.least_size * (repeats or 1)
         self.total = max(len(self.rows), least) if dataset.ended else None
+
+    def bookmark(self) -> Callable[[], "View"]:
+        """Makes this view again, without what has been written since. It holds no result."""
+        storage, header, is_live, own = self.storage, self.header, self._is_live, self._own
+        revision, extent = self.revision, dict(self._index.files.sizes)
+        for folder in (LOG, COPIES) if own else ():
+            listed = storage.list(folder).files.items()
+            extent |= {f"{folder}/{name}": n for name, n in listed if WriterId.of(name) == own}
+
+        def reopen() -> View:
+            require_run(storage)
+            index = Index(storage)
+            index.files.extent = extent
+            index.refresh()
+            return View(Rules(index, header), is_live, own, revision)
+
+        return reopen
+
+    def is_lower_better(self, score: str) -> bool:
+        return any(f"{score}.".startswith(f"{name}.") for name in self.header.lower_is_better)
 
     @property
     def label(self) -> str:
@@ -291,6 +313,12 @@ class RunReader:
             while headers[-1].identity != identity:
                 headers.pop()
         return headers
+
+    def outlay(self, shard: Shard | None) -> tuple[Usage, Usage]:
+        """What a shard has spent, and its part of what open batches are expected to cost."""
+        batches, shards = latest_batches(self._index).values(), shard[1] if shard else 1
+        promised = expected_cost(batches, lambda batch: batch.size / shards)
+        return spent_by_shard(self._index, shard), promised
 
     def view(self) -> View:
         index = self._index

@@ -122,6 +122,8 @@ class PerExampleCheckpointer(Recorder):
                     )
                 self.notice(example, row, lenient=rows.inputs is not None)
                 self._dataset[example.key] = example
+                if self.rules.header.adopts and in_shard(example.key, self._shard):
+                    self.adopter.offer(rows, example, row, None, loose=True)
             yield example, row
         with self._lock:
             self.record_dataset(list(self._dataset.values()), ended=True, replaces=False)

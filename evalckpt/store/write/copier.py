@@ -13,6 +13,7 @@ from evalckpt.records.schema import (
     FileRecord,
     Head,
     Header,
+    MetricsRecord,
     OutputHead,
     Rerun,
     ScoreRecord,
@@ -22,10 +23,12 @@ from evalckpt.records.schema import (
 from evalckpt.store.examples import ExampleId, Slot, slot_of
 from evalckpt.store.read.batches import batch_of, latest_batches
 from evalckpt.store.read.index import Index
+from evalckpt.store.read.metrics import basis_of, have_same_results, stored_metrics
 from evalckpt.store.read.replays import Replays, Work, identity_of
 from evalckpt.store.read.rules import Rules, is_final
 from evalckpt.store.read.spending import Share
 from evalckpt.store.read.steps import of_result, of_score
+from evalckpt.store.read.view import View
 from evalckpt.store.write import reruns
 from evalckpt.store.write.choosing import MERGED, Choice, Found, Part
 from evalckpt.store.write.journal import Journal
@@ -218,3 +221,13 @@ class Copier:
             self.append(self._header.identity, part, request)
         if batches:
             self.journal.steer(*batches.values())
+
+    def copy_metrics(self, parts: Sequence[View]) -> None:
+        """Those of a part that had the very results which the new run has."""
+        for part in parts:
+            if metrics := stored_metrics(part, part.rows):
+                self.journal.sync()  # They are read back.
+                merged = View(Rules(self._index, self._header))
+                if have_same_results(part, merged):
+                    self.journal.steer(MetricsRecord(0, basis_of(merged, merged.rows), metrics))
+                    return

@@ -42,6 +42,7 @@ def _header(parts: Sequence[View]) -> Header:
     accepts = dict.fromkeys(name for part in parts for name in part.header.accepts)
     repeats = max(part.header.repeats or 0 for part in parts) or None
     merged = replace(first, format=FORMAT, accepts=list(accepts), repeats=repeats, lock="all")
+    merged.lower_is_better = sorted({n for part in parts for n in part.header.lower_is_better})
     replays = list(dict.fromkeys(name for part in parts for name in part.header.replays))
     return replace(merged, scorers=scorers, scorer_parts=scorer_parts, replays=replays)
 
@@ -115,6 +116,7 @@ def merge(out: Storage, runs: Sequence[View]) -> None:
         copier.copy_open_batches([part.rules for part in parts])
         copier.copy_limits_on_lending(indexes)
         copier.copy_spending(indexes)
+        copier.copy_metrics(parts)
         finished = {n for index in indexes for old in index.ends().values() for n in old.finished}
         end = End(0, sorted(finished))
     finally:

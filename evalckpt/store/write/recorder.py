@@ -15,7 +15,8 @@ from evalckpt.records import schema
 from evalckpt.records.encoding import NOTHING, Packed, pack
 from evalckpt.records.schema import Head, Header, OutputHead, Usage
 from evalckpt.store import folder
-from evalckpt.store.examples import ExampleId, Shard, Slot, slot_of
+from evalckpt.store.examples import ExampleId, Shard, Slot, lock_name_of, slot_of
+from evalckpt.store.read.costs import spent_by_shard
 from evalckpt.store.read.dataset import Known, RecordedDataset, overlay, to_chunks
 from evalckpt.store.read.discovery import is_being_written
 from evalckpt.store.read.files import FileChecker
@@ -26,8 +27,9 @@ from evalckpt.store.read.respelling import Respeller
 from evalckpt.store.read.rules import Rules
 from evalckpt.store.read.view import View
 from evalckpt.store.rows import DatasetPass
-from evalckpt.store.values import Verdict, add_usage
+from evalckpt.store.values import Verdict
 from evalckpt.store.write import reruns
+from evalckpt.store.write.adopter import Adopter
 from evalckpt.store.write.batches import Batches
 from evalckpt.store.write.inbox import Address, Inbox
 from evalckpt.store.write.journal import Journal
@@ -39,8 +41,15 @@ class Recorder:
     """The core of `PerExampleCheckpointer`. A record is durable once `sync` has returned."""
 
     def __init__(
-        self, storage: Storage, settings: Settings, shard: Shard | None, dry_run: bool = False
+        self,
+        storage: Storage,
+        settings: Settings,
+        shard: Shard | None,
+        dry_run: bool = False,
+        rows: DatasetPass | None = None,
     ) -> None:
+        """With `rows`, an imported run that has none of them is refused."""
+        self.storage = storage
         self.secrets = settings.secrets
         self.survives_kills = storage.can_append  # whether a record does, before its sync
         self.inbox = Inbox(storage)
@@ -56,7 +65,7 @@ class Recorder:
         index.refresh()
         self.user_files = FileChecker(index.user_files, settings.project, storage.address)
         agreed = Reconciliation(index, settings, self.user_files)
-        lock_name = f"shard-{shard[0]}-of-{shard[1]}" if shard else "all"
+        lock_name = lock_name_of(shard)
         if not dry_run:
             if unmarked:
                 folder.write_marker(storage)
@@ -73,6 +82,15 @@ class Recorder:
                 warn(agreed.warning)
             self._journal = Journal(index, header, dry_run=dry_run)
             self.batches = Batches(index, self._journal, shard)
+            self.adopter = Adopter(
+                self.rules,
+                self._journal,
+                self._new_id,
+                self.store_blobs,
+                settings.on_change == "keep",
+            )
+            if rows and header.adopts and header.identity not in index.identities_with_work():
+                self.adopter.check(rows)
         except BaseException:
             self._unlock()
             raise
@@ -108,16 +126,7 @@ class Recorder:
         return len(self._index.damage()[0])
 
     def spent_by_shard(self) -> Usage:
-        """This shard's own spending, and an even part of what was spent with other shardings."""
-        if self._shard is None:
-            return self.spending.total()
-        own, count = self.rules.header.lock, self._shard[1]
-        locks = {writer.id: header.lock for writer, header in self._index.steering(Header)}
-        payers = list(self.spending.by_payer)
-        shared = [p for p in payers if not locks.get(p, "").endswith(f"-of-{count}")]
-        spent = self.spending.total(payer for payer in payers if locks.get(payer) == own)
-        add_usage(spent, {name: n / count for name, n in self.spending.total(shared).items()})
-        return spent
+        return spent_by_shard(self._index, self._shard)
 
     # The dataset
 
@@ -336,6 +345,9 @@ class Recorder:
             )
         )
 
+    def record_metrics(self, basis: str, metrics: dict[str, schema.StoredMetric]) -> None:
+        self._journal.steer(schema.MetricsRecord(0, basis, metrics))
+
     # Workers' steps
 
     def address(self, options: StorageOptions) -> Address:
@@ -408,8 +420,8 @@ class Recorder:
             self._run_lock.release()
             self._run_lock = None
 
-    def final_view(self) -> View:
-        """The run after `finish`, with what other shards have written meanwhile."""
+    def view(self) -> View:
+        """The run as it is now, with what other shards have written meanwhile."""
         rules, index, own = self.rules, self._index, self._journal.writer
         if self._shard:
             index.refresh(skip=own)

@@ -2,16 +2,16 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from math import isfinite
+from typing import Any
 
 import msgspec
 
-from evalckpt.errors import BadInput
 from evalckpt.fs import Storage, StorageOptions, open_storage
-from evalckpt.integrations.langfun import scores_in
+from evalckpt.integrations.importers.logs import Imported
 from evalckpt.records.encoding import MAX_DEPTH, digest
-from evalckpt.records.schema import Error, Moment
+from evalckpt.records.schema import Error, Moment, ScoreValue
 from evalckpt.store.examples import as_key
 from evalckpt.store.read.discovery import walk
 from evalckpt.store.read.view import Damage
@@ -40,12 +40,16 @@ class _Example(msgspec.Struct):
     usage_summary: Any = None
 
 
-class Imported(NamedTuple):
-    source: str
-    run: str
-    examples: int
-    damaged: list[Damage]
-    torn: list[Damage]
+def scores_in(metric_metadata: Any) -> dict[str, ScoreValue]:
+    """What langfun's metrics noted about an example, as `<metric>.<name>`."""
+    return {
+        f"{metric}.{name}": value
+        for metric, notes in (
+            metric_metadata if isinstance(metric_metadata, Mapping) else {}
+        ).items()
+        for name, value in (notes if isinstance(notes, Mapping) else {}).items()
+        if isinstance(value, int | float) and abs(value) < 1 << 63 and isfinite(value)
+    }
 
 
 def checkpoint_names(names: Iterable[str]) -> list[str]:
@@ -160,15 +164,8 @@ def _save(checkpointer: PerExampleCheckpointer, example: _Example) -> None:
 
 def import_checkpoints(source: str, out: str, options: StorageOptions) -> list[Imported]:
     """Make a run of each folder of checkpoints under `source`: `out` itself, if there is one."""
-    root, target = open_storage(source, options), open_storage(out, options)
+    root = open_storage(source, options)
     folders = [f for f, listing in walk(root) if listing and checkpoint_names(listing.files)]
-    if not folders:
-        raise BadInput(
-            f"There is no checkpoint.jsonl or checkpoint_<id>.jsonl under {root.label}. Name the "
-            "experiment's root folder, or one of its run folders."
-        )
-    if any(target.list()):
-        raise BadInput(f"{target.label} is not empty. Import into a new folder.")
     imported = []
     for folder in folders:
         inside = folder.address.removeprefix(root.address) if folders[1:] else ""

@@ -1,0 +1,166 @@
+"""A ranking as people read it: in a terminal, a notebook, a frame or a file."""
+
+import csv
+import io
+import re
+from typing import TYPE_CHECKING, Any
+
+from evalckpt import text
+from evalckpt.analysis import export, overview
+from evalckpt.analysis.overview import Overview, Shown, figure
+from evalckpt.analysis.ranking import FAILURES, OTHER_EXAMPLES, UNFINISHED, Cell, Contender, Ranking
+from evalckpt.errors import BadInput
+from evalckpt.extras import require
+from evalckpt.fs import PathLike, StorageOptions
+
+if TYPE_CHECKING:
+    import pandas
+
+_SIGNS = {UNFINISHED: "~", FAILURES: "!", OTHER_EXAMPLES: "?"}
+_MEANINGS = {
+    UNFINISHED: "The run is unfinished.",
+    FAILURES: "Some examples or scorers failed, and are left out.",
+    OTHER_EXAMPLES: "It was made on other examples than the rest of its column.",
+}
+_MOST_COLUMNS_WITH_COUNTS = 4
+_LATEX = {"\\": "textbackslash", "~": "textasciitilde", "^": "textasciicircum", "<": "textless"}
+_LATEX |= {">": "textgreater", "|": "textbar", "±": "textpm"}
+
+
+def _latex(words: str) -> str:
+    def spelled(match: re.Match[str]) -> str:
+        char = match[0]
+        return (
+            f"\\{_LATEX[char]}{{}}"
+            if char in _LATEX
+            else f"{{{char}}}"
+            if char in "[]*"
+            else f"\\{char}"
+        )
+
+    return re.sub(r"[\\~^<>|±&%$#_{}\[\]*]", spelled, text.printable(" ".join(words.split())))
+
+
+def _marks(line: Contender) -> list[str]:
+    return [mark for mark in _SIGNS if any(mark in cell.marks for cell in line.cells.values())]
+
+
+class Leaderboard(Shown):
+    """The best row comes first. `best` lists those that a paired test cannot tell from it."""
+
+    def __init__(self, root: str, rows: str, ranking: Ranking, unreadable: list[str]) -> None:
+        self.best = [line.label for line in ranking.lines if line.is_best]
+        self._root = root
+        self._heading = rows
+        self._ranking = ranking
+        self._unreadable = unreadable
+        self._is_share = all(column.is_share for column in ranking.columns.values())
+
+    def _cell(self, cell: Cell | None, is_share: bool) -> str:
+        if cell is None:
+            return "-"
+        words = figure(cell.value, is_share)
+        is_count = cell.yes is not None and abs(cell.yes / cell.n - (cell.value or 0)) < 1e-12
+        if is_count and len(self._ranking.columns) <= _MOST_COLUMNS_WITH_COUNTS:
+            words += f" ({cell.yes:,} of {cell.n:,})"
+        return f"{words} {''.join(map(_SIGNS.__getitem__, cell.marks))}".rstrip()
+
+    def _grid(self) -> list[list[str]]:
+        columns = self._ranking.columns
+        grid = [[self._heading, *columns, "mean", "stderr"]]
+        for line in self._ranking.lines:
+            cells = [self._cell(line.cells.get(name), c.is_share) for name, c in columns.items()]
+            mean = figure(line.mean, self._is_share)
+            if line.mean is not None:
+                mean += f" {'*' * line.is_best}{''.join(map(_SIGNS.__getitem__, _marks(line)))}"
+            grid.append([line.label, *cells, mean.rstrip(), figure(line.stderr, self._is_share)])
+        return grid
+
+    def _notes(self) -> list[str]:
+        ranking, notes = self._ranking, []
+        if self.best:
+            tests = sum(line.p_value is not None for line in ranking.lines)
+            corrected = f", corrected for {tests:,} tests" if tests > 1 else ""
+            notes.append(f"* The best, or not to be told from it by a paired test{corrected}.")
+        used = {mark for line in ranking.lines for mark in _marks(line)}
+        notes += [f"{sign} {_MEANINGS[mark]}" for mark, sign in _SIGNS.items() if mark in used]
+        if not ranking.has_one_direction:
+            notes.append("There is no mean, since lower is better in only some of the columns.")
+        elif any(line.mean is None for line in ranking.lines):
+            notes.append("A row has a mean only if it has every column, on that column's examples.")
+        lower = [name for name, column in ranking.columns.items() if column.lower_is_better]
+        return notes + overview.directions(lower) + self._unreadable
+
+    def _overview(self) -> Overview:
+        scores = dict.fromkeys(column.score for column in self._ranking.columns.values())
+        title = f"{self._root}: {text.brief(', '.join(filter(None, scores)), 200) or 'no scores'}"
+        return Overview(title, self._grid(), self._notes())
+
+    def _facts(self) -> list[dict[str, Any]]:
+        return [
+            {"name": line.label, "mean": line.mean, "stderr": line.stderr, "best": line.is_best}
+            | {"p_value": line.p_value}
+            | {"cells": {name: _cell_facts(cell) for name, cell in line.cells.items()}}
+            for line in self._ranking.lines
+        ]
+
+    def _numbers(self, line: Contender) -> list[float | None]:
+        cells = map(line.cells.get, self._ranking.columns)
+        return [*(cell.value if cell else None for cell in cells), line.mean, line.stderr]
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        """A column for each task, then `mean` and `stderr`. `attrs` has `best` and `marks`."""
+        pandas, lines = require("pandas", "to_pandas()"), self._ranking.lines
+        frame: pandas.DataFrame = pandas.DataFrame(  # type: ignore[name-defined]
+            list(map(self._numbers, lines)),
+            pandas.Index([line.label for line in lines], name=self._heading),
+            [*self._ranking.columns, "mean", "stderr"],
+            "float64",
+        )
+        frame.attrs["best"] = list(self.best)
+        frame.attrs["marks"] = {
+            line.label: {name: cell.marks for name, cell in line.cells.items() if cell.marks}
+            for line in lines
+        }
+        return frame  # type: ignore[no-any-return]
+
+    def _as_csv(self) -> str:
+        writer = csv.writer(file := io.StringIO())
+        names = [self._heading, *self._ranking.columns, "mean", "stderr", "best", "marks"]
+        writer.writerow(map(export.inert, names))
+        for line in self._ranking.lines:
+            marks = "; ".join(f"{n}: {m}" for n, cell in line.cells.items() for m in cell.marks)
+            row = [export.inert(line.label), *self._numbers(line), line.is_best]
+            writer.writerow([*row, export.inert(marks)])
+        return file.getvalue()
+
+    def _as_latex(self) -> str:
+        heading, *body = (" & ".join(map(_latex, row)) + r" \\" for row in self._grid())
+        width = len(self._ranking.columns) + 2
+        notes = [
+            rf"\multicolumn{{{width + 1}}}{{l}}{{\footnotesize {_latex(note)}}} \\"
+            for note in self._notes()
+        ]
+        lines = [rf"\begin{{tabular}}{{l{'r' * width}}}", r"\hline", heading, r"\hline", *body]
+        return "\n".join([*lines, r"\hline", *notes, r"\end{tabular}", ""])
+
+    def export(self, path: PathLike, *, storage_options: StorageOptions = None) -> None:
+        """Write Markdown (`.md`), LaTeX (`.tex`), `.csv` or `.html`."""
+        suffix = export.suffix_of(path)
+        if export.is_markdown(path):
+            content = overview.as_markdown(self._overview())
+        elif export.is_page(path):
+            content = '<!doctype html><meta charset="utf-8">' + self._repr_html_()
+        elif suffix in ("csv", "tex"):
+            content = self._as_csv() if suffix == "csv" else self._as_latex()
+        else:
+            raise BadInput(
+                f"End the table's name with .md, .tex, .csv or .html, not {suffix!r:.60}."
+            )
+        with export.writing(path, storage_options) as file:
+            file.write(text.encodable(content).encode())
+
+
+def _cell_facts(cell: Cell) -> dict[str, Any]:
+    figures = {"value": cell.value, "stderr": cell.stderr, "yes": cell.yes, "n": cell.n}
+    return {"path": cell.entry.standing.path, **figures, "marks": cell.marks}

@@ -1,0 +1,210 @@
+"""Runs as a table of models by tasks: each cell's figure, each row's mean, and who is best."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from evalckpt.analysis import differences, estimates
+from evalckpt.analysis.differences import Difference
+from evalckpt.analysis.plain import to_text
+from evalckpt.analysis.run import Run, view_of
+from evalckpt.analysis.standing import Standing, flat, opened, standing_of
+from evalckpt.analysis.summary import collect
+from evalckpt.errors import BadInput
+from evalckpt.records.schema import Key, StoredMetric
+from evalckpt.store.read.metrics import stored_metrics
+from evalckpt.text import brief
+
+UNFINISHED, FAILURES, OTHER_EXAMPLES = "unfinished", "has failures", "other examples"
+_USUAL_FIELDS = ("model", "task")  # A suite of one model or one task need not name it.
+
+
+class Entry(NamedTuple):
+    name: str  # the run's, under the root
+    run: Run
+    standing: Standing
+
+
+@dataclass
+class Cell:
+    entry: Entry
+    value: float | None = None
+    stderr: float | None = None
+    yes: int | None = None  # for a yes/no score
+    n: int = 0
+    marks: list[str] = field(default_factory=list)
+    is_comparable: bool = False  # whether it is on the same examples as the rest of its column
+
+
+@dataclass
+class Contender:
+    label: str
+    cells: dict[str, Cell]
+    mean: float | None = None
+    stderr: float | None = None
+    is_best: bool = False  # or cannot be told from the best
+    p_value: float | None = None  # against the best, before the correction
+
+
+class Column(NamedTuple):
+    score: str
+    lower_is_better: bool
+    is_share: bool
+
+
+def _labels(entries: Sequence[Entry], name: str) -> list[str] | None:
+    configs = [flat(entry.standing.config) for entry in entries]
+    dotted = f"config.{name.removeprefix('config.')}"
+    values = [{n: v for n, v in c.items() if f"{n}.".startswith(f"{dotted}.")} for c in configs]
+    if any(values):
+        return [", ".join(map(to_text, some.values())) or "-" for some in values]
+    if name in _USUAL_FIELDS:
+        return None
+    known = ", ".join(dict.fromkeys(n.removeprefix("config.") for c in configs for n in c))
+    raise BadInput(f"No run has {name!r:.60} in its config. They have: {brief(known, 200)}.")
+
+
+def _told_apart(entries: Sequence[Entry], rows: list[str], columns: list[str]) -> list[str]:
+    """Where two runs would share a cell, rows are named by whatever else differs too."""
+    configs = [{n: to_text(v) for n, v in flat(e.standing.config).items()} for e in entries]
+    sharing = defaultdict(list)
+    for row, column, config in zip(rows, columns, configs, strict=True):
+        sharing[row, column].append(config)
+    names = dict.fromkeys(name for config in configs for name in config)
+    varied = [n for n in names if any(len({c.get(n) for c in s}) > 1 for s in sharing.values())]
+    settings = [
+        ", ".join(f"{n.removeprefix('config.')}={brief(c[n], 200)}" for n in varied if n in c)
+        for c in configs
+    ]
+    folders = [entry.name.rpartition("/")[0] for entry in entries]
+    for extras in (settings, folders, [entry.name for entry in entries]):
+        labels = [", ".join(filter(None, pair)) for pair in zip(rows, extras, strict=True)]
+        if len(set(zip(labels, columns, strict=True))) == len(entries):
+            break
+    return labels
+
+
+def _column(cells: list[Cell], wanted: str | None) -> Column:
+    """Fills the cells in. By default a column shows the score that its runs name first."""
+    standings = [cell.entry.standing for cell in cells]
+    firsts = Counter(name for s in standings for name in [*s.summary, *s.metrics][:1])
+    score = wanted or max(firsts, key=firsts.__getitem__, default="")
+    datasets = Counter(s.dataset for s in standings)
+    usual = max(standings, key=lambda s: (datasets[s.dataset], s.tried[0]))
+    lower_is_better = False
+    for cell, standing in zip(cells, standings, strict=True):
+        unscored = 0
+        if summary := standing.summary.get(score):
+            cell.value, cell.stderr, cell.yes, cell.n = (
+                summary.mean,
+                summary.stderr,
+                summary.yes,
+                summary.n,
+            )
+            unscored = summary.unscored
+            lower_is_better |= score in standing.lower_is_better
+        elif metric := standing.metrics.get(score):
+            cell.value, cell.stderr, cell.n = metric.value, metric.stderr, metric.n
+            lower_is_better |= metric.lower_is_better
+        counts = standing.counts
+        marks = {
+            UNFINISHED: counts.pending
+            or counts.total is None
+            or (unscored and standing.state != "complete"),
+            FAILURES: (summary.failed if summary else counts.failed)
+            or (unscored and standing.has_errors),
+            OTHER_EXAMPLES: standing.dataset != usual.dataset,
+        }
+        cell.marks = [mark for mark, applies in marks.items() if applies]
+        cell.is_comparable = cell.value is not None and standing.tried == usual.tried
+    is_share = all(cell.yes is not None for cell in cells if cell.value is not None)
+    return Column(score, lower_is_better, is_share)
+
+
+def _evidence(cell: Cell, score: str) -> dict[Key, float] | StoredMetric:
+    view, rows = view_of(opened(cell.entry.run))
+    if score in cell.entry.standing.summary:
+        return collect(view, rows)[score].means()
+    return stored_metrics(view, rows)[score]
+
+
+def _p_value(parts: list[Difference]) -> float | None:
+    """For the mean over tasks of each task's paired difference."""
+    if len(parts) == 1 and parts[0].p_value is not None:
+        return parts[0].p_value
+    if any(part.stderr is None for part in parts):
+        return None
+    total = math.fsum(part.difference or 0 for part in parts)
+    if any(part.stderr for part in parts):
+        return estimates.welch_test(total, [(part.stderr or 0, part.n) for part in parts])
+    changed = (sum(len(part[way]) for part in parts) for way in ("better", "worse"))
+    return estimates.mcnemar_test(*changed)
+
+
+class Ranking:
+    def __init__(
+        self, runs: Sequence[tuple[str, Run]], rows: str, columns: str, score: str | None
+    ) -> None:
+        entries = [Entry(name, run, standing_of(run)) for name, run in runs]
+        known = dict.fromkeys(
+            n for e in entries for n in [*e.standing.summary, *e.standing.metrics]
+        )
+        if not entries or (score is not None and score not in known):
+            problem = f"No run has {score!r:.60}. They have: {brief(', '.join(known), 200)}."
+            raise BadInput(problem if entries else "There is no run to make a table of.")
+        across = _labels(entries, columns)
+        down = _labels(entries, rows) or (
+            ["-"] * len(entries) if across else [e.name for e in entries]
+        )
+        across = across or [score or next(iter(known), "score")] * len(entries)
+        lines: dict[str, Contender] = {}
+        by_column: dict[str, list[Cell]] = defaultdict(list)
+        for entry, row, column in zip(
+            entries, _told_apart(entries, down, across), across, strict=True
+        ):
+            cell = lines.setdefault(row, Contender(row, {})).cells[column] = Cell(entry)
+            by_column[column].append(cell)
+        self.columns = {name: _column(cells, score) for name, cells in by_column.items()}
+        directions = {column.lower_is_better for column in self.columns.values()}
+        self.has_one_direction, self.lower_is_better = len(directions) == 1, directions == {True}
+        for line in lines.values() if self.has_one_direction else ():
+            self._average(line)
+        sign = 1 if self.lower_is_better else -1
+        self.lines = sorted(
+            lines.values(), key=lambda one: (one.mean is None, sign * (one.mean or 0))
+        )
+        self._test([line for line in self.lines if line.mean is not None])
+
+    def _average(self, line: Contender) -> None:
+        cells = [cell for cell in line.cells.values() if cell.is_comparable]
+        if len(cells) == len(self.columns):
+            line.mean = estimates.mean_of([cell.value or 0 for cell in cells])
+            if all(cell.stderr is not None for cell in cells):
+                line.stderr = math.hypot(*(cell.stderr or 0 for cell in cells)) / len(cells)
+
+    def _test(self, ranked: list[Contender]) -> None:
+        """Two runs are in memory at a time."""
+        parts: list[list[Difference]] = [[] for _ in ranked[1:]]
+        for name, column in self.columns.items() if parts else ():
+            best = _evidence(top := ranked[0].cells[name], column.score)
+            for line, its_parts in zip(ranked[1:], parts, strict=True):
+                other = _evidence(cell := line.cells[name], column.score)
+                if isinstance(best, dict) and isinstance(other, dict):
+                    its_parts.append(differences.of_scores(best, other, column.is_share, False))
+                elif isinstance(best, StoredMetric) and isinstance(other, StoredMetric):
+                    are_paired = not (
+                        top.entry.standing.counts.failed or cell.entry.standing.counts.failed
+                    )
+                    its_parts.append(
+                        differences.of_metrics(best, other, top.entry.standing.tried[0], are_paired)
+                    )
+                else:
+                    its_parts.append(Difference(0))
+        for line, its_parts in zip(ranked[1:], parts, strict=True):
+            line.p_value = _p_value(its_parts)
+        tested = {line.label: line.p_value for line in ranked if line.p_value is not None}
+        behind = estimates.beyond_chance(tested)
+        for line in ranked:
+            line.is_best = line.label not in behind

@@ -1,0 +1,119 @@
+"""A run of which only the summary is in memory, for lists and tables of many."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from hashlib import sha256
+from typing import Any
+
+import msgspec
+
+from evalckpt.analysis.metrics import MetricValue
+from evalckpt.analysis.plain import members
+from evalckpt.analysis.run import Run, Summary, view_of
+from evalckpt.records.schema import Head
+from evalckpt.store.examples import clone
+from evalckpt.store.read.metrics import key_order
+from evalckpt.store.read.rules import has_given_up
+from evalckpt.store.read.view import Counts, View
+
+
+@dataclass(frozen=True)
+class Standing:
+    path: str
+    config: Any
+    state: str
+    counts: Counts
+    summary: Summary
+    metrics: dict[str, MetricValue]
+    lower_is_better: list[str]  # of its scores
+    earlier_outputs: int
+    damaged: int
+    has_errors: bool  # other than examples that the task gave up on
+    dataset: str  # a hash of its examples, in any order
+    tried: tuple[int, str]  # how many of them have no pending repeat, and their hash
+
+
+def flat(value: Any, name: str = "config") -> dict[str, Any]:
+    """A config's values by their dotted names."""
+    fields = members(value)
+    if fields is None:
+        return {} if isinstance(value, dict) and not value else {name: value}
+    return {k: v for n, member in fields.items() for k, v in flat(member, f"{name}.{n}").items()}
+
+
+def _hash(examples: dict[Any, str]) -> str:
+    ordered = [(str(key), examples[key]) for key in sorted(examples, key=key_order)]
+    return sha256(msgspec.json.encode(ordered)).hexdigest()[:24]
+
+
+def has_errors(run: Run) -> bool:
+    view, rows = view_of(run)
+    return not all(map(has_given_up, view.with_errors(rows)))
+
+
+def standing_of(run: Run) -> Standing:
+    if isinstance(run, ShelvedRun):
+        return run.standing
+    (view, rows), summary = view_of(run), run.summary()
+    examples = {head.key: view.whole(head) for head in rows}
+    pending = {head.key for head in rows if not head.position} if run.counts.pending else ()
+    tried = {key: whole for key, whole in examples.items() if key not in pending}
+    dataset = _hash(examples)
+    return Standing(
+        run.path,
+        run.config,
+        run.state,
+        run.counts,
+        summary,
+        run.metrics,
+        list(filter(view.is_lower_better, summary)),
+        run.earlier_outputs,
+        len(run.recovery.damaged),
+        has_errors(run),
+        dataset,
+        (len(tried), _hash(tried) if pending else dataset),
+    )
+
+
+class ShelvedRun(Run):
+    """It is read again, as it was, when more than its summary is asked for."""
+
+    def __init__(self, run: Run) -> None:
+        self.standing = standing_of(run)
+        self.counts, self.metrics = self.standing.counts, self.standing.metrics
+        self.reopen = view_of(run)[0].bookmark()
+
+    @cached_property
+    def _view(self) -> View:  # type: ignore[override]
+        return self.reopen()
+
+    @cached_property
+    def _rows(self) -> list[Head]:  # type: ignore[override]
+        return self._view.rows
+
+    @property
+    def path(self) -> str:
+        return self.standing.path
+
+    @property
+    def config(self) -> Any:
+        return clone(self.standing.config)
+
+    @property
+    def state(self) -> str:
+        return self.standing.state
+
+    @property
+    def earlier_outputs(self) -> int:
+        return self.standing.earlier_outputs
+
+    def _summary(self, failed: float | None, clusters: Any) -> Summary:
+        if failed is None and clusters is None:
+            return dict(self.standing.summary)
+        return Run._summary(opened(self), failed, clusters)
+
+
+def opened(run: Run) -> Run:
+    """The run in full, for a moment's use: a shelved one stays as small as it was."""
+    is_small = isinstance(run, ShelvedRun) and "_view" not in vars(run)
+    return Run(run.reopen()) if isinstance(run, ShelvedRun) and is_small else run

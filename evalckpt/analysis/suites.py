@@ -1,0 +1,162 @@
+"""`compare`, of two runs or of two suites, whose runs are paired by their names or their tasks."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any, overload
+
+from evalckpt.analysis import overview
+from evalckpt.analysis.catalogue import Runs, scan
+from evalckpt.analysis.comparison import HEADING, Comparison, Terms, judge, table_row, write
+from evalckpt.analysis.differences import Difference
+from evalckpt.analysis.metrics import MetricFunction, as_metrics
+from evalckpt.analysis.overview import Overview, Shown
+from evalckpt.analysis.plain import to_text
+from evalckpt.analysis.run import Run
+from evalckpt.analysis.standing import flat
+from evalckpt.analysis.verdict import Tolerance, allowances, sentence
+from evalckpt.errors import BadInput
+from evalckpt.fs import PathLike, StorageOptions
+from evalckpt.store.folder import is_run
+from evalckpt.store.read.discovery import MARKERS
+from evalckpt.store.read.revisions import locate
+from evalckpt.store.read.view import RunReader
+from evalckpt.text import brief
+
+Metrics = Mapping[str, MetricFunction] | None
+
+
+def _label(run: Run, *fields: str) -> str:
+    config = flat(run.config)
+    return ", ".join(to_text(config[f"config.{n}"]) for n in fields if f"config.{n}" in config)
+
+
+def _pairs(a: Runs, b: Runs) -> dict[str, tuple[Run, Run]]:
+    """By folder name. Failing that by model and task, and then by task, as for a new model."""
+    ways: list[Callable[[Runs, Run], str]] = [
+        lambda runs, run: runs._name(run.path),
+        lambda _, run: _label(run, "model", "task"),
+        lambda _, run: _label(run, "task"),
+    ]
+    for way in ways:
+        first, second = ({way(runs, run): run for run in runs} for runs in (a, b))
+        names = Counter(way(runs, run) for runs in (a, b) for run in runs)
+        if pairs := {
+            n: (first[n], second[n]) for n in first if n and n in second and names[n] == 2
+        }:
+            return pairs
+    return {}
+
+
+class SuiteComparison(Shown):
+    """`runs` maps the name of each pair to its `Comparison`. All tests are corrected together."""
+
+    def __init__(self, a: Runs, b: Runs, terms: Terms) -> None:
+        self.a, self.b = a, b
+        pairs = _pairs(a, b)
+        self.runs = {name: Comparison(*pair, terms) for name, pair in pairs.items()}
+        judge(*self.runs.values())
+        paired = {id(run) for pair in pairs.values() for run in pair}
+        self.only_in_a, self.only_in_b = (
+            [runs._name(run.path) for run in runs if id(run) not in paired] for runs in (a, b)
+        )
+
+    def _differences(self) -> list[tuple[str, Difference]]:
+        pairs = self.runs.items()
+        return [(f"{n} of {run}", one) for run, both in pairs for n, one in both._differences()]
+
+    @property
+    def verdict(self) -> str:
+        """Where nothing is beyond chance, it speaks of the difference that comes nearest."""
+        nearest = sorted(
+            self._differences(), key=lambda pair: 1 if (p := pair[1].p_value) is None else p
+        )
+        return sentence(self.a._root, self.b._root, nearest)
+
+    @property
+    def notes(self) -> list[str]:
+        notes = [f"{name}: {note}" for name, one in self.runs.items() for note in one.notes]
+        for side, runs, alone in (("a", self.a, self.only_in_a), ("b", self.b, self.only_in_b)):
+            notes += [f"Only {side} has: {', '.join(alone)}."] if alone else []
+            notes += [f"{side}: {problem}" for problem in runs._problems()]
+        return notes
+
+    def regressions(self, tolerance: Tolerance = 0) -> list[str]:
+        names = [name for one in self.runs.values() for name, _ in one._differences()]
+        allowed = allowances(tolerance, list(dict.fromkeys(names)))
+        lines = [
+            f"{run}: {line}"
+            for run, one in self.runs.items()
+            for line in one.regressions({name: allowed[name] for name, _ in one._differences()})
+        ]
+        lines += [f"b lacks the run {name}." for name in self.only_in_a]
+        return lines + self.a._problems() + self.b._problems()
+
+    def export(self, path: PathLike, *, storage_options: StorageOptions = None) -> None:
+        """Write `.html` or Markdown (`.md`)."""
+        write(self, path, storage_options, [])
+
+    def _page(self, shown: Overview) -> bytes:
+        return ('<!doctype html><meta charset="utf-8">' + overview.as_html(shown)).encode()
+
+    def _overview(self) -> Overview:
+        table = [
+            [
+                run,
+                *table_row(name, one),
+                ("better" if one.gain > 0 else "worse") if one.beyond_chance else "",
+            ]
+            for run, both in self.runs.items()
+            for name, one in both._differences()
+        ]
+        heading = [["run", *HEADING, "beyond chance"]] if table else []
+        title = f"{self.b._root} against {self.a._root}"
+        return Overview(title, heading + table, [self.verdict, *self.notes])
+
+
+def open_any(path: PathLike, options: StorageOptions = None) -> Run | Runs:
+    """A run, or else the runs under a folder."""
+    storage, revision = locate(path, options)
+    if not is_run(storage) and ((runs := scan(storage, MARKERS)) or runs.unreadable):
+        return runs
+    return Run(RunReader(storage, revision).view())
+
+
+def compare_any(a: Run | Runs, b: Run | Runs, terms: Terms) -> Comparison | SuiteComparison:
+    if isinstance(a, Runs) != isinstance(b, Runs):
+        raise BadInput(
+            "One of the two is a run, and the other a folder of runs. Name two of a kind."
+        )
+    runs = [run for side in (a, b) for run in (side if isinstance(side, Runs) else [side])]
+    if named := [*terms.only, *terms.lower_is_better]:
+        known = dict.fromkeys(
+            [*(n for run in runs for n in [*run.summary(), *run.metrics]), *terms.metrics]
+        )
+        if unknown := [n for n in named if not any(map(Terms(only=[n]).wants, known))]:
+            raise BadInput(
+                f"There is no score {unknown[0]!r:.60}. There are: {brief(', '.join(known))}."
+            )
+    if isinstance(a, Runs) and isinstance(b, Runs):
+        return SuiteComparison(a, b, terms)
+    return Comparison(runs[0], runs[1], terms)
+
+
+@overload
+def compare(
+    a: Runs, b: Runs | PathLike, *, failed: float | None = None, metrics: Metrics = None
+) -> SuiteComparison: ...
+
+
+@overload
+def compare(
+    a: Run | PathLike, b: Run | PathLike, *, failed: float | None = None, metrics: Metrics = None
+) -> Comparison: ...
+
+
+def compare(a: Any, b: Any, *, failed: float | None = None, metrics: Metrics = None) -> Any:
+    """Pair the examples of two runs by key, and test how `b` differs from `a`.
+
+    Failed examples are left out, or score `failed`. `metrics` are functions of a list of results,
+    and get a paired bootstrap. Two folders of runs are compared run by run.
+    """
+    first, second = (one if isinstance(one, Run | Runs) else open_any(one) for one in (a, b))
+    return compare_any(first, second, Terms(failed, {} if metrics is None else as_metrics(metrics)))

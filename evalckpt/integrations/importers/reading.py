@@ -1,0 +1,87 @@
+"""Bytes and values from other tools' files: within limits, and with errors of ours."""
+
+import json
+import math
+import zlib
+from typing import Any, TypeVar
+
+import msgspec
+
+from evalckpt.errors import BadInput
+from evalckpt.fs import Storage
+from evalckpt.integrations.datasets.encodings import decode_text
+from evalckpt.records.schema import ScoreValue
+
+T = TypeVar("T")
+
+MOST_BYTES = 2 << 30  # of one log, unpacked
+MOST_MEMBER_BYTES = 256 << 20  # of one file in an archive
+_WORDS: dict[str, ScoreValue] = {
+    **dict.fromkeys(("c", "true", "yes", "correct", "pass", "passed"), True),
+    **dict.fromkeys(("i", "n", "false", "no", "incorrect", "fail", "failed"), False),
+    **dict.fromkeys(("", "none", "null", "nan", "n/a", "na")),
+    "p": 0.5,
+}
+
+
+def too_large(label: str, limit: int) -> BadInput:
+    return BadInput(
+        f"{label} unpacks to more than the limit of {limit >> 20:,} MiB. Nothing was imported. "
+        "Split the log, or have its tool leave out images and events."
+    )
+
+
+def label_of(folder: Storage, name: str) -> str:
+    return f"{folder.label.rstrip('/')}/{name}".removeprefix("./")
+
+
+def read_bytes(folder: Storage, name: str) -> bytes:
+    label, size = label_of(folder, name), folder.list().files.get(name)
+    if size is None:
+        raise BadInput(f"There is no file {label}. Check the path.")
+    if size > MOST_BYTES:
+        raise too_large(label, MOST_BYTES)
+    data = folder.read(name)
+    if data.startswith(b"\x1f\x8b"):
+        _measure_gzip(data, label)
+    return data
+
+
+def _measure_gzip(data: bytes, label: str) -> None:
+    import gzip
+    import io
+
+    try:
+        with gzip.open(io.BytesIO(data)) as file:
+            if file.seek(MOST_BYTES + 1) > MOST_BYTES:
+                raise too_large(label, MOST_BYTES)
+    except (OSError, EOFError, zlib.error) as error:
+        raise BadInput(f"{label} is a damaged gzip file: {error}. Get it again.") from error
+
+
+def parsed(data: bytes | str, label: str) -> Any:
+    """Both tools write NaN, which only the standard library reads."""
+    text = data if isinstance(data, str) else decode_text(data, label, None)
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"{label} is not valid JSON ({error}). Get the file again.") from None
+
+
+def shaped(value: Any, kind: type[T], label: str) -> T:
+    try:
+        return msgspec.convert(value, kind)
+    except (msgspec.MsgspecError, ValueError, RecursionError) as error:
+        raise BadInput(f"{label} is not laid out as its tool does it: {error}.") from None
+
+
+def as_score(value: Any) -> ScoreValue:
+    """Raises `ValueError` for what is no score."""
+    if isinstance(value, str):
+        word = value.strip().lower()
+        value = _WORDS[word] if word in _WORDS else float(word)
+    if value is None or type(value) is bool:
+        return value
+    if not isinstance(value, int | float) or abs(value) >= 1 << 63:
+        raise ValueError(value)
+    return None if math.isnan(value) else value

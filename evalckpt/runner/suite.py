@@ -1,0 +1,166 @@
+"""Many runs as one piece of work: one set of workers, one budget, one bar.
+
+The caller's thread prepares each run, and calls `on_result`. A run then works on a thread of its
+own, and the next begins as soon as its last job has been handed out and no job waits for a worker.
+"""
+
+import contextvars
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from queue import Empty
+from typing import NamedTuple
+
+from evalckpt.analysis.run import Run
+from evalckpt.analysis.standing import ShelvedRun
+from evalckpt.errors import EvalckptError, RunStopped
+from evalckpt.fs import open_storage
+from evalckpt.runner.arguments import Arguments
+from evalckpt.runner.commons import Commons
+from evalckpt.runner.evaluation import Evaluation, Start
+from evalckpt.runner.job.limits import purse_for
+from evalckpt.runner.progress import SuiteProgress
+from evalckpt.runner.stop import LAST_SAVE_SECONDS, Signals, Stop
+from evalckpt.store.read.view import RunReader
+from evalckpt.text import brief, count, tell
+
+_MOST_OPEN = 100  # Runs that only wait for batches pile up, and each holds a few files open.
+_TICK_SECONDS = 0.01
+
+
+class Member(NamedTuple):
+    path: str
+    prepare: Callable[[], Start]  # It is called when the run's turn has come.
+
+
+class Suite:
+    """`shared` has the keywords that hold for the whole. `hint` says how to resume it."""
+
+    def __init__(self, shared: Arguments, members: Sequence[Member], hint: str) -> None:
+        self.runs: dict[str, Run] = {}
+        self.problems: dict[str, Exception] = {}  # by the path of the run that it has ended
+        self._shared = shared
+        self._members = members
+        self._hint = hint
+        self._stop = Stop()
+        self._active: dict[str, Evaluation] = {}
+        progress = SuiteProgress(len(members), False if shared.dry_run else shared.progress)
+        self._commons = Commons(self._stop, Signals(self._stop), purse_for(shared), progress)
+
+    def run(self) -> None:
+        stop, signals = self._stop, self._commons.signals
+        with signals.handled():
+            with closing(self._commons.progress):
+                try:
+                    with signals.breakable(patient=False):
+                        self._count_earlier_spending()
+                    for member in self._members:
+                        self._wait(self._has_room)
+                        if stop.cause is None:
+                            self._begin(member)
+                except BaseException as error:
+                    self._end_all(error)
+                self._wait(lambda: not self._active)
+            if stop.interrupted:
+                tell(f"Interrupted. Finished work is saved in {self._shared.path}. {self._hint}")
+            if stop.cause is not None:
+                raise stop.cause
+
+    def raise_problems(self) -> None:
+        """An error of the user's own, or a refusal, keeps its type."""
+        problems = self.problems
+        if other := next((e for e in problems.values() if not isinstance(e, RunStopped)), None):
+            raise other
+        if problems:
+            reasons = "\n".join(dict.fromkeys(map(str, problems.values())))
+            raise RunStopped(
+                f"{len(problems):,} of {count(len(self._members), 'run')} stopped early: "
+                f"{brief(', '.join(problems), 300)}.\n{reasons}"
+            )
+
+    def _count_earlier_spending(self) -> None:
+        """Also that of the runs which come last, or the first would spend it again."""
+        budget = self._commons.purse and self._commons.purse.budget
+        for member in self._members if budget else ():
+            with suppress(EvalckptError):  # It is new, or opening it will say what is wrong.
+                reader = RunReader(
+                    storage := open_storage(member.path, self._shared.storage_options)
+                )
+                reader.headers()
+                if budget:
+                    budget.admit(storage.address, *reader.outlay(self._shared.shard))
+
+    def _has_room(self) -> bool:
+        active = self._active.values()
+        is_busy = self._commons.seats.has_queue or not all(one.is_in_its_tail for one in active)
+        return (
+            self._stop.cause is not None or not active or not (is_busy or len(active) >= _MOST_OPEN)
+        )
+
+    def _wait(self, is_over: Callable[[], bool]) -> None:
+        """Run the other threads' errands meanwhile."""
+        errands, overdue_since = self._commons.errands, 0.0
+        while not (is_over() and errands.empty()):
+            try:
+                with self._commons.signals.breakable():
+                    errands.get(timeout=_TICK_SECONDS)()
+            except Empty:
+                pass
+            except BaseException as error:
+                self._end_all(error)
+            if self._stop.is_overdue:  # A run may be stuck in users' code, such as its dataset's.
+                overdue_since = overdue_since or time.monotonic()
+                if time.monotonic() - overdue_since > 2 * LAST_SAVE_SECONDS:
+                    return
+
+    def _end_all(self, error: BaseException) -> None:
+        if not isinstance(error, KeyboardInterrupt):
+            self._stop.request(error)
+        elif not self._stop.interrupted:
+            self._stop.interrupt(error)
+
+    def _begin(self, member: Member) -> None:
+        try:
+            with self._commons.signals.breakable(patient=False):
+                for other in self._active.values():
+                    other.learn_state_so_far()
+                start = member.prepare()
+                evaluation = Evaluation(start, self._commons)
+        except Exception as error:
+            self._ended(member, error)
+            return
+        if not evaluation.is_apart:
+            self._wait(lambda: not self._active)
+        self._active[member.path] = evaluation
+        self._stop.lead(evaluation.stop)
+        if evaluation.is_apart:
+            work = contextvars.copy_context().run, self._work, member, evaluation
+            threading.Thread(
+                target=work[0], args=work[1:], name="evalckpt-run", daemon=True
+            ).start()
+        else:
+            self._work(member, evaluation)
+
+    def _work(self, member: Member, evaluation: Evaluation) -> None:
+        outcome: Run | BaseException
+        try:
+            outcome = evaluation.run_with(None)
+            outcome = outcome if self._shared.dry_run else ShelvedRun(outcome)
+        except BaseException as error:
+            outcome = error
+        self._commons.errands.put(lambda: self._ended(member, outcome))
+
+    def _ended(self, member: Member, outcome: Run | BaseException) -> None:
+        if evaluation := self._active.pop(member.path, None):
+            self._stop.let_go(evaluation.stop)
+        self._commons.progress.end_run()
+        if isinstance(outcome, Run):
+            self.runs[member.path] = outcome
+        elif not isinstance(outcome, Exception):
+            self._end_all(outcome)
+        elif outcome is not self._stop.cause:
+            if str(outcome) not in map(str, self.problems.values()):
+                kind = "" if isinstance(outcome, EvalckptError) else f"{type(outcome).__name__}: "
+                self._commons.progress.say(f"{member.path} has stopped. {kind}{outcome}")
+            self.problems[member.path] = outcome

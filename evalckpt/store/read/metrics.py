@@ -1,0 +1,61 @@
+"""Stored figures over a whole run, and whether its results are still those that they came from."""
+
+from hashlib import sha256
+from typing import Any
+
+import msgspec
+
+from evalckpt.records.schema import Head, Key, MetricsRecord, OutputHead, StoredMetric
+from evalckpt.store.read.view import View
+
+
+def key_order(key: Key) -> tuple[bool, Key]:
+    """An order that does not depend on the dataset's, for keys of both types."""
+    return type(key) is str, key
+
+
+def _finished(rows: list[Head]) -> list[Head]:
+    heads = [head for head in rows if type(head) is OutputHead]
+    return sorted(heads, key=lambda head: key_order(head.key))
+
+
+def _facts(view: View, head: Head) -> list[Any]:
+    return [str(head.key), head.repeat, view.whole(head), sorted(view.scores(head).items())]
+
+
+def basis_of(view: View, rows: list[Head]) -> str:
+    """A hash of all that a metric is given. A record's id stands for its content."""
+    found = sha256()
+    for head in _finished(rows):
+        found.update(msgspec.json.encode([head.id, *_facts(view, head)]))
+    return found.hexdigest()[:24]
+
+
+def _records(view: View) -> list[MetricsRecord]:
+    last, records = view.last_writer, view.rules.index.steering(MetricsRecord)
+    return [record for writer, record in records if last is None or writer <= last]
+
+
+def stored_metrics(view: View, rows: list[Head]) -> dict[str, StoredMetric]:
+    records = _records(view)
+    if not records or not records[-1].metrics:
+        return {}
+    basis = basis_of(view, rows)
+    return next((record.metrics for record in reversed(records) if record.basis == basis), {})
+
+
+def last_metric_names(view: View) -> list[str]:
+    """Of those that were stored last, whatever results they were for."""
+    return [name for record in _records(view)[-1:] for name in record.metrics]
+
+
+def have_same_results(a: View, b: View) -> bool:
+    """By content, since a merge gives records new ids."""
+
+    def content(view: View, head: Head) -> list[Any]:
+        record = view.rules.read(head.position)
+        return [*_facts(view, head), record.output, record.metadata, record.started]
+
+    first, second = _finished(a.rows), _finished(b.rows)
+    pairs = zip(first, second, strict=True)
+    return len(first) == len(second) and all(content(a, x) == content(b, y) for x, y in pairs)
