@@ -24,7 +24,9 @@ BLOCKS = {
 
 def quoted(name):
     return set(
-        re.findall(r"[\w.]+", " ".join(re.findall(r"`(.+?)`", PAGES[name].read_text("utf-8"))))
+        re.findall(
+            r"[\w.]+(?:-[a-z]+)?", " ".join(re.findall(r"`(.+?)`", PAGES[name].read_text("utf-8")))
+        )
     )
 
 

@@ -40,7 +40,7 @@ class Terms(NamedTuple):
 
 def _some(keys: list[Key]) -> str:
     shown = ", ".join(brief(repr(key), 30) for key in keys[:_SHOWN_KEYS])
-    return shown + (", ..." if len(keys) > _SHOWN_KEYS else "")
+    return shown + (f" and {len(keys) - _SHOWN_KEYS:,} more" if len(keys) > _SHOWN_KEYS else "")
 
 
 def table_row(name: str, one: Difference) -> list[str]:

@@ -79,8 +79,10 @@ def _told_apart(entries: Sequence[Entry], rows: list[str], columns: list[str]) -
         for c in configs
     ]
     folders = [entry.name.rpartition("/")[0] for entry in entries]
+    crowded = {row for (row, _), some in sharing.items() if some[1:]}
     for extras in (settings, folders, [entry.name for entry in entries]):
-        labels = [", ".join(filter(None, pair)) for pair in zip(rows, extras, strict=True)]
+        pairs = zip(rows, extras, strict=True)
+        labels = [f"{row}, {extra}" if extra and row in crowded else row for row, extra in pairs]
         if len(set(zip(labels, columns, strict=True))) == len(entries):
             break
     return labels

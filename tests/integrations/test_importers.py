@@ -168,6 +168,7 @@ def test_a_table_is_imported_compared_and_finished(bring, finish, tmp_path, path
         (TABLE, [*FIELDS, "--score", "right"], "There is no field 'right'"),
         (TABLE + "1,one?,1,1,no\n", FIELDS, "line 5 have the same key"),
         (TABLE + '4,four?,4,4,"0,5"\n', FIELDS, "line 5 has '0,5'"),
+        (TABLE + "Total,,,,1\n", FIELDS, "line 5 has the key 'Total'"),
         ("id,reply,ok\n", FIELDS, "nothing to import"),
     ],
 )

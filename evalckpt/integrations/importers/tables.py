@@ -12,6 +12,8 @@ from evalckpt.integrations.importers.logs import Log, Sample
 from evalckpt.records.schema import Error, Key, ScoreValue
 from evalckpt.store.examples import as_key
 
+_SUMMARY_KEYS = ("total", "totals", "grand total", "mean", "average", "overall")
+
 
 class Layout(NamedTuple):
     """The names of the fields. All the others are the example."""
@@ -53,8 +55,11 @@ def read(folder: Storage, name: str, layout: Layout) -> Log:
         _spelled(file, layout.error, "--error"),
     )
     repeat = layout.repeat and file.require([layout.repeat], "--repeat")[0]
-    scores = [str(_spelled(file, score, "--score")) for score in layout.scores]
-    taken = {key_field, output, error, repeat, *scores}
+    scores = {score: _spelled(file, score, "--score") for score in layout.scores}
+    taken = {key_field, output, error, repeat, *scores.values()}
+    if str(last := file.rows[-1][key_field]).strip(" :").lower() in _SUMMARY_KEYS:
+        place = file.place(len(file.rows) - 1)
+        raise BadInput(f"{place} has the key {last!r}, so it sums the others up. Remove the row.")
     first_rows: dict[tuple[Key, str], int] = {}
     repeats: Counter[Key] = Counter()
     for number, row in enumerate(file.rows):
@@ -69,7 +74,7 @@ def read(folder: Storage, name: str, layout: Layout) -> Log:
             key, repeats[key], {n: v for n, v in row.items() if n not in taken}, row.get(output)
         )
         repeats[key] += 1
-        sample.scores = {score: _score(row.get(score), score, place) for score in scores}
+        sample.scores = {name: _score(row.get(its), name, place) for name, its in scores.items()}
         if not is_gap(row.get(error)) and row[error]:
             sample.error = Error("Error", str(row[error]), "")
         # A row with neither an output nor a score was never run.
