@@ -16,21 +16,19 @@ def stand_in(example: dict[str, str]) -> str:
     if random.random() < 0.01:
         raise ConnectionError("The server closed the connection.")
     total = int(example["answer"]) + 10 * (random.random() < 0.25)
-    return "Multiply the boxes by the pencils in each. " * random.randint(1, 9) + f"A: {total}"
+    working = f"```\n{example['sum']}\n```"
+    return f"Multiply the boxes by the pencils in each:\n\n{working}\n\nThat makes **{total}**."
 
 
 def made_up_run(folder: Path) -> evalckpt.Run:
     numbers = Random(1)
     question = "A shop has {} boxes of {} pencils. How many pencils is that?"
     examples = [
-        {"id": n, "question": question.format(a, b), "answer": str(a * b)}
+        {"id": n, "question": question.format(a, b), "sum": f"{a} * {b}", "answer": str(a * b)}
         for n in range(400)
         for a, b in [(numbers.randint(3, 60), numbers.randint(11, 99))]
     ]
-    scorers = {
-        "correct": lambda example, output: output.endswith(f" {example['answer']}"),
-        "words": lambda example, output: len(output.split()),
-    }
+    scorers = {"correct": evalckpt.Match("number", "answer")}
     return evalckpt.evaluate(folder, examples, stand_in, scorers=scorers, key="id", workers=32)
 
 
@@ -38,6 +36,10 @@ if __name__ == "__main__":
     picture = Path("docs/report.png").absolute()
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
-        made_up_run(Path("runs/stand-in")).export("report.html")
-        with opened(Path(scratch, "report.html"), 1180, 760) as page:
+        run = made_up_run(Path("runs/stand-in"))
+        run.export("report.html")
+        wrong = next(key for key in run if run[key].scores.get("correct") is False)
+        with opened(
+            Path(scratch, "report.html"), 1280, 720, address="#show=no:correct&key=" + str(wrong)
+        ) as page:
             page.screenshot(path=picture)

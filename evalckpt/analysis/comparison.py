@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 from evalckpt.analysis import differences, export, overview
 from evalckpt.analysis.differences import Difference
 from evalckpt.analysis.metrics import Finished, Metric
-from evalckpt.analysis.overview import Overview, Shown, interval, number, progress
+from evalckpt.analysis.overview import Overview, Shown, interval, number
 from evalckpt.analysis.run import Run, view_of
 from evalckpt.analysis.standing import opened
 from evalckpt.analysis.summary import collect
@@ -19,6 +19,9 @@ from evalckpt.store.read.metrics import stored_metrics
 from evalckpt.store.read.rules import is_final
 from evalckpt.store.read.view import View, changed_scorers, settings_differences
 from evalckpt.text import brief, count
+
+if TYPE_CHECKING:
+    from evalckpt.analysis.report.book import Book
 
 _SHOWN_KEYS = 8
 HEADING = ["score", "a", "b", "b - a", "95% interval", "p", "better", "worse", "n"]
@@ -104,7 +107,9 @@ class Comparison(Shown):
     def __init__(self, a: Run, b: Run, terms: Terms) -> None:
         failed, metrics, lower, _ = terms
         self.a, self.b = a, b
-        sides = (view_a, rows_a), (view_b, rows_b) = view_of(opened(a)), view_of(opened(b))
+        runs = opened(a), opened(b)
+        sides = (view_a, rows_a), (view_b, rows_b) = view_of(runs[0]), view_of(runs[1])
+        self._progress = [run._progress() for run in runs]
         wholes_a = {head.key: view_a.whole(head) for head in rows_a}
         wholes_b = {head.key: view_b.whole(head) for head in rows_b}
         shared = [key for key in wholes_a if key in wholes_b]
@@ -209,22 +214,27 @@ class Comparison(Shown):
         """Write an `.html` report with the outputs side by side, or Markdown (`.md`)."""
         write(self, path, storage_options, [])
 
-    def _page(self, shown: Overview) -> bytes:
-        from evalckpt.analysis.report import page
+    def _book(self, first: Sequence[str] = (), name: str = "") -> "Book":
+        from evalckpt.analysis.report.book import Book, Paired
 
-        changes = {
-            f"{name} got {way}": set(difference[way])
-            for name, difference in self.scores.items()
-            for way in ("better", "worse")
-        }
-        return page(shown, [self.a._side(), self.b._side()], changes)
+        sides = [opened(run)._side(self._terms.failed) for run in (self.a, self.b)]
+        paired = Paired(self.verdict, self.scores, self.metrics, self.edited)
+        return Book(with_first(first, self._overview(with_keys=False)), sides, paired, name)
 
-    def _overview(self) -> Overview:
+    def _write_page(self, file: BinaryIO, first: Sequence[str]) -> None:
+        from evalckpt.analysis.report import write_page
+
+        write_page(file, self._book(first))
+
+    def _overview(self, with_keys: bool = True) -> Overview:
         table = [HEADING, *(table_row(name, one) for name, one in self._differences())]
         notes = [self.verdict]
-        notes += [f"{s}: {r.path}, {progress(r.counts)}" for s, r in (("a", self.a), ("b", self.b))]
+        notes += [
+            f"{s}: {r.path}, {said}"
+            for s, r, said in zip("ab", (self.a, self.b), self._progress, strict=True)
+        ]
         notes += [f"changed: {line}" for line in self.config] or ["The settings are the same."]
-        for name, s in self.scores.items():
+        for name, s in self.scores.items() if with_keys else ():
             notes += [f"{name} got {w} on: {_some(s[w])}" for w in ("better", "worse") if s[w]]
         notes += overview.directions([n for n, one in self._differences() if one.lower_is_better])
         title = f"{self.b.path} against {self.a.path}"
@@ -239,7 +249,7 @@ def judge(*comparisons: Comparison) -> None:
         tables[n][name] = one
 
 
-def with_first(lines: list[str], shown: Overview) -> Overview:
+def with_first(lines: Sequence[str], shown: Overview) -> Overview:
     return shown._replace(notes=[*lines, *shown.notes])
 
 
@@ -247,8 +257,8 @@ def write(compared: Any, path: PathLike, options: StorageOptions, first: list[st
     """A comparison of runs or of suites. `first` are lines to put before its notes."""
     if not (export.is_page(path) or export.is_markdown(path)):
         raise BadInput(f"A comparison is a page or Markdown. End {path} with .html or .md.")
-    shown = with_first(first, compared._overview())
     with export.writing(path, options) as file:
-        file.write(
-            compared._page(shown) if export.is_page(path) else overview.as_markdown(shown).encode()
-        )
+        if export.is_page(path):
+            compared._write_page(file, first)
+        else:
+            file.write(overview.as_markdown(with_first(first, compared._overview())).encode())

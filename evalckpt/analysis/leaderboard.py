@@ -3,12 +3,22 @@
 import csv
 import io
 import re
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from evalckpt import text
 from evalckpt.analysis import export, overview
 from evalckpt.analysis.overview import Overview, Shown, figure
-from evalckpt.analysis.ranking import FAILURES, OTHER_EXAMPLES, UNFINISHED, Cell, Contender, Ranking
+from evalckpt.analysis.ranking import (
+    FAILURES,
+    OTHER_EXAMPLES,
+    UNFINISHED,
+    Cell,
+    Contender,
+    Entry,
+    Ranking,
+)
+from evalckpt.analysis.standing import opened
 from evalckpt.errors import BadInput
 from evalckpt.extras import require
 from evalckpt.fs import PathLike, StorageOptions
@@ -144,13 +154,27 @@ class Leaderboard(Shown):
         lines = [rf"\begin{{tabular}}{{l{'r' * width}}}", r"\hline", heading, r"\hline", *body]
         return "\n".join([*lines, r"\hline", *notes, r"\end{tabular}", ""])
 
+    def _write_page(self, file: BinaryIO) -> None:
+        from evalckpt.analysis.report import write_suite
+
+        entries = {
+            (row, column): line.cells[name].entry
+            for row, line in enumerate(self._ranking.lines, 1)
+            for column, name in enumerate(self._ranking.columns, 1)
+            if name in line.cells
+        }
+        ordered = sorted(entries.values(), key=lambda entry: entry.standing.counts.done)
+        books = [partial(_book_of, entry) for entry in ordered]
+        write_suite(file, self._overview(), {at: one.name for at, one in entries.items()}, books)
+
     def export(self, path: PathLike, *, storage_options: StorageOptions = None) -> None:
-        """Write Markdown (`.md`), LaTeX (`.tex`), `.csv` or `.html`."""
+        """Write Markdown (`.md`), LaTeX (`.tex`), `.csv`, or an `.html` report of every run."""
         suffix = export.suffix_of(path)
+        if export.is_page(path):
+            with export.writing(path, storage_options) as file:
+                return self._write_page(file)
         if export.is_markdown(path):
             content = overview.as_markdown(self._overview())
-        elif export.is_page(path):
-            content = '<!doctype html><meta charset="utf-8">' + self._repr_html_()
         elif suffix in ("csv", "tex"):
             content = self._as_csv() if suffix == "csv" else self._as_latex()
         else:
@@ -159,6 +183,10 @@ class Leaderboard(Shown):
             )
         with export.writing(path, storage_options) as file:
             file.write(text.encodable(content).encode())
+
+
+def _book_of(entry: Entry) -> Any:
+    return opened(entry.run)._book(entry.name)
 
 
 def _cell_facts(cell: Cell) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from evalckpt.store.read.view import Counts
 
 _MOST_ERRORS = 5
 _MOST_BATCHES = 10
+_MOST_SCORES = 3  # in the table of revisions
 _MARKUP = re.compile(
     r"[\\`*\[\]<>|&~#$@!]|(?<![^\W_])_|_(?![^\W_])|://|(?<=www)\.|^[-+]\s|(?<=^\d)[.)] "
 )
@@ -71,6 +72,44 @@ def figure(value: float | None, is_share: bool) -> str:
 def points(difference: float, is_share: bool) -> str:
     """The size of a difference between two figures."""
     return f"{percent(abs(difference))[:-1]} points" if is_share else number(abs(difference))
+
+
+def said(score: ScoreSummary) -> str:
+    """A yes/no score as people say it. With uneven repeats, the mean is no ratio of counts."""
+    if score.mean is None or score.yes is None:
+        return number(score.mean)
+    if abs(score.yes / score.n - score.mean) > 1e-12:
+        return percent(score.mean)
+    return f"{score.yes:,} of {score.n:,} ({percent(score.mean)})"
+
+
+def costs(seconds: float | None, usage: Mapping[str, float]) -> str:
+    amounts = [
+        text.amount(usage[n], n) for n in sorted(usage, key=lambda name: name != MONEY) if usage[n]
+    ]
+    if seconds is not None:
+        amounts.insert(0, f"{seconds * 1000:.0f} ms" if seconds < 0.1 else text.duration(seconds))
+    return ", ".join(amounts)
+
+
+def usage_table(split: Mapping[str, Any]) -> list[list[str]]:
+    """Of `Run.usage_by`. A model's spending is part of the task's or a scorer's."""
+    payers = {"the task": split["task"]}
+    payers |= {
+        f"the {kind} {n}": usage for kind in ("scorer", "model") for n, usage in split[kind].items()
+    }
+    rows = [[payer, costs(None, usage)] for payer, usage in payers.items() if any(usage.values())]
+    return [["spent by", "amount"], *rows] if rows else []
+
+
+def revision_table(revisions: list[dict[str, Any]]) -> list[list[str]]:
+    names = list(dict.fromkeys(name for one in revisions for name in one["means"]))[:_MOST_SCORES]
+    table = [["revision", "done", *names, "changed"]]
+    for one in revisions:
+        means = [number(one["means"].get(name)) for name in names]
+        name = one["path"] + " (present)" * one["present"]
+        table.append([name, f"{one['counts'].done:,}", *means, "; ".join(one["changes"])])
+    return table if revisions[1:] else []
 
 
 def interval(low: float | None, high: float | None, sign: str = "") -> str:
@@ -135,7 +174,11 @@ def commonest_errors(errors: Mapping[str, list[Result]]) -> list[str]:
     for kind, results in list(errors.items())[:_MOST_ERRORS]:
         first = results[0]
         error = first.error or first.score_errors[kind.partition(" in scorer ")[2]]
-        example = f"key {first.key!r:.40}: {text.brief(error.message, 160)}".removesuffix(": ")
+        example = (
+            f"key {text.brief(repr(first.key), 60)}: {text.brief(error.message, 160)}".removesuffix(
+                ": "
+            )
+        )
         notes.append(f"{len(results):,} x {text.brief(kind)}, such as {example}")
     if len(errors) > _MOST_ERRORS:
         notes.append(f"and {text.count(len(errors) - _MOST_ERRORS, 'more kind')} of error")

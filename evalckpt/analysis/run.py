@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, overload
 
 from evalckpt.analysis import export, overview, table
@@ -21,7 +21,7 @@ from evalckpt.store.read.view import Counts, Recovery, RunReader, View, count_ro
 if TYPE_CHECKING:
     import pandas
 
-    from evalckpt.analysis.report import Side
+    from evalckpt.analysis.report.book import Book, Side
 
 Summary = dict[str, ScoreSummary]
 Field = str | Callable[[Result], Hashable]
@@ -179,19 +179,33 @@ class Run(overview.Shown, Mapping[Key, Result]):
         alone = {head.key: -1 - n for n, head in enumerate(groups.pop(None, ()))}
         return alone | {head.key: n for n, rows in enumerate(groups.values()) for head in rows}
 
-    def _groups(self, by: Any) -> dict[Any, list[Head]]:
-        for read in [by] if callable(by) else table.readers_of(str(by)):
-            groups = defaultdict(list)
-            for head in self._rows:
-                value = read(self._result(head))
-                if isinstance(value, float) and value != value:
-                    value = None  # No two NaNs are equal.
-                groups[value if isinstance(value, Hashable) else to_text(value)].append(head)
-            if callable(by) or set(groups) != {None} or not self.counts.done:
-                return dict(groups)
+    def _groups(self, by: Field) -> dict[Any, list[Head]]:
+        if callable(by):
+            return self._grouped(lambda head: by(self._result(head)))
+        for column in table.columns_meant_by(str(by)):
+            groups = self._grouped(partial(self._cell, table.Columns([column]), column))
+            if set(groups) != {None}:
+                return groups
+        if not self.counts.done:
+            return groups
         sample = next(self._result(head) for head in self._rows if head.position)
         names = ", ".join(table.Columns(["input", "output", "metadata"]).row(sample))
         raise BadInput(f"No result has a field {by!r:.60}. The first one has: {names}.")
+
+    def _cell(self, columns: table.Columns, name: str, head: Head) -> Any:
+        value = columns.row(self._result(head)).get(name)
+        if value is None and not head.position and name.startswith("input."):
+            return self._view.recorded_fields(head).get(name.removeprefix("input."))
+        return value
+
+    def _grouped(self, read: Callable[[Head], Any]) -> dict[Any, list[Head]]:
+        groups = defaultdict(list)
+        for head in self._rows:
+            value = read(head)
+            if isinstance(value, float) and value != value:
+                value = None  # No two NaNs are equal.
+            groups[value if isinstance(value, Hashable) else to_text(value)].append(head)
+        return dict(groups)
 
     def errors(self) -> dict[str, list[Result]]:
         """Failed results by kind of error, the commonest first. A scorer's kinds name it."""
@@ -219,19 +233,41 @@ class Run(overview.Shown, Mapping[Key, Result]):
         """Write a `.jsonl`, `.csv` or `.parquet` table, or an `.html` report."""
         target = export.writing(path, storage_options, self._view.storage)
         if export.is_page(path):
-            from evalckpt.analysis.report import page
+            from evalckpt.analysis.report import write_page
 
             with target as file:
-                file.write(page(self._overview(), [self._side()], {}))
+                write_page(file, self._book())
         else:
             export.write_table(self.results, columns, export.suffix_of(path), target)
 
-    def _side(self) -> "Side":
-        from evalckpt.analysis.report import Side
+    def _side(self, failed: float | None = None) -> "Side":
+        from evalckpt.analysis.report.book import Side
 
         settings = {"config": self.config, "custom": self.custom}
-        samples = collect(self._view, self._rows)
-        return Side(self.path, settings, list(self.results()), samples, self.summary())
+        tables = {
+            "Cost": overview.usage_table(self.usage_by),
+            "Revisions": overview.revision_table(revision_facts(self)),
+        }
+        samples, shown = (
+            collect(self._view, self._rows, failed),
+            {n: t for n, t in tables.items() if t},
+        )
+        figures = self.summary(failed=failed), self.metrics
+        return Side(self.path, self._view, self._rows, samples, *figures, settings, shown)
+
+    def _book(self, name: str = "") -> "Book":
+        from evalckpt.analysis.report.book import Book
+
+        return Book(self._overview(), [self._side()], name=name)
+
+    def _progress(self) -> str:
+        words, size = overview.progress(self.counts), len(self._view.rows)
+        is_whole = len(self._rows) == size
+        return (
+            words
+            if is_whole
+            else f"a selection of {len(self._rows):,} of its {size:,} results; {words}"
+        )
 
     def _overview(self) -> overview.Overview:
         summary = self.summary()
@@ -248,7 +284,7 @@ class Run(overview.Shown, Mapping[Key, Result]):
         notes += overview.doubts(self.earlier_outputs, len(self.recovery.damaged))
         notes += overview.spending(self.usage, self.seconds, self._view.spending.unpriced_models())
         notes += overview.batches(self._view.open_batches())
-        title = f"{self.path}: {overview.progress(self.counts)}"
+        title = f"{self.path}: {self._progress()}"
         return overview.Overview(title, overview.score_table(summary, self.metrics), notes)
 
 
@@ -263,3 +299,18 @@ def open_run(path: PathLike, *, storage_options: StorageOptions = None) -> Run:
 def view_of(run: Run) -> tuple[View, list[Head]]:
     """For the package's own use: a run's view, and those of its rows that the run has."""
     return run._view, run._rows
+
+
+def revision_facts(run: Run) -> list[dict[str, Any]]:
+    view = view_of(run)[0]
+    revisions = view.revisions()
+    return [
+        {
+            "path": view.label_of(revision),
+            "present": revision.last_writer is None,
+            "changes": one.changes,
+            "counts": one.counts,
+            "means": {name: score.mean for name, score in one.summary().items()},
+        }
+        for revision, one in zip(revisions, run.revisions if revisions[1:] else [run], strict=False)
+    ]

@@ -1,12 +1,20 @@
 """`compare`, of two runs or of two suites, whose runs are paired by their names or their tasks."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
-from typing import Any, overload
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, BinaryIO, overload
 
-from evalckpt.analysis import overview
 from evalckpt.analysis.catalogue import Runs, scan
-from evalckpt.analysis.comparison import HEADING, Comparison, Terms, judge, table_row, write
+from evalckpt.analysis.comparison import (
+    HEADING,
+    Comparison,
+    Terms,
+    judge,
+    table_row,
+    with_first,
+    write,
+)
 from evalckpt.analysis.differences import Difference
 from evalckpt.analysis.metrics import MetricFunction, as_metrics
 from evalckpt.analysis.overview import Overview, Shown
@@ -95,8 +103,13 @@ class SuiteComparison(Shown):
         """Write `.html` or Markdown (`.md`)."""
         write(self, path, storage_options, [])
 
-    def _page(self, shown: Overview) -> bytes:
-        return ('<!doctype html><meta charset="utf-8">' + overview.as_html(shown)).encode()
+    def _write_page(self, file: BinaryIO, first: Sequence[str]) -> None:
+        from evalckpt.analysis.report import write_suite
+
+        front = with_first(first, self._overview())
+        links = {(number, 0): row[0] for number, row in enumerate(front.table) if number}
+        ordered = sorted(self.runs.items(), key=lambda item: item[1].b.counts.done)
+        write_suite(file, front, links, [partial(one._book, (), name) for name, one in ordered])
 
     def _overview(self) -> Overview:
         table = [

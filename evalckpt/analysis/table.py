@@ -3,7 +3,6 @@
 import datetime as dt
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 from evalckpt.analysis.plain import members
@@ -136,13 +135,9 @@ def _dtype(name: str, kinds: set[type], values: list[Any]) -> str | None:
     return "object"
 
 
-def readers_of(field: str) -> list[Callable[[Result], Any]]:
+def columns_meant_by(field: str) -> list[str]:
     """What a bare field name may mean, the likeliest first."""
     names = [f"input.{field}"]
     if field in (*_SINGLE, "input", "output") or field.split(".")[0] in (*_FAMILIES, *_VALUES):
         names.append(field)
-    return [partial(_cell, Columns([name]), name) for name in [*names, f"metadata.{field}"]]
-
-
-def _cell(columns: Columns, name: str, result: Result) -> Any:
-    return columns.row(result).get(name)
+    return [*names, f"metadata.{field}"]

@@ -4,13 +4,16 @@ import argparse
 
 from evalckpt import text
 from evalckpt.analysis import overview
-from evalckpt.analysis.run import open_run
+from evalckpt.analysis.catalogue import Runs
+from evalckpt.analysis.export import is_page
+from evalckpt.analysis.suites import open_any
 from evalckpt.cli.command import FINE, TROUBLE, Commands, add_command, report
+from evalckpt.errors import NotARun
 
 
 def add_to(commands: Commands) -> None:
     parser = add_command(commands, "export", export)
-    parser.add_argument("path", help="a run")
+    parser.add_argument("path", help="a run, or for a report a folder of runs")
     parser.add_argument("out", help="a path or URL that ends in .jsonl, .csv, .parquet or .html")
     parser.add_argument("--columns", metavar="A,B", help="such as key,output,score,metadata")
 
@@ -18,7 +21,17 @@ def add_to(commands: Commands) -> None:
 def export(arguments: argparse.Namespace) -> int:
     """Write a run's results as a table or a report."""
     options = arguments.storage_options
-    run = open_run(arguments.path, storage_options=options)
+    run = open_any(arguments.path, options)
+    if isinstance(run, Runs):
+        if not is_page(arguments.out):
+            raise NotARun(f"{run._root} is a folder of runs. Name one, or see `evalckpt table`.")
+        run.table().export(arguments.out, storage_options=options)
+        report(
+            arguments,
+            {"path": arguments.out},
+            f"Wrote {arguments.out}: {text.count(len(run), 'run')}.",
+        )
+        return TROUBLE if run.unreadable else FINE
     columns = [name.strip() for name in arguments.columns.split(",")] if arguments.columns else None
     run.export(arguments.out, columns=columns, storage_options=options)
     damaged = len(run.recovery.damaged)

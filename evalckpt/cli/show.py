@@ -6,14 +6,15 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
+from evalckpt.analysis.overview import costs
 from evalckpt.analysis.plain import to_plain
 from evalckpt.analysis.run import Run, open_run
 from evalckpt.cli.command import FINE, Commands, add_command, report
 from evalckpt.errors import BadInput
 from evalckpt.records.conversation import Message
 from evalckpt.store.read.result import Result
-from evalckpt.store.read.steps import Step
-from evalckpt.text import amount, brief, count, duration
+from evalckpt.store.read.steps import Step, with_new_messages
+from evalckpt.text import brief, count
 
 _FACTS = (
     "key repeat status input output error scores explanations score_errors started seconds usage "
@@ -29,8 +30,11 @@ def add_to(commands: Commands) -> None:
 
 
 def _find(run: Run, text: str, repeat: int) -> list[Result]:
-    """The repeat that is asked for, and then the others. A shell cannot say whether 7 is text."""
+    """The repeat that is asked for, and then the others. Where 7 and "7" are keys, quotes tell."""
     keys = [key for key in run if str(key) == text]
+    keys = sorted(keys, key=lambda key: type(key) is str) or [
+        k for k in run if f'"{k}"' == text and type(k) is str
+    ]
     keys = keys or [key for key in run if isinstance(key, str) and key.startswith(text)]
     if not keys or (keys[1:] and str(keys[0]) != text):
         some = ", ".join(brief(str(key), 40) for key in (keys or list(run))[:5])
@@ -76,21 +80,14 @@ def _turn(message: Message) -> Iterator[str]:
 
 
 def _costs(seconds: float | None, usage: dict[str, Any]) -> str:
-    amounts = [amount(number, name) for name, number in usage.items()]
-    costs = ", ".join([*([] if seconds is None else [duration(seconds)]), *amounts])
-    return f" ({costs})" if costs else ""
+    return f" ({words})" if (words := costs(seconds, usage)) else ""
 
 
 def _steps(steps: list[Step]) -> Iterator[str]:
-    """Of each request, only the messages that the one before did not have."""
-    shown: list[Message] = []
-    for number, step in enumerate(steps, 1):
+    for number, (step, messages) in enumerate(with_new_messages(steps), 1):
         lines = [_entry("gave", step.output)]
-        if step.messages is not None:
-            pairs = zip(step.messages, shown, strict=False)
-            old = next((n for n, (a, b) in enumerate(pairs) if a != b), len(shown))
-            lines = [line for one in (*step.messages[old:], step.output) for line in _turn(one)]
-            shown = [*step.messages, step.output]
+        if messages is not None:
+            lines = [line for one in (*messages, step.output) for line in _turn(one)]
         heading = f"{number}. {brief(step.name)}{_costs(step.seconds, step.usage)}"
         yield _indented("\n".join([heading, *map(_indented, lines)]), step.depth)
 

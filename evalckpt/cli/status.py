@@ -8,10 +8,10 @@ from typing import Any
 from evalckpt import text
 from evalckpt.analysis import overview
 from evalckpt.analysis.catalogue import Runs, scan
-from evalckpt.analysis.run import Run, view_of
+from evalckpt.analysis.run import Run, revision_facts, view_of
 from evalckpt.analysis.standing import ShelvedRun, has_errors, opened
 from evalckpt.cli.command import FINE, TROUBLE, Commands, add_command, report
-from evalckpt.errors import NotARun
+from evalckpt.errors import BadInput, NotARun
 from evalckpt.records.schema import MONEY
 from evalckpt.store.folder import is_run
 from evalckpt.store.read.discovery import MARKERS
@@ -20,7 +20,6 @@ from evalckpt.store.read.view import RunReader
 
 _STATES = {"unknown": "unknown: its writer is on another machine, or writes to a bucket"}
 _RATE_SAMPLES = 30
-_MOST_SCORES = 3  # in the table of revisions
 
 
 def add_to(commands: Commands) -> None:
@@ -78,49 +77,40 @@ def exit_status(*runs: Run) -> int:
 
 def show_runs(arguments: argparse.Namespace, runs: Runs) -> int:
     unreadable = [{"path": path, "reason": why} for path, why in runs.unreadable.items()]
-    known = list(map(facts, runs)) if arguments.json else []
-    report(arguments, {"runs": known, "unreadable": unreadable}, repr(runs))
+    known = list(map(facts, runs)) if arguments.json else [{} for _ in runs]
+    lines, refusals = runs._overview(), []
+    for run, its in zip(runs, known, strict=True) if arguments.by else ():
+        try:
+            its["by"], shown = _by_field(opened(run), arguments.by)
+        except BadInput as error:  # The tasks of a suite have different fields.
+            its["by"], shown = None, [str(error)]
+            refusals.append(error)
+        lines.notes.extend(["", run.path, *shown])
+    if refusals and len(refusals) == len(runs):
+        raise refusals[0]
+    report(arguments, {"runs": known, "unreadable": unreadable}, overview.as_text(lines))
     return TROUBLE if unreadable else exit_status(*runs)
 
 
-def _revisions(run: Run) -> list[dict[str, Any]]:
-    view = view_of(run)[0]
-    revisions = view.revisions()
-    return [
-        {
-            "path": view.label_of(revision),
-            "present": revision.last_writer is None,
-            "changes": one.changes,
-            "counts": one.counts,
-            "means": {name: score.mean for name, score in one.summary().items()},
-        }
-        for revision, one in zip(revisions, run.revisions if revisions[1:] else [run], strict=False)
-    ]
-
-
-def _revision_table(revisions: list[dict[str, Any]]) -> str:
-    names = list(dict.fromkeys(name for one in revisions for name in one["means"]))[:_MOST_SCORES]
-    table = [["revision", "done", *names, "changed"]]
-    for one in revisions:
-        means = [overview.number(one["means"].get(name)) for name in names]
-        name = one["path"] + " (present)" * one["present"]
-        table.append([name, f"{one['counts'].done:,}", *means, "; ".join(one["changes"])])
-    return text.table(table)
+def _by_field(run: Run, field: str) -> tuple[list[dict[str, Any]], list[str]]:
+    groups, table = run.summary(by=field), list[list[str]]()
+    for value, scores in groups.items():
+        heading, *rows = overview.score_table(scores) or [[]]
+        table = table or [[field, *heading]] * bool(heading)
+        table += [[text.brief(str(value), 40), *row] for row in rows]
+    known = [{"value": value, "scores": scores} for value, scores in groups.items()]
+    return known, text.table(table).split("\n")
 
 
 def _show_run(arguments: argparse.Namespace, run: Run) -> int:
     known, lines = facts(run), run._overview()
     lines.notes.append(f"State: {_STATES.get(known['state'], known['state'])}.")
-    known["revisions"] = revisions = _revisions(run)
-    if len(revisions) > 1:
-        lines.notes.extend(["", *_revision_table(revisions).split("\n")])
-    if arguments.by:
-        groups = run.summary(by=arguments.by)
-        known["by"] = [{"value": value, "scores": scores} for value, scores in groups.items()]
-        table = [[arguments.by, *lines.table[0]]] if lines.table else []
-        for value, scores in groups.items():
-            table += [[text.brief(str(value), 40), *r] for r in overview.score_table(scores)[1:]]
+    known["revisions"] = revisions = revision_facts(run)
+    if table := overview.revision_table(revisions):
         lines.notes.extend(["", *text.table(table).split("\n")])
+    if arguments.by:
+        known["by"], shown = _by_field(run, arguments.by)
+        lines.notes.extend(["", *shown])
     report(arguments, known, overview.as_text(lines))
     return exit_status(run)
 

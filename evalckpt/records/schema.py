@@ -80,6 +80,11 @@ class Header(Record, tag="run"):
 class Chunk(Record, tag="chunk"):
     id: str
     examples: Raw
+    fields: Raw = NULL  # `ChunkFields`
+
+
+# Fields that have few values: by name, those values, and the number of each example's among them.
+ChunkFields = dict[str, tuple[list[str | int | float | bool | None], list[int]]]
 
 
 class ChunkExamples(Struct, omit_defaults=True):

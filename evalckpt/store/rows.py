@@ -9,6 +9,7 @@ from evalckpt.errors import BadInput, Unstorable
 from evalckpt.records.encoding import digest
 from evalckpt.records.schema import Key
 from evalckpt.store.examples import LONGEST_KEY, ExampleId, as_key
+from evalckpt.store.groups import Groups
 from evalckpt.text import keyword
 
 KeyOption = str | Callable[[Any], Key] | None
@@ -100,6 +101,7 @@ class DatasetPass:
         self.reuses_rows = type(self._rows) not in (list, tuple)  # It may refill the same dict.
         if not self.reuses_rows:
             self._rows = tuple(self._rows)  # The task might change a list.
+        self._groups = Groups()
         self.ids: list[ExampleId] = []  # of the rows that have been read
         if self.is_sequence:
             self.ids += map(self._identify, self._rows, count())
@@ -114,6 +116,10 @@ class DatasetPass:
             ids, rows = map(self.ids.__getitem__, numbers), map(self._rows.__getitem__, numbers)
             return zip(ids, rows, strict=True)
         return self._read_again(numbers)
+
+    def columns(self) -> dict[str, list[Any]]:
+        """Of the fields that have few values."""
+        return self._groups.columns()
 
     def respell_with(self, respell: Callable[[ExampleId, Any], ExampleId]) -> None:
         self._respell = respell
@@ -166,6 +172,8 @@ class DatasetPass:
 
     def _identify(self, row: Any, number: int) -> ExampleId:
         content, whole = self._hashes(row, number)
+        if self._groups.is_open:
+            self._groups.add(row)
         if self._key is None:
             occurrence = self._seen[content] = self._seen.get(content, 0) + 1
             return ExampleId(

@@ -1,6 +1,7 @@
 import itertools
 
 import numpy
+import pandas
 import pytest
 import statsmodels.api as sm
 from pytest import approx
@@ -10,6 +11,7 @@ from statsmodels.stats.proportion import proportion_confint
 
 import evalckpt
 from evalckpt.analysis import estimates
+from evalckpt.cli.main import main
 from tests.rigs.evals import rows
 from tests.rigs.gsm8k import PUBLISHED as MODELS
 
@@ -123,3 +125,19 @@ def test_a_comparison_says_where_the_runs_cover_different_examples(tmp_path, att
     assert evalckpt.compare(a, attempt.path, failed=0).scores["correct"].worse == [1, 3]
     same = evalckpt.compare(a, a).scores["correct"]
     assert same.low < 0 == same.difference < same.high and same.p_value == 1
+
+
+@pytest.mark.parametrize("form", [list, pandas.DataFrame])
+def test_pending_examples_are_counted_under_their_field(tmp_path, capsys, form):
+    rows = form([{"id": n, "task": "ab"[n >= 700], "hard": n % 2 == 0} for n in range(1500)])
+    evalckpt.evaluate(tmp_path / "all/run", rows, str, scorers={"s": lambda *_: 1}, limit=10)
+    assert main(["merge", str(tmp_path / "all/merged"), str(tmp_path / "all/run")]) == 0
+    for run in evalckpt.find_runs(tmp_path / "all"):
+        for field, pending in {
+            "task": {"a": 690, "b": 800},
+            "input.hard": {True: 745, False: 745},
+        }.items():
+            assert {value: s["s"].pending for value, s in run.summary(by=field).items()} == pending
+    assert main(["status", str(tmp_path / "all"), "--by", "task"]) == 0
+    assert capsys.readouterr().out.count("800 pending") == 2
+    assert main(["status", str(tmp_path / "all"), "--by", "tsak"]) == 2

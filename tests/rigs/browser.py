@@ -10,19 +10,45 @@ QUIET = ["--disable-background-networking", "--disable-component-update", "--dis
 
 
 @contextmanager
-def opened(file, width=1280, height=900):
+def opened(file, width=1280, height=900, scheme="light", address=""):
     """The page. Any console message, error, dialog or request fails the block."""
     program = needs.program("chromium", "chromium-browser", "google-chrome")
     flags = [*QUIET, "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND"]
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program, args=flags)
-        page = browser.new_page(viewport={"width": width, "height": height})
+        page = browser.new_page(viewport={"width": width, "height": height}, color_scheme=scheme)
         noise, requests = [], []
         for event in ("console", "pageerror", "dialog"):
             page.on(event, lambda happening: noise.append(happening))
         page.on("request", lambda request: requests.append(request.url))
-        page.goto(file.as_uri())
+        page.set_default_timeout(20_000)
+        page.goto(file.as_uri() + address)
+        settle(page)
         yield page
         browser.close()
     assert noise == []
-    assert [url for url in requests if not url.startswith("data:")] == [file.as_uri()]
+    assert {url.partition("#")[0] for url in requests if not url.startswith("data:")} == {
+        file.as_uri()
+    }
+
+
+def settle(page):
+    """Wait until the page has drawn what its address asks for."""
+    page.evaluate("new Promise((done) => setTimeout(done))")
+    page.wait_for_selector("body:not([aria-busy=true])", state="attached")
+    return page
+
+
+def keys(page):
+    return settle(page).locator("#examples tbody td:first-child").all_inner_texts()
+
+
+def choose(page, **labels):
+    for name, label in labels.items():
+        settle(page).select_option(f"#{name}", label=label)
+    return settle(page)
+
+
+def search(page, words):
+    settle(page).fill("#search", words)
+    return settle(page)

@@ -128,7 +128,7 @@ def write(log: Log, path: str, options: StorageOptions) -> Imported:
     settings.lower_is_better = list(map(encodable, log.lower_is_better))
     recorder, is_whole = Recorder(open_storage(path, options), settings, None), False
     try:
-        recorder.record_dataset([ids[key] for key in order], ended=True, replaces=True)
+        recorder.record_dataset([ids[key] for key in order], {}, ended=True, replaces=True)
         for sample in log.samples:
             _record(recorder, ids[sample.key], sample)
         recorder.sync()

@@ -60,7 +60,7 @@ class Source:
         if self.rows.is_sequence:
             if not recorder.holds_dataset(self._ids):
                 recorder.recognise(self.rows)
-                recorder.record_dataset(self._ids, ended=True, replaces=True)
+                recorder.record_dataset(self._ids, self.rows.columns(), ended=True, replaces=True)
             for example, row in self.rows.rows() if recorder.rules.header.adopts else ():
                 self._adopt(recorder, example, row, loose=False)
             jobs, numbers = self._plan(recorder, planner, list(self._select(range(len(self._ids)))))
@@ -146,7 +146,7 @@ class Source:
                 "read only once: make it anew."
             )
             return
-        recorder.record_dataset(self._ids, ended=True, replaces=True)
+        recorder.record_dataset(self._ids, self.rows.columns(), ended=True, replaces=True)
         self._unrecorded = False
         if unknown := self._unknown_keys():
             warn(unknown)
@@ -168,4 +168,4 @@ class Source:
         """Record as much of a stream as was read, if its end never came."""
         if self._unrecorded:
             self._unrecorded = False
-            recorder.record_dataset(self._ids, ended=False, replaces=False)
+            recorder.record_dataset(self._ids, self.rows.columns(), ended=False, replaces=False)

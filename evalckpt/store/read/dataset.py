@@ -1,18 +1,30 @@
 """The recorded dataset: keys and hashes in order, in chunks named by their content."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
+from contextlib import suppress
 from hashlib import sha256
 from itertools import chain
+from typing import Any
 
 import msgspec
 
 from evalckpt.log.files import WriterId
-from evalckpt.records.schema import Chunk, ChunkExamples, Dataset, ExampleHead, Head, Key
+from evalckpt.records.schema import (
+    UNDECODABLE,
+    Chunk,
+    ChunkExamples,
+    ChunkFields,
+    Dataset,
+    ExampleHead,
+    Head,
+    Key,
+)
 from evalckpt.store.examples import ExampleId
 from evalckpt.store.read.index import Index, decode_chunk
 
 CHUNK_SIZE = 1024
 
+Columns = Mapping[str, list[Any]]  # the values of fields, in the order of a dataset
 Known = dict[Key, ExampleId]
 
 
@@ -26,6 +38,18 @@ def to_chunks(ids: list[ExampleId]) -> list[Chunk]:
         json = msgspec.json.encode(examples)
         chunks.append(Chunk(sha256(json).hexdigest()[:24], msgspec.Raw(json)))
     return chunks
+
+
+def add_fields(chunk: Chunk, number: int, columns: Columns) -> None:
+    """To the chunk with this number in its dataset."""
+    fields = {}
+    for name, values in columns.items():
+        codes: dict[tuple[type, Any], int] = {}  # 1 and True are two values.
+        some = values[number * CHUNK_SIZE : (number + 1) * CHUNK_SIZE]
+        numbers = [codes.setdefault((type(value), value), len(codes)) for value in some]
+        fields[name] = [value for _, value in codes], numbers
+    if fields:
+        chunk.fields = msgspec.Raw(msgspec.json.encode(fields))
 
 
 def overlay(ids: Iterable[ExampleId], older: Known) -> Known:
@@ -75,6 +99,17 @@ class RecordedDataset:
 
     def _ids(self, record: Dataset) -> Iterator[ExampleId]:
         return chain.from_iterable(map(self._chunk, dict.fromkeys(record.chunks)))
+
+    def fields(self, wanted: Container[Key]) -> dict[ExampleId, dict[str, Any]]:
+        """What is on record of these examples, which may never have run."""
+        found: dict[ExampleId, dict[str, Any]] = {}
+        for name, json in self._index.chunk_fields.items():
+            with suppress(*UNDECODABLE, IndexError):  # It has none, as in the first release.
+                fields = msgspec.json.decode(json, type=ChunkFields).items()
+                for place, one in enumerate(self._chunk(name)):
+                    if one.key in wanted:
+                        found[one] = {n: values[numbers[place]] for n, (values, numbers) in fields}
+        return found
 
     def chunk_names(self) -> list[str] | None:
         """Where the dataset is one sound record and nothing more."""

@@ -61,6 +61,7 @@ class Index:
         self.landings: dict[Slot, WriterId] = {}  # the last writer whose flight ended
         self.loose: dict[WriterId, list[Head | ExampleHead]] = defaultdict(list)
         self.chunks: dict[str, msgspec.Raw] = {}
+        self.chunk_fields: dict[str, msgspec.Raw] = {}
         self.stamps: dict[WriterId, dict[str, None]] = defaultdict(dict)  # on work worth keeping
         self.spending = Spending()
         self.seconds: dict[str, float] = defaultdict(float)  # by payer too
@@ -261,7 +262,7 @@ class Index:
         except schema.UNDECODABLE as error:
             self._report(position, f"not a valid chunk: {error}")
         else:
-            self.chunks[chunk.id] = chunk.examples
+            self.chunks[chunk.id], self.chunk_fields[chunk.id] = chunk.examples, chunk.fields
 
     def _add_example(self, writer: WriterId, example: ExampleHead, position: int) -> None:
         example.position = position

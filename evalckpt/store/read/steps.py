@@ -1,6 +1,6 @@
 """The steps that led to a result, a score or an unfinished try, as people read them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -131,3 +131,16 @@ def as_steps(rules: Rules, head: Head, nested: Nested) -> list[Step]:
         )
         for record, depth in nested
     ]
+
+
+def with_new_messages(steps: list[Step]) -> Iterator[tuple[Step, list[Message] | None]]:
+    """Each request with only those of its messages that the one before did not have."""
+    shown: list[Message] = []
+    for step in steps:
+        if step.messages is None:
+            yield step, None
+            continue
+        pairs = zip(step.messages, shown, strict=False)
+        old = next((n for n, (a, b) in enumerate(pairs) if a != b), len(shown))
+        yield step, step.messages[old:]
+        shown = [*step.messages, step.output]

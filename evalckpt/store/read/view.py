@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
+from typing import Any
 
 from evalckpt.fs import Storage
 from evalckpt.log.files import WriterId
@@ -21,7 +22,7 @@ from evalckpt.records.schema import (
     ScoreValue,
     Usage,
 )
-from evalckpt.store.examples import Shard, slot_of
+from evalckpt.store.examples import ExampleId, Shard, slot_of
 from evalckpt.store.folder import COPIES, LOG, require_run
 from evalckpt.store.read.batches import expected_cost, latest_batches
 from evalckpt.store.read.costs import spent_by_shard
@@ -153,6 +154,14 @@ class View:
     def whole(self, head: Head) -> str:
         """The hash of the row's whole example, as the dataset has it now."""
         return self._edited.get(head.key, head.whole)
+
+    @cached_property
+    def _pending_fields(self) -> dict[ExampleId, dict[str, Any]]:
+        return RecordedDataset(self._index).fields({h.key for h in self.rows if not h.position})
+
+    def recorded_fields(self, head: Head) -> dict[str, Any]:
+        """Of an example that has not run, the fields that have few values in its dataset."""
+        return self._pending_fields.get(ExampleId(head.key, head.hash, head.whole), {})
 
     def result(self, head: Head) -> Result:
         names = self.yes_or_no_scores if has_given_up(head) else ()

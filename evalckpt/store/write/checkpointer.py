@@ -126,7 +126,10 @@ class PerExampleCheckpointer(Recorder):
                     self.adopter.offer(rows, example, row, None, loose=True)
             yield example, row
         with self._lock:
-            self.record_dataset(list(self._dataset.values()), ended=True, replaces=False)
+            ids = list(self._dataset.values())
+            self.record_dataset(
+                ids, rows.columns() if ids == rows.ids else {}, ended=True, replaces=False
+            )
             self._passes_ended += 1
 
     def _left(
@@ -223,7 +226,9 @@ class PerExampleCheckpointer(Recorder):
             try:
                 if self._passes_begun and not self._journal.failure:
                     whole = cleanly and self._passes_ended == self._passes_begun
-                    self.record_dataset(list(self._dataset.values()), ended=whole, replaces=whole)
+                    self.record_dataset(
+                        list(self._dataset.values()), {}, ended=whole, replaces=whole
+                    )
             finally:
                 self.finish(stopped=not cleanly)
 

@@ -7,6 +7,7 @@ too, so the new run costs no call that a part had paid for. What a rerun replace
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import combinations
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -16,7 +17,7 @@ from evalckpt.fs.lock import Lock
 from evalckpt.records.schema import FORMAT, IDENTITY_DIGITS, Dataset, End, Header
 from evalckpt.store import folder
 from evalckpt.store.examples import ExampleId
-from evalckpt.store.read.dataset import Known, RecordedDataset, to_chunks
+from evalckpt.store.read.dataset import Columns, Known, RecordedDataset, add_fields, to_chunks
 from evalckpt.store.read.headers import headers_of
 from evalckpt.store.read.index import Index
 from evalckpt.store.read.rules import Rules
@@ -77,6 +78,14 @@ def _dataset(parts: Sequence[View]) -> tuple[list[ExampleId], bool]:
     return list(known.values()), all(dataset.ended for dataset in datasets)
 
 
+def _columns(parts: Sequence[View], ids: list[ExampleId]) -> Columns:
+    keys, known = {one.key for one in ids}, dict[ExampleId, dict[str, Any]]()
+    for part in parts:
+        known |= RecordedDataset(part.rules.index).fields(keys)
+    names = dict.fromkeys(name for fields in known.values() for name in fields)
+    return {name: [known.get(one, {}).get(name) for one in ids] for name in names}
+
+
 def _by_identity(parts: Sequence[View], header: Header) -> dict[str, list[Rules]]:
     """For each identity of the new run, the rules that pick its records out of each part."""
     found: dict[str, list[Rules]] = defaultdict(list)
@@ -108,7 +117,9 @@ def merge(out: Storage, runs: Sequence[View]) -> None:
     lock, end = Lock(out, header.lock), None
     copier = Copier(Index(out), [*_earlier_headers(parts, header), header], ids)
     try:
-        chunks = to_chunks(ids)
+        chunks, columns = to_chunks(ids), _columns(parts, ids)
+        for number, chunk in enumerate(chunks):
+            add_fields(chunk, number, columns)
         copier.journal.steer(*chunks, Dataset(0, [c.id for c in chunks], len(ids), ended, ended))
         copier.copy_files([part.rules for part in parts])
         for identity, sources in _by_identity(parts, header).items():

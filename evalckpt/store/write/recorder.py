@@ -17,7 +17,14 @@ from evalckpt.records.schema import Head, Header, OutputHead, Usage
 from evalckpt.store import folder
 from evalckpt.store.examples import ExampleId, Shard, Slot, lock_name_of, slot_of
 from evalckpt.store.read.costs import spent_by_shard
-from evalckpt.store.read.dataset import Known, RecordedDataset, overlay, to_chunks
+from evalckpt.store.read.dataset import (
+    Columns,
+    Known,
+    RecordedDataset,
+    add_fields,
+    overlay,
+    to_chunks,
+)
 from evalckpt.store.read.discovery import is_being_written
 from evalckpt.store.read.files import FileChecker
 from evalckpt.store.read.headers import current_header
@@ -147,7 +154,9 @@ class Recorder:
         if self.has_saved_work:
             rows.respell_with(Respeller(self.rules, self.known, rows, is_loop).respell)
 
-    def record_dataset(self, ids: list[ExampleId], *, ended: bool, replaces: bool) -> None:
+    def record_dataset(
+        self, ids: list[ExampleId], columns: Columns, *, ended: bool, replaces: bool
+    ) -> None:
         """Writes nothing if a reader would see the same without it."""
         recorded = RecordedDataset(self._index)
         chunks = to_chunks(ids)
@@ -161,7 +170,11 @@ class Recorder:
                 not replaces or recorded.least_size <= len(after)
             ):
                 return
-        new = [chunk for chunk in chunks if chunk.id not in self._index.chunks]
+        new = []
+        for number, chunk in enumerate(chunks):
+            if chunk.id not in self._index.chunks:
+                add_fields(chunk, number, columns)
+                new.append(chunk)
         self._journal.steer(*new, schema.Dataset(0, names, len(ids), ended, replaces))
         self._known = None
 

@@ -1,0 +1,66 @@
+"""What a page is given. A *book* is one run or one comparison; a suite's page has many."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from evalckpt.analysis.differences import Difference
+from evalckpt.analysis.metrics import MetricValue
+from evalckpt.analysis.overview import Overview
+from evalckpt.analysis.summary import Samples, ScoreSummary
+from evalckpt.records.schema import Head, Key
+from evalckpt.store.read.view import View
+
+
+@dataclass
+class Side:
+    """One run of a book."""
+
+    path: str
+    view: View
+    rows: list[Head]
+    samples: dict[str, Samples]
+    summary: dict[str, ScoreSummary]
+    metrics: dict[str, MetricValue]
+    settings: dict[str, Any]
+    tables: dict[str, list[list[str]]]  # such as its cost and its revisions, by title
+
+    @cached_property
+    def heads(self) -> dict[Key, list[Head]]:
+        found = defaultdict(list)
+        for head in self.rows:
+            found[head.key].append(head)
+        return dict(found)
+
+    @cached_property
+    def means(self) -> dict[str, dict[Key, float]]:
+        return {name: samples.means() for name, samples in self.samples.items()}
+
+
+class Paired(NamedTuple):
+    verdict: str
+    scores: Mapping[str, Difference]
+    metrics: Mapping[str, Difference]
+    edited: Sequence[Key]
+
+
+@dataclass
+class Book:
+    overview: Overview
+    sides: list[Side]
+    paired: Paired | None = None
+    name: str = ""  # in a suite's addresses
+    scores: dict[str, bool] = field(init=False)  # with whether each is one of yes and no
+
+    def __post_init__(self) -> None:
+        names = dict.fromkeys(name for side in self.sides for name in side.samples)
+        self.scores = {
+            name: all(side.samples[name].is_binary for side in self.sides if name in side.samples)
+            for name in names
+        }
+
+    @cached_property
+    def keys(self) -> list[Key]:
+        return list(dict.fromkeys(key for side in self.sides for key in side.heads))

@@ -1,0 +1,129 @@
+"""One example as the page has it: its input, and each repeat in each run."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from evalckpt.analysis import overview
+from evalckpt.analysis.plain import members, to_text
+from evalckpt.analysis.report.conversations import Box, Parts, turn
+from evalckpt.analysis.report.values import Node, Presenter
+from evalckpt.errors import Damaged, MissingExtra
+from evalckpt.records.schema import MONEY, Error, Head
+from evalckpt.store.read.result import Result
+from evalckpt.store.read.steps import Step, with_new_messages
+from evalckpt.store.read.view import View
+from evalckpt.text import brief, printable
+
+_TARGET = re.compile(
+    r"target|answers?|label|expected(_\w+)?|gold(_\w+)?|references?|ground_truth", re.I
+)
+_LONGEST_TARGET = 160
+
+
+def _steps(steps: list[Step]) -> Parts:
+    """A request is its new messages and the reply. Other steps hold those that they made."""
+    levels = [Parts()]
+    for step, messages in with_new_messages(steps):
+        del levels[step.depth + 1 :]
+        cost = overview.costs(step.seconds, step.usage)
+        if messages is not None:
+            levels[-1] += [*map(turn, messages), turn(step.output, cost)]
+        else:
+            inner = Parts()
+            levels[-1].append(Box("step", step.name, Parts([inner, step.output]), cost))
+            levels.append(inner)
+    return levels[0]
+
+
+def _target(example: Any) -> list[str] | None:
+    """The field that is named like one. Of a worked solution, the end has the answer."""
+    for name, value in (members(example) or {}).items():
+        if _TARGET.fullmatch(name):
+            text = to_text(value).strip()
+            if "\n" in text or len(text) > _LONGEST_TARGET:
+                text = "… " + text.rpartition("\n")[2][-_LONGEST_TARGET:]
+            return [name, printable(text)]
+    return None
+
+
+class Example:
+    """`heads` has its repeats in each of the runs."""
+
+    def __init__(self, show: Presenter, views: Sequence[View], heads: Sequence[list[Head]]) -> None:
+        self.is_damaged = False
+        self.amounts = {"seconds": 0.0, "cost": 0.0}  # of all its repeats
+        self._show = show
+        self._views = views
+        self._heads = heads
+
+    def _read(self, read: Callable[[], Any]) -> Any:
+        try:
+            return read()
+        except (Damaged, MissingExtra) as error:
+            self.is_damaged |= isinstance(error, Damaged)
+            return Box(
+                "error", "damaged" if isinstance(error, Damaged) else "not shown", str(error)
+            )
+
+    def _input(self, view: View, results: list[Result], heads: list[Head]) -> Any:
+        found = self._read(lambda: next((v for r in results if (v := r.input) is not None), None))
+        return view.recorded_fields(heads[0]) or None if found is None and heads else found
+
+    def _error(self, error: Error) -> Node:
+        return {
+            "line": self._show.plain(str(error)),
+            "trace": self._show.code(error.traceback) if error.traceback else None,
+        }
+
+    def _verdicts(self, result: Result) -> Iterator[dict[str, Any]]:
+        explanations = result.explanations
+        for name, value in result.scores.items():
+            why = explanations.get(name)
+            yield {"name": brief(name, 200), "value": value} | (
+                {"why": self._show.text(why)} if why else {}
+            )
+        for name, error in result.score_errors.items():
+            yield {"name": brief(name, 200), "error": self._error(error)}
+
+    def _repeat(self, view: View, head: Head, result: Result) -> dict[str, Any]:
+        value, read = self._show.value, self._read
+        self.amounts["seconds"] += result.seconds or 0
+        self.amounts["cost"] += result.usage.get(MONEY, 0)
+        found = {
+            "repeat": result.repeat,
+            "verdicts": list(self._verdicts(result)),
+            "cost": overview.costs(result.seconds, result.usage),
+            "status": result.status,
+        }
+        if result.status == "done":
+            found["output"] = value(output := read(lambda: result.output))
+            found["status"] = (
+                "damaged" if isinstance(output, Box) and output.heading == "damaged" else "done"
+            )
+            found["is_cut_off"] = view.rules.is_cut_off(head)
+        if result.error:
+            found["error"] = self._error(result.error)
+        if steps := read(lambda: _steps(result.steps)):
+            found["steps"] = value(steps)
+        if judging := read(
+            lambda: Parts(Box("step", n, _steps(s)) for n, s in result.score_steps.items())
+        ):
+            found["judging"] = value(judging)
+        if metadata := read(lambda: result.metadata):
+            found["metadata"] = value(metadata)
+        return {name: member for name, member in found.items() if member or name == "output"}
+
+    def to_json(self, is_edited: bool) -> dict[str, Any]:
+        inputs, sides = list[Any](), []
+        for view, heads in zip(self._views, self._heads, strict=True):
+            results = list(map(view.result, heads))
+            if is_edited or not any(one is not None for one in inputs):
+                inputs.append(self._input(view, results, heads))
+            sides.append([self._repeat(view, *pair) for pair in zip(heads, results, strict=True)])
+        inputs = inputs if is_edited else inputs[-1:]
+        return {
+            "inputs": [None if one is None else self._show.value(one) for one in inputs],
+            "targets": list(map(_target, inputs)),
+            "sides": sides,
+        }

@@ -1,0 +1,60 @@
+// Drawing the nodes that values.py describes.
+import { counted, element, withProperties } from "./dom.js";
+
+const LONGEST_AT_ONCE = 200_000; // A browser takes seconds to lay out more.
+const FOLDED = ["reasoning", "other"];
+
+function textBlock(tag, text) {
+  const block = withProperties(element(tag, tag === "pre" ? "" : "text"), { dir: "auto" });
+  if (text.length <= LONGEST_AT_ONCE) return withProperties(block, { textContent: text });
+  const more = `Show all ${counted(text.length)} characters`;
+  const button = withProperties(element("button", "", more), {
+    onclick: () => block.replaceChildren(text),
+  });
+  block.append(text.slice(0, 20_000), "\n", button, "\n", text.slice(-20_000));
+  return block;
+}
+
+function markdown(html) {
+  const block = element("div", "markdown");
+  block.innerHTML = html; // It was sanitised when the page was written.
+  for (const part of block.querySelectorAll("p, ul, ol, table, blockquote, h1, h2, h3, h4")) {
+    part.dir = "auto";
+  }
+  return block;
+}
+
+function picture(book, number) {
+  const found = book.picture(number);
+  if (!found) return element("div", "omission", "There was no room for this image.");
+  const image = withProperties(element("img"), { src: found.source, alt: "an image" });
+  return element("div", "", image, found.isShrunk && element("div", "faint", "made smaller"));
+}
+
+export function box(kind, heading, note, ...content) {
+  const isFolded = FOLDED.includes(kind);
+  const title = element(isFolded ? "summary" : "div", "", element("bdi", "", heading));
+  if (note) title.append(" ", element("span", "faint", note));
+  return element(isFolded ? "details" : "div", `box ${kind}`, title, ...content);
+}
+
+// `view` has the book, and whether the exact text is wanted.
+export function drawn(node, view) {
+  if (typeof node === "string") return textBlock("div", node);
+  if ("text" in node && view.isExact) return textBlock("pre", node.text);
+  if ("html" in node) return markdown(node.html);
+  if ("code" in node) return textBlock("pre", node.code);
+  if ("image" in node) return picture(view.book, node.image);
+  if ("box" in node) return box(node.kind, node.box, node.note, drawn(node.of, view));
+  const block = element(node.items ? "div" : "dl");
+  for (const item of node.items ?? []) block.append(drawn(item, view));
+  for (const [name, member] of node.fields ?? []) {
+    block.append(element("dt", "", name), element("dd", "", drawn(member, view)));
+  }
+  return block;
+}
+
+export function errorBox(heading, error, view) {
+  const trace = error.trace && drawn(error.trace, view);
+  return box("error", heading, "", textBlock("div", error.line), trace);
+}

@@ -1,0 +1,139 @@
+"""The ways to find examples: named sets of them, and fields of the input that have few values."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from evalckpt.analysis import differences
+from evalckpt.analysis.overview import figure, number, said
+from evalckpt.analysis.plain import members, to_text
+from evalckpt.analysis.report.book import Book, Side
+from evalckpt.analysis.summary import collect, summarise
+from evalckpt.errors import EvalckptError
+from evalckpt.records.schema import ErrorHead, Head, Key, OutputHead
+from evalckpt.store.read.result import read_fields
+from evalckpt.store.read.rules import has_given_up
+from evalckpt.store.read.view import count_rows
+from evalckpt.text import brief
+
+FAILURES = ("failed", "scorer-failed")
+_MOST_VALUES = 100
+_MOST_FIELDS = 12
+_LONGEST_VALUE = 100
+_SAMPLE = 1000  # Fields are looked for in so many examples.
+_MOST_SCORES = 8  # in a breakdown
+
+
+class Selection(NamedTuple):
+    label: str
+    keys: set[Key]
+
+
+def _of_side(side: Side) -> Iterator[tuple[str, str, list[Head]]]:
+    view, rows = side.view, side.rows
+    errors = view.with_errors(rows)
+    done: list[Head] = [head for head in rows if type(head) is OutputHead]
+    yield "failed", "the task failed", [head for head in errors if type(head) is ErrorHead]
+    yield "scorer-failed", "a scorer failed", [head for head in errors if type(head) is OutputHead]
+    yield "gave-up", "the task gave up", list(filter(has_given_up, errors))
+    yield "cut-off", "the output was cut off", list(filter(view.rules.is_cut_off, done))
+    silent = (g for g in view.alike(done) if any(m.no_answer for m in view.marks(g[0]).values()))
+    yield "no-answer", "the output states no answer", [head for group in silent for head in group]
+    yield "retried", "done after a failed try", list(filter(view.rules.is_retried, done))
+    yield "pending", "pending", [head for head in rows if not head.position]
+    yield "done", "done", done if len(done) < len(rows) else []
+
+
+def selections(book: Book) -> dict[str, Selection]:
+    """By the name that an address has for each."""
+    found: dict[str, Selection] = {}
+
+    def add(name: str, label: str, keys: Any) -> None:
+        found.setdefault(name, Selection(label, set())).keys.update(keys)
+
+    for name, one in book.paired.scores.items() if book.paired else ():
+        for way in ("worse", "better"):
+            add(f"{way}:{name}", f"{name} got {way}", one[way])
+    for side in book.sides:
+        for name, label, heads in _of_side(side):
+            add(name, label, (head.key for head in heads))
+        for name, samples in side.samples.items() if side.view.has_repeats else ():
+            groups = samples.by_example().items()
+            add(
+                f"disagree:{name}",
+                f"repeats disagree on {name}",
+                (k for k, v in groups if len(set(v)) > 1),
+            )
+    if book.paired:
+        a, b = (side.heads.keys() for side in book.sides)
+        add("edited", "the example was edited", book.paired.edited)
+        add("only-a", "only in a", a - b)
+        add("only-b", "only in b", b - a)
+    return {name: one for name, one in found.items() if one.keys}
+
+
+def _scalars(example: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in (members(example) or {}).items():
+        if not prefix and members(value):
+            yield from _scalars(value, f"{name}.")
+        elif value is not None:
+            yield prefix + name, value
+
+
+def _fields(book: Book, key: Key, names: set[str] | None) -> dict[str, Any]:
+    for side in reversed(book.sides):
+        for head in side.heads.get(key, ())[:1]:
+            with suppress(EvalckptError):  # It is shown as damaged.
+                example = read_fields(side.view.result(head), "input", names)
+                if found := dict(_scalars(example)) or side.view.recorded_fields(head):
+                    return found
+    return {}
+
+
+def facets(book: Book) -> dict[str, dict[str, list[Key]]]:
+    """The examples by field and value. Reading stops once no field has few values."""
+    found: dict[str, dict[str, list[Key]]] = defaultdict(lambda: defaultdict(list))
+    dropped: set[str] = set()
+    roots = None
+    for count, key in enumerate(book.keys):
+        if count >= _SAMPLE and not (
+            roots := {n for name in found for n in (name, name.partition(".")[0])}
+        ):
+            break
+        for name, value in _fields(book, key, roots).items():
+            if name in dropped or (roots and name not in found):
+                continue
+            is_short = (
+                isinstance(value, str | int | float)
+                and len(text := to_text(value)) <= _LONGEST_VALUE
+            )
+            if is_short:
+                found[name][text].append(key)
+            if not is_short or len(found[name]) > _MOST_VALUES:
+                dropped.add(name)
+                found.pop(name, None)
+    few = {n: v for n, v in found.items() if 1 < len(v) <= max(2, sum(map(len, v.values())) // 2)}
+    return dict(sorted(few.items(), key=lambda item: len(item[1]))[:_MOST_FIELDS])
+
+
+def _figures(book: Book, keys: list[Key]) -> Iterator[str]:
+    """By the same rules as the figures of the whole."""
+    if book.paired:
+        for name, whole in list(book.paired.scores.items())[:_MOST_SCORES]:
+            a, b = (side.means[name] for side in book.sides)
+            one = differences.of_scores({k: a[k] for k in keys if k in a}, b, whole.is_share, False)
+            yield f"{figure(one.a, one.is_share)} → {figure(one.b, one.is_share)}"
+        return
+    (side,) = book.sides
+    rows = [head for key in keys for head in side.heads[key]]
+    samples, counts = collect(side.view, rows), count_rows(rows, len(rows))
+    for name, is_share in list(book.scores.items())[:_MOST_SCORES]:
+        score = summarise(samples[name], counts, side.view.has_repeats) if name in samples else None
+        yield "-" if score is None else said(score) if is_share else number(score.mean)
+
+
+def breakdown(book: Book, field: str, groups: dict[str, list[Key]]) -> list[list[str]]:
+    names = list(book.paired.scores if book.paired else book.scores)[:_MOST_SCORES]
+    rows = [[value, f"{len(keys):,}", *_figures(book, keys)] for value, keys in groups.items()]
+    return [[brief(cell, 200) for cell in row] for row in [[field, "examples", *names], *rows]]

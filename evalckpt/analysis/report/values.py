@@ -1,0 +1,110 @@
+"""Any stored value as *nodes*, which the page's script draws.
+
+A node is a string, or a dict with one of these keys:
+
+    text, html   Markdown: the exact text, and what it looks like
+    code         text for a fixed-width font
+    image        the number of a picture
+    fields       pairs of a name and a node
+    items        nodes
+    box, of      a node with a heading, a `kind` and perhaps a `note`, such as a turn
+"""
+
+import json
+import re
+from array import array
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+from evalckpt.analysis.plain import members, to_plain, to_text
+from evalckpt.analysis.report import conversations, images, markup
+from evalckpt.analysis.report.conversations import Box
+from evalckpt.text import brief, printable
+
+Node = Any
+
+_THINKING = re.compile(r"\s*<(think|thinking|reasoning)>(.*?)(?:</\1>|\Z)(.*)", re.DOTALL)
+_SCALARS = (int, float, bool, type(None))
+_LONGEST_ITEM = 60  # A list of shorter texts and numbers is written on one line.
+
+
+class Presenter:
+    def __init__(self, gallery: images.Gallery) -> None:
+        self.longest: int | None = None  # A text beyond this loses its middle.
+        self.is_measuring = False  # whether only `lengths` are wanted
+        self.lengths = array("q")
+        self.cuts = 0
+        self._gallery = gallery
+
+    def plain(self, text: str) -> str:
+        self.lengths.append(len(text))
+        if self.longest is not None and len(text) > self.longest + 60:
+            half, self.cuts = self.longest // 2, self.cuts + 1
+            gap = f"[{len(text) - 2 * half:,} characters are left out here]"
+            text = f"{text[:half]}\n{gap}\n{text[len(text) - half :]}"
+        return printable(text.replace("\r\n", "\n"))
+
+    def code(self, text: str) -> Node:
+        return {"code": self.plain(text)}
+
+    def text(self, text: str) -> Node:
+        if data := images.as_image(text):
+            return {"image": self._gallery.add(data)}
+        if "data:image/" in text and len(parts := self._with_images(text)) > 1:
+            return {"items": [part for part in parts if part]}
+        if "<" in text[:20] and (match := _THINKING.match(text)):
+            thoughts = Box("reasoning", "reasoning", match[2].strip())
+            return {
+                "items": [self.value(thoughts), self._prose(match[3].strip())],
+                "text": self.plain(text),
+            }
+        return self._prose(text)
+
+    def _prose(self, text: str) -> Node:
+        shown = self.plain(text)
+        html = None if self.is_measuring else markup.rendered(shown)
+        return shown if html is None else {"text": shown, "html": html}
+
+    def _with_images(self, text: str) -> list[Node]:
+        parts, done = [], 0
+        for match in images.DATA_URL.finditer(text):
+            if data := images.from_base64(match[1]):
+                parts += [
+                    self._prose(text[done : match.start()]),
+                    {"image": self._gallery.add(data)},
+                ]
+                done = match.end()
+        return [*parts, self._prose(text[done:])] if parts else []
+
+    def value(self, value: Any) -> Node:
+        if isinstance(value, str):
+            return self.text(value)
+        if type(value) in _SCALARS:
+            return self.plain(to_text(value))
+        if isinstance(value, Box):
+            inner = self.code(value.content) if value.is_code else self.value(value.content)
+            box = {"box": brief(value.heading, 200), "kind": value.kind, "of": inner}
+            return box | ({"note": brief(value.note, 300)} if value.note else {})
+        if isinstance(value, conversations.Parts):
+            return {"items": list(map(self.value, value))}
+        if data := images.as_image(value):
+            return {"image": self._gallery.add(data)}
+        if (parts := conversations.recognised(value)) is not None:
+            return self.value(parts)
+        if fields := members(value) or (isinstance(value, Mapping) and value):
+            return {"fields": [[brief(to_text(n), 200), self.value(v)] for n, v in fields.items()]}
+        if isinstance(value, list | tuple | deque) and not all(map(_is_short, value)):
+            return {"fields": [[str(n), self.value(item)] for n, item in enumerate(value)]}
+        plain = to_plain(value)
+        return (
+            self.plain(plain)
+            if type(plain) is str
+            else self.code(json.dumps(plain, ensure_ascii=False))
+        )
+
+
+def _is_short(item: Any) -> bool:
+    if type(item) in (list, tuple):
+        return all(map(_is_short, item))
+    return type(item) in _SCALARS or (type(item) is str and len(item) <= _LONGEST_ITEM)

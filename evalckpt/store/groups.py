@@ -1,0 +1,60 @@
+"""The fields of a dataset that have few values, such as a task's name or a subject.
+
+They are recorded with the dataset, so that examples which have not run can be counted under them.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from evalckpt.records import objects
+from evalckpt.text import encodable
+
+_MOST_VALUES = 500
+_LONGEST_VALUE = 100
+_MOST_FIELDS = 16
+
+
+def _is_label(value: Any) -> bool:
+    if type(value) is str:
+        return len(value) <= _LONGEST_VALUE and encodable(value) == value
+    is_number = type(value) in (int, float) and abs(value) < 1 << 63 and math.isfinite(value)
+    return is_number or value is None or type(value) is bool
+
+
+class Groups:
+    """It is given each row in turn, and lets go of a field as soon as that has too many values."""
+
+    def __init__(self) -> None:
+        self.is_open = True  # whether any field is left
+        self._columns: dict[str, list[Any]] | None = None
+        self._seen: dict[str, dict[Any, Any]] = {}
+
+    def add(self, row: Any) -> None:
+        if type(row) is not dict:
+            family = objects.family_of(type(row))
+            row = objects.fields_of(row, str(family)) if family not in (None, "enum") else row
+            row = row if isinstance(row, Mapping) else {}
+        if self._columns is None:
+            self._columns = {name: [] for name in row if type(name) is str and _is_label(name)}
+            self._seen = {name: {} for name in self._columns}
+        for name, column in self._columns.items():
+            value, seen = row.get(name), self._seen[name]
+            if type(value) is str and value in seen:
+                column.append(seen[value])  # One string serves them all.
+            elif _is_label(value) and len(seen) < _MOST_VALUES:
+                column.append(value)
+                seen[value] = value
+            else:
+                self._columns = {n: c for n, c in self._columns.items() if n != name}
+        self.is_open = bool(self._columns)
+
+    def columns(self) -> dict[str, list[Any]]:
+        found = [
+            (len(self._seen[name]), name, column) for name, column in (self._columns or {}).items()
+        ]
+        return {
+            name: column
+            for kinds, name, column in sorted(found)[:_MOST_FIELDS]
+            if kinds < len(column)
+        }
