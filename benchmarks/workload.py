@@ -35,7 +35,7 @@ class Workload:
     def __init__(self) -> None:
         self.case = Case(**json.loads(sys.argv[1]))
         self.calls = 0
-        self.notes: dict[str, int] = {}  # more to report
+        self.notes: dict[str, float] = {}  # more to report
         self.examples: list[Example] = []
         if not self.case.examples:
             return
