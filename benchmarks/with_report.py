@@ -27,11 +27,16 @@ def with_a_picture(example: Example) -> Any:
 def export() -> None:
     has_pictures = case.option == "images"
     task = with_a_picture if has_pictures else work.task
-    scorers = {"correct": (lambda example, _: example["id"][-1] < "5") if has_pictures else is_correct}
+    scorers = {
+        "correct": (lambda example, _: example["id"][-1] < "5") if has_pictures else is_correct
+    }
     run = evalckpt.evaluate(case.folder, work.examples, task, scorers=scorers, key="id", version=1)
     page_file, started = Path(case.folder, "report.html"), time.perf_counter()
     run.export(page_file)
-    work.notes |= {"export": time.perf_counter() - started, "size": os.path.getsize(page_file) / 1e6}
+    work.notes |= {
+        "export": time.perf_counter() - started,
+        "size": os.path.getsize(page_file) / 1e6,
+    }
     with browser.opened(page_file) as page:
         work.notes["open"] = page.evaluate("performance.now()") / 1000
         for name, act in {
