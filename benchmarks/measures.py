@@ -101,13 +101,43 @@ def saving(bench: Bench) -> Figures:
     yield "save sqlite", bench.run("sqlite", "evaluate", 20_000, workers=64)
 
 
+def _whole_process(*command: Any) -> dict[str, float]:
+    started = time.perf_counter()
+    subprocess.run(command, check=True, capture_output=True)
+    return {"seconds": time.perf_counter() - started}
+
+
 def scaling(bench: Bench) -> Figures:
-    for label, examples in [("small", 100_000), ("large", 1_000_000)]:
-        yield f"write {label}", bench.run("evalckpt", "begin", examples, label)
-        yield f"resume {label}", bench.run("evalckpt", "evaluate", examples, label)
+    large = bench.scratch / "large"
+    yield "write large", bench.run("evalckpt", "begin", 1_000_000, "large")
+    shutil.copytree(large, bench.scratch / "sharded")
+    yield "shard large", bench.run("evalckpt", "shard", 1_000_000, "sharded", option="7")
+    bench.remove("sharded")
+    yield "resume large", bench.run("evalckpt", "resume", 1_000_000, "large")
     bench.run("nothing", "append", 1_000_000, "floor")
     yield "read floor", bench.run("nothing", "read", 0, "floor")
     yield "read evalckpt", bench.run("evalckpt", "summarise", 0, "large")
+    look_up = "import evalckpt, sys; print(evalckpt.open_run(sys.argv[1])['ex0000017'].output)"
+    yield "look up", _whole_process(sys.executable, "-c", look_up, large)
+    (large / "snapshot").unlink()
+    yield "read log", bench.run("evalckpt", "summarise", 0, "large")
+
+
+def many_scorers(bench: Bench) -> Figures:
+    bench.run("evalckpt", "score_ten_times", 100_000, "run")
+    yield "status", bench.run("evalckpt", "status", 0, "run")
+    bench.run("nothing", "append", 100_000, "floor")
+    yield "status floor", bench.run("nothing", "read", 0, "floor")
+
+
+def dask(bench: Bench) -> Figures:
+    for what in ("bare", "evaluate"):
+        yield f"dask {what}", bench.run("dask", what, 1000, workers=8)
+
+
+def reports(bench: Bench) -> Figures:
+    yield "report text", bench.run("report", "export", 100_000)
+    yield "report images", bench.run("report", "export", 1000, option="images")
 
 
 def memory(bench: Bench) -> Figures:
@@ -123,9 +153,7 @@ def starting(bench: Bench) -> Figures:
         "import": [sys.executable, "-c", "import evalckpt"],
         "status": [sys.executable, "-m", "evalckpt", "status", bench.scratch / "small"],
     }.items():
-        started = time.perf_counter()
-        subprocess.run(command, check=True, capture_output=True)
-        yield f"start {name}", {"seconds": time.perf_counter() - started}
+        yield f"start {name}", _whole_process(*command)
 
 
 def _damage_one_answer(folder: Path, number: int) -> None:
@@ -161,8 +189,12 @@ def faults(bench: Bench) -> Figures:
 
 def exporting(bench: Bench) -> Figures:
     bench.run("evalckpt", "evaluate", 200_000, "run", output_bytes=3000)
-    for suffix in ("jsonl", "csv", "parquet"):
-        yield f"export {suffix}", bench.run("evalckpt", "export", 0, "run", option=suffix)
+    bench.run("nothing", "append", 200_000, "floor", output_bytes=3000)
+    for form in ("csv", "jsonl", "parquet", "pandas"):
+        ours = "to_pandas" if form == "pandas" else "export"
+        yield f"export {form}", bench.run("evalckpt", ours, 0, "run", option=form)
+        yield f"export {form} bare", bench.run("bare_export", "export", 0, "floor", option=form)
+        bench.remove("*.*")
 
 
 def bucket(bench: Bench) -> Figures:
@@ -186,5 +218,5 @@ def limited(bench: Bench) -> Figures:
 
 SECTIONS = [
     *(throughput, resuming, slow_tasks, inspecting, saving, scaling),
-    *(memory, starting, faults, exporting, bucket, limited),
+    *(many_scorers, dask, reports, memory, starting, faults, exporting, bucket, limited),
 ]

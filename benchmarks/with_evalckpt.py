@@ -1,6 +1,8 @@
 """evalckpt, with its defaults."""
 
 import asyncio
+import contextlib
+import io
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +11,7 @@ from typing import Any
 from workload import Example, Workload, is_correct
 
 import evalckpt
+from evalckpt.cli.main import main
 from evalckpt.fs import disk
 
 work = Workload()
@@ -21,12 +24,12 @@ def correct_in(run: evalckpt.Run) -> int:
     return round((score.mean or 0) * score.n)
 
 
-def evaluate(task: Any = work.task, **keywords: Any) -> int:
+def evaluate(task: Any = work.task, scorers: Any = None, **keywords: Any) -> int:
     run = evalckpt.evaluate(
         case.folder,
         work.examples,
         task,
-        scorers={"correct": is_correct},
+        scorers={"correct": is_correct, **(scorers or {})},
         key="id",
         version=None if case.option == "followed" else 1,
         workers=case.workers,
@@ -38,6 +41,34 @@ def evaluate(task: Any = work.task, **keywords: Any) -> int:
 
 def begin() -> int:
     return evaluate(limit=case.examples * 9 // 10)
+
+
+def resume() -> int:
+    def task(example: Example) -> str:
+        work.note_first_call()
+        return work.answer(example)
+
+    return evaluate(task)
+
+
+def shard() -> int:
+    return evaluate(shard=(int(case.option), 100))
+
+
+def score_ten_times() -> int:
+    """Five scores are yes or no, and five are numbers."""
+    scorers = {f"has {n}": lambda _, output, n=n: str(n) in output for n in range(4)}
+    scorers |= {f"share {n}": lambda _, out, n=n: out.count(str(n)) / len(out) for n in range(5)}
+    return evaluate(scorers=scorers)
+
+
+def status() -> None:
+    with contextlib.redirect_stdout(io.StringIO()):
+        main(["status", case.folder])
+
+
+def to_pandas() -> int:
+    return len(evalckpt.open_run(case.folder).to_pandas())
 
 
 def audit() -> None:
@@ -92,6 +123,9 @@ def count_requests() -> None:
     AIOHTTPSession.send = send
 
 
+if case.do == "to_pandas" or case.option == "parquet":
+    import pandas  # noqa: F401
+    import pyarrow.parquet  # noqa: F401
 if options:
     count_requests()
 if case.sync_seconds:

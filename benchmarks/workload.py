@@ -31,6 +31,11 @@ def number_in(text: str) -> str:
     return text.rpartition("A:")[2].strip().replace(",", "")
 
 
+def _peak() -> float:
+    """In MB. Not getrusage, whose peak starts at that of the parent process."""
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
+
+
 class Workload:
     def __init__(self) -> None:
         self.case = Case(**json.loads(sys.argv[1]))
@@ -75,14 +80,16 @@ class Workload:
     def task(self) -> Callable[[Example], str]:
         return self.slow_answer if self.case.task_seconds else self.answer
 
+    def note_first_call(self) -> None:
+        self.notes.setdefault("first call", time.perf_counter() - self.started)
+
     def measure(self, job: Callable[[], Any]) -> None:
         """Print the job's time, and what it returns: the number of correct answers."""
-        started = time.perf_counter()
+        before, self.started, processor = _peak(), time.perf_counter(), time.process_time()
         correct = job()
-        seconds = time.perf_counter() - started
-        # Not getrusage, whose peak starts at that of the parent process.
-        peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
-        found = {"seconds": seconds, "calls": self.calls, "mb": peak, "correct": correct}
+        seconds, processor = time.perf_counter() - self.started, time.process_time() - processor
+        found = {"seconds": seconds, "cpu": processor, "calls": self.calls, "correct": correct}
+        found |= {"mb": _peak(), "mb added": _peak() - before}
         print(json.dumps(found | self.notes))
 
     def audit(self, outputs: dict[str, str]) -> None:

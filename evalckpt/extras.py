@@ -1,6 +1,8 @@
-"""Optional dependencies, imported on first use."""
+"""Dependencies that are imported on first use."""
 
 import importlib
+import sys
+from functools import cache
 from typing import Any
 
 from evalckpt.errors import MissingExtra
@@ -16,3 +18,11 @@ def require(module: str, purpose: str, package: str | None = None) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         raise missing(package or module.partition(".")[0], purpose) from error
+
+
+@cache
+def zstd() -> Any:
+    """Part of Python from 3.14, and a dependency before that."""
+    return importlib.import_module(
+        f"{'compression' if sys.version_info >= (3, 14) else 'backports'}.zstd"
+    )

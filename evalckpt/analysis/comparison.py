@@ -8,7 +8,7 @@ from evalckpt.analysis import differences, export, overview
 from evalckpt.analysis.differences import Difference
 from evalckpt.analysis.metrics import Finished, Metric
 from evalckpt.analysis.overview import Overview, Shown, interval, number
-from evalckpt.analysis.run import Run, view_of
+from evalckpt.analysis.run import Run, rows_of
 from evalckpt.analysis.standing import opened
 from evalckpt.analysis.summary import collect
 from evalckpt.analysis.verdict import Tolerance, allowances, loss, sentence
@@ -108,7 +108,7 @@ class Comparison(Shown):
         failed, metrics, lower, _ = terms
         self.a, self.b = a, b
         runs = opened(a), opened(b)
-        sides = (view_a, rows_a), (view_b, rows_b) = view_of(runs[0]), view_of(runs[1])
+        sides = (view_a, rows_a), (view_b, rows_b) = rows_of(runs[0]), rows_of(runs[1])
         self._progress = [run._progress() for run in runs]
         wholes_a = {head.key: view_a.whole(head) for head in rows_a}
         wholes_b = {head.key: view_b.whole(head) for head in rows_b}

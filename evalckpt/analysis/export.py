@@ -5,18 +5,18 @@ import io
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from itertools import chain, islice
 from typing import Any, BinaryIO
 
 import msgspec
 
 from evalckpt.analysis.plain import to_plain, to_text
-from evalckpt.analysis.table import Columns, Kinds, Row, is_float_column
+from evalckpt.analysis.table import Columns, Kinds, Reader, Slice, is_float_column, survey
 from evalckpt.errors import BadInput
 from evalckpt.extras import require
 from evalckpt.fs import PathLike, Storage, StorageOptions, open_parent
 from evalckpt.records.schema import one_line
 from evalckpt.store.folder import BLOBS, COPIES, LOG
-from evalckpt.store.read.result import Result
 
 _BATCH_BYTES = 16 << 20
 # What a spreadsheet would run. A plain signed number is harmless, and stays a number.
@@ -45,13 +45,20 @@ def writing(
     return folder.writing(name)
 
 
+class _Widened(Exception):
+    """A later row has a column or a type that the file has no place for."""
+
+
 def write_table(
-    results: Callable[[], Iterator[Result]],
+    read: Reader,
     names: Sequence[str] | None,
     suffix: str,
-    target: AbstractContextManager[BinaryIO],
+    target: Callable[[], AbstractContextManager[BinaryIO]],
 ) -> None:
-    """Goes through the results twice: a table's columns must be known before its first row."""
+    """A table's columns must be known before its first row is written.
+
+    They are taken to be those of the first rows. Where that proves wrong, the file is begun again.
+    """
     if suffix not in _WRITERS:
         raise BadInput(
             f"Cannot tell the format from {suffix!r:.60}. End the file's name with .jsonl, .csv, "
@@ -60,17 +67,44 @@ def write_table(
     if suffix == "parquet":
         require("pyarrow.parquet", "A Parquet export")
     columns = Columns(names)
-    kinds = columns.survey(map(columns.row, results()))
-    with target as file:
-        _WRITERS[suffix](file, kinds, map(columns.row, results()))
+    slices = columns.slices(read)
+    first = list(islice(slices, 1))
+    seen = survey({}, first)
+    kinds = columns.arrange(seen, warns=False)
+
+    def alike() -> Iterator[Slice]:
+        for one in chain(first, slices):
+            found = columns.arrange(survey(seen, [one]), warns=False)
+            # Whatever errors there are, they are text.
+            if found | {"error": set()} != kinds | {"error": set()}:
+                raise _Widened
+            yield one
+
+    try:
+        with target() as file:
+            _WRITERS[suffix](file, kinds, alike())
+        columns.arrange(seen)
+    except _Widened:
+        kinds = columns.arrange(survey(seen, slices))
+        with target() as file:
+            _WRITERS[suffix](file, kinds, columns.slices(read))
 
 
-def _write_jsonl(file: BinaryIO, kinds: Kinds, rows: Iterator[Row]) -> None:
-    import jsonlines
+def _converted(one: Slice, name: str, convert: Callable[[Any], Any], is_ready: bool) -> list[Any]:
+    """`is_ready` says that values which came from plain JSON need no converting."""
+    values = one.column(name)
+    for row in one.odd if is_ready else range(one.size):
+        if values[row] is not None:
+            values[row] = convert(values[row])
+    return values
 
-    with jsonlines.Writer(file, dumps=lambda row: one_line(msgspec.json.encode(row))) as writer:
-        for row in rows:
-            writer.write({name: to_plain(row.get(name)) for name in kinds})
+
+def _write_jsonl(file: BinaryIO, kinds: Kinds, slices: Iterator[Slice]) -> None:
+    encode = msgspec.json.Encoder().encode_lines
+    for one in slices:
+        columns = [_converted(one, name, to_plain, name != "started") for name in kinds]
+        rows = [dict(zip(kinds, row, strict=True)) for row in zip(*columns, strict=True)]
+        file.write(one_line(encode(rows or [{}] * one.size)))
 
 
 def _speller(name: str, kinds: set[type]) -> Callable[[Any], str]:
@@ -83,18 +117,24 @@ def inert(text: str) -> str:
     return ("'" if _FORMULA.match(text) else "") + text.replace("\0", "\\x00")
 
 
-def _write_csv(file: BinaryIO, kinds: Kinds, rows: Iterator[Row]) -> None:
+def _cells(one: Slice, name: str, kinds: set[type]) -> list[Any]:
+    if kinds and kinds <= {bool, int, float}:
+        return one.column(name)
+    if kinds == {str}:
+        return [text and inert(text) for text in _converted(one, name, to_text, True)]
+    spell = _speller(name, kinds)
+    return _converted(
+        one, name, lambda v: v if type(v) in (bool, float) else inert(spell(v)), False
+    )
+
+
+def _write_csv(file: BinaryIO, kinds: Kinds, slices: Iterator[Slice]) -> None:
     text = io.TextIOWrapper(file, "utf-8", newline="")
     try:
         writer = csv.writer(text)
         writer.writerow(kinds)
-        spellers = {name: _speller(name, held) for name, held in kinds.items()}
-        for row in rows:
-            writer.writerow(
-                value if value is None or type(value) in (bool, float) else inert(spell(value))
-                for name, spell in spellers.items()
-                for value in [row.get(name)]
-            )
+        for one in slices:
+            writer.writerows(zip(*(_cells(one, *column) for column in kinds.items()), strict=True))
     finally:
         text.detach()
 
@@ -113,27 +153,29 @@ def _arrow_column(arrow: Any, name: str, kinds: set[type]) -> tuple[Any, Callabl
     return arrow.string(), _speller(name, kinds)
 
 
-def _write_parquet(file: BinaryIO, kinds: Kinds, rows: Iterator[Row]) -> None:
+def _write_parquet(file: BinaryIO, kinds: Kinds, slices: Iterator[Slice]) -> None:
     import pyarrow
     import pyarrow.parquet
 
     columns = {name: _arrow_column(pyarrow, name, held) for name, held in kinds.items()}
     schema = pyarrow.schema((name, kind) for name, (kind, _) in columns.items())
+    is_ready = {
+        name: kinds[name] in ({str}, {float}) or convert in (bool, int)
+        for name, (_, convert) in columns.items()
+    }
     with pyarrow.parquet.ParquetWriter(file, schema) as writer:
-        while True:
-            batch, size = [], 0
-            for row in rows:
-                cells: list[Any] = [
-                    None if (value := row.get(name)) is None else convert(value)
-                    for name, (_, convert) in columns.items()
-                ]
-                batch.append(cells)
-                size += sum(len(cell) if type(cell) in (str, bytes) else 32 for cell in cells)
-                if size > _BATCH_BYTES:
-                    break
-            if not batch:
-                return
-            writer.write_table(pyarrow.table(list(zip(*batch, strict=True)), schema=schema))
+        held: list[Any] = []
+        size = 0
+        for one in slices:
+            cells = [
+                _converted(one, n, convert, is_ready[n]) for n, (_, convert) in columns.items()
+            ]
+            held.append(pyarrow.table(cells, schema=schema))
+            if (size := size + held[-1].nbytes) > _BATCH_BYTES:
+                writer.write_table(pyarrow.concat_tables(held))
+                held, size = [], 0
+        if held:
+            writer.write_table(pyarrow.concat_tables(held))
 
 
 _WRITERS = {

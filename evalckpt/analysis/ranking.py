@@ -9,7 +9,7 @@ from typing import NamedTuple
 from evalckpt.analysis import differences, estimates
 from evalckpt.analysis.differences import Difference
 from evalckpt.analysis.plain import to_text
-from evalckpt.analysis.run import Run, view_of
+from evalckpt.analysis.run import Run, rows_of
 from evalckpt.analysis.standing import Standing, flat, opened, standing_of
 from evalckpt.analysis.summary import collect
 from evalckpt.errors import BadInput
@@ -126,7 +126,7 @@ def _column(cells: list[Cell], wanted: str | None) -> Column:
 
 
 def _evidence(cell: Cell, score: str) -> dict[Key, float] | StoredMetric:
-    view, rows = view_of(opened(cell.entry.run))
+    view, rows = rows_of(opened(cell.entry.run))
     if score in cell.entry.standing.summary:
         return collect(view, rows)[score].means()
     return stored_metrics(view, rows)[score]

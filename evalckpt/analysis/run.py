@@ -1,21 +1,23 @@
 """A run as people read it: a mapping from key to result."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, overload
 
 from evalckpt.analysis import export, overview, table
 from evalckpt.analysis.metrics import MetricValue, value_of
 from evalckpt.analysis.plain import to_text
-from evalckpt.analysis.summary import ScoreSummary, collect, summarise
+from evalckpt.analysis.summary import ScoreSummary, collect, collect_from, summarise
 from evalckpt.errors import BadInput
 from evalckpt.fs import PathLike, StorageOptions
 from evalckpt.records.decoding import decode
 from evalckpt.records.schema import ErrorHead, Head, Key, Usage
+from evalckpt.store.read.bulk import Values, Wanted, read_values, values_of
 from evalckpt.store.read.metrics import last_metric_names, stored_metrics
 from evalckpt.store.read.result import Result
 from evalckpt.store.read.revisions import locate
+from evalckpt.store.read.sheet import Sheet
 from evalckpt.store.read.view import Counts, Recovery, RunReader, View, count_rows
 
 if TYPE_CHECKING:
@@ -35,7 +37,23 @@ class Run(overview.Shown, Mapping[Key, Result]):
 
     def __init__(self, view: View, rows: list[Head] | None = None) -> None:
         self._view = view
-        self._rows = view.rows if rows is None else rows
+        self._selection = rows
+
+    @property
+    def _rows(self) -> list[Head]:
+        """Of a whole run, this reads every record. The sheet has all that counts need."""
+        return self._view.rows if self._selection is None else self._selection
+
+    @cached_property
+    def _sheet(self) -> Sheet:
+        return self._view.sheet if self._selection is None else self._view.sheet_of(self._selection)
+
+    @property
+    def _can_look_up(self) -> bool:
+        return self._selection is None and self._view.can_look_up
+
+    def _head_at(self, row: int) -> Head:
+        return self._view.head_at(row) if self._selection is None else self._selection[row]
 
     def _result(self, head: Head) -> Result:
         return self._view.result(head)
@@ -48,13 +66,17 @@ class Run(overview.Shown, Mapping[Key, Result]):
         return first
 
     def __getitem__(self, key: Key) -> Result:
+        if self._can_look_up and type(key) in (str, int):
+            return self._result(self._view.look_up(key))
         return self._result(self._first[key])
 
     def __iter__(self) -> Iterator[Key]:
-        return iter(self._first)
+        return self._view.keys() if self._can_look_up else iter(self._first)
 
     def __len__(self) -> int:
-        return len(self._first)
+        return (
+            len(self._sheet) // (self._view.width or 1) if self._can_look_up else len(self._first)
+        )
 
     def results(self) -> Iterator[Result]:
         """Every repeat of every example, pending ones too."""
@@ -89,12 +111,12 @@ class Run(overview.Shown, Mapping[Key, Result]):
 
     @cached_property
     def counts(self) -> Counts:
-        whole = self._rows is self._view.rows
-        return count_rows(self._rows, self._view.total if whole else len(self._rows))
+        total = self._view.total if self._selection is None else len(self._selection)
+        return count_rows(self._sheet, total)
 
     @property
     def recovery(self) -> Recovery:
-        return self._view.recovery()
+        return Recovery(self._view.restored, *self._view.damage())
 
     @property
     def usage(self) -> Usage:
@@ -117,22 +139,22 @@ class Run(overview.Shown, Mapping[Key, Result]):
     @property
     def earlier_outputs(self) -> int:
         """How many outputs were kept from earlier settings."""
-        return self._view.earlier_outputs(self._rows)
+        return self._sheet.count("is_earlier")
 
     @property
     def retried_outputs(self) -> int:
         """How many outputs came only after a failed try."""
-        return self._view.retried_outputs(self._rows)
+        return self._sheet.count("retried")
 
     @property
     def cut_off(self) -> int:
         """How many outputs had their last reply ended by the token limit."""
-        return self._view.cut_off(self._rows)
+        return self._sheet.count("cut_off")
 
     @property
     def no_answers(self) -> dict[str, int]:
         """By the name of each `Match`, how many outputs state no answer."""
-        return self._view.no_answers(self._rows)
+        return self._sheet.no_answers()
 
     @property
     def state(self) -> str:
@@ -143,7 +165,7 @@ class Run(overview.Shown, Mapping[Key, Result]):
     @cached_property
     def metrics(self) -> dict[str, MetricValue]:
         """The figures over the whole run. There are none once its results have changed."""
-        stored = stored_metrics(self._view, self._rows)
+        stored = stored_metrics(self._view, self._selection)
         return {name: value_of(metric) for name, metric in stored.items()}
 
     @overload
@@ -170,8 +192,24 @@ class Run(overview.Shown, Mapping[Key, Result]):
         return {value: Run(self._view, rows)._summary(failed, clusters) for value, rows in groups}
 
     def _summary(self, failed: float | None, clusters: dict[Key, int] | None) -> Summary:
-        samples, has_repeats = collect(self._view, self._rows, failed), self._view.has_repeats
-        return {n: summarise(s, self.counts, has_repeats, clusters) for n, s in samples.items()}
+        if failed is None and clusters is None:
+            return dict(self._usual_summary)
+        return self._summarise(failed, clusters)
+
+    @cached_property
+    def _usual_summary(self) -> Summary:
+        return self._summarise(None, None)
+
+    def _summarise(self, failed: float | None, clusters: dict[Key, int] | None) -> Summary:
+        view, width = self._view, self._view.width or 1
+        needs_keys = clusters is not None or not self._can_look_up
+        rows = self._rows if needs_keys else []
+        samples = collect_from(
+            view, self._sheet, lambda row: rows[row].key if needs_keys else row // width, failed
+        )
+        return {
+            n: summarise(s, self.counts, view.has_repeats, clusters) for n, s in samples.items()
+        }
 
     def _clusters(self, field: Field) -> dict[Key, int]:
         """An example with no value is a cluster by itself."""
@@ -181,27 +219,31 @@ class Run(overview.Shown, Mapping[Key, Result]):
 
     def _groups(self, by: Field) -> dict[Any, list[Head]]:
         if callable(by):
-            return self._grouped(lambda head: by(self._result(head)))
+            return self._grouped(map(by, self.results()))
         for column in table.columns_meant_by(str(by)):
-            groups = self._grouped(partial(self._cell, table.Columns([column]), column))
+            groups = self._grouped(self._column(column))
             if set(groups) != {None}:
                 return groups
         if not self.counts.done:
             return groups
+        columns = table.Columns(["input", "output", "metadata"])
         sample = next(self._result(head) for head in self._rows if head.position)
-        names = ", ".join(table.Columns(["input", "output", "metadata"]).row(sample))
+        names = ", ".join(columns.slice([values_of(sample, columns.wanted)]).columns)
         raise BadInput(f"No result has a field {by!r:.60}. The first one has: {names}.")
 
-    def _cell(self, columns: table.Columns, name: str, head: Head) -> Any:
-        value = columns.row(self._result(head)).get(name)
-        if value is None and not head.position and name.startswith("input."):
-            return self._view.recorded_fields(head).get(name.removeprefix("input."))
-        return value
+    def _read(self, wanted: Wanted) -> Iterator[list[Values]]:
+        return read_values(self._view, self._sheet, self._head_at, wanted)
 
-    def _grouped(self, read: Callable[[Head], Any]) -> dict[Any, list[Head]]:
+    def _column(self, name: str) -> Iterator[Any]:
+        heads, slices = self._rows, table.Columns([name]).slices(self._read)
+        for head, value in zip(heads, (v for one in slices for v in one.column(name)), strict=True):
+            if value is None and not head.position and name.startswith("input."):
+                value = self._view.recorded_fields(head).get(name.removeprefix("input."))
+            yield value
+
+    def _grouped(self, values: Iterable[Any]) -> dict[Any, list[Head]]:
         groups = defaultdict(list)
-        for head in self._rows:
-            value = read(head)
+        for head, value in zip(self._rows, values, strict=True):
             if isinstance(value, float) and value != value:
                 value = None  # No two NaNs are equal.
             groups[value if isinstance(value, Hashable) else to_text(value)].append(head)
@@ -210,7 +252,7 @@ class Run(overview.Shown, Mapping[Key, Result]):
     def errors(self) -> dict[str, list[Result]]:
         """Failed results by kind of error, the commonest first. A scorer's kinds name it."""
         kinds = defaultdict(list)
-        for head in self._view.with_errors(self._rows):
+        for head in map(self._head_at, self._sheet.with_errors()):
             result = self._result(head)  # It loads its record, so fresh ones are handed out.
             if type(head) is ErrorHead:
                 kinds[result.error.type if result.error else "Error"].append(self._result(head))
@@ -220,7 +262,7 @@ class Run(overview.Shown, Mapping[Key, Result]):
 
     def to_pandas(self, columns: Sequence[str] | None = None) -> "pandas.DataFrame":
         """One row for each repeat. Only the columns asked for are decoded."""
-        frame: pandas.DataFrame = table.to_frame(self.results(), columns)
+        frame: pandas.DataFrame = table.to_frame(self._read, columns)
         return frame
 
     def export(
@@ -231,14 +273,14 @@ class Run(overview.Shown, Mapping[Key, Result]):
         storage_options: StorageOptions = None,
     ) -> None:
         """Write a `.jsonl`, `.csv` or `.parquet` table, or an `.html` report."""
-        target = export.writing(path, storage_options, self._view.storage)
+        target = partial(export.writing, path, storage_options, self._view.storage)
         if export.is_page(path):
             from evalckpt.analysis.report import write_page
 
-            with target as file:
+            with target() as file:
                 write_page(file, self._book())
         else:
-            export.write_table(self.results, columns, export.suffix_of(path), target)
+            export.write_table(self._read, columns, export.suffix_of(path), target)
 
     def _side(self, failed: float | None = None) -> "Side":
         from evalckpt.analysis.report.book import Side
@@ -261,27 +303,27 @@ class Run(overview.Shown, Mapping[Key, Result]):
         return Book(self._overview(), [self._side()], name=name)
 
     def _progress(self) -> str:
-        words, size = overview.progress(self.counts), len(self._view.rows)
-        is_whole = len(self._rows) == size
+        words, size = overview.progress(self.counts), len(self._view.sheet)
+        is_whole = len(self._sheet) == size
         return (
             words
             if is_whole
-            else f"a selection of {len(self._rows):,} of its {size:,} results; {words}"
+            else f"a selection of {len(self._sheet):,} of its {size:,} results; {words}"
         )
 
     def _overview(self) -> overview.Overview:
         summary = self.summary()
         notes = overview.pass_rates(summary) + overview.commonest_errors(self.errors())
-        if self._rows is self._view.rows:
+        if self._selection is None:
             notes += overview.absent_metrics(self.metrics, last_metric_names(self._view))
         lower = [name for name in summary if self._view.is_lower_better(name)]
         notes += overview.directions(
             lower + [n for n, m in self.metrics.items() if m.lower_is_better]
         )
         notes += overview.silences(self.cut_off, self.no_answers)
-        notes += overview.luck(len(self._view.given_up(self._rows)), self.retried_outputs)
+        notes += overview.luck(self._sheet.count("gave_up"), self.retried_outputs)
         notes += [f"changed: {line}" for line in self.changes] if self._view.revision else []
-        notes += overview.doubts(self.earlier_outputs, len(self.recovery.damaged))
+        notes += overview.doubts(self.earlier_outputs, len(self._view.damage()[0]))
         notes += overview.spending(self.usage, self.seconds, self._view.spending.unpriced_models())
         notes += overview.batches(self._view.open_batches())
         title = f"{self.path}: {self._progress()}"
@@ -296,13 +338,22 @@ def open_run(path: PathLike, *, storage_options: StorageOptions = None) -> Run:
     return Run(RunReader(*locate(path, storage_options)).view())
 
 
-def view_of(run: Run) -> tuple[View, list[Head]]:
-    """For the package's own use: a run's view, and those of its rows that the run has."""
+def view_of(run: Run) -> View:
+    """For the package's own use, as are the next two."""
+    return run._view
+
+
+def sheet_of(run: Run) -> Sheet:
+    return run._sheet
+
+
+def rows_of(run: Run) -> tuple[View, list[Head]]:
+    """A run's view, and those of its rows that the run has."""
     return run._view, run._rows
 
 
 def revision_facts(run: Run) -> list[dict[str, Any]]:
-    view = view_of(run)[0]
+    view = run._view
     revisions = view.revisions()
     return [
         {

@@ -9,11 +9,9 @@ import msgspec
 
 from evalckpt.analysis.metrics import MetricValue
 from evalckpt.analysis.plain import members
-from evalckpt.analysis.run import Run, Summary, view_of
-from evalckpt.records.schema import Head
+from evalckpt.analysis.run import Run, Summary, rows_of, sheet_of, view_of
 from evalckpt.store.examples import clone
 from evalckpt.store.read.metrics import key_order
-from evalckpt.store.read.rules import has_given_up
 from evalckpt.store.read.view import Counts, View
 
 
@@ -47,14 +45,14 @@ def _hash(examples: dict[Any, str]) -> str:
 
 
 def has_errors(run: Run) -> bool:
-    view, rows = view_of(run)
-    return not all(map(has_given_up, view.with_errors(rows)))
+    sheet = sheet_of(run)
+    return len(sheet.with_errors()) > sheet.count("gave_up")
 
 
 def standing_of(run: Run) -> Standing:
     if isinstance(run, ShelvedRun):
         return run.standing
-    (view, rows), summary = view_of(run), run.summary()
+    (view, rows), summary = rows_of(run), run.summary()
     examples = {head.key: view.whole(head) for head in rows}
     pending = {head.key for head in rows if not head.position} if run.counts.pending else ()
     tried = {key: whole for key, whole in examples.items() if key not in pending}
@@ -79,17 +77,14 @@ class ShelvedRun(Run):
     """It is read again, as it was, when more than its summary is asked for."""
 
     def __init__(self, run: Run) -> None:
+        self._selection = None
         self.standing = standing_of(run)
         self.counts, self.metrics = self.standing.counts, self.standing.metrics
-        self.reopen = view_of(run)[0].bookmark()
+        self.reopen = view_of(run).bookmark()
 
     @cached_property
     def _view(self) -> View:  # type: ignore[override]
         return self.reopen()
-
-    @cached_property
-    def _rows(self) -> list[Head]:  # type: ignore[override]
-        return self._view.rows
 
     @property
     def path(self) -> str:
@@ -110,7 +105,7 @@ class ShelvedRun(Run):
     def _summary(self, failed: float | None, clusters: Any) -> Summary:
         if failed is None and clusters is None:
             return dict(self.standing.summary)
-        return Run._summary(opened(self), failed, clusters)
+        return opened(self)._summarise(failed, clusters)
 
 
 def opened(run: Run) -> Run:

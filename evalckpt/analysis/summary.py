@@ -1,14 +1,15 @@
 """Each score's mean, with its uncertainty and what it leaves out."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from itertools import chain
 from typing import Any
 
 from evalckpt.analysis import estimates
 from evalckpt.errors import BadInput
-from evalckpt.records.schema import ErrorHead, Head, Key
-from evalckpt.store.read.rules import has_given_up
+from evalckpt.records.schema import Head, Key
+from evalckpt.store.read.sheet import Sheet
 from evalckpt.store.read.view import Counts, View
 from evalckpt.store.values import as_verdict
 
@@ -51,16 +52,17 @@ class ScoreSummary(Fields):
 class Samples:
     """One score's values, and the example of each."""
 
-    def __init__(self) -> None:
-        self.heads: list[Head] = []
+    def __init__(self, key_of: Callable[[int], Key]) -> None:
         self.values: list[Any] = []
         self.unscored = 0
         self.scored = 0
         self.given_up = 0  # failures that count as "no"
+        self._rows: list[Sequence[int]] = []
+        self._key_of = key_of
 
-    def add(self, heads: Sequence[Head], value: Any) -> None:
-        self.heads += heads
-        self.values += [value] * len(heads)
+    def add(self, rows: Sequence[int], values: list[Any]) -> None:
+        self._rows.append(rows)
+        self.values += values
 
     @property
     def is_binary(self) -> bool:
@@ -68,8 +70,9 @@ class Samples:
 
     def by_example(self) -> dict[Key, list[float]]:
         grouped = defaultdict(list)
-        for head, value in zip(self.heads, self.values, strict=True):
-            grouped[head.key].append(value)
+        keys = map(self._key_of, chain.from_iterable(self._rows))
+        for key, value in zip(keys, self.values, strict=True):
+            grouped[key].append(value)
         return grouped
 
     def means(self) -> dict[Key, float]:
@@ -78,23 +81,31 @@ class Samples:
 
 def collect(view: View, rows: list[Head], failed: float | None = None) -> dict[str, Samples]:
     """The values of each score. With `failed`, a failed example has that value for each."""
+    return collect_from(view, view.sheet_of(rows), lambda row: rows[row].key, failed)
+
+
+def collect_from(
+    view: View, sheet: Sheet, key_of: Callable[[int], Key], failed: float | None
+) -> dict[str, Samples]:
+    """`key_of` tells the examples of the sheet's rows apart."""
     if failed is not None:
         try:
             failed = as_verdict(failed).value + 0  # type: ignore[operator]
         except (BadInput, TypeError):
             raise BadInput(f"failed must be a number or None, not {failed!r:.60}.") from None
-    found: dict[str, Samples] = defaultdict(Samples)
+    found: dict[str, Samples] = defaultdict(lambda: Samples(key_of))
     answered: Counter[str] = Counter()
-    done = 0
-    for heads in view.alike(rows):
-        marks = view.marks(heads[0])
-        done += len(heads)
-        answered.update({name: len(heads) for name, mark in marks.items() if not mark.failed})
-        for name, value in view.scores(heads[0]).items():
+    done, given_up, others = 0, list[int](), list[int]()
+    for group in sheet.groups:
+        shape, rows = group
+        done += len(rows) * (shape.status == "done")
+        answered.update(dict.fromkeys(shape.answered, len(rows)))
+        for name, values in sheet.scores(group):
             samples = found[name]
-            if value is not None:
-                samples.add(heads, value)
-    given_up = view.given_up(rows)
+            if values[0] is not None:
+                samples.add(rows, values)
+        if shape.status == "failed":
+            (given_up if shape.gave_up else others).extend(rows)
     noes = {name: found[name] for name in view.yes_or_no_scores} if given_up else {}
     ordered: dict[str, Samples] = {}
     for scorer in view.header.scorers:
@@ -103,14 +114,14 @@ def collect(view: View, rows: list[Head], failed: float | None = None) -> dict[s
             ordered[name] = found[name]
             ordered[name].unscored = done - answered[scorer]
     ordered.update(found)
-    failures = [] if failed is None else [head for head in rows if type(head) is ErrorHead]
-    others = [head for head in failures if not has_given_up(head)]
     for name, samples in ordered.items():
         samples.scored = len(samples.values)
         if name in noes:
             samples.given_up = len(given_up)
-            samples.add(given_up, False)
-        samples.add(others if name in noes else failures, failed)
+            samples.add(given_up, [False] * len(given_up))
+        if failed is not None:
+            failures = others if name in noes else others + given_up
+            samples.add(failures, [failed] * len(failures))
     return ordered
 
 

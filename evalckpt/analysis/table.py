@@ -1,39 +1,42 @@
-"""Results as rows of named columns, decoding only what is asked for."""
+"""Results as named columns, decoding only what is asked for."""
 
 import datetime as dt
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from evalckpt.analysis.plain import members
-from evalckpt.errors import BadInput, Damaged
+from evalckpt.errors import BadInput
 from evalckpt.extras import require
-from evalckpt.store.read.result import Result, read_fields
+from evalckpt.store.read.bulk import Values, Wanted
 from evalckpt.text import encodable, warn
 
-Row = dict[str, Any]
 Kinds = dict[str, set[type]]  # the types that each column holds
+Reader = Callable[[Wanted], Iterator[list[Values]]]
 
-_SINGLE: dict[str, Callable[[Result], Any]] = {
-    "key": lambda result: result.key,
-    "repeat": lambda result: result.repeat,
-    "status": lambda result: result.status,
-    "error": lambda result: result.error and str(result.error),
-    "seconds": lambda result: result.seconds,
-    "started": lambda result: result.started,
-}
-_FAMILIES: dict[str, Callable[[Result], Mapping[str, Any]]] = {
-    "score": lambda result: result.scores,
-    "score_error": lambda result: {name: str(e) for name, e in result.score_errors.items()},
-    "explanation": lambda result: result.explanations,
-    "usage": lambda result: result.usage,
-}
+_SINGLE = ("key", "repeat", "status", "error", "seconds", "started")
+_FAMILIES = ("score", "score_error", "explanation", "usage")
 _VALUES = ("input", "output", "metadata")
 _DEFAULT = "key repeat status input output score error score_error seconds usage".split()
+_NO_FIELDS = {str, int, float, bool, list, type(None)}
+_NOTHING: dict[Any, Any] = {}
+_BARE: Any = None  # stands for a field's name where a value has no fields
 
 
 class Huge:
     """Stands for the type of an integer that no 64-bit column holds exactly."""
+
+
+class Slice(NamedTuple):
+    """Some rows of a table."""
+
+    size: int
+    columns: dict[str, list[Any]]
+    odd: list[int]  # the rows that may hold more than strict JSON does
+
+    def column(self, name: str) -> list[Any]:
+        return self.columns.get(name) or [None] * self.size
 
 
 def _native(value: Any) -> Any:
@@ -42,12 +45,43 @@ def _native(value: Any) -> Any:
     return value.item() if is_numpy and not value.shape and value.dtype.kind in "biuf" else value
 
 
+def _single(name: str, rows: list[Values]) -> list[Any]:
+    if name == "seconds":
+        return [None if row.started is None else row.seconds for row in rows]
+    values = list(map(attrgetter(name), rows))
+    if name == "started":
+        return [v if v is None else dt.datetime.fromtimestamp(v, dt.timezone.utc) for v in values]
+    return values
+
+
+def _spread(group: str, chosen: set[str] | None, rows: list[Values]) -> dict[str, list[Any]]:
+    """A column for each field of the values, and one for the values that have no fields."""
+    values = list(map(attrgetter(group), rows))
+    spreads: list[Mapping[Any, Any]]
+    if group in _FAMILIES:
+        spreads = [value or _NOTHING for value in values]
+    elif set(map(type, values)) <= _NO_FIELDS:
+        return {group: values} if chosen is None and values.count(None) < len(values) else {}
+    else:
+        spreads = [
+            value
+            if row.is_json and value and type(value) is dict
+            else members(value) or (_NOTHING if value is None else {_BARE: value})
+            for row, value in zip(rows, values, strict=True)
+        ]
+    return {
+        group if name is _BARE else f"{group}.{encodable(name)}": [s.get(name) for s in spreads]
+        for name in dict.fromkeys(chain.from_iterable(spreads))
+        if chosen is None or name in chosen
+    }
+
+
 class Columns:
     """A choice of columns. `input` stands for every `input.<field>`, and so on."""
 
     def __init__(self, names: Sequence[str] | None) -> None:
         self._names = _DEFAULT if names is None else [names] if isinstance(names, str) else names
-        self._wanted: dict[str, set[str] | None] = {}
+        self.wanted: dict[str, set[str] | None] = {}
         for name in self._names:
             group, dot, member = str(name).partition(".")
             if group not in (*_FAMILIES, *_VALUES) and name not in _SINGLE:
@@ -55,61 +89,61 @@ class Columns:
                     f"There is no column {name!r:.60}. There are {', '.join(_SINGLE)}, and "
                     f"<group> or <group>.<name> for {', '.join((*_VALUES, *_FAMILIES))}."
                 )
-            chosen = self._wanted.setdefault(group, set())
-            self._wanted[group] = chosen | {member} if dot and chosen is not None else None
+            chosen = self.wanted.setdefault(group, set())
+            self.wanted[group] = chosen | {member} if dot and chosen is not None else None
 
-    def row(self, result: Result) -> Row:
-        row: Row = {}
-        damage = None
-        for group, chosen in self._wanted.items():
-            if group in _SINGLE:
-                row[group] = _SINGLE[group](result)
-                continue
-            try:
-                value = read_fields(result, group, chosen) if group in _VALUES else None
-            except Damaged as error:
-                damage, value = error, None
-            spread = members(value) if group in _VALUES else _FAMILIES[group](result)
-            if spread is not None:
-                for name, member in spread.items():
-                    if chosen is None or name in chosen:
-                        row[f"{group}.{encodable(name)}"] = _native(member)
-            elif chosen is None and value is not None:
-                row[group] = _native(value)
-        if damage:
-            if "status" not in row:
-                raise damage
-            row["status"] = "damaged"
-            if "error" in row:
-                row["error"] = f"Damaged: {damage}"
-        return row
+    def slice(self, rows: list[Values]) -> Slice:
+        odd = [number for number, row in enumerate(rows) if not row.is_json]
+        for row in (rows[number] for number in odd if rows[number].damage):
+            if "status" not in self.wanted:
+                raise row.damage
+            row.status, row.error = "damaged", f"Damaged: {row.damage}"
+        columns: dict[str, list[Any]] = {}
+        for group, chosen in self.wanted.items():
+            columns |= (
+                {group: _single(group, rows)} if group in _SINGLE else _spread(group, chosen, rows)
+            )
+        for column in columns.values():
+            for number in odd:
+                column[number] = _native(column[number])
+        return Slice(len(rows), columns, odd)
 
-    def survey(self, rows: Iterable[Row]) -> Kinds:
-        """Every column that the rows have, in order, with the types of its values."""
-        seen: Kinds = defaultdict(set)
-        for row in rows:
-            for name, value in row.items():
-                kind = type(value)
-                seen[name].add(Huge if kind is int and abs(value) >> 63 else kind)
+    def slices(self, read: Reader) -> Iterator[Slice]:
+        return map(self.slice, read(self.wanted))
+
+    def arrange(self, seen: Kinds, warns: bool = True) -> Kinds:
+        """The table's columns in order, given all that its slices have."""
         ordered: Kinds = {}
         for name in self._names:
             found = [column for column in seen if column == name or column.startswith(f"{name}.")]
             if not found and name not in (*_FAMILIES, "metadata"):
                 found = [name]
-                if "." in name:
+                if "." in name and warns:
                     warn(f"No result has {name!r}, so that column is empty.")
-            ordered.update((column, seen[column] - {type(None)}) for column in found)
+            ordered.update((column, set(seen.get(column, ()))) for column in found)
         return ordered
 
 
-def to_frame(results: Iterable[Result], names: Sequence[str] | None) -> Any:
+def survey(seen: Kinds, slices: Iterable[Slice]) -> Kinds:
+    """Adds the slices' columns to those seen, with the types of their values."""
+    for one in slices:
+        for name, values in one.columns.items():
+            kinds = set(map(type, values)) - {type(None)}
+            if int in kinds:
+                kinds.remove(int)
+                kinds |= {Huge if abs(v) >> 63 else int for v in values if type(v) is int}
+            seen.setdefault(name, set()).update(kinds)
+    return seen
+
+
+def to_frame(read: Reader, names: Sequence[str] | None) -> Any:
     pandas = require("pandas", "to_pandas()")
     columns = Columns(names)
-    rows = [columns.row(result) for result in results]
-    series = {}
-    for name, kinds in columns.survey(rows).items():
-        values = [row.get(name) for row in rows]
-        series[name] = pandas.Series(values, dtype=_dtype(name, kinds, values))
+    slices, series = list(columns.slices(read)), {}
+    for name, kinds in columns.arrange(survey({}, slices)).items():
+        values = list(chain.from_iterable(one.column(name) for one in slices))
+        odd = (one.columns[name][row] for one in slices if name in one.columns for row in one.odd)
+        series[name] = pandas.Series(values, dtype=_dtype(name, kinds, values, odd))
     return pandas.DataFrame(series)
 
 
@@ -117,7 +151,7 @@ def is_float_column(name: str, kinds: set[type]) -> bool:
     return name == "seconds" or name.startswith("score.") or kinds in ({float}, {int, float})
 
 
-def _dtype(name: str, kinds: set[type], values: list[Any]) -> str | None:
+def _dtype(name: str, kinds: set[type], values: list[Any], odd: Iterable[Any]) -> str | None:
     if name == "status":
         return "category"
     if name == "started":
@@ -130,7 +164,7 @@ def _dtype(name: str, kinds: set[type], values: list[Any]) -> str | None:
     if kinds and all(issubclass(kind, dt.datetime | dt.timedelta) for kind in kinds):
         return None  # pandas finds the unit and the zone, or keeps objects where they differ.
     # Arrow's strings, which pandas uses where it can, hold no lone surrogate.
-    if kinds == {str} and all(v is None or encodable(v) == v for v in values):
+    if kinds == {str} and all(v is None or encodable(v) == v for v in odd):
         return None
     return "object"
 

@@ -35,7 +35,7 @@ def add_to(commands: Commands) -> None:
 
 def facts(run: Run) -> dict[str, Any]:
     run = opened(run)
-    recovery, view = run.recovery, view_of(run)[0]
+    recovery, view = run.recovery, view_of(run)
     return {
         "path": run.path,
         "state": run.state,
@@ -131,7 +131,7 @@ class _Pace:
         parts = [overview.progress(counts)]
         parts += [f"{name} {overview.number(s.mean)}" for name, s in known["scores"].items()]
         parts += [text.amount(run.usage[MONEY], MONEY)] if MONEY in run.usage else []
-        parts += [f"batch {overview.batch_state(b)}" for b in view_of(run)[0].open_batches()[:3]]
+        parts += [f"batch {overview.batch_state(b)}" for b in view_of(run).open_batches()[:3]]
         parts += [] if rate is None else [f"{rate:,.1f} a second"]
         parts += [] if left is None else [f"{text.duration(left)} left"]
         state = _STATES.get(known["state"], known["state"])

@@ -4,17 +4,23 @@ import os
 import re
 import threading
 from collections import OrderedDict
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from evalckpt.errors import Damaged
 from evalckpt.fs import Storage
 from evalckpt.log.lines import is_whole
+from evalckpt.log.prefixes import WHOLE_READ_BYTES, Prefix
 
 # A position is one integer (file, offset, length), since a run holds millions of them.
 LENGTH_BITS = 27
 _OFFSET_BITS = 44
+POSITION_BYTES = 12
+_FILE_SHIFT = _OFFSET_BITS + LENGTH_BITS
+_LENGTH_MASK = (1 << LENGTH_BITS) - 1
 _CACHE_BYTES = 64 << 20
-WHOLE_READ_BYTES = 8 << 20  # A remote file up to this size is fetched in one request.
+_SPAN_BYTES = 1 << 20  # Lines that lie within so many bytes are read together,
+_GAP_BYTES = 64 << 10  # unless so many lie between two of them.
 
 _NAME = re.compile(r"(\d{8,18})-([0-9a-f]{12})")
 
@@ -34,9 +40,9 @@ class WriterId(NamedTuple):
         match = _NAME.match(name)
         return cls(int(match[1]), match[2]) if match and name.endswith(".jsonl") else None
 
-    def file_name(self, part: int | None = None) -> str:
-        suffix = "" if part is None else f".{part:08d}"
-        return f"{self.epoch:08d}-{self.id}{suffix}.jsonl"
+    def file_name(self, part: int | None = None, suffix: str = "jsonl") -> str:
+        number = "" if part is None else f".{part:08d}"
+        return f"{self.epoch:08d}-{self.id}{number}.{suffix}"
 
 
 class Files:
@@ -46,39 +52,64 @@ class Files:
         self.storage = storage
         self.sizes: dict[str, int] = {}
         self.extent: dict[str, int] | None = None  # If set, only so much of these files is read.
-        self._files: list[tuple[str, WriterId]] = []
+        self.numbered: list[tuple[str, WriterId]] = []
+        self.prefixes: dict[str, Prefix] = {}  # what has been read or written of each
+        self.kept: dict[str, bytes] = {}  # a small run's files, as they were on opening
         self._lock = threading.Lock()
         self._cache: OrderedDict[str, bytes] = OrderedDict()
 
     def add(self, name: str, writer: WriterId) -> int:
         """Returns the base of the file's positions: `base + (offset << LENGTH_BITS) + length`."""
         with self._lock:
-            self._files.append((name, writer))
-            return (len(self._files) - 1) << (_OFFSET_BITS + LENGTH_BITS)
+            self.numbered.append((name, writer))
+            self.prefixes.setdefault(name, Prefix())
+            return (len(self.numbered) - 1) << _FILE_SHIFT
 
     def writer(self, position: int) -> WriterId:
-        return self._files[position >> (_OFFSET_BITS + LENGTH_BITS)][1]
+        return self.numbered[position >> _FILE_SHIFT][1]
 
     def locate(self, position: int) -> tuple[str, int, int]:
         rest, length = divmod(position, 1 << LENGTH_BITS)
         number, offset = divmod(rest, 1 << _OFFSET_BITS)
-        return self._files[number][0], offset, length
+        return self.numbered[number][0], offset, length
 
     def line(self, position: int) -> bytes:
-        name, offset, length = self.locate(position)
+        line = self._read(*self.locate(position))
+        if not is_whole(line):
+            raise self._changed(position)
+        return line
+
+    def lines(self, positions: Sequence[int], may_be_kept: bool = False) -> list[bytes]:
+        """The same for many, in few reads."""
+        found: dict[int, bytes] = {}
+        for span in _spans(sorted(positions)):
+            name, start, _ = self.locate(span[0])
+            origin = span[0] >> LENGTH_BITS
+            size = (span[-1] >> LENGTH_BITS) - origin + (span[-1] & _LENGTH_MASK)
+            data = self.kept.get(name, b"")[start : start + size] if may_be_kept else b""
+            if len(data) < size:
+                data = self._read(name, start, size)
+            for position in span:
+                offset = (position >> LENGTH_BITS) - origin
+                found[position] = line = data[offset : offset + (position & _LENGTH_MASK)]
+                if not is_whole(line):
+                    raise self._changed(position)
+        return list(map(found.__getitem__, positions))
+
+    def _changed(self, position: int) -> Damaged:
+        name, offset, _ = self.locate(position)
+        return Damaged(
+            f"The record at byte {offset:,} of {self.storage.label}/{name} has changed since "
+            "the run was opened. Open the run again."
+        )
+
+    def _read(self, name: str, start: int, size: int) -> bytes:
         try:
             if not self.storage.has_slow_requests or self.sizes.get(name, 0) > WHOLE_READ_BYTES:
-                line = self.storage.read(name, offset, length)
-            else:
-                line = self._whole(name)[offset : offset + length]
+                return self.storage.read(name, start, size)
+            return self._whole(name)[start : start + size]
         except FileNotFoundError:
-            line = b""
-        if not is_whole(line):
-            raise Damaged(
-                f"The record at byte {offset:,} of {self.storage.label}/{name} has changed since "
-                "the run was opened. Open the run again."
-            )
-        return line
+            return b""
 
     def _whole(self, name: str) -> bytes:
         """Neighbouring records are read together, and a request costs more than its bytes."""
@@ -92,3 +123,16 @@ class Files:
             while sum(map(len, self._cache.values())) > _CACHE_BYTES:
                 self._cache.popitem(last=False)
         return data
+
+
+def _spans(positions: list[int]) -> Iterator[list[int]]:
+    """Rising positions in groups that lie close together in one file."""
+    gap, reach = _GAP_BYTES << LENGTH_BITS, _SPAN_BYTES << LENGTH_BITS
+    span: list[int] = []
+    for position in positions:
+        if span and (position - span[-1] > gap or position - span[0] > reach):
+            yield span
+            span = []
+        span.append(position)
+    if span:
+        yield span

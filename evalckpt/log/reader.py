@@ -1,23 +1,23 @@
 """The recovery pass: whole lines out of sequence files, and a report of all else."""
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from io import BytesIO
-from itertools import accumulate, islice, repeat
+from itertools import accumulate, repeat
 from operator import add, lshift
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-from evalckpt.log.files import LENGTH_BITS, WHOLE_READ_BYTES, Files, WriterId
+from msgspec import Struct
+
+from evalckpt.log.ahead import read_ahead
+from evalckpt.log.files import LENGTH_BITS, Files, WriterId
 from evalckpt.log.lines import MAX_LINE, OPENER, are_whole, salvage
+from evalckpt.log.prefixes import WHOLE_READ_BYTES, Prefix
 
-A = TypeVar("A")
-B = TypeVar("B")
 Lines = list[tuple[int, bytes]]  # position, and the line with or without its newline
 
 _BLOCK = 1 << 18
-_CONCURRENT_READS = 16
-_UNFINISHED = "an unfinished record"
+UNFINISHED = "an unfinished record"
 
 
 @dataclass(frozen=True)
@@ -27,17 +27,34 @@ class Damage:
     reason: str
 
 
+class Bookmark(Struct):
+    """How far a file has been read, with all that reading on from there needs."""
+
+    name: str
+    writer: WriterId
+    prefix: Prefix
+    size: int  # of the whole file, with any torn tail
+    number: int = 0  # of the line that is expected next
+    is_skipping: bool = False
+    damaged: list[Damage] = []
+
+
 class Scanner:
     """Takes one file's bytes in order, in blocks of any size."""
 
-    def __init__(self, name: str, base: int) -> None:
+    def __init__(self, name: str, base: int, prefix: Prefix | None = None) -> None:
         self.name = name
-        self.offset = 0  # of the first byte not yet accounted for
         self.number = 0  # expected next
         self.damaged: list[Damage] = []
         self.torn: Damage | None = None
+        self.is_skipping = False  # whether bytes were skipped since the last whole line
         self._base = base
-        self._skipping = False  # whether bytes were skipped since the last whole line
+        self._prefix = prefix or Prefix()
+
+    @property
+    def offset(self) -> int:
+        """Of the first byte that is not yet accounted for."""
+        return self._prefix.size
 
     def scan(self, blocks: Iterable[bytes]) -> Iterator[Lines]:
         """Scan from `offset` to the present end. A torn tail is left to be scanned again."""
@@ -70,22 +87,22 @@ class Scanner:
         # A position's length leaves out the newline.
         first = self._base + (self.offset << LENGTH_BITS) - 1
         starts = accumulate(map(lshift, sizes, repeat(LENGTH_BITS)), initial=first)
-        self.offset += sum(sizes)
+        self._prefix.add(b"".join(lines))
         self.number += len(lines)
-        self._skipping = False
+        self.is_skipping = False
         return list(zip(map(add, starts, sizes), lines, strict=True))
 
     def _salvage(self, data: bytes, newline: int) -> Lines:
         found, end = self._whole_lines(data)
         self._skip(data[end:], end)
-        self.offset += len(data) + newline
+        self._prefix.add(data + b"\n" * newline)
         return found
 
     def _tail(self, data: bytes) -> Lines:
         found, end = self._whole_lines(data)
-        self.offset += end
+        self._prefix.add(data[:end])
         if data[end:].strip(b"\r"):
-            self.torn = Damage(self.name, self.offset, _UNFINISHED)
+            self.torn = Damage(self.name, self.offset, UNFINISHED)
         return found
 
     def _whole_lines(self, data: bytes) -> tuple[Lines, int]:
@@ -96,14 +113,14 @@ class Scanner:
                 continue
             self._skip(data[done:start], done)
             offset = self.offset + start
-            if number > self.number and not self._skipping:
+            if number > self.number and not self.is_skipping:
                 which = f"records {self.number} to {number - 1} are missing"
                 reason = f"record {self.number} is missing" if number == self.number + 1 else which
                 self.damaged.append(Damage(self.name, offset, reason))
             elif number < self.number:
                 self.damaged.append(Damage(self.name, offset, f"record {number} is out of order"))
             found.append((self._base + (offset << LENGTH_BITS) + end - start, data[start:end]))
-            self.number, self._skipping, done = max(self.number, number + 1), False, end
+            self.number, self.is_skipping, done = max(self.number, number + 1), False, end
         return found, done
 
     def _skip(self, junk: bytes, start: int) -> None:
@@ -113,24 +130,12 @@ class Scanner:
             reason = f"longer than the limit of {MAX_LINE >> 20} MiB for a record"
         elif junk.startswith(OPENER):
             reason = "checksum mismatch"
-        elif self._skipping:
+        elif self.is_skipping:
             return  # the remains of what has just been reported
         else:
             reason = "not a record"
         self.damaged.append(Damage(self.name, self.offset + start, reason))
-        self._skipping = True
-
-
-def read_ahead(function: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
-    """`map`, with a bounded number of calls running ahead on threads."""
-    from concurrent.futures import ThreadPoolExecutor
-
-    remaining = iter(items)
-    with ThreadPoolExecutor(_CONCURRENT_READS) as pool:
-        running = deque(pool.submit(function, a) for a in islice(remaining, _CONCURRENT_READS))
-        while running:
-            yield running.popleft().result()
-            running.extend(pool.submit(function, a) for a in islice(remaining, 1))
+        self.is_skipping = True
 
 
 class _Unread(NamedTuple):
@@ -151,11 +156,37 @@ class LogReader:
 
     @property
     def damaged(self) -> list[Damage]:
-        return [damage for scanner in self._scanners.values() for damage in scanner.damaged]
+        return [damage for _, one in sorted(self._scanners.items()) for damage in one.damaged]
 
     @property
     def torn(self) -> list[Damage]:
-        return [scanner.torn for scanner in self._scanners.values() if scanner.torn]
+        return [one.torn for _, one in sorted(self._scanners.items()) if one.torn]
+
+    def fill_in(self, bookmark: Bookmark) -> None:
+        """Add to a file's bookmark what this reader knows of it."""
+        if scanner := self._scanners.get(bookmark.name):
+            bookmark.number, bookmark.is_skipping = scanner.number, scanner.is_skipping
+            bookmark.size, bookmark.damaged = self._files.sizes[scanner.name], scanner.damaged
+
+    def can_resume(self, bookmarks: list[Bookmark]) -> bool:
+        """Whether all that is new in the folder comes after what these have read."""
+        read = {b.name: b for b in bookmarks if b.name.startswith(f"{self._folder}/")}
+        last = {bookmark.writer: name for name, bookmark in sorted(read.items())}
+        listed = {name: (writer, size) for name, writer, size in self._listing()}
+        return all(listed.get(n, (0, -1))[1] >= b.prefix.size for n, b in read.items()) and all(
+            name >= last.get(writer, "") or size == (read[name].size if name in read else 0)
+            for name, (writer, size) in listed.items()
+        )
+
+    def resume(self, bookmark: Bookmark, base: int) -> None:
+        """Take a file as read, as far as its bookmark says."""
+        name, writer = bookmark.name, bookmark.writer
+        if name.startswith(f"{self._folder}/"):
+            self._files.prefixes[name], self._files.sizes[name] = bookmark.prefix, bookmark.size
+            scanner = self._scanner(name, writer, base)
+            scanner.damaged, scanner.is_skipping = bookmark.damaged, bookmark.is_skipping
+            scanner.number = bookmark.number
+            self._numbers[writer] = max(self._numbers.get(writer, 0), bookmark.number)
 
     def read(self, skip: WriterId | None = None) -> Iterator[tuple[WriterId, Lines]]:
         """New lines, writer by writer in their order."""
@@ -168,21 +199,27 @@ class LogReader:
                 yield writer, lines
             self._numbers[writer] = scanner.number
 
-    def _list(self, skip: WriterId | None) -> list[_Unread]:
-        unread = []
+    def _listing(self) -> Iterator[tuple[str, WriterId, int]]:
         for short, size in sorted(self._files.storage.list(self._folder).files.items()):
-            if not short.endswith(".jsonl") or short.startswith("."):
-                continue
-            writer = WriterId.of(short) or WriterId(0, short)  # A renamed file is still read.
             name = f"{self._folder}/{short}"
             if (extent := self._files.extent) is not None:
                 size = min(size, extent.get(name, -1))
-            if writer == skip or size < 0:
+            if short.endswith(".jsonl") and not short.startswith(".") and size >= 0:
+                yield name, WriterId.of(short) or WriterId(0, short), size  # even if renamed
+
+    def _scanner(self, name: str, writer: WriterId, base: int) -> Scanner:
+        self.names.setdefault(writer, []).append(name)
+        self._scanners[name] = Scanner(name, base, self._files.prefixes[name])
+        return self._scanners[name]
+
+    def _list(self, skip: WriterId | None) -> list[_Unread]:
+        unread = []
+        for name, writer, size in self._listing():
+            if writer == skip:
                 continue
-            if name not in self._scanners:
-                self._scanners[name] = Scanner(name, self._files.add(name, writer))
-                self.names.setdefault(writer, []).append(name)
-            scanner = self._scanners[name]
+            scanner = self._scanners.get(name) or self._scanner(
+                name, writer, self._files.add(name, writer)
+            )
             self._files.sizes[name] = size
             if size == 0:
                 scanner.torn = Damage(name, 0, "an empty file")

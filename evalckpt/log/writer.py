@@ -15,6 +15,7 @@ MAX_UNSAVED_SECONDS = 2.0
 SYNC_SECONDS = 0.05  # how long lines gather before a sync that no one waits for
 PART_SECONDS = 1.0
 PART_BYTES = 4 << 20
+PACK_SUFFIX = "zst"
 _MAX_BODY = MAX_LINE - 64
 
 
@@ -23,7 +24,10 @@ class SequenceWriter(ABC):
 
     gather_seconds: float
 
-    def __init__(self) -> None:
+    def __init__(self, is_pack: bool) -> None:
+        """A pack holds bytes as they are given, and no lines."""
+        self.follows: SequenceWriter | None = None  # what must be durable before these lines are
+        self._is_pack = is_pack
         self.appended = 0
         self.saved = 0
         self.last_saved_position = self._last_position = -1
@@ -54,8 +58,9 @@ class SequenceWriter(ABC):
         """Add a record, and return its position. It is durable only after `sync`.
 
         `awaited` promises that `sync` is next, so the write may be shared as the sync is.
+        A position in a pack has no length.
         """
-        if len(body) > _MAX_BODY:
+        if len(body) > _MAX_BODY and not self._is_pack:
             raise Unstorable(
                 f"A record of {len(body):,} bytes is over the limit of {MAX_LINE >> 20} MiB. "
                 "Keep keys, config and notes smaller."
@@ -65,12 +70,12 @@ class SequenceWriter(ABC):
         with self._lock:
             if self.failure or self._closed:
                 raise self.failure or StorageError("The run has been closed. Open it again.")
-            line = frame(self.appended, body)
+            line = body if self._is_pack else frame(self.appended, body)
             size = len(line)
             try:
                 position = self._write(line, awaited)
                 self.appended += 1
-                self._last_position = position = position + (size - 1)
+                self._last_position = position = position + (0 if self._is_pack else size - 1)
             except BaseException as error:
                 # Half a line may be in the file, so nothing can follow it.
                 self._fail(error)
@@ -166,16 +171,18 @@ class FileWriter(SequenceWriter):
 
     gather_seconds = SYNC_SECONDS
 
-    def __init__(self, files: Files, folder: str, writer: WriterId) -> None:
-        name = f"{folder}/{writer.file_name()}"
+    def __init__(self, files: Files, folder: str, writer: WriterId, suffix: str) -> None:
+        name = f"{folder}/{writer.file_name(None, suffix)}"
         self._file = files.storage.create(name)
         self._end = files.add(name, writer)
+        self._prefix = files.prefixes[name]
         self._queued: list[bytes] = []
-        super().__init__()
+        super().__init__(suffix == PACK_SUFFIX)
 
     def _write(self, line: bytes, awaited: bool) -> int:
         position = self._end
         self._end += len(line) << LENGTH_BITS
+        self._prefix.add(line)
         if awaited or self._queued:
             # A write lets go of the GIL while the lock is held, and many threads then queue up.
             self._queued.append(line)
@@ -190,6 +197,8 @@ class FileWriter(SequenceWriter):
             self._file.write(b"".join(lines))
             with self._lock:
                 del self._queued[: len(lines)]  # Only now may a line be written directly.
+        if self.follows:
+            self.follows.sync()
         self._file.sync()
         return appended
 
@@ -202,17 +211,18 @@ class SeriesWriter(SequenceWriter):
 
     gather_seconds = PART_SECONDS
 
-    def __init__(self, files: Files, folder: str, writer: WriterId) -> None:
+    def __init__(self, files: Files, folder: str, writer: WriterId, suffix: str) -> None:
         self._files = files
+        self._suffix = suffix
         self._folder = folder
         self._writer = writer
         self._count = 0
         self._full: list[tuple[str, bytearray]] = []
         self._begin_part()
-        super().__init__()
+        super().__init__(suffix == PACK_SUFFIX)
 
     def _begin_part(self) -> None:
-        self._name = f"{self._folder}/{self._writer.file_name(self._count)}"
+        self._name = f"{self._folder}/{self._writer.file_name(self._count, self._suffix)}"
         self._base = self._files.add(self._name, self._writer)
         self._part = bytearray()
         self._count += 1
@@ -225,6 +235,7 @@ class SeriesWriter(SequenceWriter):
     def _write(self, line: bytes, awaited: bool) -> int:
         position = self._base + (len(self._part) << LENGTH_BITS)
         self._part += line
+        self._files.prefixes[self._name].add(line)
         if len(self._part) >= PART_BYTES:
             self._end_part()
             self._hurry.set()
@@ -234,10 +245,14 @@ class SeriesWriter(SequenceWriter):
         with self._lock:
             self._end_part()
             parts, self._full, appended = self._full, [], self.appended
+        if self.follows:
+            self.follows.sync()
         for name, part in parts:
             self._files.storage.put(name, bytes(part))
         return appended
 
 
-def open_writer(files: Files, folder: str, writer: WriterId) -> SequenceWriter:
-    return (FileWriter if files.storage.can_append else SeriesWriter)(files, folder, writer)
+def open_writer(
+    files: Files, folder: str, writer: WriterId, suffix: str = "jsonl"
+) -> SequenceWriter:
+    return (FileWriter if files.storage.can_append else SeriesWriter)(files, folder, writer, suffix)

@@ -3,6 +3,7 @@
 import math
 from base64 import b64encode
 from hashlib import sha256
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -276,6 +277,24 @@ def digest(
     return digest_tree(
         Encoder(canonical=True, lenient=lenient, as_first=as_first).encode(value, name)
     )
+
+
+def flat_digests(values: list[Any]) -> list[str] | None:
+    """The `digest` of each, if they are all dicts of plain scalars."""
+    if set(map(type, values)) != {dict} or max(map(len, values)) > _MANY_ITEMS:
+        return None
+    names, members = set().union(*values), list(chain.from_iterable(map(dict.values, values)))
+    kinds = set(map(type, members))
+    if set(map(type, chain.from_iterable(values))) != {str} or names & _RESERVED:
+        return None
+    if not kinds <= {str, int, bool, type(None)} or (
+        int in kinds and any(type(m) is int and abs(m) > _LARGEST_INT for m in members)
+    ):
+        return None
+    try:
+        return [sha256(json).hexdigest()[:HASH_DIGITS] for json in map(_sorted_json, values)]
+    except UnicodeEncodeError:
+        return None
 
 
 def digest_tree(tree: Any) -> str:

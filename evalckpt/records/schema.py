@@ -4,6 +4,7 @@ Records with a payload have a *head*: the members that recovery keeps in memory.
 head passes over the payload without building it.
 """
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
@@ -99,6 +100,23 @@ class Dataset(Record, tag="dataset"):
     size: int
     ended: bool  # whether the iteration ended
     replaces: bool  # whether the examples that it lacks leave the run
+    sequence: bytes = b""  # where it is those chunks in another order, each example's place in them
+
+
+class BlobRecord(Record, tag="blob"):
+    """Where a large value lies, compressed, in its writer's pack."""
+
+    name: str
+    file: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f.-]+\.zst$")]
+    offset: Annotated[int, msgspec.Meta(ge=0, lt=1 << 44)]
+    size: Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
+    crc: int
+    unsynced: int = 0  # how many of the writer's blobs, up to this one, were not durable yet
+
+    @property
+    def key(self) -> bytes:
+        """It is looked up as an example's records are, under a key that no example can have."""
+        return self.name.encode()
 
 
 class Rerun(Record, tag="rerun"):
@@ -360,6 +378,7 @@ Indexed = (
     | Attempt
     | Flight
     | FileRecord
+    | BlobRecord
 )
 Full = OutputRecord | ErrorRecord | ScoreRecord | ExampleRecord | StepRecord | RequestRecord
 KINDS = frozenset(kind.__struct_config__.tag for kind in Indexed.__args__)
@@ -374,7 +393,8 @@ class Envelope(Struct):
 
 
 _encode = msgspec.json.Encoder().encode
-decode_head = msgspec.json.Decoder(Indexed).decode
+decode_head: Callable[[bytes], Any] = msgspec.json.Decoder(Indexed).decode
+decode_chunk = msgspec.json.Decoder(ChunkExamples).decode
 decode_full = msgspec.json.Decoder(Full).decode
 # ValueError covers msgspec's own errors and bad UTF-8.
 UNDECODABLE = (msgspec.DecodeError, ValueError, RecursionError)

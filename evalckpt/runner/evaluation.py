@@ -163,7 +163,7 @@ class Evaluation:
         if source.is_planned:
             outlook = planner.describe()
         else:
-            done = View(recorder.rules).recovery().restored
+            done = View(recorder.rules).restored
             outlook = f"{count(done, 'output')} to reuse, unless the stream brings them edited"
             outlook += "; its other examples will run"
         if source.continues_rerun:

@@ -98,7 +98,7 @@ class SuiteProgress(Display):
 class Progress(Display):
     def __init__(self, recorder: Recorder, planner: Planner, wanted: bool | None) -> None:
         super().__init__(wanted)
-        self._recorder, self._rules = recorder, recorder.rules
+        self._recorder, self._rules, self._planner = recorder, recorder.rules, planner
         self._kept = planner.kept = [] if self.is_shown else None
         self._drawn = 0.0
         self._failed = self._given_up = 0
@@ -115,18 +115,28 @@ class Progress(Display):
         kept = len(self._kept or ())
         while self._kept:
             self._count(*self._kept.pop())
+        if settled := self._planner.settled:
+            (sheet, groups), self._planner.settled = settled, None
+            for group in groups:
+                kept += len(group.rows)
+                for name, values in sheet.scores(group):
+                    self._count_scores(name, values)
         return kept
 
     def _count(self, head: Head, whole: str) -> None:
         self._failed += type(head) is ErrorHead
         self._given_up += has_given_up(head)
         for name, value in flatten(head, self._rules.marks(head, whole), whole).items():
-            if value is not None:
-                tally = self._sums.setdefault(name, [0, 0])
-                tally[0] += value
-                tally[1] += 1
-                if value not in (0, 1):
-                    self._graded.add(name)
+            self._count_scores(name, [value])
+
+    def _count_scores(self, name: str, values: list[Any]) -> None:
+        """Either all of them are `None`, or none is."""
+        if values[0] is not None:
+            tally = self._sums.setdefault(name, [0, 0])
+            tally[0] += sum(values)
+            tally[1] += len(values)
+            if not set(values) <= {0, 1}:
+                self._graded.add(name)
 
     def _status(self) -> str:
         scores = list(self._sums.items())[:_SHOWN_SCORES]

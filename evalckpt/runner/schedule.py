@@ -62,6 +62,7 @@ class Scheduler:
         stop, engine, desk = self._stop, self._engine, self._desk
         # If no one asks for a job's result, the calling thread can do it and skip the queue.
         is_simple = engine.is_inline and not (self._progress.is_shown or self._on_result)
+        keep_snapshot = self._recorder.keep_snapshot
         try:
             for job in jobs:
                 if stop.cause is not None:
@@ -78,6 +79,7 @@ class Scheduler:
                     desk.submit(only_full=True)
                 if stop.interrupted:
                     break
+                keep_snapshot()
         except Exception:
             self._collect(0)  # The dataset raised, but its earlier rows are good.
             raise

@@ -1,86 +1,114 @@
-"""Large values: one gzip file for each content, named by its SHA-256."""
+"""Large values, named by their SHA-256.
+
+Each writer appends its own to a pack, and says in its log where they lie. Format 1 has a gzip
+file for each instead.
+"""
 
 import re
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Sequence
 from hashlib import sha256
 
 from evalckpt.errors import Damaged
+from evalckpt.extras import zstd
 from evalckpt.fs import Storage
-from evalckpt.log.reader import Damage, read_ahead
+from evalckpt.log.ahead import read_ahead
+from evalckpt.log.reader import Damage
 from evalckpt.records.encoding import MAX_BYTES
+from evalckpt.records.schema import BlobRecord
 from evalckpt.store.folder import BLOBS
 
 _NAME = re.compile("[0-9a-f]{64}")
 _GZIP = 31
+_MISSING, _ALTERED = "the blob is missing", "the blob is altered"
+
+
+def compress(data: bytes) -> bytes:
+    packed: bytes = zstd().compress(data, 1)
+    return packed
 
 
 class Blobs:
-    def __init__(self, storage: Storage) -> None:
+    def __init__(self, storage: Storage, places: Callable[[str], Sequence[BlobRecord]]) -> None:
+        self.sound: set[str] = set()  # those that are known to be
+        self.bytes_read = 0
         self._storage = storage
-        self._sound: set[str] = set()
-        self._durable: set[str] = set()
+        self._places = places
         self._damaged: dict[str, Damage] = {}
 
     @property
     def damaged(self) -> list[Damage]:
         """What has been met so far."""
-        return list(self._damaged.values())
+        return sorted(self._damaged.values(), key=lambda damage: (damage.file, damage.offset))
 
-    def _load(self, name: str) -> bytes | str:
-        """The content, or what is wrong with it."""
-        if not isinstance(name, str) or not _NAME.fullmatch(name):
-            return "not a blob's name"
+    def packed(self, place: BlobRecord) -> bytes | Damage:
+        """The bytes at one place, if they are those that were written."""
+        file = f"{BLOBS}/{place.file}"
         try:
-            stream = zlib.decompressobj(_GZIP)
-            data = stream.decompress(self._storage.read(f"{BLOBS}/{name}"), MAX_BYTES + 1)
+            data = self._storage.read(file, place.offset, place.size)
         except FileNotFoundError:
-            return "the blob is missing"
-        except zlib.error:
-            return "the blob is altered"
-        return data if stream.eof and sha256(data).hexdigest() == name else "the blob is altered"
+            return Damage(file, place.offset, _MISSING)
+        return data if zlib.crc32(data) == place.crc else Damage(file, place.offset, _ALTERED)
+
+    def _load(self, name: str, unpacks: bool = True) -> bytes | Damage:
+        """The content, or what is wrong with it."""
+        file = f"{BLOBS}/{name}"
+        if not isinstance(name, str) or not _NAME.fullmatch(name):
+            return Damage(file, 0, "not a blob's name")
+        damage = Damage(file, 0, _MISSING)
+        for place in self._places(name):
+            if isinstance(packed := self.packed(place), Damage):
+                damage = packed
+            elif not unpacks:
+                return b""
+            elif (data := _unpacked(name, packed, is_gzip=False)) is not None:
+                return data
+            else:
+                damage = Damage(f"{BLOBS}/{place.file}", place.offset, _ALTERED)
+        try:
+            data = _unpacked(name, self._storage.read(file), is_gzip=True)
+        except FileNotFoundError:
+            return damage
+        return Damage(file, 0, _ALTERED) if data is None else data
 
     def read(self, name: str) -> bytes:
         data = self._load(name)
-        if isinstance(data, str):
-            self._damaged[str(name)] = Damage(f"{BLOBS}/{name}", 0, data)
+        if isinstance(data, Damage):
+            self._damaged[str(name)] = data
             raise Damaged(
-                f"{self._storage.label}/{BLOBS}/{name}: {data}. Resume the run to make it again."
+                f"{self._storage.label}/{data.file}: {data.reason}. "
+                "Resume the run to make it again."
             )
+        self.bytes_read += len(data)
         return data
 
     def is_sound(self, name: str) -> bool:
-        if name not in self._sound and name not in self._damaged:
-            data = self._load(name)
-            if isinstance(data, str):
-                self._damaged[name] = Damage(f"{BLOBS}/{name}", 0, data)
+        if name not in self.sound and name not in self._damaged:
+            if isinstance(found := self._load(name, unpacks=False), Damage):
+                self._damaged[name] = found
             else:
-                self._sound.add(name)
-        return name in self._sound
+                self.sound.add(name)
+        return name in self.sound
 
     def are_sound(self, names: list[str] | None) -> bool:
         return not names or all(map(self.is_sound, names))
 
+    def is_stored(self, name: str) -> bool:
+        """Whether a writer need not store it. One that no record knows of costs no request."""
+        return name in self.sound or (bool(self._places(name)) and self.is_sound(name))
+
     def check(self, names: Iterable[str]) -> None:
         """Like `is_sound`, for many at once."""
-        unknown = set(names) - self._sound - self._damaged.keys()
+        unknown = set(names) - self.sound - self._damaged.keys()
         if unknown:
             for _ in read_ahead(self.is_sound, sorted(unknown)):
                 pass
 
-    def copy(self, source: "Blobs", names: Iterable[str]) -> None:
-        for name in set(names) - self._durable:
-            self.put({name: source.read(name)})
 
-    def put(self, blobs: Mapping[str, bytes]) -> None:
-        """Returns once each is durable. One that is there is checked, and replaced if damaged."""
-        for name, data in blobs.items():
-            if name in self._durable:
-                continue
-            if name in self._sound or isinstance(self._load(name), bytes):
-                self._storage.settle(BLOBS)  # Its writer may have died before this sync.
-            else:
-                stream = zlib.compressobj(1, wbits=_GZIP)
-                self._storage.put(f"{BLOBS}/{name}", stream.compress(data) + stream.flush())
-            self._durable.add(name)
-            self._sound.add(name)
+def _unpacked(name: str, packed: bytes, is_gzip: bool) -> bytes | None:
+    stream = zlib.decompressobj(_GZIP) if is_gzip else zstd().ZstdDecompressor()
+    try:
+        data: bytes = stream.decompress(packed, MAX_BYTES + 1)
+    except (zlib.error, zstd().ZstdError):
+        return None
+    return data if stream.eof and sha256(data).hexdigest() == name else None

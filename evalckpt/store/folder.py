@@ -14,6 +14,7 @@ LOG = "log"
 COPIES = "copies"
 BLOBS = "blobs"
 INBOX = "inbox"
+SNAPSHOT = "snapshot"
 _LITTER = (TEMPORARY, ".DS_Store", ".gitkeep", ".gitignore", ".ipynb_checkpoints", "lost+found")
 
 

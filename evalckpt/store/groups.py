@@ -22,31 +22,36 @@ def _is_label(value: Any) -> bool:
     return is_number or value is None or type(value) is bool
 
 
+def _fields_of(row: Any) -> Mapping[Any, Any]:
+    family = objects.family_of(type(row))
+    row = objects.fields_of(row, str(family)) if family not in (None, "enum") else row
+    return row if isinstance(row, Mapping) else {}
+
+
 class Groups:
-    """It is given each row in turn, and lets go of a field as soon as that has too many values."""
+    """It is given the rows in turn, and lets go of a field as soon as that has too many values."""
 
     def __init__(self) -> None:
         self.is_open = True  # whether any field is left
         self._columns: dict[str, list[Any]] | None = None
         self._seen: dict[str, dict[Any, Any]] = {}
 
-    def add(self, row: Any) -> None:
-        if type(row) is not dict:
-            family = objects.family_of(type(row))
-            row = objects.fields_of(row, str(family)) if family not in (None, "enum") else row
-            row = row if isinstance(row, Mapping) else {}
+    def add(self, rows: list[Any]) -> None:
+        rows = [row if type(row) is dict else _fields_of(row) for row in rows]
         if self._columns is None:
-            self._columns = {name: [] for name in row if type(name) is str and _is_label(name)}
+            self._columns = {name: [] for name in rows[0] if type(name) is str and _is_label(name)}
             self._seen = {name: {} for name in self._columns}
         for name, column in self._columns.items():
-            value, seen = row.get(name), self._seen[name]
-            if type(value) is str and value in seen:
-                column.append(seen[value])  # One string serves them all.
-            elif _is_label(value) and len(seen) < _MOST_VALUES:
-                column.append(value)
-                seen[value] = value
-            else:
-                self._columns = {n: c for n, c in self._columns.items() if n != name}
+            seen = self._seen[name]
+            for row in rows:
+                if type(value := row.get(name)) is str and value in seen:
+                    column.append(seen[value])  # One string serves them all.
+                elif _is_label(value) and len(seen) < _MOST_VALUES:
+                    column.append(value)
+                    seen[value] = value
+                else:
+                    self._columns = {n: c for n, c in self._columns.items() if n != name}
+                    break
         self.is_open = bool(self._columns)
 
     def columns(self) -> dict[str, list[Any]]:

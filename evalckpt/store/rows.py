@@ -2,14 +2,15 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from itertools import count
+from itertools import islice
 from typing import Any
 
 from evalckpt.errors import BadInput, Unstorable
-from evalckpt.records.encoding import digest
+from evalckpt.records.encoding import digest, flat_digests
 from evalckpt.records.schema import Key
 from evalckpt.store.examples import LONGEST_KEY, ExampleId, as_key
 from evalckpt.store.groups import Groups
+from evalckpt.store.ids import CHUNK_SIZE, Ids
 from evalckpt.text import keyword
 
 KeyOption = str | Callable[[Any], Key] | None
@@ -102,10 +103,41 @@ class DatasetPass:
         if not self.reuses_rows:
             self._rows = tuple(self._rows)  # The task might change a list.
         self._groups = Groups()
-        self.ids: list[ExampleId] = []  # of the rows that have been read
+        self.ids = Ids()  # of the rows that have been read
         if self.is_sequence:
-            self.ids += map(self._identify, self._rows, count())
-            self._seen.clear()
+            self._identify_all()
+
+    def _identify_all(self) -> None:
+        rows, keys = iter(self._rows), set[Key]()
+        # Rows that may be refilled are looked at one by one, before the next is made.
+        size = 1 if self.reuses_rows else CHUNK_SIZE
+        while some := list(islice(rows, size)):
+            start = len(self.ids)
+            if found := size > 1 and self._identify_flat(some):
+                self.ids.extend(*found)
+                self._groups.add(some)
+                keys.update(found[0] if self.has_keys else ())
+            else:
+                for number, row in enumerate(some, start):
+                    self.ids.append(example := self._identify(row, number))
+                    if self.has_keys:
+                        keys.add(example.key)
+            if self.has_keys and len(keys) < len(self.ids):
+                for number, example in enumerate(self.ids):
+                    self._check_unique(example.key, number)
+        self._seen.clear()
+
+    def _identify_flat(self, rows: list[Any]) -> tuple[list[Key], list[str]] | None:
+        """The keys and hashes of usual rows, at twice the speed of one row after another."""
+        if self.inputs is not None or callable(self._key) or not (hashes := flat_digests(rows)):
+            return None
+        if self._key is None:
+            return list(map(self._key_from, hashes)), hashes
+        keys = [row.get(self._key) for row in rows]
+        kinds = set(map(type, keys))
+        if kinds == {int} or (kinds == {str} and max(map(len, keys)) <= LONGEST_KEY):
+            return keys, hashes
+        return None
 
     def rows(self, numbers: Sequence[int] | None = None) -> Iterator[tuple[ExampleId, Any]]:
         """Each row with its id. Of a sequence, `numbers` picks some, in rising order."""
@@ -123,15 +155,22 @@ class DatasetPass:
 
     def respell_with(self, respell: Callable[[ExampleId, Any], ExampleId]) -> None:
         self._respell = respell
-        for number, (own, row) in enumerate(self.rows() if self.is_sequence else ()):
-            if (other := respell(own, row)) is not own:
-                self._own_ids[number], self.ids[number] = own, other
+        if self.is_sequence:
+            ids = Ids()
+            for number, (own, row) in enumerate(self.rows()):
+                ids.append(other := respell(own, row))
+                if other is not own:
+                    self._own_ids[number] = own
+            self.ids = ids
 
     def _stream(self) -> Iterator[tuple[ExampleId, Any]]:
         for number, row in enumerate(self._rows):
-            own = self._identify(row, number)
-            self.ids.append(self._respell(own, row) if self._respell else own)
-            yield self.ids[-1], row
+            example = self._identify(row, number)
+            if self.has_keys:
+                self._check_unique(example.key, number)
+            example = self._respell(example, row) if self._respell else example
+            self.ids.append(example)
+            yield example, row
 
     def _read_again(self, numbers: Sequence[int]) -> Iterator[tuple[ExampleId, Any]]:
         """A lazy sequence makes its rows anew, and might make them differently."""
@@ -173,21 +212,24 @@ class DatasetPass:
     def _identify(self, row: Any, number: int) -> ExampleId:
         content, whole = self._hashes(row, number)
         if self._groups.is_open:
-            self._groups.add(row)
+            self._groups.add([row])
         if self._key is None:
-            occurrence = self._seen[content] = self._seen.get(content, 0) + 1
-            return ExampleId(
-                f"{content}-{occurrence}" if occurrence > 1 else content, content, whole
-            )
+            return ExampleId(self._key_from(content), content, whole)
         if type(self._key) is not str:
             key = self._key(row)
         elif type(row) is not dict or (key := row.get(self._key)) is None:
             key = self._field(row, self._key, "key", number)
         if not (type(key) is str and key.isascii() and len(key) <= LONGEST_KEY):
             key = as_key(key, f"The key of {self._place(number)}")
+        return ExampleId(key, content, whole)
+
+    def _key_from(self, content: str) -> Key:
+        occurrence = self._seen[content] = self._seen.get(content, 0) + 1
+        return f"{content}-{occurrence}" if occurrence > 1 else content
+
+    def _check_unique(self, key: Key, number: int) -> None:
         if (first := self._seen.setdefault(key, number)) != number:
             raise BadInput(
                 f"{self._place(first)} and {self._place(number)} have the same key {key!r:.80}. "
                 f"Make the keys unique, or leave {keyword('key')} out."
             )
-        return ExampleId(key, content, whole)

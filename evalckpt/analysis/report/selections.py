@@ -1,7 +1,7 @@
 """The ways to find examples: named sets of them, and fields of the input that have few values."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -9,11 +9,11 @@ from evalckpt.analysis import differences
 from evalckpt.analysis.overview import figure, number, said
 from evalckpt.analysis.plain import members, to_text
 from evalckpt.analysis.report.book import Book, Side
-from evalckpt.analysis.summary import collect, summarise
+from evalckpt.analysis.summary import collect_from, summarise
 from evalckpt.errors import EvalckptError
-from evalckpt.records.schema import ErrorHead, Head, Key, OutputHead
+from evalckpt.records.schema import Head, Key
 from evalckpt.store.read.result import read_fields
-from evalckpt.store.read.rules import has_given_up
+from evalckpt.store.read.sheet import Shape
 from evalckpt.store.read.view import count_rows
 from evalckpt.text import brief
 
@@ -31,16 +31,18 @@ class Selection(NamedTuple):
 
 
 def _of_side(side: Side) -> Iterator[tuple[str, str, list[Head]]]:
-    view, rows = side.view, side.rows
-    errors = view.with_errors(rows)
-    done: list[Head] = [head for head in rows if type(head) is OutputHead]
-    yield "failed", "the task failed", [head for head in errors if type(head) is ErrorHead]
-    yield "scorer-failed", "a scorer failed", [head for head in errors if type(head) is OutputHead]
-    yield "gave-up", "the task gave up", list(filter(has_given_up, errors))
-    yield "cut-off", "the output was cut off", list(filter(view.rules.is_cut_off, done))
-    silent = (g for g in view.alike(done) if any(m.no_answer for m in view.marks(g[0]).values()))
-    yield "no-answer", "the output states no answer", [head for group in silent for head in group]
-    yield "retried", "done after a failed try", list(filter(view.rules.is_retried, done))
+    rows, groups = side.rows, side.view.sheet_of(side.rows).groups
+
+    def having(test: Callable[[Shape], object]) -> list[Head]:
+        return [rows[row] for group in groups if test(group.shape) for row in group.rows]
+
+    done = having(lambda shape: shape.status == "done")
+    yield "failed", "the task failed", having(lambda shape: shape.status == "failed")
+    yield "scorer-failed", "a scorer failed", having(lambda shape: shape.score_errors)
+    yield "gave-up", "the task gave up", having(lambda shape: shape.gave_up)
+    yield "cut-off", "the output was cut off", having(lambda shape: shape.cut_off)
+    yield "no-answer", "the output states no answer", having(lambda shape: shape.no_answers)
+    yield "retried", "done after a failed try", having(lambda shape: shape.retried)
     yield "pending", "pending", [head for head in rows if not head.position]
     yield "done", "done", done if len(done) < len(rows) else []
 
@@ -127,7 +129,9 @@ def _figures(book: Book, keys: list[Key]) -> Iterator[str]:
         return
     (side,) = book.sides
     rows = [head for key in keys for head in side.heads[key]]
-    samples, counts = collect(side.view, rows), count_rows(rows, len(rows))
+    sheet = side.view.sheet_of(rows)
+    samples = collect_from(side.view, sheet, lambda row: rows[row].key, None)
+    counts = count_rows(sheet, len(rows))
     for name, is_share in list(book.scores.items())[:_MOST_SCORES]:
         score = summarise(samples[name], counts, side.view.has_repeats) if name in samples else None
         yield "-" if score is None else said(score) if is_share else number(score.mean)

@@ -3,7 +3,6 @@
 import io
 import re
 import struct
-import sys
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct, field
 
 from evalckpt.errors import BadInput
+from evalckpt.extras import zstd
 from evalckpt.fs import Storage
 from evalckpt.integrations.importers import reading
 from evalckpt.integrations.importers.logs import Log, Reported, Sample
@@ -107,18 +107,14 @@ def _unpacked(data: bytes, archive: zipfile.ZipFile, member: zipfile.ZipInfo) ->
     if member.compress_type != _ZSTANDARD:
         with archive.open(member) as file:
             return file.read(member.file_size)
-    if sys.version_info >= (3, 14):
-        from compression import zstd
-    else:
-        from backports import zstd
     # `zipfile` stops after a member's first frame, where it knows Zstandard at all.
     start = (
         member.header_offset + 30 + sum(struct.unpack_from("<HH", data, member.header_offset + 26))
     )
     try:
-        with zstd.ZstdFile(io.BytesIO(data[start : start + member.compress_size])) as frames:
-            content = frames.read(member.file_size)
-    except zstd.ZstdError as error:
+        with zstd().ZstdFile(io.BytesIO(data[start : start + member.compress_size])) as frames:
+            content: bytes = frames.read(member.file_size)
+    except zstd().ZstdError as error:
         raise zipfile.BadZipFile(f"{member.filename}: {error}") from error
     if zlib.crc32(content) != member.CRC:
         raise zipfile.BadZipFile(f"{member.filename} has a wrong checksum")

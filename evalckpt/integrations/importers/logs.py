@@ -13,6 +13,7 @@ from evalckpt.inspection.project import Project
 from evalckpt.records.encoding import digest, pack
 from evalckpt.records.schema import MAX_REPEATS, Error, Key, ScoreValue, StoredMetric
 from evalckpt.store.examples import ExampleId, as_key
+from evalckpt.store.ids import Ids
 from evalckpt.store.read.identity import Settings
 from evalckpt.store.read.metrics import basis_of
 from evalckpt.store.read.view import Damage
@@ -128,7 +129,7 @@ def write(log: Log, path: str, options: StorageOptions) -> Imported:
     settings.lower_is_better = list(map(encodable, log.lower_is_better))
     recorder, is_whole = Recorder(open_storage(path, options), settings, None), False
     try:
-        recorder.record_dataset([ids[key] for key in order], {}, ended=True, replaces=True)
+        recorder.record_dataset(Ids(ids[key] for key in order), {}, ended=True, replaces=True)
         for sample in log.samples:
             _record(recorder, ids[sample.key], sample)
         recorder.sync()

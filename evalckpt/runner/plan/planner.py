@@ -1,13 +1,16 @@
 """What is left to do: a function of the dataset and the recovered state."""
 
+from array import array
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import filterfalse
 from typing import Any
 
 from evalckpt.records.encoding import NOTHING, Packed
 from evalckpt.records.schema import ErrorHead, Head
 from evalckpt.store.examples import ExampleId, Slot, clone
 from evalckpt.store.read.rules import Rules
+from evalckpt.store.read.sheet import Alike, Sheet
 from evalckpt.store.write.outcomes import Assignment
 from evalckpt.text import brief, count
 
@@ -56,6 +59,7 @@ class Planner:
 
     def __init__(self, rules: Rules, scorers: Iterable[str], retry_errors: bool) -> None:
         self.kept: list[tuple[Head, str]] | None = None  # If a list, gets what needs no job.
+        self.settled: tuple[Sheet, list[Alike]] | None = None  # the same, of a snapshot's rows
         self.selected = 0
         self._rules = rules
         self._scorers = tuple(scorers)
@@ -63,6 +67,28 @@ class Planner:
         self._new = self._reused = self._left_failed = 0
         self._calls: Counter[str] = Counter()
         self._scorings: Counter[str] = Counter()
+
+    def without_settled(
+        self, places: Sequence[int], known: tuple[Sheet, set[int]] | None
+    ) -> Sequence[int]:
+        """Leaves out the examples of which a snapshot says that nothing is left to do."""
+        if known is None:
+            return places
+        (sheet, stale), width = known, self._rules.header.repeats or 1
+        table = [shape.is_settled for shape in sheet.shapes]
+        flags = bytearray(map(table.__getitem__, sheet.codes))
+        if width > 1:
+            flags = bytearray(map(all, zip(*[iter(flags)] * width, strict=True)))
+        for place in stale:
+            flags[place] = False
+        left = array("L", filterfalse(flags.__getitem__, places))
+        self.selected += (len(places) - len(left)) * width
+        self._reused += (len(places) - len(left)) * width
+        if self.kept is not None:
+            settled = filter(flags.__getitem__, places)
+            rows = (place * width + repeat for place in settled for repeat in range(width))
+            self.settled = sheet, sheet.grouped(rows)
+        return left
 
     def job(self, example: ExampleId, repeat: int) -> Job | None:
         rules, slot = self._rules, (example.key, repeat) if repeat else example.key

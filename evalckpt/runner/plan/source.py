@@ -1,6 +1,7 @@
 """The dataset is recorded, narrowed to what is asked for, and made into jobs."""
 
-from collections.abc import Iterable, Iterator
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -9,6 +10,7 @@ from evalckpt.records.schema import Key
 from evalckpt.runner.arguments import Arguments
 from evalckpt.runner.plan.planner import Job, Planner
 from evalckpt.store.examples import ExampleId, clone, in_shard, slot_of
+from evalckpt.store.ids import Ids
 from evalckpt.store.rows import DatasetPass, Place
 from evalckpt.store.write.recorder import Recorder
 from evalckpt.text import keyword, warn
@@ -22,7 +24,6 @@ class Source:
         self._arguments = arguments
         self._only = arguments.wanted_repeats
         self.rows = DatasetPass(arguments.examples, arguments.key, arguments.input_names, place)
-        self._ids = self.rows.ids
         self._latest_row: Any = None  # of a stream
         self._unrecorded = False
         scorers = arguments.named_scorers.items()
@@ -33,8 +34,12 @@ class Source:
         if self.rows.is_sequence and (unknown := self._unknown_keys()):
             raise BadInput(f"{unknown} Keys keep their type: 1 is not '1'.")
         self._checked: set[int] = set()  # the numbers of rows
-        if self.rows.is_sequence:  # Most slips show before the run is touched.
+        if self.rows.is_sequence and self._checkers:  # Most slips show before the run is touched.
             self._check_rows(islice(self._select(range(len(self._ids))), _CHECKED_FIRST))
+
+    @property
+    def _ids(self) -> Ids:
+        return self.rows.ids
 
     def _unknown_keys(self) -> str:
         named = [key for key, repeats in (self._only or {}).items() if repeats is None]
@@ -63,14 +68,15 @@ class Source:
                 recorder.record_dataset(self._ids, self.rows.columns(), ended=True, replaces=True)
             for example, row in self.rows.rows() if recorder.rules.header.adopts else ():
                 self._adopt(recorder, example, row, loose=False)
-            jobs, numbers = self._plan(recorder, planner, list(self._select(range(len(self._ids)))))
+            selected = array("L", self._select(range(len(self._ids))))
+            jobs, numbers = self._plan(recorder, planner, selected)
             self._check_rows(numbers)
             return self._with_rows(jobs, self.rows.rows(numbers))
         recorder.recognise(self.rows)
-        selected = self._select(self._read(recorder))
+        coming = self._select(self._read(recorder))
         if not self.is_planned:
-            return self._plan_as_read(recorder, planner, selected)
-        held = {number: self._latest_row for number in selected}
+            return self._plan_as_read(recorder, planner, coming)
+        held = {number: self._latest_row for number in coming}
         self.record(recorder)
         for number, row in held.items():
             self._check(self._ids[number], row)
@@ -82,10 +88,12 @@ class Source:
             recorder.adopter.offer(self.rows, example, row, self._arguments.repeats, loose)
 
     def _plan(
-        self, recorder: Recorder, planner: Planner, selected: list[int]
+        self, recorder: Recorder, planner: Planner, selected: Sequence[int]
     ) -> tuple[list[Job], list[int]]:
         """The jobs, and the number of each one's row."""
         arguments, ids = self._arguments, self._ids
+        if self.rows.is_sequence and not (arguments.rerun or arguments.rescore or self._only):
+            selected = planner.without_settled(selected, recorder.settled_rows())
         for number in selected if recorder.has_files else ():
             self._check_files(recorder, ids[number].key)
         if arguments.rerun or arguments.rescore:

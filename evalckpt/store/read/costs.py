@@ -30,8 +30,9 @@ def _mean(usages: list[Usage | None]) -> Usage:
 
 def sample_costs(rules: Rules) -> Costs:
     """Of the present settings. If those have no results yet, of earlier ones."""
-    heads = [h for slot in rules.index.heads for h in rules.index.chain(slot) if is_final(h)]
+    heads = [h for slot in rules.index.all.heads for h in rules.index.chain(slot) if is_final(h)]
     heads = [head for head in heads if identity_of(head) in rules.identities] or heads
+    heads.sort(key=lambda head: rules.index.order(head.position))
     heads = Random(0).sample(heads, min(len(heads), _SAMPLE))
     records = [rules.read(head.position) for head in heads]
     usages: dict[str, list[Usage | None]] = defaultdict(list)
@@ -51,7 +52,7 @@ def sample_costs(rules: Rules) -> Costs:
 
 def spent_by_shard(index: Index, shard: Shard | None) -> Usage:
     """A shard's own spending, and an even part of what was spent with other shardings."""
-    spending = index.spending
+    spending = index.totals.spending
     if shard is None:
         return spending.total()
     locks = {writer.id: header.lock for writer, header in index.steering(Header)}

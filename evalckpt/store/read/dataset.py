@@ -1,43 +1,29 @@
 """The recorded dataset: keys and hashes in order, in chunks named by their content."""
 
+import struct
+from bisect import bisect_right
 from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import suppress
-from hashlib import sha256
-from itertools import chain
+from functools import cached_property, lru_cache
+from itertools import accumulate, chain
 from typing import Any
 
 import msgspec
 
 from evalckpt.log.files import WriterId
-from evalckpt.records.schema import (
-    UNDECODABLE,
-    Chunk,
-    ChunkExamples,
-    ChunkFields,
-    Dataset,
-    ExampleHead,
-    Head,
-    Key,
-)
+from evalckpt.records.schema import UNDECODABLE, Chunk, ChunkFields, Dataset, ExampleHead, Head, Key
 from evalckpt.store.examples import ExampleId
-from evalckpt.store.read.index import Index, decode_chunk
-
-CHUNK_SIZE = 1024
+from evalckpt.store.ids import CHUNK_SIZE, Ids
+from evalckpt.store.read.index import Index
 
 Columns = Mapping[str, list[Any]]  # the values of fields, in the order of a dataset
 Known = dict[Key, ExampleId]
 
+_MOST_REORDERED = 10_000_000  # This keeps a record under the size limit.
 
-def to_chunks(ids: list[ExampleId]) -> list[Chunk]:
-    chunks = []
-    for start in range(0, len(ids), CHUNK_SIZE):
-        some = ids[start : start + CHUNK_SIZE]
-        examples = ChunkExamples([one.key for one in some], [one.hash for one in some])
-        if [one.whole for one in some] != examples.hashes:
-            examples.wholes = [one.stored_whole for one in some]
-        json = msgspec.json.encode(examples)
-        chunks.append(Chunk(sha256(json).hexdigest()[:24], msgspec.Raw(json)))
-    return chunks
+
+def _sequence_format(size: int) -> str:
+    return f"<{size}{'H' if size <= 1 << 16 else 'I'}"
 
 
 def add_fields(chunk: Chunk, number: int, columns: Columns) -> None:
@@ -68,43 +54,67 @@ class RecordedDataset:
 
     def __init__(self, index: Index, last_writer: WriterId | None = None) -> None:
         self._index = index
-        self._layers: list[Dataset | list[Head | ExampleHead]] = []
+        self._layers: list[Dataset | WriterId] = []  # A writer stands for its loose records.
         self.ended = False
-        records: dict[WriterId, list[Dataset]] = {writer: [] for writer in index.loose}
+        loose = index.totals.loose
+        records: dict[WriterId, list[Dataset]] = {writer: [] for writer in loose}
         for writer, record in index.steering(Dataset):
             records.setdefault(writer, []).append(record)
         for writer in sorted(w for w in records if last_writer is None or w <= last_writer):
-            if writer in index.loose:
-                self._layers.append(index.loose[writer])
+            if writer in loose:
+                self._layers.append(writer)
             for record in records[writer]:
                 if record.replaces and self._is_whole(record):
                     self._layers.clear()
                 self._layers.append(record)
                 self.ended = self.ended or record.ended
-        datasets = [layer for layer in self._layers if isinstance(layer, Dataset)]
-        self._has_gaps = not datasets or not all(map(self._is_whole, datasets))
-        self.least_size = datasets[-1].size if datasets else 0
+        self._records = [layer for layer in self._layers if isinstance(layer, Dataset)]
+        self.has_gaps = not self._records or not all(map(self._is_whole, self._records))
+        self.least_size = self._records[-1].size if self._records else 0
+        self._chunk = lru_cache(1)(index.chunks.ids)
 
     def _is_whole(self, record: Dataset) -> bool:
         return all(chunk in self._index.chunks for chunk in record.chunks)
 
-    def _chunk(self, name: str) -> Iterable[ExampleId]:
-        if name not in self._index.chunks:
-            return ()
-        examples = decode_chunk(self._index.chunks[name])
-        hashes = wholes = examples.hashes
-        if examples.wholes:
-            wholes = [whole or same for whole, same in zip(examples.wholes, hashes, strict=True)]
-        return map(ExampleId, examples.keys, hashes, wholes)
-
-    def _ids(self, record: Dataset) -> Iterator[ExampleId]:
+    def _chunked(self, record: Dataset) -> Iterator[ExampleId]:
         return chain.from_iterable(map(self._chunk, dict.fromkeys(record.chunks)))
+
+    def _ids(self, record: Dataset) -> Iterable[ExampleId]:
+        if not record.sequence:
+            return self._chunked(record)
+        ids = list(self._chunked(record))
+        with suppress(struct.error):
+            places = struct.unpack(_sequence_format(len(ids)), record.sequence)
+            if sorted(places) == list(range(len(ids))):
+                return map(ids.__getitem__, places)
+        return ids
+
+    def reordering(self, ids: Ids) -> tuple[list[str], bytes] | None:
+        """If these are the last record's examples, its chunks, and their order in those."""
+        if self.has_gaps or not self.least_size == len(ids) <= _MOST_REORDERED:
+            return None
+        last = self._records[-1]
+        known = {one: place for place, one in enumerate(self._chunked(last))}
+        places = [known.get(one, -1) for one in ids]
+        if len(known) != len(ids) or -1 in places:
+            return None
+        is_in_order = places == sorted(places)
+        return last.chunks, b"" if is_in_order else struct.pack(_sequence_format(len(ids)), *places)
+
+    def makeup(self) -> list[Any]:
+        """What it is made of. Unless it has gaps, the same makeup gives the same examples."""
+        loose = self._index.totals.loose
+        return [
+            [layer.chunks, layer.sequence] if isinstance(layer, Dataset) else [layer, loose[layer]]
+            for layer in self._layers
+        ]
 
     def fields(self, wanted: Container[Key]) -> dict[ExampleId, dict[str, Any]]:
         """What is on record of these examples, which may never have run."""
         found: dict[ExampleId, dict[str, Any]] = {}
-        for name, json in self._index.chunk_fields.items():
+        for name in self._index.chunks.places:
             with suppress(*UNDECODABLE, IndexError):  # It has none, as in the first release.
+                json = self._index.chunks.record(name).fields
                 fields = msgspec.json.decode(json, type=ChunkFields).items()
                 for place, one in enumerate(self._chunk(name)):
                     if one.key in wanted:
@@ -112,27 +122,48 @@ class RecordedDataset:
         return found
 
     def chunk_names(self) -> list[str] | None:
-        """Where the dataset is one sound record and nothing more."""
-        if len(self._layers) == 1 and isinstance(self._layers[0], Dataset) and not self._has_gaps:
-            return self._layers[0].chunks
+        """Where the dataset is the chunks of one sound record, in their order, and nothing more."""
+        if len(self._layers) == 1 and not self.has_gaps and not self._records[0].sequence:
+            return self._records[0].chunks
         return None
 
     def __iter__(self) -> Iterator[ExampleId]:
-        if self.chunk_names() is not None and isinstance(self._layers[0], Dataset):
-            return self._ids(self._layers[0])  # The usual case, a chunk at a time.
+        if self.chunk_names() is not None:
+            return self._chunked(self._records[0])  # The usual case, a chunk at a time.
         return iter(self.by_key().values())
+
+    @cached_property
+    def _starts(self) -> tuple[list[str], list[int]] | None:
+        if (names := self.chunk_names()) is None:
+            return None
+        names, places = list(dict.fromkeys(names)), self._index.chunks.places
+        return names, list(accumulate((places[name][1] for name in names), initial=0))
+
+    @cached_property
+    def _listed(self) -> list[ExampleId]:
+        return list(self)
+
+    def at(self, place: int) -> ExampleId:
+        if self._starts is None:
+            return self._listed[place]
+        names, starts = self._starts
+        number = bisect_right(starts, place) - 1
+        return self._chunk(names[number])[place - starts[number]]
 
     def by_key(self) -> Known:
         known: Known = {}
+        index = self._index
         for layer in self._layers:
             if isinstance(layer, Dataset):
                 known = overlay(self._ids(layer), known)
             else:
-                known.update((record.key, _id_of(record)) for record in layer)
-        if self._has_gaps:
+                records = sorted(index.all.loose[layer], key=lambda record: record.position)
+                known.update((record.key, _id_of(record)) for record in records)
+        if self.has_gaps:
             # A lost record must not hide results, so each speaks for its own example.
-            heads = [head for slot in self._index.heads for head in self._index.chain(slot)]
-            heads.sort(key=lambda head: self._index.order(head.position))
+            slots = index.all
+            heads = [head for slot in slots.heads for head in slots.chain(slot)]
+            heads.sort(key=lambda head: index.order(head.position))
             for key, head in {head.key: head for head in heads}.items():
                 known.setdefault(key, _id_of(head))
         return known

@@ -23,9 +23,15 @@ class FileTable:
         self.owned: dict[str, dict[str, set[str]]] = defaultdict(dict)
         self.written: set[str] = set()
         self._orders: dict[str, tuple[Any, int]] = {}
+        self._records: dict[tuple[Any, int], FileRecord] = {}
+
+    def records(self) -> list[tuple[Any, FileRecord]]:
+        """All that it was given, each with its writer."""
+        return [(writer, record) for (writer, _), record in self._records.items()]
 
     def add(self, writer: Any, record: FileRecord) -> None:
         name, order = record.path, (writer, record.order)
+        self._records[order] = record
         if record.written:
             self.written.add(name)
             return

@@ -20,8 +20,8 @@ _MOST_NAMES = 12
 def headers_of(index: Index) -> list[Header]:
     """Every writer's headers, oldest first."""
     headers = index.steering(Header)
-    for writer in sorted(index.stamps.keys() - dict(headers).keys()):
-        for stamp in index.stamps[writer]:
+    for writer in sorted(index.totals.stamps.keys() - dict(headers).keys()):
+        for stamp in index.totals.stamps[writer]:
             # Both copies are lost, but each result says what it answers.
             identity, _, variant = stamp.partition(".")
             like = [header for _, header in headers if header.identity == identity]

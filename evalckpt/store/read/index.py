@@ -1,144 +1,141 @@
-"""Recovery: every sound record of a run, kept in memory as heads and positions.
+"""Recovery: every sound record of a run.
 
-Writers at work side by side are read in any order, so no record removes another writer's here.
-`Rules` settles what counts.
+What concerns the whole run is always in memory. The records of one example are either there too,
+or the directory says where they lie, and they are read when they are first asked for. They start
+out so if a snapshot covers them, or if they are another shard's.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar, get_args
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
 import msgspec
-from msgspec.structs import replace
 
 from evalckpt.errors import Damaged
 from evalckpt.fs import Storage
 from evalckpt.log.files import Files, WriterId
-from evalckpt.log.reader import Damage, Lines, LogReader
+from evalckpt.log.prefixes import check_prefixes
+from evalckpt.log.reader import UNFINISHED, Bookmark, Damage, Lines, LogReader
 from evalckpt.records import objects, schema
-from evalckpt.records.schema import (
-    Attempt,
-    Chunk,
-    ChunkExamples,
-    ErrorHead,
-    ExampleHead,
-    FileRecord,
-    Flight,
-    Head,
-    Header,
-    Key,
-    Mark,
-    OutputHead,
-    RequestHead,
-    ScoreRecord,
-    StepHead,
-)
+from evalckpt.records.schema import BlobRecord, Chunk, FileRecord, Head, Header, StepHead
 from evalckpt.store.blobs import Blobs
-from evalckpt.store.examples import Slot, slot_of
-from evalckpt.store.folder import COPIES, LOG, too_new
+from evalckpt.store.examples import Shard, Slot, in_shard, slot_of
+from evalckpt.store.folder import BLOBS, COPIES, LOG, too_new
+from evalckpt.store.read.chunks import Chunks
+from evalckpt.store.read.directory import AnyKey, Directory
 from evalckpt.store.read.files import FileTable
-from evalckpt.store.read.spending import TASK, Share, Spending, share_of
+from evalckpt.store.read.sheet import Sheet
+from evalckpt.store.read.slots import ADDERS, Slots
+from evalckpt.store.read.snapshot import Overall, read_snapshot
+from evalckpt.store.read.totals import COUNTERS, Totals
 
 S = TypeVar("S")
 
-decode_chunk = msgspec.json.Decoder(ChunkExamples).decode
+_STEPS = (StepHead, schema.RequestHead)
+_FEW_KEYS = 1000  # After so many and a tenth of all, reading the rest in order is quicker.
+_UNFILED_RECORDS = 20_000  # of other shards
 
 
 class Index:
-    def __init__(self, storage: Storage) -> None:
+    def __init__(self, storage: Storage, shard: Shard | None = None) -> None:
         objects.look_again_for_classes()
-        self.storage = storage
+        self.storage, self.shard = storage, shard
         self.files = Files(storage)
-        self.blobs = Blobs(storage)
+        self.blobs = Blobs(storage, lambda name: self.of(name.encode()).blobs.get(name, ()))
+        self.chunks = Chunks(self.files, keeps=shard is None)
         self.user_files = FileTable()
-        self.heads: dict[Slot, Head] = {}  # the newest, linked to the older ones
-        self.repeats: dict[Key, int] = {}  # where above 1
-        self.examples: dict[Key, list[ExampleHead]] = {}
-        self.steps: dict[Slot, list[StepHead]] = {}
-        self.requests: dict[Slot, list[RequestHead]] = {}
-        self.attempts: dict[Slot, list[tuple[Attempt, int]]] = {}  # that failed or voided steps
-        self.flights: dict[Slot, dict[WriterId, Flight]] = {}  # work that began and never ended
-        self.landings: dict[Slot, WriterId] = {}  # the last writer whose flight ended
-        self.loose: dict[WriterId, list[Head | ExampleHead]] = defaultdict(list)
-        self.chunks: dict[str, msgspec.Raw] = {}
-        self.chunk_fields: dict[str, msgspec.Raw] = {}
-        self.stamps: dict[WriterId, dict[str, None]] = defaultdict(dict)  # on work worth keeping
-        self.spending = Spending()
-        self.seconds: dict[str, float] = defaultdict(float)  # by payer too
-        self.has_blobs = self.has_score_errors = self.has_give_ups = False
-        self.highest_generation = 0  # of any score or step
-        # Scores and examples that name an output which has not been read yet, by its id.
-        self._early: dict[int, list[tuple[WriterId, Any, int]]] = {}
+        self.totals = Totals()
+        self.directory = Directory()
+        self.sheet: Sheet | None = None  # as it was last worked out
+        self.lost: dict[tuple[WriterId, str], Damage] = {}  # blobs that a power cut took
+        self.lock = threading.RLock()
+        self.added = 0  # how many records no snapshot covers
+        self.is_spoiled = False  # whether an interrupt may have left it unlike the log
+        self._slots = Slots(set())
+        self._loaded: set[AnyKey] | None = set() if shard else None  # `None` for all keys
+        self._loads = 0
+        self._visitor: tuple[AnyKey, Slots] | None = None  # the last key asked for of another shard
+        self._has_unheld = False  # whether some of the unfiled records are not in memory either
+        self._unfiled: tuple[list[AnyKey], list[int]] = [], []  # not yet in the directory
         self._steering: dict[tuple[WriterId, int], schema.Steering] = {}
         self._readers = [LogReader(self.files, COPIES), LogReader(self.files, LOG)]
         self._invalid: list[Damage] = []
-        self._stamper: WriterId | None = None  # who wrote the last output, and under what identity
-        self._stamp = ""
-        self._strings: dict[str, str] = {}
-        self._marks: dict[tuple[Any, ...], Mark] = {}
+
+    # Reading the log
 
     def refresh(self, skip: WriterId | None = None) -> bool:
         """Read what has been added since the last time, and say whether anything has."""
-        changed = False
-        for reader in self._readers:
-            for writer, lines in reader.read(skip):
-                self.add(writer, lines)
-                changed = changed or bool(lines)
+        changed = not (self.files.numbered or self.added) and self._restore()
+        with self.changing():
+            for reader in self._readers:
+                for writer, lines in reader.read(skip):
+                    self.add(writer, lines)
+                    changed = changed or bool(lines)
+                    if self.shard and len(self._unfiled[0]) > _UNFILED_RECORDS:
+                        self.file_records()
+            if changed:
+                self._check_last_blobs(skip)
         return changed
 
-    def damage(self) -> tuple[list[Damage], list[Damage]]:
-        """What is damaged, and the torn tails."""
-        log_first = self._readers[::-1]
-        damaged = [damage for reader in log_first for damage in reader.damaged]
-        torn = [tail for reader in log_first for tail in reader.torn]
-        return damaged + self._invalid + self.blobs.damaged, torn
-
-    def writers(self) -> list[WriterId]:
-        read = {writer for reader in self._readers for writer in reader.names}
-        return sorted(read | {writer for writer, _ in self._steering})
-
-    def file_names(self, writer: WriterId) -> list[str]:
-        return [name for reader in self._readers for name in reader.names.get(writer, ())]
-
-    def steering(self, kind: type[S]) -> list[tuple[WriterId, S]]:
-        """The steering records of one kind, oldest first."""
-        ordered = sorted(self._steering.items(), key=lambda item: item[0])
-        return [(writer, record) for (writer, _), record in ordered if isinstance(record, kind)]
-
-    def identities_with_work(self) -> set[str]:
-        return {s[: schema.IDENTITY_DIGITS] for stamps in self.stamps.values() for s in stamps}
-
-    def ends(self) -> dict[WriterId, schema.End]:
-        """The writers that closed the run. Any other has died, or is still at work."""
-        return dict(self.steering(schema.End))
-
-    def chain(self, slot: Slot) -> Iterator[Head]:
-        head = self.heads.get(slot)
-        while head is not None:
-            yield head
-            head = head.older
-
-    def order(self, position: int) -> tuple[WriterId, int]:
-        """Sorts records as the format does: by writer, and then by place in the file."""
-        return self.files.writer(position), position
-
-    def read(self, position: int) -> Any:
-        """The whole record at a position."""
-        try:
-            return schema.decode_full(self.files.line(position))
-        except schema.UNDECODABLE as error:
-            name, offset, _ = self.files.locate(position)
-            raise Damaged(f"The record at byte {offset:,} of {name} is invalid: {error}") from error
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        with self.lock:
+            try:
+                yield
+            except BaseException:
+                self.is_spoiled = True
+                raise
 
     def add(self, writer: WriterId, lines: Lines) -> None:
-        decode = schema.decode_head
+        decode, add = schema.decode_head, self.add_record
         for position, line in lines:
             try:
                 record = decode(line)
             except schema.UNDECODABLE as error:
                 self._reject(position, line, error)
                 continue
-            ADDERS[type(record)](self, writer, record, position)
+            add(writer, record, position)
+
+    def add_record(
+        self, writer: WriterId, record: Any, position: int, is_own: bool = False
+    ) -> None:
+        """The position is 0 in a dry run."""
+        self.added += 1
+        kind = type(record)
+        if (adder := ADDERS.get(kind)) is None:
+            return self._add_general(writer, record, position)
+        key, loaded = record.key, self._loaded
+        is_held = loaded is None or key in loaded
+        if not is_held and (is_own or not self.shard or _is_of(key, self.shard)):
+            self._load(key)
+            is_held = True
+        if kind in _STEPS and record.id and record.spent:
+            slots = self.of(key)  # Two shards may both have collected one batch.
+            others = slots.steps_like(record).get(slot_of(record.key, record.repeat), ())
+            if any(other.id == record.id for other in others):
+                record.spent = None
+        COUNTERS[kind](self.totals, writer, record)
+        if is_held:
+            adder(self._slots, writer, record, position)
+        else:
+            self._has_unheld, self._visitor = True, None
+        if position:
+            self._unfiled[0].append(key)
+            self._unfiled[1].append(position)
+
+    def _add_general(self, writer: WriterId, record: Any, position: int) -> None:
+        if type(record) is FileRecord:
+            self.user_files.add(writer, record)
+        elif type(record) is Chunk:
+            try:
+                self.chunks.add(record, position)
+            except schema.UNDECODABLE as error:
+                self._report(position, f"not a valid chunk: {error}")
+        else:
+            if type(record) is Header:
+                self._check_versions(record)
+            self._steering.setdefault((writer, record.order), record)
 
     def _reject(self, position: int, line: bytes, error: Exception) -> None:
         """A line with a sound checksum that is no record of ours."""
@@ -164,163 +161,185 @@ class Index:
         if record.fingerprints > schema.FINGERPRINTS:
             raise too_new(self.storage, f"fingerprints of version {record.fingerprints}")
 
-    def _add_head(self, writer: WriterId, head: Head, position: int) -> None:
-        key = head.key
-        slot: Slot = key
-        if head.repeat:
-            slot = (key, head.repeat)
-            self.repeats[key] = max(self.repeats.get(key, 0), head.repeat + 1)
-        identity = head.identity
-        if identity == self._stamp and writer is self._stamper:
-            head.identity = self._stamp  # One string serves them all.
-        elif type(head) is OutputHead:
-            self._stamper, self._stamp = writer, identity
-            self.stamps[writer][identity] = None
-        if type(head) is ErrorHead and head.gave_up:
-            self.has_give_ups, self.stamps[writer][identity] = True, None
-        head.position = position
-        if not head.whole:
-            head.whole = head.hash
-        if (older := self.heads.setdefault(slot, head)) is not head:
-            head.older, self.heads[slot] = older, head
-        self.seconds[writer.id] += head.seconds
-        head.seconds = 0.0
-        if head.usage:
-            self.spending.add(writer.id, TASK, head.usage if head.spent is None else head.spent)
-            head.usage = head.spent = None
-        if head.blobs or head.input_blobs:
-            self.has_blobs = True
-        if head.loose:
-            self.loose[writer].append(head)
-        if self._early:
-            for early_writer, record, early_position in self._early.pop(head.id, ()):
-                if type(record) is ScoreRecord:
-                    self._add_score(early_writer, record, early_position, is_counted=True)
-                else:
-                    self._bind(early_writer, record, early_position)
+    def _check_last_blobs(self, own: WriterId | None) -> None:
+        """A power cut may leave a line, and take the blob that was written just before it."""
+        ended = self.ends()
+        unsure: list[tuple[WriterId, BlobRecord]] = [
+            (writer, blob)
+            for writer, blobs in self.totals.unsynced.items()
+            for blob in (() if writer in ended or writer == own else blobs)
+        ]
+        lost = {
+            (writer, blob.name): Damage(f"{BLOBS}/{blob.file}", blob.offset, UNFINISHED)
+            for writer, blob in unsure
+            if isinstance(self.blobs.packed(blob), Damage)
+        }
+        if lost != self.lost:
+            self.file_records()
+            self.lost, self._slots, self._loaded = lost, Slots(set(lost)), set()
+            self._visitor = None
 
-    def _add_score(
-        self, writer: WriterId, score: ScoreRecord, position: int, is_counted: bool = False
-    ) -> None:
-        if score.usage and not is_counted:
-            spent = score.usage if score.spent is None else score.spent
-            self.spending.add(writer.id, Share(score.name), spent)
-        if score.generation > self.highest_generation:
-            self.highest_generation = score.generation
-        head = self.heads.get((score.key, score.repeat) if score.repeat else score.key)
-        while head is not None and head.id != score.of:
-            head = head.older
-        if head is None:
-            self._early.setdefault(score.of, []).append((writer, score, position))
-            return
-        if score.error is not None:
-            self.has_score_errors = True
-        elif not (score.explanations or score.usage or score.files or score.steps):
-            position = 0
-            if type(score.value) is bool and head.marks is None and not score.whole:
-                # Most marks are one of a few, and sharing them halves a large run's memory.
-                shared = (score.name, score.scorer, score.generation, score.value, writer.id)
-                if mark := self._marks.get(shared):
-                    head.marks = mark
-                else:
-                    head.marks = self._marks[shared] = self._mark(writer, score, 0, None)
+    # The snapshot
+
+    def _restore(self) -> bool:
+        snapshot = read_snapshot(self.storage, self._fits)
+        if snapshot is None:
+            return False
+        contents, self.directory, self.sheet = snapshot
+        for bookmark in contents.bookmarks:
+            base = self.files.add(bookmark.name, bookmark.writer)
+            for reader in self._readers if bookmark.prefix.size else ():
+                reader.resume(bookmark, base)
+        for writer, record in (*contents.steering, *contents.user_files):
+            self._add_general(writer, record, 0)
+        self.chunks.places, self._invalid = contents.chunks, contents.invalid
+        self.totals.restore(contents.totals)
+        self._loaded = set()
+        return True
+
+    def _fits(self, contents: Overall) -> bool:
+        """Whether the files still begin with the very bytes that a snapshot was made from."""
+        read = [bookmark for bookmark in contents.bookmarks if bookmark.prefix.size]
+        if not all(reader.can_resume(read) for reader in self._readers):
+            return False
+        kept = check_prefixes(self.storage, {bookmark.name: bookmark.prefix for bookmark in read})
+        self.files.kept = kept or {}
+        return kept is not None
+
+    def contents(self, written: dict[str, int]) -> Overall:
+        """For a snapshot. `written` says how many lines this process has put in each folder."""
+        bookmarks, last = [], {name: n for n, (name, _) in enumerate(self.files.numbered)}
+        for number, (name, writer) in enumerate(self.files.numbered):
+            prefix = self.files.prefixes[name]
+            prefix = prefix if last[name] == number else type(prefix)()
+            bookmark = Bookmark(name, writer, prefix, prefix.size)
+            bookmark.number = written.get(name.partition("/")[0], 0)
+            for reader in self._readers:
+                reader.fill_in(bookmark)
+            bookmarks.append(bookmark)
+        steering = [(writer, record) for (writer, _), record in self._steering.items()]
+        files, totals = self.user_files.records(), self.totals.stored()
+        return Overall(bookmarks, steering, files, self.chunks.places, self._invalid, totals)
+
+    def file_records(self) -> dict[AnyKey, int]:
+        """Bring the directory up to date. Gives the numbers of the keys that had new records."""
+        with self.changing():
+            unfiled, self._unfiled, self._has_unheld = self._unfiled, ([], []), False
+            return self.directory.add(*unfiled)
+
+    # The records of single examples
+
+    def of(self, key: Any) -> Slots:
+        """Tables that hold all the records of this key, or of this slot's."""
+        if (loaded := self._loaded) is not None:
+            key = key[0] if type(key) is tuple else key
+            if key not in loaded:
+                if self.shard and type(key) is not bytes and not _is_of(key, self.shard):
+                    return self._visit(key)
+                self._load(key)
+        return self._slots
+
+    @property
+    def all(self) -> Slots:
+        """Tables that hold the records of every key."""
+        self.load_all()
+        return self._slots
+
+    def load_all(self) -> None:
+        with self.lock:
+            if (loaded := self._loaded) is not None:
+                if self._has_unheld:
+                    self.file_records()
+                self._slots.take_over(self._read(self.directory.all_positions(), loaded))
+                self._loaded = None
+
+    def _positions(self, key: AnyKey) -> list[int]:
+        if self._has_unheld:
+            self.file_records()
+        return self.directory.positions(key)
+
+    def _load(self, key: AnyKey) -> None:
+        with self.lock:
+            if self._loaded is None or key in self._loaded:
                 return
-        head.marks = self._mark(writer, score, position, head.marks)
+            if positions := self._positions(key):
+                self._loads += 1
+                if not self.shard and self._loads > _FEW_KEYS + len(self.directory.newest) // 10:
+                    return self.load_all()
+                self._slots.take_over(self._read([positions]))
+            self._loaded.add(key)
 
-    def _mark(self, writer: WriterId, score: ScoreRecord, position: int, rest: Mark | None) -> Mark:
-        """The marks `rest`, with the score among them at its writer's place."""
-        if rest is not None and rest.writer > writer:
-            return replace(rest, older=self._mark(writer, score, position, rest.older))
-        return Mark(
-            self._strings.setdefault(score.name, score.name),
-            self._strings.setdefault(score.scorer, score.scorer),
-            score.whole,
-            score.generation,
-            score.value,
-            score.error is not None,
-            score.set_aside,
-            position,
-            score.files,
-            writer,
-            rest,
-            score.no_answer,
-        )
+    def _visit(self, key: AnyKey) -> Slots:
+        """A shard does not keep what it reads of the others."""
+        with self.lock:
+            if self._visitor is None or self._visitor[0] != key:
+                self._visitor = key, self._read([self._positions(key)])
+            return self._visitor[1]
 
-    def _add_steering(self, writer: WriterId, record: schema.Steering, position: int) -> None:
-        if isinstance(record, Header):
-            self._check_versions(record)
-        self._steering.setdefault((writer, record.order), record)
+    def _read(self, batches: Iterable[list[int]], but: Any = ()) -> Slots:
+        """Into tables of their own, so that an error leaves no key half read."""
+        slots, writer_of = Slots(set(self.lost)), self.files.writer
+        for positions in batches:
+            records = map(schema.decode_head, self.files.lines(positions, may_be_kept=True))
+            for position, record in zip(positions, records, strict=True):
+                if record.key not in but:
+                    ADDERS[type(record)](slots, writer_of(position), record, position)
+        return slots
 
-    def _add_chunk(self, writer: WriterId, chunk: Chunk, position: int) -> None:
-        if chunk.id in self.chunks:
-            return
+    def held_heads(self) -> Iterable[Head]:
+        """The newest of each slot that is in memory, as all are that this process has written."""
+        return self._slots.heads.values()
+
+    def chain(self, slot: Slot) -> Iterator[Head]:
+        return self.of(slot).chain(slot)
+
+    def order(self, position: int) -> tuple[WriterId, int]:
+        """Sorts records as the format does: by writer, and then by place in the file."""
+        return self.files.writer(position), position
+
+    def read(self, position: int) -> Any:
+        """The whole record at a position."""
         try:
-            examples = decode_chunk(chunk.examples)
-            keys = examples.keys
-            if not len(keys) == len(examples.hashes) == len(examples.wholes or keys):
-                raise ValueError("its lists differ in length")
+            return schema.decode_full(self.files.line(position))
         except schema.UNDECODABLE as error:
-            self._report(position, f"not a valid chunk: {error}")
-        else:
-            self.chunks[chunk.id], self.chunk_fields[chunk.id] = chunk.examples, chunk.fields
+            name, offset, _ = self.files.locate(position)
+            raise Damaged(f"The record at byte {offset:,} of {name} is invalid: {error}") from error
 
-    def _add_example(self, writer: WriterId, example: ExampleHead, position: int) -> None:
-        example.position = position
-        self.examples.setdefault(example.key, []).append(example)
-        if example.loose:
-            self.loose[writer].append(example)
-        self._bind(writer, example, position)
+    # The whole run
 
-    def _bind(self, writer: WriterId, example: ExampleHead, position: int) -> None:
-        for repeat, output in example.binds:
-            heads = [head for head in self.chain(slot_of(example.key, repeat)) if head.id == output]
-            if not heads:
-                self._early.setdefault(output, []).append((writer, example, position))
-            elif not heads[0].hash:
-                heads[0].hash = example.hash
+    def damage(self) -> tuple[list[Damage], list[Damage]]:
+        """What is damaged, and the torn tails."""
+        log_first = self._readers[::-1]
+        damaged = [damage for reader in log_first for damage in reader.damaged]
+        damaged += sorted(self._invalid, key=lambda damage: (damage.file, damage.offset))
+        torn = [tail for reader in log_first for tail in reader.torn]
+        return damaged + self.blobs.damaged, torn + list(self.lost.values())
 
-    def _add_step(self, writer: WriterId, step: StepHead, position: int) -> None:
-        table: Any = self.requests if type(step) is RequestHead else self.steps
-        others = table.setdefault(slot_of(step.key, step.repeat), [])
-        # Two shards may both have collected one batch.
-        if step.spent and not (step.id and any(other.id == step.id for other in others)):
-            self.spending.add(
-                writer.id, share_of(step.scorer_name, step.model, step.spent), step.spent
-            )
-        step.position, step.usage, step.spent = position, None, None
-        step.identity = self._strings.setdefault(step.identity, step.identity)
-        others.append(step)
-        self.stamps[writer][step.identity] = None
-        self.highest_generation = max(self.highest_generation, step.generation)
+    def writers(self) -> list[WriterId]:
+        read = {writer for reader in self._readers for writer in reader.names}
+        return sorted(read | {writer for writer, _ in self._steering})
 
-    def _add_attempt(self, writer: WriterId, attempt: Attempt, position: int) -> None:
-        share = share_of(attempt.scorer_name, attempt.model, attempt.spent or {})
-        self.spending.add(attempt.payer or writer.id, share, attempt.spent)
-        self.seconds[attempt.payer or writer.id] += attempt.seconds
-        if attempt.failed or attempt.drops or not attempt.keep_steps:
-            slot = slot_of(attempt.key, attempt.repeat)
-            self.attempts.setdefault(slot, []).append((attempt, position))
+    def file_names(self, writer: WriterId) -> list[str]:
+        """Of those that it may have left unsynced."""
+        packs = {f"{BLOBS}/{blob.file}" for blob in self.totals.unsynced.get(writer, ())}
+        return [
+            *packs,
+            *(name for reader in self._readers for name in reader.names.get(writer, ())),
+        ]
 
-    def _add_flight(self, writer: WriterId, flight: Flight, position: int) -> None:
-        slot = slot_of(flight.key, flight.repeat)
-        flights = self.flights.setdefault(slot, {})
-        flights[writer] = flight
-        if not flight.began:
-            self.landings[slot] = max(self.landings.get(slot, writer), writer)
-            del flights[writer]
-            if not flights:
-                del self.flights[slot]
+    def steering(self, kind: type[S]) -> list[tuple[WriterId, S]]:
+        """The steering records of one kind, oldest first."""
+        ordered = sorted(self._steering.items(), key=lambda item: item[0])
+        return [(writer, record) for (writer, _), record in ordered if isinstance(record, kind)]
+
+    def identities_with_work(self) -> set[str]:
+        stamps = self.totals.stamps.values()
+        return {stamp[: schema.IDENTITY_DIGITS] for some in stamps for stamp in some}
+
+    def ends(self) -> dict[WriterId, schema.End]:
+        """The writers that closed the run. Any other has died, or is still at work."""
+        return dict(self.steering(schema.End))
 
 
-# By kind, what takes a record into an index, given its writer and its position.
-ADDERS: dict[type, Callable[[Index, WriterId, Any, int], None]] = {
-    **dict.fromkeys((OutputHead, ErrorHead), Index._add_head),
-    **dict.fromkeys(get_args(schema.Steering), Index._add_steering),
-    ScoreRecord: Index._add_score,
-    **dict.fromkeys((StepHead, RequestHead), Index._add_step),
-    Attempt: Index._add_attempt,
-    Flight: Index._add_flight,
-    FileRecord: lambda index, writer, record, _: index.user_files.add(writer, record),
-    Chunk: Index._add_chunk,
-    ExampleHead: Index._add_example,
-}
+def _is_of(key: AnyKey, shard: Shard) -> bool:
+    return not isinstance(key, bytes) and in_shard(key, shard)

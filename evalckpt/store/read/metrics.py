@@ -36,11 +36,11 @@ def _records(view: View) -> list[MetricsRecord]:
     return [record for writer, record in records if last is None or writer <= last]
 
 
-def stored_metrics(view: View, rows: list[Head]) -> dict[str, StoredMetric]:
+def stored_metrics(view: View, rows: list[Head] | None = None) -> dict[str, StoredMetric]:
     records = _records(view)
     if not records or not records[-1].metrics:
         return {}
-    basis = basis_of(view, rows)
+    basis = basis_of(view, view.rows if rows is None else rows)
     return next((record.metrics for record in reversed(records) if record.basis == basis), {})
 
 

@@ -21,7 +21,7 @@ def _could_replay(index: Index, new: Header, is_a_chat: bool) -> bool:
         if old.ground == new.ground
         and not (is_a_chat and SETTINGS in (old.task or ()) and old.config != new.config)
     }
-    steps = chain(*index.steps.values(), *index.requests.values())
+    steps = chain(*index.all.steps.values(), *index.all.requests.values())
     return any(step.function and identity_of(step) in lenders for step in steps)
 
 
@@ -29,7 +29,7 @@ def mismatch(
     index: Index, old: Header, new: Header, changes: dict[str, str], is_a_chat: bool
 ) -> ConfigMismatch:
     rules = Rules(index, old)
-    saved = sum(any(type(h) is OutputHead for h in rules.history(slot)) for slot in index.heads)
+    saved = sum(any(type(h) is OutputHead for h in rules.history(slot)) for slot in index.all.heads)
     lines = "".join(f"  {line}\n" for line in differences(old, new, changes))
     what = f"{count(saved, 'saved output')} {'is' if saved == 1 else 'are'}"
     update, restart, keep = (

@@ -80,7 +80,7 @@ class Replays:
         ]
         endings += [
             (attempt, position)
-            for attempt, position in self._index.attempts.get(work.slot, ())
+            for attempt, position in self._index.of(work.slot).attempts.get(work.slot, ())
             if (attempt.scorer, attempt.given) == (work.scorer, work.given)
             and (attempt.drops or not attempt.keep_steps)
         ]
@@ -107,9 +107,10 @@ class Replays:
         With `in_batches`, the same of the requests that have gone to providers.
         """
         rules, slot, of_scorers = self._rules, work.slot, bool(work.scorer)
+        slots = self._index.of(slot)
         steps: list[StepHead] = [
             step
-            for step in (self._index.requests if in_batches else self._index.steps).get(slot, ())
+            for step in (slots.requests if in_batches else slots.steps).get(slot, ())
             if step.hash == work.hash and bool(step.scorer) == of_scorers
         ]
         if not steps:

@@ -31,7 +31,7 @@ class Pending(Head):
     """The row of a repeat that nothing answers yet."""
 
 
-_STATUS: dict[type[Head], str] = {OutputHead: "done", ErrorHead: "failed", Pending: "pending"}
+STATUS: dict[type[Head], str] = {OutputHead: "done", ErrorHead: "failed", Pending: "pending"}
 
 
 def _given_scores(head: Head, whole: str) -> Scores:
@@ -130,7 +130,7 @@ class Result:
     @property
     def status(self) -> str:
         """`"done"`, `"failed"` or `"pending"`. A scorer's failure leaves an example done."""
-        return _STATUS[type(self._head)]
+        return STATUS[type(self._head)]
 
     @property
     def input(self) -> Any:

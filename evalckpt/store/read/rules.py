@@ -79,6 +79,15 @@ class Rules:
         floors = self._score_floors if of_scores else self._floors
         return max(floors.get((identity, slot), 0) for identity in self.identities)
 
+    def makeup(self) -> list[Any]:
+        """All that decides which of one example's records count, other than those records."""
+        index, header, files = self.index, self.header, self.index.user_files
+        reruns = [(writer, rerun.order) for writer, rerun in index.steering(Rerun)]
+        held = sorted((name, record.hash) for name, record in files.latest.items())
+        own_files = [held, sorted(files.written)] if index.totals.has_own_files else []
+        settings = [self.stamp, self.identities, header.scorers, header.repeats]
+        return [*settings, reruns, own_files, sorted(index.lost), sorted(self.first_chats)]
+
     def voided_slots(self) -> list[Slot]:
         return [slot for _, slot in self._floors]
 
@@ -95,11 +104,12 @@ class Rules:
 
     def is_untouched(self, slot: Slot) -> bool:
         """A quick test that there is nothing to look up, as for every example of a new run."""
-        return not (slot in self.index.heads or slot in self.index.flights or self.has_reruns)
+        index = self.index
+        return not (slot in index.of(slot).heads or slot in index.totals.flights or self.has_reruns)
 
     def head(self, slot: Slot, content: str) -> Head | None:
         """The output or error that answers this repeat of an example with this hash."""
-        head = self.index.heads.get(slot)
+        head = self.index.of(slot).heads.get(slot)
         if head is None:
             return None
         if (
@@ -130,37 +140,39 @@ class Rules:
     def has_failed(self, slot: Slot, content: str) -> bool:
         """Whether the task has failed on this example under these settings, since any rerun."""
         tries: list[Head | Attempt] = [h for h in self.index.chain(slot) if type(h) is ErrorHead]
-        attempts = (attempt for attempt, _ in self.index.attempts.get(slot, ()))
+        attempts = (attempt for attempt, _ in self.index.of(slot).attempts.get(slot, ()))
         tries += (a for a in attempts if not a.scorer and (a.failed or not a.keep_steps))
         return any(self._counts(one, slot, content) for one in tries)
 
     def is_retried(self, head: Head) -> bool:
         """Whether a result came only after a failed try."""
-        if head.older is None and not self.index.attempts and head.identity == self.stamp:
+        slot = slot_of(head.key, head.repeat)
+        slots = self.index.of(slot)
+        if slots.heads[slot].older is None and slot not in slots.attempts:
             return head.retried
-        return head.retried or self.has_failed(slot_of(head.key, head.repeat), head.hash)
+        return head.retried or self.has_failed(slot, head.hash)
 
     @cached_property
-    def _first_chats(self) -> set[WriterId]:
+    def first_chats(self) -> set[WriterId]:
         """Writers of format 1 whose task was a `Chat`. Only metadata says how a reply ended."""
         headers = self.index.steering(Header)
         return {w for w, h in headers if h.format == 1 and "settings" in (h.task or ())}
 
     def is_cut_off(self, head: Head) -> bool:
-        if self._first_chats and self.index.files.writer(head.position) in self._first_chats:
+        if self.first_chats and self.index.files.writer(head.position) in self.first_chats:
             return b'"finish_reason":"length"' in bytes(self.read(head.position).metadata)
         return head.cut_off
 
     def files_read(self, slot: Slot) -> set[str]:
         """The names of the files that the slot's outputs, scores and steps were made from."""
-        records: list[Any] = [*self.history(slot), *self.index.steps.get(slot, ())]
+        records: list[Any] = [*self.history(slot), *self.index.of(slot).steps.get(slot, ())]
         for head in self.history(slot):
             records += marks_of(head)
         return {name for record in records for name in record.files or ()}
 
     def generation(self, slot: Slot) -> int:
         """The generation that new work on a slot belongs to."""
-        if not self._floors and slot not in self.index.heads:
+        if not self._floors and slot not in self.index.of(slot).heads:
             return 0
         return max([self.floor(slot), *(head.generation for head in self.index.chain(slot))])
 
@@ -198,7 +210,7 @@ class Rules:
 
     def input_record(self, head: Head, whole: str) -> Head | ExampleHead | None:
         """The record that holds the example with the hash `whole`, if any does."""
-        for example in reversed(self.index.examples.get(head.key, ())):
+        for example in reversed(self.index.of(head.key).examples.get(head.key, ())):
             if example.whole == whole:
                 return example
         return head if head.position and head.whole == whole else None
@@ -220,7 +232,7 @@ class Rules:
 
     def check_blobs(self, ids: Iterable[ExampleId], repeats: int) -> None:
         """Check the blobs of these examples' results side by side, since a bucket is slow."""
-        if self.index.has_blobs:
+        if self.index.totals.has_blobs:
             self.index.blobs.check(
                 name
                 for one in ids
@@ -234,14 +246,15 @@ class Rules:
     def open_flights(self, slot: Slot) -> list[Flight]:
         """Work on the slot that a writer began, and died before it got any further."""
         index = self.index
-        if slot not in index.flights:
+        if slot not in index.totals.flights:
             return []
         # A writer that finished the example, or saved a step of it, was not killed by it.
-        progress = [index.files.writer(step.position) for step in index.steps.get(slot, ())]
-        progress += [index.landings[slot]] if slot in index.landings else []
+        slots = index.of(slot)
+        progress = [index.files.writer(step.position) for step in slots.steps.get(slot, ())]
+        progress += [slots.landings[slot]] if slot in slots.landings else []
         return [
             flight
-            for writer, flight in index.flights[slot].items()
+            for writer, flight in index.totals.flights[slot].items()
             if writer not in self._ended and all(writer > other for other in progress)
         ]
 

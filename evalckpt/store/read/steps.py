@@ -48,7 +48,7 @@ def _saved_up_to(rules: Rules, record: Any, position: int, scorer: str) -> list[
     order = rules.index.order
     return [
         step
-        for step in rules.index.steps.get(slot_of(record.key, record.repeat), ())
+        for step in rules.index.of(record.key).steps.get(slot_of(record.key, record.repeat), ())
         if (step.hash, step.scorer) == (record.hash, scorer)
         and order(step.position) <= order(position)
     ]
@@ -69,7 +69,7 @@ def _outermost(rules: Rules, steps: list[StepHead]) -> Nested:
 
 def of_result(rules: Rules, head: Head) -> Nested:
     slot, order = slot_of(head.key, head.repeat), rules.index.order
-    if slot not in rules.index.steps:
+    if slot not in rules.index.of(slot).steps:
         return []
     if not head.position:
         return _outermost(rules, Replays(rules).usable(Work(slot, head.hash))[0])
@@ -81,7 +81,7 @@ def of_result(rules: Rules, head: Head) -> Nested:
     ends = [(other, other.position) for other in rules.index.chain(slot) if other is not head]
     starts = [
         order(position)
-        for ending, position in (*ends, *rules.index.attempts.get(slot, ()))
+        for ending, position in (*ends, *rules.index.of(slot).attempts.get(slot, ()))
         if identity_of(ending) == identity_of(head)
         and not getattr(ending, "keep_steps", False)
         and not getattr(ending, "scorer", "")
@@ -111,7 +111,7 @@ def _conversations(rules: Rules, slot: Slot, records: list[StepRecord]) -> dict[
         return all(call in known for call, _ in left)
 
     if not join([record for record in records if record.messages != NULL]):
-        sound = (step for step in rules.index.steps[slot] if rules.are_sound(step.blobs))
+        sound = (step for step in rules.index.of(slot).steps[slot] if rules.are_sound(step.blobs))
         join([r for step in sound if (r := rules.read(step.position)).messages != NULL])
     return known
 

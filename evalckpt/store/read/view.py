@@ -2,10 +2,10 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 from evalckpt.fs import Storage
@@ -13,7 +13,6 @@ from evalckpt.log.files import WriterId
 from evalckpt.log.reader import Damage as Damage
 from evalckpt.records.schema import (
     BatchRecord,
-    ErrorHead,
     Head,
     Header,
     Key,
@@ -36,9 +35,11 @@ from evalckpt.store.read.headers import (
     task_changes,
 )
 from evalckpt.store.read.index import Index
-from evalckpt.store.read.result import Pending, Result, Scores, flatten
+from evalckpt.store.read.resolver import Resolver
+from evalckpt.store.read.result import Result, Scores, flatten
 from evalckpt.store.read.revisions import Revision, revision_of, revisions_of
 from evalckpt.store.read.rules import Rules, has_given_up
+from evalckpt.store.read.sheet import Sheet
 from evalckpt.store.read.spending import Spending
 
 
@@ -61,16 +62,19 @@ class Recovery:
     torn: list[Damage]
 
 
-def count_rows(rows: list[Head], total: int | None) -> Counts:
-    kinds = list(map(type, rows))
-    done, failed = kinds.count(OutputHead), kinds.count(ErrorHead)
-    return Counts(total, done, failed, (total or len(rows)) - done - failed)
+def count_rows(sheet: Sheet, total: int | None) -> Counts:
+    found: Counter[str] = Counter()
+    for shape, rows in sheet.groups:
+        found[shape.status] += len(rows)
+    done, failed = found["done"], found["failed"]
+    return Counts(total, done, failed, (total or len(sheet)) - done - failed)
 
 
 class View:
     """`own` is the writer whose results are fresh rather than restored.
 
-    With `revision`, it is the run as it was when those settings were last in use.
+    With `revision`, it is the run as it was when those settings were last in use. It holds until
+    its index takes in more records. Counts need only the `sheet`; `rows` reads all the records.
     """
 
     def __init__(
@@ -84,27 +88,50 @@ class View:
         self.last_writer = revision and revision.last_writer
         self.rules = rules  # for the store alone
         self.header, self.storage = rules.header, rules.index.storage
-        self.rows: list[Head] = []
         self._index = rules.index
         self._is_live = is_live
         self._own = own
-        self._restored: int | None = None
-        self._edited: dict[Key, str] = {}  # examples changed outside the task's inputs
-        dataset = RecordedDataset(rules.index, self.last_writer)
-        repeats, saved_repeats = rules.header.repeats, rules.index.repeats
-        find, add = rules.head, self.rows.append
-        usual = tuple(range(repeats or 0))
-        for example in dataset:
-            key = example.key
-            for repeat in usual or range(saved_repeats.get(key, 1)):
-                head = find((key, repeat) if repeat else key, example.hash)
-                if head is None:
-                    head = Pending(0, "", key, example.hash, repeat, example.whole)
-                elif head.whole != example.whole:
-                    self._edited[key] = example.whole
-                add(head)
-        least = dataset.least_size * (repeats or 1)
-        self.total = max(len(self.rows), least) if dataset.ended else None
+        self._resolver = Resolver(rules, self.last_writer)
+        self._kept = self._resolver.updated_sheet()
+        self.whole = self._resolver.whole
+        self.width = self._resolver.width
+
+    @cached_property
+    def rows(self) -> list[Head]:
+        return self._resolver.rows()
+
+    @cached_property
+    def sheet(self) -> Sheet:
+        return self._resolver.sheet_of(self.rows) if self._kept is None else self._kept
+
+    def sheet_of(self, rows: list[Head]) -> Sheet:
+        return self.sheet if rows is vars(self).get("rows") else self._resolver.sheet_of(rows)
+
+    @property
+    def total(self) -> int | None:
+        dataset = self._resolver.dataset
+        least = dataset.least_size * (self.header.repeats or 1)
+        return max(len(self.sheet), least) if dataset.ended else None
+
+    @property
+    def can_look_up(self) -> bool:
+        """Whether single rows are best had without `rows`."""
+        return self._kept is not None and self.width is not None and "rows" not in vars(self)
+
+    def keys(self) -> Iterator[Key]:
+        return (example.key for example in self._resolver.dataset)
+
+    def head_at(self, row: int) -> Head:
+        if not (self.can_look_up and self.width):
+            return self.rows[row]
+        place, repeat = divmod(row, self.width)
+        return self._resolver.head(self._resolver.dataset.at(place), repeat)
+
+    def look_up(self, key: Key) -> Head:
+        """An example's first row, where it `can_look_up`."""
+        if (place := self._resolver.place_of(self.sheet, key)) < 0:
+            raise KeyError(key)
+        return self.head_at(place * (self.width or 1))
 
     def bookmark(self) -> Callable[[], "View"]:
         """Makes this view again, without what has been written since. It holds no result."""
@@ -151,10 +178,6 @@ class View:
             [],
         )
 
-    def whole(self, head: Head) -> str:
-        """The hash of the row's whole example, as the dataset has it now."""
-        return self._edited.get(head.key, head.whole)
-
     @cached_property
     def _pending_fields(self) -> dict[ExampleId, dict[str, Any]]:
         return RecordedDataset(self._index).fields({h.key for h in self.rows if not h.position})
@@ -176,32 +199,13 @@ class View:
     def yes_or_no_scores(self) -> list[str]:
         """The names of the scores whose values in the whole run are all yes or no, or 1 or 0."""
         values: dict[str, set[ScoreValue]] = defaultdict(set)
-        for heads in self.alike(self.rows):
-            for name, value in self.scores(heads[0]).items():
-                values[name].add(value)
+        for group in self.sheet.groups:
+            for name, some in self.sheet.scores(group):
+                values[name].update(some)
         for scorer in self.header.scorers:  # If every example was given up, none has a value.
             if not any(f"{name}.".startswith(f"{scorer}.") for name in values):
                 values[scorer] = set()
         return [name for name, seen in values.items() if seen <= {0, 1, None}]
-
-    def given_up(self, rows: list[Head]) -> list[Head]:
-        return list(filter(has_given_up, rows)) if self._index.has_give_ups else []
-
-    def cut_off(self, rows: list[Head]) -> int:
-        is_cut_off = self.rules.is_cut_off
-        return sum(type(head) is OutputHead and is_cut_off(head) for head in rows)
-
-    def no_answers(self, rows: list[Head]) -> dict[str, int]:
-        """By scorer, how many outputs state no answer that it can read."""
-        found: Counter[str] = Counter()
-        for heads in self.alike(rows):
-            for name, mark in self.marks(heads[0]).items():
-                found[name] += len(heads) * mark.no_answer
-        return dict(+found)
-
-    def retried_outputs(self, rows: list[Head]) -> int:
-        is_retried = self.rules.is_retried
-        return sum(type(head) is OutputHead and is_retried(head) for head in rows)
 
     def files(self, owner: str) -> dict[str, set[str]]:
         return self._index.user_files.files_of(owner)
@@ -211,36 +215,14 @@ class View:
 
     @property
     def has_repeats(self) -> bool:
-        return (self.header.repeats or 1) > 1 or bool(self._index.repeats)
-
-    def alike(self, rows: list[Head]) -> Iterable[list[Head]]:
-        """The outputs among the rows, grouped so that one of a group has the scores of all."""
-        if self._edited or self.rules.has_rescores:
-            return ([head] for head in rows if type(head) is OutputHead)
-        groups: dict[int, list[Head]] = defaultdict(list)
-        for head in rows:
-            if type(head) is OutputHead:
-                groups[id(head if head.scores else head.marks)].append(head)
-        return groups.values()
-
-    def with_errors(self, rows: list[Head]) -> list[Head]:
-        """The rows whose task failed, then those of which a scorer did."""
-        found: list[Head] = [head for head in rows if type(head) is ErrorHead]
-        if self._index.has_score_errors:
-            found += [h for h in rows if any(mark.failed for mark in self.marks(h).values())]
-        return found
-
-    def earlier_outputs(self, rows: list[Head]) -> int:
-        """How many outputs were made with settings that have changed since."""
-        stamp = self.rules.stamp
-        return sum(head.identity != stamp and type(head) is OutputHead for head in rows)
+        return (self.header.repeats or 1) > 1 or self._index.totals.has_repeats
 
     def state(self) -> str:
         if self._is_live:
             return "running"
-        if self.total is not None and not count_rows(self.rows, self.total).pending:
-            scorers = len(self.header.scorers)
-            if all(len(self.marks(heads[0])) == scorers for heads in self.alike(self.rows)):
+        if self.total is not None and not count_rows(self.sheet, self.total).pending:
+            done = (shape for shape, _ in self.sheet.groups if shape.status == "done")
+            if all(len(s.answered) + s.score_errors == len(self.header.scorers) for s in done):
                 return "complete"
         if self._is_live is None:
             return "unknown"
@@ -250,28 +232,33 @@ class View:
 
     @property
     def spending(self) -> Spending:
-        return self._index.spending
+        return self._index.totals.spending
 
     def open_batches(self) -> list[BatchRecord]:
         return [batch for batch in latest_batches(self._index).values() if not batch.is_closed]
 
     def seconds(self) -> float:
-        return math.fsum(self._index.seconds.values())
+        return math.fsum(self._index.totals.seconds.values())
 
-    def recovery(self) -> Recovery:
-        if self._restored is None:
-            writer_of, own = self._index.files.writer, self._own
-            outputs = (head for head in self.rows if type(head) is OutputHead)
-            self._restored = sum(own is None or writer_of(h.position) != own for h in outputs)
-        return Recovery(self._restored, *self._index.damage())
+    def damage(self) -> tuple[list[Damage], list[Damage]]:
+        """What is damaged, and the torn tails."""
+        return self._index.damage()
+
+    @cached_property
+    def restored(self) -> int:
+        """How many outputs other writers than its own have made."""
+        done = [rows for shape, rows in self.sheet.groups if shape.status == "done"]
+        if self._own is None:
+            return sum(map(len, done))
+        writers = map(self._index.files.writer, self.sheet.positions_of(chain(*done)))
+        return sum(writer != self._own for writer in writers)
 
     def verify(self) -> Recovery:
         """Check every blob in use too, and count only the outputs that are sound."""
         blobs, rows = self._index.blobs, self.rows
         blobs.check(name for head in rows for name in self.rules.blobs(head, self.whole(head)))
-        steps = (
-            step for row in rows for step in self._index.steps.get(slot_of(row.key, row.repeat), ())
-        )
+        saved = self._index.all.steps
+        steps = (step for row in rows for step in saved.get(slot_of(row.key, row.repeat), ()))
         blobs.check(name for step in steps for name in step.blobs or ())
         sound = sum(type(head) is OutputHead and blobs.are_sound(head.blobs) for head in rows)
         return Recovery(sound, *self._index.damage())

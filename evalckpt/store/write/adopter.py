@@ -86,7 +86,7 @@ class Adopter:
     def _by_key(self) -> dict[str, Orphan]:
         """1 and "1" are taken for one key, as tools and files differ in that."""
         rules, found = self._rules, {}
-        for slot in list(rules.index.heads):
+        for slot in list(rules.index.all.heads):
             for head in rules.index.chain(slot):
                 if type(head) is not OutputHead or head.identity not in rules.header.adopts:
                     continue

@@ -19,7 +19,8 @@ class Batches:
         self._journal = journal
         self._shard = shard
         self._requests: dict[str, dict[str, RequestHead]] = defaultdict(dict)  # of open batches
-        for request in (request for some in index.requests.values() for request in some):
+        requests = index.all.requests.values() if self.open() else ()
+        for request in (request for some in requests for request in some):
             if self.is_open(request.id):
                 self._requests[batch_of(request.id)][request.id] = request
 
@@ -44,7 +45,7 @@ class Batches:
         return sum(in_shard(request.key, self._shard) for request in requests)
 
     def has_requests(self, key: str | int, repeat: int) -> bool:
-        return slot_of(key, repeat) in self._index.requests
+        return slot_of(key, repeat) in self._index.of(key).requests
 
     def begin(self, batch: BatchRecord, requests: Sequence[RequestRecord]) -> None:
         """Returns once all is durable. Only then may the provider hear of it."""
@@ -69,6 +70,8 @@ class Batches:
         for batch in self.open():
             requests = self._requests.get(batch.name, {}).values()
             slots = {slot_of(request.key, request.repeat) for request in requests}
-            answered = {step.id for slot in slots for step in self._index.steps.get(slot, ())}
+            answered = {
+                step.id for slot in slots for step in self._index.of(slot).steps.get(slot, ())
+            }
             if batch.id and all(request.id in answered for request in requests):
                 self.update(replace(batch, state="collected", is_closed=True))

@@ -14,6 +14,7 @@ from evalckpt.inspection.subjects import as_watched
 from evalckpt.records.encoding import NOTHING, Packed, digest, pack
 from evalckpt.records.schema import MAX_REPEATS, Head, Key, OutputHead
 from evalckpt.store.examples import ExampleId, Shard, as_key, as_shard, in_shard, slot_of
+from evalckpt.store.ids import Ids
 from evalckpt.store.read.identity import OnChange, Settings
 from evalckpt.store.read.result import Result
 from evalckpt.store.read.rules import is_final
@@ -47,7 +48,7 @@ class PerExampleCheckpointer(Recorder):
         task = Makeup({} if version is None else version_part(version), watch=as_watched(watch))
         settings = Settings(Project(), config, task, custom=custom, on_change=on_change)
         super().__init__(open_storage(path, storage_options), settings, as_shard(shard))
-        self._restored = View(self.rules).recovery().restored
+        self._restored = View(self.rules).restored
         self._lock = threading.RLock()
         self._dataset: dict[Key, ExampleId] = {}  # what this checkpointer has seen of it
         self._handed_out: dict[Key, Packed] = {}  # examples as they were before the user had them
@@ -126,10 +127,9 @@ class PerExampleCheckpointer(Recorder):
                     self.adopter.offer(rows, example, row, None, loose=True)
             yield example, row
         with self._lock:
-            ids = list(self._dataset.values())
-            self.record_dataset(
-                ids, rows.columns() if ids == rows.ids else {}, ended=True, replaces=False
-            )
+            ids = Ids(self._dataset.values())
+            is_all = ids.chunk_names() == rows.ids.chunk_names()
+            self.record_dataset(ids, rows.columns() if is_all else {}, ended=True, replaces=False)
             self._passes_ended += 1
 
     def _left(
@@ -208,6 +208,7 @@ class PerExampleCheckpointer(Recorder):
             if error is None:
                 self._handed_out.pop(key, None)
         self.sync()
+        self.keep_snapshot()
 
     def _check_open(self) -> None:
         if failure := self._journal.failure:
@@ -227,7 +228,7 @@ class PerExampleCheckpointer(Recorder):
                 if self._passes_begun and not self._journal.failure:
                     whole = cleanly and self._passes_ended == self._passes_begun
                     self.record_dataset(
-                        list(self._dataset.values()), {}, ended=whole, replaces=whole
+                        Ids(self._dataset.values()), {}, ended=whole, replaces=whole
                     )
             finally:
                 self.finish(stopped=not cleanly)

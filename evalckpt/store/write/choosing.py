@@ -74,7 +74,7 @@ class Choice:
     def results(self) -> dict[str, list[Found]]:
         """Each part's result that no rerun has replaced, by the hash of its example."""
         slot, replaced = self._slot, self.replaced_work
-        steps = [step for rules in self._sources for step in rules.index.steps.get(slot, ())]
+        steps = [step for rules in self._sources for step in rules.index.all.steps.get(slot, ())]
         rivals: dict[str, list[Found]] = {step.hash: [] for step in steps}
         for rules in self._sources:
             for head in filter(lambda head: self._holds(head.files), rules.history(slot)):
@@ -141,7 +141,7 @@ class Choice:
     def _held(self, rules: Rules, content: str, of_scorers: bool) -> list[StepHead]:
         return [
             step
-            for step in rules.index.steps.get(self._slot, ())
+            for step in rules.index.all.steps.get(self._slot, ())
             if (step.hash, bool(step.scorer)) == (content, of_scorers)
             and identity_of(step) == rules.header.identity
         ]

@@ -71,7 +71,7 @@ class Copier:
         slots: dict[Slot, None] = {}
         for source in sources:
             slots |= dict.fromkeys(
-                [*source.index.heads, *source.index.steps, *source.voided_slots()]
+                [*source.index.all.heads, *source.index.all.steps, *source.voided_slots()]
             )
         floors: dict[tuple[int, bool], list[Any]] = defaultdict(list)
         for slot in slots:
@@ -143,7 +143,9 @@ class Copier:
     def append(self, identity: str, source: Rules, record: Any) -> None:
         record.identity = record.identity.replace(source.header.identity, identity)
         names = [*(record.blobs or ()), *(getattr(record, "input_blobs", None) or ())]
-        self._index.blobs.copy(source.index.blobs, names)
+        for name in names:
+            if not self._index.blobs.is_stored(name):
+                self.journal.store_blob(name, source.read_blob(name))
         self.journal.append(record)
 
     def _copy_result(self, identity: str, found: Found) -> None:
@@ -181,13 +183,14 @@ class Copier:
     def copy_spending(self, parts: Sequence[Index]) -> None:
         """Carry over what each writer paid, once, even if several parts hold copies of its work."""
         own = self.journal.writer.id
-        copied = [(s, {n: -x for n, x in u.items()}) for s, u in self._index.spending.shares([own])]
-        self._charge("", -self._index.seconds[own], copied)  # Copying cost nothing.
-        for payer in sorted(
-            {p for part in parts for p in [*part.seconds, *part.spending.by_payer]}
-        ):
-            sizes = {p: (p.seconds[payer], sum(p.spending.total([payer]).values())) for p in parts}
-            fullest = max(parts, key=sizes.__getitem__)
+        copied = [
+            (s, {n: -x for n, x in u.items()}) for s, u in self._index.totals.spending.shares([own])
+        ]
+        self._charge("", -self._index.totals.seconds[own], copied)  # Copying cost nothing.
+        totals = [part.totals for part in parts]
+        for payer in sorted({p for one in totals for p in [*one.seconds, *one.spending.by_payer]}):
+            sizes = {t: (t.seconds[payer], sum(t.spending.total([payer]).values())) for t in totals}
+            fullest = max(totals, key=sizes.__getitem__)
             self._charge(payer, fullest.seconds[payer], list(fullest.spending.shares([payer])))
 
     def _charge(self, payer: str, seconds: float, shares: list[tuple[Share, Usage]]) -> None:
@@ -206,7 +209,7 @@ class Copier:
         heads = {
             head.id: (part, head)
             for part in parts
-            for some in part.index.requests.values()
+            for some in part.index.all.requests.values()
             for head in some
             if batch_of(head.id) in batches
         }

@@ -1,22 +1,27 @@
-"""One writer's files: the sequence file, and a second copy of the records that steer the run."""
+"""One writer's files: the sequence file, a second copy of its steering records, and its pack."""
 
 import os
 import sys
-import threading
 import time
 from contextlib import ExitStack, suppress
 from typing import Any
+from zlib import crc32
 
 from msgspec.structs import replace
 
-from evalckpt.errors import EvalckptError
-from evalckpt.log.files import WriterId
-from evalckpt.log.writer import SequenceWriter, open_writer
+from evalckpt.errors import EvalckptError, StorageError
+from evalckpt.log.files import Files, WriterId
+from evalckpt.log.writer import PACK_SUFFIX, SequenceWriter, open_writer
 from evalckpt.records import schema
-from evalckpt.records.schema import End, Header, Record, ScoreRecord
-from evalckpt.store.folder import COPIES, LOG
-from evalckpt.store.read.index import ADDERS, Index
+from evalckpt.records.schema import BlobRecord, Dataset, End, Header, Record, ScoreRecord
+from evalckpt.store.blobs import compress
+from evalckpt.store.folder import BLOBS, COPIES, LOG
+from evalckpt.store.ids import Ids
+from evalckpt.store.read.dataset import Columns, add_fields
+from evalckpt.store.read.index import Index
 from evalckpt.version import VERSION
+
+_CHUNKS_AT_ONCE = 128
 
 
 def _git_commit() -> str | None:
@@ -50,12 +55,14 @@ class Journal:
         self.log: SequenceWriter | None = None
         self.refusal: EvalckptError | None = None
         self._copies: SequenceWriter | None = None
+        self._pack: SequenceWriter | None = None
+        self._packs = Files(index.storage)
         self._index = index
         self._headers = headers
         self._dry_run = dry_run
         self._order = self._files = 0
         self._has_begun = self._closed = False
-        self._lock = threading.RLock()
+        self._lock = index.lock  # While it is held, the index has all that is in the log.
 
     def begin(self) -> None:
         with self._lock:
@@ -74,15 +81,51 @@ class Journal:
         body = schema.encode(record)
         if not self._has_begun:
             self.begin()
-        position = 0 if self.log is None else self.log.append(body, awaited)
         head = record if type(record) is ScoreRecord else schema.head_of(record)
         with self._lock:
-            ADDERS[type(head)](self._index, self.writer, head, position)
+            try:
+                position = 0 if self.log is None else self.log.append(body, awaited)
+                self._index.add_record(self.writer, head, position, True)
+            except BaseException:
+                self._index.is_spoiled = True
+                raise
         return head
+
+    def store_blob(self, name: str, data: bytes) -> None:
+        """It is durable before any line that is appended after it."""
+        blobs, packed = self._index.blobs, compress(data)
+        checksum = crc32(packed)
+        with self._lock:
+            self.begin()
+            if self.log is None or name in blobs.sound:
+                return
+            if self._closed or self.failure:
+                raise self.failure or StorageError("The run has been closed. Open it again.")
+            if self._pack is None:
+                self._pack = open_writer(self._packs, BLOBS, self.writer, PACK_SUFFIX)
+                self.log.follows = self._pack
+            file, offset, _ = self._packs.locate(self._pack.append(packed))
+            record = BlobRecord(name, file.partition("/")[2], offset, len(packed), checksum)
+            if self._index.storage.can_append:  # A bucket has a line only after its blob.
+                record.unsynced = self._pack.appended - self._pack.saved
+            self.append(record)
+            blobs.sound.add(name)
+
+    def record_dataset(self, ids: Ids, columns: Columns, ended: bool, replaces: bool) -> None:
+        """With those of its chunks that the run lacks."""
+        names, new = ids.chunk_names(), []
+        for number, name in enumerate(names):
+            if name not in self._index.chunks:
+                new.append(chunk := ids.chunk(number))
+                add_fields(chunk, number, columns)
+            if len(new) == _CHUNKS_AT_ONCE:
+                self.steer(*new)
+                new = []
+        self.steer(*new, Dataset(0, names, len(ids), ended, replaces))
 
     def append_file(self, record: schema.FileRecord) -> None:
         """It goes to both files, as a steering record does, but nothing waits for it."""
-        with self._lock:
+        with self._index.changing():
             self.begin()
             self._files += 1
             record = replace(record, order=self._files)
@@ -92,19 +135,29 @@ class Journal:
 
     def steer(self, *records: schema.Steering | schema.Chunk) -> None:
         """Write records twice, in two files, and wait until both are durable."""
-        with self._lock:
+        with self._index.changing():
             self.begin()
             bodies = []
             for record in records:
                 if not isinstance(record, schema.Chunk):
                     record.order, self._order = self._order - 1, self._order + 1
                 bodies.append(schema.encode(record))
+            positions = [0] * len(bodies)
             for log in (self.log, self._copies):
                 if log:
-                    for body in bodies:
-                        log.append(body)
+                    positions = list(map(log.append, bodies))
                     log.sync()
-            self._index.add(self.writer, [(0, body) for body in bodies])
+            self._index.add(self.writer, list(zip(positions, bodies, strict=True)))
+
+    def written(self) -> dict[str, int]:
+        """How many lines it has put in each folder."""
+        logs = {LOG: self.log, COPIES: self._copies}
+        return {folder: log.appended for folder, log in logs.items() if log}
+
+    def sync_all(self) -> None:
+        for log in (self.log, self._copies):
+            if log:
+                log.sync()
 
     @property
     def failure(self) -> EvalckptError | None:
@@ -131,7 +184,7 @@ class Journal:
             self.log.sync()
 
     def abandon(self) -> None:
-        for log in (self.log, self._copies):
+        for log in (self.log, self._copies, self._pack):
             if log:
                 log.abandon()
 
@@ -139,7 +192,7 @@ class Journal:
         """Without an end record, the next writer takes this one to have died."""
         self._closed = True
         with ExitStack() as files:
-            for log in (self._copies, self.log):
+            for log in (self._pack, self._copies, self.log):
                 if log:
                     files.callback(log.close)
             if end is None or self.failure:

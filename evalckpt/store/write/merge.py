@@ -14,15 +14,17 @@ from msgspec.structs import replace
 from evalckpt.errors import BadInput, ConfigMismatch
 from evalckpt.fs import Storage
 from evalckpt.fs.lock import Lock
-from evalckpt.records.schema import FORMAT, IDENTITY_DIGITS, Dataset, End, Header
+from evalckpt.records.schema import FORMAT, IDENTITY_DIGITS, End, Header
 from evalckpt.store import folder
 from evalckpt.store.examples import ExampleId
-from evalckpt.store.read.dataset import Columns, Known, RecordedDataset, add_fields, to_chunks
+from evalckpt.store.ids import Ids
+from evalckpt.store.read.dataset import Columns, Known, RecordedDataset
 from evalckpt.store.read.headers import headers_of
 from evalckpt.store.read.index import Index
 from evalckpt.store.read.rules import Rules
 from evalckpt.store.read.view import View, changed_scorers, settings_differences
 from evalckpt.store.write.copier import Copier
+from evalckpt.store.write.snapshots import Snapshots
 
 
 def _header(parts: Sequence[View]) -> Header:
@@ -91,7 +93,7 @@ def _by_identity(parts: Sequence[View], header: Header) -> dict[str, list[Rules]
     found: dict[str, list[Rules]] = defaultdict(list)
     for part in parts:
         index, own = part.rules.index, part.header
-        stamps = [stamp for stamps in index.stamps.values() for stamp in stamps]
+        stamps = [stamp for stamps in index.totals.stamps.values() for stamp in stamps]
         identities = [h.identity for h in headers_of(index)] + stamps + own.accepts
         for identity in dict.fromkeys(name[:IDENTITY_DIGITS] for name in identities):
             # What one part restarted from must not pass because another part kept it.
@@ -115,12 +117,10 @@ def merge(out: Storage, runs: Sequence[View]) -> None:
         part.verify()  # in bulk, since a bucket answers slowly
     folder.write_marker(out)
     lock, end = Lock(out, header.lock), None
-    copier = Copier(Index(out), [*_earlier_headers(parts, header), header], ids)
+    index = Index(out)
+    copier = Copier(index, [*_earlier_headers(parts, header), header], ids)
     try:
-        chunks, columns = to_chunks(ids), _columns(parts, ids)
-        for number, chunk in enumerate(chunks):
-            add_fields(chunk, number, columns)
-        copier.journal.steer(*chunks, Dataset(0, [c.id for c in chunks], len(ids), ended, ended))
+        copier.journal.record_dataset(Ids(ids), _columns(parts, ids), ended, ended)
         copier.copy_files([part.rules for part in parts])
         for identity, sources in _by_identity(parts, header).items():
             copier.copy_work(identity, sources)
@@ -128,10 +128,12 @@ def merge(out: Storage, runs: Sequence[View]) -> None:
         copier.copy_limits_on_lending(indexes)
         copier.copy_spending(indexes)
         copier.copy_metrics(parts)
-        finished = {n for index in indexes for old in index.ends().values() for n in old.finished}
+        finished = {n for one in indexes for old in one.ends().values() for n in old.finished}
         end = End(0, sorted(finished))
     finally:
         try:
             copier.journal.close(end)
+            if end:
+                Snapshots(index, copier.journal).take()
         finally:
             lock.release()

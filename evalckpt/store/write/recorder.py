@@ -16,22 +16,23 @@ from evalckpt.records.encoding import NOTHING, Packed, pack
 from evalckpt.records.schema import Head, Header, OutputHead, Usage
 from evalckpt.store import folder
 from evalckpt.store.examples import ExampleId, Shard, Slot, lock_name_of, slot_of
+from evalckpt.store.ids import Ids
 from evalckpt.store.read.costs import spent_by_shard
 from evalckpt.store.read.dataset import (
     Columns,
     Known,
     RecordedDataset,
-    add_fields,
     overlay,
-    to_chunks,
 )
 from evalckpt.store.read.discovery import is_being_written
 from evalckpt.store.read.files import FileChecker
 from evalckpt.store.read.headers import current_header
 from evalckpt.store.read.identity import Reconciliation, Settings
 from evalckpt.store.read.index import Index
+from evalckpt.store.read.resolver import Resolver
 from evalckpt.store.read.respelling import Respeller
 from evalckpt.store.read.rules import Rules
+from evalckpt.store.read.sheet import Sheet
 from evalckpt.store.read.view import View
 from evalckpt.store.rows import DatasetPass
 from evalckpt.store.values import Verdict
@@ -41,6 +42,7 @@ from evalckpt.store.write.batches import Batches
 from evalckpt.store.write.inbox import Address, Inbox
 from evalckpt.store.write.journal import Journal
 from evalckpt.store.write.outcomes import Assignment, Outcome
+from evalckpt.store.write.snapshots import Snapshots
 from evalckpt.text import warn
 
 
@@ -62,8 +64,8 @@ class Recorder:
         self.inbox = Inbox(storage)
         self._shard = shard
         self._dry_run = dry_run
-        self._index = index = Index(storage)
-        self.spending = index.spending
+        self._index = index = Index(storage, shard)
+        self.spending = index.totals.spending
         self._run_lock: Lock | None = None
         self._known: Known | None = None
         self._new_id = itertools.count(int.from_bytes(os.urandom(6), "big")).__next__
@@ -88,6 +90,8 @@ class Recorder:
             if agreed.warning:
                 warn(agreed.warning)
             self._journal = Journal(index, header, dry_run=dry_run)
+            self._snapshots = Snapshots(index, self._journal)
+            self.keep_snapshot = self._snapshots.take_if_due
             self.batches = Batches(index, self._journal, shard)
             self.adopter = Adopter(
                 self.rules,
@@ -120,9 +124,9 @@ class Recorder:
         siblings = {writer for writer, header in headers if header.lock.endswith(f"-{count}")}
         last = max(same_work or set(writers) - siblings, default=None)
         has_died = last is not None and last not in ended
-        self.has_saved_work = bool(index.heads or index.steps or index.requests)
-        self.follows_death = has_died or any(map(self.rules.open_flights, index.flights))
-        self.follows_early_death = has_died and last not in index.stamps  # before any output
+        self.has_saved_work = index.totals.has_work
+        self.follows_death = has_died or any(map(self.rules.open_flights, index.totals.flights))
+        self.follows_early_death = has_died and last not in index.totals.stamps  # before any output
         names = [name for w in writers if w not in ended for name in index.file_names(w)]
         if names and not self._dry_run:
             index.storage.settle(*names, folder.LOG, folder.COPIES, folder.BLOBS, "")
@@ -144,38 +148,39 @@ class Recorder:
             self._known = RecordedDataset(self._index).by_key()
         return self._known
 
-    def holds_dataset(self, ids: list[ExampleId]) -> bool:
+    def holds_dataset(self, ids: Ids) -> bool:
         recorded = RecordedDataset(self._index)
         names = recorded.chunk_names()
-        return recorded.ended and bool(names) and names == [chunk.id for chunk in to_chunks(ids)]
+        return recorded.ended and bool(names) and names == ids.chunk_names()
+
+    def settled_rows(self) -> tuple[Sheet, set[int]] | None:
+        """The rows as a snapshot has them, if it does, and the examples that it is behind on."""
+        resolver = Resolver(self.rules)
+        sheet = resolver.kept_sheet() if self._shard else resolver.updated_sheet()
+        return None if sheet is None else (sheet, set(resolver.stale_places(sheet)))
 
     def recognise(self, rows: DatasetPass, is_loop: bool = False) -> None:
         """Give rows the ids that the run has for them, where those are only spelled otherwise."""
         if self.has_saved_work:
             rows.respell_with(Respeller(self.rules, self.known, rows, is_loop).respell)
 
-    def record_dataset(
-        self, ids: list[ExampleId], columns: Columns, *, ended: bool, replaces: bool
-    ) -> None:
+    def record_dataset(self, ids: Ids, columns: Columns, *, ended: bool, replaces: bool) -> None:
         """Writes nothing if a reader would see the same without it."""
         recorded = RecordedDataset(self._index)
-        chunks = to_chunks(ids)
-        names = [chunk.id for chunk in chunks]
         if recorded.ended or not ended:
-            if recorded.chunk_names() == names:
+            if recorded.chunk_names() == ids.chunk_names():
                 return
             before = recorded.by_key()
-            after = ids if replaces else list(overlay(ids, before).values())
+            after = list(ids if replaces else overlay(ids, before).values())
             if after == list(before.values()) and (
                 not replaces or recorded.least_size <= len(after)
             ):
                 return
-        new = []
-        for number, chunk in enumerate(chunks):
-            if chunk.id not in self._index.chunks:
-                add_fields(chunk, number, columns)
-                new.append(chunk)
-        self._journal.steer(*new, schema.Dataset(0, names, len(ids), ended, replaces))
+        if reordering := recorded.reordering(ids):
+            names, sequence = reordering
+            self._journal.steer(schema.Dataset(0, names, len(ids), ended, replaces, sequence))
+        else:
+            self._journal.record_dataset(ids, columns, ended, replaces)
         self._known = None
 
     def notice(self, example: ExampleId, row: Any, lenient: bool = False) -> None:
@@ -183,7 +188,9 @@ class Recorder:
         key, before = example.key, self.known.get(example.key, example)
         if before != example:
             # An output that was saved with no input answers the first content that its key has.
-            slots = [slot_of(key, repeat) for repeat in range(self._index.repeats.get(key, 1))]
+            slots = [
+                slot_of(key, repeat) for repeat in range(self._index.of(key).repeats.get(key, 1))
+            ]
             unbound = [h for slot in slots if not before.hash and (h := self.rules.head(slot, ""))]
             self.record_example(example, pack(row, "the example", lenient), True, unbound)
             self.known[key] = example
@@ -203,7 +210,7 @@ class Recorder:
         targets = [target for target in targets if target not in begun]
         generations = [rerun.generation for _, rerun in index.steering(schema.Rerun)]
         generations += (rules.generation(slot_of(*target)) for target in targets)
-        generation = 1 + max([index.highest_generation, *generations])
+        generation = 1 + max([index.totals.highest_generation, *generations])
         name = f"{self._journal.writer.id}-{generation}"
         if targets:
             rerun = reruns.new_rerun(rules, name, generation, scores_only, targets)
@@ -219,7 +226,8 @@ class Recorder:
 
     @property
     def has_files(self) -> bool:
-        return bool(self._index.user_files.latest)
+        """Whether any example has files of its own."""
+        return self._index.totals.has_own_files
 
     def record_file(self, record: schema.FileRecord) -> None:
         if not self._index.user_files.has(record):
@@ -250,16 +258,17 @@ class Recorder:
     # Work on one example
 
     def store_blobs(self, *values: Packed) -> list[str] | None:
-        """Wait until the values' blobs are durable, as they must be before a record names them."""
+        """Store the values' blobs, as they must be before a record names them."""
         names: list[str] = []
         for value in values:
-            if value.blobs:
+            for name, data in value.blobs.items():
                 try:
-                    self._index.blobs.put({} if self._dry_run else value.blobs)
+                    if not self._index.blobs.is_stored(name):
+                        self._journal.store_blob(name, data)
                 except StorageError as error:
                     self._journal.fail(error)  # It stops the run even if a task catches it.
                     raise
-                names += value.blobs
+                names.append(name)
         return names or None
 
     def record_result(
@@ -369,7 +378,7 @@ class Recorder:
         return Address(storage.address, options, self._journal.writer.id)
 
     def has_step(self, step: schema.StepHead) -> bool:
-        saved = self._index.steps.get(slot_of(step.key, step.repeat), ())
+        saved = self._index.of(step.key).steps.get(slot_of(step.key, step.repeat), ())
         return any(other.id == step.id for other in saved)
 
     # Durability
@@ -409,7 +418,7 @@ class Recorder:
         index, own, log = self._index, self._journal.writer, self._journal.log
         if log is None or log.saved == log.appended:
             return 0
-        heads = [head for head in list(index.heads.values()) if type(head) is OutputHead]
+        heads = [head for head in list(index.held_heads()) if type(head) is OutputHead]
         return sum(index.order(head.position) > (own, log.last_saved_position) for head in heads)
 
     # The end
@@ -425,6 +434,10 @@ class Recorder:
         finally:
             try:
                 self._journal.close(end)
+                if end and not self._dry_run:
+                    if self._shard and self._index.added and not stopped:
+                        self._index.refresh(skip=self._journal.writer)
+                    self._snapshots.take()
             finally:
                 self._unlock()
 

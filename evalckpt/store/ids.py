@@ -1,0 +1,96 @@
+"""The ids of a dataset's examples, in order, held as the chunks in which they are recorded."""
+
+from collections.abc import Iterable, Iterator
+from hashlib import sha256
+from itertools import chain
+
+import msgspec
+
+from evalckpt.extras import zstd
+from evalckpt.records.schema import Chunk, ChunkExamples, Key, decode_chunk
+from evalckpt.store.examples import ExampleId
+
+CHUNK_SIZE = 1024
+_PLAIN_CHUNKS = 32  # The later ones are compressed: a million ids as objects take 130 MB.
+
+
+def _ids_of(examples: ChunkExamples) -> list[ExampleId]:
+    hashes = wholes = examples.hashes
+    if examples.wholes:
+        wholes = [whole or same for whole, same in zip(examples.wholes, hashes, strict=True)]
+    return list(map(ExampleId, examples.keys, hashes, wholes))
+
+
+def decode_ids(json: bytes | msgspec.Raw) -> list[ExampleId]:
+    return _ids_of(decode_chunk(json))
+
+
+def _columns_of(ids: list[ExampleId]) -> ChunkExamples:
+    examples = ChunkExamples([one.key for one in ids], [one.hash for one in ids])
+    if [one.whole for one in ids] != examples.hashes:
+        examples.wholes = [one.stored_whole for one in ids]
+    return examples
+
+
+def _name_of(json: bytes) -> str:
+    return sha256(json).hexdigest()[:24]
+
+
+class Ids:
+    """Like a list that only grows, and is quickest when it is gone through in order."""
+
+    def __init__(self, ids: Iterable[ExampleId] = ()) -> None:
+        self._names: list[str] = []
+        self._full: list[list[ExampleId] | bytes] = []
+        self._rest: list[ExampleId] = []
+        self._last: tuple[int, list[ExampleId]] = -1, []
+        for one in ids:
+            self.append(one)
+
+    def append(self, one: ExampleId) -> None:
+        self._rest.append(one)
+        if len(self._rest) == CHUNK_SIZE:
+            self._add(_columns_of(self._rest))
+            self._rest = []
+
+    def extend(self, keys: list[Key], hashes: list[str]) -> None:
+        """With examples that the task is given whole."""
+        if self._rest or len(keys) != CHUNK_SIZE:
+            for one in map(ExampleId, keys, hashes, hashes):
+                self.append(one)
+        else:
+            self._add(ChunkExamples(keys, hashes))
+
+    def _add(self, examples: ChunkExamples) -> None:
+        json, is_plain = msgspec.json.encode(examples), len(self._full) < _PLAIN_CHUNKS
+        self._names.append(_name_of(json))
+        self._full.append(_ids_of(examples) if is_plain else zstd().compress(json, 1))
+
+    def _chunk(self, number: int) -> list[ExampleId]:
+        held = self._full[number] if number < len(self._full) else self._rest
+        if not isinstance(held, bytes):
+            return held
+        if (last := self._last)[0] != number:
+            self._last = last = number, decode_ids(zstd().decompress(held))
+        return last[1]
+
+    def __len__(self) -> int:
+        return len(self._full) * CHUNK_SIZE + len(self._rest)
+
+    def __getitem__(self, number: int) -> ExampleId:
+        return self._chunk(number // CHUNK_SIZE)[number % CHUNK_SIZE]
+
+    def __iter__(self) -> Iterator[ExampleId]:
+        return chain.from_iterable(map(self._chunk, range(len(self._full) + 1)))
+
+    def _json(self, number: int) -> bytes:
+        if number < len(self._full) and isinstance(held := self._full[number], bytes):
+            return bytes(zstd().decompress(held))
+        return msgspec.json.encode(_columns_of(self._chunk(number)))
+
+    def chunk_names(self) -> list[str]:
+        return self._names + ([_name_of(self._json(len(self._full)))] if self._rest else [])
+
+    def chunk(self, number: int) -> Chunk:
+        json = self._json(number)
+        return Chunk(_name_of(json), msgspec.Raw(json))

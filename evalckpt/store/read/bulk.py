@@ -1,0 +1,106 @@
+"""Many results at once, for tables.
+
+Most outputs are plain JSON, and their own line has all but their scores, which the sheet has. Such
+a row is parsed once, straight from a shared read. Any other goes through its `Result`.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from evalckpt.errors import Damaged
+from evalckpt.records.schema import UNDECODABLE, Head, Key, Moment
+from evalckpt.store.read.result import Result, read_fields
+from evalckpt.store.read.sheet import Sheet
+from evalckpt.store.read.view import View
+
+Wanted = Mapping[str, Collection[str] | None]  # members of `Values`, and which of their fields
+
+_ROWS_AT_ONCE = 512
+_BLOB_BYTES_AT_ONCE = 8 << 20
+
+
+class Values(msgspec.Struct, gc=False):
+    """What a table may show of one result. `seconds` means nothing without `started`."""
+
+    key: Key
+    repeat: int = 0
+    input: Any = None
+    output: Any = None
+    metadata: Any = None
+    usage: dict[str, int | float] | None = None
+    seconds: float = 0.0
+    started: Moment | None = None
+    # These are not in the line of an output:
+    status: str = "done"
+    error: str | None = None
+    score: Any = None
+    score_error: Any = None
+    explanation: Any = None
+    is_json: bool = True  # whether it surely holds only what strict JSON does
+    damage: Any = None
+
+
+_decode = msgspec.json.Decoder(Values).decode
+
+
+def values_of(result: Result, wanted: Wanted) -> Values:
+    values = Values(result.key, result.repeat, status=result.status, is_json=False)
+    for name, fields in wanted.items():
+        if name in ("input", "output", "metadata"):
+            try:
+                setattr(values, name, read_fields(result, name, fields))
+            except Damaged as error:
+                values.damage = error
+        elif name in ("seconds", "started") and result.started:
+            values.seconds, values.started = result.seconds or 0.0, result.started.timestamp()
+        elif name == "error":
+            values.error = str(result.error) if result.error else None
+        elif name == "score":
+            values.score = result.scores
+        elif name == "score_error":
+            values.score_error = {scorer: str(e) for scorer, e in result.score_errors.items()}
+        elif name == "explanation":
+            values.explanation = result.explanations
+        elif name == "usage":
+            values.usage = result.usage
+    return values
+
+
+def read_values(
+    view: View, sheet: Sheet, head_at: Callable[[int], Head], wanted: Wanted
+) -> Iterator[list[Values]]:
+    """The sheet's rows in order, a few megabytes at a time."""
+    index, codes = view.rules.index, sheet.codes
+    is_plain = [
+        shape.has_input and not shape.score_errors and "explanation" not in wanted
+        for shape in sheet.shapes
+    ]
+    scores = [None if shape.has_numbers else dict(shape.scores) for shape in sheet.shapes]
+    for start in range(0, len(sheet), _ROWS_AT_ONCE):
+        rows = range(start, min(start + _ROWS_AT_ONCE, len(sheet)))
+        plain = [row for row in rows if is_plain[codes[row]]]
+        lines: dict[int, bytes] = {}
+        with suppress(Damaged):  # The row that it concerns will say so.
+            lines.update(zip(plain, index.files.lines(sheet.positions_of(plain)), strict=True))
+        batch: list[Values] = []
+        limit = index.blobs.bytes_read + _BLOB_BYTES_AT_ONCE
+        for row in rows:
+            line, values = lines.get(row), None
+            if line and (0x24 not in line or b'"$"' not in line):  # It has no tag.
+                try:
+                    values = _decode(line)
+                except UNDECODABLE:
+                    values = None
+            if values and values.input is not None:
+                values.score = scores[codes[row]] or sheet.scores_of(row)
+                batch.append(values)
+                continue
+            batch.append(values_of(view.result(head_at(row)), wanted))
+            if index.blobs.bytes_read > limit:
+                yield batch
+                batch, limit = [], index.blobs.bytes_read + _BLOB_BYTES_AT_ONCE
+        if batch:
+            yield batch

@@ -1,0 +1,141 @@
+"""What the records of single examples add up to for the whole run. Each is counted once."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import Struct
+
+from evalckpt.log.files import WriterId
+from evalckpt.records.schema import (
+    Attempt,
+    BlobRecord,
+    ErrorHead,
+    ExampleHead,
+    Flight,
+    Head,
+    OutputHead,
+    RequestHead,
+    ScoreRecord,
+    StepHead,
+    Usage,
+)
+from evalckpt.store.examples import Slot, slot_of
+from evalckpt.store.read.spending import TASK, Share, Spending, share_of
+
+_FLAGS = "has_work has_blobs has_repeats has_own_files highest_generation".split()
+
+
+class StoredTotals(Struct):
+    flags: list[bool | int]
+    stamps: list[tuple[WriterId, list[str]]]
+    spending: list[tuple[str, Share, Usage]]
+    seconds: dict[str, float]
+    loose: list[tuple[WriterId, int]]
+    flights: list[tuple[WriterId, Flight]]
+    unsynced: list[tuple[WriterId, list[BlobRecord]]]
+
+
+class Totals:
+    def __init__(self) -> None:
+        self.stamps: dict[WriterId, dict[str, None]] = defaultdict(dict)  # on work worth keeping
+        self.spending = Spending()
+        self.seconds: dict[str, float] = defaultdict(float)  # by payer too
+        self.loose: dict[WriterId, int] = defaultdict(int)  # how many such records each has
+        self.flights: dict[Slot, dict[WriterId, Flight]] = {}  # work that began and never ended
+        # The last blobs of each writer, which a power cut may have taken and left their records.
+        self.unsynced: dict[WriterId, deque[BlobRecord]] = defaultdict(deque)
+        self.has_work = self.has_blobs = self.has_repeats = self.has_own_files = False
+        self.highest_generation = 0  # of any score or step
+
+    def stored(self) -> StoredTotals:
+        payers = self.spending.by_payer.items()
+        return StoredTotals(
+            [getattr(self, name) for name in _FLAGS],
+            [(writer, list(stamps)) for writer, stamps in self.stamps.items()],
+            [(payer, *share) for payer, shares in payers for share in shares.items()],
+            self.seconds,
+            list(self.loose.items()),
+            [flight for flights in self.flights.values() for flight in flights.items()],
+            [(writer, list(blobs)) for writer, blobs in self.unsynced.items()],
+        )
+
+    def restore(self, stored: StoredTotals) -> None:
+        vars(self).update(zip(_FLAGS, stored.flags, strict=True))
+        self.stamps.update((writer, dict.fromkeys(stamps)) for writer, stamps in stored.stamps)
+        for spent in stored.spending:
+            self.spending.add(*spent)
+        self.seconds.update(stored.seconds)
+        self.loose.update(stored.loose)
+        for flight in stored.flights:
+            self._count_flight(*flight)
+        self.unsynced.update((writer, deque(blobs)) for writer, blobs in stored.unsynced)
+
+    def _count_head(self, writer: WriterId, head: Any) -> None:
+        self.has_work = True
+        if type(head) is OutputHead or head.gave_up:
+            self.stamps[writer][head.identity] = None
+        self.seconds[writer.id] += head.seconds
+        if head.usage:
+            self.spending.add(writer.id, TASK, head.usage if head.spent is None else head.spent)
+        if head.repeat or head.blobs or head.input_blobs or head.files or head.loose:
+            self._count_what_is_rare(writer, head)
+
+    def _count_what_is_rare(self, writer: WriterId, head: Head) -> None:
+        self.has_repeats |= bool(head.repeat)
+        self.has_blobs |= bool(head.blobs or head.input_blobs)
+        self.has_own_files |= bool(head.files)
+        if head.loose:
+            self.loose[writer] += 1
+
+    def _count_score(self, writer: WriterId, score: ScoreRecord) -> None:
+        if score.usage:
+            spent = score.usage if score.spent is None else score.spent
+            self.spending.add(writer.id, Share(score.name), spent)
+        if score.generation > self.highest_generation:
+            self.highest_generation = score.generation
+        if score.files:
+            self.has_own_files = True
+
+    def _count_example(self, writer: WriterId, example: ExampleHead) -> None:
+        if example.loose:
+            self.loose[writer] += 1
+
+    def _count_step(self, writer: WriterId, step: StepHead) -> None:
+        if step.spent:
+            share = share_of(step.scorer_name, step.model, step.spent)
+            self.spending.add(writer.id, share, step.spent)
+        self.has_work, self.stamps[writer][step.identity] = True, None
+        self.has_own_files |= bool(step.files)
+        self.highest_generation = max(self.highest_generation, step.generation)
+
+    def _count_attempt(self, writer: WriterId, attempt: Attempt) -> None:
+        share = share_of(attempt.scorer_name, attempt.model, attempt.spent or {})
+        self.spending.add(attempt.payer or writer.id, share, attempt.spent)
+        self.seconds[attempt.payer or writer.id] += attempt.seconds
+
+    def _count_flight(self, writer: WriterId, flight: Flight) -> None:
+        slot = slot_of(flight.key, flight.repeat)
+        flights = self.flights.setdefault(slot, {})
+        flights[writer] = flight
+        if not flight.began:
+            del flights[writer]
+            if not flights:
+                del self.flights[slot]
+
+    def _count_blob(self, writer: WriterId, blob: BlobRecord) -> None:
+        blobs = self.unsynced[writer]
+        blobs.append(blob)
+        while len(blobs) > max(blob.unsynced, 0):
+            blobs.popleft()
+
+
+COUNTERS: dict[type, Callable[[Totals, WriterId, Any], None]] = {
+    **dict.fromkeys((OutputHead, ErrorHead), Totals._count_head),
+    **dict.fromkeys((StepHead, RequestHead), Totals._count_step),
+    ScoreRecord: Totals._count_score,
+    ExampleHead: Totals._count_example,
+    Attempt: Totals._count_attempt,
+    Flight: Totals._count_flight,
+    BlobRecord: Totals._count_blob,
+}
