@@ -9,6 +9,7 @@ K = TypeVar("K")
 ALPHA = 0.05
 
 _Z = 1.959963984540054
+_BLOCK = 1 << 16  # `math.dist` makes three copies of the values that it is given.
 _SERIES_DEGREES = 200  # Above this, the expansion of Student's quantile is good to 1e-10.
 
 
@@ -24,7 +25,9 @@ def mean_and_stderr(values: Sequence[float]) -> tuple[float, float | None]:
     n, mean = len(values), mean_of(values)
     if n < 2:
         return mean, None
-    return mean, math.dist(values, [mean] * n) / math.sqrt(n * (n - 1))
+    blocks = (values[start : start + _BLOCK] for start in range(0, n, _BLOCK))
+    distance = math.hypot(*(math.dist(block, [mean] * len(block)) for block in blocks))
+    return mean, distance / math.sqrt(n * (n - 1))
 
 
 def wilson_interval(rate: float, n: float) -> tuple[float, float]:

@@ -80,6 +80,14 @@ class Ids:
     def __getitem__(self, number: int) -> ExampleId:
         return self._chunk(number // CHUNK_SIZE)[number % CHUNK_SIZE]
 
+    def pick(self, numbers: Iterable[int]) -> Iterator[ExampleId]:
+        """Of a list that has stopped growing."""
+        start, ids = 0, self._chunk(0)
+        for number in numbers:
+            if not start <= number < start + CHUNK_SIZE:
+                start, ids = number - number % CHUNK_SIZE, self._chunk(number // CHUNK_SIZE)
+            yield ids[number - start]
+
     def __iter__(self) -> Iterator[ExampleId]:
         return chain.from_iterable(map(self._chunk, range(len(self._full) + 1)))
 

@@ -145,7 +145,7 @@ class DatasetPass:
             return self._stream()
         numbers = range(len(self.ids)) if numbers is None else numbers
         if isinstance(self._rows, tuple):
-            ids, rows = map(self.ids.__getitem__, numbers), map(self._rows.__getitem__, numbers)
+            ids, rows = self.ids.pick(numbers), map(self._rows.__getitem__, numbers)
             return zip(ids, rows, strict=True)
         return self._read_again(numbers)
 

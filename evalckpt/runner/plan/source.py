@@ -99,11 +99,10 @@ class Source:
         if arguments.rerun or arguments.rescore:
             targets = [(ids[n].key, r) for n in selected for r in self._repeats(ids[n].key)]
             self.continues_rerun = recorder.begin_rerun(targets, scores_only=not arguments.rerun)
-        recorder.rules.check_blobs((ids[number] for number in selected), arguments.repeats)
+        recorder.rules.check_blobs(ids.pick(selected), arguments.repeats)
         jobs, numbers = [], []
         usual = () if self._only else tuple(range(arguments.repeats))
-        for number in selected:
-            example = ids[number]
+        for number, example in zip(selected, ids.pick(selected), strict=True):
             for repeat in usual or self._repeats(example.key):
                 if job := planner.job(example, repeat):
                     jobs.append(job)

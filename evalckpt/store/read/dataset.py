@@ -143,12 +143,15 @@ class RecordedDataset:
     def _listed(self) -> list[ExampleId]:
         return list(self)
 
-    def at(self, place: int) -> ExampleId:
-        if self._starts is None:
-            return self._listed[place]
-        names, starts = self._starts
-        number = bisect_right(starts, place) - 1
-        return self._chunk(names[number])[place - starts[number]]
+    def at(self, places: Iterable[int]) -> Iterator[ExampleId]:
+        """The examples at these places."""
+        start, ids = 0, self._listed if self._starts is None else []
+        for place in places:
+            if self._starts and not start <= place < start + len(ids):
+                names, starts = self._starts
+                number = bisect_right(starts, place) - 1
+                start, ids = starts[number], self._chunk(names[number])
+            yield ids[place - start]
 
     def by_key(self) -> Known:
         known: Known = {}

@@ -1,12 +1,15 @@
 """Where the records of each key lie in the log, in a few bytes for each record.
 
 A dict of a million keys takes a second to build, and over 100 MB. This is flat bytes, which are
-read from a snapshot as they are. It knows a key by 78 bits of its hash.
+read from a snapshot as they are. It knows a key by 77 bits of its hash.
 """
 
+import struct
 from array import array
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from hashlib import sha256
+from typing import Any
 
 from evalckpt.log.files import POSITION_BYTES
 from evalckpt.records.schema import Key
@@ -15,19 +18,22 @@ AnyKey = Key | bytes  # A blob's records are filed under its name, as bytes.
 
 _LINK_BYTES = POSITION_BYTES + 4
 _LINKS_AT_ONCE = 4096
+_BUCKETS = 1 << 13
+_SPLIT = struct.Struct("<8sH").unpack_from  # a hash, into what is kept and what picks the bucket
+_ENTRY = struct.Struct("<8sI")  # what is kept of a key's hash, and its number
 
 
-def _hash_of(key: AnyKey) -> bytes:
+def _spelled(key: Any) -> bytes:
     if type(key) is str:
-        return sha256(b"s" + key.encode("utf-8", "surrogatepass")).digest()
-    return sha256(b"b" + key if isinstance(key, bytes) else b"i%x" % key).digest()  # type: ignore[str-format]
+        return b"s" + key.encode("utf-8", "surrogatepass")
+    return b"b" + key if type(key) is bytes else b"i%x" % key
 
 
 class Directory:
     """Keys are numbered from 0, and links from 1, in the order in which they are added."""
 
     def __init__(self) -> None:
-        self.buckets: dict[int, bytearray] = {}  # eight bytes of a key's hash, then its number
+        self.buckets: dict[int, bytearray] = defaultdict(bytearray)
         self.newest = array("I")  # by the key's number: its last link, or 0
         self.links = bytearray()  # a record's position, and the link before it of the same key
 
@@ -35,25 +41,31 @@ class Directory:
     def records(self) -> int:
         return len(self.links) // _LINK_BYTES
 
-    def number(self, key: AnyKey, adds: bool = False) -> int:
+    def number(self, key: AnyKey) -> int:
         """-1 for a key that it lacks."""
-        hashed = _hash_of(key)
-        start, which = hashed[:8], hashed[8] << 6 | hashed[9] >> 2
-        bucket = self.buckets.get(which)
-        if bucket is not None and (at := bucket.find(start)) >= 0:
-            return int.from_bytes(bucket[at + 8 : at + 12], "little")
-        if not adds:
-            return -1
-        if bucket is None:
-            bucket = self.buckets[which] = bytearray()
-        number = len(self.newest)
-        self.newest.append(0)
-        bucket += start + number.to_bytes(4, "little")
-        return number
+        start, which = _SPLIT(sha256(_spelled(key)).digest())
+        bucket = self.buckets.get(which % _BUCKETS, b"")
+        at = bucket.find(start)
+        return -1 if at < 0 else int(_ENTRY.unpack_from(bucket, at)[1])
+
+    def numbers(self, keys: Iterable[AnyKey]) -> list[int]:
+        """Those that it lacks are added."""
+        found: list[int] = []
+        buckets, newest, unpack, pack = self.buckets, self.newest, _ENTRY.unpack_from, _ENTRY.pack
+        for start, which in [_SPLIT(sha256(key).digest()) for key in map(_spelled, keys)]:
+            bucket = buckets[which % _BUCKETS]
+            if (at := bucket.find(start)) >= 0:
+                found.append(unpack(bucket, at)[1])
+            else:
+                found.append(number := len(newest))
+                bucket += pack(start, number)
+                newest.append(0)
+        return found
 
     def add(self, keys: list[AnyKey], positions: list[int]) -> dict[AnyKey, int]:
         """Gives the numbers of these keys."""
-        numbers = {key: self.number(key, True) for key in dict.fromkeys(keys)}
+        numbers = dict.fromkeys(keys, 0)
+        numbers.update(zip(numbers, self.numbers(numbers), strict=True))
         newest, links, link = self.newest, self.links, self.records
         for number, position in zip(map(numbers.__getitem__, keys), positions, strict=True):
             links += (position << 32 | newest[number]).to_bytes(_LINK_BYTES, "little")

@@ -7,6 +7,7 @@ same, only the rows of examples with new records are worked out again.
 from collections.abc import Iterable
 from functools import cached_property
 from hashlib import sha256
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -14,6 +15,7 @@ import msgspec
 from evalckpt.log.files import WriterId
 from evalckpt.records.schema import Head, Key, OutputHead
 from evalckpt.store.examples import ExampleId, slot_of
+from evalckpt.store.ids import CHUNK_SIZE
 from evalckpt.store.read.dataset import RecordedDataset
 from evalckpt.store.read.result import STATUS, Pending, flatten
 from evalckpt.store.read.rules import Rules, has_given_up
@@ -81,12 +83,13 @@ class Resolver:
             if (sheet := self.kept_sheet()) is None:
                 return None
             filler, width = _Filler(self._rules, sheet), self.width or 1
-            for place in self.stale_places(sheet):
-                example = self.dataset.at(place)
+            stale, sheet.records = self.stale_places(sheet), self._index.directory.records
+            if not stale:
+                return sheet
+            sheet.forget_groups()
+            for place, example in zip(stale, self.dataset.at(stale), strict=True):
                 for repeat in range(width):
                     filler.put(place * width + repeat, self.head(example, repeat), example.whole)
-                sheet.forget_groups()
-            sheet.records = self._index.directory.records
             return sheet
 
     def lasting_sheet(self) -> Sheet:
@@ -98,17 +101,18 @@ class Resolver:
             index.sheet, sheet, numbers = None, Sheet(), index.file_records()
             if not index.shard:
                 index.load_all()
-            filler, places, row = _Filler(self._rules, sheet), sheet.places, 0
-            places.frombytes(b"\xff" * places.itemsize * len(directory.newest))
-            for place, example in enumerate(self.dataset):
-                if (number := numbers.get(example.key)) is None:
-                    number = directory.number(example.key, True)
-                if number == len(places):
-                    places.append(place)
-                places[number] = place
-                for repeat in self._repeats(example.key):
-                    filler.put(row, self.head(example, repeat), example.whole)
-                    row += 1
+            filler, examples, place = _Filler(self._rules, sheet), iter(self.dataset), 0
+            while some := list(islice(examples, CHUNK_SIZE)):
+                others = iter(directory.numbers(one.key for one in some if one.key not in numbers))
+                sheet.places.extend([-1] * (len(directory.newest) - len(sheet.places)))
+                for example in some:
+                    number = numbers[example.key] if example.key in numbers else next(others)
+                    sheet.places[number], place = place, place + 1
+                    if directory.newest[number]:
+                        for repeat in self._repeats(example.key):
+                            filler.put(len(sheet.codes), self.head(example, repeat), example.whole)
+                    else:
+                        filler.add_pending(self.width or 1)
             sheet.context, sheet.records, index.sheet = self._context, directory.records, sheet
             return sheet
 
@@ -128,18 +132,21 @@ class _Filler:
         totals = rules.index.totals
         self._may_remember = not (rules.has_rescores or rules.first_chats or totals.has_own_files)
 
+    def add_pending(self, rows: int) -> None:
+        self.sheet.add_without_records(self._pending, rows)
+
     def put(self, row: int, head: Head, whole: str) -> None:
         if type(head) is Pending:
             return self.sheet.put(row, self._pending, 0, ())
-        slots = self._rules.index.of(head.key)
-        same = None
+        slots, key, same = self._rules.index.of(head.key), head.key, None
         if (
             type(head) is OutputHead
             and self._may_remember
             and head.whole == whole
-            and not (head.scores or head.blobs or head.input_blobs or head.key in slots.examples)
+            and not (head.scores or head.blobs or head.input_blobs or key in slots.examples)
         ):
-            is_retried = self._rules.is_retried(head)
+            is_only_try = not (slots.attempts or head.older) and slots.heads.get(key) is head
+            is_retried = head.retried if is_only_try else self._rules.is_retried(head)
             same = id(head.marks), head.identity, is_retried, head.cut_off
             if known := self._known.get(same):
                 return self.sheet.put(row, known[0], head.position, known[1])

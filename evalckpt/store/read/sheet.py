@@ -91,6 +91,10 @@ class Sheet:
                 column.frombytes(bytes(column.itemsize * max(row + 1 - len(column), 0)))
                 column[row] = number
 
+    def add_without_records(self, code: int, rows: int) -> None:
+        self.codes.fromlist([code] * rows)
+        self.positions += bytes(POSITION_BYTES * rows)
+
     def positions_of(self, rows: Iterable[int]) -> list[int]:
         data, size, from_bytes = self.positions, POSITION_BYTES, int.from_bytes
         return [from_bytes(data[row * size : (row + 1) * size], "little") for row in rows]

@@ -126,7 +126,7 @@ def read_snapshot(storage: Storage, fits: Callable[[Overall], bool]) -> Snapshot
         sheet.numbers = [array("d") for _ in range(columns.numbers)]
         for target in _arrays(directory, sheet):
             parts.fill(target)
-        directory.buckets = {number: bytearray() for number in columns.buckets}
+        directory.buckets.update((number, bytearray()) for number in columns.buckets)
         parts.fill(*directory.buckets.values(), sizes=list(columns.buckets.values()))
     except (FileNotFoundError, StorageError, *UNDECODABLE):
         return None

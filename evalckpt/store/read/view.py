@@ -125,7 +125,7 @@ class View:
         if not (self.can_look_up and self.width):
             return self.rows[row]
         place, repeat = divmod(row, self.width)
-        return self._resolver.head(self._resolver.dataset.at(place), repeat)
+        return self._resolver.head(next(self._resolver.dataset.at([place])), repeat)
 
     def look_up(self, key: Key) -> Head:
         """An example's first row, where it `can_look_up`."""
