@@ -15,9 +15,13 @@ from workload import DATA
 ROOT = Path(__file__).parents[1]
 # The sections that each table is made from.
 NEEDS = {
-    "targets": "throughput resuming slow_tasks saving scaling memory starting exporting",
+    "writing": "throughput resuming saving",
     "rates": "throughput resuming saving",
-    "times": "throughput resuming slow_tasks scaling memory starting exporting",
+    "added": "slow_tasks dask",
+    "reading": "scaling many_scorers",
+    "exports": "exporting",
+    "reports": "reports",
+    "others": "memory starting",
     "inspection": "inspecting",
     "faults": "faults",
     "bucket": "bucket",

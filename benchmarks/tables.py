@@ -23,49 +23,65 @@ class Tables:
         values = sorted({sample[figure] for sample in self._samples[name]})
         return f"{values[0]} to {values[-1]}" if values[1:] else str(values[0])
 
-    def targets(self) -> Iterator[Row]:
-        of, rate = self.of, self.rate
+    def spread(self, name: str, figure: str = "seconds") -> str:
+        values = [sample[figure] for sample in self._samples[name]]
+        return f"{median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
 
-        def row(measure: str, value: float, form: str, least: float = 0, most: float = 0) -> Row:
-            target = f"at least {form.format(least)}" if least else f"at most {form.format(most)}"
-            met = value >= least if least else value <= most
-            return [measure, form.format(value), target, "met" if met else "**missed**"]
+    def writing(self) -> Iterator[Row]:
+        def times(ours: str, *others: str) -> float:
+            return self.rate(ours) / max(map(self.rate, others))
 
-        def against_peers(what: str) -> float:
-            return rate(f"{what} evalckpt") / max(rate(f"{what} langfun"), rate(f"{what} inspect"))
+        yield ["evalckpt's rate", "against", "is"]
+        peer = times("1 KB evalckpt", "1 KB langfun", "1 KB inspect")
+        yield ["`evaluate`, 1 KB outputs", "the faster peer", f"{peer:.0f} times"]
+        yield ["", "the write floor", f"1/{1 / times('1 KB evalckpt', '1 KB floor'):.1f}"]
+        large = times("100 KB evalckpt", "100 KB sqlite")
+        yield ["`evaluate`, 100 KB outputs", "SQLite", f"{large:.1f} times"]
+        saving = times("save evalckpt", "save sqlite")
+        yield ["`save` from 64 threads", "SQLite", f"{saving:.1f} times"]
+        peer = times("resume evalckpt", "resume langfun", "resume inspect")
+        yield ["resuming at 90%", "the faster peer", f"{peer:.0f} times"]
 
-        yield ["measure", "result", "target", ""]
-        yield row("`evaluate`, against the faster peer", against_peers("1 KB"), "{:.0f}x", 200)
-        share = rate("1 KB evalckpt") / rate("1 KB floor")
-        yield row("`evaluate`, against the floor", share, "{:.3f}", 0.1)
-        for kind, label, most in [
-            ("threads", "64 threads", 0.05),
-            ("coroutines", "256 async", 0.1),
+    def added(self) -> Iterator[Row]:
+        def share(kind: str, variant: str) -> str:
+            return f"{self.of(f'{kind} {variant}') / self.of(f'{kind} bare') - 1:.1%}"
+
+        yield ["time added to a 50 ms task", "on this disk", "if each sync takes 10 ms more"]
+        for kind, label in [("threads", "64 threads"), ("coroutines", "256 async calls")]:
+            yield [label, share(kind, "evalckpt"), share(kind, "slow sync")]
+        yield ["8 calls on a local Dask cluster", share("dask", "evaluate"), ""]
+
+    def reading(self) -> Iterator[Row]:
+        yield ["", "seconds (fastest to slowest)", "times the floor", "MB"]
+        for label, name, figure, memory in [
+            ("the read floor, a million", "read floor", "seconds", "mb"),
+            ("`open_run` and `summary()`", "read evalckpt", "seconds", "mb"),
+            ("the same with no snapshot", "read log", "seconds", "mb"),
+            ("one example by key, from the start of Python", "look up", "seconds", ""),
+            ("resuming at 90%, until the first call", "resume large", "first call", "mb added"),
+            ("finishing one of 100 shards", "shard large", "seconds", "mb added"),
+            ("writing the first 90%", "write large", "seconds", "mb added"),
+            ("the read floor, 100,000", "status floor", "seconds", "mb"),
+            ("`status` of those, with 10 scorers", "status", "seconds", "mb"),
         ]:
-            for variant, disk in [("evalckpt", ""), ("slow sync", ", 10 ms syncs")]:
-                added = of(f"{kind} {variant}") / of(f"{kind} bare") - 1
-                yield row(f"time added to a 50 ms task, {label}{disk}", added, "{:.1%}", most=most)
-        saving = rate("save evalckpt") / rate("save sqlite")
-        yield row("`save` from 64 threads, against SQLite", saving, "{:.1f}x", 2.5)
-        yield row(
-            "resuming at 90%, against the faster peer", against_peers("resume"), "{:.0f}x", 200
-        )
-        reading = of("read evalckpt") / of("read floor")
-        yield row(
-            "opening and summarising 1,000,000, against the floor", reading, "{:.2f}x", most=3
-        )
-        yield row("its peak memory", of("read evalckpt", "mb"), "{:.0f} MB", most=600)
-        for what, label in [("write", "writing"), ("resume", "resuming")]:
-            growth = of(f"{what} large") / of(f"{what} small")
-            yield row(f"{label} 1,000,000, against 100,000", growth, "{:.1f}x", most=12)
-        for what, label, most in [
-            ("import", "`import evalckpt`", 0.2),
-            ("status", "`status`", 1 / 3),
-        ]:
-            share = of(f"start {what}") / of("start inspect")
-            yield row(f"{label}, against importing Inspect", share, "{:.2f}", most=most)
-        peak = max(of(f"export {suffix}", "mb") for suffix in ("jsonl", "csv", "parquet"))
-        yield row("peak memory of any export of 200,000 x 4 KB", peak, "{:.0f} MB", most=500)
+            floor = self.of("status floor" if "status" in name else "read floor")
+            size = f"{'+' * ('added' in memory)}{self.of(name, memory):.0f}" if memory else ""
+            yield [label, self.spread(name, figure), f"{self.of(name, figure) / floor:.2f}", size]
+
+    def exports(self) -> Iterator[Row]:
+        yield ["200,000 results of 4 KB", "seconds", "times a bare script", "peak MB"]
+        forms = {"csv": "CSV", "jsonl": "JSON Lines", "parquet": "Parquet", "pandas": "`to_pandas`"}
+        for form, label in forms.items():
+            name = f"export {form}"
+            times = self.of(name) / self.of(f"{name} bare")
+            yield [label, self.spread(name), f"{times:.1f}", f"{self.of(name, 'mb'):,.0f}"]
+
+    def reports(self) -> Iterator[Row]:
+        steps = ["export", "open", "filter", "first search", "search"]
+        yield ["seconds to", "write", "open", "filter", "search once", "search again", "MB"]
+        for name, label in {"text": "100,000 examples", "images": "1,000 images"}.items():
+            seconds = [f"{self.of(f'report {name}', step):.2f}" for step in steps]
+            yield [label, *seconds, f"{self.of(f'report {name}', 'size'):.0f}"]
 
     def rates(self) -> Iterator[Row]:
         yield [
@@ -82,28 +98,18 @@ class Tables:
                 for c in cases
             ]
 
-    def times(self) -> Iterator[Row]:
-        yield ["", "seconds", "fastest to slowest", "peak MB"]
+    def others(self) -> Iterator[Row]:
+        yield ["", "seconds (fastest to slowest)", "peak MB"]
         for name, label in {
-            "write small": "write 90,000 of 100,000",
-            "write large": "write 900,000 of 1,000,000",
-            "resume small": "resume and finish 100,000",
-            "resume large": "resume and finish 1,000,000",
-            "read evalckpt": "`open_run` and `summary()`, 1,000,000",
-            "read floor": "the read floor, 1,000,000",
-            "memory 1000": "slow storage, 1,000 outputs of 1 KB",
-            "memory 100000": "slow storage, 1,000 outputs of 100 KB",
-            "memory 1000000": "slow storage, 300 outputs of 1 MB",
-            "export jsonl": "export 200,000 x 4 KB to JSON Lines",
-            "export csv": "the same to CSV",
-            "export parquet": "the same to Parquet",
             "start import": "`import evalckpt`",
             "start status": "`evalckpt status`, 1,000 examples",
             "start inspect": "`import inspect_ai`",
+            "memory 1000": "slow storage, 1,000 outputs of 1 KB",
+            "memory 100000": "slow storage, 1,000 outputs of 100 KB",
+            "memory 1000000": "slow storage, 300 outputs of 1 MB",
         }.items():
-            seconds = [sample["seconds"] for sample in self._samples[name]]
             peak = f"{self.of(name, 'mb'):,.0f}" if "mb" in self._samples[name][0] else ""
-            yield [label, f"{self.of(name):.2f}", f"{min(seconds):.2f} to {max(seconds):.2f}", peak]
+            yield [label, self.spread(name), peak]
 
     def inspection(self) -> Iterator[Row]:
         def of(name: str) -> float:

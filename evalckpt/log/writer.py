@@ -182,7 +182,8 @@ class FileWriter(SequenceWriter):
     def _write(self, line: bytes, awaited: bool) -> int:
         position = self._end
         self._end += len(line) << LENGTH_BITS
-        self._prefix.add(line)
+        if not self._is_pack:
+            self._prefix.add(line)
         if awaited or self._queued:
             # A write lets go of the GIL while the lock is held, and many threads then queue up.
             self._queued.append(line)
@@ -235,7 +236,8 @@ class SeriesWriter(SequenceWriter):
     def _write(self, line: bytes, awaited: bool) -> int:
         position = self._base + (len(self._part) << LENGTH_BITS)
         self._part += line
-        self._files.prefixes[self._name].add(line)
+        if not self._is_pack:
+            self._files.prefixes[self._name].add(line)
         if len(self._part) >= PART_BYTES:
             self._end_part()
             self._hurry.set()

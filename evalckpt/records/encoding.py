@@ -41,7 +41,7 @@ class Packed(msgspec.Struct, frozen=True, gc=False):
     json: bytes
     blobs: dict[str, bytes]  # by content hash
     is_flat: bool = False  # whether it is a string, or a dict of scalars, with no tag
-    text: str | None = None  # the value itself, where it is such a string
+    text: str | None = None  # the value itself, where it is a string
 
 
 NOTHING = Packed(b"null", {})
@@ -262,7 +262,7 @@ def pack(value: Any, name: str, lenient: bool = False) -> Packed:
         raise Unstorable(f"{name} cannot be stored: it is over 1 GiB. Store less.")
     if len(json) >= INLINE_BYTES:
         json = _stored_json(_blob("json", json, blobs))
-    return Packed(json, blobs)
+    return Packed(json, blobs, False, text)
 
 
 def digest(

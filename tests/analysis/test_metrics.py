@@ -15,7 +15,7 @@ from evalckpt.analysis import differences, estimates
 from evalckpt.analysis.metrics import spread
 from evalckpt.analysis.summary import Samples, summarise
 from evalckpt.cli.main import main
-from evalckpt.records.schema import OutputHead, StoredMetric
+from evalckpt.records.schema import StoredMetric
 from evalckpt.store.read.view import Counts
 from tests.rigs.evals import snapshot
 
@@ -185,11 +185,10 @@ def test_holm_and_welch_are_those_of_statsmodels_and_scipy():
 
 def test_clustered_intervals_cover_the_truth():
     random, covered = Random(0), 0
-    heads = [OutputHead(0, "", key, "") for key in range(120)]
     for _ in range(600):
-        samples, rates = Samples(), [random.betavariate(1.4, 0.6) for _ in range(15)]
-        samples.heads, samples.scored = heads, 120
-        samples.values = [random.random() < rates[key // 8] for key in range(120)]
+        samples, rates = Samples(int), [random.betavariate(1.4, 0.6) for _ in range(15)]
+        samples.add(range(120), [random.random() < rates[key // 8] for key in range(120)])
+        samples.scored = 120
         score = summarise(samples, Counts(120, 120, 0, 0), False, {k: k // 8 for k in range(120)})
         covered += score.low <= 0.7 <= score.high
     assert 0.925 <= covered / 600 <= 0.985

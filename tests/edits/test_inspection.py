@@ -197,7 +197,7 @@ def test_credentials_are_in_no_file_or_message_and_may_be_rotated(path, capsys):
     result = run("sk-new", [0, 1])
     assert len(records(path, "output")) == 1
     assert result.config == {"client": {"headers": [{}]}, "max_tokens": 5, "answer_key": "k"}
-    seen = b"".join(snapshot(path).values()).decode() + str(result) + capsys.readouterr().err
+    seen = str(snapshot(path)) + str(result) + capsys.readouterr().err
     assert "refused ****" in seen and "sk-" not in seen
 
 

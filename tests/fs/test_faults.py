@@ -6,6 +6,7 @@ import shutil
 from concurrent.futures import Executor, Future
 from contextvars import ContextVar
 from random import Random
+from unittest import mock
 
 import pyglove as pg
 import pytest
@@ -15,9 +16,11 @@ from evalckpt.cli.main import main
 from evalckpt.errors import NotARun, StorageError
 from evalckpt.fs import open_storage
 from evalckpt.store.read.view import RunReader
+from evalckpt.store.write import snapshots
 from evalckpt.store.write.merge import merge
 from tests.rigs.disk import ERRORS, FAULTS, POWER_CUTS, Disk
 from tests.rigs.evals import outputs
+from tests.rigs.readings import check_snapshot
 
 KEYS = [0, 1, 2]
 JOB = ContextVar("job")
@@ -46,6 +49,8 @@ class Job:
     def check(self):
         try:
             found = outputs(evalckpt.open_run(self.path))
+            if (self.path / "snapshot").exists():
+                check_snapshot(self.path)
         except NotARun:
             found = {}
         assert found.items() >= self.acknowledged.items(), "an acknowledged output was lost"
@@ -71,6 +76,14 @@ class Evaluate(Job):
             **keywords,
         )
         self.acknowledged = outputs(run)
+
+
+class ManySnapshots(Evaluate):
+    """It takes a snapshot after every example."""
+
+    def run(self):
+        with mock.patch.multiple(snapshots, LEAST_RECORDS=1, LEAST_SECONDS=0, _PATIENCE=0):
+            super().run()
 
 
 class Lists(Job):
@@ -305,9 +318,10 @@ def attempt(job, fault, call):
     except StorageError as error:
         assert job.disk.struck and "what was saved is kept" in str(error)
     else:
-        assert job.may_ride_out or not job.disk.struck, "a failure was swallowed"
+        is_harmless = job.may_ride_out or job.disk.struck_a_snapshot
+        assert is_harmless or not job.disk.struck, "a failure was swallowed"
     # One may have begun as the fault struck on another thread.
-    assert job.late_calls <= 1 or job.may_ride_out
+    assert job.late_calls <= 1 or job.may_ride_out or job.disk.struck_a_snapshot
     if fault in POWER_CUTS:
         job.disk.power_cut(fault)
     job.check()
@@ -331,7 +345,11 @@ def explore(tmp_path, monkeypatch, kind, fault, ignored=()):
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize(
-    "kind", [Evaluate, Save, Restart, Rerun, EditedFile, Update, Workers, Lists, InASuite, Adopt]
+    "kind",
+    [
+        *(Evaluate, Save, Restart, Rerun, EditedFile, Update),
+        *(Workers, Lists, InASuite, Adopt, ManySnapshots),
+    ],
 )
 def test_no_fault_loses_an_acknowledged_record_or_gives_a_wrong_one(
     tmp_path, monkeypatch, kind, fault

@@ -22,6 +22,7 @@ from tests.rigs.provider import Provider
 
 ABOUT = "evalckpt.store.write.journal._about"  # It would store the name of the machine.
 AGENT_RUNS = [{"SUFFIX": ""}, {"SUFFIX": "!"}, {"SUFFIX": "!", "RERUN": "1", "BATCH": "1"}]
+SHUFFLED = [2, 0, 3, 1]
 # Compiled under a name of its own, so that tracebacks hold no path of the machine.
 TASK = """
 import evalckpt
@@ -93,6 +94,11 @@ def every_value(path):
             checkpointer.save(key, value, scores={"given": key})
 
 
+def packed(path):
+    for keys in (sorted(SHUFFLED), SHUFFLED):
+        evalckpt.evaluate(path, keys, lambda n: f"{n}" * 20_000, key=int, version=1)
+
+
 def merged(path):
     main(["merge", str(path), str(path.with_name("every-record"))])
 
@@ -140,5 +146,8 @@ if __name__ == "__main__":
         shutil.rmtree(folder / "locks")
         lines = [json.dumps(line) + "\n" for line in contents(folder)]
         folder.with_suffix(".expected").write_text("".join(lines))
+    with about:
+        packed(Path(sys.argv[1], "packed"))
+    shutil.rmtree(Path(sys.argv[1], "packed/locks"))
     project(Path(sys.argv[1], "project-runs"))
     agent(Path(sys.argv[1], "agent-run"))

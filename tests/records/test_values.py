@@ -25,7 +25,7 @@ import evalckpt
 from evalckpt.errors import Unstorable
 from evalckpt.log.lines import frame
 from evalckpt.records.encoding import digest, pack
-from tests.rigs.evals import counts, outputs
+from tests.rigs.evals import counts, outputs, records
 
 
 class Colour(enum.Enum):
@@ -95,7 +95,7 @@ def test_a_value_comes_back_with_its_type_and_content(path, value):
         if not isinstance(value, set | frozenset):
             assert repr(restored) == repr(value)
     (log,) = path.glob("log/*")
-    assert len(log.read_text(encoding="utf-8").splitlines()) == 3
+    assert len(log.read_text(encoding="utf-8").splitlines()) == 3 + len(records(path, "blob"))
 
 
 def test_different_values_hash_differently():

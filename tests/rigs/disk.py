@@ -5,9 +5,11 @@ import os
 import shutil
 import stat
 import threading
+import traceback
 from pathlib import Path
 
 from evalckpt.fs import disk
+from evalckpt.store.write.snapshots import Snapshots
 
 ERRORS = {"no space": errno.ENOSPC, "I/O error": errno.EIO, "short write": errno.ENOSPC}
 POWER_CUTS = ("dropped", "reordered", "garbled")
@@ -31,6 +33,7 @@ class Disk:
 
     def arm(self, fault, call):
         self.fault, self._countdown, self.struck = fault, call, False
+        self.struck_a_snapshot = False  # Nothing depends on one, so the run may go on.
 
     def _guarded(self, name):
         def call(*args):
@@ -39,6 +42,8 @@ class Disk:
                     raise OSError(errno.EIO, "The process is gone")
                 if self._countdown == 0 and not self.struck:
                     self.struck = True
+                    callers = (frame.f_code for frame, _ in traceback.walk_stack(None))
+                    self.struck_a_snapshot = Snapshots.take.__code__ in callers
                     self._strike(name, *args)
                 if self._countdown:
                     self._countdown -= 1

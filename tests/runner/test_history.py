@@ -30,6 +30,7 @@ from evalckpt.store.read.view import RunReader
 from evalckpt.store.write.merge import merge
 from tests.rigs.evals import records
 from tests.rigs.folds import fold
+from tests.rigs.readings import check_snapshot
 
 keys = st.integers(0, 5)
 small = st.integers(0, 2)
@@ -81,6 +82,7 @@ class History(RuleBasedStateMachine):
         self.run, self.other = Model(self.folder / "run"), None
         self.dataset = {key: {"id": key, "question": 0, "answer": 0} for key in (0, 3, 4)}
         self.config, self.scorer, self.repeats = 0, 0, 1
+        self.snapshots = [b""]  # all that any folder has had
 
     def evaluate(self, model, form=list, crash=None, **keywords):
         """Each call is checked against the model, and added to it."""
@@ -217,6 +219,14 @@ class History(RuleBasedStateMachine):
         self.run.has_gaps = True
 
     @precondition(lambda self: self.run.path.exists())
+    @rule(which=st.integers(1, 4), changed=st.none() | st.integers(0, 9999))
+    def put_back_or_damage_a_snapshot(self, which, changed):
+        data = bytearray(self.snapshots[-which % len(self.snapshots)])
+        if data and changed is not None:
+            data[changed % len(data)] ^= 1
+        (self.run.path / "snapshot").write_bytes(data)
+
+    @precondition(lambda self: self.run.path.exists())
     @rule()
     def copy_or_turn_to_the_copy(self):
         if self.other is None:
@@ -242,6 +252,12 @@ class History(RuleBasedStateMachine):
         for part, other in (parts, parts[::-1]):
             check_nothing_is_lost(part, other, merged)
         self.run, self.other = merged, self.other if keeps_a_part else None
+
+    @invariant()
+    def the_snapshot_changes_nothing(self):
+        if (file := self.run.path / "snapshot").exists():
+            check_snapshot(self.run.path)
+            self.snapshots += {file.read_bytes()} - set(self.snapshots)
 
     @invariant()
     def nothing_is_stale(self):

@@ -25,6 +25,7 @@ from evalckpt.runner.job import desk
 from evalckpt.store.read.view import RunReader
 from evalckpt.store.write.merge import merge
 from tests.rigs.folds import fold
+from tests.rigs.readings import check_snapshot
 
 KEYS = [0, 3]
 HISTORY = ContextVar("history")  # out of the sight of inspection
@@ -242,6 +243,7 @@ class History(RuleBasedStateMachine):
         try:
             if self.path.exists():
                 assert fold(self.path) == fold(self.path, 0)
+                check_snapshot(self.path)
                 assert self.evaluate().state == "complete"
         finally:
             shutil.rmtree(self.folder)

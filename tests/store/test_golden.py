@@ -23,7 +23,7 @@ def test_a_run_of_each_format_opens_whole(version, name):
 
 
 def test_the_golden_run_holds_every_kind_of_record():
-    names = ("every-record", "project-runs/frame", "agent-run", "imported")
+    names = ("every-record", "project-runs/frame", "agent-run", "imported", "packed")
     runs = [GOLDEN / f"format-{FORMAT}/{name}" for name in names]
     assert {record["kind"] for run in runs for record in records(run)} == KINDS
 
@@ -86,3 +86,12 @@ def test_an_imported_run_of_each_format_keeps_its_metrics_and_is_finished_cheapl
     rows = [{"id": n, "question": "q" * n} for n in range(1, 5)]
     run = evalckpt.evaluate(path, rows, lambda row: calls.append(row["id"]), key="id", version=1)
     assert calls == [4] and run.metrics == {}
+
+
+@pytest.mark.parametrize("version", range(2, FORMAT + 1))
+def test_a_run_of_each_format_with_a_pack_and_a_shuffle_resumes_at_no_cost(path, version):
+    shutil.copytree(GOLDEN / f"format-{version}/packed", path)
+    found = [(key, result.output) for key, result in evalckpt.open_run(path).items()]
+    assert found == [(n, f"{n}" * 20_000) for n in make.SHUFFLED]
+    run = evalckpt.evaluate(path, make.SHUFFLED, lambda n: 1 / 0, key=int, version=1)
+    assert run.counts.done == run.recovery.restored == len(make.SHUFFLED)

@@ -17,6 +17,7 @@ from evalckpt.fs import Storage
 from evalckpt.log.files import Files, WriterId
 from evalckpt.log.prefixes import check_prefixes
 from evalckpt.log.reader import UNFINISHED, Bookmark, Damage, Lines, LogReader
+from evalckpt.log.writer import PACK_SUFFIX
 from evalckpt.records import objects, schema
 from evalckpt.records.schema import BlobRecord, Chunk, FileRecord, Head, Header, StepHead
 from evalckpt.store.blobs import Blobs
@@ -174,10 +175,35 @@ class Index:
             for writer, blob in unsure
             if isinstance(self.blobs.packed(blob), Damage)
         }
+        lost |= self._unplaced_blobs({*ended, own})
         if lost != self.lost:
             self.file_records()
             self.lost, self._slots, self._loaded = lost, Slots(set(lost)), set()
             self._visitor = None
+
+    def _unplaced_blobs(self, but: set[WriterId | None]) -> dict[tuple[WriterId, str], Damage]:
+        """It may also garble the record that says where a blob lies, and leave the next one."""
+        log = self._readers[1]
+        first = {damage.file: damage for damage in reversed(log.damaged)}
+        writers = {w for w, names in log.names.items() if w not in but and first.keys() & names}
+        stored = self.storage.list(BLOBS).files if writers else {}
+        writers = {w for w in writers if w.file_name(None, PACK_SUFFIX) in stored}
+        if not writers:
+            return {}
+        self.file_records()
+        lost = {}
+        for positions in self.directory.all_positions():
+            own = [position for position in positions if self.files.writer(position) in writers]
+            for position, line in zip(own, self.files.lines(own), strict=True):
+                writer, record = self.files.writer(position), schema.decode_head(line)
+                named = (getattr(record, member, None) for member in ("blobs", "input_blobs"))
+                for name in (name for names in named for name in names or ()):
+                    # A later writer's copy must not bring back a result that it has replaced.
+                    places = self.directory.positions(name.encode())
+                    if name not in stored and all(self.files.writer(p) > writer for p in places):
+                        file = f"{BLOBS}/{writer.file_name(None, PACK_SUFFIX)}"
+                        lost[writer, name] = Damage(file, 0, UNFINISHED)
+        return lost
 
     # The snapshot
 
