@@ -24,7 +24,7 @@ _MISSING, _ALTERED = "the blob is missing", "the blob is altered"
 
 
 def compress(data: bytes) -> bytes:
-    packed: bytes = zstd().compress(data, -7)
+    packed: bytes = zstd().compress(data, 1)
     return packed
 
 
