@@ -3,11 +3,8 @@ PYTHON ?= python3
 
 .PHONY: demo test quick lint bench
 
-demo: .venv-demo/ready
-	.venv-demo/bin/evalckpt demo
-
-test: .venv/ready
-	.venv/bin/pytest -n auto
+demo test:
+	$(PYTHON) scripts/start.py $@
 
 quick: .venv/ready
 	.venv/bin/pytest -n auto -q -m 'not slow'
@@ -16,6 +13,7 @@ lint: .venv/ready
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+	.venv/bin/mypy --platform win32 --cache-dir .mypy_cache/windows
 	.venv/bin/lint-imports
 
 bench: .venv/ready .venv-peers/ready
@@ -24,11 +22,6 @@ bench: .venv/ready .venv-peers/ready
 .venv-peers/ready: benchmarks/peers.txt
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/pip install --quiet --disable-pip-version-check -r benchmarks/peers.txt
-	touch $@
-
-.venv-demo/ready: pyproject.toml
-	$(PYTHON) -m venv .venv-demo
-	.venv-demo/bin/pip install --quiet --disable-pip-version-check --editable .
 	touch $@
 
 .venv/ready: pyproject.toml

@@ -57,6 +57,12 @@ def table(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
+def print_out(text: str) -> None:
+    """Print to stdout, and spell out what its encoding lacks."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    print(printable(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
 def tell(message: str) -> None:
     """Print a note to stderr. A closed pipe or terminal must not cost a run."""
     try:

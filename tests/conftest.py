@@ -10,7 +10,7 @@ from tests.rigs import gsm8k
 from tests.rigs.edited import Edited
 from tests.rigs.endpoint import Endpoint
 from tests.rigs.evals import Eval
-from tests.rigs.processes import Script
+from tests.rigs.processes import ON_WINDOWS, Script
 from tests.rigs.provider import Provider
 from tests.rigs.s3 import Memory, Server
 
@@ -30,6 +30,23 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# The tests of storage, kills and the command. The others need programs that are built for Linux.
+FOR_WINDOWS = """
+    cli fs/test_buckets.py fs/test_systems.py log records store
+    edits/test_files.py runner/test_kills.py runner/test_shards.py runner/test_worker_steps.py
+""".split()
+
+
+def pytest_ignore_collect(collection_path, config):
+    if ON_WINDOWS and collection_path.name.startswith("test_") and not config.option.file_or_dir:
+        name = collection_path.relative_to(config.rootpath / "tests").as_posix()
+        return not {name, name.partition("/")[0]}.intersection(FOR_WINDOWS) or None
+    return None
+
+
+def pytest_collection_modifyitems(items):
+    items[:] = [item for item in items if not (ON_WINDOWS and item.get_closest_marker("posix"))]
 
 
 @pytest.fixture
@@ -93,6 +110,6 @@ def s3(tmp_path_factory):
         yield server
 
 
-@pytest.fixture(params=["memory", pytest.param("s3", marks=pytest.mark.slow)])
+@pytest.fixture(params=["memory", pytest.param("s3", marks=[pytest.mark.slow, pytest.mark.posix])])
 def bucket(request):
     return Memory() if request.param == "memory" else request.getfixturevalue("s3")

@@ -38,5 +38,12 @@ def test_the_architecture_names_every_file():
     assert [name for name in files if f"`{name.removesuffix('.py')}`" not in page] == []
 
 
+def test_one_file_knows_how_systems_differ():
+    marks = ("sys.platform", "os.name", "os.uname", "os.getuid", "os.register_at_fork", "fcntl")
+    nodes = [(name, node) for name, tree in TREES.items() for node in ast.walk(tree)]
+    named = [(name, node) for name, node in nodes if isinstance(node, ast.Attribute | ast.Name)]
+    assert {name for name, node in named if ast.unparse(node) in marks} == {"fs/system.py"}
+
+
 def test_every_error_is_exported():
     assert {name for name in vars(errors) if not name.startswith("_")} <= set(evalckpt.__all__)

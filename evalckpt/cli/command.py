@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from evalckpt.analysis.plain import to_plain
-from evalckpt.text import printable
+from evalckpt.text import print_out
 
 FINE, TROUBLE, REFUSED, INTERRUPTED = 0, 1, 2, 130
 
@@ -50,4 +50,4 @@ def add_command(commands: Commands, name: str, handler: Handler) -> argparse.Arg
 
 
 def report(arguments: argparse.Namespace, data: Any, text: str) -> None:
-    print(json.dumps(to_plain(data)) if arguments.json else printable(text), flush=True)
+    print_out(json.dumps(to_plain(data)) if arguments.json else text)

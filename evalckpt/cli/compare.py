@@ -1,6 +1,7 @@
 """`evalckpt compare`."""
 
 import argparse
+import io
 import os
 import sys
 from typing import Any
@@ -73,6 +74,8 @@ def compare(arguments: argparse.Namespace) -> int:
         lines = [f"The gate fails: {reason}" for reason in reasons] or ["The gate passes."]
     if arguments.out:
         write(compared, arguments.out, options, lines)
+    if arguments.markdown and isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
+        sys.stdout.reconfigure(encoding="utf-8")  # It is for a web page, and not for this console.
     spell = overview.as_markdown if arguments.markdown else overview.as_text
     report(arguments, facts, spell(with_first(lines, compared._overview())))
     return TROUBLE if reasons else FINE

@@ -23,7 +23,7 @@ from evalckpt.integrations.prompts import as_text_advice
 from evalckpt.integrations.verdicts.match import METHODS, Match
 from evalckpt.runner.arguments import Arguments, Scorer
 from evalckpt.runner.evaluation import Evaluation, Start
-from evalckpt.text import printable
+from evalckpt.text import print_out
 
 _ENDPOINT_RETRIES = 4
 _JINJA_FILES = (".j2", ".jinja", ".jinja2")
@@ -170,5 +170,5 @@ def launch(path: str, settings: RunSettings, folder: str, storage_options: Stora
     run, task = Evaluation(start).run(), start.arguments.task
     if start.arguments.dry_run and isinstance(task, Chat):
         for message in task.messages(next(iter(start.arguments.examples))):
-            print(printable(f"\nThe first {message['role']} prompt:\n{message['content']}"))
+            print_out(f"\nThe first {message['role']} prompt:\n{message['content']}")
     return run

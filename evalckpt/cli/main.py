@@ -1,9 +1,7 @@
 """The entry point: picks a command, and turns its errors into messages and exit statuses."""
 
 import argparse
-import io
 import os
-import signal
 import sys
 import warnings
 from collections.abc import Sequence
@@ -11,8 +9,11 @@ from collections.abc import Sequence
 from evalckpt.cli import compare, demo, export, importing, merge, run, show, status, table, verify
 from evalckpt.cli.command import INTERRUPTED, REFUSED, TROUBLE
 from evalckpt.errors import Damaged, EvalckptError, RunStopped
+from evalckpt.fs import system
 from evalckpt.text import ON_COMMAND_LINE, tell
 from evalckpt.version import VERSION
+
+_PIPE_CLOSED = 141  # as if by SIGPIPE
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -30,8 +31,6 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
     parser = _parser()
     arguments = parser.parse_args(argv)
     if "handler" not in arguments:
@@ -48,11 +47,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return INTERRUPTED
     except SystemExit as error:
-        if error.code == 128 + signal.SIGTERM:
+        if error.code in [128 + number for number in system.STOP_SIGNALS]:
             return INTERRUPTED
         raise
-    except BrokenPipeError:  # as under `| head`
+    except OSError as error:
+        if error.errno not in system.CLOSED_PIPE or error.filename:  # as under `| head`
+            raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
+        return _PIPE_CLOSED
     finally:
         ON_COMMAND_LINE.reset(token)

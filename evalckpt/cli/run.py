@@ -10,6 +10,7 @@ from typing import Any, get_args
 from evalckpt.cli.command import FINE, Commands, add_command, name_and_value, report
 from evalckpt.cli.status import exit_status, facts
 from evalckpt.errors import BadInput
+from evalckpt.fs import Storage
 from evalckpt.records.decoding import decode
 from evalckpt.runner.arguments import FLAGS
 from evalckpt.store.folder import SUITE, is_run
@@ -127,6 +128,22 @@ def run(arguments: argparse.Namespace) -> int:
     return _go(arguments, arguments.path, earlier, os.getcwd())
 
 
+def _go_again(
+    arguments: argparse.Namespace,
+    storage: Storage,
+    path: str,
+    settings: dict[str, Any],
+    folder: str,
+) -> int:
+    """A project that is no longer where it was started is looked for in the working directory."""
+    from evalckpt.cli.settings import relocated
+
+    if not os.path.isdir(folder):
+        settings, folder = relocated(settings, folder, os.getcwd()), os.getcwd()
+    moves = "://" not in storage.address and folder != os.getcwd()
+    return _go(arguments, storage.address if moves else path, settings, folder)
+
+
 def resume(arguments: argparse.Namespace) -> int:
     """Go on with a run, with the settings that it was started with.
 
@@ -139,8 +156,7 @@ def resume(arguments: argparse.Namespace) -> int:
         settings, folder = remembered(storage)
         if arguments.all:
             settings |= dict.fromkeys(("limit", "only"))
-        moves = "://" not in storage.address and folder != os.getcwd()
-        return _go(arguments, storage.address if moves else arguments.path, settings, folder)
+        return _go_again(arguments, storage, arguments.path, settings, folder)
     headers = RunReader(storage, revision).headers()
     record = decode(headers[-1].launch) if headers else None
     if not isinstance(record, dict) or not isinstance(record.get("settings"), dict):
@@ -156,5 +172,4 @@ def resume(arguments: argparse.Namespace) -> int:
     if arguments.all:
         settings |= dict.fromkeys(("limit", "only", "shard"))
     path = arguments.path if revision is None else arguments.path.rpartition("@")[0]
-    moves = "://" not in storage.address and folder != os.getcwd()
-    return _go(arguments, storage.address if moves else path, settings, folder)
+    return _go_again(arguments, storage, path, settings, folder)

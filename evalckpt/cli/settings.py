@@ -25,6 +25,7 @@ _MODEL_ONLY = (
 ).split()
 TABLES = ("sampling", "config", "custom", "price", "budget", "rate")
 SEVERAL = {"models": "model", "datasets": "data"}  # A suite has tables or lists of these.
+_NAME_FILES = "data prompt_file system_file task scorers metrics watch".split()
 _FLAGS = {keyword.name: keyword.metadata["flag"] for keyword in FLAGS}
 
 
@@ -138,6 +139,17 @@ def anchored(given: dict[str, Any], folder: str) -> dict[str, Any]:
         if isinstance(found.get(name), list):
             found[name] = list(map(anchor, found[name]))
     return found
+
+
+def relocated(value: Any, old: str, new: str, name: str = "") -> Any:
+    """Recorded settings, with the files that were under the folder `old` now under `new`."""
+    if isinstance(value, dict):
+        return {n: v if n in TABLES else relocated(v, old, new, n) for n, v in value.items()}
+    if isinstance(value, list):
+        return [relocated(item, old, new, name) for item in value]
+    if name in _NAME_FILES and isinstance(value, str) and value.startswith((f"{old}/", f"{old}\\")):
+        return os.path.join(new, *value[len(old) + 1 :].split(value[len(old)]))
+    return value
 
 
 def from_file(path: str) -> dict[str, Any]:

@@ -8,7 +8,6 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import redirect_stdout
 from functools import partial
-from shlex import quote
 from typing import Any
 
 from evalckpt.analysis.catalogue import Runs
@@ -21,6 +20,7 @@ from evalckpt.cli.status import exit_status, facts
 from evalckpt.errors import BadInput, EvalckptError, RunStopped
 from evalckpt.fs import Storage, StorageOptions, open_storage
 from evalckpt.fs.storage import without_password
+from evalckpt.fs.system import quoted, slashed
 from evalckpt.integrations.sweeps import places
 from evalckpt.records.decoding import decode
 from evalckpt.records.encoding import Encoder
@@ -42,7 +42,7 @@ def is_suite(settings: Table) -> bool:
 
 def _name_of(data: str, depth: int) -> str:
     """A dataset is named after its file, with so many of the folders above it."""
-    parts = data.partition("?")[0].rstrip("/").split("/")[-depth:]
+    parts = slashed(data).partition("?")[0].rstrip("/").split("/")[-depth:]
     return re.sub(r"\.(jsonl?|ndjson|[ct]sv|parquet)(\.gz)?$", "", "/".join(parts), flags=re.I)
 
 
@@ -154,7 +154,7 @@ def run_suite(
         Member(place, partial(prepare, place, own, folder, options))
         for place, (_, own) in zip(paths, members, strict=True)
     ]
-    suite = Suite(shared, starts, f"To resume: evalckpt resume {quote(root.label)}")
+    suite = Suite(shared, starts, f"To resume: evalckpt resume {quoted(root.label)}")
     with redirect_stdout(sys.stdout if shared.dry_run and not arguments.json else sys.stderr):
         suite.run()
     runs = Runs(root.label, _runs(suite, paths, options), {})
@@ -165,7 +165,7 @@ def run_suite(
     if suite.problems:
         tell(
             f"{len(suite.problems):,} of the {len(paths):,} runs did not finish. "
-            f"To go on: evalckpt resume {quote(root.label)}"
+            f"To go on: evalckpt resume {quoted(root.label)}"
         )
         if shared.progress is False or shared.dry_run:  # Nothing has said why yet.
             suite.raise_problems()

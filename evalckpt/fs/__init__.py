@@ -1,7 +1,8 @@
 """The one place that touches storage.
 
-A `Storage` is a folder, local or at any fsspec URL. It guarantees that a whole file appears
-complete and durable or not at all, and that an outage is an error and never an empty folder.
+A `Storage` is a folder, local or at any fsspec URL. It guarantees that a write that returns is
+durable, and that an outage is an error and never an empty folder. On a disk or in a bucket, a file
+that is written whole also appears whole or not at all.
 """
 
 import os
@@ -9,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from evalckpt.errors import BadInput
-from evalckpt.fs.local import LocalStorage
+from evalckpt.fs.mounts import open_folder
 from evalckpt.fs.storage import Storage as Storage
 
 PathLike = str | os.PathLike[str]
@@ -22,7 +23,7 @@ def open_storage(path: PathLike, options: StorageOptions = None) -> Storage:
         raise BadInput(f"Expected a path or a URL, got {path!r:.80}.")
     url = os.fspath(path)
     if "://" not in url:
-        return LocalStorage(url)
+        return open_folder(url)
     from evalckpt.fs.remote import open_url  # fsspec is slow to import.
 
     return open_url(url, options or {})

@@ -8,15 +8,15 @@ from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
 
 from evalckpt.errors import StorageError
-from evalckpt.fs import disk
+from evalckpt.fs import disk, system
 from evalckpt.fs.storage import TEMPORARY, Listing, Storage
 
 
-def _failure(action: str, path: str, error: OSError) -> StorageError:
+def failure(action: str, path: str, error: OSError) -> StorageError:
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         advice = "Free some space, then run again"
     elif error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
-        advice = "Check the permissions, or use another path"
+        advice = "Check the permissions and that no program holds it open, or use another path"
     else:
         advice = "Check the path and the disk, then run again"
     cause = error.strerror or error
@@ -45,7 +45,7 @@ class NewFile(io.RawIOBase):
             while written < len(data):
                 written += disk.write(self._descriptor, memoryview(data)[written:])
         except OSError as error:
-            raise _failure("write", self._label, error) from error
+            raise failure("write", self._label, error) from error
         return written
 
     def tell(self) -> int:
@@ -59,7 +59,7 @@ class NewFile(io.RawIOBase):
             # The cache may now hold bytes that the disk never will. A resume must not see them.
             with suppress(OSError, AttributeError):
                 os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
-            raise _failure("sync", self._label, error) from error
+            raise failure("sync", self._label, error) from error
         if is_removed:  # Writes and syncs go on succeeding, into a file that no one can open.
             raise StorageError(
                 f"{self._label} was removed or replaced while it was being written, so nothing "
@@ -70,9 +70,10 @@ class NewFile(io.RawIOBase):
         descriptor, self._descriptor = self._descriptor, -1
         super().close()
         if descriptor >= 0:
-            # All that counts as saved has been synced, and a sync reports its own failure.
-            with suppress(OSError):
+            try:
                 disk.close(descriptor)
+            except OSError as error:  # A network file system may store a file only now.
+                raise failure("close", self._label, error) from error
 
 
 class LocalStorage(Storage):
@@ -80,22 +81,22 @@ class LocalStorage(Storage):
     has_slow_requests = False
 
     def __init__(self, path: str) -> None:
-        self.label = path
-        self.address = os.path.abspath(os.path.expanduser(path))
-        self.lock_folder = self.path("locks")
+        self.label = system.slashed(path)
+        self.address = system.slashed(os.path.abspath(os.path.expanduser(path)))
+        self.lock_folder = self.path("locks") if self.can_append else None
         self._durable_folders: set[str] = set()
 
     def real_address(self) -> str:
         return os.path.realpath(self.address)
 
     def child(self, name: str) -> Storage:
-        return LocalStorage(os.path.normpath(self._shown(name)))
+        return type(self)(os.path.normpath(self._shown(name)))
 
     def path(self, name: str) -> str:
         return f"{self.address}/{name}" if name else self.address
 
     def _shown(self, name: str) -> str:
-        return os.path.join(self.label, name) if name else self.label
+        return system.slashed(os.path.join(self.label, name)) if name else self.label
 
     def list(self, folder: str = "") -> Listing:
         found = Listing({}, [])
@@ -110,24 +111,26 @@ class LocalStorage(Storage):
         except FileNotFoundError:
             pass
         except OSError as error:
-            raise _failure("list", self._shown(folder), error) from error
+            raise failure("list", self._shown(folder), error) from error
         return found
 
     def read(self, name: str, start: int = 0, size: int | None = None) -> bytes:
         try:
-            with open(self.path(name), "rb", buffering=0) as file:
+            with system.patiently(io.FileIO, self.path(name)) as file:
                 file.seek(start)
                 return file.readall() if size is None else file.read(size)
         except FileNotFoundError:
             raise
         except OSError as error:
-            raise _failure("read", self._shown(name), error) from error
+            raise failure("read", self._shown(name), error) from error
 
     def _make_folder(self, path: str) -> None:
         if path in self._durable_folders:
             return
         parent = os.path.dirname(path)
-        if not os.path.isdir(parent) or path.startswith(self.address + os.sep):
+        if parent == path and not os.path.isdir(path):
+            raise FileNotFoundError(errno.ENOENT, "There is no such drive")
+        if not os.path.isdir(parent) or path.startswith(f"{self.address}/"):
             self._make_folder(parent)
         if not os.path.isdir(path):
             with suppress(FileExistsError):
@@ -149,7 +152,7 @@ class LocalStorage(Storage):
             file = NewFile(self.path(name), self._shown(name))
             disk.sync_path(folder)
         except OSError as error:
-            raise _failure("create", self._shown(name), error) from error
+            raise failure("create", self._shown(name), error) from error
         return file
 
     @contextmanager
@@ -170,15 +173,15 @@ class LocalStorage(Storage):
             with suppress(OSError):
                 os.unlink(temporary)
             if isinstance(error, OSError):
-                raise _failure("write", self._shown(name), error) from error
+                raise failure("write", self._shown(name), error) from error
             raise
 
     def remove(self, name: str) -> None:
         try:
             with suppress(FileNotFoundError):
-                os.unlink(self.path(name))
+                disk.remove(self.path(name))
         except OSError as error:
-            raise _failure("remove", self._shown(name), error) from error
+            raise failure("remove", self._shown(name), error) from error
 
     def settle(self, *names: str) -> None:
         for name in names:
@@ -187,4 +190,4 @@ class LocalStorage(Storage):
             except FileNotFoundError:
                 continue
             except OSError as error:
-                raise _failure("sync", self._shown(name), error) from error
+                raise failure("sync", self._shown(name), error) from error

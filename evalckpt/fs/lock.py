@@ -1,12 +1,11 @@
 """A lock that dies with its process.
 
-It is a POSIX record lock, which forked children do not inherit. Such a lock belongs to the
+It is a record lock, which child processes do not inherit. On POSIX such a lock belongs to the
 whole process and is dropped when any descriptor of its file is closed, so this module keeps
 track of the ones it holds and never opens their files a second time.
 """
 
 import errno
-import fcntl
 import hashlib
 import os
 import tempfile
@@ -15,6 +14,7 @@ import time
 from contextlib import suppress
 
 from evalckpt.errors import RunLocked, StorageError
+from evalckpt.fs import system
 from evalckpt.fs.storage import Storage
 from evalckpt.text import keyword
 
@@ -30,20 +30,20 @@ def _forget() -> None:
     _held.clear()
 
 
-os.register_at_fork(after_in_child=_forget)
+system.after_fork(_forget)
 
 
 def _path(storage: Storage, name: str) -> str:
     if storage.lock_folder:
         return os.path.realpath(f"{storage.lock_folder}/{name}")
     run = hashlib.sha256(os.fsencode(storage.address)).hexdigest()[:24]
-    return os.path.join(tempfile.gettempdir(), f"evalckpt-{os.getuid()}", f"{run}-{name}")
+    return os.path.join(tempfile.gettempdir(), f"evalckpt-{system.user_name()}", f"{run}-{name}")
 
 
 def _take(descriptor: int) -> bool:
     for _ in range(10):  # A reader's probe holds the lock for an instant.
         try:
-            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            system.lock(descriptor)
             return True
         except OSError as error:
             if error.errno in _NO_LOCKS_HERE:
@@ -74,12 +74,12 @@ class Lock:
     def _acquire(self) -> str | None:
         """Returns who holds the lock, if it is not us."""
         os.makedirs(os.path.dirname(self._path), exist_ok=True)
-        descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
+        descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | system.BINARY, 0o666)
         try:
             if not _take(descriptor):
                 return os.read(descriptor, 200).decode(errors="replace").strip() or "a process"
             with suppress(OSError):  # Only a courtesy to whoever comes second.
-                holder = f"process {os.getpid()} on {os.uname().nodename}"
+                holder = f"process {os.getpid()} on {system.host_name()}"
                 os.write(descriptor, holder.ljust(200).encode())
             _held[self._path] = descriptor
             return None
@@ -90,7 +90,7 @@ class Lock:
     def release(self) -> None:
         with _guard:
             if self._path in _held:
-                os.close(_held.pop(self._path))
+                system.unlock_and_close(_held.pop(self._path))
 
 
 def is_held(storage: Storage, name: str) -> bool | None:
@@ -104,9 +104,9 @@ def is_held(storage: Storage, name: str) -> bool | None:
         except OSError as error:
             return False if error.errno == errno.ENOENT else None
         try:
-            fcntl.lockf(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            system.lock(descriptor, is_shared=True)
             return False
         except OSError as error:
             return True if error.errno in _TAKEN else None
         finally:
-            os.close(descriptor)
+            system.unlock_and_close(descriptor)

@@ -1,17 +1,22 @@
 """A folder at an fsspec URL, treated as an object store: whole objects, no appends."""
 
+import os
 import random
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from typing import Any, BinaryIO, TypeVar, cast
+from contextlib import contextmanager, nullcontext, suppress
+from typing import Any, BinaryIO, TypeVar
 
+from fsspec.archive import AbstractArchiveFileSystem
 from fsspec.core import url_to_fs
+from fsspec.implementations.cached import CachingFileSystem
+from fsspec.implementations.local import LocalFileSystem
 
 from evalckpt.errors import BadInput, StorageError
 from evalckpt.extras import missing
-from evalckpt.fs.local import LocalStorage
+from evalckpt.fs.mounts import open_folder
 from evalckpt.fs.storage import Listing, Storage, without_password
 
 T = TypeVar("T")
@@ -20,37 +25,51 @@ OUTAGE_SECONDS = 60.0  # how long a store that has answered before is waited for
 _REQUEST_SECONDS = 20.0  # plus a second for each 100 kB sent
 _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs"}
 _PACKAGES |= {"abfs": "adlfs", "http": "aiohttp", "https": "aiohttp", "hf": "huggingface_hub"}
+_PACKAGES |= {"abfss": "adlfs", "sftp": "paramiko", "ssh": "paramiko"}
 
 
 def open_url(url: str, options: Mapping[str, Any]) -> Storage:
     label = without_password(url)
-    protocol = url.partition("://")[0]
-    # A cached listing would hide what other writers add.
-    fresh = {"use_listings_cache": False, "skip_instance_cache": True}
+    protocol = url.partition("://")[0].rpartition("::")[2]
     try:
-        fs, root = url_to_fs(url, **{**options, **fresh})
+        fs, root = url_to_fs(url, **{**options, "skip_instance_cache": True})
     except ImportError as error:
         if protocol not in _PACKAGES:
             raise BadInput(f"Cannot open {label}: {error}") from error
         raise missing(_PACKAGES[protocol], f"A {protocol}:// URL") from error
-    except (ValueError, TypeError, OSError) as error:
+    except Exception as error:  # Some stores connect at once, and each has errors of its own.
         raise BadInput(f"Cannot open {label}: {error}. Check the URL and its options.") from error
-    if getattr(fs, "local_file", False):
-        return LocalStorage(root)
+    # A cache of files or of listings would hide what other writers add.
+    while isinstance(fs, CachingFileSystem):
+        fs = fs.fs
+    if isinstance(fs, LocalFileSystem):
+        return open_folder(root)
+    if hasattr(fs.dircache, "use_listings_cache"):
+        fs.dircache.use_listings_cache = False
     return RemoteStorage(fs, root.rstrip("/"), label.rstrip("/"))
 
 
+def _is_refusal(error: Exception) -> bool:
+    """Whether the store has answered 401 or 403, which no waiting will mend."""
+    statuses = [getattr(error, name, None) for name in ("status", "status_code")]
+    statuses.append(vars(error).get("code"))
+    is_told = str(error).startswith("Forbidden")  # as gcsfs does, with a plain OSError
+    return isinstance(error, PermissionError) or is_told or 401 in statuses or 403 in statuses
+
+
 class RemoteStorage(Storage):
-    def __init__(self, fs: Any, root: str, label: str) -> None:
+    def __init__(self, fs: Any, root: str, label: str, turn: Any = None) -> None:
         self._fs = fs
         self._root = root
         self.label = self.address = label
         self._has_answered = self._has_bucket = False
         # On a bucket store, makedirs would create a mistyped bucket.
         self._needs_folders = not fs.async_impl
+        # A client with one connection, such as SFTP's, mixes up the requests of several threads.
+        self._turn = turn or (nullcontext() if fs.async_impl else threading.Lock())
 
     def child(self, name: str) -> Storage:
-        return RemoteStorage(self._fs, self._path(name), f"{self.label}/{name}")
+        return RemoteStorage(self._fs, self._path(name), f"{self.label}/{name}", self._turn)
 
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}" if name else self._root
@@ -61,12 +80,13 @@ class RemoteStorage(Storage):
         pause = 0.1
         while True:
             try:
-                answer = send()
+                with self._turn:
+                    answer = send()
             except Exception as error:  # Each store has its own; many are no OSError.
                 if isinstance(error, FileNotFoundError) and action != "write":
                     self._has_answered = True
                     raise
-                final = isinstance(error, PermissionError | FileNotFoundError)
+                final = isinstance(error, FileNotFoundError) or _is_refusal(error)
                 if final or not self._has_answered or time.monotonic() + pause > deadline:
                     raise StorageError(
                         f"Cannot {action} {self.label}/{name}: {type(error).__name__}: {error}. "
@@ -118,6 +138,11 @@ class RemoteStorage(Storage):
         self._has_bucket = True
 
     def _upload(self, name: str, size: int, send: Callable[..., object]) -> None:
+        if isinstance(self._fs, AbstractArchiveFileSystem):
+            raise StorageError(
+                f"Cannot write {self.label}: an archive is stored only when it is closed. "
+                "Use a folder or a bucket, and pack it afterwards."
+            )
         path = self._path(name)
         self._require_bucket()
         # A PUT can hang past the client's own read timeout.
@@ -136,12 +161,11 @@ class RemoteStorage(Storage):
     @contextmanager
     def writing(self, name: str) -> Iterator[BinaryIO]:
         # An object opened for writing is published even if the block raises, so spool first.
-        with tempfile.NamedTemporaryFile() as spool:
-            yield cast(BinaryIO, spool.file)
-            spool.flush()
-            self._upload(
-                name, spool.tell(), lambda path, **kw: self._fs.put_file(spool.name, path, **kw)
-            )
+        with tempfile.TemporaryDirectory() as folder:
+            with open(spool := os.path.join(folder, "spool"), "wb") as file:
+                yield file
+            size = os.path.getsize(spool)
+            self._upload(name, size, lambda path, **kw: self._fs.put_file(spool, path, **kw))
 
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):

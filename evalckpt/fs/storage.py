@@ -6,10 +6,19 @@ from contextlib import AbstractContextManager
 from typing import BinaryIO, NamedTuple, Protocol
 
 TEMPORARY = ".evalckpt-tmp-"
+_WITH_NAMES = (
+    "abfs abfss az wasb wasbs ftp hdfs sftp smb ssh webhdfs".split()
+)  # of a container or user
 
 
 def without_password(url: str) -> str:
-    return re.sub(r"(?<=://)[^/]*@", "", url)
+    """What stands before an `@` may be a token too, except where it is known to be a name."""
+
+    def shown(login: re.Match[str]) -> str:
+        name = login["login"].partition(":")[0]
+        return f"{login['scheme']}://" + f"{name}@" * (login["scheme"] in _WITH_NAMES)
+
+    return re.sub(r"(?P<scheme>[\w+-]*)://(?P<login>[^/]*)@", shown, url)
 
 
 class Listing(NamedTuple):

@@ -4,9 +4,10 @@ import os
 import re
 import string
 from hashlib import sha256
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
+from evalckpt.fs.system import relative_path, slashed
 from evalckpt.inspection import harmless
 from evalckpt.inspection.findings import Findings
 from evalckpt.inspection.members import (
@@ -23,6 +24,8 @@ from evalckpt.records.secrets import scrub, texts_in
 
 MOST_ITEMS = 2_000_000
 _CHUNK = 1 << 22
+# One from a drive, or one to a file. Any other text with backslashes may be LaTeX or a pattern.
+_WINDOWS_PATH = re.compile(r"[A-Za-z]:\\[^\n]*|[\w.-]+([\\/][\w .-]+)+\.\w{1,8}")
 _OBJECTS_BY_NAME = 50  # Later ones in the same container are hashed as data.
 
 
@@ -60,7 +63,7 @@ class DataHash:
         if not self._paths:
             return data[:16]
         spellings = (
-            [os.path.relpath(path, self._found.project.folder) for path in self._paths],
+            [relative_path(path, self._found.project.folder) for path in self._paths],
             self._paths,
         )
         return "/".join(sha256(ascii([data, s]).encode()).hexdigest()[:16] for s in spellings)
@@ -109,14 +112,12 @@ class DataHash:
     def _text(self, text: str) -> None:
         self.size += len(text) >> 10
         if len(text) < 2000:
-            if (
-                text.startswith(os.sep)
-                and os.sep in text[1:]
-                and "\n" not in text
-                and "\0" not in text
-            ):
+            if "\\" in text and _WINDOWS_PATH.fullmatch(text):
+                text = slashed(text)
+            is_absolute = text[:1] == "/" or (text[1:3] == ":/" and os.path.isabs(text))
+            if is_absolute and "/" in text[1:] and "\n" not in text and "\0" not in text:
                 self._paths.append(text)
-                text = os.sep
+                text = "/"
             text = scrub(text, self._keys) if self._keys else text
             if (bare := harmless.without_place(text)) != text and self._may_pass_over(text):
                 text = bare
@@ -211,4 +212,4 @@ def _simpler(value: Any, kind: type) -> Any:
         return value.template
     if kind is re.Pattern:
         return [value.pattern, value.flags]
-    return str(value)
+    return slashed(str(value)) if issubclass(kind, Path) else str(value)

@@ -6,12 +6,15 @@ import stat
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from hashlib import sha256
+from typing import BinaryIO
 
+from evalckpt.fs import system
 from evalckpt.inspection.project import Project, is_installed
 
 MISSING = ""  # the hash, and the signature, of a file that is not there
-_SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/", "/lib/", "/run/", "/var/run/", "/System/")
+_MOST_TEXT_BYTES = 16 << 20
 _SECRET = re.compile(
     r"\.env(\..*)?|\.netrc|.*\.(pem|key|crt)|(.*[._-])?(token|credentials|secrets?|api_?key)(\.\w+)?"
 )
@@ -24,8 +27,9 @@ def signature_of(path: str) -> str:
         status = os.stat(path)
     except (OSError, ValueError):
         return MISSING
-    is_file = stat.S_ISREG(status.st_mode)
-    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}" if is_file else MISSING
+    if not stat.S_ISREG(status.st_mode):
+        return MISSING
+    return f"{status.st_size}:{status.st_mtime_ns}:{system.change_time(path, status)}"
 
 
 def changed_at(signature: str) -> float:
@@ -35,18 +39,34 @@ def changed_at(signature: str) -> float:
 def can_be_trusted(signature: str) -> bool:
     """An edit within the same tick of the file system's clock would leave the signature alone."""
     moment = changed_at(signature)
-    return abs(time.time() - moment) > (2 if moment.is_integer() else 0.02)
+    return abs(time.time() - moment) > (2 if moment.is_integer() else 0.008 + system.CLOCK_TICK)
+
+
+def _unwatched(path: str) -> BinaryIO:
+    return open(os.open(path, os.O_RDONLY | system.BINARY), "rb", buffering=0)
 
 
 def content_hash(path: str) -> str:
     content = sha256()
     try:
-        with open(os.open(path, os.O_RDONLY), "rb", buffering=0) as file:
+        with _unwatched(path) as file:
             while block := file.read(1 << 20):
                 content.update(block)
     except OSError:
         return MISSING
     return content.hexdigest()[:24]
+
+
+def hashes_with_other_line_ends(path: str) -> list[str]:
+    """Of the files that Python would read as the same text, such as git makes on each system."""
+    with suppress(OSError), _unwatched(path) as file:
+        if os.fstat(file.fileno()).st_size <= _MOST_TEXT_BYTES:
+            text = file.read().replace(b"\r\n", b"\n")
+            if b"\r" not in text and b"\0" not in text:
+                return [
+                    sha256(text.replace(b"\n", end)).hexdigest()[:24] for end in (b"\n", b"\r\n")
+                ]
+    return []
 
 
 def files_under(path: str, left_out: str) -> Iterator[str]:
@@ -66,14 +86,16 @@ def is_foreign(path: str, project: Project) -> bool:
     if path.startswith(project.folder + os.sep):
         return False
     environment = [prefix + os.sep for prefix in (sys.prefix, sys.base_prefix)]
-    return path.startswith((*_SYSTEM, *environment, os.path.expanduser("~/.")))
+    return path.startswith(
+        (*system.MACHINE_FOLDERS, *environment, os.path.expanduser(f"~{os.sep}."))
+    )
 
 
 def is_temporary(name: str) -> bool:
     """Whether a file lies in the system's folder for them, and outside the project."""
     import tempfile
 
-    return name.startswith(tempfile.gettempdir() + os.sep)
+    return name.startswith(system.slashed(tempfile.gettempdir()) + "/")
 
 
 def looks_like_scratch(name: str) -> bool:

@@ -199,9 +199,7 @@ class Findings:
             self.shared.may_pass_over(value)
             self.pass_over(f"${name}", why, value)
         else:
-            text = (
-                value and self.project.name_of(value) if (value or "").startswith(os.sep) else value
-            )
+            text = self.project.name_of(value) if value and os.path.isabs(value) else value
             self.add(f"${name}", f"${name}", f"{digest(value)[:16]}/{digest(text)[:16]}")
 
     def library(self, module: object) -> None:

@@ -10,6 +10,8 @@ from importlib.util import resolve_name
 from types import ModuleType
 from typing import Any
 
+from evalckpt.fs import system
+
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD = os.path.dirname(os.__file__) + os.sep
 _INSTALLED = re.compile(r"(site|dist)-packages[/\\]|^<frozen")
@@ -17,7 +19,9 @@ _HEAP_TYPE = 1 << 9  # the flag of a class that a `class` statement could have m
 
 
 def is_installed(path: str) -> bool:
-    return path.startswith((_OURS, _STANDARD)) or bool(_INSTALLED.search(path))
+    return path.startswith((_OURS, _STANDARD, *system.COMPILED_MODULES)) or bool(
+        _INSTALLED.search(path)
+    )
 
 
 @lru_cache(4096)
@@ -98,9 +102,9 @@ class Project:
 
     def spellings(self, path: str) -> tuple[str, str]:
         """A file's name, and another to try if nothing has that name any more."""
-        relative = os.path.relpath(path, self.folder)
-        is_inside = relative.partition(os.sep)[0] != os.pardir
-        return (relative, "") if is_inside else (path, relative)
+        relative = system.relative_path(path, self.folder)
+        is_inside = relative.partition("/")[0] != os.pardir
+        return (relative, "") if is_inside else (system.slashed(path), relative)
 
     def name_of(self, path: str) -> str:
         return self.spellings(os.path.abspath(path))[0]

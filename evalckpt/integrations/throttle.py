@@ -7,13 +7,13 @@ longer and longer, and leave the rate alone.
 """
 
 import math
-import os
 import threading
 from collections import deque
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from time import monotonic
 
+from evalckpt.fs import system
 from evalckpt.integrations.refusals import EndpointError
 from evalckpt.runner.job.pace import LONGEST_PAUSE, REQUESTS, Pace
 
@@ -143,7 +143,7 @@ class Turn:
 
 
 _throttles: dict[Hashable, Throttle] = {}
-os.register_at_fork(after_in_child=_throttles.clear)
+system.after_fork(_throttles.clear)
 
 
 @contextmanager

@@ -107,14 +107,14 @@ class Files:
         try:
             if not self.storage.has_slow_requests or self.sizes.get(name, 0) > WHOLE_READ_BYTES:
                 return self.storage.read(name, start, size)
-            return self._whole(name)[start : start + size]
+            return self._whole(name, start + size)[start : start + size]
         except FileNotFoundError:
             return b""
 
-    def _whole(self, name: str) -> bytes:
+    def _whole(self, name: str, least: int) -> bytes:
         """Neighbouring records are read together, and a request costs more than its bytes."""
         with self._lock:
-            if name in self._cache:
+            if len(self._cache.get(name, b"")) >= least > 0:  # It may have been half written.
                 self._cache.move_to_end(name)
                 return self._cache[name]
         data = self.storage.read(name)

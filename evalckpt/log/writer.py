@@ -7,6 +7,7 @@ from collections import deque
 from time import monotonic
 
 from evalckpt.errors import EvalckptError, StorageError, Unstorable
+from evalckpt.fs.system import wait_for
 from evalckpt.log.files import LENGTH_BITS, Files, WriterId
 from evalckpt.log.lines import MAX_LINE, frame
 
@@ -40,8 +41,8 @@ class SequenceWriter(ABC):
         self._waiters: deque[tuple[int, threading.Lock]] = deque()
         self._work = threading.Event()
         self._hurry = threading.Event()
-        self._flusher = threading.Thread(target=self._run, name="evalckpt-flush", daemon=True)
-        self._flusher.start()
+        self._ended = threading.Event()  # The file is closed, or cannot be waited for.
+        threading.Thread(target=self._run, name="evalckpt-flush", daemon=True).start()
 
     @abstractmethod
     def _write(self, line: bytes, awaited: bool) -> int:
@@ -100,7 +101,7 @@ class SequenceWriter(ABC):
             waiter = threading.Lock()
             waiter.acquire()
             self._waiters.append((target, waiter))
-        waiter.acquire()
+        wait_for(lambda seconds: waiter.acquire(timeout=seconds))
         if self.failure and self.saved < target:
             raise self.failure
 
@@ -119,6 +120,10 @@ class SequenceWriter(ABC):
                 self._closed = True
                 self._work.set()
                 self._hurry.set()
+        if not self.failure:
+            wait_for(self._ended.wait)
+            if self.failure:
+                raise self.failure
 
     def abandon(self) -> None:
         """Stop waiting for the storage. Whoever waits, now or later, gets an error."""
@@ -130,29 +135,33 @@ class SequenceWriter(ABC):
             error = StorageError(f"A write was cut short by {error!r}. Run again to resume.")
         self.failure = self.failure or error
         self._work.set()
+        self._ended.set()
         while self._waiters:
             self._waiters.popleft()[1].release()
 
     def _run(self) -> None:
-        try:
-            while self._work.wait() and not self.failure:
-                self._hurry.wait(self.gather_seconds)
-                if self.saved < self.appended and not self.failure:
-                    self._flush_once()
+        for work in (self._flush_until_closed, self._release):
+            try:
+                work()
+            except BaseException as error:
+                # After a failed sync the system may drop the bytes and report success next time.
                 with self._lock:
-                    if not self._waiters and not self._closed:
-                        self._hurry.clear()
-                    if self.saved == self.appended and not self.failure:
-                        self._unsaved_since = None
-                        if self._closed:
-                            return
-                        self._work.clear()
-        except BaseException as error:
-            # After a failed sync the system may drop the bytes and report success next time.
+                    self._fail(error)
+        self._ended.set()
+
+    def _flush_until_closed(self) -> None:
+        while self._work.wait() and not self.failure:
+            self._hurry.wait(self.gather_seconds)
+            if self.saved < self.appended and not self.failure:
+                self._flush_once()
             with self._lock:
-                self._fail(error)
-        finally:
-            self._release()
+                if not self._waiters and not self._closed:
+                    self._hurry.clear()
+                if self.saved == self.appended and not self.failure:
+                    self._unsaved_since = None
+                    if self._closed:
+                        return
+                    self._work.clear()
 
     def _flush_once(self) -> None:
         with self._lock:

@@ -179,6 +179,7 @@ class FileRecord(Record, tag="file"):
     signature: str = ""
     owner: str = ""  # the identity or the scorer whose every result depends on it
     written: bool = False  # whether calls write it, so that nothing depends on it
+    raw: bool = False  # whether its bytes are read as they are, so that its line ends count
 
 
 # Records about one example. `files` are those that belong to it, with their hashes.

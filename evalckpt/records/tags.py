@@ -129,7 +129,7 @@ _FORMS: dict[type, Form] = {
     dt.timedelta: Form(
         "timedelta", lambda v: [v.days, v.seconds, v.microseconds], lambda p: dt.timedelta(*p)
     ),
-    type(pathlib.Path()): Form("path", str, pathlib.Path),
+    type(pathlib.Path()): Form("path", pathlib.Path.as_posix, pathlib.Path),
     pathlib.PurePosixPath: Form("posixpath", str, pathlib.PurePosixPath),
     pathlib.PureWindowsPath: Form("windowspath", str, pathlib.PureWindowsPath),
     collections.OrderedDict: Form("ordereddict", _pairs, collections.OrderedDict),

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from evalckpt.analysis.run import Run
 from evalckpt.errors import RunStopped
 from evalckpt.fs import open_storage
+from evalckpt.fs.system import quoted
 from evalckpt.inspection.project import Project
 from evalckpt.runner.arguments import Arguments
 from evalckpt.runner.commons import Commons
@@ -34,7 +35,7 @@ from evalckpt.store.read.result import Result
 from evalckpt.store.read.view import View
 from evalckpt.store.rows import Place
 from evalckpt.store.write.recorder import Recorder
-from evalckpt.text import count, printable, tell
+from evalckpt.text import count, print_out, tell
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -139,7 +140,7 @@ class Evaluation:
                     pass
                 lines = [*describe_all(self._makeups, recorder), *recorder.notes]
                 lines += forecast(recorder, planner, arguments)
-                print(printable("\n".join([*lines, f"Dry run of {label}: {planner.describe()}."])))
+                print_out("\n".join([*lines, f"Dry run of {label}: {planner.describe()}."]))
                 return
         for gap in dict.fromkeys(gap for makeup in self._makeups.values() for gap in makeup.loud):
             progress.say(gap)
@@ -239,8 +240,6 @@ class Evaluation:
                 self._inspection.learn_state()
 
     def _say_what_is_saved(self, recorder: Recorder) -> None:
-        from shlex import quote
-
         label = self._storage.label
         saved = f"Finished work is saved in {label}."
         if unsaved := recorder.unsaved_outputs():
@@ -250,5 +249,5 @@ class Evaluation:
             return tell(saved) if unsaved else None
         hint = "To resume, run the same code again."
         if self._settings.launch is not None:
-            hint = f"To resume: evalckpt resume {quote(label)}"
+            hint = f"To resume: evalckpt resume {quoted(label)}"
         tell(f"Interrupted. {saved} {hint}")

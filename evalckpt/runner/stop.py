@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from evalckpt.fs import system
 from evalckpt.text import tell
 
 GRACE_SECONDS = 5.0
@@ -76,7 +77,7 @@ class Signals:
     def handled(self) -> Iterator[None]:
         number: int
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in system.STOP_SIGNALS:
                 if signal.getsignal(number) not in (None, signal.SIG_IGN):
                     self._previous[number] = signal.signal(number, self._handle)
         try:
@@ -125,4 +126,4 @@ class Signals:
             time.sleep(0.05)
         if self._is_breakable:
             self._has_signalled_itself = True
-            signal.pthread_kill(threading.main_thread().ident or 0, number)
+            system.signal_main_thread(number)

@@ -15,12 +15,24 @@ COPIES = "copies"
 BLOBS = "blobs"
 INBOX = "inbox"
 SNAPSHOT = "snapshot"
-_LITTER = (TEMPORARY, ".DS_Store", ".gitkeep", ".gitignore", ".ipynb_checkpoints", "lost+found")
+_LITTER = (
+    TEMPORARY,
+    ".DS_Store",
+    "desktop.ini",
+    "Thumbs.db",
+    ".gitkeep",
+    ".gitignore",
+    ".ipynb_checkpoints",
+    "lost+found",
+)
 
 
 class Marker(msgspec.Struct):
     format: int
     tool: str = ""
+
+
+_MARKED = msgspec.json.encode(Marker(FORMAT, "evalckpt")) + b"\n"
 
 
 def too_new(storage: Storage, what: str) -> UnsupportedFormat:
@@ -62,6 +74,8 @@ def needs_marker(storage: Storage) -> bool:
     if MARKER in listing.files and has_marker(storage):
         return False
     others = [n for n in (*listing.files, *listing.folders) if not n.startswith(_LITTER)]
+    if others == [MARKER] and _MARKED.startswith(storage.read(MARKER, 0, 1 << 16)):
+        return True  # A kill cut it short, where files cannot be renamed into place.
     # The marker is looked at again, since another shard may be starting just now.
     if others and not has_log(storage) and not has_marker(storage):
         raise NotARun(
@@ -72,4 +86,4 @@ def needs_marker(storage: Storage) -> bool:
 
 
 def write_marker(storage: Storage) -> None:
-    storage.put(MARKER, msgspec.json.encode(Marker(FORMAT, "evalckpt")) + b"\n")
+    storage.put(MARKER, _MARKED)

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 
@@ -8,11 +9,14 @@ from tests.rigs.evals import rows, snapshot
 
 
 @pytest.mark.slow
-def test_the_demo_kills_tears_and_loses_nothing(script):
+def test_the_demo_loses_nothing_to_a_kill_and_pays_nothing_for_a_mended_parser(script):
     measured = json.loads(script.evalckpt("demo", "kept", "--json").stdout)
     assert measured["lost"] == 0 and "stand-in" in measured["model"]
     assert measured["restored"] >= 100 and measured["run_again"] <= 9
-    assert measured["restored"] + measured["run_again"] + measured["run_first_time"] == 300
+    assert sum(measured[n] for n in ("restored", "replayed", "run_again", "run_first_time")) == 300
+    assert measured["prompt_noticed"] and measured["calls_for_edits"] == 0
+    assert measured["correct_after"] > measured["correct_before"] + 50
+    assert f"{measured['correct_after']} of 300" in Path(measured["report"]).read_text("utf-8")
     assert len(evalckpt.open_run(script.folder / "kept").recovery.torn) == 1
     assert "in use" in script.evalckpt("demo", "kept", status=2).stderr
 

@@ -8,7 +8,7 @@ import evalckpt
 from evalckpt.cli.main import main
 from tests.rigs.endpoint import reply
 from tests.rigs.evals import counts, outputs, snapshot
-from tests.rigs.processes import finish
+from tests.rigs.processes import ON_WINDOWS, finish, send
 
 TASKS = """
     def solve(example):
@@ -59,10 +59,11 @@ def test_an_interrupt_exits_130_and_says_how_to_resume(script, folder, number):
     flags = ["--data", "data.csv", "--task", "tasks:solve"]
     child = script.spawn(sys.executable, "-m", "evalckpt", "run", "my run", *flags)
     script.wait_for_calls(child, 3)
-    child.send_signal(number)
+    send(child, number)
     (folder / "wait").unlink()
     printed = finish(child, 130).stderr
-    assert "To resume: evalckpt resume 'my run'" in printed and "Traceback" not in printed
+    name = '"my run"' if ON_WINDOWS else "'my run'"
+    assert f"To resume: evalckpt resume {name}" in printed and "Traceback" not in printed
 
 
 def test_a_model_runs_from_a_toml_file_and_sees_only_the_prompts_fields(folder, endpoint, capsys):

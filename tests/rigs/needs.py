@@ -34,3 +34,9 @@ def newest_python():
     if not (python := ROOT / ".tools/bin/python3.14").exists():
         absent("needs Python 3.14 (see scripts/install-tools)")
     return "env", f"PYTHONPATH={ROOT}", python
+
+
+def windows_python():
+    if not (ROOT / ".windows/ready").exists():
+        absent("needs a Windows Python under Wine (see scripts/install-windows)")
+    return ROOT / "scripts/windows-python"

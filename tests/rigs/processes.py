@@ -1,10 +1,22 @@
 """Real child processes."""
 
+import signal
 import subprocess
 import sys
 import textwrap
 import time
 
+ON_WINDOWS = sys.platform == "win32"
+# The statuses of a process that has killed itself, that Ctrl-C has ended, and that was terminated.
+KILLED, INTERRUPTED, TERMINATED = (9, 0xC000013A, 149) if ON_WINDOWS else (-9, -2, 143)
+_PRESS = """
+import ctypes, sys
+kernel = ctypes.windll.kernel32
+kernel.FreeConsole()
+assert kernel.AttachConsole(int(sys.argv[1]))
+kernel.SetConsoleCtrlHandler(None, True)
+assert kernel.GenerateConsoleCtrlEvent(int(sys.argv[2]), 0)
+"""
 PRELUDE = """\
 import os, signal, sys, time
 import evalckpt
@@ -14,6 +26,15 @@ def note(text, name="calls"):
         file.write(f"{text}\\n")
 
 """
+
+
+def send(child, number):
+    """On Windows, Ctrl-C is pressed in the child's console, or Ctrl-Break for SIGTERM."""
+    if ON_WINDOWS:
+        key = str(int(number != signal.SIGINT))
+        subprocess.run([sys.executable, "-c", _PRESS, str(child.pid), key], capture_output=True)
+    else:
+        child.send_signal(number)
 
 
 def wait_until(condition, seconds=120):
@@ -43,6 +64,8 @@ class Script:
             "stdout": subprocess.PIPE,
             "stderr": subprocess.PIPE,
         } | options
+        if ON_WINDOWS:
+            options |= {"creationflags": subprocess.CREATE_NO_WINDOW, "stdin": subprocess.DEVNULL}
         child = subprocess.Popen(list(map(str, command)), text=True, **options)
         self._children.append(child)
         return child

@@ -12,7 +12,7 @@ from evalckpt.errors import RunLocked
 from tests.rigs import needs
 from tests.rigs.evals import counts, outputs
 from tests.rigs.gsm8k import PUBLISHED
-from tests.rigs.processes import finish, lines_of, wait_until
+from tests.rigs.processes import INTERRUPTED, KILLED, TERMINATED, finish, lines_of, send, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -40,6 +40,7 @@ def test_random_kills_lose_no_finished_example(script):
     assert "kills: 12" in printed and "finished examples lost: 0" in printed
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("call", range(1, 30))
 def test_a_kill_while_the_folder_is_being_made_leaves_the_next_start_working(path, call):
     from evalckpt.fs import disk
@@ -90,13 +91,15 @@ def interrupted(script, workers, how, number):
     script.write(WAITING)
     child = script.start(workers, how)
     script.wait_for_calls(child, 2 + workers)
-    child.send_signal(number)
+    send(child, number)
     assert "Stopping" in child.stderr.readline() + child.stderr.readline()
     return child
 
 
 @ways
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, -2), (signal.SIGTERM, 143)])
+@pytest.mark.parametrize(
+    ("number", "status"), [(signal.SIGINT, INTERRUPTED), (signal.SIGTERM, TERMINATED)]
+)
 def test_a_signal_stops_new_calls_and_saves_those_in_flight(script, workers, how, number, status):
     child = interrupted(script, workers, how, number)
     (script.folder / "go").touch()
@@ -112,16 +115,16 @@ def test_a_second_ctrl_c_leaves_without_the_grace(script, workers, how):
     script.write("    import patient" + WAITING)
     child = script.start(workers, how)
     script.wait_for_calls(child, 2 + workers)
-    child.send_signal(signal.SIGINT)
+    send(child, signal.SIGINT)
     assert "Stopping" in child.stderr.readline() + child.stderr.readline()
-    child.send_signal(signal.SIGINT)
-    assert "To resume" in finish(child, -2).stderr
+    send(child, signal.SIGINT)
+    assert "To resume" in finish(child, INTERRUPTED).stderr
     assert counts(evalckpt.open_run(script.folder / "run")) == (50, 2, 0, 48)
 
 
 @pytest.mark.parametrize("workers", [1, 4])
 def test_a_call_that_outlasts_the_grace_is_left_pending(script, workers):
-    finish(interrupted(script, workers, "plain", signal.SIGTERM), 143)
+    finish(interrupted(script, workers, "plain", signal.SIGTERM), TERMINATED)
     assert counts(evalckpt.open_run(script.folder / "run")) == (50, 2, 0, 48)
 
 
@@ -141,7 +144,11 @@ def test_the_programs_own_handler_is_called_after_the_save_and_put_back(script):
 def test_a_second_start_is_told_who_holds_the_run_and_a_kill_leaves_no_lock(script):
     script.write("""
         def task(n):
-            if os.fork() == 0:
+            if not hasattr(os, "fork"):
+                import subprocess
+                sleeper = [sys.executable, "-c", "import time; time.sleep(300)"]
+                note(subprocess.Popen(sleeper, close_fds=False).pid)
+            elif os.fork() == 0:
                 note(os.getpid())
             time.sleep(300)
         evalckpt.evaluate("run", [1], task, version=1)
@@ -156,11 +163,11 @@ def test_a_second_start_is_told_who_holds_the_run_and_a_kill_leaves_no_lock(scri
         assert evalckpt.open_run(path).state == "interrupted"
         assert evalckpt.evaluate(path, [1], str, version=1).state == "complete"
     finally:
-        os.kill(int(script.calls[0]), signal.SIGKILL)
+        os.kill(int(script.calls[0]), 9)
 
 
 @pytest.mark.parametrize("workers", [1, 8])
-@pytest.mark.parametrize("death", ["os.kill(os.getpid(), signal.SIGKILL)", "sys.exit(3)"])
+@pytest.mark.parametrize("death", ["os.kill(os.getpid(), 9)", "sys.exit(3)"])
 def test_an_example_that_kills_the_process_is_set_aside_until_a_rerun(script, workers, death):
     script.write(f"""
         def task(n):
@@ -183,15 +190,16 @@ def test_an_example_that_kills_the_process_is_set_aside_until_a_rerun(script, wo
 def test_a_scorer_that_kills_the_process_costs_no_call_and_is_set_aside(script):
     script.write("""
         def scorer(n, output):
-            return n != 2 or os.kill(os.getpid(), signal.SIGKILL)
+            return n != 2 or os.kill(os.getpid(), 9)
         evalckpt.evaluate("run", range(5), lambda n: note(n) or n, key=int, scorers={"s": scorer})
     """)
-    assert [script.run(status=None).returncode for _ in range(7)] == [-9] * 5 + [0] * 2
+    assert [script.run(status=None).returncode for _ in range(7)] == [KILLED] * 5 + [0] * 2
     run = evalckpt.open_run(script.folder / "run")
     assert outputs(run) == {n: n for n in range(5)} and script.calls == list("01234")
     assert run[2].score_errors["s"].type == "ProcessDied"
 
 
+@pytest.mark.posix
 def test_a_full_disk_stops_the_calls_names_the_cause_and_keeps_what_was_saved(script):
     script.write("""
         import resource
@@ -209,6 +217,7 @@ def test_a_full_disk_stops_the_calls_names_the_cause_and_keeps_what_was_saved(sc
     assert len(script.calls) <= 204
 
 
+@pytest.mark.posix
 def test_a_folder_that_cannot_be_written_is_refused_before_a_call_but_can_be_read(script):
     script.write("""
         evalckpt.evaluate("run", [1], note)

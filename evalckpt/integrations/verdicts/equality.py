@@ -14,6 +14,7 @@ from importlib.util import find_spec
 
 from evalckpt.errors import EvalckptError
 from evalckpt.extras import missing
+from evalckpt.fs import system
 
 SECONDS = 5.0
 _TIMED_OUT = 1  # the status with which faulthandler ends a process
@@ -40,7 +41,7 @@ for line in sys.stdin:
 
 _idle: list["subprocess.Popen[str]"] = []
 _places = threading.Semaphore(min(os.cpu_count() or 1, 4))
-os.register_at_fork(after_in_child=_idle.clear)
+system.after_fork(_idle.clear)
 
 
 def require_library() -> None:
@@ -70,7 +71,7 @@ def _start() -> "subprocess.Popen[str]":
         stdout=pipe,
         stderr=subprocess.DEVNULL,
         text=True,
-        start_new_session=True,  # A terminal's Ctrl-C is for the run to deal with.
+        **system.OUT_OF_CTRL_C,  # A terminal's Ctrl-C is for the run to deal with.
     )
     if process.stdout is None or process.stdout.readline().strip() != "true":
         raise EvalckptError(

@@ -1,13 +1,13 @@
 """What all engines share: how they take jobs, and the threads and the loop that calls may need."""
 
 import contextvars
-import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
+from evalckpt.fs import system
 from evalckpt.records.schema import Head
 from evalckpt.runner.arguments import Arguments
 from evalckpt.runner.job.calls import Caller, Escaped, Function, T
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _loops: list[tuple[threading.Thread, "AbstractEventLoop"]] = []
 _loops_lock = threading.Lock()
-os.register_at_fork(after_in_child=_loops.clear)
+system.after_fork(_loops.clear)
 
 
 class Engine(ABC):

@@ -4,9 +4,9 @@ import inspect
 import threading
 import time
 from collections.abc import Callable
-from queue import Empty, SimpleQueue
 from typing import Any
 
+from evalckpt.fs.system import wait_for
 from evalckpt.records.schema import Head
 from evalckpt.runner.engines.base import Engine, background_loop, contained, start_thread
 from evalckpt.runner.job.calls import TIME_LIMIT, Cancelled, Function, T, TimedOut, TimeLimit
@@ -18,14 +18,19 @@ def call_and_wait(function: Function, args: Any, timeout: float | None, loop: An
     if timeout is None:
         return _finished(function(*args), loop, None, 0)
     deadline = time.monotonic() + timeout
-    ending: SimpleQueue[tuple[Any, Any]] = SimpleQueue()
+    ending: list[Any] = []
+    (running := threading.Lock()).acquire()
+
+    def end(outcome: tuple[Any, Any]) -> None:
+        ending.extend(outcome)
+        running.release()
+
     token = TIME_LIMIT.set(TimeLimit(timeout, deadline))
-    start_thread(function, args, ending.put)
+    start_thread(function, args, end)
     TIME_LIMIT.reset(token)
-    try:
-        returned, error = ending.get(timeout=timeout)
-    except Empty:
-        raise TimedOut(timeout) from None
+    if not wait_for(lambda seconds: running.acquire(timeout=seconds), timeout):
+        raise TimedOut(timeout)
+    returned, error = ending
     if error is not None:
         raise error
     return _finished(returned, loop, deadline - time.monotonic(), timeout)
@@ -41,7 +46,7 @@ def _finished(returned: Any, loop: Any, left: float | None, timeout: float) -> A
     finished = threading.Event()
     future.add_done_callback(lambda _: finished.set())
     try:
-        if not finished.wait(left):
+        if not wait_for(finished.wait, left):
             raise TimedOut(timeout)
         if future.cancelled():
             raise Cancelled("The call was cancelled.")

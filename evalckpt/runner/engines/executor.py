@@ -17,7 +17,7 @@ from evalckpt.runner.engines.worker import Reply, Request, Setup, as_received, d
 from evalckpt.runner.job.calls import Abandoned, Function, TimedOut
 from evalckpt.runner.job.context import ACTIVE, Charge, Current
 from evalckpt.runner.job.keeper import DriverShelf
-from evalckpt.runner.job.opens import WRITTEN, unwatched
+from evalckpt.runner.job.opens import RAW, WRITTEN, unwatched
 from evalckpt.runner.job.shelf import Stock
 from evalckpt.runner.plan.planner import Job
 from evalckpt.store.values import DescribedError
@@ -114,7 +114,11 @@ class OnExecutor(Threads):
             # A cluster's worker may have a disk of its own, whose times mean nothing here.
             is_own = signature == WRITTEN or not self._by_value
             if context._note_file:
-                context._note_file(path, signature if is_own else signature_of(path), context._job)
+                context._note_file(
+                    path,
+                    signature if is_own else RAW * signature.startswith(RAW) + signature_of(path),
+                    context._job,
+                )
 
     def _send(self, job: Job, request: Request) -> Reply | None:
         reply: Reply | None = self._run(self._executor, serve, request)

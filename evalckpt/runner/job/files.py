@@ -18,16 +18,16 @@ from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
+from evalckpt.fs.system import CLOCK_TICK, slashed
 from evalckpt.inspection import files
 from evalckpt.inspection.makeup import Makeup, is_ignored
 from evalckpt.records import objects
 from evalckpt.records.schema import FileRecord
-from evalckpt.runner.job.opens import WRITTEN
+from evalckpt.runner.job.opens import RAW, WRITTEN
 from evalckpt.runner.plan.planner import Job
 from evalckpt.store.write.recorder import Recorder
 from evalckpt.text import warn
 
-_CLOCK_TICK = 0.012  # A file's time may lag the clock by this much.
 _MOST_FILES_OF_A_WORD = 200  # A word that names more, such as a folder's, tells no example apart.
 # What cached readers read in this process's earlier runs, and so may not open again.
 _read_before: WeakKeyDictionary[CodeType, set[str]] = WeakKeyDictionary()
@@ -37,7 +37,7 @@ def _words_in(value: Any, depth: int = 0) -> Iterator[str]:
     """The values in an example that might name a file, each cut to a path's last two parts."""
     if isinstance(value, str | PurePath) or (type(value) is int and value.bit_length() < 200):
         if 0 < len(text := str(value)) < 1000 and "\n" not in text:
-            yield "/".join(text.removeprefix("./").rstrip("/").split("/")[-2:])
+            yield "/".join(slashed(text).removeprefix("./").rstrip("/").split("/")[-2:])
     elif depth < 6:
         family = objects.family_of(type(value))
         value = objects.fields_of(value, family) if family else value
@@ -47,7 +47,7 @@ def _words_in(value: Any, depth: int = 0) -> Iterator[str]:
 
 
 def _ways_to_name(name: str) -> set[str]:
-    *folders, last = name.split(os.sep)
+    *folders, last = name.split("/")
     endings = {last, last.partition(".")[0], os.path.splitext(last)[0]}
     paths = {f"{folder}/{ending}" for folder in folders[-1:] for ending in endings}
     return {*endings, *paths, *folders[-1:], "/".join(folders[-2:])} - {""}
@@ -86,7 +86,7 @@ class FileTracker:
 
     def hear(self, path: str, signature: str, frame: FrameType) -> None:
         codes = [outer.f_code for outer, _ in traceback.walk_stack(frame)]
-        is_pooled = any(code.co_filename.endswith("futures/thread.py") for code in codes)
+        is_pooled = any(slashed(code.co_filename).endswith("futures/thread.py") for code in codes)
         is_near = is_pooled and path.startswith(self._checker.project.folder + os.sep)
         jobs = list(self.in_flight.values())
         if jobs and (is_near or not self._makeup.codes.isdisjoint(codes)):
@@ -151,8 +151,10 @@ class FileTracker:
         hashes, written = {}, {path for path, signature in opened if signature == WRITTEN}
         for path, signature in opened:
             if path not in written and self._may_count(path, self._checker.project.name_of(path)):
-                self._recorder.record_file(record := self._checker.at(path))
-                is_same = files.signature_of(path) == signature
+                self._recorder.record_file(
+                    record := self._checker.at(path, signature.startswith(RAW))
+                )
+                is_same = files.signature_of(path) == signature.removeprefix(RAW)
                 hashes[record.path] = record.hash if is_same else "changed since"
         return hashes or None
 
@@ -166,11 +168,11 @@ class FileTracker:
 
     def _is_made_by(self, jobs: list[Job], signature: str) -> bool:
         """A file that is younger than a job was made by it, through a subprocess or native code."""
-        since = max(min(job.began for job in jobs) - _CLOCK_TICK, self._started)
+        since = max(min(job.began for job in jobs) - CLOCK_TICK, self._started)
         return since < files.changed_at(signature) <= time.time()
 
-    def _place(self, path: str, signature: str, jobs: list[Job]) -> None:
-        name = self._checker.project.name_of(path)
+    def _place(self, path: str, heard: str, jobs: list[Job]) -> None:
+        name, signature = self._checker.project.name_of(path), heard.removeprefix(RAW)
         if not self._may_count(path, name):
             self._settled[path] = WRITTEN
             return
@@ -190,13 +192,13 @@ class FileTracker:
             is_used_up or (not namers and (is_probe or files.looks_like_scratch(name)))
         ):
             return
-        record = self._checker.at(path)
+        record = self._checker.at(path, heard.startswith(RAW))
         if now != signature:  # What the call read is gone, so no content can stand for it.
             record = replace(record, hash=f"changed while in use {signature}", signature="")
         if namers and not is_shared:
             self._give_to_examples(record, *namers[0])
         else:
-            self._give_to_all(record, path, signature)
+            self._give_to_all(record, path, heard)
 
     def _give_to_examples(self, record: FileRecord, job: Job, naming: set[str]) -> None:
         self._recorder.record_file(record)
@@ -230,5 +232,5 @@ def trackers_for(
         if makeup.follows_files
     }
     if trackers:  # A file that the first call makes must look younger than the run.
-        time.sleep(min(max(0, started + _CLOCK_TICK - time.time()), _CLOCK_TICK))
+        time.sleep(min(max(0, started + CLOCK_TICK - time.time()), CLOCK_TICK))
     return trackers

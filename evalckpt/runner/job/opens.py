@@ -15,11 +15,13 @@ from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any, Protocol
 
+from evalckpt.fs import system
 from evalckpt.inspection.files import signature_of
 from evalckpt.inspection.project import namespace_of
 from evalckpt.runner.job.context import ACTIVE, STEP_PATH, Current
 
 WRITTEN = "written"  # in place of a signature
+RAW = "raw "  # before a signature, if the file is opened so that its line ends can be seen
 _ALIASES = ("open", "io_open", "bltn_open")  # IPython's `open` calls one of these.
 
 
@@ -36,7 +38,7 @@ _sites: tuple[int, list[tuple[Any, str]]] = (0, [])  # found when this many modu
 _undo: list[tuple[Any, str, Any, Any]] = []
 
 
-def _note(file: Any, is_written: bool) -> None:
+def _note(file: Any, is_written: bool, is_raw: bool = False) -> None:
     context = ACTIVE.get(None)
     if context is None:
         thread = threading.current_thread()
@@ -44,7 +46,7 @@ def _note(file: Any, is_written: bool) -> None:
             return
     with suppress(TypeError, ValueError, OSError):  # A descriptor, or what `open` will refuse.
         path = os.path.abspath(os.fsdecode(file))
-        signature = WRITTEN if is_written else signature_of(path)
+        signature = WRITTEN if is_written else RAW * is_raw + signature_of(path)
         if context is None:
             for listener in _listeners:
                 listener.hear(path, signature, sys._getframe())
@@ -64,8 +66,9 @@ def _wrapper(function: Callable[..., Any], note: Callable[..., object]) -> Calla
     return wrapper
 
 
-def _on_open(file: Any = None, mode: Any = "r", *_: Any, **__: Any) -> None:
-    _note(file, bool(str(mode).strip("rbt")))
+def _on_open(file: Any = None, mode: Any = "r", *rest: Any, newline: Any = None, **_: Any) -> None:
+    is_raw = "b" in str(mode) or newline is not None or any(end is not None for end in rest[3:4])
+    _note(file, bool(str(mode).strip("rbt")), is_raw)
 
 
 def _on_os_open(path: Any = None, flags: Any = 0, *_: Any, **__: Any) -> None:
@@ -119,7 +122,7 @@ def _start_afresh() -> None:
     _uninstall()
 
 
-os.register_at_fork(after_in_child=_start_afresh)
+system.after_fork(_start_afresh)
 
 
 @contextmanager

@@ -1,10 +1,9 @@
 """Finding runs under a folder, and telling whether anyone is writing one."""
 
-import os
 from collections.abc import Collection, Iterator
 
 from evalckpt.errors import EvalckptError
-from evalckpt.fs import Storage, lock
+from evalckpt.fs import Storage, lock, system
 from evalckpt.fs.storage import Listing
 from evalckpt.records.schema import Header
 from evalckpt.store.folder import LOG, MARKER, has_log
@@ -59,7 +58,7 @@ def is_being_written(index: Index) -> bool | None:
     for name, (writer, header) in last_of_shard.items():
         if writer not in ended and name.replace("-", "").isalnum():
             held = lock.is_held(index.storage, name)
-            here = header.about.get("host") == os.uname().nodename
+            here = header.about.get("host") == system.host_name()
             # A bucket's lock is a local file, which another container would not share.
             sure = here and index.storage.lock_folder
             answers.append(held if held or sure else None)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from evalckpt.fs.system import relative_path
 from evalckpt.inspection import files
 from evalckpt.inspection.files import MISSING
 from evalckpt.inspection.makeup import is_ignored
@@ -22,6 +23,7 @@ class FileTable:
         # For a task's identity or a scorer's fingerprint, each file with all that it has held.
         self.owned: dict[str, dict[str, set[str]]] = defaultdict(dict)
         self.written: set[str] = set()
+        self.raw: set[str] = set()
         self._orders: dict[str, tuple[Any, int]] = {}
         self._records: dict[tuple[Any, int], FileRecord] = {}
 
@@ -35,6 +37,8 @@ class FileTable:
         if record.written:
             self.written.add(name)
             return
+        if record.raw:
+            self.raw.add(name)
         if order >= self._orders.get(name, order):
             self._orders[name], self.latest[name] = order, record
         if record.signature:
@@ -47,6 +51,8 @@ class FileTable:
         name, latest = record.path, self.latest.get(record.path)
         if record.written:
             return name in self.written
+        if record.raw and name not in self.raw:
+            return False
         is_owned = not record.owner or record.hash in self.owned[record.owner].get(name, ())
         is_signed = not record.signature or (name, record.signature) in self.hashes
         return is_owned and is_signed and latest is not None and latest.hash == record.hash
@@ -68,30 +74,35 @@ class FileChecker:
 
     def __init__(self, table: FileTable, project: Project, run_folder: str) -> None:
         self.project = project
-        self.run_folder = run_folder
+        self.run_folder = os.path.normpath(run_folder)
         self.seen: dict[str, FileRecord] = {}  # on opening the run, to be recorded
         self._table = table
         self._hashes: dict[tuple[str, str], str] = {}
 
-    def at(self, path: str) -> FileRecord:
+    def at(self, path: str, is_raw: bool = False) -> FileRecord:
         name, other = self.project.spellings(path)
-        return self._look(name, other, path)
+        return self._look(name, other, path, is_raw)
 
     def named(self, name: str) -> FileRecord:
         other = self._table.latest[name].other if name in self._table.latest else ""
         return self._look(name, other, self.project.locate(name, other))
 
-    def _look(self, name: str, other: str, path: str) -> FileRecord:
+    def _look(self, name: str, other: str, path: str, is_raw: bool = False) -> FileRecord:
         signature = files.signature_of(path)
         content = self._table.hashes.get((name, signature)) or self._hashes.get((name, signature))
         if signature and not content:
             is_trusted = files.can_be_trusted(signature)
-            content = files.content_hash(path)
+            content, before = files.content_hash(path), self._table.latest.get(name)
+            is_edited_text = (
+                before and before.hash != content and not (is_raw or name in self._table.raw)
+            )
+            if before and is_edited_text and before.hash in files.hashes_with_other_line_ends(path):
+                content = before.hash
             if is_trusted and files.signature_of(path) == signature:
                 self._hashes[name, signature] = content
             else:
                 signature = ""
-        return FileRecord(0, name, content or MISSING, other, signature)
+        return FileRecord(0, name, content or MISSING, other, signature, raw=is_raw)
 
     def watched(self, paths: Iterable[str], ignore: list[str]) -> dict[str, str]:
         """A hash for each watched file or folder, by name."""
@@ -100,9 +111,9 @@ class FileChecker:
             contents = []
             for file in files.files_under(path, self.run_folder):
                 if not is_ignored(self.project.name_of(file), ignore):
-                    record = self.at(file)
+                    record = self.at(file, is_raw=True)
                     self.seen[record.path] = record
-                    contents.append([os.path.relpath(file, path), record.hash])
+                    contents.append([relative_path(file, path), record.hash])
             found[self.project.name_of(path)] = digest(contents)[:16]
         return {name: content for name, content in found.items() if not is_ignored(name, ignore)}
 

@@ -235,7 +235,7 @@ class Reconciliation:
 
     def _own(self, owner: str, records: list[FileRecord]) -> None:
         self.inherited += [
-            FileRecord(0, r.path, r.hash, r.other, r.signature, owner) for r in records
+            FileRecord(0, r.path, r.hash, r.other, r.signature, owner, raw=r.raw) for r in records
         ]
 
     def _begin(self, last: Header | None) -> None:

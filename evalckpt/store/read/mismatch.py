@@ -1,9 +1,9 @@
 """The refusal of changed settings: what differs, and the ways to go on."""
 
 from itertools import chain
-from shlex import join
 
 from evalckpt.errors import ConfigMismatch
+from evalckpt.fs.system import quoted
 from evalckpt.inspection.makeup import ROOTS, SETTINGS
 from evalckpt.records.schema import Header, OutputHead
 from evalckpt.store.read.headers import differences, headers_of
@@ -47,7 +47,7 @@ def mismatch(
     )
     names = [n.removeprefix("code of ").partition(" in ")[0] for n in changes if n not in ROOTS]
     if names and old.fingerprints > 1:
-        ignore = keyword("ignore", repr(names[:3]), join(names[:3]))
+        ignore = keyword("ignore", repr(names[:3]), " ".join(map(quoted, names[:3])))
         message += f"\nTo pass over what never changes an output, name it: {ignore}."
     return ConfigMismatch(message)
 

@@ -1,6 +1,5 @@
 """One writer's files: the sequence file, a second copy of its steering records, and its pack."""
 
-import os
 import sys
 import time
 from contextlib import ExitStack, suppress
@@ -10,6 +9,7 @@ from zlib import crc32
 from msgspec.structs import replace
 
 from evalckpt.errors import EvalckptError, StorageError
+from evalckpt.fs import system
 from evalckpt.log.files import Files, WriterId
 from evalckpt.log.writer import PACK_SUFFIX, SequenceWriter, open_writer
 from evalckpt.records import schema
@@ -38,7 +38,7 @@ def _about() -> dict[str, Any]:
     return {
         "evalckpt": VERSION,
         "python": sys.version.split()[0],
-        "host": os.uname().nodename,
+        "host": system.host_name(),
         "time": round(time.time(), 3),
         "git": _git_commit() or None,
     }
