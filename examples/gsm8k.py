@@ -6,11 +6,14 @@ FILE is example_model_solutions.jsonl, from github.com/openai/grade-school-math
 
 import argparse
 import json
+import threading
 import time
 from pathlib import Path
 from typing import Any
 
 import evalckpt
+
+NOTING = threading.Lock()
 
 MODELS = ["175b_verification", "175b_finetuning", "6b_verification", "6b_finetuning"]
 
@@ -43,7 +46,7 @@ def main() -> None:
     def solve(example: dict[str, Any]) -> str:
         """Stands where a call to the model would."""
         if arguments.calls:
-            with arguments.calls.open("a") as calls:
+            with NOTING, arguments.calls.open("a") as calls:
                 calls.write(f"{evalckpt.current().key}\n")
         time.sleep(arguments.seconds)
         return recorded[example["question"]]

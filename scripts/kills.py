@@ -7,6 +7,7 @@ that, and each call, in files of its own, so evalckpt has no say in the count.
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 from random import Random
@@ -22,8 +23,10 @@ def answer(number: int) -> str:
 
 
 def child(folder: Path) -> None:
+    noting = threading.Lock()  # On Windows, two appends at once can overwrite each other.
+
     def note(name: str, number: object) -> None:
-        with (folder / name).open("a") as file:
+        with noting, (folder / name).open("a") as file:
             file.write(f"{number}\n")
 
     def task(number: int) -> str:
@@ -58,19 +61,20 @@ def one_run(folder: Path, random: Random, kills_left: int) -> tuple[int, int, in
     attempts: list[set[int]] = []  # the calls of each
     while True:
         called, finished = noted(folder / "calls"), set(noted(folder / "finished"))
-        command = [sys.executable, __file__, "--child", str(folder)]
+        command, is_killed = [sys.executable, __file__, "--child", str(folder)], False
         with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
             assert process.stdout and process.stdout.readline()
             try:
                 process.wait(random.uniform(0, 0.3) if kills < kills_left else None)
             except subprocess.TimeoutExpired:
                 process.kill()
+                is_killed = True
         again = noted(folder / "calls")[len(called) :]
         lost += len(finished.intersection(again))
         attempts.append(set(again))
         if process.returncode == 0:
             break
-        if process.returncode != -9:
+        if not is_killed:
             sys.exit(f"A resume ended with status {process.returncode}.")
         kills += 1
     run = evalckpt.open_run(folder / "run")

@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 
 import pytest
@@ -31,11 +32,15 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# The tests of storage, kills and the command. The others need programs that are built for Linux.
+# The tests of storage, kills and the command. Many others need fork, or programs built for Linux.
 FOR_WINDOWS = """
-    cli fs/test_buckets.py fs/test_systems.py log records store
-    edits/test_files.py runner/test_kills.py runner/test_shards.py runner/test_worker_steps.py
+    cli fs/test_buckets.py fs/test_systems.py log store
+    edits/test_files.py records/test_values.py runner/test_kills.py runner/test_shards.py
 """.split()
+# Under Wine these take minutes, and only repeat what others show about the system.
+TOO_LONG_FOR_WINDOWS = re.compile(
+    r"any_history|any_changed_byte|no_flipped_bit|\[40000|killed_five.*(made up|6b|finetuning)"
+)
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -46,7 +51,9 @@ def pytest_ignore_collect(collection_path, config):
 
 
 def pytest_collection_modifyitems(items):
-    items[:] = [item for item in items if not (ON_WINDOWS and item.get_closest_marker("posix"))]
+    if ON_WINDOWS:
+        items[:] = [item for item in items if not item.get_closest_marker("posix")]
+        items[:] = [item for item in items if not TOO_LONG_FOR_WINDOWS.search(item.name)]
 
 
 @pytest.fixture

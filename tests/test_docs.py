@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import evalckpt
+from evalckpt.log.lines import is_whole
 from evalckpt.records import schema, secrets
 from evalckpt.records.objects import FAMILIES
 from evalckpt.records.tags import REBUILDERS
@@ -47,7 +48,8 @@ def test_links_lead_somewhere(name):
     for target, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", PAGES[name].read_text("utf-8")):
         file = PAGES[name].parent / target
         assert file.exists()
-        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in file.read_text("utf-8").lower()
+        headings = file.read_text("utf-8").lower().replace(",", "") if anchor else ""
+        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in headings
 
 
 def test_the_reference_has_every_public_name_keyword_and_credential():
@@ -61,6 +63,12 @@ def test_the_format_has_every_kind_member_and_tag():
     stored = members - {"position", "marks", "older"}
     tags = [tag for tag in REBUILDERS if not tag.startswith("type:")]  # Tests register some.
     assert {*schema.KINDS, *stored, *tags, *FAMILIES} <= quoted("format")
+
+
+def test_the_format_has_a_sound_example_line_of_each_kind():
+    lines = re.findall(rb"^```jsonl\n(.*)\n", PAGES["format"].read_bytes(), re.M)
+    kinds = [type(schema.decode_head(line)).__struct_config__.tag for line in lines]
+    assert all(map(is_whole, lines)) and sorted(kinds) == sorted(schema.KINDS)
 
 
 def test_the_guarantees_name_tests_that_exist():

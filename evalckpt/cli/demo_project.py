@@ -6,10 +6,12 @@ FILES = {
     "prompts.py": 'PROMPT = "What is {a} x {b}?"\n',
     "answers.py": "def parse(reply):\n    return reply.split()[-1]\n",
     "model.py": """
-import random, re, time
+import random, re, threading, time
+
+lock = threading.Lock()
 
 def ask(key, prompt):
-    with open("calls", "a") as file:  # Calls are counted here, where evalckpt has no say.
+    with lock, open("calls", "a") as file:  # Calls are counted here, outside evalckpt.
         file.write(f"{key}\\n")
     time.sleep(0.04)
     a, b = map(int, re.findall(r"\\d+", prompt))

@@ -12,7 +12,7 @@ from evalckpt.fs import disk, system
 from evalckpt.fs.storage import TEMPORARY, Listing, Storage
 
 
-def failure(action: str, path: str, error: OSError) -> StorageError:
+def _failure(action: str, path: str, error: OSError) -> StorageError:
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         advice = "Free some space, then run again"
     elif error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
@@ -45,7 +45,7 @@ class NewFile(io.RawIOBase):
             while written < len(data):
                 written += disk.write(self._descriptor, memoryview(data)[written:])
         except OSError as error:
-            raise failure("write", self._label, error) from error
+            raise _failure("write", self._label, error) from error
         return written
 
     def tell(self) -> int:
@@ -59,7 +59,7 @@ class NewFile(io.RawIOBase):
             # The cache may now hold bytes that the disk never will. A resume must not see them.
             with suppress(OSError, AttributeError):
                 os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
-            raise failure("sync", self._label, error) from error
+            raise _failure("sync", self._label, error) from error
         if is_removed:  # Writes and syncs go on succeeding, into a file that no one can open.
             raise StorageError(
                 f"{self._label} was removed or replaced while it was being written, so nothing "
@@ -73,7 +73,7 @@ class NewFile(io.RawIOBase):
             try:
                 disk.close(descriptor)
             except OSError as error:  # A network file system may store a file only now.
-                raise failure("close", self._label, error) from error
+                raise _failure("close", self._label, error) from error
 
 
 class LocalStorage(Storage):
@@ -110,8 +110,10 @@ class LocalStorage(Storage):
                             found.files[entry.name] = entry.stat().st_size
         except FileNotFoundError:
             pass
-        except OSError as error:
-            raise failure("list", self._shown(folder), error) from error
+        except OSError:
+            if os.path.isfile(self.path(folder)):  # Windows only calls its name invalid.
+                error = NotADirectoryError(errno.ENOTDIR, "Not a directory")
+            raise _failure("list", self._shown(folder), error) from error
         return found
 
     def read(self, name: str, start: int = 0, size: int | None = None) -> bytes:
@@ -122,7 +124,7 @@ class LocalStorage(Storage):
         except FileNotFoundError:
             raise
         except OSError as error:
-            raise failure("read", self._shown(name), error) from error
+            raise _failure("read", self._shown(name), error) from error
 
     def _make_folder(self, path: str) -> None:
         if path in self._durable_folders:
@@ -152,7 +154,7 @@ class LocalStorage(Storage):
             file = NewFile(self.path(name), self._shown(name))
             disk.sync_path(folder)
         except OSError as error:
-            raise failure("create", self._shown(name), error) from error
+            raise _failure("create", self._shown(name), error) from error
         return file
 
     @contextmanager
@@ -173,7 +175,7 @@ class LocalStorage(Storage):
             with suppress(OSError):
                 os.unlink(temporary)
             if isinstance(error, OSError):
-                raise failure("write", self._shown(name), error) from error
+                raise _failure("write", self._shown(name), error) from error
             raise
 
     def remove(self, name: str) -> None:
@@ -181,7 +183,7 @@ class LocalStorage(Storage):
             with suppress(FileNotFoundError):
                 disk.remove(self.path(name))
         except OSError as error:
-            raise failure("remove", self._shown(name), error) from error
+            raise _failure("remove", self._shown(name), error) from error
 
     def settle(self, *names: str) -> None:
         for name in names:
@@ -190,4 +192,4 @@ class LocalStorage(Storage):
             except FileNotFoundError:
                 continue
             except OSError as error:
-                raise failure("sync", self._shown(name), error) from error
+                raise _failure("sync", self._shown(name), error) from error

@@ -12,8 +12,6 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_NO_SUCH_CALL = (errno.EINVAL, errno.ENOTSUP, errno.ENOTTY, errno.ENOSYS)
-
 
 def slashed(path: str) -> str:
     """A path as every system spells it, and as runs store it."""
@@ -26,15 +24,6 @@ def relative_path(path: str, folder: str) -> str:
         return slashed(os.path.relpath(path, folder))
     except ValueError:
         return slashed(path)
-
-
-def sync_if_possible(descriptor: int) -> None:
-    """Some network and FUSE file systems have no such operation."""
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in _NO_SUCH_CALL:
-            raise
 
 
 if sys.platform == "win32":
@@ -56,7 +45,8 @@ if sys.platform == "win32":
     COMPILED_MODULES: tuple[str, ...] = (os.path.join(sys.base_prefix, "DLLs", ""),)
 
     _kernel = ctypes.WinDLL("kernel32", use_last_error=True)
-    _OBTAIN_FOLDER = 0x2000  # the C library's flag for opening a folder
+    _kernel.CreateFileW.restype = ctypes.c_ssize_t
+    _TO_WRITE, _SHARE_ALL, _IF_THERE, _EVEN_A_FOLDER = 0x40000000, 7, 3, 0x02000000
     _FAIL_AT_ONCE, _EXCLUSIVE = 1, 2
     _LOCKED_BYTE = 1 << 20  # No one may read a locked byte, so it lies past the holder's name.
     _ERRORS = {1: errno.ENOSYS, 33: errno.EACCES, 50: errno.ENOTSUP}
@@ -92,9 +82,12 @@ if sys.platform == "win32":
         os.fsync(descriptor)
 
     def sync_path(path: str) -> None:
-        is_folder = os.path.isdir(path)
-        with suppress(*[OSError] * is_folder):  # Not every file system can sync a folder.
-            descriptor = os.open(path, os.O_RDWR | _OBTAIN_FOLDER * is_folder | BINARY)
+        # Not every file system can sync a folder, and not every folder may be opened for it.
+        with suppress(*[OSError] * os.path.isdir(path)):
+            how = _TO_WRITE, _SHARE_ALL, None, _IF_THERE, _EVEN_A_FOLDER, None
+            if (handle := _kernel.CreateFileW(path, *how)) == -1:
+                raise ctypes.WinError(ctypes.get_last_error())
+            descriptor = msvcrt.open_osfhandle(handle, 0)
             try:
                 os.fsync(descriptor)
             finally:
@@ -127,6 +120,7 @@ if sys.platform == "win32":
 else:
     import fcntl
 
+    _NO_SUCH_CALL = (errno.EINVAL, errno.ENOTSUP, errno.ENOTTY, errno.ENOSYS)
     BINARY = 0
     STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
     CLOSED_PIPE = (errno.EPIPE,)
@@ -171,7 +165,10 @@ else:
         """Sync a folder, or a file that another process wrote."""
         descriptor = os.open(path, os.O_RDONLY)
         try:
-            sync_if_possible(descriptor)
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in _NO_SUCH_CALL:  # as on some network and FUSE file systems
+                raise
         finally:
             os.close(descriptor)
 

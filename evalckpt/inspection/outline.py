@@ -3,12 +3,11 @@
 import ast
 import re
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 from evalckpt.inspection.harmless import UNKNOWN, why_harmless, without_place
 from evalckpt.records.encoding import digest
 
-N = TypeVar("N")
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 _UNSAID = frozenset({"ctx", "kind", "type_comment", "type_params", "returns", "annotation"})

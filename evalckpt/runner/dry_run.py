@@ -30,9 +30,10 @@ def describe_all(makeups: Mapping[str, Makeup], recorder: Recorder) -> Iterator[
         yield f"The scorer {name!r}" if name else "The task"
         own = {CODE: "its own code", VERSION: "its version, which stands in for all else"}
         labels = [own.get(label, label) for label in makeup.labels.values() or [VERSION]]
-        labels += recorder.files_of(owner_of(recorder, name))
+        labels += recorder.user_files.owned_by(owner_of(recorder, name))
         labels += [
-            f"{recorder.user_files.project.name_of(path)} (watched)" for path in makeup.watch
+            f"{recorder.user_files.checker.project.name_of(path)} (watched)"
+            for path in makeup.watch
         ]
         labels += [
             f"the version of {library} (a change gives a note)" for library in makeup.libraries

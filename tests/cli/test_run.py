@@ -53,7 +53,9 @@ def test_a_killed_run_resumes_from_any_folder_and_keeps_its_limit(script, folder
     assert script.calls == list("12334562") and snapshot(folder / "run") == before
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.posix)]
+)
 def test_an_interrupt_exits_130_and_says_how_to_resume(script, folder, number):
     (folder / "wait").touch()
     flags = ["--data", "data.csv", "--task", "tasks:solve"]

@@ -13,7 +13,7 @@ import evalckpt
 from evalckpt.errors import ConfigMismatch
 from tests.rigs import needs
 from tests.rigs.evals import outputs, records, rows
-from tests.rigs.processes import INTERRUPTED, finish, send
+from tests.rigs.processes import INTERRUPTED, finish, send, wait_until
 
 PROJECT = {
     "main.py": """
@@ -170,7 +170,7 @@ POOL = """
 def test_a_process_pool_outlives_a_workers_death_and_stops_at_ctrl_c(script):
     script.write(POOL)
     child = script.start()
-    script.wait_for_calls(child, 3)
+    wait_until(lambda: len(set(script.calls)) == 2)  # Both workers are in a call.
     send(child, signal.SIGINT)
     assert "Stopping" in child.stderr.readline() + child.stderr.readline()
     (script.folder / "go").touch()
@@ -192,6 +192,16 @@ def test_ctrl_c_is_heard_while_a_call_with_a_time_limit_hangs(script):
         send(child, signal.SIGINT)
         child.stderr.readline()
     assert "To resume" in finish(child, INTERRUPTED).stderr
+
+
+@pytest.mark.slow
+def test_ctrl_break_or_sigterm_saves_the_call_in_flight(script):
+    script.write("""
+        number = getattr(signal, "SIGBREAK", signal.SIGTERM)
+        evalckpt.evaluate("run", range(9), lambda n: n == 2 and signal.raise_signal(number))
+    """)
+    assert "To resume" in script.run(status=128 + getattr(signal, "SIGBREAK", 15)).stderr
+    assert evalckpt.open_run(script.folder / "run").counts.done == 3
 
 
 @pytest.mark.posix

@@ -7,15 +7,15 @@ import textwrap
 import time
 
 ON_WINDOWS = sys.platform == "win32"
-# The statuses of a process that has killed itself, that Ctrl-C has ended, and that was terminated.
-KILLED, INTERRUPTED, TERMINATED = (9, 0xC000013A, 149) if ON_WINDOWS else (-9, -2, 143)
+# The statuses of a process that has killed itself, and of one that Ctrl-C has ended.
+KILLED, INTERRUPTED = (9, 0xC000013A) if ON_WINDOWS else (-9, -2)
 _PRESS = """
 import ctypes, sys
 kernel = ctypes.windll.kernel32
 kernel.FreeConsole()
 assert kernel.AttachConsole(int(sys.argv[1]))
 kernel.SetConsoleCtrlHandler(None, True)
-assert kernel.GenerateConsoleCtrlEvent(int(sys.argv[2]), 0)
+assert kernel.GenerateConsoleCtrlEvent(0, 0)
 """
 PRELUDE = """\
 import os, signal, sys, time
@@ -26,13 +26,16 @@ def note(text, name="calls"):
         file.write(f"{text}\\n")
 
 """
+if ON_WINDOWS:  # There, two appends at once can overwrite each other.
+    PRELUDE = PRELUDE.replace("def note", "import threading; lock = threading.Lock()\ndef note")
+    PRELUDE = PRELUDE.replace("with open", "with lock, open")
 
 
 def send(child, number):
-    """On Windows, Ctrl-C is pressed in the child's console, or Ctrl-Break for SIGTERM."""
+    """On Windows there is only Ctrl-C, which is pressed in the child's console."""
     if ON_WINDOWS:
-        key = str(int(number != signal.SIGINT))
-        subprocess.run([sys.executable, "-c", _PRESS, str(child.pid), key], capture_output=True)
+        assert number == signal.SIGINT
+        subprocess.run([sys.executable, "-c", _PRESS, str(child.pid)], check=True)
     else:
         child.send_signal(number)
 

@@ -12,7 +12,7 @@ from evalckpt.errors import RunLocked
 from tests.rigs import needs
 from tests.rigs.evals import counts, outputs
 from tests.rigs.gsm8k import PUBLISHED
-from tests.rigs.processes import INTERRUPTED, KILLED, TERMINATED, finish, lines_of, send, wait_until
+from tests.rigs.processes import INTERRUPTED, KILLED, ON_WINDOWS, finish, lines_of, send, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -98,7 +98,8 @@ def interrupted(script, workers, how, number):
 
 @ways
 @pytest.mark.parametrize(
-    ("number", "status"), [(signal.SIGINT, INTERRUPTED), (signal.SIGTERM, TERMINATED)]
+    ("number", "status"),
+    [(signal.SIGINT, INTERRUPTED), pytest.param(signal.SIGTERM, 143, marks=pytest.mark.posix)],
 )
 def test_a_signal_stops_new_calls_and_saves_those_in_flight(script, workers, how, number, status):
     child = interrupted(script, workers, how, number)
@@ -124,7 +125,8 @@ def test_a_second_ctrl_c_leaves_without_the_grace(script, workers, how):
 
 @pytest.mark.parametrize("workers", [1, 4])
 def test_a_call_that_outlasts_the_grace_is_left_pending(script, workers):
-    finish(interrupted(script, workers, "plain", signal.SIGTERM), TERMINATED)
+    number, status = (signal.SIGINT, INTERRUPTED) if ON_WINDOWS else (signal.SIGTERM, 143)
+    finish(interrupted(script, workers, "plain", number), status)
     assert counts(evalckpt.open_run(script.folder / "run")) == (50, 2, 0, 48)
 
 

@@ -232,6 +232,7 @@ def test_a_run_can_be_moved(attempt, tmp_path):
     assert outputs(evalckpt.open_run(shutil.move(attempt.path, tmp_path / "moved"))) == expected
 
 
+@pytest.mark.posix
 def test_jq_and_jsonlines_read_a_sequence_file_as_it_is(path):
     evalckpt.evaluate(path, ["a\u2028", "\ud800", float("nan")], lambda example: example)
     (log,) = path.glob("log/*")

@@ -28,9 +28,6 @@ class _Line(Struct):
     filtered_resps: Any = None
     filter: str = "none"
     metrics: list[str] | None = None  # Older versions do not list them.
-    doc_hash: str = ""
-    prompt_hash: str = ""
-    target_hash: str = ""
 
 
 class _Totals(Struct, rename={"shots": "n-shot"}):

@@ -59,8 +59,8 @@ class FileTracker:
     def __init__(self, recorder: Recorder, makeup: Makeup, owner: str, started: float) -> None:
         self.in_flight: dict[int, Job] = {}
         self.has_seen_files = False
-        self._recorder = recorder
-        self._checker = recorder.user_files
+        self._files = recorder.user_files
+        self._checker = recorder.user_files.checker
         self._makeup = makeup
         self._owner = owner
         self._started = started
@@ -77,7 +77,7 @@ class FileTracker:
         for path in map(os.path.abspath, [*makeup.files, *cached]):
             name = self._checker.project.name_of(path)
             if self._may_count(path, name) and not files.looks_like_scratch(name):
-                recorder.record_file(replace(self._checker.at(path), owner=owner))
+                recorder.user_files.record(replace(self._checker.at(path), owner=owner))
 
     def note(self, path: str, signature: str, *jobs: Job) -> None:
         if self._settled.get(path) not in (signature, WRITTEN):
@@ -131,7 +131,7 @@ class FileTracker:
     def give_to_steps(self, owner: str, paths: list[str]) -> None:
         if paths or self._heard:
             names = set(map(self._checker.project.name_of, {*paths, *self._heard}))
-            self._recorder.share_files(self._owner, owner, names)
+            self._files.share(self._owner, owner, names)
 
     def have_changed(self, owner: str) -> bool:
         if owner not in self._changed:
@@ -139,21 +139,19 @@ class FileTracker:
         return self._changed[owner]
 
     def paths_of(self, owner: str) -> tuple[str, ...]:
-        return tuple(map(self._checker.project.locate, self._recorder.files_of(owner)))
+        return tuple(map(self._checker.project.locate, self._files.owned_by(owner)))
 
     def inherit(self, lender: str, owner: str) -> None:
         """A step that is replayed opens nothing, but an edit to its files must still be noticed."""
         for heir in (self._owner, owner):
-            self._recorder.share_files(lender, heir)
+            self._files.share(lender, heir)
 
     def as_they_were(self, opened: list[tuple[str, str]]) -> dict[str, str] | None:
         """The hashes of the files that a worker opened, for a step that no driver has seen."""
         hashes, written = {}, {path for path, signature in opened if signature == WRITTEN}
         for path, signature in opened:
             if path not in written and self._may_count(path, self._checker.project.name_of(path)):
-                self._recorder.record_file(
-                    record := self._checker.at(path, signature.startswith(RAW))
-                )
+                self._files.record(record := self._checker.at(path, signature.startswith(RAW)))
                 is_same = files.signature_of(path) == signature.removeprefix(RAW)
                 hashes[record.path] = record.hash if is_same else "changed since"
         return hashes or None
@@ -163,7 +161,7 @@ class FileTracker:
             path.startswith(self._checker.run_folder + os.sep)
             or files.is_foreign(path, self._checker.project)
             or is_ignored(name, self._makeup.ignore)
-            or self._recorder.is_written_by_calls(name)
+            or self._files.is_written_by_calls(name)
         )
 
     def _is_made_by(self, jobs: list[Job], signature: str) -> bool:
@@ -180,7 +178,7 @@ class FileTracker:
         if signature == WRITTEN or (not is_shared and self._is_made_by(jobs, signature or now)):
             self._settled[path] = WRITTEN
             if is_shared or (now and not files.is_temporary(name)):
-                self._recorder.record_file(FileRecord(0, name, written=True))
+                self._files.record(FileRecord(0, name, written=True))
             return
         ways = _ways_to_name(name)
         namers = [
@@ -201,7 +199,7 @@ class FileTracker:
             self._give_to_all(record, path, heard)
 
     def _give_to_examples(self, record: FileRecord, job: Job, naming: set[str]) -> None:
-        self._recorder.record_file(record)
+        self._files.record(record)
         self.add_to(job, {record.path: record.hash})
         lists = [self._named[word] for word in sorted(naming)]
         shortest = min(lists, key=lambda named: (record.path not in named, len(named)))
@@ -209,7 +207,7 @@ class FileTracker:
             shortest[record.path] = naming, record.hash
 
     def _give_to_all(self, record: FileRecord, path: str, signature: str) -> None:
-        self._recorder.record_file(replace(record, owner=self._owner))
+        self._files.record(replace(record, owner=self._owner))
         self._settled[path] = signature
         for code in self._makeup.readers:
             _read_before.setdefault(code, set()).add(path)

@@ -94,7 +94,7 @@ class Source:
         arguments, ids = self._arguments, self._ids
         if self.rows.is_sequence and not (arguments.rerun or arguments.rescore or self._only):
             selected = planner.without_settled(selected, recorder.settled_rows())
-        for number in selected if recorder.has_files else ():
+        for number in selected if recorder.user_files.has_examples_own else ():
             self._check_files(recorder, ids[number].key)
         if arguments.rerun or arguments.rescore:
             targets = [(ids[n].key, r) for n in selected for r in self._repeats(ids[n].key)]
@@ -129,7 +129,7 @@ class Source:
 
     def _check_files(self, recorder: Recorder, key: Key) -> None:
         for repeat in self._repeats(key):
-            recorder.check_files(slot_of(key, repeat), self._ignore)
+            recorder.user_files.check(slot_of(key, repeat), self._ignore)
 
     def _with_rows(self, jobs: list[Job], rows: Iterable[tuple[ExampleId, Any]]) -> Iterator[Job]:
         jobs.reverse()  # They are let go of one by one, and their examples with them.
@@ -163,7 +163,7 @@ class Source:
     ) -> Iterator[Job]:
         for number in selected:
             example = self._ids[number]
-            if recorder.has_files:
+            if recorder.user_files.has_examples_own:
                 self._check_files(recorder, example.key)
             for repeat in self._repeats(example.key):
                 if job := planner.job(example, repeat):

@@ -16,16 +16,16 @@ from evalckpt.errors import Damaged
 from evalckpt.fs import Storage
 from evalckpt.log.files import Files, WriterId
 from evalckpt.log.prefixes import check_prefixes
-from evalckpt.log.reader import UNFINISHED, Bookmark, Damage, Lines, LogReader
-from evalckpt.log.writer import PACK_SUFFIX
+from evalckpt.log.reader import Bookmark, Damage, Lines, LogReader
 from evalckpt.records import objects, schema
-from evalckpt.records.schema import BlobRecord, Chunk, FileRecord, Head, Header, StepHead
+from evalckpt.records.schema import Chunk, FileRecord, Head, Header, StepHead
 from evalckpt.store.blobs import Blobs
 from evalckpt.store.examples import Shard, Slot, in_shard, slot_of
 from evalckpt.store.folder import BLOBS, COPIES, LOG, too_new
 from evalckpt.store.read.chunks import Chunks
 from evalckpt.store.read.directory import AnyKey, Directory
 from evalckpt.store.read.files import FileTable
+from evalckpt.store.read.power_cuts import Lost, unplaced_blobs, unsynced_blobs
 from evalckpt.store.read.sheet import Sheet
 from evalckpt.store.read.slots import ADDERS, Slots
 from evalckpt.store.read.snapshot import Overall, read_snapshot
@@ -49,7 +49,7 @@ class Index:
         self.totals = Totals()
         self.directory = Directory()
         self.sheet: Sheet | None = None  # as it was last worked out
-        self.lost: dict[tuple[WriterId, str], Damage] = {}  # blobs that a power cut took
+        self.lost: Lost = {}  # blobs that a power cut took
         self.lock = threading.RLock()
         self.added = 0  # how many records no snapshot covers
         self.is_spoiled = False  # whether an interrupt may have left it unlike the log
@@ -163,47 +163,17 @@ class Index:
             raise too_new(self.storage, f"fingerprints of version {record.fingerprints}")
 
     def _check_last_blobs(self, own: WriterId | None) -> None:
-        """A power cut may leave a line, and take the blob that was written just before it."""
-        ended = self.ends()
-        unsure: list[tuple[WriterId, BlobRecord]] = [
-            (writer, blob)
-            for writer, blobs in self.totals.unsynced.items()
-            for blob in (() if writer in ended or writer == own else blobs)
-        ]
-        lost = {
-            (writer, blob.name): Damage(f"{BLOBS}/{blob.file}", blob.offset, UNFINISHED)
-            for writer, blob in unsure
-            if isinstance(self.blobs.packed(blob), Damage)
-        }
-        lost |= self._unplaced_blobs({*ended, own})
+        def filed() -> Directory:
+            self.file_records()
+            return self.directory
+
+        sure = {*self.ends(), own}
+        lost = unsynced_blobs(self.totals, self.blobs, sure)
+        lost |= unplaced_blobs(self.files, self._readers[1], filed, sure)
         if lost != self.lost:
             self.file_records()
             self.lost, self._slots, self._loaded = lost, Slots(set(lost)), set()
             self._visitor = None
-
-    def _unplaced_blobs(self, but: set[WriterId | None]) -> dict[tuple[WriterId, str], Damage]:
-        """It may also garble the record that says where a blob lies, and leave the next one."""
-        log = self._readers[1]
-        first = {damage.file: damage for damage in reversed(log.damaged)}
-        writers = {w for w, names in log.names.items() if w not in but and first.keys() & names}
-        stored = self.storage.list(BLOBS).files if writers else {}
-        writers = {w for w in writers if w.file_name(None, PACK_SUFFIX) in stored}
-        if not writers:
-            return {}
-        self.file_records()
-        lost = {}
-        for positions in self.directory.all_positions():
-            own = [position for position in positions if self.files.writer(position) in writers]
-            for position, line in zip(own, self.files.lines(own), strict=True):
-                writer, record = self.files.writer(position), schema.decode_head(line)
-                named = (getattr(record, member, None) for member in ("blobs", "input_blobs"))
-                for name in (name for names in named for name in names or ()):
-                    # A later writer's copy must not bring back a result that it has replaced.
-                    places = self.directory.positions(name.encode())
-                    if name not in stored and all(self.files.writer(p) > writer for p in places):
-                        file = f"{BLOBS}/{writer.file_name(None, PACK_SUFFIX)}"
-                        lost[writer, name] = Damage(file, 0, UNFINISHED)
-        return lost
 
     # The snapshot
 

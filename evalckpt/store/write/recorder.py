@@ -2,7 +2,6 @@
 
 import itertools
 import os
-from collections.abc import Iterable
 from typing import Any
 
 from msgspec import Raw
@@ -10,12 +9,11 @@ from msgspec import Raw
 from evalckpt.errors import EvalckptError, StorageError
 from evalckpt.fs import Storage, StorageOptions
 from evalckpt.fs.lock import Lock
-from evalckpt.inspection.makeup import is_ignored
 from evalckpt.records import schema
 from evalckpt.records.encoding import NOTHING, Packed, pack
 from evalckpt.records.schema import Head, Header, OutputHead, Usage
 from evalckpt.store import folder
-from evalckpt.store.examples import ExampleId, Shard, Slot, lock_name_of, slot_of
+from evalckpt.store.examples import ExampleId, Shard, lock_name_of, slot_of
 from evalckpt.store.ids import Ids
 from evalckpt.store.read.costs import spent_by_shard
 from evalckpt.store.read.dataset import (
@@ -43,6 +41,7 @@ from evalckpt.store.write.inbox import Address, Inbox
 from evalckpt.store.write.journal import Journal
 from evalckpt.store.write.outcomes import Assignment, Outcome
 from evalckpt.store.write.snapshots import Snapshots
+from evalckpt.store.write.user_files import UserFiles
 from evalckpt.text import warn
 
 
@@ -72,8 +71,8 @@ class Recorder:
         # Whatever can refuse comes before the first write.
         unmarked = folder.needs_marker(storage)
         index.refresh()
-        self.user_files = FileChecker(index.user_files, settings.project, storage.address)
-        agreed = Reconciliation(index, settings, self.user_files)
+        checker = FileChecker(index.user_files, settings.project, storage.address)
+        agreed = Reconciliation(index, settings, checker)
         lock_name = lock_name_of(shard)
         if not dry_run:
             if unmarked:
@@ -81,7 +80,7 @@ class Recorder:
             self._run_lock = Lock(storage, lock_name)
         try:
             if not dry_run and index.refresh():  # The lock's last holder may have just finished.
-                agreed = Reconciliation(index, settings, self.user_files)
+                agreed = Reconciliation(index, settings, checker)
             header, self.notes = agreed.header, agreed.notes
             self.scorer_grounds = agreed.scorer_grounds
             header.lock = lock_name
@@ -92,6 +91,7 @@ class Recorder:
             self._journal = Journal(index, header, dry_run=dry_run)
             self._snapshots = Snapshots(index, self._journal)
             self.keep_snapshot = self._snapshots.take_if_due
+            self.user_files = UserFiles(self.rules, self._journal, checker)
             self.batches = Batches(index, self._journal, shard)
             self.adopter = Adopter(
                 self.rules,
@@ -108,8 +108,8 @@ class Recorder:
         try:
             if agreed.is_new:
                 self._journal.begin()
-            for record in (*agreed.inherited, *self.user_files.seen.values()):
-                self.record_file(record)
+            for record in (*agreed.inherited, *checker.seen.values()):
+                self.user_files.record(record)
         except BaseException:
             self.finish(died=True)
             raise
@@ -221,39 +221,6 @@ class Recorder:
     def _open_reruns(self) -> reruns.OpenReruns:
         dataset = self.known if self.rules.open_reruns else {}
         return reruns.OpenReruns(self.rules, dataset, self._shard)
-
-    # Users' files
-
-    @property
-    def has_files(self) -> bool:
-        """Whether any example has files of its own."""
-        return self._index.totals.has_own_files
-
-    def record_file(self, record: schema.FileRecord) -> None:
-        if not self._index.user_files.has(record):
-            self._journal.append_file(record)
-
-    def is_written_by_calls(self, name: str) -> bool:
-        return name in self._index.user_files.written
-
-    def files_of(self, owner: str) -> list[str]:
-        return sorted(self._index.user_files.files_of(owner))
-
-    def share_files(self, source: str, owner: str, names: Iterable[str] | None = None) -> None:
-        """Record that `owner` depends on these files of `source` too, or on all of them."""
-        table = self._index.user_files
-        held, has = table.owned.get(source, {}), table.owned.get(owner, {})
-        for name in list(held) if names is None else held.keys() & names:
-            for content in sorted(held[name] - has.get(name, set())):
-                other = table.latest[name].other
-                self._journal.append_file(schema.FileRecord(0, name, content, other, "", owner))
-
-    def check_files(self, slot: Slot, ignore: list[str]) -> None:
-        """Record what the slot's own files hold now, so that work on other content is void."""
-        for name in self.rules.files_read(slot):
-            # Nothing could be made again from a file that is missing, so its work stands.
-            if not is_ignored(name, ignore) and (record := self.user_files.named(name)).hash:
-                self.record_file(record)
 
     # Work on one example
 
