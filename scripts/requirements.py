@@ -1,18 +1,22 @@
-"""Usage: requirements.py [--lowest]. Prints the dependencies that pyproject.toml names.
+"""Usage: requirements.py [--lowest] [EXTRA...]. Prints dependencies that pyproject.toml names.
 
-With --lowest they are those of every extra too, each held at the lowest version that it allows.
+They are the package's own, and those of the extras. With --lowest, each is held at the lowest
+version that it allows.
 """
 
-import re
 import sys
 from pathlib import Path
 
-text = (Path(__file__).parents[1] / "pyproject.toml").read_text("utf-8")
-last = "\ntest = " if "--lowest" in sys.argv else "\n[project.optional-dependencies]"
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text("utf-8"))["project"]
+extras = [project["optional-dependencies"][name] for name in sys.argv[1:] if name != "--lowest"]
 found = {}  # An extra may ask for a later version than the package itself does.
-for requirement in re.findall(r'"(.+?)"', text.split("\ndependencies = ")[1].split(last)[0]):
+for requirement in (one for some in (project["dependencies"], *extras) for one in some):
     name, semicolon, condition = requirement.partition(";")
-    if "--lowest" in sys.argv:  # A constraint may name no extra.
-        name = re.sub(r"\[.*\]", "", name).replace(">=", "==")
-    found[name.partition("=")[0]] = name + semicolon + condition
+    spelled = name.replace(">=", "==") if "--lowest" in sys.argv else name
+    found[name.partition(">")[0]] = spelled + semicolon + condition
 print(*found.values(), sep="\n")

@@ -240,6 +240,7 @@ def test_the_command_watches_ignores_and_remembers_both(script):
 
 
 @pytest.mark.slow
+@pytest.mark.posix
 def test_files_that_a_clusters_workers_read_count(script):
     script.write("""
         from distributed import Client, LocalCluster
