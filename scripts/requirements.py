@@ -12,7 +12,9 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text("utf-8"))["project"]
+project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text("utf-8"))[
+    "project"
+]
 extras = [project["optional-dependencies"][name] for name in sys.argv[1:] if name != "--lowest"]
 found = {}  # An extra may ask for a later version than the package itself does.
 for requirement in (one for some in (project["dependencies"], *extras) for one in some):

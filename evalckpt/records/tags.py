@@ -98,7 +98,7 @@ def _url(value: Any) -> list[str]:
 
 def _from_url(parts: list[str]) -> Any:
     cls = vars(require("pydantic.networks", "Reading a saved URL")).get(parts[0])
-    is_url = isinstance(cls, type) and parts[0].endswith(("Url", "Dsn"))
+    is_url = callable(cls) and parts[0].endswith(("Url", "Dsn"))  # Before 2.10 it is no class.
     return cls(parts[1]) if cls and is_url else parts[1]
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import evalckpt
 from evalckpt.cli.main import main
-from evalckpt.fs import LocalStorage
+from evalckpt.fs.local import LocalStorage
 from evalckpt.store.read.view import RunReader
 from tests.rigs.evals import Eval, rows
 from tests.rigs.processes import finish

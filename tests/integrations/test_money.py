@@ -1,6 +1,7 @@
 """What a `Chat`'s requests cost, and what it does when it is told to slow down."""
 
 import asyncio
+import sys
 
 import pytest
 
@@ -13,6 +14,7 @@ from tests.rigs.evals import counts
 
 pytestmark = pytest.mark.usefixtures("short_pauses")
 
+HAS_TABLE = sys.version_info >= (3, 11)  # as the `prices` extra has it
 MILLION = {"prompt_tokens": 1_000_000, "completion_tokens": 1_000_000}
 CACHED = MILLION | {"prompt_tokens_details.cached_tokens": 500_000}
 OWN, OPENAI = "http://127.0.0.1:8000/v1", "https://api.openai.com/v1"
@@ -36,6 +38,7 @@ OWN, OPENAI = "http://127.0.0.1:8000/v1", "https://api.openai.com/v1"
     ],
 )
 def test_the_cost_of_a_request(usage, price, model, url, in_batch, cost):
+    cost = cost if price or HAS_TABLE else None
     assert prices.cost_of(usage, price, [None, model], url, in_batch) == pytest.approx(cost)
 
 
@@ -49,7 +52,9 @@ def test_a_price_is_checked(price):
 
 def test_spending_is_split_and_an_unknown_price_is_never_nought(path, tmp_path, endpoint, capsys):
     endpoint.answer = lambda body: reply("ok", usage=MILLION)
-    task, judge = (Chat(model, base_url=endpoint.url) for model in ("gpt-4o-mini", "mine"))
+    price = None if HAS_TABLE else {"input": 0.15, "output": 0.6}
+    task = Chat("gpt-4o-mini", base_url=endpoint.url, price=price)
+    judge = Chat("mine", base_url=endpoint.url)
     scorers = {"judge": lambda word, output: bool(judge.complete(output))}
     evalckpt.evaluate(path, "a b".split(), task, scorers=scorers, progress=True)
     assert "$1.50 and more" in capsys.readouterr().err

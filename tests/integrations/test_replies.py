@@ -108,7 +108,7 @@ def test_extra_body_headers_and_query_are_as_in_the_sdk(path):
         assert ask(path, endpoint, list("ab"), top_k=3).counts.done == 2
         Chat("m", base_url=endpoint.url).complete("c", extra_body={"top_k": 3}, **extras)
         endpoint.shutdown()
-    assert {tuple(body) for body in endpoint.requests} == {("model", "messages", "top_k", "key")}
+    assert {" ".join(sorted(body)) for body in endpoint.requests} == {"key messages model top_k"}
     for url, headers in (endpoint.heard[0], endpoint.heard[-1]):
         assert url.endswith("?v=1") and headers["X-Route"] == "made-up-route"
     assert b"made-up-route" not in b"".join(snapshot(path).values())

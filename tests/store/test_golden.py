@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 
+import pydantic
 import pytest
 
 import evalckpt
@@ -19,7 +20,13 @@ GOLDEN = ROOT / "tests/golden"
 def test_a_run_of_each_format_opens_whole(version, name):
     folder = GOLDEN / f"format-{version}" / name
     expected = folder.with_suffix(".expected").read_text().splitlines()
-    assert make.contents(folder) == list(map(json.loads, expected))
+    found, expected = make.contents(folder), list(map(json.loads, expected))
+    if (name, version > 1) == ("every-value", True) and not isinstance(pydantic.HttpUrl, type):
+        # Before pydantic 2.10 all URLs have one class, so this one comes back with another hash.
+        url = evalckpt.open_run(folder)[found[-2][0]].output
+        assert url == pydantic.HttpUrl("https://example.com/a?b=1")
+        found[-2][4] = expected[-2][4]
+    assert found == expected
 
 
 def test_the_golden_run_holds_every_kind_of_record():
