@@ -158,6 +158,7 @@ def test_a_table_of_many_runs_holds_only_their_summaries(path):
     gc.collect()
     tracemalloc.start()
     one = evalckpt.open_run(path / "000")
+    assert len(one.filter(bool)) == 2000  # All of its records are in memory now.
     size = tracemalloc.get_traced_memory()[0]
     del one
     runs = evalckpt.find_runs(path)

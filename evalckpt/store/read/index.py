@@ -6,6 +6,7 @@ out so if a snapshot covers them, or if they are another shard's.
 """
 
 import threading
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -43,7 +44,8 @@ class Index:
         objects.look_again_for_classes()
         self.storage, self.shard = storage, shard
         self.files = Files(storage)
-        self.blobs = Blobs(storage, lambda name: self.of(name.encode()).blobs.get(name, ()))
+        index = weakref.proxy(self)  # With no circle, a run's memory is freed as it is dropped.
+        self.blobs = Blobs(storage, lambda name: index.of(name.encode()).blobs.get(name, ()))
         self.chunks = Chunks(self.files, keeps=shard is None)
         self.user_files = FileTable()
         self.totals = Totals()
