@@ -57,8 +57,7 @@ class NewFile(io.RawIOBase):
             is_removed = self._had_name and not self._has_name()
         except OSError as error:
             # The cache may now hold bytes that the disk never will. A resume must not see them.
-            with suppress(OSError, AttributeError):
-                os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+            system.drop_from_cache(self._descriptor)
             raise _failure("sync", self._label, error) from error
         if is_removed:  # Writes and syncs go on succeeding, into a file that no one can open.
             raise StorageError(

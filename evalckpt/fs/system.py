@@ -26,6 +26,12 @@ def relative_path(path: str, folder: str) -> str:
         return slashed(path)
 
 
+def drop_from_cache(descriptor: int) -> None:
+    if sys.platform == "linux":
+        with suppress(OSError):
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 if sys.platform == "win32":
     import ctypes
     import msvcrt
