@@ -10,6 +10,7 @@ import threading
 import pytest
 
 import evalckpt
+from evalckpt.cli.main import main
 from evalckpt.errors import ConfigMismatch
 from tests.rigs import needs
 from tests.rigs.evals import outputs, records, rows
@@ -144,6 +145,35 @@ def test_a_console_that_is_not_utf_8_gets_every_message(script):
     assert r"Dry run of \u7d50\u679c" in printed and r"\u2192" in printed
     assert "正" in (script.folder / "comment.md").read_text("utf-8")
     assert "結果" in (script.folder / "頁.html").read_text("utf-8")
+
+
+def test_a_suite_and_the_commands_on_it_take_this_systems_paths(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    for name in ("a", "b"):
+        (tmp_path / "data" / name).mkdir(parents=True)
+        (tmp_path / "data" / name / "test.csv").write_text("id,answer\n1,1\n2,2\n")
+    (tmp_path / "suite.toml").write_text("""
+        data = ["data/a/test.csv", "data/b/test.csv"]
+        task = "builtins:len"
+        key = "id"
+        target = "answer"
+        scorer = "number"
+    """)
+    for command in [
+        "run runs/suite suite.toml",
+        "resume runs/suite/",
+        "table runs/suite out/table.html",
+        "compare runs/suite runs/suite --fail-if-worse",
+        "import data/a/test.csv runs/theirs --key id --output answer",
+        "merge runs/merged runs/theirs",
+        "status runs",
+    ]:
+        capsys.readouterr()
+        assert main(command.replace("/", os.sep).split()) == 0, capsys.readouterr()
+    listed = [line.split()[0] for line in capsys.readouterr().out.splitlines()[2:]]
+    members = [f"suite/model=len,task={name}_test" for name in "ab"]
+    assert listed == ["merged", *members, "theirs"]
 
 
 POOL = """
