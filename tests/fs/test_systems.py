@@ -202,7 +202,7 @@ def test_a_process_pool_outlives_a_workers_death_and_stops_at_ctrl_c(script):
     child = script.start()
     wait_until(lambda: len(set(script.calls)) == 2)  # Both workers are in a call.
     send(child, signal.SIGINT)
-    assert "Stopping" in child.stderr.readline() + child.stderr.readline()
+    assert any("Stopping" in line for line in child.stderr)  # A broken pool may print first.
     (script.folder / "go").touch()
     assert "To resume" in finish(child, INTERRUPTED).stderr
     stopped = evalckpt.open_run(script.folder / "run")
