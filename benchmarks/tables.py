@@ -25,7 +25,8 @@ class Tables:
 
     def spread(self, name: str, figure: str = "seconds") -> str:
         values = [sample[figure] for sample in self._samples[name]]
-        return f"{median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
+        span = f" ({min(values):.2f} to {max(values):.2f})" if values[1:] else ""
+        return f"{median(values):.2f}{span}"
 
     def writing(self) -> Iterator[Row]:
         def times(ours: str, *others: str) -> float:
