@@ -109,10 +109,10 @@ class LocalStorage(Storage):
                             found.files[entry.name] = entry.stat().st_size
         except FileNotFoundError:
             pass
-        except OSError:
-            if os.path.isfile(self.path(folder)):  # Windows only calls its name invalid.
-                error = NotADirectoryError(errno.ENOTDIR, "Not a directory")
-            raise _failure("list", self._shown(folder), error) from error
+        except OSError as error:
+            is_file = os.path.isfile(self.path(folder))  # Windows only calls its name invalid.
+            cause = NotADirectoryError(errno.ENOTDIR, "Not a directory") if is_file else error
+            raise _failure("list", self._shown(folder), cause) from error
         return found
 
     def read(self, name: str, start: int = 0, size: int | None = None) -> bytes:

@@ -72,6 +72,8 @@ def test_export_writes_a_row_for_each_example(attempt, tmp_path):
     [
         (["status", "nowhere"], "nothing there"),
         (["verify", "run/evalckpt.json"], "Not a directory"),
+        pytest.param(["verify", "run/evalckpt.json/x"], "Not a directory", marks=pytest.mark.posix),
+        pytest.param(["status", "x" * 300], "File name too long", marks=pytest.mark.posix),
         (["export", "run", "out.xlsx"], ".jsonl, .csv"),
         (["export", "run", "run/log/out.jsonl"], "own records"),
         (["export", "run", "out.csv", "--columns", "kye"], "no column 'kye'"),
