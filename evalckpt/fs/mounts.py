@@ -56,7 +56,6 @@ class MountStorage(LocalStorage):
         # Closing publishes a file even if the block raises, so spool first.
         with tempfile.TemporaryFile() as spool:
             yield cast(BinaryIO, spool)
-            spool.seek(0)
             self._store(name, cast(BinaryIO, spool))
 
     def put(self, name: str, data: bytes) -> None:
@@ -66,10 +65,11 @@ class MountStorage(LocalStorage):
         path = self.path(name)
         try:
             os.makedirs(os.path.dirname(path), exist_ok=True)
-            if self._holds(name, content):  # Some mounts let no file be replaced.
-                return
             if os.path.exists(path):
+                if self._holds(name, content):  # Some mounts let no file be replaced.
+                    return
                 disk.remove(path)
+            content.seek(0)
             with NewFile(path, self._shown(name)) as file:
                 shutil.copyfileobj(content, file, 1 << 20)
                 file.sync()
@@ -84,13 +84,8 @@ class MountStorage(LocalStorage):
 
     def _holds(self, name: str, content: BinaryIO) -> bool:
         size = content.seek(0, os.SEEK_END)
-        try:
-            content.seek(0)
-            return os.path.getsize(self.path(name)) == size and self.read(name) == content.read()
-        except FileNotFoundError:
-            return False
-        finally:
-            content.seek(0)
+        content.seek(0)
+        return os.path.getsize(self.path(name)) == size and self.read(name) == content.read()
 
     def settle(self, *names: str) -> None:
         """A file that was closed is stored."""

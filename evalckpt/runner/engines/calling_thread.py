@@ -19,16 +19,16 @@ def call_and_wait(function: Function, args: Any, timeout: float | None, loop: An
         return _finished(function(*args), loop, None, 0)
     deadline = time.monotonic() + timeout
     ending: list[Any] = []
-    (running := threading.Lock()).acquire()
+    has_ended = threading.Event()
 
     def end(outcome: tuple[Any, Any]) -> None:
         ending.extend(outcome)
-        running.release()
+        has_ended.set()
 
     token = TIME_LIMIT.set(TimeLimit(timeout, deadline))
     start_thread(function, args, end)
     TIME_LIMIT.reset(token)
-    if not wait_for(lambda seconds: running.acquire(timeout=seconds), timeout):
+    if not wait_for(has_ended.wait, timeout):
         raise TimedOut(timeout)
     returned, error = ending
     if error is not None:

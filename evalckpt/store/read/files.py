@@ -92,17 +92,19 @@ class FileChecker:
         content = self._table.hashes.get((name, signature)) or self._hashes.get((name, signature))
         if signature and not content:
             is_trusted = files.can_be_trusted(signature)
-            content, before = files.content_hash(path), self._table.latest.get(name)
-            is_edited_text = (
-                before and before.hash != content and not (is_raw or name in self._table.raw)
-            )
-            if before and is_edited_text and before.hash in files.hashes_with_other_line_ends(path):
-                content = before.hash
+            content = self._hash_of(name, path, is_raw)
             if is_trusted and files.signature_of(path) == signature:
                 self._hashes[name, signature] = content
             else:
                 signature = ""
         return FileRecord(0, name, content or MISSING, other, signature, raw=is_raw)
+
+    def _hash_of(self, name: str, path: str, is_raw: bool) -> str:
+        """A text that has only had its line ends changed keeps the hash that it had."""
+        content, before = files.content_hash(path), self._table.latest.get(name)
+        if before is None or before.hash == content or is_raw or name in self._table.raw:
+            return content
+        return before.hash if before.hash in files.hashes_with_other_line_ends(path) else content
 
     def watched(self, paths: Iterable[str], ignore: list[str]) -> dict[str, str]:
         """A hash for each watched file or folder, by name."""
