@@ -19,6 +19,9 @@ from tests.rigs.s3 import Memory, Server
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["HF_DATASETS_OFFLINE"] = "1"
 
+# What is printed must not depend on the terminal in which the tests were started.
+os.environ.update(COLUMNS="80", LINES="24")
+
 # A shell's background job ignores SIGINT, and the tests' child processes would inherit that.
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -3,6 +3,7 @@
 import sys
 import threading
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from evalckpt.analysis.overview import batch_state, number
@@ -24,10 +25,10 @@ def _is_watched() -> bool:
         return False
 
 
-def _new_bar(**settings: Any) -> Any:
-    from tqdm import tqdm
+def _new_bar(total: int | None, restored: int, figures: Sequence[str] = ()) -> Any:
+    from evalckpt.runner.bar import Bar
 
-    return tqdm(unit=" examples", dynamic_ncols=True, smoothing=0.05, **settings)
+    return Bar(total, restored, figures)
 
 
 class Display:
@@ -62,7 +63,7 @@ class SuiteProgress(Display):
             sizes = [one for one in self._sizes if one is not None]
             total = round(sum(sizes) * self._runs / len(sizes)) if sizes == self._sizes else None
             if self._bar is None:
-                self._bar = _new_bar(total=total, initial=restored)
+                self._bar = _new_bar(total, restored)
             else:  # What is restored must not pass for speed.
                 self._bar.total, self._bar.n = total, self._bar.n + restored
                 self._bar.initial += restored
@@ -86,7 +87,7 @@ class SuiteProgress(Display):
         parts = [f"{self._ended:,} of {count(self._runs, 'run')}", f"{failed:,} failed"]
         parts += [amount(cost, MONEY)] * bool(cost) + [f"batches open: {batches:,}"] * bool(batches)
         if self._bar is not None:
-            self._bar.set_postfix_str(", ".join(parts), refresh=False)
+            self._bar.figures = parts
 
     def close(self) -> None:
         with self._lock:
@@ -109,7 +110,7 @@ class Progress(Display):
     def start(self, total: int | None) -> None:
         if self.is_shown:
             restored = self._count_kept()
-            self._bar = _new_bar(total=total, initial=restored, postfix=self._status())
+            self._bar = _new_bar(total, restored, self._figures())
 
     def _count_kept(self) -> int:
         kept = len(self._kept or ())
@@ -138,25 +139,27 @@ class Progress(Display):
             if not set(values) <= {0, 1}:
                 self._graded.add(name)
 
-    def _status(self) -> str:
+    def _figures(self) -> list[str]:
+        """A narrow terminal shows the first ones."""
         scores = list(self._sums.items())[:_SHOWN_SCORES]
         means = [
             f"{brief(name, 24)} {number(total / (n + self._given_up * (name not in self._graded)))}"
             for name, (total, n) in scores
         ]
-        parts, spending = [f"{self._failed:,} failed", *means], self._recorder.spending
+        parts, spending = [f"{self._failed:,} failed"], self._recorder.spending
         if (cost := spending.total().get(MONEY)) is not None:
             parts.append(amount(cost, MONEY) + " and more" * bool(spending.unpriced_models()))
         if batches := self._recorder.batches.open():
             which = "batch" if len(batches) == 1 else f"{len(batches):,} batches, the oldest"
             parts.append(f"{which} {batch_state(batches[0])}")
-        return ", ".join(parts)
+        return parts + means
 
     def refresh(self) -> None:
         """While the run only waits."""
         if self._bar is not None and time.monotonic() - self._drawn > 0.5:
             self._drawn = time.monotonic()
-            self._bar.set_postfix_str(self._status())
+            self._bar.figures = self._figures()
+            self._bar.refresh()
 
     def add(self, head: Head, whole: str) -> None:
         if self._bar is None:
@@ -164,7 +167,7 @@ class Progress(Display):
         self._count(head, whole)
         if time.monotonic() - self._drawn > 0.05:
             self._drawn = time.monotonic()
-            self._bar.set_postfix_str(self._status(), refresh=False)
+            self._bar.figures = self._figures()
         self._bar.update(1 + self._count_kept())  # A stream's restored rows come as it is read.
 
     def error(self, who: str, job: Job, error: Error) -> None:
@@ -176,7 +179,7 @@ class Progress(Display):
     def close(self) -> None:
         if self._bar is not None:
             self._bar.update(self._count_kept())
-            self._bar.set_postfix_str(self._status(), refresh=False)
+            self._bar.figures = self._figures()
             self._bar.close()
             self._bar = None
 
