@@ -8,6 +8,7 @@ from tqdm.utils import disp_len
 
 _WITHOUT_SPEED = "{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]"
 _WITHOUT_SPEED_OR_TOTAL = "{n_fmt}{unit} [{elapsed}{postfix}]"
+_NO_WIDTH: dict[str, Any] = {"ncols": None}
 _BAR_MAY_SHRINK_BY = 7  # With no width to fill, tqdm draws ten cells.
 
 
@@ -32,7 +33,7 @@ class Bar(tqdm):  # type: ignore[type-arg]
     def __str__(self) -> str:
         state: dict[str, Any] = dict(self.format_dict)
         for layout in self._layouts():
-            whole = self.format_meter(**state | layout | {"ncols": None})
+            whole = self.format_meter(**state | layout | _NO_WIDTH)
             width = disp_len(whole) - _BAR_MAY_SHRINK_BY * ("%|" in whole[:5])
             if (state["ncols"] or 0) <= 0:  # The width is unknown.
                 return whole
