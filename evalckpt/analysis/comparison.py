@@ -142,7 +142,7 @@ class Comparison(Shown):
         self._unmatched += sorted((a.metrics.keys() ^ b.metrics.keys()) - metrics.keys())
         self._rescored = changed_scorers(view_a, view_b)
         self._shortfalls = _shortfalls(*sides)
-        self._gone = [name for name in first if first[name].values and name not in second]
+        self._gone = [name for name in first if first[name].size and name not in second]
         self._gone += [
             name
             for name, metric in a.metrics.items()

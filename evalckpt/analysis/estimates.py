@@ -30,6 +30,11 @@ def mean_and_stderr(values: Sequence[float]) -> tuple[float, float | None]:
     return mean, distance / math.sqrt(n * (n - 1))
 
 
+def rate_and_stderr(yes: int, n: int) -> tuple[float, float | None]:
+    """What `mean_and_stderr` gives for `n` values, of which `yes` are 1 and the others are 0."""
+    return yes / n, math.sqrt(yes * (n - yes) / (n - 1)) / n if n > 1 else None
+
+
 def wilson_interval(rate: float, n: float) -> tuple[float, float]:
     """Unlike mean ± 1.96 standard errors, it has a width at 0% and at 100%."""
     pull = _Z * _Z / n

@@ -53,24 +53,38 @@ class Samples:
     """One score's values, and the example of each."""
 
     def __init__(self, key_of: Callable[[int], Key]) -> None:
-        self.values: list[Any] = []
+        self.size = 0
         self.unscored = 0
         self.scored = 0
         self.given_up = 0  # failures that count as "no"
-        self._rows: list[Sequence[int]] = []
+        self._parts: list[tuple[Sequence[int], list[Any]]] = []
         self._key_of = key_of
 
     def add(self, rows: Sequence[int], values: list[Any]) -> None:
-        self._rows.append(rows)
-        self.values += values
+        """One value stands for all the rows, so a million verdicts need no list."""
+        if rows:
+            self._parts.append((rows, values))
+            self.size += len(rows)
+
+    @property
+    def values(self) -> list[Any]:
+        found: list[Any] = []
+        for rows, values in self._parts:
+            found += values * len(rows) if len(values) == 1 else values
+        return found
 
     @property
     def is_binary(self) -> bool:
-        return set(self.values) <= {0, 1}
+        return all({0, 1}.issuperset(values) for _, values in self._parts)
+
+    @property
+    def yes(self) -> int:
+        """Of a score that is binary."""
+        return sum(int(sum(values)) * (len(rows) // len(values)) for rows, values in self._parts)
 
     def by_example(self) -> dict[Key, list[float]]:
         grouped = defaultdict(list)
-        keys = map(self._key_of, chain.from_iterable(self._rows))
+        keys = map(self._key_of, chain.from_iterable(rows for rows, _ in self._parts))
         for key, value in zip(keys, self.values, strict=True):
             grouped[key].append(value)
         return grouped
@@ -115,13 +129,12 @@ def collect_from(
             ordered[name].unscored = done - answered[scorer]
     ordered.update(found)
     for name, samples in ordered.items():
-        samples.scored = len(samples.values)
+        samples.scored = samples.size
         if name in noes:
             samples.given_up = len(given_up)
-            samples.add(given_up, [False] * len(given_up))
+            samples.add(given_up, [False])
         if failed is not None:
-            failures = others if name in noes else others + given_up
-            samples.add(failures, [failed] * len(failures))
+            samples.add(others if name in noes else others + given_up, [failed])
     return ordered
 
 
@@ -130,29 +143,33 @@ def summarise(
 ) -> ScoreSummary:
     left_out = counts.failed - samples.given_up, counts.pending, samples.unscored
     not_applicable = counts.done - samples.scored - samples.unscored
-    n = len(samples.values)
+    n, is_binary = samples.size, samples.is_binary
     if not n:
         return ScoreSummary(None, None, 0, None, None, *left_out, not_applicable)
     groups = list(samples.by_example().values()) if has_repeats else []
-    means = list(map(estimates.mean_of, groups)) or samples.values
-    mean, stderr = estimates.mean_and_stderr(means)
-    units = len(means)  # that are independent of each other
+    if is_binary and not has_repeats:
+        mean, stderr = estimates.rate_and_stderr(samples.yes, n)
+    else:
+        mean, stderr = estimates.mean_and_stderr(
+            list(map(estimates.mean_of, groups)) or samples.values
+        )
+    units = examples = len(groups) or n  # Units are independent of each other.
     if clusters is not None:
         members = defaultdict(list)
         for key, its_mean in samples.means().items():
             members[clusters[key]].append(its_mean)
         stderr, units = estimates.clustered_stderr(list(members.values())), len(members)
-    if not samples.is_binary:
+    if not is_binary:
         low, high = (None, None) if stderr is None else estimates.t_interval(mean, stderr, units)
         return ScoreSummary(mean, stderr, n, low, high, *left_out, not_applicable)
     # Results of one example or cluster agree more than chance, so they count for less than n.
     worth = mean * (1 - mean) / stderr**2 if stderr else n if 0 < mean < 1 else 0
-    if 1 < units < len(means):
+    if 1 < units < examples:
         worth = max(worth, units) * estimates.few_clusters_factor(units)
     else:
-        worth = max(worth, units) if units == len(means) else 1
+        worth = max(worth, units) if units == examples else 1
     low, high = estimates.wilson_interval(mean, min(worth, n))
-    rates = _passes(groups), _always(groups), int(sum(samples.values))
+    rates = _passes(groups), _always(groups), samples.yes
     return ScoreSummary(mean, stderr, n, low, high, *left_out, not_applicable, *rates)
 
 

@@ -121,21 +121,21 @@ class Progress(Display):
             for group in groups:
                 kept += len(group.rows)
                 for name, values in sheet.scores(group):
-                    self._count_scores(name, values)
+                    self._count_scores(name, values, len(group.rows))
         return kept
 
     def _count(self, head: Head, whole: str) -> None:
         self._failed += type(head) is ErrorHead
         self._given_up += has_given_up(head)
         for name, value in flatten(head, self._rules.marks(head, whole), whole).items():
-            self._count_scores(name, [value])
+            self._count_scores(name, [value], 1)
 
-    def _count_scores(self, name: str, values: list[Any]) -> None:
-        """Either all of them are `None`, or none is."""
+    def _count_scores(self, name: str, values: list[Any], rows: int) -> None:
+        """The values are those of each row, or one for all of them, which may be `None`."""
         if values[0] is not None:
             tally = self._sums.setdefault(name, [0, 0])
-            tally[0] += sum(values)
-            tally[1] += len(values)
+            tally[0] += sum(values) * (rows // len(values))
+            tally[1] += rows
             if not set(values) <= {0, 1}:
                 self._graded.add(name)
 

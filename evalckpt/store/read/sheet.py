@@ -133,13 +133,15 @@ class Sheet:
         )
 
     def scores(self, group: Alike) -> Iterator[tuple[str, list[Any]]]:
-        """Each score that the rows have, with their values."""
+        """Each score that the rows have, with their values. One value stands for all rows."""
         columns = iter(self.numbers)
         for name, value in group.shape.scores:
-            if kind := _NUMBERS.get(value):
-                yield name, list(map(kind, map(next(columns).__getitem__, group.rows)))
+            if isinstance(value, str):
+                column = next(columns)
+                numbers = [column[row] for row in group.rows]
+                yield name, numbers if value == "float" else list(map(int, numbers))
             else:
-                yield name, [value] * len(group.rows)
+                yield name, [value]
 
     def scores_of(self, row: int) -> dict[str, ScoreValue]:
         columns = iter(self.numbers)
