@@ -115,7 +115,8 @@ class Signals:
         if first and self._is_patient:
             _thread.start_new_thread(self._wait_out_grace, (number,))
         elif self._is_breakable:
-            raise self._stop.cause or cause
+            # The signal may have come inside any `except`, whose error has nothing to do with it.
+            raise self._stop.cause or cause from None
 
     def _wait_out_grace(self, number: int) -> None:
         tell(

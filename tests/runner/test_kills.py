@@ -123,6 +123,20 @@ def test_a_second_ctrl_c_leaves_without_the_grace(script, workers, how):
     assert counts(evalckpt.open_run(script.folder / "run")) == (50, 2, 0, 48)
 
 
+def test_ctrl_c_does_not_show_an_error_that_was_being_handled_at_that_moment(script):
+    script.write("""
+        def task(n):
+            try:
+                return {}[n]
+            except KeyError:
+                signal.raise_signal(signal.SIGINT)
+                signal.raise_signal(signal.SIGINT)
+        evalckpt.evaluate("run", [1], task)
+    """)
+    told = script.run(status=INTERRUPTED).stderr
+    assert "To resume" in told and told.count("Traceback") == 1 and "KeyError" not in told
+
+
 @pytest.mark.parametrize("workers", [1, 4])
 def test_a_call_that_outlasts_the_grace_is_left_pending(script, workers):
     number, status = (signal.SIGINT, INTERRUPTED) if ON_WINDOWS else (signal.SIGTERM, 143)
