@@ -254,3 +254,17 @@ def test_a_drive_that_has_no_full_sync_gets_a_plain_one(path, monkeypatch, numbe
     else:
         evalckpt.evaluate(path, [1], str)
         assert next(path.glob("log/*")).stat().st_ino in synced
+
+
+def test_the_tests_own_count_of_calls_loses_none_among_processes_and_threads(script):
+    script.write("""
+        from concurrent.futures import ThreadPoolExecutor
+        open(f"ready-{sys.argv[1]}", "w").close()
+        while not all(os.path.exists(f"ready-{index}") for index in range(4)):
+            time.sleep(0.01)
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(note, range(int(sys.argv[1]), 4000, 4)))
+    """)
+    for child in [script.start(index) for index in range(4)]:
+        finish(child)
+    assert sorted(map(int, script.calls)) == list(range(4000))

@@ -26,9 +26,26 @@ def note(text, name="calls"):
         file.write(f"{text}\\n")
 
 """
-if ON_WINDOWS:  # There, two appends at once can overwrite each other.
-    PRELUDE = PRELUDE.replace("def note", "import threading; lock = threading.Lock()\ndef note")
-    PRELUDE = PRELUDE.replace("with open", "with lock, open")
+# On Windows two appends at once can overwrite each other, whether threads or processes make them.
+# So they take turns, by a mutex that is named after the folder. A kill of its holder frees it.
+_IN_TURN = """\
+import contextlib, ctypes
+
+@contextlib.contextmanager
+def in_turn():
+    kernel = ctypes.WinDLL("kernel32")
+    mutex = kernel.CreateMutexW(None, False, os.getcwd().replace(os.sep, "/"))
+    assert kernel.WaitForSingleObject(mutex, -1) != -1
+    try:
+        yield
+    finally:
+        kernel.ReleaseMutex(mutex)
+        kernel.CloseHandle(mutex)
+
+"""
+if ON_WINDOWS:
+    PRELUDE = PRELUDE.replace("def note", _IN_TURN + "def note")
+    PRELUDE = PRELUDE.replace("with open", "with in_turn(), open")
 
 
 def send(child, number):

@@ -36,7 +36,8 @@ def kill_two_of_four_and_resume_as_three(script, path, **options):
     for child in [script.start(path, index, 3, **options) for index in range(3)]:
         finish(child)
     calls = Counter(script.calls)
-    assert {calls[key] for key in acknowledged} == {1}
+    not_once = {key: calls[key] for key in acknowledged if calls[key] != 1}
+    assert not not_once, f"acknowledged, and not called exactly once: {not_once}"
 
 
 def has_one_result_for_each_example(folder):
