@@ -318,6 +318,7 @@ def check_nothing_is_lost(part, other, merged):
 
 
 @pytest.mark.parametrize("examples", [6, pytest.param(150, marks=pytest.mark.slow)])
+@pytest.mark.timeout(1800)  # Its many histories take minutes on a slow machine.
 def test_any_history_ends_like_a_fresh_run(examples):
     options = settings(max_examples=examples, stateful_step_count=30)
     run_state_machine_as_test(History, settings=options)

@@ -250,6 +250,7 @@ class History(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize("examples", [3, pytest.param(70, marks=pytest.mark.slow)])
+@pytest.mark.timeout(1800)  # Its many histories take minutes on a slow machine.
 def test_any_history_of_updates_ends_like_a_fresh_run(examples, monkeypatch):
     monkeypatch.setattr(desk, "FIRST_POLL_SECONDS", 0)
     options = settings(max_examples=examples, stateful_step_count=15)
