@@ -25,6 +25,4 @@ bench: .venv/ready .venv-peers/ready
 	touch $@
 
 .venv/ready: pyproject.toml
-	$(PYTHON) -m venv .venv
-	.venv/bin/pip install --quiet --disable-pip-version-check --editable '.[dev]'
-	touch $@
+	$(PYTHON) scripts/start.py install
