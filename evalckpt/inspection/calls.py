@@ -1,4 +1,4 @@
-"""From a value that is called to the functions that will run, with their known arguments."""
+"""Resolves a called value to the functions that will run, and binds their known arguments."""
 
 import inspect
 import sys
@@ -20,15 +20,16 @@ from evalckpt.inspection.members import (
 from evalckpt.inspection.origins import MEMBER
 from evalckpt.inspection.project import namespace_of
 
-Given = list[tuple[int | str | None, Spot]]  # arguments, by position or keyword where known
+Arguments = list[tuple[int | str | None, Spot]]  # each with its position or keyword, if known
 
-_MOST_WRAPPERS = 30
-_DESCRIBED = ("tools", "functions", "response_format")  # Their docstrings reach the model.
+_MAX_WRAPPERS = 30
+# The docstrings of functions and classes passed under these keywords reach the model.
+_SCHEMA_KEYWORDS = ("tools", "functions", "response_format")
 
 
 @dataclass(eq=False)
 class Method:
-    """A function with the object that it was taken from."""
+    """A function with the object that it is bound to."""
 
     function: Any
     owner: Spot
@@ -40,92 +41,102 @@ def is_function(value: Any) -> bool:
 
 
 def attribute(
-    found: Findings, spot: Spot, name: str, bases: tuple[type, ...] | None = None
+    found: Findings, ref: Spot, name: str, bases: tuple[type, ...] | None = None
 ) -> Spot | None:
-    """What `spot.name` gives. None if it is state, or a property, which then gets a visit."""
-    owner, shared = spot.value, found.shared
+    """Resolve an attribute as Python would, looking only in `bases` if they are given.
+
+    Returns None if the attribute is state, or is a property, whose getter is then queued.
+    """
+    owner, shared = ref.value, found.shared
     is_class = issubclass(type(owner), type)
     own = own_attributes(owner) if bases is None and not is_class else {}
     bases = bases or bases_of(owner if is_class else type(owner))
-    member = spot.member(own[name] if name in own else inherited(bases, name), name, f".{name}")
+    member = ref.member(own[name] if name in own else inherited(bases, name), name, f".{name}")
     value, kind = member.value, type(member.value)
     if name in shared.counters and kind in (int, float):
         shared.places.add((id(owner), name))
     if any((id(holder), name) in shared.places for holder in (owner, *bases)):
-        found.pass_over(member.label, WRITTEN)
+        found.exclude(member.label, WRITTEN)
         return None
     home = namespace_of(sys.modules.get(class_members(bases[0]).get("__module__")))
-    member = member._replace(homes=(*spot.homes, home))
+    member = member._replace(homes=(*ref.homes, home))
     if name in own:
         return member
     member = member._replace(where=found.project.file_of(home) or member.where)
     if issubclass(kind, property | cached_property):
         getter = value.func if issubclass(kind, cached_property) else value.fget
-        call(found, member._replace(value=getter), [] if is_class else [(0, spot)])
+        call(found, member._replace(value=getter), [] if is_class else [(0, ref)])
         return None
     if kind is staticmethod:
         return member._replace(value=value.__func__)
     if kind is classmethod:
-        cls = spot if is_class else spot._replace(value=type(owner), key=f"{spot.key}.__class__")
+        cls = ref if is_class else ref._replace(value=type(owner), key=f"{ref.key}.__class__")
         return member._replace(value=Method(value.__func__, cls))
     is_method = kind in (FunctionType, partialmethod) or wrapped_by(value) is not None
-    return member._replace(value=Method(value, spot)) if is_method and not is_class else member
+    return member._replace(value=Method(value, ref)) if is_method and not is_class else member
 
 
-def call(found: Findings, spot: Spot, given: Given) -> None:
-    value, kind = spot.value, type(spot.value)
-    inner = spot._replace(wrappers=spot.wrappers + 1)
-    if spot.wrappers > _MOST_WRAPPERS:
-        found.cannot_see(spot.label, "it is wrapped too deep")
+def call(found: Findings, ref: Spot, given: Arguments) -> None:
+    """Unwrap methods, partials and decorators, and queue the functions that a call will run."""
+    value, kind = ref.value, type(ref.value)
+    inner = ref._replace(wrappers=ref.wrappers + 1)
+    if ref.wrappers > _MAX_WRAPPERS:
+        found.note_unfollowed(ref.label, "it has too many layers of wrappers")
     elif kind is Method:
-        call(found, inner._replace(value=value.function), _after([value.owner], given))
+        call(found, inner._replace(value=value.function), _prepend([value.owner], given))
     elif kind is MethodType:
-        owner = spot.member(value.__self__, "", ".self")._replace(name=spot.name or "self")
-        call(found, inner._replace(value=value.__func__), _after([owner], given))
+        owner = ref.member(value.__self__, "", ".self")._replace(name=ref.name or "self")
+        call(found, inner._replace(value=value.__func__), _prepend([owner], given))
     elif issubclass(kind, partial | partialmethod):
         own = [argument for _, argument in given[:1]] if kind is partialmethod else []
-        first = own + [_bound(spot, str(n), value) for n, value in enumerate(value.args, 1)]
-        named: Given = [(n, _bound(spot, n, value)) for n, value in sorted(value.keywords.items())]
-        call(found, inner._replace(value=value.func), named + _after(first, given[len(own) :]))
+        first = own + [
+            _partial_argument(ref, str(n), value) for n, value in enumerate(value.args, 1)
+        ]
+        named: Arguments = [
+            (n, _partial_argument(ref, n, value)) for n, value in sorted(value.keywords.items())
+        ]
+        call(found, inner._replace(value=value.func), named + _prepend(first, given[len(own) :]))
     elif kind is FunctionType and found.project.has_namespace(value.__globals__):
-        _visit(found, spot, given)
+        _queue_visit(found, ref, given)
     elif (wrapped := wrapped_by(value)) is not None:  # by a library's decorator
         call(found, inner._replace(value=wrapped), given)
         if kind is FunctionType and "dispatch" in vars(value):  # `functools.singledispatch`
-            found.read(spot.member(list(value.registry.values()), "", ".registry"))
-    elif method := _own_call_method(found, spot):
-        owner = spot._replace(key=f"{spot.key}.self", name=spot.name or "self")
+            found.read(ref.member(list(value.registry.values()), "", ".registry"))
+    elif method := _project_call_method(found, ref):
+        owner = ref._replace(key=f"{ref.key}.self", name=ref.name or "self")
         call(found, inner._replace(value=Method(method, owner)), given)
     else:
-        found.read(spot, is_callee=True)
-        spill(found, given)
+        found.read(ref, is_callee=True)
+        read_arguments(found, given)
 
 
-def spill(found: Findings, given: Given) -> None:
-    """Arguments that go where they cannot be followed count whole."""
+def read_arguments(found: Findings, given: Arguments) -> None:
+    """Fingerprint the arguments whole, for a callee that cannot be followed."""
     for name, argument in given:
-        found.read(argument, is_described=name in _DESCRIBED)
+        found.read(argument, is_described=name in _SCHEMA_KEYWORDS)
 
 
-def _own_call_method(found: Findings, spot: Spot) -> Any:
-    kind = type(spot.value)
+def _project_call_method(found: Findings, ref: Spot) -> Any:
+    """The object's `__call__`, if the project defines it."""
+    kind = type(ref.value)
     method = inherited(bases_of(kind), "__call__")
     is_own = type(method) is FunctionType and found.project.has_namespace(method.__globals__)
     return method if is_own and not issubclass(kind, type | Declared) else None
 
 
-def _bound(spot: Spot, name: str, value: Any) -> Spot:
-    key = f"{spot.key}({name})"
-    return Spot(value, key, f"argument {name}", spot.where, name, homes=spot.homes)
+def _partial_argument(ref: Spot, name: str, value: Any) -> Spot:
+    key = f"{ref.key}({name})"
+    return Spot(value, key, f"argument {name}", ref.where, name, homes=ref.homes)
 
 
-def _after(first: list[Spot], given: Given) -> Given:
-    moved: Given = [(n + len(first) if isinstance(n, int) else n, spot) for n, spot in given]
+def _prepend(first: list[Spot], given: Arguments) -> Arguments:
+    """Put positional arguments in front of `given`, shifting its positions."""
+    moved: Arguments = [(n + len(first) if isinstance(n, int) else n, ref) for n, ref in given]
     return [*enumerate(first), *moved]
 
 
 def _decorated(function: FunctionType) -> Any:
-    """What a wrapper wraps, also if it does not say so but passes `*args` on."""
+    """The function that a wrapper wraps: its `__wrapped__`, or the one it passes `*args` to."""
     wrapped = wrapped_by(function)
     if wrapped is not None or not function.__code__.co_flags & inspect.CO_VARARGS:
         return wrapped
@@ -133,12 +144,12 @@ def _decorated(function: FunctionType) -> Any:
     return held[0] if len(held) == 1 and held[0] is not function else None
 
 
-def _visit(found: Findings, spot: Spot, given: Given) -> None:
-    code, inside = spot.value.__code__, _decorated(spot.value)
+def _queue_visit(found: Findings, ref: Spot, given: Arguments) -> None:
+    code, inside = ref.value.__code__, _decorated(ref.value)
     if inside is not None:
-        call(found, spot._replace(value=inside, wrappers=spot.wrappers + 1), given)
-        name = f"the decorator of {spot.name or 'the task'}"
-        spot = spot._replace(key=f"{spot.key}@{spot.wrappers}", name=name, kind=MEMBER)
+        call(found, ref._replace(value=inside, wrappers=ref.wrappers + 1), given)
+        name = f"the decorator of {ref.name or 'the task'}"
+        ref = ref._replace(key=f"{ref.key}@{ref.wrappers}", name=name, kind=MEMBER)
     names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     bound = {}
     for place, argument in given:
@@ -146,5 +157,5 @@ def _visit(found: Findings, spot: Spot, given: Given) -> None:
         if name in names:
             bound[name] = argument._replace(word=name) if argument.word.isdigit() else argument
         elif inside is None:
-            spill(found, [(place, argument)])
-    found.visits.append(Visit(spot.value, spot, bound, inside))
+            read_arguments(found, [(place, argument)])
+    found.visits.append(Visit(ref.value, ref, bound, inside))

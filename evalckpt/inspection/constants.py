@@ -1,4 +1,4 @@
-"""The value of a simple expression, such as a key or a path, told without running users' code."""
+"""Evaluates a simple expression, such as a key or a path, without running the user's code."""
 
 import ast
 import os
@@ -21,7 +21,10 @@ _METHODS = ("resolve", "absolute", "with_name", "with_suffix", "joinpath", "uppe
 
 
 def constant(node: Any, look_up: Callable[[str], Any]) -> Any:
-    """A text, an integer or a path, or None. `look_up` gives a name's value or its expression."""
+    """Return the expression's value if it is a known string, integer or path, and otherwise None.
+
+    `look_up` returns a name's value, or the expression that is assigned to the name.
+    """
     try:
         value = _value(node, look_up, 0)
     except (LookupError, TypeError, ValueError, OSError):
@@ -34,6 +37,8 @@ def _is_simple(value: Any) -> bool:
 
 
 def _value(node: Any, look_up: Callable[[str], Any], depth: int) -> Any:
+    """Evaluate an expression. Raises `LookupError` if its value cannot be known."""
+
     def simple(inner: Any) -> Any:
         if not _is_simple(value := _value(inner, look_up, depth + 1)):
             raise LookupError

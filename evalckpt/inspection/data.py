@@ -1,4 +1,4 @@
-"""The hash of plain data, in one pass: numbers, texts, containers, arrays and frames."""
+"""Hashes plain data in one pass: numbers, strings, containers, arrays and data frames."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from evalckpt.fs.system import relative_path, slashed
 from evalckpt.inspection import harmless
 from evalckpt.inspection.findings import Findings
 from evalckpt.inspection.members import (
-    BY_TEXT,
+    HASHED_AS_TEXT,
     MAPPINGS,
     SEQUENCES,
     is_data,
@@ -22,15 +22,19 @@ from evalckpt.inspection.members import (
 )
 from evalckpt.records.secrets import scrub, texts_in
 
-MOST_ITEMS = 2_000_000
+_MAX_ITEMS = 2_000_000
 _CHUNK = 1 << 22
-# One from a drive, or one to a file. Any other text with backslashes may be LaTeX or a pattern.
+# A path that starts with a drive or ends in a file name. Any other text with backslashes may be
+# LaTeX or a regular expression.
 _WINDOWS_PATH = re.compile(r"[A-Za-z]:\\[^\n]*|[\w.-]+([\\/][\w .-]+)+\.\w{1,8}")
-_OBJECTS_BY_NAME = 50  # Later ones in the same container are hashed as data.
+_MAX_FOLLOWED_OBJECTS = 50  # Further objects in the same container are hashed as data.
 
 
 class NotFollowed(Exception):
-    """Its message says why. A loud one is told at each start, and not only in a dry run."""
+    """A value cannot be hashed, for the reason in the message.
+
+    If `is_loud`, the user is told at each start, and otherwise only in a dry run.
+    """
 
     def __init__(self, why: str, is_loud: bool = True) -> None:
         super().__init__(why)
@@ -38,11 +42,14 @@ class NotFollowed(Exception):
 
 
 class DataHash:
-    """What is not plain data is left in `others`, with its place, for the caller to follow."""
+    """The hash of a value. Objects in it that are not plain data are listed in `others`.
+
+    Each of those comes with its place in the value, so that the caller can follow it.
+    """
 
     def __init__(self, value: Any, found: Findings) -> None:
         self.others: list[tuple[str, Any]] = []
-        self.size = 0  # items, and kilobytes
+        self.size = 0  # the number of items plus the number of kilobytes
         self._items = 0
         self._found = found
         self._keys = found.shared.keys
@@ -51,14 +58,18 @@ class DataHash:
         self._classes: set[type] = set()
         self._hash = sha256()
         self._paths: list[str] = []
-        self._open: set[int] = set()
+        self._ancestors: set[int] = set()  # the ids of the containers being hashed, to stop cycles
         try:
             self._add(value, (), is_top=True)
         except RecursionError:
-            raise NotFollowed("it is nested too deep") from None
+            raise NotFollowed("it is nested too deeply") from None
 
     def fingerprint(self) -> str:
-        """Paths are spelled in full and from the project's folder, so a move changes only one."""
+        """The hash, in two spellings if the value holds absolute paths.
+
+        One spelling has the paths relative to the project's folder, and the other has them in full.
+        Moving the project then changes only one of the two.
+        """
         data = self._hash.hexdigest()
         if not self._paths:
             return data[:16]
@@ -77,39 +88,41 @@ class DataHash:
         kind = type(value)
         self.size += 1
         if kind is str:
-            self._text(value)
+            self._add_text(value)
         elif value is None or kind is bool or kind is float:
             self._write(f"{value!r} ")
         elif kind is int:
             self._write(f"{value:#x} ")
         elif not is_top and self._is_other(value, kind):
             self._add_other(value, kind, place)
-        elif id(value) not in self._open:
-            self._open.add(id(value))
+        elif id(value) not in self._ancestors:
+            self._ancestors.add(id(value))
             self._add_composite(value, kind, place)
-            self._open.discard(id(value))
+            self._ancestors.discard(id(value))
 
     def _is_other(self, value: Any, kind: type) -> bool:
-        is_own = kind not in (list, dict, tuple) and self._found.project.has_class(kind)
-        return is_own or id(value) in self._written or not is_data(kind)
+        """Whether a nested value is state or an object, and so is not hashed as plain data."""
+        is_from_project = kind not in (list, dict, tuple) and self._found.project.has_class(kind)
+        return is_from_project or id(value) in self._written or not is_data(kind)
 
     def _add_other(self, value: Any, kind: type, place: tuple[Any, ...]) -> None:
         if is_exception(value):
             raise NotFollowed("it holds an exception", is_loud=False)
-        is_one_of_many = len(self.others) >= _OBJECTS_BY_NAME and kind in self._classes
+        is_one_of_many = len(self.others) >= _MAX_FOLLOWED_OBJECTS and kind in self._classes
         if not is_one_of_many or callable(value) or id(value) in self._written:
-            self.others.append(("".join(f"[{step!r:.40}]" for step in place), value))
+            self.others.append(("".join(f"[{index!r:.40}]" for index in place), value))
             self._classes.add(kind)
             self._write("?")
-        elif self._found.project.has_class(kind) and id(value) not in self._open:
-            self._open.add(id(value))
+        elif self._found.project.has_class(kind) and id(value) not in self._ancestors:
+            self._ancestors.add(id(value))
             counters = self._found.shared.counters
             self._add({n: v for n, v in own_attributes(value).items() if n not in counters}, place)
             if is_data(kind):
                 self._add_composite(value, kind, place)
-            self._open.discard(id(value))
+            self._ancestors.discard(id(value))
 
-    def _text(self, text: str) -> None:
+    def _add_text(self, text: str) -> None:
+        """Hash a string, without credentials or a server's address. Paths are hashed separately."""
         self.size += len(text) >> 10
         if len(text) < 2000:
             if "\\" in text and _WINDOWS_PATH.fullmatch(text):
@@ -119,18 +132,18 @@ class DataHash:
                 self._paths.append(text)
                 text = "/"
             text = scrub(text, self._keys) if self._keys else text
-            if (bare := harmless.without_place(text)) != text and self._may_pass_over(text):
+            if (bare := harmless.without_location(text)) != text and self._may_pass_over(text):
                 text = bare
         self._write(text)
 
-    def _spend(self, items: int) -> None:
+    def _count_items(self, items: int) -> None:
         self._items += items
-        if self._items > MOST_ITEMS:
-            raise NotFollowed(f"it has over {MOST_ITEMS:,} items")
+        if self._items > _MAX_ITEMS:
+            raise NotFollowed(f"it has over {_MAX_ITEMS:,} items")
 
     def _add_composite(self, value: Any, kind: type, place: tuple[Any, ...]) -> None:
         if issubclass(kind, MAPPINGS):
-            self._spend(len(items := items_of(value)))
+            self._count_items(len(items := items_of(value)))
             self._write("{")
             for key, member in items:
                 why = harmless.why_harmless(key, member) if type(key) is str else None
@@ -143,10 +156,12 @@ class DataHash:
                     )
             self._write("}")
         elif base := next((b for b in (*SEQUENCES, set, frozenset) if issubclass(kind, b)), None):
-            self._spend(base.__len__(value))
+            self._count_items(base.__len__(value))
             items = list(base.__iter__(value))
             self._write("[")
-            for number, item in enumerate(items if base in SEQUENCES else sorted(items, key=_rank)):
+            for number, item in enumerate(
+                items if base in SEQUENCES else sorted(items, key=_sort_key)
+            ):
                 self._add(item, (*place, number))
             self._write("]")
         elif issubclass(kind, bytes | bytearray):
@@ -157,7 +172,7 @@ class DataHash:
         elif is_from(kind, "pandas", "DataFrame", "Series", "Index"):
             self._add_frame(value, kind, place)
         else:
-            self._add(_simpler(value, kind), place)
+            self._add(_as_builtin(value, kind), place)
 
     def _add_array(self, array: Any, place: tuple[Any, ...]) -> None:
         self._write(str(array.shape))
@@ -171,7 +186,7 @@ class DataHash:
             self._hash.update(array[start : start + rows].tobytes())
 
     def _add_frame(self, frame: Any, kind: type, place: tuple[Any, ...]) -> None:
-        """By values alone, since dtypes and gaps are spelled otherwise in each pandas."""
+        """Hash only the values, since dtypes and missing values differ between pandas versions."""
         if is_from(kind, "pandas", "DataFrame"):
             self._add([frame.columns, frame.index], place)
             columns = [frame.iloc[:, number] for number in range(frame.shape[1])]
@@ -182,28 +197,30 @@ class DataHash:
                 self._add([column.start, column.stop, column.step], place)
             elif is_from(type(column.dtype), "numpy", "dtype") and column.dtype.kind in "biuf":
                 self._add_array(column.to_numpy(), place)
-            elif len(column) > MOST_ITEMS:
-                self._spend(len(column))
+            elif len(column) > _MAX_ITEMS:
+                self._count_items(len(column))
             else:
-                gaps = (
+                missing = (
                     column.isna() if getattr(column, "nlevels", 1) == 1 else [False] * len(column)
                 )
-                cells = zip(column.tolist(), gaps, strict=True)
-                self._add([None if is_gap else cell for cell, is_gap in cells], place)
+                cells = zip(column.tolist(), missing, strict=True)
+                self._add([None if is_missing else cell for cell, is_missing in cells], place)
 
 
-def _rank(item: Any) -> str:
-    """An order for a set's items that no hash seed changes."""
+def _sort_key(item: Any) -> str:
+    """Orders a set's items independently of the hash seed."""
     kind = type(item)
     if kind in (tuple, frozenset):
-        return str(sorted(map(_rank, item)) if kind is frozenset else list(map(_rank, item)))
-    if kind in (str, bytes, int, float) or issubclass(kind, (PurePath, *BY_TEXT)):
+        return str(
+            sorted(map(_sort_key, item)) if kind is frozenset else list(map(_sort_key, item))
+        )
+    if kind in (str, bytes, int, float) or issubclass(kind, (PurePath, *HASHED_AS_TEXT)):
         return ascii(item)
     return str(getattr(item, "__dict__", {}).get("_name_") or getattr(item, "__qualname__", ""))
 
 
-def _simpler(value: Any, kind: type) -> Any:
-    """A subclass, such as numpy's float64, counts by its value."""
+def _as_builtin(value: Any, kind: type) -> Any:
+    """Convert a value, such as numpy's float64 or a `Path`, to the builtin that it stands for."""
     if issubclass(kind, str):
         return str.__str__(value)
     if issubclass(kind, int | float):

@@ -1,4 +1,4 @@
-"""Users' files: which can matter to a task, and what they hold now."""
+"""Decides which of the user's files can matter to a task, and hashes their content."""
 
 import os
 import re
@@ -13,8 +13,8 @@ from typing import BinaryIO
 from evalckpt.fs import system
 from evalckpt.inspection.project import Project, is_installed
 
-MISSING = ""  # the hash, and the signature, of a file that is not there
-_MOST_TEXT_BYTES = 16 << 20
+MISSING = ""  # the hash and the signature of a file that does not exist
+_MAX_TEXT_BYTES = 16 << 20
 _SECRET = re.compile(
     r"\.env(\..*)?|\.netrc|.*\.(pem|key|crt)|(.*[._-])?(token|credentials|secrets?|api_?key)(\.\w+)?"
 )
@@ -22,7 +22,7 @@ _SCRATCH = re.compile(r"(^|[\W_])(caches?|logs?|tmp|temp|scratch|lock)($|[\W_])"
 
 
 def signature_of(path: str) -> str:
-    """What the system says of a file without reading it. Any edit changes the last number."""
+    """A file's size, modification time and change time. Any edit changes the last of these."""
     try:
         status = os.stat(path)
     except (OSError, ValueError):
@@ -33,23 +33,28 @@ def signature_of(path: str) -> str:
 
 
 def changed_at(signature: str) -> float:
+    """The change time in a signature, in seconds since the epoch."""
     return int(signature.rpartition(":")[2] or 0) / 1e9
 
 
 def can_be_trusted(signature: str) -> bool:
-    """An edit within the same tick of the file system's clock would leave the signature alone."""
+    """Whether the file's last change is old enough that another edit would alter the signature.
+
+    A second edit within the same tick of the file system's clock would not.
+    """
     moment = changed_at(signature)
     return abs(time.time() - moment) > (2 if moment.is_integer() else 0.008 + system.CLOCK_TICK)
 
 
-def _unwatched(path: str) -> BinaryIO:
+def _open_untracked(path: str) -> BinaryIO:
+    """Open a file by its descriptor, so that file tracking does not see a read by the task."""
     return open(os.open(path, os.O_RDONLY | system.BINARY), "rb", buffering=0)
 
 
 def content_hash(path: str) -> str:
     content = sha256()
     try:
-        with _unwatched(path) as file:
+        with _open_untracked(path) as file:
             while block := file.read(1 << 20):
                 content.update(block)
     except OSError:
@@ -58,9 +63,12 @@ def content_hash(path: str) -> str:
 
 
 def hashes_with_other_line_ends(path: str) -> list[str]:
-    """Of the files that Python would read as the same text, such as git makes on each system."""
-    with suppress(OSError), _unwatched(path) as file:
-        if os.fstat(file.fileno()).st_size <= _MOST_TEXT_BYTES:
+    """The hashes that a text file would have with LF and with CRLF line ends.
+
+    Git converts between the two on checkout, and Python reads both as the same text.
+    """
+    with suppress(OSError), _open_untracked(path) as file:
+        if os.fstat(file.fileno()).st_size <= _MAX_TEXT_BYTES:
             text = file.read().replace(b"\r\n", b"\n")
             if b"\r" not in text and b"\0" not in text:
                 return [
@@ -70,7 +78,7 @@ def hashes_with_other_line_ends(path: str) -> list[str]:
 
 
 def files_under(path: str, left_out: str) -> Iterator[str]:
-    """In a fixed order, without hidden files, Python's caches and the folder `left_out`."""
+    """Yield the files in a fixed order, skipping hidden ones, `__pycache__` and `left_out`."""
     if not os.path.isdir(path):
         yield path
     for folder, folders, names in os.walk(path):
@@ -80,7 +88,10 @@ def files_under(path: str, left_out: str) -> Iterator[str]:
 
 
 def is_foreign(path: str, project: Project) -> bool:
-    """Whether a file is the machine's, a library's or a credential, and so no part of a task."""
+    """Whether a file belongs to the system or a library, or holds a credential.
+
+    Such a file is never a dependency of a task.
+    """
     if is_installed(path) or _SECRET.fullmatch(os.path.basename(path)) or path.endswith(".pyc"):
         return True
     if path.startswith(project.folder + os.sep):
@@ -92,12 +103,15 @@ def is_foreign(path: str, project: Project) -> bool:
 
 
 def is_temporary(name: str) -> bool:
-    """Whether a file lies in the system's folder for them, and outside the project."""
+    """Whether a file is in the system's temporary folder, and outside the project."""
     import tempfile
 
     return name.startswith(system.slashed(tempfile.gettempdir()) + "/")
 
 
 def looks_like_scratch(name: str) -> bool:
-    """A cache may be read by the task and saved by other code, so that no write is ever seen."""
+    """Whether a file is named like a cache, a log or a temporary file.
+
+    The name is the only evidence when the task reads a cache that other code writes.
+    """
     return bool(_SCRATCH.search(os.path.basename(name) if os.path.isabs(name) else name))

@@ -1,4 +1,4 @@
-"""What a walk through a task has found so far, and what it has yet to visit."""
+"""The working state of a walk: what has been found, and what is still queued."""
 
 import os
 from collections import deque
@@ -19,20 +19,21 @@ SCALARS = (str, int, float, bool, bytes, type(None))
 
 
 class Spot(NamedTuple):
-    """A value, and the way by which it was reached."""
+    """A reference to a value: the value, and the path by which the walk reached it."""
 
     value: Any
-    key: str  # That way, the same at each start. It is empty for a literal, or a library's.
-    name: str = ""  # for people
-    where: str = ""  # the file that it lives in
-    word: str = ""  # the last name on the way, by which harmless values are known
+    key: str  # The path, the same at each start. Empty for a literal or a library's value.
+    name: str = ""  # shown in messages
+    where: str = ""  # the file that defines the value
+    word: str = ""  # the last name in the path, by which operational values are recognised
     kind: str = MEMBER
-    homes: tuple[dict[str, Any], ...] = ()  # the modules that may have made it
-    holders: tuple[int, ...] = ()  # the ids of the objects that it was found in
-    line: int = 0  # for a closure's variable, a line inside the function that made it
-    wrappers: int = 0  # how many have been taken off it
+    homes: tuple[dict[str, Any], ...] = ()  # the globals of the modules that may have created it
+    holders: tuple[int, ...] = ()  # the ids of the objects that contain it
+    line: int = 0  # for a closure variable, a line inside the function that created it
+    wrappers: int = 0  # how many decorators and partials have been unwrapped
 
     def member(self, value: Any, word: str, spelling: str) -> "Spot":
+        """A reference to an attribute or item of this value. `spelling` extends the path."""
         name, holders = (self.name or "self") + spelling, (*self.holders, id(self.value))
         key = self.key and self.key + spelling
         return Spot(value, key, name, self.where, word, MEMBER, self.homes, holders)
@@ -49,38 +50,38 @@ class Spot(NamedTuple):
 
 
 class Reading(NamedTuple):
-    """A value that counts whole."""
+    """A queued value that is to be fingerprinted whole."""
 
-    spot: Spot
-    is_looked_up: bool  # whether entries are only taken by key, so that a new one changes nothing
+    ref: Spot
+    is_looked_up: bool  # whether entries are only read by key, so adding one changes nothing
     is_described: bool  # whether docstrings and annotations reach the model, as a tool's do
     is_callee: bool
 
 
 class Visit(NamedTuple):
-    """A function to read, with the values that are known to be passed to it."""
+    """A queued function, with the arguments that are known to be passed to it."""
 
     function: Any
-    spot: Spot
+    ref: Spot
     given: dict[str, Spot]
-    skipped: Any = None  # what a decorator wraps, which has a visit of its own
+    wrapped: Any = None  # the function that this decorator wraps, which is visited separately
 
 
 @dataclass
 class Shared:
-    """What the task and the scorers of one run have in common, from one pass to the next."""
+    """What the walks of a run's task and scorers share, and keep from one pass to the next."""
 
     project: Project
-    keys: list[str]  # credentials, which may stand inside texts of any name
+    keys: list[str]  # credentials, which may be embedded in any string
     origins: Origins = field(default_factory=Origins)
-    # State: the members that code assigns, the containers it changes, the attributes it counts in.
-    places: set[tuple[int, Any]] = field(default_factory=set)
-    containers: set[int] = field(default_factory=set)
-    counters: set[str] = field(default_factory=set)
-    analyses: dict[Any, Any] = field(default_factory=dict)
-    hashes: dict[int, Any] = field(default_factory=dict)
-    passed_over: set[Any] = field(default_factory=set)  # texts and numbers
-    reached: dict[int, Any] = field(default_factory=dict)  # objects and closures' cells, by id
+    # State is what the code writes, and is excluded from fingerprints. It has three forms:
+    places: set[tuple[int, Any]] = field(default_factory=set)  # assigned: (holder's id, name)
+    containers: set[int] = field(default_factory=set)  # the ids of mutated containers
+    counters: set[str] = field(default_factory=set)  # attributes that `+=` changes, on any object
+    analyses: dict[Any, Any] = field(default_factory=dict)  # cached, by code and file name
+    hashes: dict[int, Any] = field(default_factory=dict)  # of large values, cached by id
+    excluded: set[Any] = field(default_factory=set)  # strings and numbers excluded at the start
+    reached: dict[int, Any] = field(default_factory=dict)  # objects and closure cells, by id
     is_for_steps: bool = False
 
     def note_reached(self, value: Any) -> None:
@@ -88,12 +89,16 @@ class Shared:
             self.reached[id(value)] = value
 
     def may_pass_over(self, value: Any) -> bool:
-        """An address that a try has made, or a time that it read, may be what a step is about."""
+        """Whether a value that looks operational may be excluded.
+
+        For a step, a string or number is excluded only if it was excluded at the start of the run.
+        A URL that an attempt built, or a time that it read, may be what the step is about.
+        """
         if type(value) not in (str, int, float):
             return True
         if not self.is_for_steps:
-            self.passed_over.add(value)
-        return value in self.passed_over
+            self.excluded.add(value)
+        return value in self.excluded
 
     @property
     def state_size(self) -> int:
@@ -101,22 +106,26 @@ class Shared:
 
 
 class Findings:
+    """The dependencies that one walk has found, and its queues of work."""
+
     def __init__(self, shared: Shared, attributes: set[str], ignore: list[str]) -> None:
         self.shared = shared
         self.project = shared.project
         self.makeup = Makeup(ignore=ignore)
         self.visits: deque[Visit] = deque()
         self.readings: deque[Reading] = deque()
-        self.formulas: list[tuple[Any, dict[str, Any], Spot]] = []  # to read in place of values
-        # Those that are taken from objects which cannot be told. Any object may be meant.
+        # Followed in place of values that differ at each start, such as `time()`.
+        self.expressions: list[tuple[Any, dict[str, Any], Spot]] = []
+        # Attribute names accessed on unknown objects, and so possibly on any object.
         self.attributes = attributes
-        self.not_taken: set[str] = set()  # what was left out, as `attributes` lacked it then
-        self.wants_values = True
-        self.home: dict[str, Any] | None = None  # the module of the first function
+        self.not_taken: set[str] = set()  # names skipped because `attributes` lacked them then
+        self.wants_values = True  # If false, large values are not hashed.
+        self.home: dict[str, Any] | None = None  # the globals of the first function visited
         self._read: set[tuple[Any, ...]] = set()
         self._first_keys: dict[int, tuple[str, Any]] = {}
 
     def add(self, key: str, label: str, fingerprint: str) -> None:
+        """Record a dependency, unless it has no key or the user ignores it."""
         if not key:
             return
         if key not in ROOTS and is_ignored(label, self.makeup.ignore):
@@ -130,79 +139,87 @@ class Findings:
 
     def read(
         self,
-        spot: Spot,
+        ref: Spot,
         is_looked_up: bool = False,
         is_described: bool = False,
         is_callee: bool = False,
     ) -> None:
-        reading = Reading(spot, is_looked_up, is_described, is_callee)
+        """Queue a value to be fingerprinted whole, unless it is a repeat or contains itself."""
+        reading = Reading(ref, is_looked_up, is_described, is_callee)
         if (
-            spot.key
-            and id(spot.value) not in spot.holders
-            and (spot.key, *reading[1:]) not in self._read
+            ref.key
+            and id(ref.value) not in ref.holders
+            and (ref.key, *reading[1:]) not in self._read
         ):
-            self._read.add((spot.key, *reading[1:]))
+            self._read.add((ref.key, *reading[1:]))
             self.readings.append(reading)
 
-    def may_be_taken(self, attribute: str) -> bool:
+    def may_be_accessed(self, attribute: str) -> bool:
+        """Whether code accesses this attribute on an unknown object, as far as is known yet."""
         if attribute not in self.attributes:
             self.not_taken.add(attribute)
         return attribute in self.attributes
 
     def in_module(self, module: Spot, name: str) -> Spot | None:
-        """A global of one of the project's modules, unless it is state."""
+        """Return a global of one of the project's modules, or None if it is state or missing."""
         namespace = namespace_of(module.value)
         home = self.shared.origins.home_of(namespace, name)[0]
-        spot = module.member(namespace.get(name), name, f".{name}")._replace(holders=())
-        spot = spot._replace(where=self.project.file_of(home), kind=GLOBAL, homes=(namespace, home))
+        ref = module.member(namespace.get(name), name, f".{name}")._replace(holders=())
+        ref = ref._replace(where=self.project.file_of(home), kind=GLOBAL, homes=(namespace, home))
         if (id(namespace), name) in self.shared.places:
-            self.pass_over(spot.label, WRITTEN)
+            self.exclude(ref.label, WRITTEN)
             return None
-        return spot if name in namespace else None
+        return ref if name in namespace else None
 
-    def is_passed_over(self, spot: Spot) -> bool:
-        value, kind = spot.value, type(spot.value)
+    def is_excluded(self, ref: Spot) -> bool:
+        """Whether a value is a credential, state or operational. If so, the reason is recorded."""
+        value, kind = ref.value, type(ref.value)
         self.shared.note_reached(value)
-        why = harmless.why_harmless(spot.word, value)
+        why = harmless.why_harmless(ref.word, value)
         if is_secret_value(value):
             why = harmless.CREDENTIAL
         elif id(value) in self.shared.containers:
             why = WRITTEN
         elif not is_data(kind) and not callable(value) and kind is not ModuleType:
-            is_pacer = harmless.is_pacer(spot.word) or harmless.is_pacer(kind.__name__)
-            why = "it paces or reports the work" if is_pacer else why
+            names = ref.word, kind.__name__
+            if any(map(harmless.is_limiter_or_logger, names)):
+                why = "it only limits the rate or logs"
         if why and not self.shared.may_pass_over(value):
             return False
-        if why and spot.key:
-            self.pass_over(spot.label, why, value)
+        if why and ref.key:
+            self.exclude(ref.label, why, value)
         return bool(why)
 
-    def first_key(self, spot: Spot) -> str:
-        """An object is followed once, under the key by which it was first reached."""
-        return self._first_keys.setdefault(id(spot.value), (spot.key, spot.value))[0]
+    def first_key(self, ref: Spot) -> str:
+        """The key under which the object was first reached. Each object is followed only once."""
+        return self._first_keys.setdefault(id(ref.value), (ref.key, ref.value))[0]
 
-    def pass_over(self, label: str, why: str, value: Any = None) -> None:
+    def exclude(self, label: str, why: str, value: Any = None) -> None:
+        """Record why a value is excluded. A number or flag is hashed, so a change gets a note."""
         self.makeup.passed_over.setdefault(label, why)
         if why == harmless.CREDENTIAL:
             self.makeup.secrets += texts_in(value)
         elif type(value) in (int, bool, float) and why != "a rank":
             self.makeup.switches.setdefault(label.partition(" in ")[0], digest(value)[:8])
 
-    def cannot_see(self, label: str, why: str, is_loud: bool = False) -> None:
+    def note_unfollowed(self, label: str, why: str, is_loud: bool = False) -> None:
+        """Record something that cannot be followed. If `is_loud`, each start warns of it."""
         if not is_ignored(label, self.makeup.ignore):
             self.makeup.unseen.setdefault(label, why)
-            self.makeup.loud += [f"{label} is not followed: {why}."] * is_loud
+            if is_loud:
+                self.makeup.loud.append(f"{label} is not followed: {why}.")
 
-    def variable(self, name: str) -> None:
+    def add_variable(self, name: str) -> None:
+        """Record an environment variable as a dependency, unless it is operational."""
         value = os.environ.get(name)
-        if why := harmless.why_variable_is_harmless(name):
+        if why := harmless.why_variable_is_operational(name):
             self.shared.may_pass_over(value)
-            self.pass_over(f"${name}", why, value)
+            self.exclude(f"${name}", why, value)
         else:
             text = self.project.name_of(value) if value and os.path.isabs(value) else value
             self.add(f"${name}", f"${name}", f"{digest(value)[:16]}/{digest(text)[:16]}")
 
-    def library(self, module: object) -> None:
+    def note_library(self, module: object) -> None:
         name = str(module).partition(".")[0]
         if name not in self.makeup.libraries:
             self.makeup.libraries[name] = library_version(name) or ""

@@ -1,4 +1,4 @@
-"""A function that is being read, and what the names in it stand for."""
+"""Resolves the names in a function that is being walked to their values."""
 
 import ast
 import builtins
@@ -18,7 +18,7 @@ _VARIABLE_NAME = re.compile("[A-Z][A-Z0-9_]+")
 
 @dataclass
 class Frame:
-    """With no visit, it stands for an expression at the top of a module."""
+    """The scope of one function. Without a `visit`, the scope of a module-level expression."""
 
     found: Findings
     key: str
@@ -28,39 +28,38 @@ class Frame:
     visit: Visit | None = None
 
     def place_of(self, name: str) -> tuple[int, str]:
-        """What an assignment to a global, or to a closure's variable, changes."""
+        """The entry of `Shared.places` that assigning to a global or closure variable makes."""
         function = self.visit and self.visit.function
         if function and name in (names := function.__code__.co_freevars):
             return id(function.__closure__[names.index(name)]), name
         return id(self.namespace), name
 
     def outer(self, name: str) -> Spot | None:
-        """A global, or a closure's variable. None if it is state, a builtin or unbound."""
+        """Resolve a global or closure variable.
+
+        Returns None for state, a builtin or an unbound name.
+        """
         found, namespace, visit = self.found, self.namespace, self.visit
-        spot = Spot(ABSENT, f"{self.key}>{name}", name, word=name, homes=(namespace,))
+        ref = Spot(ABSENT, f"{self.key}>{name}", name, word=name, homes=(namespace,))
         if visit and name in visit.function.__code__.co_freevars:
             value, home = members.closure_of(visit.function).get(name, ABSENT), namespace
-            if value is not visit.skipped or value is None:
+            if value is not visit.wrapped or value is None:
                 line = visit.function.__code__.co_firstlineno
-                spot = spot._replace(value=value, kind=LOCAL, line=line)
+                ref = ref._replace(value=value, kind=LOCAL, line=line)
         else:
             home, _ = found.shared.origins.home_of(namespace, name)
             shown = name if namespace is found.home else f"{namespace.get('__name__')}.{name}"
-            spot = spot._replace(value=namespace.get(name, ABSENT), kind=GLOBAL, name=shown)
-        if (
-            spot.value is ABSENT
-            or name[:2] == "__"
-            or spot.value is vars(builtins).get(name, ABSENT)
-        ):
+            ref = ref._replace(value=namespace.get(name, ABSENT), kind=GLOBAL, name=shown)
+        if ref.value is ABSENT or name[:2] == "__" or ref.value is vars(builtins).get(name, ABSENT):
             return None
-        spot = spot._replace(where=found.project.file_of(home), homes=(namespace, home))
+        ref = ref._replace(where=found.project.file_of(home), homes=(namespace, home))
         if self.place_of(name) in found.shared.places:
-            found.pass_over(spot.label, WRITTEN)
+            found.exclude(ref.label, WRITTEN)
             return None
-        return spot
+        return ref
 
     def parameter(self, name: str) -> Spot | None:
-        """What the call is known to pass, or else the default."""
+        """Resolve a parameter to the argument that the call is known to pass, or to its default."""
         if self.visit is None or name in self.visit.given:
             return self.visit and self.visit.given[name]
         function = self.visit.function
@@ -73,7 +72,7 @@ class Frame:
         return Spot(defaults[name], f"{self.key}({name})", f"argument {name}", where, name)
 
     def inherited(self, name: str) -> Spot | None:
-        """What `super().name` gives, if the object is known."""
+        """Resolve `super().name`, if the object is known."""
         if self.visit is None:
             return None
         function = self.visit.function
@@ -88,6 +87,7 @@ class Frame:
         return member and member._replace(key=f"{self.key}>super.{name}")
 
     def constant(self, node: Any) -> Any:
+        """The value of a simple expression in this scope, or None if it cannot be known."""
         return node.value if type(node) is ast.Constant else constant(node, self._look_up)
 
     def _look_up(self, name: str) -> Any:
@@ -98,17 +98,20 @@ class Frame:
             return self.uses.locals[name]
         if name == "__file__":
             return self.namespace[name]
-        if (spot := self.outer(name)) is None:
+        if (ref := self.outer(name)) is None:
             raise LookupError
-        return spot.value
+        return ref.value
 
     def follow_likely_variables(self) -> None:
-        """For a name that is worked out as the code runs, such as in a loop over several."""
-        self.found.cannot_see(self.label, "it works out a name for a variable as it runs")
+        """Depend on every environment variable that the function's constants seem to name.
+
+        This is for code that computes a variable's name at run time, such as in a loop.
+        """
+        self.found.note_unfollowed(self.label, "it works out a name for a variable as it runs")
         codes = with_nested(self.visit.function.__code__) if self.visit else ()
         held = [c for code in codes for c in code.co_consts]
         held += [self.namespace.get(use.root) for use in self.uses.chains]
         for value in held:
             for name in value if type(value) in (list, tuple, set, frozenset, dict) else [value]:
                 if type(name) is str and _VARIABLE_NAME.fullmatch(name):
-                    self.found.variable(name)
+                    self.found.add_variable(name)

@@ -1,7 +1,8 @@
-"""Values that say who runs the work, where or how fast. Outputs do not depend on them.
+"""Recognises operational values, which say who runs the work, where or how fast.
 
-They are known by their name and their shape together: `PORT = 8000` is one, and so is
-`DEVICE = "cuda:1"`, but `DEVICE = "a phone"` and `RANK_PROMPT` are not.
+Outputs do not depend on such values, so fingerprints exclude them. Both the name and the value must
+fit a rule: `PORT = 8000` and `DEVICE = "cuda:1"` are operational, but `DEVICE = "a phone"` and
+`RANK_PROMPT` are not.
 """
 
 import os
@@ -13,21 +14,21 @@ from typing import Any, NamedTuple
 from evalckpt.records.secrets import is_secret_name
 
 CREDENTIAL = "a credential"
-UNKNOWN: Any = object()  # in place of a value, where only the name is known
+UNKNOWN: Any = object()  # stands for the value when only the name is known
 
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://[^/\s]*(\S*)", re.IGNORECASE)
 _FILE_AT_URL = re.compile(r"[^?]*\.[a-z]\w{1,6}(\?.*)?", re.IGNORECASE)
-_CARD = re.compile(r"(cuda|xpu|npu|mps)(:\d+)?|cpu")
-_KEY = re.compile(r"(sk-|hf_|gsk_|xai-|AKIA|AIza|Bearer )[\w.~+/=-]{6,}")
+_DEVICE = re.compile(r"(cuda|xpu|npu|mps)(:\d+)?|cpu")
+_API_KEY = re.compile(r"(sk-|hf_|gsk_|xai-|AKIA|AIza|Bearer )[\w.~+/=-]{6,}")
 _NUMBER = r"[\d., ]*|(?i:true|false|yes|no)"
 _WORD = r"\S*"
 
 
 class _Rule(NamedTuple):
     why: str
-    name: str  # the last words of the name
-    text: str  # what a text must look like; numbers, flags and None always fit
-    is_certain: bool = True  # whether the name alone is enough
+    name: str  # a pattern for the last words of the name
+    text: str  # a pattern for a string value; numbers, booleans and None always fit
+    is_certain: bool = True  # whether the name alone is enough when the value is unknown
 
 
 _RULES = [
@@ -66,27 +67,28 @@ _RULES = [
     ),
 ]
 _ANY_RULE = re.compile(f"(^|_)({'|'.join(rule.name for rule in _RULES)})$")
-_MACHINE = re.compile(
+_MACHINE_VARIABLE = re.compile(
     r"PATH|HOME|USER|LOGNAME|SHELL|PWD|TERM|CI|DISPLAY|TMPDIR|TE?MP|LANG|TZ|VIRTUAL_ENV|HF_HOME"
     r"|(SLURM|CUDA|NCCL|OMP|MKL|OMPI|PBS|XDG|LC|LD|CONDA|WANDB|TORCHELASTIC|KUBERNETES)_\w+|PYTHON\w+"
 )
-_PACERS = re.compile(r"(^|_)(limiter|ratelimiter|throttler?|semaphore|logger|tracer|pbar)$")
+_LIMITER_OR_LOGGER = re.compile(
+    r"(^|_)(limiter|ratelimiter|throttler?|semaphore|logger|tracer|pbar)$"
+)
 
 
 @lru_cache(4096)
-def _words(name: str) -> str:
+def _snake_case(name: str) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name).lower().strip("_")
 
 
 @lru_cache(4096)
 def _rules_for(name: str) -> list[_Rule]:
-    words = _words(name)
-    rules = (
-        [rule for rule in _RULES if re.search(f"(^|_)({rule.name})$", words)]
-        if _ANY_RULE.search(words)
-        else []
-    )
-    return [_Rule(CREDENTIAL, "", "(?s).*")] if is_secret_name(name) else rules
+    if is_secret_name(name):
+        return [_Rule(CREDENTIAL, "", "(?s).*")]
+    words = _snake_case(name)
+    if not _ANY_RULE.search(words):
+        return []
+    return [rule for rule in _RULES if re.search(f"(^|_)({rule.name})$", words)]
 
 
 def _fits(rule: _Rule, value: Any) -> bool:
@@ -101,25 +103,27 @@ def _fits(rule: _Rule, value: Any) -> bool:
 
 
 def why_harmless(name: str, value: Any = UNKNOWN) -> str | None:
+    """Return what kind of operational value this is, such as "an address", or None."""
     for rule in _rules_for(name):
         if _fits(rule, value):
             return rule.why
     if type(value) is str and len(value) < 2000:
-        if _KEY.fullmatch(value):
+        if _API_KEY.fullmatch(value):
             return CREDENTIAL
-        if not without_place(value) and value:
+        if not without_location(value) and value:
             return "an address" if "/" in value else "a device"
     return None
 
 
-def is_pacer(name: str) -> bool:
-    """Whether an object of this name, or of this class, only paces or reports the work."""
-    return bool(_PACERS.search(_words(name)))
+def is_limiter_or_logger(name: str) -> bool:
+    """Whether an object's or a class's name says that it only limits the rate or logs."""
+    return bool(_LIMITER_OR_LOGGER.search(_snake_case(name)))
 
 
-def why_variable_is_harmless(name: str) -> str | None:
+def why_variable_is_operational(name: str) -> str | None:
+    """Like `why_harmless`, for an environment variable."""
     value = os.environ.get(name)
-    if _MACHINE.fullmatch(name):
+    if _MACHINE_VARIABLE.fullmatch(name):
         return "a fact of the machine"
     if re.search(r"(^|_)(KEY|TOKEN|PASS|PASSWD|AUTH)$", name) and not re.match(
         "(EOS|BOS|PAD|STOP|ANSWER)_", name
@@ -128,8 +132,8 @@ def why_variable_is_harmless(name: str) -> str | None:
     return why_harmless(name, value)
 
 
-def without_place(text: str) -> str:
-    """What a text says beyond a server or a device. A URL of a file keeps its path."""
+def without_location(text: str) -> str:
+    """Return "" for a server's URL or a device, the path for a file's URL, or else the text."""
     if "://" in text[:24] and (url := _URL.fullmatch(text)):
         return url[1] if _FILE_AT_URL.fullmatch(url[1]) else ""
-    return "" if len(text) < 9 and _CARD.fullmatch(text) else text
+    return "" if len(text) < 9 and _DEVICE.fullmatch(text) else text

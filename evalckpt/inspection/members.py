@@ -1,4 +1,4 @@
-"""Looking into objects and classes without running any of their code."""
+"""Looks into objects and classes without running any of their code."""
 
 import collections
 import datetime as dt
@@ -19,8 +19,8 @@ from uuid import UUID
 
 from evalckpt.inspection.project import Project
 
-ABSENT: Any = object()
-BY_TEXT = (Decimal, Fraction, UUID, complex, range, slice, dt.date, dt.time, dt.timedelta)
+ABSENT: Any = object()  # stands for a name or attribute that does not exist
+HASHED_AS_TEXT = (Decimal, Fraction, UUID, complex, range, slice, dt.date, dt.time, dt.timedelta)
 SEQUENCES = (list, tuple, collections.deque)
 MAPPINGS = (dict, MappingProxyType)
 _PLAIN_BASES = frozenset({"builtins", "abc", "typing", "enum", "collections", "pydantic"})
@@ -36,11 +36,12 @@ def bases_of(cls: type) -> tuple[type, ...]:
 
 
 def inherited(bases: tuple[type, ...], name: str) -> Any:
+    """The member of the first class in `bases` that defines it, or `ABSENT`."""
     return next((class_members(b)[name] for b in bases if name in class_members(b)), ABSENT)
 
 
 def own_attributes(value: Any) -> dict[str, Any]:
-    """An instance's own, from its dict, its slots and pydantic's extras."""
+    """An instance's attributes, from its `__dict__`, its slots and pydantic's extra fields."""
     found, bases = {}, bases_of(type(value))
     with suppress(AttributeError, TypeError):
         if not isinstance(inherited(bases, "__dict__"), property):
@@ -72,7 +73,7 @@ def closure_of(function: FunctionType) -> dict[str, Any]:
 
 
 def wrapped_by(value: Any) -> Any:
-    """What a decorator says it wraps. A proxy's `__getattr__` might do anything."""
+    """A decorator's `__wrapped__`, read directly since a proxy's `__getattr__` can do anything."""
     if not callable(value) or issubclass(type(value), type):
         return None
     try:
@@ -82,7 +83,7 @@ def wrapped_by(value: Any) -> Any:
 
 
 def fields_of(cls: type) -> dict[str, Any]:
-    """Those that a dataclass, a pydantic model, a named tuple or the like declares."""
+    """The fields that a dataclass, a pydantic model, a named tuple or the like declares."""
     for name in ("__pydantic_fields__", "model_fields", "__dataclass_fields__"):
         if type(fields := inherited(bases_of(cls), name)) is dict:
             return fields
@@ -101,7 +102,7 @@ def is_framework_class(cls: type, project: Project) -> bool:
 
 
 def outline_of_type(annotation: Any, project: Project) -> Any:
-    """An annotation as plain data. The project's classes stay, to be followed."""
+    """Convert an annotation to plain data, keeping the project's classes so they are followed."""
     if arguments := typing.get_args(annotation):
         origin = getattr(typing.get_origin(annotation), "__name__", "")
         parts = [outline_of_type(argument, project) for argument in arguments]
@@ -112,33 +113,38 @@ def outline_of_type(annotation: Any, project: Project) -> Any:
 
 
 def annotations_of(owner: Any) -> dict[str, Any]:
-    """From Python 3.14 they are worked out on demand, and one may name what does not exist."""
+    """The annotations, or none if evaluating them fails, as it can from Python 3.14 on."""
     with suppress(Exception):
         return dict(inspect.get_annotations(owner))
     return {}
 
 
 def is_from(kind: type, module: str, *names: str) -> bool:
+    """Whether `kind` derives from one of a module's classes. The module is never imported."""
     classes = [getattr(sys.modules.get(module), "__dict__", {}).get(name) for name in names]
     return any(isinstance(cls, type) and issubclass(kind, cls) for cls in classes)
 
 
 def is_data(kind: type) -> bool:
+    """Whether values of this type are plain data, which is hashed by content."""
     if kind is str or kind is int or kind is dict:
         return True
     simple = (str, bytes, bytearray, int, float, type(None), set, frozenset, PurePath, re.Pattern)
     return (
-        issubclass(kind, (*simple, string.Template, *BY_TEXT, *SEQUENCES, *MAPPINGS))
+        issubclass(kind, (*simple, string.Template, *HASHED_AS_TEXT, *SEQUENCES, *MAPPINGS))
         or is_from(kind, "numpy", "ndarray", "generic")
         or is_from(kind, "pandas", "DataFrame", "Series", "Index")
     )
 
 
 def is_exception(value: Any) -> bool:
-    """A table of these says how to fail or what to try again, and not what to answer."""
+    """Whether a value is an exception or an exception class.
+
+    A container of exceptions says how to fail or what to retry, and not what to answer.
+    """
     return issubclass(value if issubclass(type(value), type) else type(value), BaseException)
 
 
 def items_of(mapping: Any) -> Collection[tuple[Any, Any]]:
-    """Without calling a method of the user's subclass."""
+    """A mapping's items, without calling a method of the user's subclass."""
     return dict.items(mapping) if issubclass(type(mapping), dict) else mapping.items()

@@ -1,16 +1,19 @@
-"""A syntax tree without what cannot change an output: comments, types, logging and addresses."""
+"""Hashes a function's outline: its syntax tree without comments, types, logging and addresses.
+
+None of those can change an output, so editing them must not change the fingerprint.
+"""
 
 import ast
 import re
 from collections.abc import Iterable
 from typing import Any
 
-from evalckpt.inspection.harmless import UNKNOWN, why_harmless, without_place
+from evalckpt.inspection.harmless import UNKNOWN, why_harmless, without_location
 from evalckpt.records.encoding import digest
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
-_UNSAID = frozenset({"ctx", "kind", "type_comment", "type_params", "returns", "annotation"})
+_IGNORED_FIELDS = frozenset({"ctx", "kind", "type_comment", "type_params", "returns", "annotation"})
 _LOGGING = re.compile(
     r"print|((time|asyncio)\.)?sleep|warnings\.warn|tqdm\.write|traceback\.print_exc|wandb\.log"
     r"|(\w+\.)*_*(\w+_)?(log|logger|logging)\.(debug|info|warn|warning|error|exception|critical|log)",
@@ -24,20 +27,21 @@ _PLAIN_CALLS = re.compile(
 
 
 def dotted(node: ast.AST) -> str:
-    """`a.b.c` as text. Whatever else leads up to the first dot is left out."""
+    """Return `a.b.c` as text. A call or other expression before the first dot is left out."""
     if isinstance(node, ast.Attribute):
         return f"{dotted(node.value)}.{node.attr}"
     return node.id if isinstance(node, ast.Name) else ""
 
 
 def open_mode(call: ast.Call) -> str:
-    """That of `open(path, mode)` or `path.open(mode)`."""
+    """The mode of `open(path, mode)` or `path.open(mode)`."""
     modes = [*call.args[:2], *(k.value for k in call.keywords if k.arg == "mode")]
     texts = [m.value for m in modes if isinstance(m, ast.Constant) and isinstance(m.value, str)]
     return next((text for text in texts if re.fullmatch("[rwaxbt+]{1,3}", text)), "r")
 
 
-def _does_nothing_else(nodes: Iterable[ast.AST]) -> bool:
+def _has_no_side_effects(nodes: Iterable[ast.AST]) -> bool:
+    """Whether the nodes only compute and print values, as the arguments of a log call do."""
     return not any(
         isinstance(inner, ast.NamedExpr | ast.Await | ast.Yield | ast.YieldFrom)
         or (isinstance(inner, ast.Call) and not _PLAIN_CALLS.fullmatch(dotted(inner.func)))
@@ -50,7 +54,7 @@ def _is_logging(call: ast.AST) -> bool:
     if not isinstance(call, ast.Call) or not _LOGGING.fullmatch(dotted(call.func)):
         return False
     files = [dotted(keyword.value) for keyword in call.keywords if keyword.arg == "file"]
-    return set(files) <= {"sys.stderr", "sys.stdout"} and _does_nothing_else(call.args)
+    return set(files) <= {"sys.stderr", "sys.stdout"} and _has_no_side_effects(call.args)
 
 
 def _appends_to_a_log(node: ast.With) -> bool:
@@ -58,12 +62,12 @@ def _appends_to_a_log(node: ast.With) -> bool:
     if node.items[1:] or not isinstance(call, ast.Call) or not dotted(call.func).endswith("open"):
         return False
     is_plain = all(isinstance(statement, ast.Expr) for statement in node.body)
-    is_log = _LOG_FILE.search(ast.unparse(call))  # Another file may be a program that is run.
-    return bool(is_log) and "a" in open_mode(call) and is_plain and _does_nothing_else(node.body)
+    is_log = _LOG_FILE.search(ast.unparse(call))  # Any other file may be a program to run.
+    return bool(is_log) and "a" in open_mode(call) and is_plain and _has_no_side_effects(node.body)
 
 
 def why_setting_is_dropped(name: object, value: ast.AST) -> str | None:
-    """For `name=value` in a call, and `name: value` in a dict."""
+    """Why `name=value` in a call, or `name: value` in a dict, is operational, if it is."""
     given = value.value if isinstance(value, ast.Constant) else UNKNOWN
     return why_harmless(name, given) if isinstance(name, str) else None
 
@@ -79,13 +83,14 @@ def why_dropped(node: Any) -> str | None:
     if kind is ast.keyword:
         return why_setting_is_dropped(node.arg, node.value)
     if kind is ast.If and all(map(why_dropped, node.body + node.orelse)):
-        return "logging or waiting" if _does_nothing_else([node.test]) else None
+        return "logging or waiting" if _has_no_side_effects([node.test]) else None
     if kind is ast.With and _appends_to_a_log(node):
         return "logging or waiting"
     return "a comment" if kind is ast.Pass else None
 
 
 def _dump(node: Any) -> Any:
+    """Convert a syntax tree to nested lists, without the nodes that cannot change an output."""
     kind = type(node)
     if kind is ast.Name:
         return node.id
@@ -93,11 +98,9 @@ def _dump(node: Any) -> Any:
         return [_dump(item) for item in node if not why_dropped(item)]
     if kind is ast.Constant:
         value = node.value
-        return (
-            hex(value)
-            if type(value) is int
-            else ascii(without_place(value) if type(value) is str else value)
-        )
+        if type(value) is int:
+            return hex(value)
+        return ascii(without_location(value) if type(value) is str else value)
     if not issubclass(kind, ast.AST):
         return ascii(node)
     if kind is ast.JoinedStr:
@@ -109,7 +112,7 @@ def _dump(node: Any) -> Any:
         if why_setting_is_dropped(name.rpartition(".")[2], node.value):
             return name
     if (kind is ast.ClassDef and node.bases) or getattr(node, "decorator_list", None):
-        # It may be a schema or a tool, whose description is a prompt.
+        # The definition may be a schema or a tool, whose docstring and types are a prompt.
         types = filter(None, (getattr(inner, "annotation", None) for inner in ast.walk(node)))
         words = (ast.get_docstring(node) or "").split()
         return [
@@ -126,18 +129,18 @@ def _dump(node: Any) -> Any:
             for key, value in pairs
             if not why_setting_is_dropped(getattr(key, "value", None), value)
         ]
-    # Newer Pythons add fields, which are empty in code that older ones can read.
-    dumped = [(n, _dump(getattr(node, n, None))) for n in node._fields if n not in _UNSAID]
+    # Empty fields are left out: newer Pythons add fields, which older syntax leaves empty.
+    dumped = [(n, _dump(getattr(node, n, None))) for n in node._fields if n not in _IGNORED_FIELDS]
     return [kind.__name__, [pair for pair in dumped if pair[1] not in ("None", [])]]
 
 
 def hash_of(node: Any) -> str:
-    """The same on every Python version."""
+    """Hash a syntax tree. The result is the same on every Python version."""
     return digest(repr(_dump(node)))
 
 
 def hash_of_function(node: Definition) -> str:
-    """Without its name, decorators and defaults, which are followed as values."""
+    """Hash the parameter names and the body. Decorators and defaults are followed as values."""
     arguments = node.args
     names = [*arguments.posonlyargs, *arguments.args, arguments.vararg, *arguments.kwonlyargs]
     return hash_of([[name and name.arg for name in [*names, arguments.kwarg]], node.body])

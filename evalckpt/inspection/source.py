@@ -1,7 +1,7 @@
-"""From a loaded function to its source, its fingerprint and its uses.
+"""Finds a loaded function's source, and from it the function's fingerprint and uses.
 
-The source counts only if it compiles to the code that is loaded, since a file may have been
-edited since its import.
+The source is used only if it compiles to the loaded code, since the file may have been edited after
+it was imported.
 """
 
 import __future__
@@ -22,6 +22,8 @@ from evalckpt.records.encoding import digest
 
 
 class Analysis(NamedTuple):
+    """What is known about a function from its code alone."""
+
     fingerprint: str
     uses: Uses
     has_source: bool
@@ -29,7 +31,7 @@ class Analysis(NamedTuple):
 
 @lru_cache(256)
 def parse(text: str) -> ast.Module:
-    """Text that is not Python is an empty module."""
+    """Parse source text. Text that is not valid Python gives an empty module."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -55,6 +57,7 @@ def _compiled(text: str, flags: int) -> dict[str, list[CodeType]]:
 
 
 def text_of(path: str, namespace: dict[str, Any] | None = None) -> str:
+    """A source file's current text, or "" if it cannot be found."""
     linecache.checkcache(path)
     return "".join(linecache.getlines(path, namespace))
 
@@ -64,7 +67,7 @@ def _first_line(node: Any) -> int:
 
 
 def _definitions(node: ast.AST, line: int, class_name: str) -> Iterator[tuple[Definition, str]]:
-    """Those that begin on a line, inner ones first, each with the name of its class."""
+    """Yield the functions that begin on a line, innermost first, each with its class's name."""
     for child in ast.iter_child_nodes(node):
         last = getattr(child, "end_lineno", None)
         if last is not None and (last < line or _first_line(child) > line):
@@ -76,8 +79,8 @@ def _definitions(node: ast.AST, line: int, class_name: str) -> Iterator[tuple[De
             yield child, class_name
 
 
-def _twin(code: CodeType, text: str) -> CodeType | None:
-    """The function in the text that is this code."""
+def _matching_code(code: CodeType, text: str) -> CodeType | None:
+    """Compile the text, and return the function in it that is equivalent to `code`."""
     named = _compiled(text, code.co_flags & __future__.annotations.compiler_flag).get(
         code.co_name, []
     )
@@ -90,7 +93,7 @@ def _twin(code: CodeType, text: str) -> CodeType | None:
 
 
 def _is_lambda_of(node: Any, code: CodeType) -> bool:
-    """Tells lambdas on one line apart, by compiling each with the same free variables."""
+    """Tell lambdas on one line apart, by compiling each with the same free variables."""
     wrapper = f"lambda {', '.join(code.co_freevars)}: ({ast.unparse(node)})"
     return any(
         bytecode_hash(c) == bytecode_hash(code)
@@ -99,32 +102,31 @@ def _is_lambda_of(node: Any, code: CodeType) -> bool:
 
 
 def _loaded_hash(code: CodeType) -> str:
+    """Hash a code object. The result depends on the Python version."""
+
     def constant(value: Any) -> Any:
         if type(value) is frozenset:
             return sorted(map(ascii, value))
-        return (
-            _loaded_hash(value)
-            if type(value) is CodeType
-            else hex(value)
-            if type(value) is int
-            else ascii(value)
-        )
+        if type(value) is CodeType:
+            return _loaded_hash(value)
+        return hex(value) if type(value) is int else ascii(value)
 
     names = code.co_names, code.co_varnames, code.co_freevars
     return digest(repr((code.co_code, names, list(map(constant, code.co_consts)))))[:12]
 
 
 def analyse(code: CodeType, text: str) -> Analysis:
-    """The fingerprint is `<hash of the outline>/<hash of the loaded code>`.
+    """Analyse a function, given the text of its file.
 
-    The first is the same on every Python. The second serves where one side has no source, and
-    such a side has a third, which forgives a changed docstring.
+    The fingerprint is `<hash of the outline>/<hash of the loaded code>`. The first hash is the same
+    on every Python. The second allows a comparison when one side has no source. A function without
+    source has no first hash, but has a third, which ignores the docstring.
     """
-    if twin := _twin(code, text):
-        found = list(_definitions(parse(text), twin.co_firstlineno, ""))
+    if match := _matching_code(code, text):
+        found = list(_definitions(parse(text), match.co_firstlineno, ""))
         found = [(n, c) for n, c in found if getattr(n, "name", "<lambda>") == code.co_name]
         for node, class_name in found:
-            if len(found) == 1 or _is_lambda_of(node, twin):
+            if len(found) == 1 or _is_lambda_of(node, match):
                 fingerprint = f"{outline.hash_of_function(node)[:16]}/{_loaded_hash(code)}"
                 return Analysis(fingerprint, uses_in_function(node, class_name), True)
     fingerprint = f"/{_loaded_hash(code)}/{bytecode_hash(code)[:12]}"

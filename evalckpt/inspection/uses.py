@@ -1,4 +1,8 @@
-"""What a piece of code does with the names around it: chains such as `args.model`, and calls."""
+"""Finds how a piece of code uses the names around it: what it reads, writes and calls.
+
+A chain is a name with the attributes and items taken from it, such as `args.model` or
+`PROMPTS["system"]`.
+"""
 
 import ast
 import dis
@@ -9,91 +13,101 @@ from typing import Any, NamedTuple
 
 from evalckpt.inspection.outline import Definition, why_dropped, why_setting_is_dropped
 
+# What code does with a chain. `LOOK_UP` is a read by key that raises if the key is missing.
 READ, CALL, WRITE, LOOK_UP = "read", "call", "write", "look up"
-# Where a chain's first name lives. An `OUTER` one is a global, or a variable of a closure.
+# Where a chain's first name is bound. `OUTER` means a global or a closure variable.
 OUTER, PARAMETER, LOCAL, IMPORTED, SUPER = "outer", "parameter", "local", "imported", "super"
 
 
-class Link(NamedTuple):
-    """`.name`, or `[key]` where `name` is None."""
+class Access(NamedTuple):
+    """One link of a chain: `.name`, or `[key]` if `name` is None."""
 
     name: str | None
     key: ast.expr | None = None
 
 
 class Use(NamedTuple):
-    """A name, the attributes and items that are taken from it, and what is then done."""
+    """A chain, and what the code does with the value at its end."""
 
-    root: str  # for an imported one, the module, with a leading dot for each level
-    steps: tuple[Link, ...] = ()
+    root: str  # for an import, the module's name, with a leading dot for each relative level
+    accesses: tuple[Access, ...] = ()
     role: str = READ
     scope: str = OUTER
     call: ast.Call | None = None
-    arguments: tuple[tuple[int | str | None, "Use"], ...] = ()  # the chains that a call is given
+    arguments: tuple[tuple[int | str | None, "Use"], ...] = ()  # the chains passed to the call
 
 
 @dataclass
 class Uses:
+    """Everything that one piece of code uses."""
+
     chains: list[Use] = field(default_factory=list)
-    attributes: set[str] = field(default_factory=set)  # taken from objects that no chain leads to
+    attributes: set[str] = field(default_factory=set)  # accessed on objects that no chain leads to
     counters: set[str] = field(default_factory=set)  # attributes that `+=` changes, on any object
-    dropped: list[tuple[str, str]] = field(default_factory=list)  # a name in dropped code, and why
-    locals: dict[str, ast.expr] = field(default_factory=dict)  # those that are assigned once
-    may_store_items: bool = False  # in containers that cannot be told, as there is no source
+    dropped: list[tuple[str, str]] = field(default_factory=list)  # (name, why) in dropped code
+    locals: dict[str, ast.expr] = field(default_factory=dict)  # the locals that are assigned once
+    may_store_items: bool = False  # whether code without source assigns items, to any container
 
 
-_Scope = dict[str, list[Any]]  # what each name is bound to: a chain, an expression or None
+_Scope = dict[str, list[Any]]  # what each name is bound to: chains, expressions or None
 
 
-class _Finder:
+class _UseFinder:
+    """Visits a syntax tree and collects its uses. `_on_X` handles the nodes of type `ast.X`."""
+
     def __init__(self, class_name: str) -> None:
         self.found = Uses()
         self._class_name = class_name.lstrip("_")
         self._scopes: tuple[_Scope, ...] = ()
         self._pending: list[tuple[Use, tuple[_Scope, ...], list[Any] | None]] = []
         self._outer_names: set[str] = set()
-        self._catches = 0
+        self._try_depth = 0
 
     def _mangled(self, name: str) -> str:
         is_private = name.startswith("__") and not name.endswith("__") and self._class_name
         return f"_{self._class_name}{name}" if is_private else name
 
     def _chain(self, node: Any) -> Use | None:
-        """The chain that an expression is. If it is none, its parts are visited."""
-        steps: list[Link] = []
+        """Return the expression as a chain.
+
+        If it is not one, visit its children and return None.
+        """
+        accesses: list[Access] = []
         while True:
             kind = type(node)
             if kind is ast.Attribute:
-                steps.append(Link(self._mangled(node.attr)))
+                accesses.append(Access(self._mangled(node.attr)))
             elif kind is ast.Subscript:
-                steps.append(Link(None, node.slice))
+                accesses.append(Access(None, node.slice))
                 self.visit(node.slice)
             elif kind is ast.Name:
-                return Use(node.id, tuple(reversed(steps)))
+                return Use(node.id, tuple(reversed(accesses)))
             elif kind is ast.Call and (name := getattr(node.func, "id", "")) in (
                 "super",
                 "getattr",
             ):
                 if name == "super":
-                    return Use("", tuple(reversed(steps)), scope=SUPER)
+                    return Use("", tuple(reversed(accesses)), scope=SUPER)
                 if not node.args[1:] or type(node.args[1]) is not ast.Constant:
                     break
-                steps.append(Link(str(node.args[1].value)))
+                accesses.append(Access(str(node.args[1].value)))
                 self.visit(node.args[2:])
                 node = node.args[0]
                 continue
             else:
                 break
             node = node.value
-        self.found.attributes.update(step.name for step in steps if step.name)
+        self.found.attributes.update(access.name for access in accesses if access.name)
         self._visit_other(node)
         return None
 
     def _note(self, use: Use | None, alias: list[Any] | None = None, **changes: Any) -> None:
+        """Queue a use. Its scope is resolved in `finish`, once all bindings are known."""
         if use is not None:
             self._pending.append((use._replace(**changes) if changes else use, self._scopes, alias))
 
     def _bind(self, name: str, value: Any = None) -> list[Any] | None:
+        """Record an assignment. Returns all of a local's bindings, or None for an outer name."""
         if name in self._outer_names or not self._scopes:
             self._note(Use(name, role=WRITE))
             return None
@@ -115,7 +129,7 @@ class _Finder:
             self._bind(node.id)
         elif kind in (ast.Name, ast.Attribute, ast.Subscript):
             # A missing key would raise, so entries that are never looked up do not matter.
-            role = LOOK_UP if kind is ast.Subscript and not self._catches else READ
+            role = LOOK_UP if kind is ast.Subscript and not self._try_depth else READ
             self._note(self._chain(node), role=role if type(node.ctx) is ast.Load else WRITE)
         elif kind is ast.Call and getattr(node.func, "id", "") == "getattr":
             self._note(self._chain(node))
@@ -193,13 +207,13 @@ class _Finder:
 
     def _on_ImportFrom(self, node: ast.ImportFrom) -> None:
         for alias in node.names:
-            use = Use("." * node.level + (node.module or ""), (Link(alias.name),), scope=IMPORTED)
+            use = Use("." * node.level + (node.module or ""), (Access(alias.name),), scope=IMPORTED)
             self._bind(alias.asname or alias.name, (use, ()))
 
     def _on_Try(self, node: Any) -> None:
-        self._catches += 1
+        self._try_depth += 1
         self._visit_fields(node)
-        self._catches -= 1
+        self._try_depth -= 1
 
     def _in_scope(self, names: list[str], *nodes: Any) -> _Scope:
         scope: _Scope = {name: [None] for name in names}
@@ -229,7 +243,7 @@ class _Finder:
     _on_SetComp = _on_DictComp = _on_GeneratorExp = _on_ListComp
 
     def _resolved(self, use: Use, scopes: tuple[_Scope, ...], top: _Scope, depth: int = 0) -> Use:
-        """The use with its scope known, and a local that only stands for a chain replaced."""
+        """Fill in a use's scope, and replace a local that is only an alias by its chain."""
         scope = next((s for s in reversed(scopes) if use.root in s), None)
         if scope is None or use.scope != OUTER:
             return use
@@ -238,12 +252,14 @@ class _Finder:
         if imports or (type(first) is tuple and not others and depth < 9):
             chain, its_scopes = imports[0] if imports else first
             start = self._resolved(chain, its_scopes, top, depth + 1)
-            return use._replace(root=start.root, steps=start.steps + use.steps, scope=start.scope)
+            return use._replace(
+                root=start.root, accesses=start.accesses + use.accesses, scope=start.scope
+            )
         return use._replace(scope=PARAMETER if scope is top and first is None else LOCAL)
 
     def finish(self, top: _Scope) -> Uses:
         for use, scopes, alias in self._pending:
-            if alias is None or alias[1:]:  # Otherwise the alias's own uses say what is read.
+            if alias is None or alias[1:]:  # A pure alias is covered by its own uses.
                 given = tuple((n, self._resolved(a, scopes, top)) for n, a in use.arguments)
                 use = self._resolved(use, scopes, top)
                 self.found.chains.append(use._replace(arguments=given) if given else use)
@@ -259,18 +275,19 @@ def parameters_of(node: Definition) -> list[str]:
 
 
 def uses_in_function(node: Definition, class_name: str) -> Uses:
-    finder = _Finder(class_name)
+    finder = _UseFinder(class_name)
     return finder.finish(finder.body(node))
 
 
 def uses_in(nodes: list[Any]) -> Uses:
-    """For statements or expressions at the top of a module."""
-    finder = _Finder("")
+    """The uses in module-level statements or expressions."""
+    finder = _UseFinder("")
     finder.visit(nodes)
     return finder.finish({})
 
 
 def with_nested(code: CodeType) -> Iterator[CodeType]:
+    """Yield a code object and all the code objects nested in it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
@@ -278,15 +295,22 @@ def with_nested(code: CodeType) -> Iterator[CodeType]:
 
 
 def uses_in_bytecode(code: CodeType) -> Uses:
-    """For a function with no source. It finds chains of attributes and of constant keys."""
+    """The uses in a function without source: chains of attributes and constant keys."""
     found = Uses()
     parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     for nested in with_nested(code):
-        steps = [step for step in dis.get_instructions(nested) if step.opname != "EXTENDED_ARG"]
-        found.may_store_items |= any(step.opname == "STORE_SUBSCR" for step in steps)
-        for number, step in enumerate(steps):
-            verb, _, place = step.opname.partition("_")
-            name = step.argval[-1] if "LOAD_FAST" in place else step.argval  # two in one
+        instructions = [
+            instruction
+            for instruction in dis.get_instructions(nested)
+            if instruction.opname != "EXTENDED_ARG"
+        ]
+        found.may_store_items |= any(
+            instruction.opname == "STORE_SUBSCR" for instruction in instructions
+        )
+        for number, instruction in enumerate(instructions):
+            verb, _, place = instruction.opname.partition("_")
+            # From Python 3.13, one instruction may name two variables.
+            name = instruction.argval[-1] if "LOAD_FAST" in place else instruction.argval
             is_outer = place in ("GLOBAL", "NAME") or (
                 place == "DEREF" and name in code.co_freevars
             )
@@ -295,26 +319,31 @@ def uses_in_bytecode(code: CodeType) -> Uses:
                 found.attributes.add(name)
             elif is_outer and verb == "STORE":
                 found.chains.append(Use(name, role=WRITE))
-            elif (is_outer or is_parameter) and "LOAD" in step.opname and name[0] != "@":
+            elif (is_outer or is_parameter) and "LOAD" in instruction.opname and name[0] != "@":
                 use = Use(name, scope=OUTER if is_outer else PARAMETER)
-                found.chains.append(_continued(use, steps[number + 1 : number + 12]))
+                found.chains.append(_extend_chain(use, instructions[number + 1 : number + 12]))
     return found
 
 
-def _continued(use: Use, following: list[dis.Instruction]) -> Use:
+def _extend_chain(use: Use, following: list[dis.Instruction]) -> Use:
+    """Extend a chain with the accesses that the following instructions make."""
     while following:
-        step, *following = following
-        after = following[0] if following else step
-        if step.opname in ("COPY", "DUP_TOP") and after.opname == "LOAD_ATTR":  # `x.name += 1`
-            return use._replace(steps=(*use.steps, Link(after.argval)), role=WRITE)
-        if step.opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
-            use = use._replace(steps=(*use.steps, Link(step.argval)))
-            if step.opname == "STORE_ATTR":
+        instruction, *following = following
+        after = following[0] if following else instruction
+        if (
+            instruction.opname in ("COPY", "DUP_TOP") and after.opname == "LOAD_ATTR"
+        ):  # `x.name += 1`
+            return use._replace(accesses=(*use.accesses, Access(after.argval)), role=WRITE)
+        if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
+            use = use._replace(accesses=(*use.accesses, Access(instruction.argval)))
+            if instruction.opname == "STORE_ATTR":
                 return use._replace(role=WRITE)
-        elif step.opname == "LOAD_CONST" and (
+        elif instruction.opname == "LOAD_CONST" and (
             after.opname == "BINARY_SUBSCR" or after.argrepr == "[]"
         ):
-            use = use._replace(steps=(*use.steps, Link(None, ast.Constant(step.argval))))
+            use = use._replace(
+                accesses=(*use.accesses, Access(None, ast.Constant(instruction.argval)))
+            )
             following = following[1:]
         else:
             break
