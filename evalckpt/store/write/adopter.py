@@ -18,10 +18,11 @@ from evalckpt.errors import BadInput, Damaged
 from evalckpt.records import objects
 from evalckpt.records.decoding import unpack
 from evalckpt.records.encoding import Packed, pack
-from evalckpt.records.schema import Attempt, Head, Header, Key, OutputHead
+from evalckpt.records.schema import Head, Header, Key, OutputHead
 from evalckpt.store.examples import ExampleId, slot_of
 from evalckpt.store.read.rules import Rules
 from evalckpt.store.rows import DatasetPass
+from evalckpt.store.write.copying import RecordCopier
 from evalckpt.store.write.journal import Journal
 from evalckpt.text import brief, keyword
 
@@ -73,7 +74,7 @@ class Adopter:
         self.adopted = 0
         self._trusts_keys = trusts_keys
         self._rules = rules
-        self._journal = journal
+        self._copier = RecordCopier(journal, rules.index.blobs)
         self._new_id = new_id
         self._store_blobs = store_blobs
 
@@ -181,15 +182,13 @@ class Adopter:
                 self._copy(head, example, row, self._has_same_target(rows, orphan, row), loose)
 
     def _copy(self, head: Head, example: ExampleId, row: Any, is_scored: bool, loose: bool) -> None:
-        record, packed = self._rules.read(head.position), pack(row, "the example", True)
-        record.id, record.identity, record.loose = self._new_id(), self._rules.stamp, loose
+        rules, packed = self._rules, pack(row, "the example", True)
+        record = rules.read(head.position)
+        record.id, record.identity, record.loose = self._new_id(), rules.stamp, loose
         record.key, record.hash, record.whole = example.key, example.hash, example.stored_whole
         record.input, record.input_blobs = Raw(packed.json), self._store_blobs(packed)
-        record.spent = {} if record.usage else None
         if not is_scored:
             record.scores = record.explanations = None
-        self._journal.append(record)
-        if record.seconds:  # The imported record has counted them.
-            taken_back = Attempt(record.identity, "", "", seconds=-record.seconds, keep_steps=True)
-            self._journal.append(taken_back)
+        self._copier.append(record, rules.read_blob)
+        self._copier.cancel_seconds(rules.stamp)
         self.adopted += 1
