@@ -5,9 +5,11 @@ import os
 import shutil
 import subprocess
 import sys
+import tarfile
 import time
 import zipfile
 from collections.abc import Iterator
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from workload import DATA
 
 HERE = Path(__file__).parent
 PEERS = ("langfun", "inspect")
+FIRST_RELEASE = "7f12228"
 Figures = Iterator[tuple[str, dict[str, Any]]]
 
 
@@ -35,10 +38,27 @@ class Bench:
     def python(self, who: str) -> str:
         return self._peers if who in PEERS else sys.executable
 
+    def check_out(self, commit: str) -> Path:
+        """Return a folder that holds the package as it was at a commit."""
+        command = ["git", "archive", commit, "evalckpt"]
+        archive = subprocess.run(command, cwd=HERE.parent, check=True, stdout=subprocess.PIPE)
+        with tarfile.open(fileobj=BytesIO(archive.stdout)) as files:
+            files.extractall(self.scratch / commit, filter="data")
+        return self.scratch / commit
+
     def run(
-        self, who: str, do: str, examples: int, folder: str = "", **case: Any
+        self,
+        who: str,
+        do: str,
+        examples: int,
+        folder: str = "",
+        source: Path = HERE.parent,
+        **case: Any,
     ) -> dict[str, Any]:
-        """With no folder, one is made for this process alone. A failure gives no `seconds`."""
+        """Run one case in a new process, which imports evalckpt from the folder `source`.
+
+        With no `folder`, one is made for this process alone. A failure gives no `seconds`.
+        """
         examples = examples and max(20, round(examples * self._scale))
         place = folder if "://" in folder else str(self.scratch / (folder or "once"))
         case |= {"do": do, "examples": examples, "folder": place}
@@ -50,7 +70,7 @@ class Bench:
             [self.python(who), HERE / f"with_{who}.py", json.dumps(case)],
             capture_output=True,
             text=True,
-            env=os.environ | {"AWS_EC2_METADATA_DISABLED": "true"},
+            env=os.environ | {"AWS_EC2_METADATA_DISABLED": "true", "PYTHONPATH": str(source)},
         )
         self.remove("once")
         if done.returncode and not (case.get("stop_at") or do == "audit"):
@@ -70,6 +90,16 @@ def throughput(bench: Bench) -> Figures:
         yield f"{label} sqlite", bench.run("sqlite", "evaluate", few * 10, output_bytes=size)
         for peer in PEERS:
             yield f"{label} {peer}", bench.run(peer, "evaluate", few, output_bytes=size)
+
+
+def releases(bench: Bench) -> Figures:
+    """What an example costs, side by side with the first release."""
+    paced = {"examples": 200 * 64, "workers": 64, "task_seconds": 0.05}
+    yield "paced bare", bench.run("nothing", "threads", **paced)
+    for release, source in {"first": bench.check_out(FIRST_RELEASE), "this": HERE.parent}.items():
+        yield f"instant {release}", bench.run("evalckpt", "evaluate", 200_000, source=source)
+        yield f"step {release}", bench.run("evalckpt", "evaluate_step", 100_000, source=source)
+        yield f"paced {release}", bench.run("evalckpt", "evaluate", source=source, **paced)
 
 
 def resuming(bench: Bench) -> Figures:
@@ -217,6 +247,6 @@ def limited(bench: Bench) -> Figures:
 
 
 SECTIONS = [
-    *(throughput, resuming, slow_tasks, inspecting, saving, scaling),
+    *(throughput, releases, resuming, slow_tasks, inspecting, saving, scaling),
     *(many_scorers, dask, reports, memory, starting, faults, exporting, bucket, limited),
 ]

@@ -17,6 +17,7 @@ ROOT = Path(__file__).parents[1]
 NEEDS = {
     "writing": "throughput resuming saving",
     "rates": "throughput resuming saving",
+    "releases": "releases",
     "added": "slow_tasks dask",
     "reading": "scaling many_scorers",
     "exports": "exporting",

@@ -52,6 +52,23 @@ class Tables:
             yield [label, share(kind, "evalckpt"), share(kind, "slow sync")]
         yield ["8 calls on a local Dask cluster", share("dask", "evaluate"), ""]
 
+    def releases(self) -> Iterator[Row]:
+        def each(case: str, figure: str) -> list[float]:
+            """Millionths of the figure for each example: in the first release, and in this one."""
+            names = f"{case} first", f"{case} this"
+            return [1e6 * self.of(name, figure) / self.of(name, "examples") for name in names]
+
+        yield ["for each example", "the first release", "this one", "ratio"]
+        for label, case, figure, unit in [
+            ("processor time, an instant task", "instant", "cpu", "µs"),
+            ("processor time, a task with one step", "step", "cpu", "µs"),
+            ("the writer's peak memory", "instant", "mb added", "bytes"),
+        ]:
+            first, this = each(case, figure)
+            yield [label, f"{first:.0f} {unit}", f"{this:.0f} {unit}", f"{this / first:.2f}"]
+        added = [self.of(f"paced {name}") / self.of("paced bare") - 1 for name in ("first", "this")]
+        yield ["time added to a 50 ms task, 64 threads", *(f"{share:.1%}" for share in added), ""]
+
     def reading(self) -> Iterator[Row]:
         yield ["", "seconds (fastest to slowest)", "times the floor", "MB"]
         for label, name, figure, memory in [

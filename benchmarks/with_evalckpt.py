@@ -43,6 +43,10 @@ def begin() -> int:
     return evaluate(limit=case.examples * 9 // 10)
 
 
+def evaluate_step() -> int:
+    return evaluate(lambda example: evalckpt.step("answer", work.answer, example))
+
+
 def resume() -> int:
     def task(example: Example) -> str:
         work.note_first_call()
