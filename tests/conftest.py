@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 import signal
@@ -44,6 +45,18 @@ FOR_WINDOWS = """
 TOO_LONG_FOR_WINDOWS = re.compile(
     r"any_history|any_changed_byte|no_flipped_bit|\[40000|killed_five.*(made up|6b|finetuning)"
 )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector from searching the imported libraries over and over."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.collect()
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -102,6 +115,15 @@ def provider(monkeypatch):
 @pytest.fixture
 def short_pauses(monkeypatch):
     monkeypatch.setattr(retry, "FIRST_PAUSE_SECONDS", 0.001)
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    """Not for the whole session, since Playwright keeps an event loop running on this thread."""
+    from tests.rigs import browser  # Not every environment has Playwright.
+
+    with browser.running():
+        yield
 
 
 @pytest.fixture(scope="session")

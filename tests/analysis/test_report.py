@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
-def file(tmp_path):
+def file(tmp_path, chromium):
     return tmp_path / "report.html"
 
 

@@ -25,7 +25,7 @@ COLOURS = "node => (style => [style.color, style.backgroundColor])(getComputedSt
 
 
 @pytest.fixture
-def file(tmp_path):
+def file(tmp_path, chromium):
     return tmp_path / "report.html"
 
 

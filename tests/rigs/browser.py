@@ -9,14 +9,31 @@ from tests.rigs import needs
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
 
+_browsers = []  # the Chromium that is running, if any
+
+
 @contextmanager
-def opened(file, width=1280, height=900, scheme="light", address=""):
-    """The page. Any console message, error, dialog or request fails the block."""
+def running():
+    """Keep one Chromium running for all pages that are opened within the block."""
+    if _browsers:
+        yield _browsers[0]
+        return
     program = needs.program("chromium", "chromium-browser", "google-chrome")
     flags = [*QUIET, "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND"]
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=program, args=flags)
-        page = browser.new_page(viewport={"width": width, "height": height}, color_scheme=scheme)
+        _browsers.append(playwright.chromium.launch(executable_path=program, args=flags))
+        try:
+            yield _browsers[0]
+        finally:
+            _browsers.pop().close()
+
+
+@contextmanager
+def opened(file, width=1280, height=900, scheme="light", address=""):
+    """The page. Any console message, error, dialog or request fails the block."""
+    size = {"width": width, "height": height}
+    with running() as browser, browser.new_context(viewport=size, color_scheme=scheme) as context:
+        page = context.new_page()
         noise, requests = [], []
         for event in ("console", "pageerror", "dialog"):
             page.on(event, lambda happening: noise.append(happening))
@@ -25,7 +42,6 @@ def opened(file, width=1280, height=900, scheme="light", address=""):
         page.goto(file.as_uri() + address)
         settle(page)
         yield page
-        browser.close()
     assert noise == []
     assert {url.partition("#")[0] for url in requests if not url.startswith("data:")} == {
         file.as_uri()
