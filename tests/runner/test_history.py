@@ -12,16 +12,8 @@ import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import pytest
-from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import (
-    RuleBasedStateMachine,
-    invariant,
-    precondition,
-    rule,
-    run_state_machine_as_test,
-)
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 import evalckpt
 from evalckpt.fs import open_storage
@@ -30,6 +22,7 @@ from evalckpt.store.read.view import RunReader
 from evalckpt.store.write.merge import merge
 from tests.rigs.evals import records
 from tests.rigs.folds import fold
+from tests.rigs.histories import in_parts, run_histories
 from tests.rigs.readings import check_snapshot
 
 keys = st.integers(0, 5)
@@ -317,8 +310,6 @@ def check_nothing_is_lost(part, other, merged):
             assert name in merged.scores
 
 
-@pytest.mark.parametrize("examples", [6, pytest.param(150, marks=pytest.mark.slow)])
-@pytest.mark.timeout(1800)  # Its many histories take minutes on a slow machine.
-def test_any_history_ends_like_a_fresh_run(examples):
-    options = settings(max_examples=examples, stateful_step_count=30)
-    run_state_machine_as_test(History, settings=options)
+@in_parts(quick=6, slow=150)
+def test_any_history_ends_like_a_fresh_run(part, histories):
+    run_histories(History, part, histories, steps=30)

@@ -9,15 +9,8 @@ from contextlib import suppress
 from contextvars import ContextVar
 from pathlib import Path
 
-import pytest
-from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import (
-    RuleBasedStateMachine,
-    initialize,
-    rule,
-    run_state_machine_as_test,
-)
+from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
 import evalckpt
 from evalckpt.fs import open_storage
@@ -25,6 +18,7 @@ from evalckpt.runner.job import desk
 from evalckpt.store.read.view import RunReader
 from evalckpt.store.write.merge import merge
 from tests.rigs.folds import fold
+from tests.rigs.histories import in_parts, run_histories
 from tests.rigs.readings import check_snapshot
 
 KEYS = [0, 3]
@@ -249,9 +243,7 @@ class History(RuleBasedStateMachine):
             shutil.rmtree(self.folder)
 
 
-@pytest.mark.parametrize("examples", [3, pytest.param(70, marks=pytest.mark.slow)])
-@pytest.mark.timeout(1800)  # Its many histories take minutes on a slow machine.
-def test_any_history_of_updates_ends_like_a_fresh_run(examples, monkeypatch):
+@in_parts(quick=3, slow=70)
+def test_any_history_of_updates_ends_like_a_fresh_run(part, histories, monkeypatch):
     monkeypatch.setattr(desk, "FIRST_POLL_SECONDS", 0)
-    options = settings(max_examples=examples, stateful_step_count=15)
-    run_state_machine_as_test(History, settings=options)
+    run_histories(History, part, histories, steps=15)
