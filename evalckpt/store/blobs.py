@@ -1,7 +1,6 @@
 """Large values, named by their SHA-256.
 
-Each writer appends its own to a pack, and says in its log where they lie. Format 1 has a gzip
-file for each instead.
+Each writer appends its own to a pack, and says in its log where they lie.
 """
 
 import re
@@ -9,6 +8,7 @@ import zlib
 from collections.abc import Callable, Iterable, Sequence
 from hashlib import sha256
 
+from evalckpt.compat import format1
 from evalckpt.errors import Damaged
 from evalckpt.extras import zstd
 from evalckpt.fs import Storage
@@ -19,7 +19,6 @@ from evalckpt.records.schema import BlobRecord
 from evalckpt.store.folder import BLOBS
 
 _NAME = re.compile("[0-9a-f]{64}")
-_GZIP = 31
 _MISSING, _ALTERED = "the blob is missing", "the blob is altered"
 
 
@@ -61,12 +60,12 @@ class Blobs:
                 damage = packed
             elif not unpacks:
                 return b""
-            elif (data := _unpacked(name, packed, is_gzip=False)) is not None:
+            elif (data := _checked(name, _decompressed(packed))) is not None:
                 return data
             else:
                 damage = Damage(f"{BLOBS}/{place.file}", place.offset, _ALTERED)
         try:
-            data = _unpacked(name, self._storage.read(file), is_gzip=True)
+            data = _checked(name, format1.read_blob(self._storage, file))
         except FileNotFoundError:
             return damage
         return Damage(file, 0, _ALTERED) if data is None else data
@@ -105,10 +104,15 @@ class Blobs:
                 pass
 
 
-def _unpacked(name: str, packed: bytes, is_gzip: bool) -> bytes | None:
-    stream = zlib.decompressobj(_GZIP) if is_gzip else zstd().ZstdDecompressor()
+def _decompressed(packed: bytes) -> bytes | None:
+    stream = zstd().ZstdDecompressor()
     try:
         data: bytes = stream.decompress(packed, MAX_BYTES + 1)
-    except (zlib.error, zstd().ZstdError):
+    except zstd().ZstdError:
         return None
-    return data if stream.eof and sha256(data).hexdigest() == name else None
+    return data if stream.eof else None
+
+
+def _checked(name: str, data: bytes | None) -> bytes | None:
+    """Return the data only if its hash is the blob's name."""
+    return data if data is not None and sha256(data).hexdigest() == name else None

@@ -9,7 +9,7 @@ from typing import Any
 from evalckpt.records.encoding import NOTHING, Packed
 from evalckpt.records.schema import ErrorHead, Head
 from evalckpt.store.examples import ExampleId, Slot, clone
-from evalckpt.store.read.rules import Rules
+from evalckpt.store.read.rules import Rejection, Rules
 from evalckpt.store.read.sheet import Alike, Sheet
 from evalckpt.store.write.outcomes import Assignment
 from evalckpt.text import brief, count
@@ -117,14 +117,18 @@ class Planner:
             self.kept.append((head, example.whole))
         return job
 
-    def _why_unanswered(self, slot: Slot, content: str) -> str:
-        if ours := self._rules.history(slot):
-            same = [head for head in ours if head.hash == content]
-            is_rerun = same and same[0].generation < self._rules.floor(slot)
-            return "to rerun" if is_rerun else "with an edited file" if same else "edited"
-        if not self._rules.history(slot, of_any_settings=True):
-            return _NEW
-        return "to update" if self._rules.header.replays else "with new settings"
+    def _why_unanswered(self, slot: Slot, input_hash: str) -> str:
+        rejections = self._rules.rejections(slot, input_hash)
+        for rejection in rejections:
+            if rejection is Rejection.RERUN:
+                return "to rerun"
+            if rejection is Rejection.EDITED_FILE:
+                return "with an edited file"
+        if Rejection.OTHER_INPUT in rejections:
+            return "edited"
+        if Rejection.OTHER_SETTINGS in rejections:
+            return "to update" if self._rules.header.replays else "with new settings"
+        return _NEW
 
     def _call(self, example: ExampleId, repeat: int, slot: Slot, reason: str) -> Job:
         self._calls[reason] += 1

@@ -1,30 +1,25 @@
-"""Which saved steps may stand in for a call, and which scores a new output may take over.
+"""Which saved steps may be replayed, and which scores a new output may take over.
 
-A step is a try's *own* if it was saved for the very same work, as before a crash. Any other is
-*lent*: by an earlier revision of the task, or by a scorer as it was before an edit. A lent step
-serves only a call of the same function.
+An attempt replays the steps that were saved for exactly the same work, for example before a crash.
+It may also inherit steps from an earlier revision of the task, or from a scorer as it was before
+an edit. An inherited step is replayed only for a call of the same function.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from evalckpt.records.schema import (
-    IDENTITY_DIGITS,
-    Head,
-    Header,
-    Mark,
-    OutputHead,
-    Rerun,
-    StepHead,
-)
+from evalckpt.records.schema import Head, Header, Mark, OutputHead, StepHead
 from evalckpt.store.examples import Slot, slot_of
-from evalckpt.store.read.rules import Rules, marks_of
+from evalckpt.store.read.rules import Discarded, Rejection, Rules, marks_of
+from evalckpt.store.read.rules import identity_of as identity_of
 
 
 class Work(NamedTuple):
-    """What a try is for. A scorer's has its id, and the hash of what it is given."""
+    """What an attempt works on: a slot, and the input hash of the slot's example.
+
+    A scorer's work also has the scorer's fingerprint, and a hash of what the scorer is given.
+    """
 
     slot: Slot
     hash: str
@@ -32,47 +27,34 @@ class Work(NamedTuple):
     given: str = ""
 
 
-def identity_of(record: Any) -> str:
-    identity: str = record.identity[:IDENTITY_DIGITS]
-    return identity
-
-
 class Replays:
-    """Make it once the run's reruns are on record."""
+    """Finds the saved steps and scores that new work may reuse."""
 
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
         self._index = rules.index
 
     @cached_property
-    def _reruns(self) -> dict[Slot, list[Rerun]]:
-        found = defaultdict(list)
-        for _, rerun in self._index.steering(Rerun):
-            for target in rerun.targets:
-                found[slot_of(*target)].append(rerun)
-        return found
-
-    @cached_property
     def lenders(self) -> list[str]:
-        """The identities whose steps may be lent, in order of preference."""
+        """The identities whose steps may be inherited, in order of preference."""
         header = self._rules.header
         alike = {h.identity for _, h in self._index.steering(Header) if h.ground == header.ground}
         return [*self._rules.identities, *(name for name in header.replays if name in alike)]
 
     def floor(self, identity: str, slot: Slot, of_scorers: bool) -> int:
-        """The generation below which reruns have thrown away an identity's steps or scores."""
-        floor = 0
-        for rerun in self._reruns.get(slot, ()):
-            is_direct = identity in rerun.identities and (of_scorers or not rerun.scores_only)
-            if is_direct or identity in (rerun.scores_of if of_scorers else rerun.steps_of):
-                floor = max(floor, rerun.generation)
-        return floor
+        """Return the generation below which reruns have discarded an identity's steps."""
+        work = Discarded.SCORER_STEPS if of_scorers else Discarded.TASK_STEPS
+        return self._rules.min_generation(identity, slot, work)
 
     def own_floor(self, slot: Slot, of_scorers: bool) -> int:
+        """Return the highest such generation among the identities of the present settings."""
         return max(self.floor(name, slot, of_scorers) for name in self._rules.identities)
 
     def _has_not_ended(self, work: Work) -> Callable[[StepHead], bool]:
-        """A result, or a try that choked on what its steps gave, ends the steps before it."""
+        """Return a test of whether the attempt that made a step is still unfinished.
+
+        A later result ends an attempt, and so does a failure that the steps may have caused.
+        """
         rules, order = self._rules, self._index.order
         heads = [] if work.scorer else rules.history(work.slot)
         endings: list[tuple[Any, int]] = [
@@ -98,65 +80,84 @@ class Replays:
         return has_not_ended
 
     def newest_rerun(self, slot: Slot) -> int:
-        """The generation of a step that is saved now, which no rerun so far has thrown away."""
-        return max((rerun.generation for rerun in self._reruns.get(slot, ())), default=0)
+        """Return the generation for a new step, so that no rerun on record discards the step."""
+        generation = 0
+        for rerun in self._rules.reruns_of(slot):
+            generation = max(generation, rerun.generation)
+        return generation
+
+    def _judged(
+        self, work: Work, saved: list[StepHead]
+    ) -> Iterator[tuple[StepHead, Rejection | None]]:
+        """Yield the task's steps, or the scorers', each with the reason not to replay it."""
+        rules, slot, of_scorers = self._rules, work.slot, bool(work.scorer)
+        accepted = {name: self.floor(name, slot, of_scorers) for name in self.lenders}
+        lowest = self.own_floor(slot, of_scorers)
+        inheritable = {name: max(generation, lowest) for name, generation in accepted.items()}
+        has_not_ended = self._has_not_ended(work)
+        # Steps of kept settings are replayed only until the present settings have a result.
+        present = rules.header.identity
+        is_answered = not of_scorers and present in map(identity_of, rules.history(slot))
+        for step in saved:
+            if bool(step.scorer) != of_scorers:
+                continue
+            if self._is_same_work(step, work):
+                reason = rules.rejection(step, work.hash, accepted)
+                is_superseded = is_answered and identity_of(step) != present
+            else:
+                reason = rules.rejection(step, work.hash, inheritable if step.function else {})
+                is_superseded = False
+            if reason is None and (is_superseded or not has_not_ended(step)):
+                reason = Rejection.ATTEMPT_ENDED
+            yield step, reason
+
+    def _is_same_work(self, step: StepHead, work: Work) -> bool:
+        has_same_settings = identity_of(step) in self._rules.identities
+        return has_same_settings and (step.scorer, step.given) == (work.scorer, work.given)
 
     def usable(self, work: Work, in_batches: bool = False) -> tuple[list[StepHead], list[StepHead]]:
-        """A try's own steps and those that are lent to it. Of two for one call, the later wins.
+        """Return the steps that were saved for this work, and the steps that it may inherit.
 
-        With `in_batches`, the same of the requests that have gone to providers.
+        If a list has two steps for one call, the later one wins. With `in_batches`, the lists hold
+        the requests that were sent to providers instead.
         """
-        rules, slot, of_scorers = self._rules, work.slot, bool(work.scorer)
-        slots = self._index.of(slot)
-        steps: list[StepHead] = [
-            step
-            for step in (slots.requests if in_batches else slots.steps).get(slot, ())
-            if step.hash == work.hash and bool(step.scorer) == of_scorers
-        ]
-        if not steps:
+        entries = self._index.of(work.slot)
+        saved: Any = (entries.requests if in_batches else entries.steps).get(work.slot)
+        if not saved:
             return [], []
-        floors = {name: self.floor(name, slot, of_scorers) for name in self.lenders}
-        ranks = {name: -rank for rank, name in reversed(list(enumerate(self.lenders)))}
-        has_not_ended, own_floor = self._has_not_ended(work), self.own_floor(slot, of_scorers)
-        steps = [
-            step
-            for step in steps
-            if identity_of(step) in floors
-            and step.generation >= floors[identity_of(step)]
-            and self._index.user_files.holds(step.files)
-            and has_not_ended(step)
-        ]
-        steps.sort(key=lambda step: (ranks[identity_of(step)], self._index.order(step.position)))
-        # Steps of kept settings serve only until a try under these ones has ended.
-        has_ended = any(identity_of(h) == rules.header.identity for h in rules.history(slot))
-        serving = rules.identities[:1] if has_ended and not of_scorers else rules.identities
-        own, lent = [], []
-        for step in steps:
-            is_ours = identity_of(step) in rules.identities
-            if is_ours and (step.scorer, step.given) == (work.scorer, work.given):
-                own += [step] * (identity_of(step) in serving)
-            elif step.function and step.generation >= own_floor:
-                lent.append(step)
-        return own, lent
+        steps = [step for step, reason in self._judged(work, saved) if reason is None]
+        rank, order = self.lenders.index, self._index.order
+        steps.sort(key=lambda step: (-rank(identity_of(step)), order(step.position)))
+        same_work = [step for step in steps if self._is_same_work(step, work)]
+        return same_work, [step for step in steps if not self._is_same_work(step, work)]
+
+    def rejected(self, work: Work) -> list[tuple[StepHead, str]]:
+        """Return the slot's steps that this work cannot replay, each with a reason for users.
+
+        A task's work is given only the task's steps, and a scorer's work only scorers' steps.
+        """
+        if not (saved := self._index.of(work.slot).steps.get(work.slot)):
+            return []
+        return [(step, reason.value) for step, reason in self._judged(work, saved) if reason]
 
     def earlier_scores(self, head: Head, whole: str, name: str) -> Iterator[tuple[Head, Mark]]:
-        """A present scorer's verdicts on the example's outputs in the revisions that it replays."""
-        slot, header = slot_of(head.key, head.repeat), self._rules.header
+        """Yield the example's outputs in earlier revisions, each with its score by this scorer."""
+        rules, slot = self._rules, slot_of(head.key, head.repeat)
+        scorer = name, rules.header.scorers[name]
         outputs = [
             other
             for other in self._index.chain(slot)
             if type(other) is OutputHead and other.hash == head.hash
         ]
-        for identity in header.replays:
-            floor = max(self.floor(identity, slot, True), self.own_floor(slot, True))
-            for other in (other for other in outputs if identity_of(other) == identity):
-                marks = [
-                    mark
-                    for mark in marks_of(other)
-                    if (mark.name, mark.scorer, mark.failed) == (name, header.scorers[name], False)
-                    and (mark.whole or other.whole) == whole
-                    and max(mark.generation, other.generation) >= floor
-                    and self._index.user_files.holds(mark.files)
+        for identity in rules.header.replays:
+            lowest = max(self.floor(identity, slot, True), self.own_floor(slot, True))
+            for output in (other for other in outputs if identity_of(other) == identity):
+                # Every score of an output that was made after the rerun is also newer than it.
+                accepted = {scorer: 0 if output.generation >= lowest else lowest}
+                scores = [
+                    score
+                    for score in marks_of(output)
+                    if not score.failed and not rules.rejection(score, whole, accepted, output)
                 ]
-                if marks:
-                    yield other, max(reversed(marks), key=lambda mark: mark.generation)
+                if scores:
+                    yield output, max(reversed(scores), key=lambda score: score.generation)

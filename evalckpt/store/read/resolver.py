@@ -130,7 +130,7 @@ class _Filler:
         # Most outputs have nothing of their own but their marks, which many of them share.
         self._known: dict[tuple[int, str, bool, bool], tuple[int, list[float], Any]] = {}
         totals = rules.index.totals
-        self._may_remember = not (rules.has_rescores or rules.first_chats or totals.has_own_files)
+        self._may_remember = not (rules.has_rescores or rules._first_chats or totals.has_own_files)
 
     def add_pending(self, rows: int) -> None:
         self.sheet.add_without_records(self._pending, rows)

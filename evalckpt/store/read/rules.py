@@ -1,12 +1,14 @@
-"""Which records count under one set of settings. Pure functions of the index."""
+"""The rules that decide which records count under one set of settings. Nothing here writes."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from enum import Enum
 from functools import cached_property
 from typing import Any
 
 from msgspec import Raw
 
-from evalckpt.log.files import WriterId
+from evalckpt.compat import format1
 from evalckpt.records.schema import (
     IDENTITY_DIGITS,
     NULL,
@@ -22,6 +24,46 @@ from evalckpt.records.schema import (
 )
 from evalckpt.store.examples import ExampleId, Slot, slot_of
 from evalckpt.store.read.index import Index
+
+# Whose records are accepted, and from which generation on. A key is an identity, or for scores
+# the pair of a scorer's name and fingerprint.
+Accepted = Mapping[Any, int]
+
+
+class Rejection(Enum):
+    """Why a record does not count. Each value is a phrase for users."""
+
+    OTHER_SETTINGS = "made with other settings"
+    OTHER_INPUT = "made for other input"
+    RERUN = "discarded by a rerun"
+    EDITED_FILE = "a file that it read was edited"
+    ATTEMPT_ENDED = "the attempt that made it failed or finished"
+
+
+class Discarded(Enum):
+    """The kinds of saved work that a rerun can discard."""
+
+    RESULTS = 1
+    SCORES = 2
+    TASK_STEPS = 3
+    SCORER_STEPS = 4  # also the scores that an update could take over
+
+
+def _discards(rerun: Rerun, identity: str, work: Discarded) -> bool:
+    is_target = identity in rerun.identities
+    if work is Discarded.RESULTS:
+        return is_target and not rerun.scores_only
+    if work is Discarded.SCORES:
+        return is_target and rerun.scores_only
+    if work is Discarded.TASK_STEPS:
+        return (is_target and not rerun.scores_only) or identity in rerun.steps_of
+    return is_target or identity in rerun.scores_of
+
+
+def identity_of(record: Any) -> str:
+    """Return the identity of the settings that a record was made with."""
+    identity: str = record.identity[:IDENTITY_DIGITS]
+    return identity
 
 
 def stamp_of(header: Header) -> str:
@@ -46,103 +88,153 @@ def marks_of(head: Head) -> Iterator[Mark]:
 
 
 class Rules:
+    """Picks the records that count under the settings in one header."""
+
     def __init__(self, index: Index, header: Header) -> None:
-        self.index = index  # for the store alone
+        self.index = index  # Only the store may use the index.
         self.header = header
         self.read, self.read_blob = index.read, index.blobs.read
         self.are_sound = index.blobs.are_sound
-        self._holds = index.user_files.holds
         self.stamp = stamp_of(header)
         self.identities = [header.identity, *header.accepts]  # in order of preference
-        # For each identity and slot, the generation below which records are void.
-        self._floors: dict[tuple[str, Slot], int] = {}
-        self._score_floors: dict[tuple[str, Slot], int] = {}
-        self.open_reruns: list[Rerun] = []
-        self.has_reruns = self.has_rescores = False
+        self._without_reruns = dict.fromkeys(self.identities, 0)
         self._ended = index.ends()
-        finished = {name for end in self._ended.values() for name in end.finished}
-        for _, rerun in index.steering(Rerun):
-            self.apply(rerun, rerun.id in finished)
+        self._first_chats = format1.chat_writers(index.steering(Header))
+        self.load_reruns()
 
-    def apply(self, rerun: Rerun, finished: bool = False) -> None:
-        floors = self._score_floors if rerun.scores_only else self._floors
-        for identity in set(rerun.identities) & set(self.identities):
-            for target in rerun.targets:
-                place = (identity, slot_of(*target))
-                floors[place] = max(floors.get(place, 0), rerun.generation)
-        self.has_reruns, self.has_rescores = bool(self._floors), bool(self._score_floors)
-        if not finished and self.header.identity in rerun.identities[:1]:
-            self.open_reruns.append(rerun)
+    def rejection(
+        self, record: Any, wanted_hash: str, accepted: Accepted, output: Head | None = None
+    ) -> Rejection | None:
+        """Return why a record does not count, or `None` if it does.
 
-    def floor(self, slot: Slot, of_scores: bool = False) -> int:
-        """The generation below which reruns have voided the slot's records."""
-        floors = self._score_floors if of_scores else self._floors
-        return max(floors.get((identity, slot), 0) for identity in self.identities)
+        `wanted_hash` is the example's input hash. For a score it is the hash of the whole example,
+        and `output` is the output that was scored.
+        """
+        if output is None:
+            made_for, min_generation = record.hash, accepted.get(record.identity[:IDENTITY_DIGITS])
+        else:
+            made_for = record.whole or output.whole
+            min_generation = accepted.get((record.name, record.scorer))
+        if min_generation is None:
+            return Rejection.OTHER_SETTINGS
+        if made_for != wanted_hash:
+            return Rejection.OTHER_INPUT
+        if record.generation < min_generation:
+            return Rejection.RERUN
+        files = getattr(record, "files", None)
+        if files and not self.index.user_files.holds(files):
+            return Rejection.EDITED_FILE
+        return None
 
     def makeup(self) -> list[Any]:
-        """All that decides which of one example's records count, other than those records."""
-        index, header, files = self.index, self.header, self.index.user_files
-        reruns = [(writer, rerun.order) for writer, rerun in index.steering(Rerun)]
-        held = sorted((name, record.hash) for name, record in files.latest.items())
-        own_files = [held, sorted(files.written)] if index.totals.has_own_files else []
+        """Return what decides which of an example's records count, apart from users' files."""
+        header = self.header
         settings = [self.stamp, self.identities, header.scorers, header.repeats]
-        return [*settings, reruns, own_files, sorted(index.lost), sorted(self.first_chats)]
+        reruns = [(writer, rerun.order) for writer, rerun in self._reruns]
+        return [*settings, reruns, sorted(self.index.lost), sorted(self._first_chats), *self._fm()]
+
+    def _fm(self) -> list[Any]:
+        files = self.index.user_files
+        held = sorted((name, record.hash) for name, record in files.latest.items())
+        return [held, sorted(files.written)] if self.index.totals.has_own_files else []
+
+    # Reruns
+
+    def load_reruns(self) -> None:
+        """Take in the reruns that are on record. Call this again after recording another."""
+        self._reruns = self.index.steering(Rerun)
+        vars(self).pop("_reruns_by_slot", None)
+        finished = {name for end in self._ended.values() for name in end.finished}
+        ours = [r for _, r in self._reruns if not set(r.identities).isdisjoint(self.identities)]
+        self.has_reruns = any(not rerun.scores_only for rerun in ours)
+        self.has_rescores = any(rerun.scores_only for rerun in ours)
+        self.open_reruns = [
+            rerun
+            for rerun in ours
+            if rerun.id not in finished and rerun.identities[0] == self.header.identity
+        ]
+
+    @cached_property
+    def _reruns_by_slot(self) -> dict[Slot, list[Rerun]]:
+        found = defaultdict(list)
+        for _, rerun in self._reruns:
+            for target in rerun.targets:
+                found[slot_of(*target)].append(rerun)
+        return found
+
+    def reruns_of(self, slot: Slot) -> Iterable[Rerun]:
+        return self._reruns_by_slot.get(slot, ())
+
+    def min_generation(self, identity: str, slot: Slot, work: Discarded) -> int:
+        """Return the generation below which reruns have discarded an identity's work on a slot."""
+        generation = 0
+        for rerun in self.reruns_of(slot):
+            if rerun.generation > generation and _discards(rerun, identity, work):
+                generation = rerun.generation
+        return generation
+
+    def floor(self, slot: Slot, of_scores: bool = False) -> int:
+        """Return the highest `min_generation` of a slot's results, or scores, in these settings."""
+        work = Discarded.SCORES if of_scores else Discarded.RESULTS
+        return max(self.min_generation(identity, slot, work) for identity in self.identities)
 
     def voided_slots(self) -> list[Slot]:
-        return [slot for _, slot in self._floors]
+        """Return the slots whose results a rerun has discarded."""
+        return [slot for slot in self._reruns_by_slot if self.floor(slot)]
 
-    def _counts(self, record: Head | Attempt | Flight, slot: Slot, content: str) -> bool:
-        identity = record.identity[:IDENTITY_DIGITS]
-        return (
-            record.hash == content
-            and identity in self.identities
-            and record.generation >= self._floors.get((identity, slot), 0)
-            and self._holds(getattr(record, "files", None))
-        )
+    # Outputs and errors
 
-    # Outputs
+    def accepted(self, slot: Slot) -> Accepted:
+        """Return whose results, attempts and in-flight records count for a slot."""
+        if not self.has_reruns:
+            return self._without_reruns
+        work = Discarded.RESULTS
+        return {identity: self.min_generation(identity, slot, work) for identity in self.identities}
 
     def is_untouched(self, slot: Slot) -> bool:
-        """A quick test that there is nothing to look up, as for every example of a new run."""
+        """Return whether a slot has no result, crash or rerun that planning must consider."""
         index = self.index
         return not (slot in index.of(slot).heads or slot in index.totals.flights or self.has_reruns)
 
-    def head(self, slot: Slot, content: str) -> Head | None:
-        """The output or error that answers this repeat of an example with this hash."""
+    def head(self, slot: Slot, input_hash: str) -> Head | None:
+        """Return the output or error that answers a slot of the example with this input hash."""
+        valid, accepted = [], self.accepted(slot)
         head = self.index.of(slot).heads.get(slot)
-        if head is None:
-            return None
-        if (
-            head.older is None
-            and head.identity == self.stamp
-            and not (self.has_reruns or head.files)
-        ):
-            return head if head.hash == content else None
+        while head is not None:
+            if self.rejection(head, input_hash, accepted) is None:
+                valid.append(head)
+            head = head.older
+        if len(valid) > 1:
+            return self._best(valid)
+        return valid[0] if valid else None
+
+    def _best(self, results: list[Head]) -> Head:
         best: dict[str, Head] = {}
-        candidates = [h for h in self.index.chain(slot) if self._counts(h, slot, content)]
-        for head in sorted(candidates, key=lambda head: self.index.order(head.position)):
-            rival = best.setdefault(head.identity[:IDENTITY_DIGITS], head)
-            # A later generation wins, then the first final one; of errors, the last says most.
+        for head in sorted(results, key=lambda head: self.index.order(head.position)):
+            rival = best.setdefault(identity_of(head), head)
+            # A later generation wins. Within one, the first final result does, or the last error.
             if head.generation > rival.generation or (
                 head.generation == rival.generation and not is_final(rival)
             ):
-                best[head.identity[:IDENTITY_DIGITS]] = head
+                best[identity_of(head)] = head
         ranked = [best[identity] for identity in self.identities if identity in best]
-        return next(filter(is_final, ranked), ranked[0] if ranked else None)
+        return next(filter(is_final, ranked), ranked[0])
 
-    def history(self, slot: Slot, of_any_settings: bool = False) -> list[Head]:
-        """Every output and error that the slot has had, whether or not it counts."""
-        heads = self.index.chain(slot)
-        return [
-            h for h in heads if of_any_settings or h.identity[:IDENTITY_DIGITS] in self.identities
-        ]
+    def rejections(self, slot: Slot, input_hash: str) -> list[Rejection | None]:
+        """Return why each of a slot's outputs and errors does not count, the newest first."""
+        accepted = self.accepted(slot)
+        return [self.rejection(head, input_hash, accepted) for head in self.index.chain(slot)]
 
-    def has_failed(self, slot: Slot, content: str) -> bool:
+    def history(self, slot: Slot) -> list[Head]:
+        """Return a slot's outputs and errors under these settings, whether or not they count."""
+        return [head for head in self.index.chain(slot) if identity_of(head) in self.identities]
+
+    def has_failed(self, slot: Slot, input_hash: str) -> bool:
         """Whether the task has failed on this example under these settings, since any rerun."""
         tries: list[Head | Attempt] = [h for h in self.index.chain(slot) if type(h) is ErrorHead]
         attempts = (attempt for attempt, _ in self.index.of(slot).attempts.get(slot, ()))
         tries += (a for a in attempts if not a.scorer and (a.failed or not a.keep_steps))
-        return any(self._counts(one, slot, content) for one in tries)
+        return any(not self.rejection(one, input_hash, self.accepted(slot)) for one in tries)
 
     def is_retried(self, head: Head) -> bool:
         """Whether a result came only after a failed try."""
@@ -152,15 +244,10 @@ class Rules:
             return head.retried
         return head.retried or self.has_failed(slot, head.hash)
 
-    @cached_property
-    def first_chats(self) -> set[WriterId]:
-        """Writers of format 1 whose task was a `Chat`. Only metadata says how a reply ended."""
-        headers = self.index.steering(Header)
-        return {w for w, h in headers if h.format == 1 and "settings" in (h.task or ())}
-
     def is_cut_off(self, head: Head) -> bool:
-        if self.first_chats and self.index.files.writer(head.position) in self.first_chats:
-            return b'"finish_reason":"length"' in bytes(self.read(head.position).metadata)
+        """Return whether the token limit ended an output's last reply."""
+        if self._first_chats and self.index.files.writer(head.position) in self._first_chats:
+            return format1.is_cut_off(self.read(head.position))
         return head.cut_off
 
     def files_read(self, slot: Slot) -> set[str]:
@@ -172,7 +259,7 @@ class Rules:
 
     def generation(self, slot: Slot) -> int:
         """The generation that new work on a slot belongs to."""
-        if not self._floors and slot not in self.index.of(slot).heads:
+        if not self.has_reruns and slot not in self.index.of(slot).heads:
             return 0
         return max([self.floor(slot), *(head.generation for head in self.index.chain(slot))])
 
@@ -181,23 +268,19 @@ class Rules:
     def score_generation(self, head: Head) -> int:
         if not self.has_rescores:
             return 0
-        place = (head.identity[:IDENTITY_DIGITS], slot_of(head.key, head.repeat))
-        return self._score_floors.get(place, 0)
+        slot = slot_of(head.key, head.repeat)
+        return self.min_generation(identity_of(head), slot, Discarded.SCORES)
 
     def marks(
         self, head: Head, whole: str, scorers: Mapping[str, str] | None = None
     ) -> dict[str, Mark]:
         """The verdicts on an output, for the example with the hash `whole`, by scorer name."""
         found: dict[str, Mark] = {}
-        scorers, floor = scorers or self.header.scorers, self.score_generation(head)
+        scorers = scorers or self.header.scorers
+        accepted = dict.fromkeys(scorers.items(), self.score_generation(head))
         mark = head.marks
         while mark is not None:
-            if (
-                scorers.get(mark.name) == mark.scorer
-                and (mark.whole or head.whole) == whole
-                and mark.generation >= floor
-                and (mark.files is None or self._holds(mark.files))
-            ):
+            if self.rejection(mark, whole, accepted, head) is None:
                 newer = found.get(mark.name)
                 if newer is None or (
                     not mark.failed and (newer.failed or mark.generation >= newer.generation)
@@ -258,6 +341,7 @@ class Rules:
             if writer not in self._ended and all(writer > other for other in progress)
         ]
 
-    def deaths(self, slot: Slot, content: str) -> list[Flight]:
+    def deaths(self, slot: Slot, input_hash: str) -> list[Flight]:
         """The times that a process died with this example in flight, under these settings."""
-        return [flight for flight in self.open_flights(slot) if self._counts(flight, slot, content)]
+        flights = self.open_flights(slot)
+        return [one for one in flights if not self.rejection(one, input_hash, self.accepted(slot))]

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from evalckpt.compat import format1
 from evalckpt.records.conversation import Message, joined
 from evalckpt.records.decoding import unpack
 from evalckpt.records.schema import NULL, Head, ScoreRecord, StepHead, StepRecord, Usage
@@ -77,18 +78,9 @@ def of_result(rules: Rules, head: Head) -> Nested:
     steps = [step for step in steps if identity_of(step) == identity_of(head)]
     if calls := rules.read(head.position).steps:
         return _nested(rules, calls, steps)
-    # Format 1 lists none. There they are those since the last fresh start.
-    ends = [(other, other.position) for other in rules.index.chain(slot) if other is not head]
-    starts = [
-        order(position)
-        for ending, position in (*ends, *rules.index.of(slot).attempts.get(slot, ()))
-        if identity_of(ending) == identity_of(head)
-        and not getattr(ending, "keep_steps", False)
-        and not getattr(ending, "scorer", "")
-        and order(position) < order(head.position)
-    ]
-    fresh = [s for s in steps if all(order(s.position) > start for start in starts)]
-    return _outermost(rules, [s for s in fresh if s.generation >= head.generation])
+    endings: list[Any] = [(other, other.position) for other in rules.index.chain(slot)]
+    endings += rules.index.of(slot).attempts.get(slot, ())
+    return _outermost(rules, format1.steps_of_result(head, steps, endings, order))
 
 
 def of_score(rules: Rules, head: Head, score: ScoreRecord, position: int) -> Nested:

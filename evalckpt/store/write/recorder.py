@@ -215,7 +215,7 @@ class Recorder:
         if targets:
             rerun = reruns.new_rerun(rules, name, generation, scores_only, targets)
             self._journal.steer(*reruns.split(rerun))
-            rules.apply(rerun)
+            rules.load_reruns()
         return bool(begun)
 
     def _open_reruns(self) -> reruns.OpenReruns:
