@@ -1,13 +1,16 @@
 import itertools
+import json
 import shutil
+from contextlib import suppress
 
 import pytest
 
 import evalckpt
 from evalckpt.cli.main import main
 from tests.golden import make
-from tests.rigs.evals import Eval, counts, is_correct, rows, snapshot
+from tests.rigs.evals import Eval, counts, is_correct, outputs, rows, snapshot
 from tests.rigs.needs import ROOT
+from tests.rigs.readings import check_snapshot
 
 
 def merge(*folders):
@@ -33,7 +36,7 @@ def test_compacting_keeps_all_that_a_reader_sees_and_the_steps(path):
     golden = ROOT / "tests/golden/format-1/every-record"
     assert merge(path, golden) == 0
     assert make.contents(path) == make.contents(golden)
-    assert len(list(path.glob("log/*"))) == 1
+    assert len(list(path.glob("log/*"))) == len(evalckpt.open_run(golden).revisions)
     assert make.evaluate(path, make.load_task(), make.examples("B"))["last"].usage == {"tokens": 5}
     spent = evalckpt.open_run(path).usage["tokens"] - evalckpt.open_run(golden).usage["tokens"]
     assert spent == 3 * 5 + 4  # One of the four examples had its step, and four were scored.
@@ -149,7 +152,12 @@ def test_what_one_part_restarted_from_does_not_pass_because_another_kept_it(tmp_
         part(rows(20), shard=(index, 2), config=1)
         made = len(part.calls)
         part(rows(20), shard=(index, 2), config=2, on_change=choice, limit=0)
-    assert evalckpt.open_run(merged(tmp_path / "keep", part.path)).counts.pending == made
+    out = merged(tmp_path / "keep", part.path)
+    for run in map(
+        evalckpt.open_run, [out, merged(out, part.path), merged(out, tmp_path / "keep")]
+    ):
+        assert (run.counts.pending, run.earlier_outputs) == (made, 20 - made)
+        assert counts(run.revisions[0]) == (20, 20, 0, 0)
 
 
 def test_work_that_several_runs_hold_copies_of_is_spent_once(tmp_path):
@@ -203,3 +211,135 @@ def test_a_merge_goes_only_into_a_new_folder(attempt, tmp_path, out):
     attempt(rows(2))
     before = snapshot(tmp_path)
     assert merge(tmp_path / out, attempt.path) == 2 and snapshot(tmp_path) == before
+
+
+def revisions(path):
+    """All that a reader finds in each revision."""
+    check_snapshot(path)
+    return [
+        {
+            "figures": [run.counts, run.state, run.summary(), run.earlier_outputs, run.no_answers],
+            "settings": [run.config, run.changes],
+            "metrics": run.metrics,
+            "groups": run.summary(by="topic") if run.counts.done else None,
+            "results": [
+                [r.key, r.repeat, r.status, r.input, r.output, r.scores, r.usage, r.explanations]
+                for r in run.results()
+            ],
+            "steps": [[r.steps, r.score_steps] for r in run.results()],
+        }
+        for run in evalckpt.open_run(path).revisions
+    ]
+
+
+def topics(keys, answer="1"):
+    return [{"id": n, "question": f"q{n}", "topic": n % 2, "answer": answer} for n in keys]
+
+
+def ask(path, examples, config, **keywords):
+    def task(example):
+        if example["question"] == keywords.get("custom"):
+            evalckpt.step("begin", str, config)
+            raise KeyboardInterrupt
+        return evalckpt.step("ask", lambda: f"{config} {example['question']}"[: 4 * config - 4])
+
+    def judge(example, output):
+        return evalckpt.step("judge", lambda: len(output) + len(example["answer"]))
+
+    scorers = {"judge": evalckpt.Scorer(judge, version=1), "match": evalckpt.Match("number", "answer")}
+    defaults = {"key": "id", "inputs": ["question"], "on_change": "restart", "scorers": scorers}
+    with suppress(KeyboardInterrupt):
+        evalckpt.evaluate(path, examples, task, config=config, version=1, **defaults | keywords)
+
+
+TOTAL = {"total": lambda results: sum(len(result.output) for result in results)}
+HISTORIES = {
+    "other keys": [(topics([0, 1, 2]), 1, {}), (topics([2, 3, 4]), 2, {})],
+    "another order": [(topics([0, 1, 2]), 1, {"repeats": 2}), (topics([2, 1, 0]), 2, {})],
+    "a return": [(topics([n, 5]), config, {}) for n, config in enumerate([1, 2, 3, 1])],
+    "an update": [(topics([0, 1]), 2, {}), (topics([1, 2], "22"), 3, {"on_change": "update"})],
+    "kept outputs and corrected answers": [
+        (topics([0, 1, 2]), 2, {"metrics": TOTAL}),
+        (topics([1, 2, 3], "22"), 3, {"on_change": "keep", "metrics": TOTAL}),
+        (topics([2, 3], "333"), 4, {"on_change": "keep"}),
+    ],
+    "metrics only at first": [
+        (topics([0, 1]), 2, {"metrics": TOTAL}),
+        (topics([0, 1]), 3, {"on_change": "keep", "metrics": {}}),
+    ],
+    "unfinished work": [
+        (topics(range(6)), 1, {"limit": 2}),
+        (topics(range(3, 8)), 2, {"custom": "q5"}),
+        (topics([9]), 3, {}),
+    ],
+    "an interrupted rerun": [
+        (topics([0, 1, 2]), 2, {}),
+        (topics([0, 1, 2]), 2, {"rerun": True, "custom": "q1"}),
+        (topics([7]), 3, {}),
+    ],
+}
+
+
+@pytest.mark.parametrize("history", HISTORIES)
+def test_every_revision_reads_as_it_did_before_the_merge(path, merged, history):
+    for examples, config, keywords in HISTORIES[history]:
+        ask(path, examples, config, **keywords)
+    once, before = merged(path), revisions(path)
+    assert revisions(once) == before
+    assert revisions(merged(once, merged(once, path))) == before
+
+
+def test_a_revision_that_never_saw_the_end_of_its_dataset_has_no_total(path, merged):
+    for config in (1, 2):
+        ask(path, iter(topics(range(5))), config, limit=config)
+    for config in (1, 3):
+        ask(path, topics(range(3)), config)
+    assert [one.counts.total for one in evalckpt.open_run(path).revisions] == [3, None, 3]
+    assert revisions(merged(path)) == revisions(path)
+
+
+def test_each_revision_of_merged_shards_reads_as_if_they_had_shared_a_folder(tmp_path, merged):
+    for keys, config in [(range(6), 2), (range(9, 3, -1), 3), (range(8, 12), 4)]:
+        for index in range(3):
+            for name in (f"part-{index}", "whole"):
+                ask(tmp_path / name, topics(keys), config, shard=(index, 3))
+    parts = sorted(tmp_path.glob("part-*"))
+    for out in (merged(*parts), merged(merged(*parts[1:]), parts[0])):
+        for found, expected in zip(revisions(out), revisions(tmp_path / "whole"), strict=True):
+            del found["steps"], expected["steps"]  # Their times differ.
+            assert found == expected
+
+
+def test_a_part_that_began_late_changes_no_number_of_a_revision(tmp_path, merged):
+    for name, configs in [("a", [3]), ("b", [1, 3]), ("c", [1, 2, 3])]:
+        for config in configs:
+            ask(tmp_path / name, topics([config]), config)
+    run = evalckpt.open_run(merged(*(tmp_path / name for name in "abc")))
+    assert [(one.config, list(one)) for one in run.revisions] == [(n, [n]) for n in (1, 2, 3)]
+
+
+def test_an_imported_revision_keeps_its_outputs(path, tmp_path, merged):
+    table = [{"id": n, "question": f"q{n}", "output": f"old {n}"} for n in range(3)]
+    (tmp_path / "old.jsonl").write_text("".join(json.dumps(row) + "\n" for row in table))
+    assert main(["import", str(tmp_path / "old.jsonl"), str(path), "--key", "id", "--output", "output"]) == 0
+    ask(path, topics([1, 2, 3]), 2, on_change="refuse")
+    out = merged(path)
+    assert outputs(evalckpt.open_run(f"{out}@1")) == {n: f"old {n}" for n in range(3)}
+    ask(out, topics([0, 1, 2, 3]), 2)
+    assert outputs(evalckpt.open_run(out)) == {0: "old 0", 1: "old 1", 2: "old 2", 3: "2 q3"}
+
+
+def test_work_on_other_content_of_a_file_stays_apart_although_it_has_the_same_id(edited, merged):
+    edited.write("""
+        def task(n): return open("prompt.txt").read()
+        def judge(n, output): return len(open("rubric.txt").read())
+    """)
+    for name, texts in [("a", ["new"]), ("b", ["older", "new"])]:
+        edited.path = edited.path.with_name(name)
+        for text in texts:
+            for file in ("prompt.txt", "rubric.txt"):
+                edited.path.with_name(file).write_text(text)
+            edited.run(range(3), only=[len(texts) if text == "new" else 0])
+    before, now = evalckpt.open_run(merged("a", "b")).revisions
+    assert (outputs(before), before.summary()["judge"].mean) == ({0: "older"}, 5)
+    assert (outputs(now), now.summary()["judge"].mean) == ({1: "new", 2: "new"}, 3)

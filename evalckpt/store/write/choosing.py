@@ -1,4 +1,7 @@
-"""For a merge: which of the parts' records of one slot, under one identity, go into the new run."""
+"""Chooses which records of one slot and one identity go into a merged run.
+
+`Rules` and `Replays` say what counts within each part. This module decides between the parts.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -8,153 +11,197 @@ from evalckpt.records.schema import Head, Mark, Rerun, StepHead, StepRecord
 from evalckpt.store.examples import Slot
 from evalckpt.store.read.replays import Replays, Work, identity_of
 from evalckpt.store.read.rules import Rules, is_final, marks_of
+from evalckpt.store.write.merge_plan import Part
 
-MERGED = "merged"  # the id of a rerun record that stands for those of a merged run's parts
-
-Verdicts = tuple[str, str, str]  # a scorer's name and id, and the hash of the whole example
+MERGED = "merged"  # the id of a rerun record that stands for the reruns of a merged run's parts
 
 
-class Part:
-    """One of the runs, seen under one identity."""
+class Source:
+    """One revision of one part, from which records are copied."""
 
-    def __init__(self, rules: Rules) -> None:
+    def __init__(self, part: Part, rules: Rules) -> None:
+        self.part = part
         self.rules = rules
         self.replays = Replays(rules)
-        is_merged = any(rerun.id == MERGED for _, rerun in rules.index.steering(Rerun))
-        # Whether it may no longer hold the records that its reruns replaced.
-        self.has_gaps = is_merged or bool(rules.index.damage()[0])
+        is_merged = any(rerun.id == MERGED for _, rerun in part.index.steering(Rerun))
+        # Whether the part may lack some of the records that its reruns replaced.
+        self.has_gaps = is_merged or bool(part.index.damage()[0])
 
 
-class Found(NamedTuple):
-    rules: Rules
-    head: Head
+class Candidate(NamedTuple):
+    """A part's result, with its entry in that part's index and its whole record."""
+
+    source: Source
+    entry: Head
     record: Any
 
 
+class ScoreKind(NamedTuple):
+    """An output has at most one score of each kind that counts."""
+
+    name: str
+    scorer: str  # the scorer's id in the merged run
+    whole: str  # the hash of the whole example
+
+
+class SavedSteps(NamedTuple):
+    """The steps that an unfinished attempt can continue from."""
+
+    source: Source
+    records: list[StepRecord]
+
+
 def _content(record: Any) -> Hashable:
-    """The same for every copy of a result or a step. Ids are not, as a merge gives new ones."""
+    """Identify a result or a step across its copies. Ids cannot, since a merge gives new ones."""
     made = getattr(record, "call", None), getattr(record, "started", None)
     return record.hash, record.generation, made, bytes(getattr(record, "output", b""))
 
 
 class Replaced:
-    """What the parts' reruns have voided in one slot: its outputs and steps, or its scores.
+    """What the parts' reruns have voided in one slot: either its outputs and steps, or its scores.
 
-    A rerun voids the records that its part holds, and their copies in other parts. It leaves
-    alone what another part went on to make. But in a part with gaps that cannot be told, so
-    there the rerun voids every lower generation.
+    A rerun voids the records that its own part holds, and their copies in other parts. It does not
+    void what another part made independently. A part with gaps cannot tell the two apart, so its
+    rerun voids every lower generation.
     """
 
-    def __init__(self, parts: Sequence[Part], slot: Slot, of_scores: bool) -> None:
+    def __init__(self, sources: Sequence[Source], slot: Slot, of_scores: bool) -> None:
         self.contents: set[Hashable] = set()
         self.kept_generations: list[int] = []
-        floors = [(part.rules.floor(slot, of_scores), part.has_gaps) for part in parts]
-        self._highest = max(floor for floor, _ in floors)
-        self._blanket = max(floor * has_gaps for floor, has_gaps in floors)
+        floors = {source: source.rules.floor(slot, of_scores) for source in sources}
+        self._highest = max(floors.values())
+        self._all_void_below = max((n for s, n in floors.items() if s.has_gaps), default=0)
 
     def covers(self, content: Hashable, generation: int) -> bool:
-        return generation < self._blanket or content in self.contents
+        return generation < self._all_void_below or content in self.contents
 
-    def floor_to_record(self) -> int:
-        """So that a later merge with an old copy brings nothing back."""
-        return min([self._highest, *self.kept_generations]) if self.contents or self._blanket else 0
+    def min_generation(self) -> int:
+        """The generation to record, so that a later merge with an old copy revives nothing."""
+        if self.contents or self._all_void_below:
+            return min([self._highest, *self.kept_generations])
+        return 0
 
 
 class Choice:
-    """`holds` says whether a record's own files are as the new run has them."""
+    """The choice for one slot.
 
-    def __init__(self, parts: Sequence[Part], slot: Slot, holds: Callable[[Any], bool]) -> None:
-        self.replaced_work = Replaced(parts, slot, of_scores=False)
-        self.replaced_scores = Replaced(parts, slot, of_scores=True)
-        self._sources = [part.rules for part in parts]
-        self._replays = {part.rules: part.replays for part in parts}
+    `files_match` says whether a record's files are as the merged run has recorded them.
+    """
+
+    def __init__(
+        self, sources: Sequence[Source], slot: Slot, files_match: Callable[[Any], bool]
+    ) -> None:
+        self.replaced_work = Replaced(sources, slot, of_scores=False)
+        self.replaced_scores = Replaced(sources, slot, of_scores=True)
+        self._sources = sources
         self._slot = slot
-        self._holds = holds
+        self._files_match = files_match
 
-    def results(self) -> dict[str, list[Found]]:
-        """Each part's result that no rerun has replaced, by the hash of its example."""
+    def results(self) -> dict[str, list[Candidate]]:
+        """Return the parts' results that no rerun has replaced, by input hash.
+
+        An input hash that has only steps is there too, with an empty list.
+        """
         slot, replaced = self._slot, self.replaced_work
-        steps = [step for rules in self._sources for step in rules.index.all.steps.get(slot, ())]
-        rivals: dict[str, list[Found]] = {step.hash: [] for step in steps}
-        for rules in self._sources:
-            for head in filter(lambda head: self._holds(head.files), rules.history(slot)):
-                found = Found(rules, head, rules.read(head.position))
-                found.record.hash = head.hash  # It may have been saved with no input.
-                winner = rules.head(slot, head.hash)
-                if winner is None or winner.generation > head.generation:
-                    replaced.contents.add(_content(found.record))
-                elif winner is head and rules.are_sound(head.blobs):
-                    rivals.setdefault(head.hash, []).append(found)
-        for some in rivals.values():
-            some[:] = [
-                f for f in some if not replaced.covers(_content(f.record), f.head.generation)
-            ]
-        return rivals
+        found: dict[str, list[Candidate]] = {
+            step.hash: [] for source in self._sources for step in self._all_steps(source)
+        }
+        for source in self._sources:
+            rules = source.rules
+            for entry in rules.history(slot):
+                if not self._files_match(entry.files):
+                    continue
+                record = rules.read(entry.position)
+                record.hash = entry.hash  # A result that was saved with no input stores none.
+                winner = rules.head(slot, entry.hash)
+                if winner is None or winner.generation > entry.generation:
+                    replaced.contents.add(_content(record))
+                elif winner.position == entry.position and rules.are_sound(entry.blobs):
+                    found.setdefault(entry.hash, []).append(Candidate(source, entry, record))
+        return {
+            input_hash: [c for c in some if not self._is_replaced(c.record)]
+            for input_hash, some in found.items()
+        }
 
-    def best(self, rivals: list[Found], whole: str) -> Found:
-        def merit(found: Found) -> tuple[bool, int, int]:
-            scores = sum(not mark.failed for mark in found.rules.marks(found.head, whole).values())
-            return is_final(found.head), found.head.generation, scores
+    def _is_replaced(self, record: Any) -> bool:
+        return self.replaced_work.covers(_content(record), record.generation)
 
-        best = max(rivals, key=merit)
-        self.replaced_work.kept_generations.append(best.head.generation)
+    def best(self, candidates: list[Candidate], whole: str) -> Candidate:
+        def rank(candidate: Candidate) -> tuple[bool, int, int]:
+            source, entry, _ = candidate
+            scores = sum(not score.failed for score in source.rules.marks(entry, whole).values())
+            return is_final(entry), entry.generation, scores
+
+        best = max(candidates, key=rank)
+        self.replaced_work.kept_generations.append(best.entry.generation)
         return best
 
-    def scores(
-        self, equal: list[Found], new_id: Callable[[Rules, str], str]
-    ) -> Iterator[tuple[Verdicts, Rules, Mark]]:
-        """The best of each kind, from all the parts that have an equal output."""
+    def scores(self, equal: list[Candidate]) -> Iterator[tuple[ScoreKind, Candidate, Mark]]:
+        """Yield the best score of each kind, from parts whose outputs are all equal."""
         replaced = self.replaced_scores
-        rivals: dict[Verdicts, list[tuple[Rules, Mark]]] = defaultdict(list)
-        for rules, head, _ in equal:
-            for mark in marks_of(head):
-                whole = mark.whole or head.whole
-                kind = mark.name, new_id(rules, mark.scorer), whole
-                if mark.generation < rules.score_generation(head):
-                    replaced.contents.add((kind, mark.generation))
-                elif rules.marks(head, whole, {mark.name: mark.scorer}).get(mark.name) is mark:
-                    rivals[kind].append((rules, mark))
-        for kind, some in sorted(rivals.items()):
+        found: dict[ScoreKind, list[tuple[Candidate, Mark]]] = defaultdict(list)
+        for candidate in equal:
+            source, entry, _ = candidate
+            for score in marks_of(entry):
+                whole = score.whole or entry.whole
+                kind = ScoreKind(score.name, source.part.merged_id(score.scorer), whole)
+                counting = source.rules.marks(entry, whole, {score.name: score.scorer})
+                if score in counting.values():
+                    found[kind].append((candidate, score))
+                elif score.generation < source.rules.score_generation(entry):
+                    replaced.contents.add((kind, score.generation))
+        for kind, some in sorted(found.items()):
             left = [
-                (r, m) for r, m in some if not replaced.covers((kind, m.generation), m.generation)
+                (c, s) for c, s in some if not replaced.covers((kind, s.generation), s.generation)
             ]
             if left:
-                rules, mark = max(left, key=lambda pair: (not pair[1].failed, pair[1].generation))
-                replaced.kept_generations.append(mark.generation)
-                yield kind, rules, mark
+                candidate, score = max(left, key=lambda p: (not p[1].failed, p[1].generation))
+                replaced.kept_generations.append(score.generation)
+                yield kind, candidate, score
 
-    def steps(self, content: str) -> tuple[Rules, list[StepRecord]]:
-        """The task's unfinished ones, of one part only: another's may have gone another way."""
-        replaced, live = self.replaced_work, {}
-        for rules in self._sources:
-            own = self._replays[rules].usable(Work(self._slot, content))[0]
-            live[rules] = [rules.read(step.position) for step in own]
-            held = [rules.read(step.position) for step in self._held(rules, content, False)]
-            replaced.contents |= set(map(_content, held)) - set(map(_content, live[rules]))
-        for rules, records in live.items():
-            sound = [record for record in records if rules.are_sound(record.blobs)]
-            records[:] = [r for r in sound if not replaced.covers(_content(r), r.generation)]
-        fullest = max(live, key=lambda rules: len(live[rules]))
-        replaced.kept_generations += [record.generation for record in live[fullest]]
-        return fullest, live[fullest]
+    def unfinished_task(self, input_hash: str) -> SavedSteps:
+        """Return the task's usable steps from the part that has the most.
 
-    def _held(self, rules: Rules, content: str, of_scorers: bool) -> list[StepHead]:
+        Steps of several parts are never mixed, since their attempts may have gone different ways.
+        """
+        usable: dict[Source, list[StepRecord]] = {}
+        for source in self._sources:
+            read = source.rules.read
+            own, _ = source.replays.usable(Work(self._slot, input_hash))
+            usable[source] = [read(step.position) for step in own]
+            saved = [read(s.position) for s in self._steps(source, input_hash) if not s.scorer]
+            void = set(map(_content, saved)) - set(map(_content, usable[source]))
+            self.replaced_work.contents |= void
+        for source, records in usable.items():
+            intact = [record for record in records if source.rules.are_sound(record.blobs)]
+            records[:] = [record for record in intact if not self._is_replaced(record)]
+        fullest = max(usable, key=lambda source: len(usable[source]))
+        self.replaced_work.kept_generations += [record.generation for record in usable[fullest]]
+        return SavedSteps(fullest, usable[fullest])
+
+    def unfinished_scorings(self, input_hash: str) -> dict[Work, SavedSteps]:
+        """Return the usable steps of each scorer's attempt, from the part that has the most."""
+        slot, fullest = self._slot, dict[Work, SavedSteps]()
+        min_generation = max(source.replays.own_floor(slot, True) for source in self._sources)
+        for source in self._sources:
+            saved = [step for step in self._steps(source, input_hash) if step.scorer]
+            for work in dict.fromkeys(Work(slot, input_hash, s.scorer, s.given) for s in saved):
+                own, _ = source.replays.usable(work)
+                steps = [step for step in own if step.generation >= min_generation]
+                merged_work = work._replace(scorer=source.part.merged_id(work.scorer))
+                most = len(fullest[merged_work].records) if merged_work in fullest else 0
+                if len(steps) > most:
+                    records = [source.rules.read(step.position) for step in steps]
+                    fullest[merged_work] = SavedSteps(source, records)
+        return fullest
+
+    def _all_steps(self, source: Source) -> Sequence[StepHead]:
+        return source.part.index.of(self._slot).steps.get(self._slot, ())
+
+    def _steps(self, source: Source, input_hash: str) -> list[StepHead]:
+        """Return the source's steps for this input, whether or not they are usable."""
         return [
             step
-            for step in rules.index.all.steps.get(self._slot, ())
-            if (step.hash, bool(step.scorer)) == (content, of_scorers)
-            and identity_of(step) == rules.header.identity
+            for step in self._all_steps(source)
+            if step.hash == input_hash and identity_of(step) in source.rules.identities
         ]
-
-    def unfinished_scorings(self, content: str) -> Iterator[tuple[Rules, Work, list[StepRecord]]]:
-        """The steps that each try of a scorer could go on with, from the part that has most."""
-        slot, fullest = self._slot, dict[Work, tuple[Rules, list[StepHead]]]()
-        floor = max(replays.own_floor(slot, True) for replays in self._replays.values())
-        for rules, replays in self._replays.items():
-            held = self._held(rules, content, True)
-            for work in dict.fromkeys(Work(slot, content, s.scorer, s.given) for s in held):
-                steps = [step for step in replays.usable(work)[0] if step.generation >= floor]
-                if len(steps) > len(fullest.get(work, (rules, []))[1]):
-                    fullest[work] = rules, steps
-        for work, (rules, steps) in fullest.items():
-            yield rules, work, [rules.read(step.position) for step in steps]

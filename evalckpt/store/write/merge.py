@@ -1,139 +1,117 @@
-"""A new run, made of all that still counts in other runs, its parts. They are only read.
+"""Makes a new run from all that still counts in other runs, its *parts*, which are only read.
 
-The order of the parts changes nothing. Work under earlier settings and scorers is carried over
-too, so the new run costs no call that a part had paid for. What a rerun replaced stays behind.
+Every revision reads as it did in the parts, and resuming the new run repeats no call that a part
+has paid for. What a rerun has replaced is left out. The order of the parts changes nothing.
 """
 
-from collections import defaultdict
 from collections.abc import Sequence
-from itertools import combinations
-from typing import Any
 
-from msgspec.structs import replace
-
-from evalckpt.errors import BadInput, ConfigMismatch
+from evalckpt.errors import BadInput
 from evalckpt.fs import Storage
 from evalckpt.fs.lock import Lock
-from evalckpt.records.schema import FORMAT, IDENTITY_DIGITS, End, Header
+from evalckpt.log.files import WriterId
+from evalckpt.records.schema import End, Header, MetricsRecord
 from evalckpt.store import folder
-from evalckpt.store.examples import ExampleId
 from evalckpt.store.ids import Ids
-from evalckpt.store.read.dataset import Columns, Known, RecordedDataset
-from evalckpt.store.read.headers import headers_of
 from evalckpt.store.read.index import Index
+from evalckpt.store.read.metrics import (
+    basis_of,
+    have_same_results,
+    last_metric_names,
+    stored_metrics,
+)
+from evalckpt.store.read.revisions import Revision
 from evalckpt.store.read.rules import Rules
-from evalckpt.store.read.view import View, changed_scorers, settings_differences
+from evalckpt.store.read.view import View
 from evalckpt.store.write.copier import Copier
+from evalckpt.store.write.journal import Journal
+from evalckpt.store.write.merge_plan import MergedRevision, MergePlan, check_same_settings
 from evalckpt.store.write.snapshots import Snapshots
 
 
-def _header(parts: Sequence[View]) -> Header:
-    first = parts[0].header
-    for one, other in combinations(parts, 2):
-        lines = settings_differences(one, other)
-        lines += [f"scorer: {name} (changed)" for name in changed_scorers(one, other)]
-        if lines:
-            listed = "".join(f"  {line}\n" for line in lines)
-            raise ConfigMismatch(
-                f"{one.label} and {other.label} were made with different "
-                f"settings:\n{listed}"
-                "Resume them with the same settings first, or see how they differ with `compare`."
-            )
-    owners = {name: p.header for p in reversed(parts) for name in p.header.scorers}
-    scorers = {name: owners[name].scorers[name] for p in parts for name in p.header.scorers}
-    scorer_parts = {n: h.scorer_parts[n] for n, h in owners.items() if n in h.scorer_parts}
-    accepts = dict.fromkeys(name for part in parts for name in part.header.accepts)
-    repeats = max(part.header.repeats or 0 for part in parts) or None
-    merged = replace(first, format=FORMAT, accepts=list(accepts), repeats=repeats, lock="all")
-    merged.lower_is_better = sorted({n for part in parts for n in part.header.lower_is_better})
-    replays = list(dict.fromkeys(name for part in parts for name in part.header.replays))
-    return replace(merged, scorers=scorers, scorer_parts=scorer_parts, replays=replays)
-
-
-def _earlier_headers(parts: Sequence[View], present: Header) -> list[Header]:
-    """One for each identity, so that a return to its settings finds its work.
-
-    The present one is among them only if that keeps its number as a revision.
-    """
-    found: dict[str, Header] = {}
-    for part in parts:
-        for identity, header in {h.identity: h for h in headers_of(part.rules.index)}.items():
-            kept = found.setdefault(identity, replace(header, lock="all"))
-            kept.accepts = [name for name in kept.accepts if name in header.accepts]
-    current = {part.header.identity for part in parts}
-    named = {present.identity if name in current else name: h for name, h in found.items()}
-    headers = [replace(present) if name == present.identity else h for name, h in named.items()]
-    return headers[:-1] if headers and headers[-1].identity == present.identity else headers
-
-
-def _dataset(parts: Sequence[View]) -> tuple[list[ExampleId], bool]:
-    """Every example of any part, and whether all have seen the end of theirs."""
-    known: Known = {}
-    datasets = [RecordedDataset(part.rules.index, part.last_writer) for part in parts]
-    for part, dataset in zip(parts, datasets, strict=True):
-        for example in dataset:
-            if known.setdefault(example.key, example) != example:
-                raise BadInput(
-                    f"The example {example.key!r:.80} is different in {part.storage.label} and "
-                    "in another of the runs. Resume them on the same dataset first."
-                )
-    return list(known.values()), all(dataset.ended for dataset in datasets)
-
-
-def _columns(parts: Sequence[View], ids: list[ExampleId]) -> Columns:
-    keys, known = {one.key for one in ids}, dict[ExampleId, dict[str, Any]]()
-    for part in parts:
-        known |= RecordedDataset(part.rules.index).fields(keys)
-    names = dict.fromkeys(name for fields in known.values() for name in fields)
-    return {name: [known.get(one, {}).get(name) for one in ids] for name in names}
-
-
-def _by_identity(parts: Sequence[View], header: Header) -> dict[str, list[Rules]]:
-    """For each identity of the new run, the rules that pick its records out of each part."""
-    found: dict[str, list[Rules]] = defaultdict(list)
-    for part in parts:
-        index, own = part.rules.index, part.header
-        stamps = [stamp for stamps in index.totals.stamps.values() for stamp in stamps]
-        identities = [h.identity for h in headers_of(index)] + stamps + own.accepts
-        for identity in dict.fromkeys(name[:IDENTITY_DIGITS] for name in identities):
-            # What one part restarted from must not pass because another part kept it.
-            if identity in part.rules.identities or identity not in header.accepts:
-                # Two Pythons may spell the present identity differently.
-                name = header.identity if identity == own.identity else identity
-                found[name].append(Rules(index, replace(own, identity=identity, accepts=[])))
-    return found
-
-
 def merge(out: Storage, runs: Sequence[View]) -> None:
-    _header(runs)  # A refusal names the runs in the order in which they were given.
-    parts = sorted(runs, key=lambda part: part.storage.address)
-    header = _header(parts)
-    ids, ended = _dataset(parts)
-    inside = any(f"{out.address}/".startswith(f"{part.storage.address}/") for part in parts)
-    if inside or any(out.list()):
+    check_same_settings(runs)
+    plan = MergePlan(runs)
+    plan.present.check_same_examples()
+    is_inside = any(f"{out.address}/".startswith(f"{run.storage.address}/") for run in runs)
+    if is_inside or any(out.list()):
         raise BadInput(f"{out.label} is in use. Merge into a new folder, outside the runs.")
-    indexes = [part.rules.index for part in parts]
-    for part in parts:
-        part.verify()  # in bulk, since a bucket answers slowly
+    for run in runs:
+        run.verify()  # This reads the blobs concurrently, which matters on a slow bucket.
     folder.write_marker(out)
-    lock, end = Lock(out, header.lock), None
-    index = Index(out)
-    copier = Copier(index, [*_earlier_headers(parts, header), header], ids)
+    lock = Lock(out, plan.present.header.lock)
     try:
-        copier.journal.record_dataset(Ids(ids), _columns(parts, ids), ended, ended)
-        copier.copy_files([part.rules for part in parts])
-        for identity, sources in _by_identity(parts, header).items():
-            copier.copy_work(identity, sources)
-        copier.copy_open_batches([part.rules for part in parts])
-        copier.copy_limits_on_lending(indexes)
-        copier.copy_spending(indexes)
-        copier.copy_metrics(parts)
-        finished = {n for one in indexes for old in one.ends().values() for n in old.finished}
-        end = End(0, sorted(finished))
+        _MergeWriter(out, plan).write()
     finally:
+        lock.release()
+
+
+class _MergeWriter:
+    """Writes a merged run, with one writer for each revision.
+
+    A revision reads with the dataset, the metrics and the end record of its last writer, so each
+    needs a writer. The present revision's writer holds all the work. It has the highest epoch but
+    is written first, so that a merge which fails never leaves an earlier revision as the present.
+    """
+
+    def __init__(self, out: Storage, plan: MergePlan) -> None:
+        self._plan = plan
+        self._index = Index(out)
+        self._journal = Journal(self._index, plan.present.header)
+        self._journal.writer = WriterId.after(len(plan.revisions) - 1)
+
+    def write(self) -> None:
+        plan, journal, end = self._plan, self._journal, None
         try:
-            copier.journal.close(end)
-            if end:
-                Snapshots(index, copier.journal).take()
+            self._write_dataset(journal, plan.present)
+            Copier(self._index, journal, plan).copy_all()
+            journal.sync_all()
+            self._write_earlier_revisions()
+            self._write_metrics(journal, plan.present)
+            ends = [old for part in plan.parts for old in part.index.ends().values()]
+            finished = sorted({rerun for old in ends for rerun in old.finished})
+            end = End(0, finished, plan.present.was_interrupted)
         finally:
-            lock.release()
+            journal.close(end)
+        Snapshots(self._index, journal).take()
+
+    def _write_earlier_revisions(self) -> None:
+        plan = self._plan
+        earlier = [revision for revision in plan.revisions if revision is not plan.present]
+        # Once a writer has seen the end of a dataset, all later writers' totals count as known.
+        earlier.sort(key=lambda revision: revision.has_ended)
+        # Revisions are numbered by their first headers. If the writers are in another order, the
+        # first writer lists all the headers.
+        numbering: list[Header] = []
+        if [*earlier, plan.present] != plan.revisions:
+            numbering = [revision.header for revision in plan.revisions]
+        # An index takes only one writer as its own, and reads the files of all others.
+        index = Index(self._index.storage)
+        for revision in earlier:
+            journal, end = Journal(index, *numbering, revision.header), None
+            try:
+                self._write_dataset(journal, revision)
+                self._index.refresh(skip=self._journal.writer)
+                self._write_metrics(journal, revision)
+                end = End(0, stopped=revision.was_interrupted)
+            finally:
+                journal.close(end)
+            self._index.refresh(skip=self._journal.writer)
+            numbering = []
+
+    def _write_dataset(self, journal: Journal, revision: MergedRevision) -> None:
+        # An earlier revision must not make the present one's total pass for known.
+        ended = revision.has_ended and self._plan.present.has_ended
+        ids = Ids(list(revision.examples.values()))
+        journal.record_dataset(ids, revision.columns(), ended, replaces=True)
+
+    def _write_metrics(self, journal: Journal, revision: MergedRevision) -> None:
+        """Copy the metrics of a part whose results are exactly those of the merged revision."""
+        header = revision.header
+        merged = View(Rules(self._index, header), revision=Revision(0, header, journal.writer))
+        for view in revision.views.values():
+            if (metrics := stored_metrics(view, view.rows)) and have_same_results(view, merged):
+                journal.steer(MetricsRecord(0, basis_of(merged, merged.rows), metrics))
+                return
+        if last_metric_names(merged):  # Those of an earlier writer must not show in this revision.
+            journal.steer(MetricsRecord(0, "", {}))

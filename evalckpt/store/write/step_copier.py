@@ -1,15 +1,15 @@
-"""For a merge: the steps of one slot, so that they read and replay as they did in their parts."""
+"""Copies one slot's steps into a merged run, so that they read and replay as in their parts."""
 
 from collections.abc import Callable
 
 from evalckpt.records.schema import Attempt, StepRecord
 from evalckpt.store.read.replays import Work
-from evalckpt.store.read.rules import Rules
 from evalckpt.store.read.steps import Nested
+from evalckpt.store.write.choosing import SavedSteps, Source
 
 
-def inner_first(steps: Nested) -> list[StepRecord]:
-    """In the order of the log, where a step follows those that were made inside it."""
+def in_log_order(steps: Nested) -> list[StepRecord]:
+    """Reorder nested steps so that each comes after the steps that were made inside it."""
     ordered: list[StepRecord] = []
     open_steps: list[StepRecord] = []
     for record, depth in steps:
@@ -20,26 +20,29 @@ def inner_first(steps: Nested) -> list[StepRecord]:
 
 
 class StepCopier:
-    def __init__(
-        self, append: Callable[[Rules, StepRecord], None], renamed: Callable[[Rules, str], str]
-    ) -> None:
-        self._append = append
-        self._renamed = renamed
-        self._copied: dict[tuple[str, str, str], tuple[Rules, StepRecord]] = {}
+    """Copies each call of a slot once, however many results and scores list that call."""
 
-    def copy(self, source: Rules, records: list[StepRecord]) -> None:
+    def __init__(self, append: Callable[[Source, StepRecord], None]) -> None:
+        self._append = append
+        # The keys are the scorer's id, the hash of what the scorer was given, and the call.
+        self._copied: dict[tuple[str, str, str], tuple[Source, StepRecord]] = {}
+
+    def copy(self, source: Source, records: list[StepRecord]) -> None:
         for record in records:
-            record.scorer = record.scorer and self._renamed(source, record.scorer)
-            name = record.scorer, record.given, record.call
-            if name not in self._copied and source.are_sound(record.blobs):
+            name = source.part.merged_id(record.scorer), record.given, record.call
+            if name not in self._copied and source.rules.are_sound(record.blobs):
                 self._copied[name] = source, record
                 self._append(source, record)
 
-    def void_all_but(
-        self, work: Work, live: tuple[Rules, list[StepRecord]] | None
-    ) -> Attempt | None:
-        """A failure's steps are copied to be read. This keeps a retry from those that are void."""
-        kept = {(live[0], r.call, bytes(r.output)) for r in live[1]} if live else set()
+    def void_all_but(self, identity: str, work: Work, usable: SavedSteps | None) -> Attempt | None:
+        """Return a record that voids this work's copied steps, except the usable ones.
+
+        The steps of a failure are copied so that people can read them. A retry must not replay
+        those that were void in the part.
+        """
+        kept = set()
+        if usable:
+            kept = {(usable.source, record.call, bytes(record.output)) for record in usable.records}
         void = {
             name: record
             for name, (source, record) in self._copied.items()
@@ -51,7 +54,7 @@ class StepCopier:
         for name in void:
             del self._copied[name]
         step = next(iter(void.values()))
-        attempt = Attempt("", step.key, step.hash, step.repeat, keep_steps=True)
+        attempt = Attempt(identity, step.key, step.hash, step.repeat, keep_steps=True)
         attempt.drops = [call for _, _, call in void]
         attempt.scorer, attempt.given = work.scorer, work.given
         return attempt
