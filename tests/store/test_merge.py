@@ -246,7 +246,10 @@ def ask(path, examples, config, **keywords):
     def judge(example, output):
         return evalckpt.step("judge", lambda: len(output) + len(example["answer"]))
 
-    scorers = {"judge": evalckpt.Scorer(judge, version=1), "match": evalckpt.Match("number", "answer")}
+    scorers = {
+        "judge": evalckpt.Scorer(judge, version=1),
+        "match": evalckpt.Match("number", "answer"),
+    }
     defaults = {"key": "id", "inputs": ["question"], "on_change": "restart", "scorers": scorers}
     with suppress(KeyboardInterrupt):
         evalckpt.evaluate(path, examples, task, config=config, version=1, **defaults | keywords)
@@ -321,7 +324,12 @@ def test_a_part_that_began_late_changes_no_number_of_a_revision(tmp_path, merged
 def test_an_imported_revision_keeps_its_outputs(path, tmp_path, merged):
     table = [{"id": n, "question": f"q{n}", "output": f"old {n}"} for n in range(3)]
     (tmp_path / "old.jsonl").write_text("".join(json.dumps(row) + "\n" for row in table))
-    assert main(["import", str(tmp_path / "old.jsonl"), str(path), "--key", "id", "--output", "output"]) == 0
+    assert (
+        main(
+            ["import", str(tmp_path / "old.jsonl"), str(path), "--key", "id", "--output", "output"]
+        )
+        == 0
+    )
     ask(path, topics([1, 2, 3]), 2, on_change="refuse")
     out = merged(path)
     assert outputs(evalckpt.open_run(f"{out}@1")) == {n: f"old {n}" for n in range(3)}
