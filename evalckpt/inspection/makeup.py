@@ -1,7 +1,7 @@
 """What inspection finds, and how two findings are compared."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
@@ -23,10 +23,6 @@ class Declared(ABC):
 
     def _check(self, example: Any) -> None:  # noqa: B027
         """Raise `BadInput` for an example that it could never work with."""
-
-    def _as_first_released(self, examples: Iterable[Any]) -> "Declared":
-        """Itself, without the newer features that none of these examples sets off."""
-        return self
 
     def _fields_among(self, known: list[str] | None) -> list[str]:
         """The fields of an example that it names."""
@@ -55,7 +51,7 @@ class Makeup:
     secrets: list[str] = field(default_factory=list)
     codes: set[CodeType] = field(default_factory=set)  # all the code that was reached
     readers: set[CodeType] = field(default_factory=set)  # code that may keep what it has read
-    as_first: Callable[[], Any] | None = None  # gives the same thing's fingerprints of version 1
+    function: Any = None  # the task or scorer; None for a user's own loop
 
     @property
     def follows_files(self) -> bool:

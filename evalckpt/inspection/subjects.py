@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 from evalckpt.errors import BadInput
 from evalckpt.inspection.findings import WRITTEN, Findings, Shared
-from evalckpt.inspection.first.inspector import first_makeup
 from evalckpt.inspection.makeup import CODE, ROOTS, Makeup, changed_parts, version_part
 from evalckpt.inspection.project import Project
 from evalckpt.inspection.steps import StepInspector
@@ -138,7 +137,7 @@ def _finished(subject: Subject, makeup: Makeup) -> Makeup:
     makeup.passed_over = {n: why for n, why in makeup.passed_over.items() if n not in followed}
     makeup.libraries = {name: version for name, version in makeup.libraries.items() if version}
     makeup.watch = list(subject.watch)
-    makeup.as_first = partial(first_makeup, subject.function, subject.version)
+    makeup.function = subject.function
     return makeup
 
 

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Iterable, Mapping
-from copy import copy
 from typing import Any, NoReturn
 
 from evalckpt.errors import BadInput
@@ -96,14 +95,6 @@ class Chat(Declared):
         if self._is_jinja or any(one.was_filled_otherwise for one in self._prompts):
             given["template"] = "Jinja" if self._is_jinja else "with paths, letters and LaTeX"
         return {"model": self._model, **given, **self._sampling}
-
-    def _as_first_released(self, examples: Iterable[Any]) -> "Chat":
-        plain = copy(self)
-        plain._prompt, plain._system = (
-            one.without_indexes(examples) if isinstance(one, Prompt) else one
-            for one in (self._prompt, self._system)
-        )
-        return plain
 
     @property
     def _prompts(self) -> list[Prompt | JinjaPrompt]:

@@ -18,7 +18,7 @@ from evalckpt.records.secrets import (
     texts_in,
     without_url_password,
 )
-from evalckpt.records.tags import LATER_TAGS, form_of
+from evalckpt.records.tags import Form, form_of
 
 TAG = "$"
 BLOB_BYTES = 16 << 10  # A string or bytes from this size is a blob.
@@ -72,13 +72,11 @@ class Encoder:
         blobs: dict[str, bytes] | None = None,
         lenient: bool = False,
         secrets: list[str] | None = None,
-        as_first: bool = False,
     ) -> None:
         self._canonical = canonical
         self._blobs = blobs  # Without it, all stays inline.
         self._lenient = lenient  # Whether a placeholder stands in for what cannot be stored.
         self._secrets = secrets  # With it, credentials are left out and collected here.
-        self._as_first = as_first  # whether to hash as fingerprints of version 1 do
         self._open: set[int] = set()
         self._items = 0
         self._bytes = 0
@@ -119,12 +117,15 @@ class Encoder:
             raise
 
     def _text(self, text: str) -> Any:
-        if self._secrets is not None and "://" in text and not self._as_first:
-            self._secrets += [password for _, password in URL_PASSWORD.findall(text)]
-            text = without_url_password(text)
+        if self._secrets is not None and "://" in text:
+            text = self._without_passwords(text, self._secrets)
         if (self._blobs is None or len(text) < BLOB_BYTES) and _is_utf8(text):
             return self._counted(text)
         return self._binary("text", text.encode("utf-8", "surrogatepass"))
+
+    def _without_passwords(self, text: str, secrets: list[str]) -> str:
+        secrets.extend(password for _, password in URL_PASSWORD.findall(text))
+        return without_url_password(text)
 
     def _counted(self, text: str) -> str:
         # Escapes can make a text six times as long, which matters only near the limit.
@@ -188,12 +189,18 @@ class Encoder:
         self._secrets += [text for k in hidden for text in texts_in(value[k])]
         return {k: v for k, v in value.items() if k not in hidden}
 
+    def _form_of(self, kind: type) -> Form | None:
+        return form_of(kind)
+
+    def _fields_of(self, value: Any, family: str) -> Any:
+        return objects.fields_of(value, family)
+
     def _tagged(self, value: Any, depth: int) -> Any:
         kind = type(value)
         if self._secrets is not None and is_secret_value(value):
             self._secrets += texts_in(value)
             return HIDDEN
-        if (form := form_of(kind)) and not (self._as_first and form.tag in LATER_TAGS):
+        if form := self._form_of(kind):
             if form.tag == "ordereddict":
                 value = self._without_secrets(value)
             try:
@@ -212,7 +219,7 @@ class Encoder:
                 f"a {kind.__qualname__} has no stable form. Convert it to plain data, or "
                 "call evalckpt.register_type for its class."
             )
-        fields = objects.fields_of(value, family, with_cached=self._as_first)
+        fields = self._fields_of(value, family)
         tree = {TAG: family, "v": self._member(None, fields, depth + (family == "enum"))}
         if self._canonical:
             # A module's name changes with how its file is started.
@@ -229,7 +236,7 @@ def _blob(tag: str, data: bytes, blobs: dict[str, bytes]) -> dict[str, Any]:
     return {TAG: tag, "blob": name}
 
 
-def _is_flat(value: Any) -> bool:
+def is_flat(value: Any) -> bool:
     """Whether this is a small dict of plain scalars, which is JSON in both forms as it is."""
     if type(value) is not dict or len(value) > _MANY_ITEMS or TAG in value or "#" in value:
         return False
@@ -250,7 +257,7 @@ def _is_flat(value: Any) -> bool:
 def pack(value: Any, name: str, lenient: bool = False) -> Packed:
     """The stored form. `name` is what an error calls the value."""
     text = value if type(value) is str else None
-    if _is_flat(value) if text is None else len(text) < BLOB_BYTES:
+    if is_flat(value) if text is None else len(text) < BLOB_BYTES:
         try:
             if len(json := _stored_json(value)) < BLOB_BYTES:
                 return Packed(json, {}, True, text)
@@ -265,18 +272,14 @@ def pack(value: Any, name: str, lenient: bool = False) -> Packed:
     return Packed(json, blobs, False, text)
 
 
-def digest(
-    value: Any, name: str = "the value", lenient: bool = False, as_first: bool = False
-) -> str:
+def digest(value: Any, name: str = "the value", lenient: bool = False) -> str:
     """The hash of the canonical form. Equal values of the same types hash alike."""
-    if type(value) is str or _is_flat(value):
+    if type(value) is str or is_flat(value):
         try:
             return sha256(_sorted_json(value)).hexdigest()[:HASH_DIGITS]
         except UnicodeEncodeError:
             pass
-    return digest_tree(
-        Encoder(canonical=True, lenient=lenient, as_first=as_first).encode(value, name)
-    )
+    return digest_tree(Encoder(canonical=True, lenient=lenient).encode(value, name))
 
 
 def flat_digests(values: list[Any]) -> list[str] | None:

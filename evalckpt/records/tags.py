@@ -158,7 +158,6 @@ _LIBRARY_FORMS = (
 )
 
 REBUILDERS = {f.tag: f.rebuild for f in [*_FORMS.values(), *(row[3] for row in _LIBRARY_FORMS)]}
-LATER_TAGS = ("span", "url")  # Format 1 had only a placeholder for these.
 REGISTERED = "type:"
 _registered: dict[type, Form] = {}
 

@@ -10,10 +10,11 @@ from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from evalckpt.analysis.metrics import Metric, MetricFunction, as_metrics
+from evalckpt.analysis.plain import members
 from evalckpt.analysis.run import Run
+from evalckpt.compat.v1_prompts import chat_without_indexes
 from evalckpt.errors import BadInput
 from evalckpt.fs import PathLike, StorageOptions
-from evalckpt.inspection.first.inspector import first_makeup
 from evalckpt.inspection.makeup import Declared
 from evalckpt.inspection.project import Project
 from evalckpt.inspection.subjects import Inspection, Subject, as_names, as_watched
@@ -280,11 +281,10 @@ class Arguments:
             raise BadInput(f"A scorer and a metric are both named {min(clash)!r}. Rename one.")
         self.wanted_repeats = cast(dict[Key, set[int] | None] | None, self.only)
         self.input_names = cast(list[str] | None, self.inputs)
-        self._first_task = self._task_as_first_released()
-        if self._first_task and self.input_names:  # `Chat.fields` cannot tell that `x[0]` is code.
-            tasks = cast(Declared, self.task), self._first_task
-            named, real = (task._fields_among(None) for task in tasks)
-            text = set(named) - set(real)
+        self._plain_chat = self._chat_without_indexes()
+        if self._plain_chat and self.input_names:  # `Chat.fields` cannot tell that `x[0]` is code.
+            named = cast(Declared, self.task)._fields_among(None)
+            text = set(named) - set(self._plain_chat._fields_among(None))
             self.input_names = [n for n in self.input_names if n not in text] or self.input_names
         if self.batch_size and type(self.task).__module__.startswith("evalckpt."):
             raise BadInput(
@@ -300,12 +300,10 @@ class Arguments:
         waits = isinstance(self.task, Declared) and self.task._uses_batches
         return not self.dry_run and (waits or self.executor is not None or (self.workers or 1) > 1)
 
-    def _task_as_first_released(self) -> Any:
-        """None, unless a task of ours has newer settings that these examples make no use of."""
+    def _chat_without_indexes(self) -> Declared | None:
+        """For a `Chat` whose prompts have pieces such as `{x[0]}` that no example fills."""
         if isinstance(self.task, Declared) and is_sequence(rows := as_rows(self.examples)):
-            first = self.task._as_first_released(rows)
-            if first._fields_among(None) != self.task._fields_among(None):
-                return first
+            return chat_without_indexes(self.task, (tuple(members(row) or ()) for row in rows))
         return None
 
     def inspect(self, project: Project) -> Inspection:
@@ -326,8 +324,7 @@ class Arguments:
         task, *makeups = inspection.makeups
         named = zip(self.named_scorers.items(), makeups, strict=False)
         scorers = {name: (makeup, scorer.config) for (name, scorer), makeup in named}
-        if first := self._first_task:
-            task.as_first = partial(first_makeup, first, self.version)
+        task.function = self._plain_chat or self.task
         return Settings(
             project,
             self.config,
@@ -338,7 +335,6 @@ class Arguments:
             launch,
             self.on_change,
             self.task.settings() if isinstance(self.task, Declared) else {},
-            first and first.settings(),
             [
                 score
                 for name, one in self.named_scorers.items()

@@ -1,1 +1,1 @@
-"""Fingerprints of version 1, for runs that were stored with them. Their values must not change."""
+"""Only passes on `bytecode_hash`."""

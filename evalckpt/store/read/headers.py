@@ -4,6 +4,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from evalckpt.compat import v1_settings
 from evalckpt.inspection.makeup import ROOTS, SETTINGS, changed_parts, matches
 from evalckpt.records.decoding import decode
 from evalckpt.records.encoding import TAG, digest_tree
@@ -59,29 +60,14 @@ def config_changes(old: Any, new: Any, path: str = "") -> list[str]:
     return [f"{brief(path) or 'config'}: {brief(a)} -> {brief(b)}"]
 
 
-def first_task_changes(old: dict[str, str], new: dict[str, str]) -> dict[str, str]:
-    """By the rules of version 1, whose parts have their names as keys."""
-    changes = {name: "no longer used" for name in old if name not in new}
-    for name, fingerprint in new.items():
-        if name not in old or not matches(old[name], fingerprint):
-            changes[name] = "changed" if name in old else "new"
-    return changes
-
-
 def task_changes(old: Header, new: Header) -> dict[str, str]:
     """By label. A loop of the user's own has no task to compare, only what it watches."""
     changes = dict.fromkeys(changed_parts(old.watched, new.watched), "changed")
     if old.task is None or new.task is None:
         return changes
-    if old.fingerprints == new.fingerprints == 1:
-        return first_task_changes(old.task, new.task) | changes
-    if (
-        old.fingerprints != new.fingerprints
-        and (old.identity != new.identity)
-        and old.task != new.task
-    ):
-        return {"fingerprints": "made by different releases, so they cannot be compared"}
-    keys = changed_parts(old.task, new.task) if old.fingerprints == new.fingerprints else []
+    if min(old.fingerprints, new.fingerprints) < FINGERPRINTS:
+        return v1_settings.changes_between(old, new, changes)
+    keys = changed_parts(old.task, new.task)
     return {new.labels.get(key, key): "changed" for key in keys} | changes
 
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any, Literal, get_args
 
+from evalckpt.compat import v1_settings
 from evalckpt.errors import BadInput
-from evalckpt.inspection.makeup import SETTINGS, VERSION, Makeup, changed_parts, matches, portable
+from evalckpt.inspection.makeup import SETTINGS, VERSION, Makeup, changed_parts, portable
 from evalckpt.inspection.project import Project
 from evalckpt.records.encoding import Encoder, digest, digest_tree
 from evalckpt.records.schema import (
@@ -20,7 +21,6 @@ from evalckpt.records.secrets import environment_secrets
 from evalckpt.store.read.files import FileChecker
 from evalckpt.store.read.headers import (
     UNKNOWN,
-    first_task_changes,
     headers_of,
     listed,
     task_changes,
@@ -46,7 +46,6 @@ class Settings:
     launch: Any = None
     on_change: OnChange = "refuse"
     declared: dict[str, Any] = field(default_factory=dict)  # the settings of a task of ours
-    first_declared: dict[str, Any] | None = None  # as the first release had them, if otherwise
     lower_is_better: list[str] = field(default_factory=list)
     imported: str = ""  # the tool whose results are being brought in
 
@@ -63,21 +62,18 @@ class Settings:
             self.secrets += makeup.secrets
         config = {} if self.config is None else self.config
         self.given_config_hash = config_hash(config, self.secrets)
-        first_config = config
+        self.legacy = v1_settings.Version1Settings(self.task, config)
         if self.declared and isinstance(config, Mapping):
-            first_config = {**(self.first_declared or self.declared), **config}
             config = {**self.declared, **config}  # so that people see them too
         self.config_hash = config_hash(config, self.secrets)
-        self.first_config_hash = config_hash(first_config, [], as_first=True)
         stored = Encoder(secrets=self.secrets)
         self.config = stored.encode(config, "config")
         self.custom = stored.encode(self.custom, "custom")
         self.launch = stored.encode(self.launch, "the command's settings")
 
 
-def config_hash(config: Any, secrets: list[str], as_first: bool = False) -> str:
-    encoder = Encoder(canonical=True, secrets=secrets, as_first=as_first, lenient=as_first)
-    return digest_tree(encoder.encode(config, "config"))
+def config_hash(config: Any, secrets: list[str]) -> str:
+    return digest_tree(Encoder(canonical=True, secrets=secrets).encode(config, "config"))
 
 
 def ground_of(config: str, makeup: Makeup, watched: Mapping[str, str]) -> str:
@@ -124,7 +120,6 @@ class Reconciliation:
     def __post_init__(self) -> None:
         settings, task = self.settings, self.settings.task
         self._headers = headers = headers_of(self.index)
-        self._first: Any = None
         self.scorer_grounds: dict[str, str] = {}
         last = headers[-1] if headers else None
         self.header = header = Header(
@@ -198,17 +193,10 @@ class Reconciliation:
 
     # The task
 
-    def _first_task(self) -> Any:
-        """The task as version 1 saw it. It is worked out only for a run that was stored so."""
-        as_first = self.settings.task.as_first
-        self._first = self._first or (as_first() if as_first else Makeup(self.settings.task.parts))
-        return self._first
-
     def _changes(self, old: Header) -> dict[str, str]:
         task = self.settings.task
-        if old.fingerprints == 1 and old.task and task.parts:
-            changes = first_task_changes(old.task, self._first_task().parts)
-            changes |= dict.fromkeys(changed_parts(old.watched, self.header.watched), "changed")
+        if old.fingerprints < FINGERPRINTS and old.task and task.parts:
+            changes = self.settings.legacy.task_changes(old, self.header)
         else:
             changes = task_changes(old, self.header)
         return changes | self.files.changes(old.identity, task.ignore) if task.parts else changes
@@ -216,12 +204,12 @@ class Reconciliation:
     def _is_same(self, old: Header) -> bool:
         settings = self.settings
         if old.config_hash == UNKNOWN:  # The header is lost, but its identity is a hash of it.
-            first = portable(self._first_task().parts) or None
-            facts = self._facts(), [settings.first_config_hash, first]
+            facts = self._facts(), settings.legacy.identity_facts()
             has_same_files = not self.files.changes(old.identity, settings.task.ignore)
             return has_same_files and old.identity in [_new_name(fact, ()) for fact in facts]
-        is_same_config = old.config_hash in (settings.config_hash, settings.first_config_hash)
-        return is_same_config and not self._changes(old)
+        if old.config_hash not in (settings.config_hash, settings.legacy.config_hash):
+            return False
+        return not self._changes(old)
 
     def _facts(self) -> list[Any]:
         header = self.header
@@ -272,15 +260,10 @@ class Reconciliation:
                     f"they could not be checked against this task. "
                     f"{keyword('rerun', 'True')} makes them again."
                 )
-        elif earlier.fingerprints == 1:  # From here on, it has the present fingerprints.
-            switches = self._first_task().switches
-            header.variant = digest(switches)[:8] if switches else ""
-            if has_work and (switched := changed_parts(earlier.switches, switches)):
-                self.warning = (
-                    f"{label}: the task reads {', '.join(switched)}, which changed. The release "
-                    "that made the saved outputs took an integer, flag or URL for harmless, so "
-                    f"they are kept. If they depend on it, pass {keyword('rerun', 'True')} once."
-                )
+        elif earlier.fingerprints < FINGERPRINTS:
+            header.variant = self.settings.legacy.variant()
+            if has_work:
+                self.warning = self.settings.legacy.warning(earlier, label)
         else:
             header.task, header.labels = (
                 _joined(earlier.task, header.task),
@@ -301,12 +284,7 @@ class Reconciliation:
             keys = changed_parts(old.scorer_parts[name], makeup.parts)
             changes = {makeup.labels.get(key, key): "changed" for key in keys}
             return changes | self.files.changes(old.scorers[name], makeup.ignore)
-        first: Any = makeup.as_first and makeup.as_first()
-        if config is not None:
-            first.parts["config"] = config_hash(config, [], as_first=True)
-        return (
-            {} if matches(old.scorers[name], first.combined()) else {"code or settings": "changed"}
-        )
+        return v1_settings.scorer_changes(old.scorers[name], makeup, config)
 
     def _add_scorer(self, name: str, makeup: Makeup, config: Any, before: Header | None) -> None:
         header = self.header

@@ -5,7 +5,7 @@ from itertools import chain
 from evalckpt.errors import ConfigMismatch
 from evalckpt.fs.system import quoted
 from evalckpt.inspection.makeup import ROOTS, SETTINGS
-from evalckpt.records.schema import Header, OutputHead
+from evalckpt.records.schema import FINGERPRINTS, Header, OutputHead
 from evalckpt.store.read.headers import differences, headers_of
 from evalckpt.store.read.index import Index
 from evalckpt.store.read.replays import identity_of
@@ -46,7 +46,7 @@ def mismatch(
         f"{restart} to start again or {keep} to reuse them."
     )
     names = [n.removeprefix("code of ").partition(" in ")[0] for n in changes if n not in ROOTS]
-    if names and old.fingerprints > 1:
+    if names and old.fingerprints == FINGERPRINTS:
         ignore = keyword("ignore", repr(names[:3]), " ".join(map(quoted, names[:3])))
         message += f"\nTo pass over what never changes an output, name it: {ignore}."
     return ConfigMismatch(message)

@@ -7,11 +7,12 @@ The example then keeps the id that the run has for it.
 
 import datetime as dt
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice, product
 from typing import Any
 
+from evalckpt.compat import v1_values
 from evalckpt.errors import EvalckptError
 from evalckpt.records.encoding import digest
 from evalckpt.records.schema import IDENTITY_DIGITS, Header, OutputHead
@@ -22,6 +23,10 @@ from evalckpt.store.read.rules import Rules
 from evalckpt.store.rows import DatasetPass, member_of
 
 _MOST_SPELLINGS = 64
+
+
+def _digest(value: Any) -> str:
+    return digest(value, lenient=True)
 
 
 def _spellings_of_cell(value: Any) -> list[Any]:
@@ -51,9 +56,9 @@ class Respeller:
         headers = rules.index.steering(Header)
         self._loops = {writer for writer, header in headers if header.task is None}
 
-    def _input_hash(self, row: Any, as_first: bool = False) -> str:
+    def _input_hash(self, row: Any, hash_of: Callable[[Any], str] = _digest) -> str:
         inputs = self._rows.inputs
-        return digest({n: member_of(row, n) for n in inputs} if inputs else row, "", True, as_first)
+        return hash_of({n: member_of(row, n) for n in inputs} if inputs else row)
 
     def _saved(self, example: ExampleId, content: str) -> ExampleId | None:
         """What the run has under the key that the example would have with this hash."""
@@ -68,10 +73,10 @@ class Respeller:
         ):
             return example
         for spelled in _spellings_of_row(row) if self._rows.is_frame else [row]:
-            for as_first in (False, True):
-                content = self._input_hash(spelled, as_first)
+            for hash_of in (_digest, v1_values.digest):
+                content = self._input_hash(spelled, hash_of)
                 if (saved := self._saved(example, content)) and saved.hash == content:
-                    if saved.whole == digest(spelled, "", True, as_first):
+                    if saved.whole == hash_of(spelled):
                         return saved
                     example = ExampleId(saved.key, content, example.whole)
         return self._answered_whole(example) if self._rows.inputs else example

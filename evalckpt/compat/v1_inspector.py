@@ -1,4 +1,4 @@
-"""The code in a task's own module, and the constants that it reads."""
+"""Version 1's inspection, which saw the code in a function's module and the constants it reads."""
 
 import dis
 import enum
@@ -6,32 +6,31 @@ import functools
 import inspect
 import re
 import string
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from decimal import Decimal
 from types import FunctionType, MethodType
 from typing import Any
 
-from evalckpt.inspection.first import code
-from evalckpt.inspection.makeup import SETTINGS, Declared, version_part
+from evalckpt.compat import v1_code
+from evalckpt.compat.v1_values import digest_without_secrets
+from evalckpt.inspection.makeup import SETTINGS, VERSION, Declared, Makeup
 from evalckpt.inspection.uses import with_nested
-from evalckpt.records.encoding import Encoder, digest, digest_tree
-from evalckpt.records.secrets import is_secret_name, is_secret_value, texts_in
+from evalckpt.records.encoding import digest
+from evalckpt.records.secrets import is_secret_name, is_secret_value
 
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://\S*", re.IGNORECASE)
 _SCALARS = (str, float, int, bytes, complex, Decimal, enum.Enum, type(None))
 
 
 @dataclass
-class FirstMakeup:
-    """Hashes by readable name."""
+class Fingerprints:
+    """The hashes of what a function depends on, by readable name."""
 
     parts: dict[str, str] = field(default_factory=dict)
     switches: dict[str, str] = field(default_factory=dict)  # integers, flags and URLs
-    secrets: list[str] = field(default_factory=list)
 
     def combined(self) -> str:
-        """One fingerprint for all of it, in the two halves that `matches` compares."""
+        """Join all the hashes into one fingerprint, with the two halves that `matches` compares."""
         everything = {**self.parts, **self.switches}
         halves = [(name, value.split("/")) for name, value in sorted(everything.items())]
         portable = digest([[name, half[0] or half[-1]] for name, half in halves])
@@ -39,11 +38,14 @@ class FirstMakeup:
         return f"{portable[:12]}/{loaded[:12]}"
 
 
-def first_makeup(function: Callable[..., Any], version: object = None) -> FirstMakeup:
-    if version is not None:
-        return FirstMakeup(version_part(version))
+def fingerprints_of(found: Makeup) -> Fingerprints:
+    """Inspect a task or a scorer again, given what today's inspection found."""
+    if VERSION in found.parts:
+        return Fingerprints({VERSION: found.parts[VERSION]})
+    if found.function is None:  # a user's own loop
+        return Fingerprints()
     inspector = _Inspector()
-    inspector.callable("", function)
+    inspector.callable("", found.function)
     return inspector.finish()
 
 
@@ -54,7 +56,7 @@ def _is_constant(value: Any, depth: int = 0) -> bool:
 
 
 def _wrapped(value: Any) -> Any:
-    """What a decorator wraps. Static, since a proxy's `__getattr__` may do anything."""
+    """Return what a decorator wraps, without running a proxy's `__getattr__`."""
     if isinstance(value, staticmethod | classmethod):
         return value.__func__
     return inspect.getattr_static(value, "__wrapped__", None) if callable(value) else None
@@ -78,27 +80,23 @@ def _is_library(function: Any) -> bool:
 
 class _Inspector:
     def __init__(self) -> None:
-        self._makeup = FirstMakeup()
+        self._found = Fingerprints()
         self._visited: dict[tuple[int, int], Any] = {}
-        self._homes: set[str] = set()  # the modules whose functions are followed
+        self._followed_modules: set[str] = set()
         self._reads: list[tuple[object, str, Any]] = []  # place, name, value
         self._assigned: set[object] = set()
 
-    def finish(self) -> FirstMakeup:
+    def finish(self) -> Fingerprints:
         for place, name, value in self._reads:
             if place not in self._assigned:
                 self._constant(name, value)
-        return self._makeup
+        return self._found
 
     def _add(self, into: dict[str, str], name: str, fingerprint: str) -> None:
         unique, number = name, 1
         while into.setdefault(unique, fingerprint) != fingerprint:
             number += 1
             unique = f"{name} ({number})"
-
-    def _hash(self, value: Any) -> str:
-        encoder = Encoder(canonical=True, lenient=True, as_first=True, secrets=self._makeup.secrets)
-        return digest_tree(encoder.encode(value, "the value"))
 
     def _constant(self, name: str, value: Any) -> None:
         if isinstance(value, string.Template):
@@ -115,25 +113,25 @@ class _Inspector:
                 value = float(value)
         is_switch = value is None or type(value) in (int, bool)
         if is_switch or (type(value) is str and _URL.fullmatch(value)):
-            self._add(self._makeup.switches, name, self._hash(value))
+            self._add(self._found.switches, name, digest_without_secrets(value))
         else:
-            self._add(self._makeup.parts, name, self._hash(value))
+            self._add(self._found.parts, name, digest_without_secrets(value))
 
     def callable(self, name: str, value: Any, owner: Any = None) -> None:
-        """Follow the task itself, or something that it was handed and may call."""
+        """Follow the task itself, or a callable that the task was given."""
         inner = _innermost(value)
         if not isinstance(inner, FunctionType | type):
             inner = inspect.getattr_static(type(inner), "__call__", None)
         if not name or not _is_library(inner):
-            self._homes.add(getattr(inner, "__module__", ""))
+            self._followed_modules.add(getattr(inner, "__module__", ""))
         self._follow(name, value, owner)
 
     def _follow(self, name: str, value: Any, owner: Any = None) -> None:
         if (id(value), id(owner)) in self._visited:
             return
-        self._visited[id(value), id(owner)] = value  # Held, so that its id stays its own.
+        self._visited[id(value), id(owner)] = value  # Kept alive, so that its id is not reused.
         if issubclass(type(value), Declared):
-            self._add(self._makeup.parts, name or SETTINGS, self._hash(value.settings()))
+            self._add(self._found.parts, name or SETTINGS, digest_without_secrets(value.settings()))
         elif isinstance(value, functools.partial):
             for position, argument in enumerate(value.args, 1):
                 self._argument(f"{position}", argument)
@@ -146,7 +144,7 @@ class _Inspector:
             if isinstance(value, FunctionType) and not _is_library(value):
                 self._function(f"the decorator of {name or 'the task'}", value, None, wrapped)
             self._follow(name, wrapped, owner)
-        elif isinstance(value, FunctionType) and value.__module__ in self._homes:
+        elif isinstance(value, FunctionType) and value.__module__ in self._followed_modules:
             self._function(name, value, owner)
         elif isinstance(
             call := inspect.getattr_static(type(value), "__call__", None), FunctionType
@@ -154,22 +152,22 @@ class _Inspector:
             self._follow(name, call, value)
         else:
             label = getattr(value, "__qualname__", type(value).__qualname__)
-            self._add(self._makeup.parts, name or "code", digest(str(label)))
+            self._add(self._found.parts, name or "code", digest(str(label)))
             if inspect.isbuiltin(value) and isinstance(value.__self__, str):  # "{}".format
                 self._constant(f"{name} text".strip(), value.__self__)
 
     def _argument(self, name: str, value: Any) -> None:
         if is_secret_name(name) or is_secret_value(value):
-            self._makeup.secrets += texts_in(value)
-        elif callable(value) and not isinstance(value, type):
+            return
+        if callable(value) and not isinstance(value, type):
             self.callable(f"argument {name}", value)
         else:
-            self._add(self._makeup.parts, f"argument {name}", self._hash(value))
+            self._add(self._found.parts, f"argument {name}", digest_without_secrets(value))
 
     def _function(self, name: str, function: FunctionType, owner: Any, skip: Any = None) -> None:
         body, namespace = function.__code__, function.__globals__
         label = f"code of {name}" if name else "code"
-        self._add(self._makeup.parts, label, code.fingerprint(body, namespace))
+        self._add(self._found.parts, label, v1_code.fingerprint(body, namespace))
         positional = reversed(body.co_varnames[: body.co_argcount])
         defaults = dict(zip(positional, reversed(function.__defaults__ or ()), strict=False))
         for parameter, value in {**defaults, **(function.__kwdefaults__ or {})}.items():
@@ -204,12 +202,14 @@ class _Inspector:
 
     def _read(self, place: object, name: str, value: Any, attributes: list[str]) -> None:
         if is_secret_name(name.rpartition(".")[2]) or is_secret_value(value):
-            self._makeup.secrets += texts_in(value)
-        elif issubclass(type(value), functools.partial | Declared) or isinstance(
+            return
+        if issubclass(type(value), functools.partial | Declared) or isinstance(
             _innermost(value), FunctionType
         ):
             self._follow(name, value)
-        elif (value if isinstance(value, type) else type(value)).__module__ in self._homes:
+        elif (
+            value if isinstance(value, type) else type(value)
+        ).__module__ in self._followed_modules:
             entry = "__init__" if isinstance(value, type) else "__call__"
             self._members(name, value, [entry, *attributes], isinstance(value, type))
             self._reads.append((place, name, value))
@@ -217,7 +217,7 @@ class _Inspector:
             self._reads.append((place, name, value))
 
     def _members(self, name: str, owner: Any, attributes: list[str], with_values: bool) -> None:
-        """The methods that may be called on an object, and the values that may be read."""
+        """Follow the methods that may be called on an object, and the values that may be read."""
         for attribute in attributes:
             member = inspect.getattr_static(owner, attribute, _ABSENT)
             if inspect.ismemberdescriptor(member) and not isinstance(owner, type):
@@ -225,7 +225,7 @@ class _Inspector:
             if isinstance(member, property):
                 member = member.fget
             if isinstance(inner := _innermost(member), FunctionType):
-                if inner.__module__ in self._homes:
+                if inner.__module__ in self._followed_modules:
                     self._follow(
                         f"{name}.{attribute}", member, owner if with_values else type(owner)
                     )
