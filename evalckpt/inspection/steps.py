@@ -5,20 +5,22 @@ variables of a closure, and the attributes of an object. These count with the va
 have then. Only what was state or harmless at the start of the run is passed over.
 """
 
-from collections import ChainMap
+from collections import ChainMap, deque
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
-from types import CellType, FunctionType, MethodType
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-from evalckpt.inspection import files
+from evalckpt.inspection import files, opaque
 from evalckpt.inspection.findings import SCALARS, Findings, Shared, Spot
 from evalckpt.inspection.harmless import why_harmless
 from evalckpt.inspection.makeup import CODE, Makeup, is_ignored, portable
 from evalckpt.inspection.members import closure_of, own_attributes
 from evalckpt.inspection.walk import FAILED, Walk
 from evalckpt.records.encoding import digest
+from evalckpt.records.objects import family_of
+from evalckpt.records.tags import form_of
 
 ANY_FILE = "*"  # the reader of a step whose function may keep what other code has read
 _EMPTY = CellType()
@@ -35,6 +37,29 @@ class _Closed(set[Any]):
 
     def add(self, _: Any) -> None:
         pass
+
+
+def _contents(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # The variable is not bound yet.
+        return _EMPTY
+
+
+class _RetainingFindings(Findings):
+    """Keeps every value that was read alive until the walk ends.
+
+    The walk finds cycles by id. If a temporary value were freed, the next could take over its id
+    and be skipped, and the fingerprint would differ from one process to the next.
+    """
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._retained: list[Spot] = []
+
+    def read(self, ref: Spot, *args: Any, **kwargs: Any) -> None:
+        self._retained.append(ref)
+        super().read(ref, *args, **kwargs)
 
 
 class StepInspector:
@@ -55,17 +80,34 @@ class StepInspector:
         )
 
     def fingerprint(self, function: Any, arguments: Any) -> StepPrint:
-        classes: set[type] = set()
-        self._add_classes(arguments, classes, set())
+        kinds: set[type] = set()
+        self._add_classes(arguments, kinds, set())
+        classes, passed = self._code_among(arguments, kinds) if kinds else (kinds, [])
         function, data = self._without_data(function)
         lasting = self._lasting_parts(function)
-        key = (*(lasting or ()), frozenset(classes))
-        taken = self._prints.get(key) or self._take(function, classes)
+        key: tuple[Any, ...] = (*(lasting or ()), frozenset(classes))
+        for value in passed:
+            parts = self._lasting_parts(value)
+            lasting, key = lasting and parts, (*key, tuple(parts or ()))
+        taken = self._prints.get(key) or self._take(function, classes, passed)
         if lasting:
             self._prints[key] = taken
+        # A walk does not look into a library's object, whose settings may have been edited.
+        if passed and (foreign := list(filter(self._is_library_object, passed))):
+            data["the arguments"] = opaque.current_hash(foreign)
         if data and taken.function:
             return taken._replace(function=digest([taken.function, data], lenient=True))
         return taken
+
+    def _code_among(self, arguments: Any, kinds: set[type]) -> tuple[set[type], list[Any]]:
+        """Return the project's classes among `kinds`, and the arguments that are opaque."""
+        classes = set(filter(self._shared.project.has_class, kinds))
+        is_stored_whole = all(kind is not deque and form_of(kind) for kind in kinds)
+        return classes, [] if is_stored_whole else opaque.opaque_values(arguments)
+
+    def _is_library_object(self, value: Any) -> bool:
+        is_code = isinstance(value, type | FunctionType | ModuleType)
+        return not is_code and not self._shared.project.has_class(type(value))
 
     def _without_data(self, function: Any) -> tuple[Any, dict[str, Any]]:
         """A closure without the plain data that the try has put in it, and that data.
@@ -106,7 +148,7 @@ class StepInspector:
             parts, code = [function.__self__], function.__func__
         elif type(function) is FunctionType and id(function) not in self._shared.reached:
             cells = function.__closure__ or ()
-            parts = [cell if self._has_lasted(cell) else cell.cell_contents for cell in cells]
+            parts = [cell if self._has_lasted(cell) else _contents(cell) for cell in cells]
             parts += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
             code = function.__code__
         return [code, *map(id, parts)] if all(map(self._has_lasted, parts)) else None
@@ -114,34 +156,47 @@ class StepInspector:
     def _has_lasted(self, value: Any) -> bool:
         return value is _EMPTY or id(value) in self._shared.reached
 
-    def _add_classes(self, value: Any, classes: set[type], seen: set[int]) -> None:
-        """An argument is known by its fields, but the function may call its methods too."""
+    def _add_classes(
+        self, value: Any, classes: set[type], seen: set[int], is_in_record: bool = False
+    ) -> None:
+        """Collect the classes of the arguments, since the function may call their methods."""
         kind = type(value)
         if kind in SCALARS or id(value) in seen:
             return
         seen.add(id(value))
-        members = [*value] if isinstance(value, list | tuple | set | frozenset) else []
-        members += value.values() if isinstance(value, Mapping) else ()
-        if kind is not dict and kind is not list and self._shared.project.has_class(kind):
+        if kind is list or kind is tuple or kind is dict:
+            members = value.values() if kind is dict else value
+        else:
             classes.add(kind)
-            members += own_attributes(value).values()
+            members = [*value] if isinstance(value, list | tuple | set | frozenset) else []
+            members += value.values() if isinstance(value, Mapping) else ()
+            # The attributes of an opaque argument are left to the walk, which is cached.
+            is_record = is_in_record or form_of(kind) or family_of(kind)
+            if is_record and self._shared.project.has_class(kind):
+                members += own_attributes(value).values()
+                is_in_record = True
         for member in members:
-            self._add_classes(member, classes, seen)
+            if type(member) is not str:
+                self._add_classes(member, classes, seen, is_in_record)
 
-    def _walk(self, function: Any, classes: set[type]) -> Makeup:
+    def _walk(self, function: Any, classes: set[type], passed: list[Any]) -> Makeup:
         # A large value that the try has made may be another one at the next step.
         hashes: Any = ChainMap({}, self._shared.hashes)
         shared, attributes = replace(self._shared, hashes=hashes), set[str]()
         while True:
-            found = Findings(shared, attributes, self._ignore)
+            # Stored steps that have no opaque argument must keep their fingerprints.
+            found = (_RetainingFindings if passed else Findings)(shared, attributes, self._ignore)
             for cls in sorted(classes, key=lambda cls: cls.__qualname__):
                 found.read(Spot(cls, f"class {cls.__qualname__}", cls.__name__))
+            for number, value in enumerate(passed):
+                name = value.__name__ if isinstance(value, type | FunctionType) else "an argument"
+                found.read(Spot(value, f"argument {number}", name), is_described=True)
             Walk(found).run(function)
             if attributes.isdisjoint(found.not_taken):
                 return found.makeup
 
-    def _take(self, function: Any, classes: set[type]) -> StepPrint:
-        makeup = self._walk(function, classes)
+    def _take(self, function: Any, classes: set[type], passed: list[Any]) -> StepPrint:
+        makeup = self._walk(function, classes, passed)
         parts = portable(makeup.parts)
         reader = ANY_FILE if makeup.readers else digest(parts.get(CODE))[:8]
         if any(why.startswith(FAILED) for why in makeup.unseen.values()):

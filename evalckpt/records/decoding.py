@@ -10,6 +10,7 @@ from evalckpt.errors import Damaged, EvalckptError, UnsupportedFormat
 from evalckpt.records import objects
 from evalckpt.records.encoding import MAX_BYTES, MAX_DEPTH, TAG, Packed
 from evalckpt.records.tags import REBUILDERS, REGISTERED
+from evalckpt.text import warn
 
 ReadBlob = Callable[[str], bytes]
 
@@ -26,35 +27,77 @@ def unpack(
     read_blob: ReadBlob = _no_blobs,
     fields: Collection[str] | None = None,
 ) -> Any:
-    """The value. With `fields`, a dict comes back with only those, and no other is decoded."""
+    """Return a stored value. With `fields`, only those members of a dict are decoded."""
     data = bytes(json)
-    try:
-        tree = _parse(data)
-    except (msgspec.DecodeError, ValueError, RecursionError) as error:
-        raise Damaged(f"A stored value is not valid JSON, or too deep: {error}") from error
+    tree = _parsed(data)
     if fields is not None and type(tree) is dict and TAG not in tree:
         tree = {name: member for name, member in tree.items() if name in fields}
     return decode(tree, read_blob) if b'"$"' in data else tree
 
 
-def reopen(packed: Packed) -> Any:
-    """A value that was packed just now, as a reader will get it."""
-    return _parse(packed.json) if packed.is_flat else unpack(packed.json, packed.blobs.__getitem__)
+def restore(json: bytes | msgspec.Raw, read_blob: ReadBlob, name: str) -> Any:
+    """Return a stored value for a task or a scorer, which expects the classes that were stored.
+
+    If an instance comes back as plain data, a warning names the member. It calls the value `name`.
+    """
+    data = bytes(json)
+    if b'"$"' not in data:
+        return _parsed(data)
+    decoder = _Decoder(read_blob)
+    value = decoder.decode(_parsed(data))
+    if decoder.not_rebuilt:
+        fields, why = decoder.not_rebuilt[-1]
+        warn(f"{name}{_path_to(fields, value) or ''} comes back as plain data: {why}")
+    return value
+
+
+def reopen(packed: Packed, name: str = "The output") -> Any:
+    """Return a packed value as it will be when it is read from the run."""
+    if packed.is_flat:
+        return _parse(packed.json)
+    return restore(packed.json, packed.blobs.__getitem__, name)
 
 
 def decode(tree: Any, read_blob: ReadBlob = _no_blobs) -> Any:
+    """Return the value for JSON that has been parsed already."""
+    return _Decoder(read_blob).decode(tree)
+
+
+def _parsed(data: bytes) -> Any:
     try:
-        return _Decoder(read_blob).value(tree, 0)
-    except EvalckptError:
-        raise
-    except Exception as error:  # A tag's members reach constructors that raise what they like.
-        raise Damaged(f"A stored value cannot be read: {type(error).__name__}: {error}") from error
+        return _parse(data)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise Damaged(f"A stored value is not valid JSON, or too deep: {error}") from error
+
+
+def _path_to(wanted: Any, value: Any) -> str | None:
+    """Return the subscripts that lead from `value` to the object `wanted`, if any do."""
+    if value is wanted:
+        return ""
+    if (family := objects.family_of(type(value))) and family != "enum":
+        value = objects.fields_of(value, family)
+    if isinstance(value, dict | list | tuple):
+        for key, member in value.items() if isinstance(value, dict) else enumerate(value):
+            if (path := _path_to(wanted, member)) is not None:
+                return f"[{key!r:.60}]{path}"
+    return None
 
 
 class _Decoder:
     def __init__(self, read_blob: ReadBlob) -> None:
         self._read_blob = read_blob
         self._bytes = 0
+        # The fields of each instance that stayed plain data, and why. Outer instances come last.
+        self.not_rebuilt: list[tuple[Any, str]] = []
+
+    def decode(self, tree: Any) -> Any:
+        try:
+            return self.value(tree, 0)
+        except EvalckptError:
+            raise
+        except Exception as error:  # A tag's members reach constructors that raise what they like.
+            message = f"A stored value cannot be read: {type(error).__name__}: {error}"
+            raise Damaged(message) from error
 
     def value(self, tree: Any, depth: int) -> Any:
         kind = type(tree)
@@ -90,7 +133,11 @@ class _Decoder:
             return _PLAIN[tag](content)
         if tag in objects.FAMILIES:
             state = self.value(tree.get("state"), depth)
-            return objects.rebuild(tag, tree["class"], content, state)
+            try:
+                return objects.rebuild(tag, tree["class"], content, state)
+            except objects.CannotRebuild as error:  # The data matters more than its class.
+                self.not_rebuilt.append((content, str(error)))
+                return content
         if tag.startswith(REGISTERED):
             return content
         raise UnsupportedFormat(

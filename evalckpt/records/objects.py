@@ -10,6 +10,8 @@ import sys
 from functools import lru_cache
 from typing import Any
 
+from evalckpt.records.secrets import is_secret_name
+
 FAMILIES = frozenset({"enum", "dataclass", "namedtuple", "pydantic", "pyglove"})
 
 _seen: dict[str, type] = {}
@@ -55,10 +57,36 @@ def fields_of(value: Any, family: str, with_cached: bool = False) -> Any:
 
 
 def state_of(value: Any, family: str) -> Any:
-    """What equality needs beyond the fields."""
+    """Return what is stored of a pydantic object beside its fields.
+
+    That is the names of the fields that were set, the private attributes and, only where there are
+    any, the ways in which the object departs from its class.
+    """
     if family != "pydantic":
         return None
-    return [sorted(value.model_fields_set), value.__pydantic_private__]
+    state = [sorted(value.model_fields_set), value.__pydantic_private__]
+    departures = _departures(value)
+    return [*state, departures] if departures else state
+
+
+def _departures(value: Any) -> dict[str, Any]:
+    cls = type(value)
+    found = {
+        # litellm deletes the fields that a reply does not use.
+        "absent": [name for name in cls.model_fields if name not in value.__dict__],
+        # openai attaches `_request_id` without declaring it.
+        "attached": {
+            name: member
+            for name, member in value.__dict__.items()
+            if name not in cls.model_fields
+            and type(member) in (str, int, float, bool, type(None))
+            and not hasattr(cls, name)  # A cached property is worked out again.
+            and not is_secret_name(name)
+        },
+        # A class such as `Reply[Answer]` exists only once some code has asked for it.
+        "generic": (origin := cls.__pydantic_generic_metadata__["origin"]) and class_name(origin),
+    }
+    return {name: departure for name, departure in found.items() if departure}
 
 
 @lru_cache(256)
@@ -93,43 +121,71 @@ def _loaded_class(name: str) -> type | None:
     return found if isinstance(found, type) else _seen.get(name)
 
 
+class CannotRebuild(Exception):
+    """An instance cannot be made from its stored fields. The message says why, and what to do."""
+
+
 def rebuild(family: str, name: str, fields: Any, state: Any) -> Any:
+    """Return the instance that was stored, or raise `CannotRebuild`."""
+    departures = state[2] if family == "pydantic" and _has_departures(state) else {}
     cls: Any = _loaded_class(name)
-    if cls is None or family_of(cls) != family:
-        return fields
+    if cls is None and "generic" in departures:
+        cls = _loaded_class(departures["generic"])
+    if cls is None:
+        module = name.partition(":")[0]
+        raise CannotRebuild(
+            f"its class {name:.200} is not loaded, and reading imports nothing. Import "
+            f"{module:.100} or define the class before the run starts."
+        )
     try:
-        return _instance(cls, family, fields, state)
-    except Exception:  # The class has changed since, and the data matters more.
-        return fields
+        if family_of(cls) != family:
+            raise TypeError(f"it is not a {family} class")
+        if family == "pydantic":
+            return _pydantic_instance(cls, fields, state, departures)
+        if family == "dataclass":
+            return _dataclass_instance(cls, fields)
+        if family == "enum":
+            return cls(fields)
+        return cls.partial(**fields) if family == "pyglove" else cls(**fields)
+    except Exception as error:  # The constructors are users' code.
+        raise CannotRebuild(
+            f"it does not fit the class {name:.200} ({error!s:.200}). Return plain data, or "
+            "call evalckpt.register_type for the class."
+        ) from error
 
 
-def _instance(cls: Any, family: str, fields: Any, state: Any) -> Any:
-    if family == "enum":
-        return cls(fields)
-    if family == "pyglove":
-        return cls.partial(**fields)
-    if family == "namedtuple":
-        return cls(**fields)
+def _has_departures(state: Any) -> bool:
+    return type(state) is list and len(state) > 2 and type(state[2]) is dict
+
+
+def _pydantic_instance(cls: Any, fields: Any, state: Any, departures: dict[str, Any]) -> Any:
+    if missing := cls.model_fields.keys() - fields.keys() - set(departures.get("absent", ())):
+        raise TypeError(f"it has no {min(missing)!r}")
+    extra = None
+    if cls.model_config.get("extra") == "allow":
+        extra = {name: member for name, member in fields.items() if name not in cls.model_fields}
+        fields = {name: member for name, member in fields.items() if name not in extra}
+    attributes = {
+        "__dict__": fields | departures.get("attached", {}),
+        "__pydantic_extra__": extra,
+        "__pydantic_fields_set__": set(state[0]),
+        "__pydantic_private__": state[1],
+    }
+    return _with_attributes(cls, attributes)
+
+
+def _dataclass_instance(cls: Any, fields: Any) -> Any:
+    declared = dataclasses.fields(cls)
+    if missing := {field.name for field in declared if field.init} - fields.keys():
+        raise TypeError(f"it has no {min(missing)!r}")
+    if unknown := fields.keys() - {field.name for field in declared}:
+        raise TypeError(f"the class has no {min(unknown)!r}")
+    return _with_attributes(cls, fields)
+
+
+def _with_attributes(cls: Any, attributes: dict[str, Any]) -> Any:
     # Validators and __post_init__ have run once already; a second time could change the value.
     value = object.__new__(cls)
-    if family == "pydantic":
-        extra = {k: v for k, v in fields.items() if k not in cls.model_fields}
-        allowed = cls.model_config.get("extra") == "allow"
-        own = {k: v for k, v in fields.items() if not (allowed and k in extra)}
-        expected = set(cls.model_fields)
-        members = {
-            "__dict__": own,
-            "__pydantic_extra__": extra if allowed else None,
-            "__pydantic_fields_set__": set(state[0]),
-            "__pydantic_private__": state[1],
-        }
-        fits = expected <= set(fields)
-    else:
-        members = fields
-        declared = dataclasses.fields(cls)
-        fits = {f.name for f in declared if f.init} <= set(fields) <= {f.name for f in declared}
-    if not fits:
-        return fields
-    for member, content in members.items():
-        object.__setattr__(value, member, content)
+    for name, member in attributes.items():
+        object.__setattr__(value, name, member)
     return value

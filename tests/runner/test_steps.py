@@ -179,7 +179,7 @@ def test_a_step_whose_blob_is_lost_is_made_again(path):
 
 def test_an_argument_with_no_stable_form_is_refused_before_the_call(path):
     model = Model()
-    run = evaluate(path, lambda _: step("ask", model.ask, object()))
+    run = evaluate(path, lambda _: step("ask", model.ask, iter("ab")))
     assert "Step 'ask': its arguments[0] cannot be stored" in run[0].error.message
     assert model.calls == records(path, "step") == []
 

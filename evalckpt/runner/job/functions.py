@@ -5,12 +5,12 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar, cast
 
-from evalckpt.errors import BadInput, Unstorable
-from evalckpt.records.decoding import reopen
+from evalckpt.errors import BadInput
 from evalckpt.records.encoding import digest, pack
 from evalckpt.runner.job.calls import pause_for
 from evalckpt.runner.job.context import Call
 from evalckpt.runner.job.opens import unwatched
+from evalckpt.runner.job.step_values import hash_arguments, pack_value, replayed_value
 from evalckpt.runner.job.steps import Steps, active_steps
 
 T = TypeVar("T")
@@ -25,18 +25,13 @@ def step(name: str, function: Callable[..., T], /, *args: Any, **kwargs: Any) ->
         raise BadInput("step takes a name, a function, and then the function's arguments.")
     if (steps := active_steps()) is None:
         return function(*args, **kwargs)
-    try:
-        arguments = digest([*args, kwargs], "its arguments")
-    except Unstorable as error:
-        raise Unstorable(
-            f"Step {name!r:.60}: {error} Or let the function close over that value."
-        ) from None
+    arguments = hash_arguments(name, args, kwargs)
     with unwatched():
         fingerprint = steps.shelf.fingerprint(function, [args, kwargs])
     call = steps.begin(name, arguments, fingerprint)
     if record := steps.replay(call):
         steps.context.metadata.update(steps.value_of(record.metadata) or {})
-        value = steps.value_of(record.output)
+        value = replayed_value(name, record.output, steps.shelf.read_blob)
         return cast(T, _ready(value) if record.awaited else value)
     return cast(T, _Making(steps, call).begin(function, args, kwargs))
 
@@ -85,8 +80,8 @@ class _Making:
     def _finish(self, returned: Any, awaited: bool) -> Any:
         steps, call, context = self._steps, self._call, self._steps.context
         with steps.inside(call):  # A value that cannot be stored is an error of the step.
-            value = pack(context._unwrap(returned), f"The value of step {call.name!r:.60}")
+            packed, value = pack_value(call.name, context._unwrap(returned))
         changed = [n for n, h in self._metadata_hashes().items() if self._before.get(n) != h]
         metadata = pack({n: context.metadata[n] for n in changed} or None, "metadata", True)
-        steps.save(call, value, metadata, awaited=awaited)
-        return reopen(value)
+        steps.save(call, packed, metadata, awaited=awaited)
+        return value
