@@ -1,4 +1,4 @@
-"""Two runs side by side: is the difference real, and which examples make it?"""
+"""Compares two runs: whether each difference is significant, and which examples cause it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -11,7 +11,7 @@ from evalckpt.analysis.overview import Overview, Shown, interval, number
 from evalckpt.analysis.run import Run, rows_of
 from evalckpt.analysis.standing import opened
 from evalckpt.analysis.summary import collect
-from evalckpt.analysis.verdict import Tolerance, allowances, loss, sentence
+from evalckpt.analysis.verdict import Tolerance, regression, tolerance_by_name, verdict_sentence
 from evalckpt.errors import BadInput
 from evalckpt.fs import PathLike, StorageOptions
 from evalckpt.records.schema import ErrorHead, Head, Key, OutputHead, StoredMetric
@@ -24,43 +24,49 @@ if TYPE_CHECKING:
     from evalckpt.analysis.report.book import Book
 
 _SHOWN_KEYS = 8
-HEADING = ["score", "a", "b", "b - a", "95% interval", "p", "better", "worse", "n"]
+TABLE_HEADING = ["score", "a", "b", "b - a", "95% interval", "p", "better", "worse", "n"]
 
 Rows = tuple[View, list[Head]]
 
 
-class Terms(NamedTuple):
-    failed: float | None = None  # what failed examples score
+class CompareOptions(NamedTuple):
+    """What to compare, and how."""
+
+    failed: float | None = None  # the score of a failed example; None leaves it out
     metrics: Mapping[str, Metric] = {}
-    lower_is_better: Sequence[str] = ()  # besides those that the runs name
-    only: Sequence[str] = ()  # the scores and metrics to compare, if not all
+    lower_is_better: Sequence[str] = ()  # in addition to the names that the runs declare
+    only: Sequence[str] = ()  # the scores and metrics to compare; empty means all
 
     def wants(self, name: str) -> bool:
-        """A scorer's name stands for the members of its dict, and the other way round."""
+        """Whether to compare a score.
+
+        A scorer `s` and its dict's member `s.x` select each other.
+        """
         pairs = [(f"{name}.", f"{one}.") for one in self.only]
         return not pairs or any(a.startswith(b) or b.startswith(a) for a, b in pairs)
 
 
-def _some(keys: list[Key]) -> str:
+def _key_list(keys: list[Key]) -> str:
     shown = ", ".join(brief(repr(key), 30) for key in keys[:_SHOWN_KEYS])
     return shown + (f" and {len(keys) - _SHOWN_KEYS:,} more" if len(keys) > _SHOWN_KEYS else "")
 
 
-def table_row(name: str, one: Difference) -> list[str]:
-    p_value = "-" if one.p_value is None else f"{one.p_value:.2g} ({one.test})"
-    figures = [number(one.a), number(one.b), number(one.difference, "+")]
-    is_metric = "bootstrap" in (one.test or "")
-    sizes = ["-" if is_metric else f"{len(keys):,}" for keys in (one.better, one.worse)]
-    return [name, *figures, interval(one.low, one.high, "+"), p_value, *sizes, f"{one.n:,}"]
+def table_row(name: str, diff: Difference) -> list[str]:
+    """The cells under `TABLE_HEADING` for one score or metric."""
+    p_value = "-" if diff.p_value is None else f"{diff.p_value:.2g} ({diff.test})"
+    figures = [number(diff.a), number(diff.b), number(diff.difference, "+")]
+    is_metric = "bootstrap" in (diff.test or "")
+    sizes = ["-" if is_metric else f"{len(keys):,}" for keys in (diff.better, diff.worse)]
+    return [name, *figures, interval(diff.low, diff.high, "+"), p_value, *sizes, f"{diff.n:,}"]
 
 
-def _done(rows: list[Head]) -> set[Key]:
+def _done_keys(rows: list[Head]) -> set[Key]:
     return {head.key for head in rows if type(head) is OutputHead}
 
 
 def _metric_differences(a: Rows, b: Rows, given: Mapping[str, Metric]) -> dict[str, Difference]:
-    """Of the stored metrics, and of the given ones on the examples that both have finished."""
-    done_a, done_b = _done(a[1]), _done(b[1])
+    """Compare the stored metrics, and compute `given` on the examples that both runs finished."""
+    done_a, done_b = _done_keys(a[1]), _done_keys(b[1])
     both = done_a & done_b
     first, second = stored_metrics(*a), stored_metrics(*b)
     size = min(len(done_a), len(done_b))
@@ -81,7 +87,10 @@ def _metric_differences(a: Rows, b: Rows, given: Mapping[str, Metric]) -> dict[s
 
 
 def _shortfalls(a: Rows, b: Rows) -> tuple[list[Key], list[Key], dict[str, list[Key]]]:
-    """Of what a has finished: what b has failed, what it lacks, and what it has not scored."""
+    """Among the examples that `a` finished, return those that `b` failed, lacks or has not scored.
+
+    The unscored examples are grouped by scorer.
+    """
     (view_a, rows_a), (view_b, rows_b) = a, b
     theirs = {(head.key, head.repeat): head for head in rows_b}
     keys = {head.key for head in rows_b}
@@ -94,31 +103,42 @@ def _shortfalls(a: Rows, b: Rows) -> tuple[list[Key], list[Key], dict[str, list[
         if other is None or not is_final(other):
             (failed if type(other) is ErrorHead else lacking)[head.key] = None
         elif type(head) is type(other) is OutputHead:
-            answered = {name for name, mark in view_b.marks(other).items() if not mark.failed}
-            for name, mark in view_a.marks(head).items():
-                if not mark.failed and name not in answered and name in view_b.header.scorers:
+            answered = {name for name, entry in view_b.marks(other).items() if not entry.failed}
+            for name, entry in view_a.marks(head).items():
+                if not entry.failed and name not in answered and name in view_b.header.scorers:
                     unscored.setdefault(name, {})[head.key] = None
     return list(failed), list(lacking), {name: list(keys) for name, keys in unscored.items()}
 
 
 class Comparison(Shown):
-    """`scores` and `metrics` map each name that both runs have to its `Difference`."""
+    """How run `b` differs from run `a`, on the examples that both have.
 
-    def __init__(self, a: Run, b: Run, terms: Terms) -> None:
-        failed, metrics, lower, _ = terms
+    `scores` and `metrics` map each name that both runs have to its `Difference`. `only_in_a` and
+    `only_in_b` list the keys that only one run has, and `edited` those whose example differs.
+    `config` describes the differences in settings.
+    """
+
+    def __init__(self, a: Run, b: Run, options: CompareOptions) -> None:
+        failed, metrics, lower, _ = options
         self.a, self.b = a, b
         runs = opened(a), opened(b)
         sides = (view_a, rows_a), (view_b, rows_b) = rows_of(runs[0]), rows_of(runs[1])
         self._progress = [run._progress() for run in runs]
-        wholes_a = {head.key: view_a.whole(head) for head in rows_a}
-        wholes_b = {head.key: view_b.whole(head) for head in rows_b}
-        shared = [key for key in wholes_a if key in wholes_b]
-        self.only_in_a = [key for key in wholes_a if key not in wholes_b]
-        self.only_in_b = [key for key in wholes_b if key not in wholes_a]
-        self.edited = [k for k in shared if "" != wholes_a[k] != wholes_b[k] != ""]
+        hashes_a = {head.key: view_a.whole(head) for head in rows_a}
+        hashes_b = {head.key: view_b.whole(head) for head in rows_b}
+        shared = [key for key in hashes_a if key in hashes_b]
+        self.only_in_a = [key for key in hashes_a if key not in hashes_b]
+        self.only_in_b = [key for key in hashes_b if key not in hashes_a]
+        self.edited = [
+            key for key in shared if hashes_a[key] and hashes_b[key] not in ("", hashes_a[key])
+        ]
         self.config = settings_differences(view_a, view_b)
         first, second = (
-            {name: samples for name, samples in collect(*side, failed).items() if terms.wants(name)}
+            {
+                name: samples
+                for name, samples in collect(*side, failed).items()
+                if options.wants(name)
+            }
             for side in sides
         )
         self.scores: dict[str, Difference] = {}
@@ -131,22 +151,22 @@ class Comparison(Shown):
                 name in lower or view_a.is_lower_better(name) or view_b.is_lower_better(name),
             )
         self.metrics = {
-            n: d for n, d in _metric_differences(*sides, metrics).items() if terms.wants(n)
+            n: d for n, d in _metric_differences(*sides, metrics).items() if options.wants(n)
         }
         for name in self.metrics.keys() & lower:
             self.metrics[name] = replace(self.metrics[name], lower_is_better=True)
-        judge(self)
+        correct_for_multiple_tests(self)
         self._shared = len(shared)
-        self._terms = terms
+        self._options = options
         self._unmatched = sorted(first.keys() ^ second.keys())
         self._unmatched += sorted((a.metrics.keys() ^ b.metrics.keys()) - metrics.keys())
         self._rescored = changed_scorers(view_a, view_b)
         self._shortfalls = _shortfalls(*sides)
-        self._gone = [name for name in first if first[name].size and name not in second]
-        self._gone += [
+        self._missing_in_b = [name for name in first if first[name].size and name not in second]
+        self._missing_in_b += [
             name
             for name, metric in a.metrics.items()
-            if terms.wants(name)
+            if options.wants(name)
             and metric.value is not None
             and not self.metrics.get(name, Difference(0)).n
         ]
@@ -156,27 +176,32 @@ class Comparison(Shown):
 
     @property
     def verdict(self) -> str:
-        """In one sentence, which is better and whether that is beyond chance."""
-        return sentence(self.a.path, self.b.path, self._differences())
+        """One sentence that says which run is better, and whether that is beyond chance."""
+        return verdict_sentence(self.a.path, self.b.path, self._differences())
 
     def regressions(self, tolerance: Tolerance = 0) -> list[str]:
-        """Why a gate should fail: a line for each reason. `tolerance` is a loss that may pass."""
-        allowed = allowances(tolerance, [name for name, _ in self._differences()])
-        lines = [line for n, one in self._differences() for line in loss(n, one, allowed[n])]
+        """The reasons why a CI gate should fail, one line each. Empty if it should pass.
+
+        `tolerance` is the loss to accept: one number for all scores, or a dict by name.
+        """
+        allowed = tolerance_by_name(tolerance, [name for name, _ in self._differences()])
+        lines = [
+            line for n, diff in self._differences() for line in regression(n, diff, allowed[n])
+        ]
         failed, lacking, unscored = self._shortfalls
         losses = {"has failed": failed, "lacks": lacking}
         losses |= {
             f"has no {brief(name)} for": keys
             for name, keys in unscored.items()
-            if self._terms.wants(name)
+            if self._options.wants(name)
         }
         lines += [
-            f"b {what} {count(len(keys), 'example')} that a finished: {_some(keys)}."
+            f"b {what} {count(len(keys), 'example')} that a finished: {_key_list(keys)}."
             for what, keys in losses.items()
             if keys
         ]
-        lines += [f"b has no {brief(name)}, which a has." for name in self._gone]
-        if not lines and not any(one.n for _, one in self._differences()):
+        lines += [f"b has no {brief(name)}, which a has." for name in self._missing_in_b]
+        if not lines and not any(diff.n for _, diff in self._differences()):
             lines.append("No score could be compared.")
         return lines
 
@@ -188,12 +213,16 @@ class Comparison(Shown):
             notes.append(
                 f"The runs cover different examples: {self._shared:,} are in both, "
                 f"{len(self.only_in_a):,} only in a and {len(self.only_in_b):,} only in b. "
-                + ("Only those in both are compared." if self._shared else "Give both one key=.")
+                + (
+                    "Only those in both are compared."
+                    if self._shared
+                    else "Use the same key= in both."
+                )
             )
         if self.edited:
             notes.append(
                 f"Under the same key, {count(len(self.edited), 'example')} had other content in "
-                f"b: {_some(self.edited)}."
+                f"b: {_key_list(self.edited)}."
             )
         notes += [
             f"{name} leaves out {count(self._shared - score.n, 'example')} that one of the "
@@ -214,51 +243,59 @@ class Comparison(Shown):
         """Write an `.html` report with the outputs side by side, or Markdown (`.md`)."""
         write(self, path, storage_options, [])
 
-    def _book(self, first: Sequence[str] = (), name: str = "") -> "Book":
-        from evalckpt.analysis.report.book import Book, Paired
+    def _report(self, leading: Sequence[str] = (), name: str = "") -> "Book":
+        from evalckpt.analysis.report.book import Book, PairedResults
 
-        sides = [opened(run)._side(self._terms.failed) for run in (self.a, self.b)]
-        paired = Paired(self.verdict, self.scores, self.metrics, self.edited)
-        return Book(with_first(first, self._overview(with_keys=False)), sides, paired, name)
+        sides = [opened(run)._side(self._options.failed) for run in (self.a, self.b)]
+        paired = PairedResults(self.verdict, self.scores, self.metrics, self.edited)
+        return Book(
+            with_leading_notes(leading, self._overview(with_keys=False)), sides, paired, name
+        )
 
-    def _write_page(self, file: BinaryIO, first: Sequence[str]) -> None:
+    def _write_page(self, file: BinaryIO, leading: Sequence[str]) -> None:
         from evalckpt.analysis.report import write_page
 
-        write_page(file, self._book(first))
+        write_page(file, self._report(leading))
 
     def _overview(self, with_keys: bool = True) -> Overview:
-        table = [HEADING, *(table_row(name, one) for name, one in self._differences())]
+        table = [TABLE_HEADING, *(table_row(name, diff) for name, diff in self._differences())]
         notes = [self.verdict]
         notes += [
-            f"{s}: {r.path}, {said}"
-            for s, r, said in zip("ab", (self.a, self.b), self._progress, strict=True)
+            f"{s}: {r.path}, {progress}"
+            for s, r, progress in zip("ab", (self.a, self.b), self._progress, strict=True)
         ]
         notes += [f"changed: {line}" for line in self.config] or ["The settings are the same."]
         for name, s in self.scores.items() if with_keys else ():
-            notes += [f"{name} got {w} on: {_some(s[w])}" for w in ("better", "worse") if s[w]]
-        notes += overview.directions([n for n, one in self._differences() if one.lower_is_better])
+            notes += [f"{name} got {w} on: {_key_list(s[w])}" for w in ("better", "worse") if s[w]]
+        notes += overview.directions([n for n, diff in self._differences() if diff.lower_is_better])
         title = f"{self.b.path} against {self.a.path}"
         return Overview(title, table if table[1:] else [], notes + self.notes)
 
 
-def judge(*comparisons: Comparison) -> None:
-    """Say of each of their differences whether it is beyond chance, allowing for all the others."""
+def correct_for_multiple_tests(*comparisons: Comparison) -> None:
+    """Mark each difference as beyond chance or not, correcting for all the tests together."""
     tables = [table for one in comparisons for table in (one.scores, one.metrics)]
     numbered = {(n, name): one for n, table in enumerate(tables) for name, one in table.items()}
     for (n, name), one in differences.judged(numbered).items():
         tables[n][name] = one
 
 
-def with_first(lines: Sequence[str], shown: Overview) -> Overview:
+def with_leading_notes(lines: Sequence[str], shown: Overview) -> Overview:
     return shown._replace(notes=[*lines, *shown.notes])
 
 
-def write(compared: Any, path: PathLike, options: StorageOptions, first: list[str]) -> None:
-    """A comparison of runs or of suites. `first` are lines to put before its notes."""
+def write(
+    compared: Any, path: PathLike, storage_options: StorageOptions, leading: list[str]
+) -> None:
+    """Export a comparison of runs or of suites, with the `leading` lines before its notes."""
     if not (export.is_page(path) or export.is_markdown(path)):
-        raise BadInput(f"A comparison is a page or Markdown. End {path} with .html or .md.")
-    with export.writing(path, options) as file:
+        raise BadInput(
+            f"A comparison is written as HTML or Markdown. End {path} with .html or .md."
+        )
+    with export.writing(path, storage_options) as file:
         if export.is_page(path):
-            compared._write_page(file, first)
+            compared._write_page(file, leading)
         else:
-            file.write(overview.as_markdown(with_first(first, compared._overview())).encode())
+            file.write(
+                overview.as_markdown(with_leading_notes(leading, compared._overview())).encode()
+            )

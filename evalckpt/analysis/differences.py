@@ -1,4 +1,4 @@
-"""How one score or metric differs between two runs, and whether that is beyond chance."""
+"""Measures how one score or metric differs between two runs, and whether that is beyond chance."""
 
 import math
 from collections.abc import Mapping
@@ -11,12 +11,16 @@ from evalckpt.analysis.summary import Fields
 from evalckpt.records.schema import Key, StoredMetric
 
 K = TypeVar("K")
-_ROUNDING = 1e-12  # Two values that are this close, as a share of their size, are the same.
+_ROUNDING = 1e-12  # Values within this relative distance count as equal.
 
 
 @dataclass(frozen=True)
 class Difference(Fields):
-    """One score, on the examples that have it in both runs. Repeats are averaged first."""
+    """How one score or metric differs, on the examples that have it in both runs.
+
+    An example's repeats are averaged first. `n` is the number of examples, and `a` and `b` are the
+    two runs' values.
+    """
 
     n: int
     a: float | None = None
@@ -27,17 +31,17 @@ class Difference(Fields):
     high: float | None = None
     p_value: float | None = None
     test: str | None = None
-    better: list[Key] = field(default_factory=list, repr=False)  # in b
+    better: list[Key] = field(default_factory=list, repr=False)  # the keys that improved in b
     worse: list[Key] = field(default_factory=list, repr=False)
     lower_is_better: bool = False
-    is_share: bool = False  # whether the score is one of yes and no
-    # These two allow for the other tests of the comparison:
+    is_share: bool = False  # whether the score is a yes/no score
+    # These two are corrected for the other tests in the same comparison:
     beyond_chance: bool = False
-    detectable: float | None = None  # the difference that it would find four times in five
+    detectable: float | None = None  # the smallest difference that the test finds with 80% power
 
     @property
     def gain(self) -> float:
-        """Above 0 if b is better."""
+        """The difference, signed so that it is positive if b is better."""
         return (self.difference or 0) * (-1 if self.lower_is_better else 1)
 
 
@@ -48,7 +52,7 @@ def _change(before: float, after: float) -> float:
 def of_scores(
     a: Mapping[Key, float], b: Mapping[Key, float], is_share: bool, lower_is_better: bool
 ) -> Difference:
-    """Each run's mean for each example, in the order in which examples are to be listed."""
+    """Compare a score, given each run's mean for each example. Keys keep the order of `a`."""
     keys = [key for key in a if key in b]
     if not keys:
         return Difference(0, lower_is_better=lower_is_better)
@@ -61,12 +65,12 @@ def of_scores(
     if stderr:
         low, high = estimates.t_interval(mean, stderr, len(keys))
         p_value, test = estimates.t_test(mean / stderr, len(keys) - 1), "paired t"
-    elif mean:  # Every example moved by the same amount, which leaves a t test no spread.
+    elif mean:  # Every example changed by the same amount, and a t test needs variance.
         p_value, test = estimates.mcnemar_test(len(higher), len(lower)), "sign"
     if is_share and {*before, *after} <= {0, 1}:
         p_value, test = estimates.mcnemar_test(len(higher), len(lower)), "McNemar"
         if low is None or high is None:
-            # Every pair changed alike, but a share of others might not.
+            # Every pair changed equally, but some fraction of unseen examples might not.
             unseen = estimates.wilson_interval(0, len(keys))[1]
             low, high = mean - unseen * (1 + mean), mean + unseen * (1 - mean)
         low, high = max(low, -1.0), min(high, 1.0)
@@ -76,43 +80,47 @@ def of_scores(
 
 
 def of_metrics(a: StoredMetric, b: StoredMetric, examples: int, are_paired: bool) -> Difference:
-    """Resamples are paired where both runs have finished the same examples."""
+    """Compare a metric by its stored resamples, which are paired if the examples are the same."""
     lower_is_better = a.lower_is_better or b.lower_is_better
     if a.value is None or b.value is None:
         return Difference(0, a.value, b.value, lower_is_better=lower_is_better)
     change = _change(a.value, b.value)
-    plain = Difference(examples, a.value, b.value, change, lower_is_better=lower_is_better)
+    untested = Difference(examples, a.value, b.value, change, lower_is_better=lower_is_better)
     pairs = zip(a.resamples, b.resamples if are_paired else reversed(b.resamples), strict=False)
     changes = [None if x is None or y is None else _change(x, y) for x, y in pairs]
     if not (found := spread(changes)):
-        return plain
+        return untested
     low, high, stderr = found
     usable = [one for one in changes if one is not None]
-    across = min(sum(one <= 0 for one in usable), sum(one >= 0 for one in usable))
-    p_value = min(1, 2 * (across + 1) / (len(usable) + 1))
-    if not across:  # Counting can say no more, and a suite's many tests ask for smaller values.
+    on_other_side = min(sum(one <= 0 for one in usable), sum(one >= 0 for one in usable))
+    p_value = min(1, 2 * (on_other_side + 1) / (len(usable) + 1))
+    # Counting resamples cannot give a p-value as small as a suite's many tests need, so use the
+    # normal approximation.
+    if not on_other_side:
         p_value = min(p_value, estimates.normal_test(change / stderr) if stderr else 0)
-    # However the examples are drawn, a few of them cannot show more than a sign test would.
+    # With few examples, no resampling can be stronger evidence than a sign test.
     p_value = max(p_value, 2.0 ** (1 - min(examples, 1000)))
     test = "paired bootstrap" if are_paired else "bootstrap"
-    return replace(plain, stderr=stderr, low=low, high=high, p_value=p_value, test=test)
+    return replace(untested, stderr=stderr, low=low, high=high, p_value=p_value, test=test)
 
 
-def _detectable(one: Difference, tests: int) -> float | None:
-    size = estimates.detectable(one.stderr, one.n, tests) if one.stderr and one.n > 1 else None
-    if not one.is_share:
+def _detectable(diff: Difference, tests: int) -> float | None:
+    size = estimates.detectable(diff.stderr, diff.n, tests) if diff.stderr and diff.n > 1 else None
+    if not diff.is_share:
         return size
-    size = max(size or 0, estimates.fewest_detectable(tests) / one.n)
+    size = max(size or 0, estimates.fewest_detectable(tests) / diff.n)
     return size if size <= 1 else None
 
 
 def judged(differences: Mapping[K, Difference]) -> dict[K, Difference]:
-    """The same, with what can be said of each once all are known."""
+    """Set `beyond_chance` and `detectable` on each difference, correcting for multiple tests."""
     p_values = {name: d.p_value for name, d in differences.items() if d.p_value is not None}
-    real, tests = estimates.beyond_chance(p_values), max(1, len(p_values))
+    significant, tests = estimates.beyond_chance(p_values), max(1, len(p_values))
     return {
         name: replace(
-            one, beyond_chance=name in real and bool(one.gain), detectable=_detectable(one, tests)
+            diff,
+            beyond_chance=name in significant and bool(diff.gain),
+            detectable=_detectable(diff, tests),
         )
-        for name, one in differences.items()
+        for name, diff in differences.items()
     }

@@ -1,4 +1,4 @@
-"""Means, 95% intervals and tests. Written out, so that a summary needs no scipy."""
+"""Means, 95% intervals and significance tests, written out so that a summary needs no scipy."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,13 +8,13 @@ K = TypeVar("K")
 
 ALPHA = 0.05
 
-_Z = 1.959963984540054
+_Z = 1.959963984540054  # the normal distribution's 97.5% quantile
 _BLOCK = 1 << 16  # `math.dist` makes three copies of the values that it is given.
-_SERIES_DEGREES = 200  # Above this, the expansion of Student's quantile is good to 1e-10.
+_SERIES_DEGREES = 200  # Above this, the series for the t quantile is accurate to 1e-10.
 
 
 def mean_of(values: Sequence[float]) -> float:
-    """The same in any order."""
+    """The mean, which does not depend on the order of the values."""
     try:
         return math.fsum(values) / len(values)
     except OverflowError:
@@ -36,7 +36,7 @@ def rate_and_stderr(yes: int, n: int) -> tuple[float, float | None]:
 
 
 def wilson_interval(rate: float, n: float) -> tuple[float, float]:
-    """Unlike mean ± 1.96 standard errors, it has a width at 0% and at 100%."""
+    """Wilson's 95% interval. Unlike mean ± 1.96 standard errors, it has a width at 0% and 100%."""
     pull = _Z * _Z / n
     centre = (rate + pull / 2) / (1 + pull)
     half = _Z * math.sqrt(rate * (1 - rate) / n + pull / (4 * n)) / (1 + pull)
@@ -44,7 +44,7 @@ def wilson_interval(rate: float, n: float) -> tuple[float, float]:
 
 
 def t_test(t: float, degrees: int) -> float:
-    """The two-sided p-value, by the finite series for whole degrees of freedom."""
+    """The two-sided p-value of Student's t, by the finite series for integer degrees of freedom."""
     angle = math.atan(abs(t) / math.sqrt(degrees))
     cosine, odd = math.cos(angle), degrees % 2
     term, total = cosine if odd else 1.0, 0.0
@@ -55,9 +55,9 @@ def t_test(t: float, degrees: int) -> float:
     p_value = 1 - scale * (odd * angle + math.sin(angle) * total)
     if p_value > 1e-4:
         return p_value
-    # The whole series adds up to 1, so its rest gives the digits that subtracting loses.
+    # The infinite series sums to 1, so its tail gives the digits that the subtraction loses.
     rest, k = 0.0, degrees
-    while rest + term > rest and term > 1e-300:  # The tiniest floats do not shrink.
+    while rest + term > rest and term > 1e-300:  # Subnormal floats stop shrinking.
         rest, k = rest + term, k + 2
         term *= cosine * cosine * (k - 1) / k
     return scale * math.sin(angle) * rest
@@ -84,7 +84,7 @@ def _t_quantile(degrees: int) -> float:
 
 
 def mcnemar_test(better: int, worse: int) -> float:
-    """The exact two-sided p-value: could a fair coin have split the changed examples so?"""
+    """The exact two-sided p-value: could a fair coin have split the changed examples this way?"""
     n = better + worse
     whole = math.lgamma(n + 1) - n * math.log(2)
     tail = math.fsum(
@@ -95,12 +95,12 @@ def mcnemar_test(better: int, worse: int) -> float:
 
 
 def pass_at_k(samples: int, correct: int, k: int) -> float:
-    """The chance that k of the samples, drawn without replacement, hold a correct one."""
+    """The chance that k of the samples, drawn without replacement, include a correct one."""
     return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
 
 
 def clustered_stderr(clusters: Sequence[Sequence[float]]) -> float | None:
-    """Of the mean of all the values, where those of one cluster may depend on each other."""
+    """The standard error of the overall mean, when values in a cluster may be correlated."""
     if len(clusters) < 2:
         return None
     mean = mean_of([value for cluster in clusters for value in cluster])
@@ -109,7 +109,7 @@ def clustered_stderr(clusters: Sequence[Sequence[float]]) -> float | None:
 
 
 def few_clusters_factor(clusters: int) -> float:
-    """What a sample is worth when its spread is judged from so few (Korn and Graubard)."""
+    """The factor that shrinks the effective sample size for few clusters (Korn and Graubard)."""
     return (_Z / _t_quantile(clusters - 1)) ** 2
 
 
@@ -118,14 +118,14 @@ def normal_test(z: float) -> float:
 
 
 def welch_test(total: float, parts: Sequence[tuple[float, int]]) -> float:
-    """The p-value of a sum of independent means, each with its standard error and size (Welch)."""
-    stderr = math.hypot(*(its for its, _ in parts))
-    degrees = 1 / math.fsum((its / stderr) ** 4 / (n - 1) for its, n in parts if its)
+    """Welch's p-value for a sum of independent means. `parts` has each one's stderr and size."""
+    stderr = math.hypot(*(error for error, _ in parts))
+    degrees = 1 / math.fsum((error / stderr) ** 4 / (n - 1) for error, n in parts if error)
     return t_test(total / stderr, max(1, int(degrees + 1e-9)))
 
 
 def beyond_chance(p_values: Mapping[K, float]) -> set[K]:
-    """Holm's rule: of all these tests together, one time in twenty finds what is not there."""
+    """The tests that are significant by Holm's method, at a family-wise error rate of 5%."""
     found: set[K] = set()
     for name in sorted(p_values, key=p_values.__getitem__):
         if p_values[name] * (len(p_values) - len(found)) >= ALPHA:
@@ -135,7 +135,7 @@ def beyond_chance(p_values: Mapping[K, float]) -> set[K]:
 
 
 def detectable(stderr: float, n: int, tests: int) -> float:
-    """The true difference that one of so many tests would find four times in five."""
+    """The true difference that is found with 80% power, if it is one of `tests` tests."""
     from statistics import NormalDist
 
     z_of = NormalDist().inv_cdf
@@ -143,12 +143,13 @@ def detectable(stderr: float, n: int, tests: int) -> float:
 
 
 def fewest_detectable(tests: int) -> float:
-    """How many examples must be expected to change, all one way, for that to be found."""
+    """How many examples must be expected to change, all in one direction, for 80% power."""
     needed = math.floor(math.log2(2 * tests / ALPHA)) + 1
     return needed + 0.84 * math.sqrt(needed)
 
 
 def quantile(ordered: Sequence[float], share: float) -> float:
+    """A quantile of sorted values, by linear interpolation."""
     below, rest = divmod(share * (len(ordered) - 1), 1)
     low, high = ordered[int(below)], ordered[int(below) + bool(rest)]
     return low if low == high else low * (1 - rest) + high * rest

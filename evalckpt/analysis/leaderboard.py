@@ -1,4 +1,4 @@
-"""A ranking as people read it: in a terminal, a notebook, a frame or a file."""
+"""Presents a ranking: in a terminal, in a notebook, as a data frame or as a file."""
 
 import csv
 import io
@@ -14,9 +14,9 @@ from evalckpt.analysis.ranking import (
     OTHER_EXAMPLES,
     UNFINISHED,
     Cell,
-    Contender,
-    Entry,
+    RankedRun,
     Ranking,
+    Row,
 )
 from evalckpt.analysis.standing import opened
 from evalckpt.errors import BadInput
@@ -26,37 +26,38 @@ from evalckpt.fs import PathLike, StorageOptions
 if TYPE_CHECKING:
     import pandas
 
-_SIGNS = {UNFINISHED: "~", FAILURES: "!", OTHER_EXAMPLES: "?"}
+_SYMBOLS = {UNFINISHED: "~", FAILURES: "!", OTHER_EXAMPLES: "?"}
 _MEANINGS = {
     UNFINISHED: "The run is unfinished.",
     FAILURES: "Some examples or scorers failed, and are left out.",
     OTHER_EXAMPLES: "It was made on other examples than the rest of its column.",
 }
-_MOST_COLUMNS_WITH_COUNTS = 4
+_MAX_COLUMNS_WITH_COUNTS = 4
 _LATEX = {"\\": "textbackslash", "~": "textasciitilde", "^": "textasciicircum", "<": "textless"}
 _LATEX |= {">": "textgreater", "|": "textbar", "±": "textpm"}
 
 
 def _latex(words: str) -> str:
-    def spelled(match: re.Match[str]) -> str:
+    """Escape text for a cell of a LaTeX table."""
+
+    def escaped(match: re.Match[str]) -> str:
         char = match[0]
-        return (
-            f"\\{_LATEX[char]}{{}}"
-            if char in _LATEX
-            else f"{{{char}}}"
-            if char in "[]*"
-            else f"\\{char}"
-        )
+        if char in _LATEX:
+            return f"\\{_LATEX[char]}{{}}"
+        return f"{{{char}}}" if char in "[]*" else f"\\{char}"
 
-    return re.sub(r"[\\~^<>|±&%$#_{}\[\]*]", spelled, text.printable(" ".join(words.split())))
+    return re.sub(r"[\\~^<>|±&%$#_{}\[\]*]", escaped, text.printable(" ".join(words.split())))
 
 
-def _marks(line: Contender) -> list[str]:
-    return [mark for mark in _SIGNS if any(mark in cell.marks for cell in line.cells.values())]
+def _marks(line: Row) -> list[str]:
+    return [mark for mark in _SYMBOLS if any(mark in cell.marks for cell in line.cells.values())]
 
 
 class Leaderboard(Shown):
-    """The best row comes first. `best` lists those that a paired test cannot tell from it."""
+    """A table of runs, such as models by tasks, with the best row first.
+
+    `best` lists the labels of the best row and of the rows that are statistically tied with it.
+    """
 
     def __init__(self, root: str, rows: str, ranking: Ranking, unreadable: list[str]) -> None:
         self.best = [line.label for line in ranking.lines if line.is_best]
@@ -71,9 +72,9 @@ class Leaderboard(Shown):
             return "-"
         words = figure(cell.value, is_share)
         is_count = cell.yes is not None and abs(cell.yes / cell.n - (cell.value or 0)) < 1e-12
-        if is_count and len(self._ranking.columns) <= _MOST_COLUMNS_WITH_COUNTS:
+        if is_count and len(self._ranking.columns) <= _MAX_COLUMNS_WITH_COUNTS:
             words += f" ({cell.yes:,} of {cell.n:,})"
-        return f"{words} {''.join(map(_SIGNS.__getitem__, cell.marks))}".rstrip()
+        return f"{words} {''.join(_SYMBOLS[mark] for mark in cell.marks)}".rstrip()
 
     def _grid(self) -> list[list[str]]:
         columns = self._ranking.columns
@@ -82,7 +83,8 @@ class Leaderboard(Shown):
             cells = [self._cell(line.cells.get(name), c.is_share) for name, c in columns.items()]
             mean = figure(line.mean, self._is_share)
             if line.mean is not None:
-                mean += f" {'*' * line.is_best}{''.join(map(_SIGNS.__getitem__, _marks(line)))}"
+                mean += " *" if line.is_best else " "
+                mean += "".join(_SYMBOLS[mark] for mark in _marks(line))
             grid.append([line.label, *cells, mean.rstrip(), figure(line.stderr, self._is_share)])
         return grid
 
@@ -93,7 +95,9 @@ class Leaderboard(Shown):
             corrected = f", corrected for {tests:,} tests" if tests > 1 else ""
             notes.append(f"* The best, or not to be told from it by a paired test{corrected}.")
         used = {mark for line in ranking.lines for mark in _marks(line)}
-        notes += [f"{sign} {_MEANINGS[mark]}" for mark, sign in _SIGNS.items() if mark in used]
+        notes += [
+            f"{symbol} {_MEANINGS[mark]}" for mark, symbol in _SYMBOLS.items() if mark in used
+        ]
         if not ranking.has_one_direction:
             notes.append("There is no mean, since lower is better in only some of the columns.")
         elif any(line.mean is None for line in ranking.lines):
@@ -106,20 +110,23 @@ class Leaderboard(Shown):
         title = f"{self._root}: {text.brief(', '.join(filter(None, scores)), 200) or 'no scores'}"
         return Overview(title, self._grid(), self._notes())
 
-    def _facts(self) -> list[dict[str, Any]]:
+    def _as_json(self) -> list[dict[str, Any]]:
         return [
             {"name": line.label, "mean": line.mean, "stderr": line.stderr, "best": line.is_best}
             | {"p_value": line.p_value}
-            | {"cells": {name: _cell_facts(cell) for name, cell in line.cells.items()}}
+            | {"cells": {name: _cell_as_json(cell) for name, cell in line.cells.items()}}
             for line in self._ranking.lines
         ]
 
-    def _numbers(self, line: Contender) -> list[float | None]:
+    def _numbers(self, line: Row) -> list[float | None]:
         cells = map(line.cells.get, self._ranking.columns)
         return [*(cell.value if cell else None for cell in cells), line.mean, line.stderr]
 
     def to_pandas(self) -> "pandas.DataFrame":
-        """A column for each task, then `mean` and `stderr`. `attrs` has `best` and `marks`."""
+        """The table as a DataFrame, with a column for each task and then `mean` and `stderr`.
+
+        `attrs["best"]` lists the best rows, and `attrs["marks"]` has the caveats on each cell.
+        """
         pandas, lines = require("pandas", "to_pandas()"), self._ranking.lines
         frame: pandas.DataFrame = pandas.DataFrame(  # type: ignore[name-defined]
             list(map(self._numbers, lines)),
@@ -164,8 +171,8 @@ class Leaderboard(Shown):
             if name in line.cells
         }
         ordered = sorted(entries.values(), key=lambda entry: entry.standing.counts.done)
-        books = [partial(_book_of, entry) for entry in ordered]
-        write_suite(file, self._overview(), {at: one.name for at, one in entries.items()}, books)
+        reports = [partial(_report_of, entry) for entry in ordered]
+        write_suite(file, self._overview(), {at: one.name for at, one in entries.items()}, reports)
 
     def export(self, path: PathLike, *, storage_options: StorageOptions = None) -> None:
         """Write Markdown (`.md`), LaTeX (`.tex`), `.csv`, or an `.html` report of every run."""
@@ -185,10 +192,10 @@ class Leaderboard(Shown):
             file.write(text.encodable(content).encode())
 
 
-def _book_of(entry: Entry) -> Any:
+def _report_of(entry: RankedRun) -> Any:
     return opened(entry.run)._book(entry.name)
 
 
-def _cell_facts(cell: Cell) -> dict[str, Any]:
+def _cell_as_json(cell: Cell) -> dict[str, Any]:
     figures = {"value": cell.value, "stderr": cell.stderr, "yes": cell.yes, "n": cell.n}
     return {"path": cell.entry.standing.path, **figures, "marks": cell.marks}

@@ -1,4 +1,4 @@
-"""Figures over a whole run, such as macro-F1, with intervals from a seeded bootstrap."""
+"""Metrics: values over a whole run, such as macro-F1, with intervals from a seeded bootstrap."""
 
 import math
 from collections import defaultdict
@@ -21,14 +21,18 @@ from evalckpt.text import encodable
 MetricFunction = Callable[[list[Result]], Any]
 Resamples = list[float | None]
 
-_MOST_RESAMPLES, _FEWEST_RESAMPLES = 1000, 200
-_MOST_DRAWS = 2_000_000  # A larger run gets fewer resamples, down to the fewest.
-_LEAST_USABLE = 0.9  # the share of resamples that must give a number for there to be an interval
+_MAX_RESAMPLES, _MIN_RESAMPLES = 1000, 200
+_MAX_DRAWS = 2_000_000  # A larger run gets fewer resamples, down to the minimum.
+_MIN_USABLE = 0.9  # An interval needs this fraction of the resamples to give a number.
 
 
 @dataclass(frozen=True)
 class Metric:
-    """A metric with settings of its own. With `resamples=0` it has no interval."""
+    """A function of a run's list of results, with options.
+
+    `resamples` is the number of bootstrap resamples. By default it depends on the size of the run,
+    and with 0 the metric has no interval.
+    """
 
     function: MetricFunction
     _: KW_ONLY
@@ -50,22 +54,27 @@ class Metric:
         return self.function(results)
 
     def _resamples_for(self, size: int) -> int:
-        usual = max(_FEWEST_RESAMPLES, min(_MOST_RESAMPLES, _MOST_DRAWS // size))
-        return 0 if size < 2 else usual if self.resamples is None else self.resamples
+        default = max(_MIN_RESAMPLES, min(_MAX_RESAMPLES, _MAX_DRAWS // size))
+        if size < 2:
+            return 0
+        return default if self.resamples is None else self.resamples
 
 
 @dataclass(frozen=True)
 class MetricValue(Fields):
+    """A metric's value for one run, with its bootstrap interval."""
+
     value: float | None  # None if the function failed
     low: float | None  # the 95% interval
     high: float | None
     stderr: float | None
-    n: int  # the results that it was given
+    n: int  # the number of results that the function was given
     lower_is_better: bool = False
     error: str | None = None
 
 
 def as_metrics(given: Any) -> dict[str, Metric]:
+    """Check the `metrics` argument, and wrap each plain function in a `Metric`."""
     if not isinstance(given, Mapping):
         raise BadInput(f'metrics must be a dict such as {{"macro_f1": f}}, not {given!r:.60}.')
     for name in given:
@@ -74,8 +83,8 @@ def as_metrics(given: Any) -> dict[str, Metric]:
     return {name: one if isinstance(one, Metric) else Metric(one) for name, one in given.items()}
 
 
-class _Remembering(Result):
-    """Decodes each value once, since a bootstrap asks for it a thousand times."""
+class _CachingResult(Result):
+    """A result that decodes each value once, since a bootstrap reads it a thousand times."""
 
     @cached_property
     def input(self) -> Any:
@@ -95,28 +104,28 @@ class _Remembering(Result):
 
 
 class Finished:
-    """The results that have an output, as a metric is given them."""
+    """The results that have an output, on which metrics are computed."""
 
     def __init__(self, view: View, rows: Sequence[Head]) -> None:
         done = (head for head in rows if type(head) is OutputHead)
-        self.results: list[Result] = [_Remembering(view.rules, h, view.whole(h)) for h in done]
+        self.results: list[Result] = [_CachingResult(view.rules, h, view.whole(h)) for h in done]
         by_key: dict[Key, list[Result]] = defaultdict(list)
         for result in self.results:
             by_key[result.key].append(result)
-        # Runs of the same keys get the same draws in any order, so their resamples are paired.
+        # Sorted, so that runs with the same keys get the same draws and their resamples are paired.
         self._examples = [by_key[key] for key in sorted(by_key, key=key_order)]
 
     def value(self, metric: Metric) -> float:
         return _number(metric(list(self.results)))
 
     def resamples(self, metric: Metric) -> Iterator[float | None]:
-        """An example is drawn with all its repeats."""
+        """Yield the metric on each bootstrap resample. An example is drawn with all its repeats."""
         size, random = len(self._examples), Random(0)
         for _ in range(metric._resamples_for(size)):
             drawn = [result for one in random.choices(self._examples, k=size) for result in one]
             try:
                 yield _number(metric(drawn))
-            except Exception:  # as an area under a curve does, where only one class was drawn
+            except Exception:  # AUC, for one, fails if only one class was drawn.
                 yield None
 
     def count_resamples(self, metric: Metric) -> int:
@@ -124,17 +133,19 @@ class Finished:
 
 
 def _number(returned: Any) -> float:
-    given = getattr(returned, "score", returned)  # as sacreBLEU gives it
+    given = getattr(returned, "score", returned)  # sacreBLEU returns an object.
     try:
         return float(as_verdict(given).value)  # type: ignore[arg-type]
     except (BadInput, TypeError):
-        raise BadInput(f"It gave {given!r:.60}, which is not a finite number.") from None
+        raise BadInput(
+            f"The function returned {given!r:.60}, which is not a finite number."
+        ) from None
 
 
 def spread(resamples: Resamples) -> tuple[float, float, float] | None:
-    """The percentile interval, and the standard error."""
+    """The percentile interval's two ends and the standard error, or None if too few are usable."""
     values = sorted(value for value in resamples if value is not None)
-    if len(values) < max(2, _LEAST_USABLE * len(resamples)):
+    if len(values) < max(2, _MIN_USABLE * len(resamples)):
         return None
     stderr = (estimates.mean_and_stderr(values)[1] or 0) * math.sqrt(len(values))
     return estimates.quantile(values, 0.025), estimates.quantile(values, 0.975), stderr

@@ -1,4 +1,4 @@
-"""A run in a few lines, the same for a terminal, a notebook and a report."""
+"""Describes a run in a few lines, which are the same for a terminal, a notebook and a report."""
 
 import re
 import time
@@ -15,22 +15,24 @@ from evalckpt.records.schema import MONEY, BatchRecord
 from evalckpt.store.read.result import Result
 from evalckpt.store.read.view import Counts
 
-_MOST_ERRORS = 5
-_MOST_BATCHES = 10
-_MOST_SCORES = 3  # in the table of revisions
+_MAX_ERRORS = 5
+_MAX_BATCHES = 10
+_MAX_SCORES = 3  # in the table of revisions
 _MARKUP = re.compile(
     r"[\\`*\[\]<>|&~#$@!]|(?<![^\W_])_|_(?![^\W_])|://|(?<=www)\.|^[-+]\s|(?<=^\d)[.)] "
 )
 
 
 class Overview(NamedTuple):
+    """A title, a table and notes, which `as_text`, `as_html` and `as_markdown` render."""
+
     title: str
     table: list[list[str]]  # The first row is the heading.
     notes: list[str]
 
 
 class Shown(ABC):
-    """Prints, and appears in a notebook, as its overview."""
+    """A base for objects that print, and appear in a notebook, as their overview."""
 
     @abstractmethod
     def _overview(self) -> Overview: ...
@@ -46,36 +48,41 @@ class Shown(ABC):
 
 
 def number(value: float | None, sign: str = "") -> str:
+    """Format a number for a table. With `sign="+"`, a positive one has a plus sign."""
     if value is None:
         return "-"
     if value and not 1e-3 <= abs(value) < 1e9:
         return f"{value:{sign}.3g}"
     digits = 0 if type(value) is int else 4 if abs(value) < 10 else 2
-    return f"{value:{sign},.{_digits_to_tell(value, digits, 1)}f}"
+    return f"{value:{sign},.{_digits_needed(value, digits, 1)}f}"
 
 
-def _digits_to_tell(value: float, digits: int, *bounds: float) -> int:
-    """So many that a value which is just short of a bound, such as "all", does not read as it."""
+def _digits_needed(value: float, digits: int, *bounds: float) -> int:
+    """Add digits until a value near a bound does not round to it: 99.96% must not read 100.0%."""
     while digits < 15 and abs(value) not in bounds and abs(round(value, digits)) in bounds:
         digits += 1
     return digits
 
 
 def percent(share: float) -> str:
-    return f"{share * 100:.{_digits_to_tell(share * 100, 1, 0, 100)}f}%"
+    return f"{share * 100:.{_digits_needed(share * 100, 1, 0, 100)}f}%"
 
 
 def figure(value: float | None, is_share: bool) -> str:
+    """Format a value: as a percentage for a yes/no score, and otherwise as a number."""
     return percent(value) if is_share and value is not None else number(value)
 
 
 def points(difference: float, is_share: bool) -> str:
-    """The size of a difference between two figures."""
+    """Format the size of a difference: in percentage points for a yes/no score."""
     return f"{percent(abs(difference))[:-1]} points" if is_share else number(abs(difference))
 
 
-def said(score: ScoreSummary) -> str:
-    """A yes/no score as people say it. With uneven repeats, the mean is no ratio of counts."""
+def score_text(score: ScoreSummary) -> str:
+    """Format a score, as "3 of 4 (75.0%)" if it is yes/no.
+
+    With uneven repeats the mean is not that ratio, so only the percentage is given.
+    """
     if score.mean is None or score.yes is None:
         return number(score.mean)
     if abs(score.yes / score.n - score.mean) > 1e-12:
@@ -84,6 +91,7 @@ def said(score: ScoreSummary) -> str:
 
 
 def costs(seconds: float | None, usage: Mapping[str, float]) -> str:
+    """Format a duration and usage, with money first among the usage."""
     amounts = [
         text.amount(usage[n], n) for n in sorted(usage, key=lambda name: name != MONEY) if usage[n]
     ]
@@ -93,7 +101,7 @@ def costs(seconds: float | None, usage: Mapping[str, float]) -> str:
 
 
 def usage_table(split: Mapping[str, Any]) -> list[list[str]]:
-    """Of `Run.usage_by`. A model's spending is part of the task's or a scorer's."""
+    """Tabulate `Run.usage_by`. A model's spending also counts in the task's or a scorer's."""
     payers = {"the task": split["task"]}
     payers |= {
         f"the {kind} {n}": usage for kind in ("scorer", "model") for n, usage in split[kind].items()
@@ -103,11 +111,12 @@ def usage_table(split: Mapping[str, Any]) -> list[list[str]]:
 
 
 def revision_table(revisions: list[dict[str, Any]]) -> list[list[str]]:
-    names = list(dict.fromkeys(name for one in revisions for name in one["means"]))[:_MOST_SCORES]
+    """Tabulate a run's revisions. The table is empty if there is only one."""
+    names = list(dict.fromkeys(name for one in revisions for name in one["means"]))[:_MAX_SCORES]
     table = [["revision", "done", *names, "changed"]]
     for one in revisions:
         means = [number(one["means"].get(name)) for name in names]
-        name = one["path"] + " (present)" * one["present"]
+        name = f"{one['path']} (present)" if one["present"] else one["path"]
         table.append([name, f"{one['counts'].done:,}", *means, "; ".join(one["changes"])])
     return table if revisions[1:] else []
 
@@ -122,6 +131,7 @@ def progress(counts: Counts) -> str:
 
 
 def left_out(score: ScoreSummary) -> str:
+    """List the results that a score's mean leaves out, such as "2 failed, 1 pending"."""
     names = ("failed", "pending", "unscored", "not_applicable")
     parts = [f"{score[name]:,} {name.replace('_', ' ')}" for name in names if score[name]]
     return ", ".join(parts) or "none"
@@ -158,6 +168,7 @@ def pass_rates(summary: Mapping[str, ScoreSummary]) -> list[str]:
 
 
 def absent_metrics(metrics: Mapping[str, MetricValue], last_names: list[str]) -> list[str]:
+    """Notes on the metrics that are out of date or have failed."""
     if last_names and not metrics:
         names = text.brief(", ".join(last_names), 200)
         return [f"The results have changed since {names} was worked out, so it is not shown."]
@@ -171,21 +182,19 @@ def directions(lower_is_better: list[str]) -> list[str]:
 
 def commonest_errors(errors: Mapping[str, list[Result]]) -> list[str]:
     notes = []
-    for kind, results in list(errors.items())[:_MOST_ERRORS]:
+    for kind, results in list(errors.items())[:_MAX_ERRORS]:
         first = results[0]
         error = first.error or first.score_errors[kind.partition(" in scorer ")[2]]
-        example = (
-            f"key {text.brief(repr(first.key), 60)}: {text.brief(error.message, 160)}".removesuffix(
-                ": "
-            )
-        )
+        key, message = text.brief(repr(first.key), 60), text.brief(error.message, 160)
+        example = f"key {key}: {message}".removesuffix(": ")
         notes.append(f"{len(results):,} x {text.brief(kind)}, such as {example}")
-    if len(errors) > _MOST_ERRORS:
-        notes.append(f"and {text.count(len(errors) - _MOST_ERRORS, 'more kind')} of error")
+    if len(errors) > _MAX_ERRORS:
+        notes.append(f"and {text.count(len(errors) - _MAX_ERRORS, 'more kind')} of error")
     return notes
 
 
 def doubts(earlier_outputs: int, damaged: int) -> list[str]:
+    """Notes on outputs from earlier settings, and on damage."""
     notes = []
     if earlier_outputs:
         verb = "is" if earlier_outputs == 1 else "are"
@@ -197,14 +206,16 @@ def doubts(earlier_outputs: int, damaged: int) -> list[str]:
 
 
 def silences(cut_off: int, no_answers: Mapping[str, int]) -> list[str]:
+    """Notes on outputs that were cut off, or that state no answer."""
     notes = [f"The token limit cut off {text.count(cut_off, 'output')}."] if cut_off else []
-    return notes + [
-        f"{text.brief(name)}: {text.count(n, 'output')} state{'s' * (n == 1)} no answer."
-        for name, n in no_answers.items()
-    ]
+    for name, n in no_answers.items():
+        verb = "states" if n == 1 else "state"
+        notes.append(f"{text.brief(name)}: {text.count(n, 'output')} {verb} no answer.")
+    return notes
 
 
 def luck(given_up: int, retried: int) -> list[str]:
+    """Notes on examples that the task gave up on, and on outputs that needed a retry."""
     notes = []
     if given_up:
         notes.append(f'The task gave up on {given_up:,}, which yes/no scores count as "no".')
@@ -214,6 +225,7 @@ def luck(given_up: int, retried: int) -> list[str]:
 
 
 def spending(usage: Mapping[str, float], seconds: float, unpriced: list[str]) -> list[str]:
+    """Notes on what the run spent, and on the models whose price is unknown."""
     names = sorted(usage, key=lambda name: name != MONEY)
     spent = [text.amount(usage[name], name) for name in names if usage[name]]
     if seconds >= 0.05:
@@ -236,8 +248,8 @@ def batch_state(batch: BatchRecord) -> str:
 
 def batches(waiting: list[BatchRecord]) -> list[str]:
     notes = [f"Batch {text.brief(b.id or b.name)}: {batch_state(b)}." for b in waiting]
-    more = len(notes) - _MOST_BATCHES
-    return notes[:_MOST_BATCHES] + ([f"and {more:,} more"] if more > 0 else [])
+    more = len(notes) - _MAX_BATCHES
+    return notes[:_MAX_BATCHES] + ([f"and {more:,} more"] if more > 0 else [])
 
 
 def as_text(overview: Overview) -> str:
@@ -247,7 +259,7 @@ def as_text(overview: Overview) -> str:
 
 
 def _html(words: str) -> str:
-    # In a notebook, MathJax would typeset what stands between two dollar signs.
+    # In a notebook, MathJax would typeset the text between two dollar signs.
     return escape(text.printable(words)).replace("$", "<span>$</span>")
 
 
@@ -264,14 +276,14 @@ def as_html(overview: Overview) -> str:
 
 
 def markdown_text(words: str) -> str:
-    """Entities, since a backslash does not stop a forge from linking an address or a name."""
+    """Escape text with HTML entities, since a backslash does not stop GitHub's autolinking."""
     line = text.printable(" ".join(words.split()))
     line = _MARKUP.sub(lambda match: f"&#{ord(match[0][0])};{match[0][1:]}", line)
     return line.replace("&#64;", "&#64;&#8203;")
 
 
 def markdown_table(rows: list[list[str]]) -> list[str]:
-    """The cells are Markdown already."""
+    """The lines of a Markdown table. The cells must be escaped already."""
     heading, *body = (f"| {' | '.join(row)} |" for row in rows)
     return [heading, "|---" * len(rows[0]) + "|", *body]
 

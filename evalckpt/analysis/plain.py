@@ -1,4 +1,4 @@
-"""Values as other tools take them: JSON's own types, or text. Unlike the log, this is one way."""
+"""Converts values to JSON's types or to text, for other tools. The conversion is one-way."""
 
 import datetime as dt
 import io
@@ -19,7 +19,7 @@ _NOT_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 
 
 def members(value: Any) -> Mapping[str, Any] | None:
-    """The fields of a dict or an object that can be spread over columns."""
+    """The fields of a dict or an object, if it has some and all their names are strings."""
     if type(value) is not dict:
         family = objects.family_of(type(value))
         if family not in (None, "enum"):
@@ -30,6 +30,7 @@ def members(value: Any) -> Mapping[str, Any] | None:
 
 
 def to_plain(value: Any) -> Any:
+    """Convert any value to one that `json.dumps` accepts."""
     kind = type(value)
     if kind is str:
         return encodable(value)
@@ -43,7 +44,7 @@ def to_plain(value: Any) -> Any:
         return to_plain(objects.fields_of(value, family))
     if isinstance(value, Mapping):
         named = {to_text(name): to_plain(member) for name, member in value.items()}
-        # 1 and "1" are one name in JSON.
+        # Keys such as 1 and "1" collide in JSON, so such a dict becomes a list of pairs.
         return named if len(named) == len(value) else to_plain(list(value.items()))
     if isinstance(value, list | tuple | deque):
         return [to_plain(item) for item in value]
@@ -75,6 +76,6 @@ def _leaf(value: Any) -> Any:
 
 
 def to_text(value: Any) -> str:
-    """A string as it is, and anything else as JSON."""
+    """Return a string unchanged, and any other value as JSON."""
     plain = to_plain(value)
     return plain if type(plain) is str else msgspec.json.encode(plain).decode()

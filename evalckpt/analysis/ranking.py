@@ -1,4 +1,4 @@
-"""Runs as a table of models by tasks: each cell's figure, each row's mean, and who is best."""
+"""Ranks runs in a table of models by tasks: each cell's value, each row's mean, and the best."""
 
 import math
 from collections import Counter, defaultdict
@@ -18,34 +18,38 @@ from evalckpt.store.read.metrics import stored_metrics
 from evalckpt.text import brief
 
 UNFINISHED, FAILURES, OTHER_EXAMPLES = "unfinished", "has failures", "other examples"
-_USUAL_FIELDS = ("model", "task")  # A suite of one model or one task need not name it.
+_DEFAULT_FIELDS = ("model", "task")  # These may be missing, as in a suite of one model or task.
 
 
-class Entry(NamedTuple):
-    name: str  # the run's, under the root
+class RankedRun(NamedTuple):
+    name: str  # the run's path, relative to the root folder
     run: Run
     standing: Standing
 
 
 @dataclass
 class Cell:
-    entry: Entry
+    """One run's value in the table."""
+
+    entry: RankedRun
     value: float | None = None
     stderr: float | None = None
     yes: int | None = None  # for a yes/no score
     n: int = 0
-    marks: list[str] = field(default_factory=list)
-    is_comparable: bool = False  # whether it is on the same examples as the rest of its column
+    marks: list[str] = field(default_factory=list)  # caveats, such as `UNFINISHED`
+    is_comparable: bool = False  # whether it covers the same examples as the rest of its column
 
 
 @dataclass
-class Contender:
+class Row:
+    """One row of the table, usually a model, with its mean over the columns."""
+
     label: str
     cells: dict[str, Cell]
     mean: float | None = None
     stderr: float | None = None
-    is_best: bool = False  # or cannot be told from the best
-    p_value: float | None = None  # against the best, before the correction
+    is_best: bool = False  # best, or statistically tied with the best
+    p_value: float | None = None  # against the best row, before the correction for multiple tests
 
 
 class Column(NamedTuple):
@@ -54,20 +58,26 @@ class Column(NamedTuple):
     is_share: bool
 
 
-def _labels(entries: Sequence[Entry], name: str) -> list[str] | None:
+def _labels(entries: Sequence[RankedRun], name: str) -> list[str] | None:
+    """Each run's value for a config field, or None if no run has that default field."""
     configs = [flat(entry.standing.config) for entry in entries]
     dotted = f"config.{name.removeprefix('config.')}"
     values = [{n: v for n, v in c.items() if f"{n}.".startswith(f"{dotted}.")} for c in configs]
     if any(values):
         return [", ".join(map(to_text, some.values())) or "-" for some in values]
-    if name in _USUAL_FIELDS:
+    if name in _DEFAULT_FIELDS:
         return None
     known = ", ".join(dict.fromkeys(n.removeprefix("config.") for c in configs for n in c))
     raise BadInput(f"No run has {name!r:.60} in its config. They have: {brief(known, 200)}.")
 
 
-def _told_apart(entries: Sequence[Entry], rows: list[str], columns: list[str]) -> list[str]:
-    """Where two runs would share a cell, rows are named by whatever else differs too."""
+def _unique_row_labels(
+    entries: Sequence[RankedRun], rows: list[str], columns: list[str]
+) -> list[str]:
+    """Extend the labels of rows where two runs would share a cell.
+
+    The differing settings are tried first, then the runs' folders, and then their names.
+    """
     configs = [{n: to_text(v) for n, v in flat(e.standing.config).items()} for e in entries]
     sharing = defaultdict(list)
     for row, column, config in zip(rows, columns, configs, strict=True):
@@ -88,8 +98,8 @@ def _told_apart(entries: Sequence[Entry], rows: list[str], columns: list[str]) -
     return labels
 
 
-def _column(cells: list[Cell], wanted: str | None) -> Column:
-    """Fills the cells in. By default a column shows the score that its runs name first."""
+def _fill_column(cells: list[Cell], wanted: str | None) -> Column:
+    """Fill in a column's cells. By default it shows the score that most of its runs list first."""
     standings = [cell.entry.standing for cell in cells]
     firsts = Counter(name for s in standings for name in [*s.summary, *s.metrics][:1])
     score = wanted or max(firsts, key=firsts.__getitem__, default="")
@@ -99,12 +109,8 @@ def _column(cells: list[Cell], wanted: str | None) -> Column:
     for cell, standing in zip(cells, standings, strict=True):
         unscored = 0
         if summary := standing.summary.get(score):
-            cell.value, cell.stderr, cell.yes, cell.n = (
-                summary.mean,
-                summary.stderr,
-                summary.yes,
-                summary.n,
-            )
+            cell.value, cell.stderr = summary.mean, summary.stderr
+            cell.yes, cell.n = summary.yes, summary.n
             unscored = summary.unscored
             lower_is_better |= score in standing.lower_is_better
         elif metric := standing.metrics.get(score):
@@ -125,7 +131,8 @@ def _column(cells: list[Cell], wanted: str | None) -> Column:
     return Column(score, lower_is_better, is_share)
 
 
-def _evidence(cell: Cell, score: str) -> dict[Key, float] | StoredMetric:
+def _test_data(cell: Cell, score: str) -> dict[Key, float] | StoredMetric:
+    """What a paired test needs: a score's mean for each example, or a metric's resamples."""
     view, rows = rows_of(opened(cell.entry.run))
     if score in cell.entry.standing.summary:
         return collect(view, rows)[score].means()
@@ -133,7 +140,7 @@ def _evidence(cell: Cell, score: str) -> dict[Key, float] | StoredMetric:
 
 
 def _p_value(parts: list[Difference]) -> float | None:
-    """For the mean over tasks of each task's paired difference."""
+    """The p-value of the mean, over tasks, of each task's paired difference."""
     if len(parts) == 1 and parts[0].p_value is not None:
         return parts[0].p_value
     if any(part.stderr is None for part in parts):
@@ -146,10 +153,12 @@ def _p_value(parts: list[Difference]) -> float | None:
 
 
 class Ranking:
+    """The numbers behind a `Leaderboard`. `lines` has the rows, best first."""
+
     def __init__(
         self, runs: Sequence[tuple[str, Run]], rows: str, columns: str, score: str | None
     ) -> None:
-        entries = [Entry(name, run, standing_of(run)) for name, run in runs]
+        entries = [RankedRun(name, run, standing_of(run)) for name, run in runs]
         known = dict.fromkeys(
             n for e in entries for n in [*e.standing.summary, *e.standing.metrics]
         )
@@ -161,14 +170,14 @@ class Ranking:
             ["-"] * len(entries) if across else [e.name for e in entries]
         )
         across = across or [score or next(iter(known), "score")] * len(entries)
-        lines: dict[str, Contender] = {}
+        lines: dict[str, Row] = {}
         by_column: dict[str, list[Cell]] = defaultdict(list)
         for entry, row, column in zip(
-            entries, _told_apart(entries, down, across), across, strict=True
+            entries, _unique_row_labels(entries, down, across), across, strict=True
         ):
-            cell = lines.setdefault(row, Contender(row, {})).cells[column] = Cell(entry)
+            cell = lines.setdefault(row, Row(row, {})).cells[column] = Cell(entry)
             by_column[column].append(cell)
-        self.columns = {name: _column(cells, score) for name, cells in by_column.items()}
+        self.columns = {name: _fill_column(cells, score) for name, cells in by_column.items()}
         directions = {column.lower_is_better for column in self.columns.values()}
         self.has_one_direction, self.lower_is_better = len(directions) == 1, directions == {True}
         for line in lines.values() if self.has_one_direction else ():
@@ -177,35 +186,35 @@ class Ranking:
         self.lines = sorted(
             lines.values(), key=lambda one: (one.mean is None, sign * (one.mean or 0))
         )
-        self._test([line for line in self.lines if line.mean is not None])
+        self._test_against_best([line for line in self.lines if line.mean is not None])
 
-    def _average(self, line: Contender) -> None:
+    def _average(self, line: Row) -> None:
         cells = [cell for cell in line.cells.values() if cell.is_comparable]
         if len(cells) == len(self.columns):
             line.mean = estimates.mean_of([cell.value or 0 for cell in cells])
             if all(cell.stderr is not None for cell in cells):
                 line.stderr = math.hypot(*(cell.stderr or 0 for cell in cells)) / len(cells)
 
-    def _test(self, ranked: list[Contender]) -> None:
-        """Two runs are in memory at a time."""
+    def _test_against_best(self, ranked: list[Row]) -> None:
+        """Set each row's `p_value` and `is_best`. Only two runs are in memory at a time."""
         parts: list[list[Difference]] = [[] for _ in ranked[1:]]
         for name, column in self.columns.items() if parts else ():
-            best = _evidence(top := ranked[0].cells[name], column.score)
-            for line, its_parts in zip(ranked[1:], parts, strict=True):
-                other = _evidence(cell := line.cells[name], column.score)
+            best = _test_data(top := ranked[0].cells[name], column.score)
+            for line, row_parts in zip(ranked[1:], parts, strict=True):
+                other = _test_data(cell := line.cells[name], column.score)
                 if isinstance(best, dict) and isinstance(other, dict):
-                    its_parts.append(differences.of_scores(best, other, column.is_share, False))
+                    row_parts.append(differences.of_scores(best, other, column.is_share, False))
                 elif isinstance(best, StoredMetric) and isinstance(other, StoredMetric):
                     are_paired = not (
                         top.entry.standing.counts.failed or cell.entry.standing.counts.failed
                     )
-                    its_parts.append(
+                    row_parts.append(
                         differences.of_metrics(best, other, top.entry.standing.tried[0], are_paired)
                     )
                 else:
-                    its_parts.append(Difference(0))
-        for line, its_parts in zip(ranked[1:], parts, strict=True):
-            line.p_value = _p_value(its_parts)
+                    row_parts.append(Difference(0))
+        for line, row_parts in zip(ranked[1:], parts, strict=True):
+            line.p_value = _p_value(row_parts)
         tested = {line.label: line.p_value for line in ranked if line.p_value is not None}
         behind = estimates.beyond_chance(tested)
         for line in ranked:

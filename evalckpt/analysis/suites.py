@@ -1,4 +1,4 @@
-"""`compare`, of two runs or of two suites, whose runs are paired by their names or their tasks."""
+"""`compare`, for two runs or for two suites, whose runs are paired by name or by task."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -7,12 +7,12 @@ from typing import Any, BinaryIO, overload
 
 from evalckpt.analysis.catalogue import Runs, scan
 from evalckpt.analysis.comparison import (
-    HEADING,
+    TABLE_HEADING,
+    CompareOptions,
     Comparison,
-    Terms,
-    judge,
+    correct_for_multiple_tests,
     table_row,
-    with_first,
+    with_leading_notes,
     write,
 )
 from evalckpt.analysis.differences import Difference
@@ -21,7 +21,7 @@ from evalckpt.analysis.overview import Overview, Shown
 from evalckpt.analysis.plain import to_text
 from evalckpt.analysis.run import Run
 from evalckpt.analysis.standing import flat
-from evalckpt.analysis.verdict import Tolerance, allowances, sentence
+from evalckpt.analysis.verdict import Tolerance, tolerance_by_name, verdict_sentence
 from evalckpt.errors import BadInput
 from evalckpt.fs import PathLike, StorageOptions
 from evalckpt.store.folder import is_run
@@ -39,15 +39,18 @@ def _label(run: Run, *fields: str) -> str:
 
 
 def _pairs(a: Runs, b: Runs) -> dict[str, tuple[Run, Run]]:
-    """By folder name. Failing that by model and task, and then by task, as for a new model."""
-    ways: list[Callable[[Runs, Run], str]] = [
+    """Pair the runs by folder name, or else by model and task, or else by task alone.
+
+    The last is for comparing a new model with an old one.
+    """
+    namings: list[Callable[[Runs, Run], str]] = [
         lambda runs, run: runs._name(run.path),
         lambda _, run: _label(run, "model", "task"),
         lambda _, run: _label(run, "task"),
     ]
-    for way in ways:
-        first, second = ({way(runs, run): run for run in runs} for runs in (a, b))
-        names = Counter(way(runs, run) for runs in (a, b) for run in runs)
+    for naming in namings:
+        first, second = ({naming(runs, run): run for run in runs} for runs in (a, b))
+        names = Counter(naming(runs, run) for runs in (a, b) for run in runs)
         if pairs := {
             n: (first[n], second[n]) for n in first if n and n in second and names[n] == 2
         }:
@@ -56,13 +59,17 @@ def _pairs(a: Runs, b: Runs) -> dict[str, tuple[Run, Run]]:
 
 
 class SuiteComparison(Shown):
-    """`runs` maps the name of each pair to its `Comparison`. All tests are corrected together."""
+    """How the runs of suite `b` differ from those of suite `a`.
 
-    def __init__(self, a: Runs, b: Runs, terms: Terms) -> None:
+    `runs` maps the name of each pair of runs to its `Comparison`. The correction for multiple tests
+    covers all the pairs together.
+    """
+
+    def __init__(self, a: Runs, b: Runs, options: CompareOptions) -> None:
         self.a, self.b = a, b
         pairs = _pairs(a, b)
-        self.runs = {name: Comparison(*pair, terms) for name, pair in pairs.items()}
-        judge(*self.runs.values())
+        self.runs = {name: Comparison(*pair, options) for name, pair in pairs.items()}
+        correct_for_multiple_tests(*self.runs.values())
         paired = {id(run) for pair in pairs.values() for run in pair}
         self.only_in_a, self.only_in_b = (
             [runs._name(run.path) for run in runs if id(run) not in paired] for runs in (a, b)
@@ -70,18 +77,23 @@ class SuiteComparison(Shown):
 
     def _differences(self) -> list[tuple[str, Difference]]:
         pairs = self.runs.items()
-        return [(f"{n} of {run}", one) for run, both in pairs for n, one in both._differences()]
+        return [
+            (f"{n} of {run}", diff)
+            for run, comparison in pairs
+            for n, diff in comparison._differences()
+        ]
 
     @property
     def verdict(self) -> str:
-        """Where nothing is beyond chance, it speaks of the difference that comes nearest."""
+        """One sentence on the differences beyond chance or, failing that, on the nearest one."""
         nearest = sorted(
             self._differences(), key=lambda pair: 1 if (p := pair[1].p_value) is None else p
         )
-        return sentence(self.a._root, self.b._root, nearest)
+        return verdict_sentence(self.a._root, self.b._root, nearest)
 
     @property
     def notes(self) -> list[str]:
+        """What a reader should know before trusting the figures."""
         notes = [f"{name}: {note}" for name, one in self.runs.items() for note in one.notes]
         for side, runs, alone in (("a", self.a, self.only_in_a), ("b", self.b, self.only_in_b)):
             notes += [f"Only {side} has: {', '.join(alone)}."] if alone else []
@@ -89,8 +101,9 @@ class SuiteComparison(Shown):
         return notes
 
     def regressions(self, tolerance: Tolerance = 0) -> list[str]:
+        """The reasons why a CI gate should fail, as in `Comparison.regressions`."""
         names = [name for one in self.runs.values() for name, _ in one._differences()]
-        allowed = allowances(tolerance, list(dict.fromkeys(names)))
+        allowed = tolerance_by_name(tolerance, list(dict.fromkeys(names)))
         lines = [
             f"{run}: {line}"
             for run, one in self.runs.items()
@@ -100,57 +113,60 @@ class SuiteComparison(Shown):
         return lines + self.a._problems() + self.b._problems()
 
     def export(self, path: PathLike, *, storage_options: StorageOptions = None) -> None:
-        """Write `.html` or Markdown (`.md`)."""
+        """Write an `.html` report or Markdown (`.md`)."""
         write(self, path, storage_options, [])
 
-    def _write_page(self, file: BinaryIO, first: Sequence[str]) -> None:
+    def _write_page(self, file: BinaryIO, leading: Sequence[str]) -> None:
         from evalckpt.analysis.report import write_suite
 
-        front = with_first(first, self._overview())
+        front = with_leading_notes(leading, self._overview())
         links = {(number, 0): row[0] for number, row in enumerate(front.table) if number}
         ordered = sorted(self.runs.items(), key=lambda item: item[1].b.counts.done)
-        write_suite(file, front, links, [partial(one._book, (), name) for name, one in ordered])
+        write_suite(file, front, links, [partial(one._report, (), name) for name, one in ordered])
 
     def _overview(self) -> Overview:
         table = [
             [
                 run,
-                *table_row(name, one),
-                ("better" if one.gain > 0 else "worse") if one.beyond_chance else "",
+                *table_row(name, diff),
+                ("better" if diff.gain > 0 else "worse") if diff.beyond_chance else "",
             ]
-            for run, both in self.runs.items()
-            for name, one in both._differences()
+            for run, comparison in self.runs.items()
+            for name, diff in comparison._differences()
         ]
-        heading = [["run", *HEADING, "beyond chance"]] if table else []
+        heading = [["run", *TABLE_HEADING, "beyond chance"]] if table else []
         title = f"{self.b._root} against {self.a._root}"
         return Overview(title, heading + table, [self.verdict, *self.notes])
 
 
-def open_any(path: PathLike, options: StorageOptions = None) -> Run | Runs:
-    """A run, or else the runs under a folder."""
-    storage, revision = locate(path, options)
+def open_any(path: PathLike, storage_options: StorageOptions = None) -> Run | Runs:
+    """Open a run or, if the path is a folder of runs, all the runs under it."""
+    storage, revision = locate(path, storage_options)
     if not is_run(storage) and ((runs := scan(storage, MARKERS)) or runs.unreadable):
         return runs
     return Run(RunReader(storage, revision).view())
 
 
-def compare_any(a: Run | Runs, b: Run | Runs, terms: Terms) -> Comparison | SuiteComparison:
+def compare_any(
+    a: Run | Runs, b: Run | Runs, options: CompareOptions
+) -> Comparison | SuiteComparison:
+    """Compare two runs or two suites, after checking the score names in the options."""
     if isinstance(a, Runs) != isinstance(b, Runs):
         raise BadInput(
-            "One of the two is a run, and the other a folder of runs. Name two of a kind."
+            "A run cannot be compared with a folder of runs. Give two runs, or two folders."
         )
     runs = [run for side in (a, b) for run in (side if isinstance(side, Runs) else [side])]
-    if named := [*terms.only, *terms.lower_is_better]:
+    if named := [*options.only, *options.lower_is_better]:
         known = dict.fromkeys(
-            [*(n for run in runs for n in [*run.summary(), *run.metrics]), *terms.metrics]
+            [*(n for run in runs for n in [*run.summary(), *run.metrics]), *options.metrics]
         )
-        if unknown := [n for n in named if not any(map(Terms(only=[n]).wants, known))]:
+        if unknown := [n for n in named if not any(map(CompareOptions(only=[n]).wants, known))]:
             raise BadInput(
                 f"There is no score {unknown[0]!r:.60}. There are: {brief(', '.join(known))}."
             )
     if isinstance(a, Runs) and isinstance(b, Runs):
-        return SuiteComparison(a, b, terms)
-    return Comparison(runs[0], runs[1], terms)
+        return SuiteComparison(a, b, options)
+    return Comparison(runs[0], runs[1], options)
 
 
 @overload
@@ -168,8 +184,11 @@ def compare(
 def compare(a: Any, b: Any, *, failed: float | None = None, metrics: Metrics = None) -> Any:
     """Pair the examples of two runs by key, and test how `b` differs from `a`.
 
-    Failed examples are left out, or score `failed`. `metrics` are functions of a list of results,
-    and get a paired bootstrap. Two folders of runs are compared run by run.
+    Failed examples are left out, unless `failed` gives them a score. `metrics` are functions of a
+    list of results, which are compared by a paired bootstrap. Two folders of runs are compared run
+    by run.
     """
     first, second = (one if isinstance(one, Run | Runs) else open_any(one) for one in (a, b))
-    return compare_any(first, second, Terms(failed, {} if metrics is None else as_metrics(metrics)))
+    return compare_any(
+        first, second, CompareOptions(failed, {} if metrics is None else as_metrics(metrics))
+    )

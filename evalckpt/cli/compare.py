@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from evalckpt.analysis import overview
-from evalckpt.analysis.comparison import Comparison, Terms, with_first, write
+from evalckpt.analysis.comparison import CompareOptions, Comparison, with_leading_notes, write
 from evalckpt.analysis.suites import SuiteComparison, compare_any, open_any
 from evalckpt.cli.command import FINE, TROUBLE, Commands, add_command, report
 from evalckpt.errors import BadInput
@@ -66,8 +66,10 @@ def compare(arguments: argparse.Namespace) -> int:
         sys.path.insert(0, os.getcwd())
         metrics = metrics_named(arguments.metric)
     a, b = (open_any(path, options) for path in (arguments.a, arguments.b))
-    terms = Terms(arguments.failed, metrics or {}, arguments.lower_is_better, arguments.score)
-    compared = compare_any(a, b, terms)
+    compare_options = CompareOptions(
+        arguments.failed, metrics or {}, arguments.lower_is_better, arguments.score
+    )
+    compared = compare_any(a, b, compare_options)
     facts, lines, reasons = _facts(compared), [], []
     if arguments.fail_if_worse:
         facts["regressions"] = reasons = compared.regressions(dict(arguments.tolerance))
@@ -77,5 +79,5 @@ def compare(arguments: argparse.Namespace) -> int:
     if arguments.markdown and isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
         sys.stdout.reconfigure(encoding="utf-8")  # It is for a web page, and not for this console.
     spell = overview.as_markdown if arguments.markdown else overview.as_text
-    report(arguments, facts, spell(with_first(lines, compared._overview())))
+    report(arguments, facts, spell(with_leading_notes(lines, compared._overview())))
     return TROUBLE if reasons else FINE

@@ -25,5 +25,5 @@ def table(arguments: argparse.Namespace) -> int:
     board = runs.table(arguments.rows, arguments.columns, arguments.score)
     if arguments.out:
         board.export(arguments.out, storage_options=arguments.storage_options)
-    report(arguments, {"rows": board._facts(), "unreadable": runs.unreadable}, repr(board))
+    report(arguments, {"rows": board._as_json(), "unreadable": runs.unreadable}, repr(board))
     return TROUBLE if runs.unreadable else FINE

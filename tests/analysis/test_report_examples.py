@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import evalckpt
-from evalckpt.analysis.report import markup, room
+from evalckpt.analysis.report import capacity, markup
 from tests.rigs.browser import choose, keys, opened, search, settle
 from tests.rigs.endpoint import reply, tool_call
 from tests.rigs.evals import Eval, rows
@@ -283,7 +283,7 @@ def noise(seed, size):
 
 @slow
 def test_without_room_only_the_longest_texts_lose_their_middles(report, monkeypatch, path):
-    monkeypatch.setattr(room, "ROOM", room.Room(stored=30_000))
+    monkeypatch.setattr(capacity, "PAGE_CAPACITY", capacity.Capacity(stored=30_000))
     with report(f"start {noise(0, 200_000)} end", *(noise(n, 2000) for n in range(1, 9))) as page:
         shown = page.inner_text("dialog")
         assert "start " in shown and " end" in shown and "characters are left out here" in shown
@@ -293,7 +293,7 @@ def test_without_room_only_the_longest_texts_lose_their_middles(report, monkeypa
 
 @slow
 def test_without_room_images_are_made_smaller(report, monkeypatch):
-    monkeypatch.setattr(room, "ROOM", room.Room(stored=40_000))
+    monkeypatch.setattr(capacity, "PAGE_CAPACITY", capacity.Capacity(stored=40_000))
     large = [Image.frombytes("RGB", (320, 240), Random(n).randbytes(230_400)) for n in range(4)]
     with report([large[0], Image.new("RGB", (9, 9))], *large[1:]) as page:
         assert page.locator("img[src*=jpeg]").count() == page.locator("img[src*=png]").count() == 1
@@ -303,7 +303,7 @@ def test_without_room_images_are_made_smaller(report, monkeypatch):
 @slow
 @pytest.mark.parametrize("little", [{"examples": 3}, {"stored": 500}])
 def test_what_must_be_left_out_is_never_a_failure(attempt, tmp_path, file, monkeypatch, little):
-    monkeypatch.setattr(room, "ROOM", room.Room(**little))
+    monkeypatch.setattr(capacity, "PAGE_CAPACITY", capacity.Capacity(**little))
     attempt.faults = {f"é{n}?": ValueError() for n in (6, 7, 8)}
     scorers = {"judge": lambda example, output: 1 / (example["id"] - 9)}
     run = attempt([row | {"long": noise(row["id"], 9000)} for row in rows(10)], scorers=scorers)

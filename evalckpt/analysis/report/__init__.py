@@ -1,7 +1,8 @@
-"""One self-contained page for a run, a comparison or a suite.
+"""Writes one self-contained HTML page for a run, a comparison or a suite.
 
-Users' text reaches the page as escaped HTML, as sanitised Markdown, or as JSON that the script sets
-as text. The page's own policy forbids every request and every script but ours.
+The examples are embedded as compressed blocks, which the modules in `script/` unpack and draw.
+Users' text reaches the page only as escaped HTML, as sanitised Markdown, or as JSON that the script
+inserts as text. The page's content security policy forbids every request and every other script.
 """
 
 import json
@@ -16,14 +17,14 @@ from typing import BinaryIO
 
 from evalckpt.analysis.overview import Overview, pass_rates
 from evalckpt.analysis.plain import to_plain
-from evalckpt.analysis.report import charts, images, room
+from evalckpt.analysis.report import capacity, charts, images
 from evalckpt.analysis.report.book import Book
 from evalckpt.analysis.report.packing import Contents, pack
 from evalckpt.text import printable
 
-Links = Mapping[tuple[int, int], str]  # from the row and column of a table to a book's name
+Links = Mapping[tuple[int, int], str]  # from a table's row and column to the name of a report
 
-_MODULES = ("dom", "address", "books", "search", "values", "filters", "list", "example", "main")
+_MODULES = ("dom", "address", "reports", "search", "values", "filters", "list", "example", "main")
 
 
 def _asset(name: str) -> str:
@@ -31,7 +32,7 @@ def _asset(name: str) -> str:
 
 
 def _script() -> str:
-    """The modules as one, since a page that makes no request can import nothing."""
+    """Join the modules into one script, since a page that makes no requests cannot import."""
     source = "\n".join(_asset(f"script/{name}.js") for name in _MODULES)
     return re.sub(r"^import [^;]*;\n|^export ", "", source, flags=re.MULTILINE)
 
@@ -54,62 +55,65 @@ def _table(rows: list[list[str]], links: Links | None = None) -> str:
     )
 
 
-def _notes(notes: Iterable[str], look: str = "note") -> str:
-    return "".join(f'<p class="{look}">{_text(note)}</p>' for note in notes if note)
+def _notes(notes: Iterable[str], css_class: str = "note") -> str:
+    return "".join(f'<p class="{css_class}">{_text(note)}</p>' for note in notes if note)
 
 
 def _folded(title: str, html: str) -> str:
     return f"<details><summary>{_text(title)}</summary>{html}</details>"
 
 
-def _heading(book: Book, contents: Contents) -> str:
-    title, table, notes = book.overview
-    verdict = [book.paired.verdict] if book.paired else []
+def _heading(report: Book, contents: Contents) -> str:
+    """The part of a report above its list of examples: title, charts, notes and tables."""
+    title, table, notes = report.overview
+    verdict = [report.paired.verdict] if report.paired else []
     settings = json.dumps(
-        to_plain({s.path: s.settings for s in book.sides}), indent=2, ensure_ascii=False
+        to_plain({s.path: s.settings for s in report.sides}), indent=2, ensure_ascii=False
     )
-    rates = [] if book.paired else pass_rates(book.sides[0].summary)
+    rates = [] if report.paired else pass_rates(report.sides[0].summary)
     folded = {"All figures": _table(table) + _notes(rates)} if table else {}
-    for letter, side in zip(("a", "b") if book.paired else ("",), book.sides, strict=True):
+    for letter, side in zip(("a", "b") if report.paired else ("",), report.sides, strict=True):
         folded |= {
             f"{name} of {letter}".removesuffix(" of "): _table(t) for name, t in side.tables.items()
         }
     folded["Settings"] = f"<pre>{_text(settings)}</pre>"
     return (
         f"<h1>{_text(title)}</h1>{_notes(verdict, 'verdict')}"
-        f'<div class="cards">{charts.draw(book, contents.amounts.get("seconds", []))}</div>'
+        f'<div class="cards">{charts.draw(report, contents.amounts.get("seconds", []))}</div>'
         f"{_notes(note for note in notes if note not in verdict + rates)}"
         f"{_notes(contents.omissions, 'omission')}"
         f'<div class="folded">{"".join(map(_folded, folded, folded.values()))}</div>'
     )
 
 
-def _write_book(file: BinaryIO, number: int, book: Book, its_room: room.Room) -> int:
-    """Returns how much of the room it took."""
+def _write_report(
+    file: BinaryIO, number: int, report: Book, its_capacity: capacity.Capacity
+) -> int:
+    """Write a report's heading and data blocks. Returns the bytes of capacity that it used."""
 
     def block(name: str, data: bytes, attributes: str = "") -> None:
         start = f'<script type="text/plain" id="b{number}-{name}"{attributes}>'
         file.writelines([start.encode(), b64encode(data), b"</script>\n"])
 
-    contents = pack(book, its_room)
-    attributes = f'data-name="{_text(book.name)}" data-id="b{number}"' + " hidden" * bool(book.name)
-    file.write(f'<header class="book" {attributes}>{_heading(book, contents)}</header>\n'.encode())
+    contents = pack(report, its_capacity)
+    hidden = " hidden" if report.name else ""
+    attributes = f'data-name="{_text(report.name)}" data-id="b{number}"{hidden}'
+    file.write(
+        f'<header class="report" {attributes}>{_heading(report, contents)}</header>\n'.encode()
+    )
     block("index", contents.index)
     for place, data in enumerate(contents.blocks):
         block(str(place), data)
     for place, (picture, is_shrunk) in enumerate(contents.pictures):
         if picture:
-            block(
-                f"image-{place}",
-                picture,
-                f' data-kind="{images.kind_of(picture)}"' + " data-shrunk" * is_shrunk,
-            )
+            shrunk = " data-shrunk" if is_shrunk else ""
+            block(f"image-{place}", picture, f' data-kind="{images.kind_of(picture)}"{shrunk}')
     return contents.stored
 
 
-def _write(file: BinaryIO, title: str, front: str, books: Sequence[Callable[[], Book]]) -> None:
-    script, left = _script(), room.ROOM
-    start, end = _asset("page.html").split("$books")
+def _write(file: BinaryIO, title: str, front: str, reports: Sequence[Callable[[], Book]]) -> None:
+    script, left = _script(), capacity.PAGE_CAPACITY
+    start, end = _asset("page.html").split("$reports")
     digest = b64encode(sha256(script.encode()).digest()).decode()
     known = {
         "title": _text(title),
@@ -118,19 +122,24 @@ def _write(file: BinaryIO, title: str, front: str, books: Sequence[Callable[[], 
         "script_hash": digest,
     }
     file.write(Template(start).substitute(known).encode())
-    for number, make in enumerate(books):
-        taken = _write_book(file, number, make(), left.shared_by(len(books) - number))
+    for number, make in enumerate(reports):
+        taken = _write_report(file, number, make(), left.divided_among(len(reports) - number))
         left = left._replace(stored=max(left.stored - taken, left.stored // 100))
     file.write(Template(end).substitute(script=script).encode())
 
 
-def write_page(file: BinaryIO, book: Book) -> None:
-    _write(file, book.overview.title, "", [lambda: book])
+def write_page(file: BinaryIO, report: Book) -> None:
+    """Write the page for one run or one comparison."""
+    _write(file, report.overview.title, "", [lambda: report])
 
 
 def write_suite(
-    file: BinaryIO, front: Overview, links: Links, books: Sequence[Callable[[], Book]]
+    file: BinaryIO, front: Overview, links: Links, reports: Sequence[Callable[[], Book]]
 ) -> None:
-    """The books are made one at a time. Small ones come first, to leave their room to others."""
+    """Write a suite's page: the `front` table, whose `links` lead to one report for each run.
+
+    The reports are built one at a time. Put small ones first, so that the capacity they leave goes
+    to the large ones.
+    """
     html = f"<h1>{_text(front.title)}</h1>{_table(front.table, links)}{_notes(front.notes)}"
-    _write(file, front.title, f'<header id="front">{html}</header>', books)
+    _write(file, front.title, f'<header id="front">{html}</header>', reports)

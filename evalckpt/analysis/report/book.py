@@ -1,4 +1,4 @@
-"""What a page is given. A *book* is one run or one comparison; a suite's page has many."""
+"""The data that a report shows. A page has one report, or for a suite one for each run."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,7 @@ from evalckpt.store.read.view import View
 
 @dataclass
 class Side:
-    """One run of a book."""
+    """One run in a report. A comparison has two sides, a and b."""
 
     path: str
     view: View
@@ -29,6 +29,7 @@ class Side:
 
     @cached_property
     def heads(self) -> dict[Key, list[Head]]:
+        """The index entries of each example's repeats, by key."""
         found = defaultdict(list)
         for head in self.rows:
             found[head.key].append(head)
@@ -36,10 +37,13 @@ class Side:
 
     @cached_property
     def means(self) -> dict[str, dict[Key, float]]:
+        """Each example's mean over its repeats, by score and key."""
         return {name: samples.means() for name, samples in self.samples.items()}
 
 
-class Paired(NamedTuple):
+class PairedResults(NamedTuple):
+    """What a comparison adds to its two runs."""
+
     verdict: str
     scores: Mapping[str, Difference]
     metrics: Mapping[str, Difference]
@@ -48,11 +52,13 @@ class Paired(NamedTuple):
 
 @dataclass
 class Book:
+    """The report on one run or one comparison."""
+
     overview: Overview
     sides: list[Side]
-    paired: Paired | None = None
-    name: str = ""  # in a suite's addresses
-    scores: dict[str, bool] = field(init=False)  # with whether each is one of yes and no
+    paired: PairedResults | None = None
+    name: str = ""  # identifies the report in the URL of a suite's page
+    scores: dict[str, bool] = field(init=False)  # name: whether it is a yes/no score
 
     def __post_init__(self) -> None:
         names = dict.fromkeys(name for side in self.sides for name in side.samples)

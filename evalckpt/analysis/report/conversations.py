@@ -1,4 +1,4 @@
-"""Messages as turns, in the shapes of OpenAI's two APIs, Anthropic's and Inspect's."""
+"""Lays out chat messages as turns, in the formats of OpenAI's two APIs, Anthropic and Inspect."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -15,13 +15,15 @@ _CALLS = ("tool_use", "server_tool_use", "function_call", "function")
 _RESULTS = ("tool_result", "function_call_output")
 _PICTURES = ("image", "image_url", "input_image")
 _BLOCKS = (*_TEXTS, *_THOUGHTS, *_CALLS, *_RESULTS, *_PICTURES)
-# What a message may have beside its content that says nothing of the conversation.
-_BOOKKEEPING = {"role", "content", "id", "type", "name", "tool_call_id", "status", "function"}
+# Fields of a message that are not listed under "more".
+_HIDDEN_FIELDS = {"role", "content", "id", "type", "name", "tool_call_id", "status", "function"}
 
 
 @dataclass
 class Box:
-    kind: str  # for the style sheet: one of ours, never a user's text
+    """Content with a heading, such as a turn, a tool call or an error."""
+
+    kind: str  # a CSS class, which must never be a user's text
     heading: str
     content: Any
     note: str = ""
@@ -29,7 +31,7 @@ class Box:
 
 
 class Parts(list[Any]):
-    """Values that are shown one below the other, with no numbers."""
+    """Values that are shown one below the other, without numbering."""
 
 
 def _kind(value: Any) -> Any:
@@ -54,15 +56,20 @@ def _call(call: Any) -> Box:
         arguments = json.dumps(to_plain(arguments), ensure_ascii=False, indent=1)
     name = function.get("name") or fields.get("function") or "a tool"
     return Box(
-        "call", f"calls {to_text(name)}", arguments, _id_in(fields, "call_id", "id"), is_code=True
+        "call",
+        f"calls {to_text(name)}",
+        arguments,
+        _first_field(fields, "call_id", "id"),
+        is_code=True,
     )
 
 
-def _id_in(fields: Mapping[str, Any], *names: str) -> str:
+def _first_field(fields: Mapping[str, Any], *names: str) -> str:
     return next((to_text(fields[name]) for name in names if fields.get(name)), "")
 
 
 def _block(block: Any) -> Any:
+    """Lay out one block of a message's content."""
     fields, kind = members(block) or {}, _kind(block)
     if kind in _TEXTS and "text" in fields:
         return fields["text"]
@@ -74,20 +81,20 @@ def _block(block: Any) -> Any:
     if kind in _CALLS and not fields.keys().isdisjoint(("arguments", "input", "id")):
         return _call(block)
     if kind in _RESULTS:
-        look, heading = (
+        css_class, heading = (
             ("error", "tool error") if fields.get("is_error") else ("result", "tool result")
         )
         content = _content(fields.get("content", fields.get("output")))
-        return Box(look, heading, content, _id_in(fields, "tool_use_id", "call_id"))
+        return Box(css_class, heading, content, _first_field(fields, "tool_use_id", "call_id"))
     if kind in _PICTURES:
         source = next(filter(None, map(fields.get, ("image_url", "source", "image"))), "")
         inner = members(source) or {}
         return inner.get("url") or inner.get("data") or source
-    return Parts([turn(block)]) if _is_message(block) else _without_type(fields) or block
+    return Parts([turn(block)]) if _is_message(block) else _unknown_block(fields) or block
 
 
-def _without_type(fields: Mapping[str, Any]) -> Box | None:
-    """A block of a kind that is not known here is shown with all that it has."""
+def _unknown_block(fields: Mapping[str, Any]) -> Box | None:
+    """Show a block of an unknown type with all its fields."""
     rest = {name: value for name, value in fields.items() if name != "type"}
     return Box("other", to_text(fields["type"]), rest) if "type" in fields else None
 
@@ -97,7 +104,7 @@ def _content(content: Any) -> Any:
 
 
 def _parts(fields: Mapping[str, Any]) -> Iterator[Any]:
-    rest = {name: value for name, value in fields.items() if name not in _BOOKKEEPING}
+    rest = {name: value for name, value in fields.items() if name not in _HIDDEN_FIELDS}
     for name in ("reasoning", "reasoning_content"):
         if thoughts := rest.pop(name, None):
             yield Box("reasoning", "reasoning", thoughts)
@@ -109,17 +116,16 @@ def _parts(fields: Mapping[str, Any]) -> Iterator[Any]:
         yield from map(_call, rest.pop("tool_calls"))
     if call := rest.pop("function_call", None):
         yield _call(call)
-    if rest := {
-        name: v for name, v in rest.items() if not (v is None or (type(v) is list and not v))
-    }:
+    rest = {name: v for name, v in rest.items() if not (v is None or (type(v) is list and not v))}
+    if rest:
         yield Box("other", "more", rest)
 
 
 def turn(message: Any, note: str = "") -> Box:
     fields = members(message) or {"content": message}
     role = to_text(fields.get("role", "assistant"))
-    name = _id_in(fields, "name", "function")
-    note = note or _id_in(fields, "tool_call_id")
+    name = _first_field(fields, "name", "function")
+    note = note or _first_field(fields, "tool_call_id")
     return Box(
         f"turn {role if role in _ROLES else ''}",
         f"{role} ({name})" if name else role,
@@ -128,8 +134,8 @@ def turn(message: Any, note: str = "") -> Box:
     )
 
 
-def recognised(value: Any) -> Parts | None:
-    """None unless it is a message, or a list of messages or of a message's blocks."""
+def as_conversation(value: Any) -> Parts | None:
+    """Lay out a message, or a list of messages or content blocks. Returns None for other values."""
     if _is_message(value):
         return Parts([turn(value)])
     if (

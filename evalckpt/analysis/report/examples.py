@@ -1,4 +1,4 @@
-"""One example as the page has it: its input, and each repeat in each run."""
+"""Converts one example to the JSON that the page shows: its input, and its repeats in each run."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -22,7 +22,7 @@ _LONGEST_TARGET = 160
 
 
 def _steps(steps: list[Step]) -> Parts:
-    """A request is its new messages and the reply. Other steps hold those that they made."""
+    """Lay out steps. A request shows its new messages and reply, and other steps nest."""
     levels = [Parts()]
     for step, messages in with_new_messages(steps):
         del levels[step.depth + 1 :]
@@ -37,7 +37,10 @@ def _steps(steps: list[Step]) -> Parts:
 
 
 def _target(example: Any) -> list[str] | None:
-    """The field that is named like one. Of a worked solution, the end has the answer."""
+    """The name and text of the field that seems to be the right answer.
+
+    A long text is cut to its end, where a worked solution has the answer.
+    """
     for name, value in (members(example) or {}).items():
         if _TARGET.fullmatch(name):
             text = to_text(value).strip()
@@ -48,16 +51,19 @@ def _target(example: Any) -> list[str] | None:
 
 
 class Example:
-    """`heads` has its repeats in each of the runs."""
+    """One example of a report. `heads` has its repeats' index entries in each run."""
 
-    def __init__(self, show: Presenter, views: Sequence[View], heads: Sequence[list[Head]]) -> None:
+    def __init__(
+        self, presenter: Presenter, views: Sequence[View], heads: Sequence[list[Head]]
+    ) -> None:
         self.is_damaged = False
-        self.amounts = {"seconds": 0.0, "cost": 0.0}  # of all its repeats
-        self._show = show
+        self.amounts = {"seconds": 0.0, "cost": 0.0}  # summed over the repeats
+        self._presenter = presenter
         self._views = views
         self._heads = heads
 
     def _read(self, read: Callable[[], Any]) -> Any:
+        """Call `read`, or return an error box if the value is damaged or needs a package."""
         try:
             return read()
         except (Damaged, MissingExtra) as error:
@@ -72,8 +78,8 @@ class Example:
 
     def _error(self, error: Error) -> Node:
         return {
-            "line": self._show.plain(str(error)),
-            "trace": self._show.code(error.traceback) if error.traceback else None,
+            "line": self._presenter.plain(str(error)),
+            "trace": self._presenter.code(error.traceback) if error.traceback else None,
         }
 
     def _verdicts(self, result: Result) -> Iterator[dict[str, Any]]:
@@ -81,13 +87,13 @@ class Example:
         for name, value in result.scores.items():
             why = explanations.get(name)
             yield {"name": brief(name, 200), "value": value} | (
-                {"why": self._show.text(why)} if why else {}
+                {"why": self._presenter.text(why)} if why else {}
             )
         for name, error in result.score_errors.items():
             yield {"name": brief(name, 200), "error": self._error(error)}
 
     def _repeat(self, view: View, head: Head, result: Result) -> dict[str, Any]:
-        value, read = self._show.value, self._read
+        value, read = self._presenter.value, self._read
         self.amounts["seconds"] += result.seconds or 0
         self.amounts["cost"] += result.usage.get(MONEY, 0)
         found = {
@@ -123,7 +129,7 @@ class Example:
             sides.append([self._repeat(view, *pair) for pair in zip(heads, results, strict=True)])
         inputs = inputs if is_edited else inputs[-1:]
         return {
-            "inputs": [None if one is None else self._show.value(one) for one in inputs],
+            "inputs": [None if one is None else self._presenter.value(one) for one in inputs],
             "targets": list(map(_target, inputs)),
             "sides": sides,
         }

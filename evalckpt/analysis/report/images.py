@@ -1,4 +1,4 @@
-"""Images wherever they stand in a value, each kept once, and made smaller only if they must be."""
+"""Finds images in values, stores each one once, and shrinks them if the page is too large."""
 
 import binascii
 import io
@@ -11,7 +11,7 @@ from hashlib import sha256
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
-from evalckpt.analysis.report.room import fair_share
+from evalckpt.analysis.report.capacity import fair_share
 from evalckpt.records.tags import form_of
 
 DATA_URL = re.compile(
@@ -35,6 +35,7 @@ _SMALLEST_SIDE = 32
 
 
 def kind_of(data: bytes) -> str | None:
+    """The image's MIME subtype, or None if the bytes are not an image."""
     match = _SIGNATURE.match(data[:400])
     return list(_KINDS)[int(str(match.lastgroup)[1:])] if match else None
 
@@ -54,26 +55,26 @@ def _encoded(image: Any, kind: str, **options: Any) -> bytes:
     return file.getvalue()
 
 
-def _reopened(data: bytes) -> Any:
-    """None without Pillow, or for what it cannot read."""
+def _decoded(data: bytes) -> Any:
+    """Decode an image. Returns None if Pillow is missing or cannot read it."""
     if find_spec("PIL") is None:
         return None
     from PIL import Image
 
-    with suppress(Exception):  # Each of its decoders has errors of its own.
+    with suppress(Exception):  # Pillow's decoders raise many kinds of error.
         (image := Image.open(io.BytesIO(data))).load()
         return image
     return None
 
 
 def as_image(value: Any) -> bytes | None:
-    """A file that a browser can show, if the value is a picture."""
+    """The value as an image file that a browser can show, or None if it is not an image."""
     if isinstance(value, str):
         is_bare = value.startswith(_BASE64_STARTS) and " " not in value
         return from_base64(value) if is_bare else None
     if isinstance(value, bytes | bytearray):
         if (kind := kind_of(data := bytes(value))) == "tiff":
-            return as_image(_reopened(data))
+            return as_image(_decoded(data))
         return data if kind else None
     form = form_of(type(value))
     if (
@@ -87,31 +88,31 @@ def as_image(value: Any) -> bytes | None:
 
         return as_image(Image.fromarray(value))
     if form and form.tag == "image":
-        with suppress(OSError, ValueError, SystemError):  # It is empty, or has a strange mode.
+        with suppress(OSError, ValueError, SystemError):  # The image is empty or has a rare mode.
             return _encoded(value, "PNG", compress_level=3)
     return None
 
 
-def _shrunk(data: bytes, most: int) -> bytes | None:
-    image = _reopened(data)
+def _shrunk(data: bytes, max_bytes: int) -> bytes | None:
+    image = _decoded(data)
     while image is not None:
         for quality in (90, 70):
-            if len(smaller := _encoded(image, "JPEG", quality=quality)) <= most:
+            if len(smaller := _encoded(image, "JPEG", quality=quality)) <= max_bytes:
                 return smaller
         if max(image.size) <= _SMALLEST_SIDE:
             break
-        scale = min(0.8, (most / len(smaller)) ** 0.5)
+        scale = min(0.8, (max_bytes / len(smaller)) ** 0.5)
         image = image.resize([max(1, round(side * scale)) for side in image.size])
     return None
 
 
 class Picture(NamedTuple):
-    data: bytes | None  # None if there was no room at all
+    data: bytes | None  # None if the image could not be made to fit
     is_shrunk: bool
 
 
-class Gallery:
-    """The files wait on disk, since how much room each has is known only at the end."""
+class ImageStore:
+    """Spools images to disk, since the space for each is known only once all are collected."""
 
     def __init__(self) -> None:
         self.size = 0
@@ -120,21 +121,22 @@ class Gallery:
         self._sizes: list[int] = []
 
     def add(self, data: bytes) -> int:
+        """Store an image, unless it is stored already, and return its number."""
         number = self._numbers.setdefault(sha256(data).digest(), len(self._sizes))
         if number == len(self._sizes):
             self._sizes.append(self._file.write(data))
             self.size += len(data)
         return number
 
-    def pictures(self, room: int) -> Iterator[Picture]:
-        most = fair_share(self._sizes, room)
+    def pictures(self, capacity: int) -> Iterator[Picture]:
+        max_bytes = fair_share(self._sizes, capacity)
         self._file.seek(0)
         for size in self._sizes:
             data = self._file.read(size)
             yield (
                 Picture(data, False)
-                if most is None or size <= most
-                else Picture(_shrunk(data, most), True)
+                if max_bytes is None or size <= max_bytes
+                else Picture(_shrunk(data, max_bytes), True)
             )
 
     def close(self) -> None:

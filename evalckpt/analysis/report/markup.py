@@ -1,4 +1,4 @@
-"""Markdown as HTML that can neither run nor load anything."""
+"""Renders Markdown as HTML that can neither run nor load anything."""
 
 import re
 from functools import cache
@@ -10,8 +10,8 @@ _TAGS = {
     *"p br hr pre code em strong s blockquote ul ol li table thead tbody tr th td u".split(),
     *(f"h{level}" for level in range(1, 7)),
 }
-# Plain text is not touched. "#### 18" as a last line, and "2*3*4", are no sign of Markdown.
-_SIGNS = re.compile(
+# Plain text must stay as it is, so a last line of "#### 18", or "2*3*4", does not match.
+_LOOKS_LIKE_MARKDOWN = re.compile(
     r"```|^~~~|`[^`\n]+`|\*\*\w[^\n]{0,200}\*\*|(?<!\S)\*\w[^*\n]{0,200}\w\*(?!\w)|\]\(\S"
     r"|^\|? ?:?-{3,}:? ?\||^(#{2,6} .+\n|# .+\n(\n|[-*] ))\s*\S"
     r"|^([-*+]|\d+\.) .+\n+([-*+]|\d+\.) |^> \S",
@@ -20,7 +20,7 @@ _SIGNS = re.compile(
 
 
 def _multiplication(state: Any, silent: bool) -> bool:
-    """A star between two terms stays a star."""
+    """A parser rule that keeps the star in `a*b` from starting emphasis."""
     if not re.fullmatch(r"[\w)]\*[\w(]", state.src[max(state.pos - 1, 0) : state.pos + 2]):
         return False
     state.pending += "" if silent else "*"
@@ -38,7 +38,7 @@ def _image(self: Any, tokens: Any, number: int, *_: Any) -> str:
 
 
 @cache
-def _tools() -> tuple[Any, Any]:
+def _parser_and_cleaner() -> tuple[Any, Any]:
     import nh3
     from markdown_it import MarkdownIt
 
@@ -53,8 +53,8 @@ def _tools() -> tuple[Any, Any]:
 
 
 def rendered(text: str) -> str | None:
-    """None for a text that is not Markdown. A link or an image becomes its address, as text."""
-    if len(text) > _LONGEST or not _SIGNS.search(text):
+    """The text as HTML, or None if it is not Markdown. Links and images become plain addresses."""
+    if len(text) > _LONGEST or not _LOOKS_LIKE_MARKDOWN.search(text):
         return None
-    parser, cleaner = _tools()
+    parser, cleaner = _parser_and_cleaner()
     return str(cleaner.clean(parser.render(text)))

@@ -1,4 +1,4 @@
-"""The ways to find examples: named sets of them, and fields of the input that have few values."""
+"""The ways to filter examples: named selections, and facets, which are fields with few values."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from evalckpt.analysis import differences
-from evalckpt.analysis.overview import figure, number, said
+from evalckpt.analysis.overview import figure, number, score_text
 from evalckpt.analysis.plain import members, to_text
 from evalckpt.analysis.report.book import Book, Side
 from evalckpt.analysis.summary import collect_from, summarise
@@ -18,19 +18,22 @@ from evalckpt.store.read.view import count_rows
 from evalckpt.text import brief
 
 FAILURES = ("failed", "scorer-failed")
-_MOST_VALUES = 100
-_MOST_FIELDS = 12
+_MAX_VALUES = 100
+_MAX_FIELDS = 12
 _LONGEST_VALUE = 100
-_SAMPLE = 1000  # Fields are looked for in so many examples.
-_MOST_SCORES = 8  # in a breakdown
+_SAMPLE = 1000  # New fields are looked for only in this many examples.
+_MAX_SCORES = 8  # in a breakdown
 
 
 class Selection(NamedTuple):
+    """A set of examples that the page can filter by, such as the failed ones."""
+
     label: str
     keys: set[Key]
 
 
 def _of_side(side: Side) -> Iterator[tuple[str, str, list[Head]]]:
+    """Yield the name, label and index entries of each selection that one run has."""
     rows, groups = side.rows, side.view.sheet_of(side.rows).groups
 
     def having(test: Callable[[Shape], object]) -> list[Head]:
@@ -42,22 +45,22 @@ def _of_side(side: Side) -> Iterator[tuple[str, str, list[Head]]]:
     yield "gave-up", "the task gave up", having(lambda shape: shape.gave_up)
     yield "cut-off", "the output was cut off", having(lambda shape: shape.cut_off)
     yield "no-answer", "the output states no answer", having(lambda shape: shape.no_answers)
-    yield "retried", "done after a failed try", having(lambda shape: shape.retried)
+    yield "retried", "done after a retry", having(lambda shape: shape.retried)
     yield "pending", "pending", [head for head in rows if not head.position]
     yield "done", "done", done if len(done) < len(rows) else []
 
 
-def selections(book: Book) -> dict[str, Selection]:
-    """By the name that an address has for each."""
+def selections(report: Book) -> dict[str, Selection]:
+    """The report's non-empty selections, by the name that the URL uses."""
     found: dict[str, Selection] = {}
 
     def add(name: str, label: str, keys: Any) -> None:
         found.setdefault(name, Selection(label, set())).keys.update(keys)
 
-    for name, one in book.paired.scores.items() if book.paired else ():
+    for name, one in report.paired.scores.items() if report.paired else ():
         for way in ("worse", "better"):
             add(f"{way}:{name}", f"{name} got {way}", one[way])
-    for side in book.sides:
+    for side in report.sides:
         for name, label, heads in _of_side(side):
             add(name, label, (head.key for head in heads))
         for name, samples in side.samples.items() if side.view.has_repeats else ():
@@ -67,9 +70,9 @@ def selections(book: Book) -> dict[str, Selection]:
                 f"repeats disagree on {name}",
                 (k for k, v in groups if len(set(v)) > 1),
             )
-    if book.paired:
-        a, b = (side.heads.keys() for side in book.sides)
-        add("edited", "the example was edited", book.paired.edited)
+    if report.paired:
+        a, b = (side.heads.keys() for side in report.sides)
+        add("edited", "the example was edited", report.paired.edited)
         add("only-a", "only in a", a - b)
         add("only-b", "only in b", b - a)
     return {name: one for name, one in found.items() if one.keys}
@@ -83,27 +86,27 @@ def _scalars(example: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield prefix + name, value
 
 
-def _fields(book: Book, key: Key, names: set[str] | None) -> dict[str, Any]:
-    for side in reversed(book.sides):
+def _fields(report: Book, key: Key, names: set[str] | None) -> dict[str, Any]:
+    for side in reversed(report.sides):
         for head in side.heads.get(key, ())[:1]:
-            with suppress(EvalckptError):  # It is shown as damaged.
+            with suppress(EvalckptError):  # The page shows the example as damaged.
                 example = read_fields(side.view.result(head), "input", names)
                 if found := dict(_scalars(example)) or side.view.recorded_fields(head):
                     return found
     return {}
 
 
-def facets(book: Book) -> dict[str, dict[str, list[Key]]]:
-    """The examples by field and value. Reading stops once no field has few values."""
+def facets(report: Book) -> dict[str, dict[str, list[Key]]]:
+    """Group the keys by input field and value. Reading stops early if no field has few values."""
     found: dict[str, dict[str, list[Key]]] = defaultdict(lambda: defaultdict(list))
     dropped: set[str] = set()
     roots = None
-    for count, key in enumerate(book.keys):
-        if count >= _SAMPLE and not (
-            roots := {n for name in found for n in (name, name.partition(".")[0])}
-        ):
-            break
-        for name, value in _fields(book, key, roots).items():
+    for count, key in enumerate(report.keys):
+        if count >= _SAMPLE:
+            roots = {n for name in found for n in (name, name.partition(".")[0])}
+            if not roots:
+                break
+        for name, value in _fields(report, key, roots).items():
             if name in dropped or (roots and name not in found):
                 continue
             is_short = (
@@ -112,32 +115,35 @@ def facets(book: Book) -> dict[str, dict[str, list[Key]]]:
             )
             if is_short:
                 found[name][text].append(key)
-            if not is_short or len(found[name]) > _MOST_VALUES:
+            if not is_short or len(found[name]) > _MAX_VALUES:
                 dropped.add(name)
                 found.pop(name, None)
     few = {n: v for n, v in found.items() if 1 < len(v) <= max(2, sum(map(len, v.values())) // 2)}
-    return dict(sorted(few.items(), key=lambda item: len(item[1]))[:_MOST_FIELDS])
+    return dict(sorted(few.items(), key=lambda item: len(item[1]))[:_MAX_FIELDS])
 
 
-def _figures(book: Book, keys: list[Key]) -> Iterator[str]:
-    """By the same rules as the figures of the whole."""
-    if book.paired:
-        for name, whole in list(book.paired.scores.items())[:_MOST_SCORES]:
-            a, b = (side.means[name] for side in book.sides)
-            one = differences.of_scores({k: a[k] for k in keys if k in a}, b, whole.is_share, False)
-            yield f"{figure(one.a, one.is_share)} → {figure(one.b, one.is_share)}"
+def _figures(report: Book, keys: list[Key]) -> Iterator[str]:
+    """Yield each score's value on a subset of the keys, computed as for the whole run."""
+    if report.paired:
+        for name, whole in list(report.paired.scores.items())[:_MAX_SCORES]:
+            a, b = (side.means[name] for side in report.sides)
+            diff = differences.of_scores(
+                {k: a[k] for k in keys if k in a}, b, whole.is_share, False
+            )
+            yield f"{figure(diff.a, diff.is_share)} → {figure(diff.b, diff.is_share)}"
         return
-    (side,) = book.sides
+    (side,) = report.sides
     rows = [head for key in keys for head in side.heads[key]]
     sheet = side.view.sheet_of(rows)
     samples = collect_from(side.view, sheet, lambda row: rows[row].key, None)
     counts = count_rows(sheet, len(rows))
-    for name, is_share in list(book.scores.items())[:_MOST_SCORES]:
+    for name, is_share in list(report.scores.items())[:_MAX_SCORES]:
         score = summarise(samples[name], counts, side.view.has_repeats) if name in samples else None
-        yield "-" if score is None else said(score) if is_share else number(score.mean)
+        yield "-" if score is None else score_text(score) if is_share else number(score.mean)
 
 
-def breakdown(book: Book, field: str, groups: dict[str, list[Key]]) -> list[list[str]]:
-    names = list(book.paired.scores if book.paired else book.scores)[:_MOST_SCORES]
-    rows = [[value, f"{len(keys):,}", *_figures(book, keys)] for value, keys in groups.items()]
+def breakdown(report: Book, field: str, groups: dict[str, list[Key]]) -> list[list[str]]:
+    """A table of the scores for each value of a field."""
+    names = list(report.paired.scores if report.paired else report.scores)[:_MAX_SCORES]
+    rows = [[value, f"{len(keys):,}", *_figures(report, keys)] for value, keys in groups.items()]
     return [[brief(cell, 200) for cell in row] for row in [[field, "examples", *names], *rows]]

@@ -1,12 +1,12 @@
-"""Any stored value as *nodes*, which the page's script draws.
+"""Converts any stored value to nodes, which the page's script draws.
 
 A node is a string, or a dict with one of these keys:
 
-    text, html   Markdown: the exact text, and what it looks like
+    text, html   Markdown: the exact text, and the rendered HTML
     code         text for a fixed-width font
-    image        the number of a picture
+    image        the number of an image
     fields       pairs of a name and a node
-    items        nodes
+    items        a list of nodes
     box, of      a node with a heading, a `kind` and perhaps a `note`, such as a turn
 """
 
@@ -30,14 +30,17 @@ _LONGEST_ITEM = 60  # A list of shorter texts and numbers is written on one line
 
 
 class Presenter:
-    def __init__(self, gallery: images.Gallery) -> None:
-        self.longest: int | None = None  # A text beyond this loses its middle.
+    """Converts values to nodes, shortening long texts and recording every text's length."""
+
+    def __init__(self, image_store: images.ImageStore) -> None:
+        self.longest: int | None = None  # The middle of a longer text is cut out.
         self.is_measuring = False  # whether only `lengths` are wanted
         self.lengths = array("q")
         self.cuts = 0
-        self._gallery = gallery
+        self._image_store = image_store
 
     def plain(self, text: str) -> str:
+        """Make a text printable, and cut out its middle if it is too long."""
         self.lengths.append(len(text))
         if self.longest is not None and len(text) > self.longest + 60:
             half, self.cuts = self.longest // 2, self.cuts + 1
@@ -49,8 +52,9 @@ class Presenter:
         return {"code": self.plain(text)}
 
     def text(self, text: str) -> Node:
+        """The node for a text that may hold images, reasoning tags or Markdown."""
         if data := images.as_image(text):
-            return {"image": self._gallery.add(data)}
+            return {"image": self._image_store.add(data)}
         if "data:image/" in text and len(parts := self._with_images(text)) > 1:
             return {"items": [part for part in parts if part]}
         if "<" in text[:20] and (match := _THINKING.match(text)):
@@ -72,7 +76,7 @@ class Presenter:
             if data := images.from_base64(match[1]):
                 parts += [
                     self._prose(text[done : match.start()]),
-                    {"image": self._gallery.add(data)},
+                    {"image": self._image_store.add(data)},
                 ]
                 done = match.end()
         return [*parts, self._prose(text[done:])] if parts else []
@@ -89,8 +93,8 @@ class Presenter:
         if isinstance(value, conversations.Parts):
             return {"items": list(map(self.value, value))}
         if data := images.as_image(value):
-            return {"image": self._gallery.add(data)}
-        if (parts := conversations.recognised(value)) is not None:
+            return {"image": self._image_store.add(data)}
+        if (parts := conversations.as_conversation(value)) is not None:
             return self.value(parts)
         if fields := members(value) or (isinstance(value, Mapping) and value):
             return {"fields": [[brief(to_text(n), 200), self.value(v)] for n, v in fields.items()]}

@@ -1,4 +1,4 @@
-// Making elements and spelling numbers. Strings become text nodes, never markup.
+// Creates elements and formats numbers. Strings become text nodes, never markup.
 
 export const byId = (id) => document.getElementById(id);
 
@@ -11,10 +11,10 @@ export function element(tag, className, ...children) {
 
 export const withProperties = (node, properties) => Object.assign(node, properties);
 
-export const counted = (number) => number.toLocaleString("en");
+export const formatCount = (number) => number.toLocaleString("en");
 
-// A number is rounded only so far that it shows no digit, and no whole number, that it lacks.
-export function spelled(value) {
+// Rounds for display, but never so that a fraction looks like a whole number.
+export function formatValue(value) {
   if (value === null || value === undefined) return "n/a";
   if (typeof value === "boolean") return value ? "yes" : "no";
   if (Math.abs(value) >= 1e15) return String(value);
@@ -29,4 +29,4 @@ export function setOptions(select, options, chosen) {
   select.value = options.some(([value]) => value === chosen) ? chosen : "";
 }
 
-export const sideName = (book, side) => (book.paths.length > 1 ? "ab"[side] : "");
+export const sideName = (report, side) => (report.paths.length > 1 ? "ab"[side] : "");

@@ -1,12 +1,12 @@
-// Which examples an address asks for, and in which order.
-import { counted, sideName } from "./dom.js";
+// Filters and sorts the examples as the URL asks.
+import { formatCount, sideName } from "./dom.js";
 import { textsOf, wordsOf } from "./search.js";
 
-// Each score of each run.
-function columnsOf(book) {
-  return book.scores.flatMap((score) =>
+// One column for each score of each run.
+function columnsOf(report) {
+  return report.scores.flatMap((score) =>
     score.values.map((values, side) => {
-      const letter = sideName(book, side);
+      const letter = sideName(report, side);
       const name = letter ? `${score.name} (${letter})` : score.name;
       return { name, values, isShare: score.is_share };
     }),
@@ -19,19 +19,19 @@ function isInRange(value, { least, most }) {
   );
 }
 
-function makeFilters(book) {
-  const filters = book.selections.map(({ name, label, rows }) => ({
+function makeFilters(report) {
+  const filters = report.selections.map(({ name, label, rows }) => ({
     name,
-    label: `${label} (${counted(rows.length)})`,
+    label: `${label} (${formatCount(rows.length)})`,
     rows: () => rows,
   }));
-  for (const { name, values, isShare } of columnsOf(book)) {
+  for (const { name, values, isShare } of columnsOf(report)) {
     const add = (word, label, test) => {
-      const rows = (state) => book.rows.filter((row) => test(values[row], state));
+      const rows = (state) => report.rows.filter((row) => test(values[row], state));
       filters.push({ name: `${word}:${name}`, label: `${name}: ${label}`, rows });
     };
     if (isShare) {
-      // With repeats, one such repeat is enough.
+      // An example matches if any of its repeats does.
       add("no", "no", (value) => value !== null && value < 1);
       add("yes", "yes", (value) => value > 0);
     } else add("range", "in a range", isInRange);
@@ -40,26 +40,26 @@ function makeFilters(book) {
   return filters;
 }
 
-function makeOrders(book) {
-  const changes = book.scores.flatMap(({ name, values: [a, b] }) => {
+function makeOrders(report) {
+  const changes = report.scores.flatMap(({ name, values: [a, b] }) => {
     const change = (value, row) => (value === null || b[row] === null ? null : b[row] - value);
     return b ? [{ name: `change in ${name}`, values: a.map(change) }] : [];
   });
-  const columns = [...columnsOf(book), ...changes, ...book.amounts];
-  return [...columns, { name: "key", values: book.keys }].flatMap(({ name, values }) => [
+  const columns = [...columnsOf(report), ...changes, ...report.amounts];
+  return [...columns, { name: "key", values: report.keys }].flatMap(({ name, values }) => [
     { name: `up:${name}`, label: `${name}, lowest first`, values, direction: 1 },
     { name: `down:${name}`, label: `${name}, highest first`, values, direction: -1 },
   ]);
 }
 
-export function filtersOf(book) {
-  book.filters ??= makeFilters(book);
-  return book.filters;
+export function filtersOf(report) {
+  report.filters ??= makeFilters(report);
+  return report.filters;
 }
 
-export function ordersOf(book) {
-  book.orders ??= makeOrders(book);
-  return book.orders;
+export function ordersOf(report) {
+  report.orders ??= makeOrders(report);
+  return report.orders;
 }
 
 function sorted(rows, { values, direction }) {
@@ -71,17 +71,17 @@ function sorted(rows, { values, direction }) {
   });
 }
 
-export const facetOf = (book, state) => book.facets.find(({ name }) => name === state.by);
+export const facetOf = (report, state) => report.facets.find(({ name }) => name === state.by);
 
-// A value is named in an address with a mark before it, since it may be empty.
+// In the URL a value has ":" before it, since an empty parameter would be dropped.
 export const valuesOf = (facet) => facet.table.slice(1).map(([value]) => `:${value}`);
 
-export async function matches(book, state) {
+export async function matches(report, state) {
   let rows =
-    filtersOf(book)
+    filtersOf(report)
       .find(({ name }) => name === state.show)
-      ?.rows(state) ?? book.rows;
-  const facet = facetOf(book, state);
+      ?.rows(state) ?? report.rows;
+  const facet = facetOf(report, state);
   const group = facet?.rows[valuesOf(facet).indexOf(state.is)];
   if (group) {
     const members = new Set(group);
@@ -89,9 +89,9 @@ export async function matches(book, state) {
   }
   const words = wordsOf(state.q);
   if (words.length) {
-    const texts = await textsOf(book);
+    const texts = await textsOf(report);
     rows = rows.filter((row) => words.every((word) => word.test(texts[row])));
   }
-  const order = ordersOf(book).find(({ name }) => name === state.sort);
+  const order = ordersOf(report).find(({ name }) => name === state.sort);
   return order ? sorted(rows, order) : rows;
 }

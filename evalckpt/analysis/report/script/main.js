@@ -1,16 +1,16 @@
-// Draws the page for its address, and turns what the reader does into a new address.
+// Draws the page for the current URL, and turns the reader's actions into new URLs.
 import { go, here } from "./address.js";
-import { bookOf } from "./books.js";
 import { byId } from "./dom.js";
 import { showExample } from "./example.js";
 import { matches } from "./filters.js";
-import { PAGE, showControls, showList } from "./list.js";
+import { PAGE_SIZE, showControls, showList } from "./list.js";
+import { reportOf } from "./reports.js";
 import { textsOf, wordsOf } from "./search.js";
 
 const panel = document.querySelector("dialog");
-const headers = [...document.querySelectorAll("header.book")];
-const listed = { book: null, question: null, rows: [], start: null };
-let turn = 0; // Drawing waits for data, and a later address overtakes an earlier one.
+const headers = [...document.querySelectorAll("header.report")];
+const listed = { report: null, query: null, rows: [], start: null };
+let lastDraw = 0; // A draw waits for data, and gives up if a later one has begun.
 
 function showHeader(state) {
   const header = headers.find(({ dataset }) => dataset.name === (state.run ?? ""));
@@ -36,50 +36,53 @@ function showPanel(isOpen, row) {
 }
 
 async function draw() {
-  const [mine, state] = [++turn, here()];
+  const [thisDraw, state] = [++lastDraw, here()];
   const header = showHeader(state);
   if (!header) return showPanel(false, -1);
   document.body.ariaBusy = "true";
-  const book = await bookOf(header.dataset.id);
-  if (mine !== turn) return;
-  showControls(book, state);
-  const question = JSON.stringify([
-    book.id,
+  const report = await reportOf(header.dataset.id);
+  if (thisDraw !== lastDraw) return;
+  showControls(report, state);
+  const query = JSON.stringify([
+    report.id,
     ...["q", "show", "least", "most", "by", "is", "sort"].map((name) => state[name]),
   ]);
-  if (state.q && question !== listed.question) byId("count").textContent = "Searching…";
-  const rows = question === listed.question ? listed.rows : await matches(book, state);
-  const row = book.keys.indexOf(state.key);
-  const asked = rows.includes(row) ? rows.indexOf(row) / PAGE : (Number(state.page) || 1) - 1;
-  const start = PAGE * Math.max(0, Math.floor(Math.min(asked, (rows.length - 1) / PAGE)));
-  const wanted = rows.slice(start, start + PAGE).map((one) => book.example(one));
-  const [example, ...examples] = await Promise.all([row < 0 ? null : book.example(row), ...wanted]);
-  if (mine !== turn) return;
+  if (state.q && query !== listed.query) byId("count").textContent = "Searching…";
+  const rows = query === listed.query ? listed.rows : await matches(report, state);
+  const row = report.keys.indexOf(state.key);
+  const asked = rows.includes(row) ? rows.indexOf(row) / PAGE_SIZE : (Number(state.page) || 1) - 1;
+  const start = PAGE_SIZE * Math.max(0, Math.floor(Math.min(asked, (rows.length - 1) / PAGE_SIZE)));
+  const wanted = rows.slice(start, start + PAGE_SIZE).map((one) => report.example(one));
+  const [example, ...examples] = await Promise.all([
+    row < 0 ? null : report.example(row),
+    ...wanted,
+  ]);
+  if (thisDraw !== lastDraw) return;
   const words = wordsOf(state.q);
   const isSearching = byId("count").textContent === "Searching…";
-  const isSame = question === listed.question && start === listed.start && !isSearching;
-  if (!isSame) showList(book, rows, start, examples, words);
-  Object.assign(listed, { book, question, rows, start });
-  if ("key" in state) showExample(book, row, example, rows, state, words);
+  const isSame = query === listed.query && start === listed.start && !isSearching;
+  if (!isSame) showList(report, rows, start, examples, words);
+  Object.assign(listed, { report, query, rows, start });
+  if ("key" in state) showExample(report, row, example, rows, state, words);
   showPanel("key" in state, row);
   document.body.ariaBusy = "false";
-  setTimeout(() => textsOf(book), 300); // so that the first search need not wait
+  setTimeout(() => textsOf(report), 300); // so that the first search need not wait
 }
 
 const pageNumber = (change) => {
-  const number = listed.start / PAGE + 1 + change;
+  const number = listed.start / PAGE_SIZE + 1 + change;
   return number > 1 ? String(number) : null;
 };
 const closed = (change) => ({ page: pageNumber(change), key: null, repeat: null });
-const afresh = { page: null, key: null, repeat: null };
+const firstPage = { page: null, key: null, repeat: null };
 
 for (const [id, name] of Object.entries({ search: "q", least: "least", most: "most" })) {
   byId(id).oninput = () =>
-    go({ ...afresh, [name]: byId(id).value }, name in here() && byId(id).value !== "");
+    go({ ...firstPage, [name]: byId(id).value }, name in here() && byId(id).value !== "");
 }
 for (const name of ["show", "by", "is", "sort"]) {
   const dependent = { show: { least: null, most: null }, by: { is: null } }[name];
-  byId(name).onchange = () => go({ ...afresh, ...dependent, [name]: byId(name).value });
+  byId(name).onchange = () => go({ ...firstPage, ...dependent, [name]: byId(name).value });
 }
 byId("previous").onclick = () => go(closed(-1));
 byId("next").onclick = () => go(closed(1));
@@ -87,11 +90,11 @@ byId("more").onclick = () => {
   go(closed(1));
   document.querySelector("main").scrollIntoView();
 };
-// From the address and not from what is drawn, so that keys may be pressed faster than that.
+// Starts from the URL, not from what is drawn, since key presses may outrun the drawing.
 const move = (change) => () => {
-  const { book, rows } = listed;
-  const row = rows[rows.indexOf(book.keys.indexOf(here().key)) + change];
-  if (row !== undefined) go({ key: book.keys[row], repeat: null });
+  const { report, rows } = listed;
+  const row = rows[rows.indexOf(report.keys.indexOf(here().key)) + change];
+  if (row !== undefined) go({ key: report.keys[row], repeat: null });
 };
 byId("earlier").onclick = move(-1);
 byId("later").onclick = move(1);
@@ -114,7 +117,7 @@ document.onkeydown = (event) => {
   byId(KEYS[event.key]).click();
 };
 
-// A link among the figures leads to the list, which may be out of sight.
+// A link in a card filters the list, which may be out of sight.
 for (const link of document.querySelectorAll(".cards a")) {
   link.onclick = () => document.querySelector("main").scrollIntoView();
 }

@@ -1,11 +1,11 @@
-// Finding words in examples, and marking them.
+// Finds words in examples, and highlights them.
 
-const ALIKE = ["'‘’‚‛′ʼ`´", '"“”„‟″«»', "-‐‑‒–—−"];
+const LOOKALIKES = ["'‘’‚‛′ʼ`´", '"“”„‟″«»', "-‐‑‒–—−"];
 const BLOCKS_AT_ONCE = 4;
 
 function pattern(word) {
   return Array.from(word, (char) => {
-    const alike = ALIKE.find((chars) => chars.includes(char));
+    const alike = LOOKALIKES.find((chars) => chars.includes(char));
     return alike ? `[${alike}]` : char.replace(/[\\^$.*+?()[\]{}|/]/, "\\$&");
   }).join("");
 }
@@ -16,7 +16,7 @@ export const wordsOf = (query = "") =>
 export const anyOf = (words) =>
   words.length ? new RegExp(words.map((word) => word.source).join("|"), "gi") : null;
 
-// What a node says, without the names of its fields.
+// A node's text, without the names of its fields.
 export function textOf(node) {
   if (!node || typeof node === "string") return node ?? "";
   if (node.fields) return node.fields.map(([, member]) => textOf(member)).join("\n");
@@ -39,24 +39,24 @@ export function allText(example) {
   return parts.join("\n");
 }
 
-async function readTexts(book) {
+async function readTexts(report) {
   const texts = [];
-  for (let first = 0; first < book.starts.length; first += BLOCKS_AT_ONCE) {
-    const numbers = book.starts.slice(first, first + BLOCKS_AT_ONCE).map((_, n) => first + n);
-    for (const block of await Promise.all(numbers.map((number) => book.readBlock(number)))) {
-      for (const example of block) texts.push(`${book.keys[texts.length]}\n${allText(example)}`);
+  for (let first = 0; first < report.starts.length; first += BLOCKS_AT_ONCE) {
+    const numbers = report.starts.slice(first, first + BLOCKS_AT_ONCE).map((_, n) => first + n);
+    for (const block of await Promise.all(numbers.map((number) => report.readBlock(number)))) {
+      for (const example of block) texts.push(`${report.keys[texts.length]}\n${allText(example)}`);
     }
   }
   return texts;
 }
 
-// They are read once, a few blocks at a time, so that the page answers meanwhile.
-export function textsOf(book) {
-  book.texts ??= readTexts(book);
-  return book.texts;
+// Each example's searchable text. It is read once, a few blocks at a time, to stay responsive.
+export function textsOf(report) {
+  report.texts ??= readTexts(report);
+  return report.texts;
 }
 
-export function markIn(root, words) {
+export function highlight(root, words) {
   const any = anyOf(words);
   if (!any) return root;
   const walker = document.createTreeWalker(root, NodeFilter.SHOW_TEXT);

@@ -1,5 +1,5 @@
-// Drawing the nodes that values.py describes.
-import { counted, element, withProperties } from "./dom.js";
+// Draws the nodes that values.py describes.
+import { element, formatCount, withProperties } from "./dom.js";
 
 const LONGEST_AT_ONCE = 200_000; // A browser takes seconds to lay out more.
 const FOLDED = ["reasoning", "other"];
@@ -7,7 +7,7 @@ const FOLDED = ["reasoning", "other"];
 function textBlock(tag, text) {
   const block = withProperties(element(tag, tag === "pre" ? "" : "text"), { dir: "auto" });
   if (text.length <= LONGEST_AT_ONCE) return withProperties(block, { textContent: text });
-  const more = `Show all ${counted(text.length)} characters`;
+  const more = `Show all ${formatCount(text.length)} characters`;
   const button = withProperties(element("button", "", more), {
     onclick: () => block.replaceChildren(text),
   });
@@ -24,9 +24,9 @@ function markdown(html) {
   return block;
 }
 
-function picture(book, number) {
-  const found = book.picture(number);
-  if (!found) return element("div", "omission", "There was no room for this image.");
+function picture(report, number) {
+  const found = report.picture(number);
+  if (!found) return element("div", "omission", "This image was left out to save space.");
   const image = withProperties(element("img"), { src: found.source, alt: "an image" });
   return element("div", "", image, found.isShrunk && element("div", "faint", "made smaller"));
 }
@@ -38,23 +38,23 @@ export function box(kind, heading, note, ...content) {
   return element(isFolded ? "details" : "div", `box ${kind}`, title, ...content);
 }
 
-// `view` has the book, and whether the exact text is wanted.
-export function drawn(node, view) {
+// `view` has the report, and says whether to show Markdown as its exact text.
+export function drawNode(node, view) {
   if (typeof node === "string") return textBlock("div", node);
   if ("text" in node && view.isExact) return textBlock("pre", node.text);
   if ("html" in node) return markdown(node.html);
   if ("code" in node) return textBlock("pre", node.code);
-  if ("image" in node) return picture(view.book, node.image);
-  if ("box" in node) return box(node.kind, node.box, node.note, drawn(node.of, view));
+  if ("image" in node) return picture(view.report, node.image);
+  if ("box" in node) return box(node.kind, node.box, node.note, drawNode(node.of, view));
   const block = element(node.items ? "div" : "dl");
-  for (const item of node.items ?? []) block.append(drawn(item, view));
+  for (const item of node.items ?? []) block.append(drawNode(item, view));
   for (const [name, member] of node.fields ?? []) {
-    block.append(element("dt", "", name), element("dd", "", drawn(member, view)));
+    block.append(element("dt", "", name), element("dd", "", drawNode(member, view)));
   }
   return block;
 }
 
 export function errorBox(heading, error, view) {
-  const trace = error.trace && drawn(error.trace, view);
+  const trace = error.trace && drawNode(error.trace, view);
   return box("error", heading, "", textBlock("div", error.line), trace);
 }

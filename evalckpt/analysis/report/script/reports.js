@@ -1,4 +1,4 @@
-// A run's or a comparison's data, which lies in the page in compressed blocks.
+// Reads the data of one run or comparison from the compressed blocks in the page.
 import { byId } from "./dom.js";
 
 const KEPT_BLOCKS = 64;
@@ -11,7 +11,7 @@ async function unpacked(id) {
   return new Response(stream).json();
 }
 
-class Book {
+class Report {
   constructor(id, index) {
     Object.assign(this, index, { id, labels: new Map(index.labels), blocks: new Map() });
     this.rows = this.keys.map((_, row) => row);
@@ -42,12 +42,12 @@ class Book {
   }
 }
 
-let openBook = { id: null };
+let openReport = { id: null };
 
-// Only one is in memory at a time.
-export function bookOf(id) {
-  if (openBook.id !== id) {
-    openBook = { id, book: unpacked(`${id}-index`).then((index) => new Book(id, index)) };
+// Only one report is in memory at a time.
+export function reportOf(id) {
+  if (openReport.id !== id) {
+    openReport = { id, report: unpacked(`${id}-index`).then((index) => new Report(id, index)) };
   }
-  return openBook.book;
+  return openReport.report;
 }
