@@ -1,5 +1,6 @@
-"""The command: parse, call, print.
+"""The `evalckpt` command. Each subcommand parses its arguments, calls the library and prints.
 
-Results go to stdout and progress to stderr. Only `run` and `resume` execute anything that a
-run or a file names.
+A subcommand's module has an `add_to` function, which `main` calls to register it. Results go to
+stdout and progress to stderr. Only `run` and `resume` execute code that a run or a settings file
+names.
 """

@@ -1,4 +1,4 @@
-"""What every command shares: exit statuses, options and ways to print."""
+"""What every subcommand shares: exit statuses, common options and printing the result."""
 
 import argparse
 import json
@@ -8,7 +8,7 @@ from typing import Any
 from evalckpt.analysis.plain import to_plain
 from evalckpt.text import print_out
 
-FINE, TROUBLE, REFUSED, INTERRUPTED = 0, 1, 2, 130
+EXIT_OK, EXIT_FAILURE, EXIT_REFUSED, EXIT_INTERRUPTED = 0, 1, 2, 130
 
 Commands = Any  # what `add_subparsers` returns
 Handler = Callable[[argparse.Namespace], int]
@@ -25,6 +25,7 @@ def _json_object(text: str) -> Any:
 
 
 def name_and_value(text: str) -> tuple[str, Any]:
+    """Parse `NAME=VALUE`. The value is read as JSON if it can be, and otherwise as a string."""
     name, equals, value = text.partition("=")
     if not name or not equals:
         raise argparse.ArgumentTypeError("expected NAME=VALUE")
@@ -35,7 +36,7 @@ def name_and_value(text: str) -> tuple[str, Any]:
 
 
 def add_command(commands: Commands, name: str, handler: Handler) -> argparse.ArgumentParser:
-    """The handler's docstring is the command's help."""
+    """Register a subcommand with the common options. The handler's docstring is its help."""
     about = handler.__doc__ or name
     parser: argparse.ArgumentParser = commands.add_parser(
         name, help=about.partition("\n")[0], description=about, allow_abbrev=False
@@ -49,5 +50,6 @@ def add_command(commands: Commands, name: str, handler: Handler) -> argparse.Arg
     return parser
 
 
-def report(arguments: argparse.Namespace, data: Any, text: str) -> None:
+def print_result(arguments: argparse.Namespace, data: Any, text: str) -> None:
+    """Print `data` as JSON under `--json`, and `text` otherwise."""
     print_out(json.dumps(to_plain(data)) if arguments.json else text)

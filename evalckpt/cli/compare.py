@@ -9,7 +9,7 @@ from typing import Any
 from evalckpt.analysis import overview
 from evalckpt.analysis.comparison import CompareOptions, Comparison, with_leading_notes, write
 from evalckpt.analysis.suites import SuiteComparison, compare_any, open_any
-from evalckpt.cli.command import FINE, TROUBLE, Commands, add_command, report
+from evalckpt.cli.command import EXIT_FAILURE, EXIT_OK, Commands, add_command, print_result
 from evalckpt.errors import BadInput
 
 
@@ -26,27 +26,39 @@ def _tolerance(text: str) -> tuple[str, float]:
 def add_to(commands: Commands) -> None:
     add = add_command(commands, "compare", compare).add_argument
     add("a", help="the run to compare against, or a folder of runs")
-    add("b", help="the newer one")
+    add("b", help="the newer run or folder")
     add("out", nargs="?", help="also write a report to this .html or .md file")
-    add("--failed", type=float, metavar="SCORE", help="what failed examples score")
+    add("--failed", type=float, metavar="SCORE", help="the score of a failed example")
     gate = (
         "exit with 1 if a score is worse beyond chance, or if B has failed or lacks what A finished"
     )
     add("--fail-if-worse", action="store_true", help=gate)
-    several: dict[str, Any] = {"action": "append", "default": []}
-    add("--tolerance", type=_tolerance, metavar="[NAME=]LOSS", **several, help="a loss that passes")
-    add("--score", metavar="NAME", **several, help="compare only this score or metric; repeatable")
-    add("--lower-is-better", metavar="NAME", **several, help="where the runs do not say so")
-    add("--metric", metavar="MODULE:FUNCTION", **several, help="a function of a list of results")
+    repeatable: dict[str, Any] = {"action": "append", "default": []}
+    add(
+        "--tolerance", type=_tolerance, metavar="[NAME=]LOSS", **repeatable, help="a loss to accept"
+    )
+    add(
+        "--score",
+        metavar="NAME",
+        **repeatable,
+        help="compare only this score or metric; repeatable",
+    )
+    add(
+        "--lower-is-better",
+        metavar="NAME",
+        **repeatable,
+        help="of a score, if the runs do not say so",
+    )
+    add("--metric", metavar="MODULE:FUNCTION", **repeatable, help="a function of a list of results")
     add("--markdown", action="store_true", help="print Markdown, as for a pull request")
 
 
-def _facts(compared: Comparison | SuiteComparison) -> dict[str, Any]:
+def _as_json(compared: Comparison | SuiteComparison) -> dict[str, Any]:
     facts = {
         name: getattr(compared, name) for name in ("verdict", "only_in_a", "only_in_b", "notes")
     }
     if isinstance(compared, SuiteComparison):
-        runs = {name: _facts(one) for name, one in compared.runs.items()}
+        runs = {name: _as_json(one) for name, one in compared.runs.items()}
         return {"a": compared.a._root, "b": compared.b._root, "runs": runs} | facts
     facts |= {name: getattr(compared, name) for name in ("scores", "metrics", "config", "edited")}
     return {"a": compared.a.path, "b": compared.b.path} | facts
@@ -55,10 +67,10 @@ def _facts(compared: Comparison | SuiteComparison) -> dict[str, Any]:
 def compare(arguments: argparse.Namespace) -> int:
     """Test how run B differs from run A, on the examples that both have.
 
-    It takes two suites too.
+    A and B may also be two folders of runs.
     """
     if arguments.tolerance and not arguments.fail_if_worse:
-        raise BadInput("--tolerance is for a gate. Add --fail-if-worse.")
+        raise BadInput("--tolerance has no effect alone. Add --fail-if-worse.")
     options, metrics = arguments.storage_options, None
     if arguments.metric:
         from evalckpt.cli.launch import metrics_named
@@ -70,14 +82,15 @@ def compare(arguments: argparse.Namespace) -> int:
         arguments.failed, metrics or {}, arguments.lower_is_better, arguments.score
     )
     compared = compare_any(a, b, compare_options)
-    facts, lines, reasons = _facts(compared), [], []
+    facts, lines, reasons = _as_json(compared), [], []
     if arguments.fail_if_worse:
         facts["regressions"] = reasons = compared.regressions(dict(arguments.tolerance))
         lines = [f"The gate fails: {reason}" for reason in reasons] or ["The gate passes."]
     if arguments.out:
         write(compared, arguments.out, options, lines)
     if arguments.markdown and isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
-        sys.stdout.reconfigure(encoding="utf-8")  # It is for a web page, and not for this console.
-    spell = overview.as_markdown if arguments.markdown else overview.as_text
-    report(arguments, facts, spell(with_leading_notes(lines, compared._overview())))
-    return TROUBLE if reasons else FINE
+        # Piped Markdown is meant for a web page, so the console's encoding does not apply.
+        sys.stdout.reconfigure(encoding="utf-8")
+    render = overview.as_markdown if arguments.markdown else overview.as_text
+    print_result(arguments, facts, render(with_leading_notes(lines, compared._overview())))
+    return EXIT_FAILURE if reasons else EXIT_OK

@@ -1,4 +1,4 @@
-"""`evalckpt demo`: an eval is really killed, resumed and edited, and the cost is counted."""
+"""`evalckpt demo`: really kills, resumes and edits an eval, and counts what that cost."""
 
 import argparse
 import os
@@ -10,13 +10,57 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from evalckpt.analysis.run import open_run
-from evalckpt.cli import demo_project as project
-from evalckpt.cli.command import FINE, TROUBLE, Commands, add_command, report
+from evalckpt.cli.command import EXIT_FAILURE, EXIT_OK, Commands, add_command, print_result
 from evalckpt.errors import BadInput, EvalckptError
 from evalckpt.text import tell
 
 if TYPE_CHECKING:
     from subprocess import Popen
+
+# The small project that the demo writes to a folder, runs and edits.
+EXAMPLES, WORKERS = 300, 8
+MODEL = "stand-in (arithmetic with made-up slips; no real model)"
+FILES = {
+    "prompts.py": 'PROMPT = "What is {a} x {b}?"\n',
+    "answers.py": "def parse(reply):\n    return reply.split()[-1]\n",
+    "model.py": """
+import random, re, threading, time
+
+lock = threading.Lock()
+
+def ask(key, prompt):
+    with lock, open("calls", "a") as file:  # Calls are counted here, outside evalckpt.
+        file.write(f"{key}\\n")
+    time.sleep(0.04)
+    a, b = map(int, re.findall(r"\\d+", prompt))
+    dice = random.Random(a * b)
+    return f"{a} x {b} is {a * b + 10 * (dice.random() < 0.2)}{dice.choice(['', '.'])}"
+""",
+    "main.py": f"""
+import random, sys
+import answers, evalckpt, model, prompts
+
+def solve(example):
+    reply = evalckpt.step("ask", model.ask, example["id"], prompts.PROMPT.format(**example))
+    return answers.parse(reply)
+
+def is_correct(example, output):
+    return output == str(example["a"] * example["b"])
+
+number = random.Random(0).randint
+examples = [dict(id=n, a=number(11, 99), b=number(11, 99)) for n in range({EXAMPLES})]
+try:
+    run = evalckpt.evaluate(
+        sys.argv[1], examples, solve, scorers=dict(correct=is_correct), key="id",
+        config=dict(model={MODEL!r}), workers={WORKERS}, on_change=sys.argv[2],
+    )
+except evalckpt.ConfigMismatch as refusal:
+    sys.exit(str(refusal))
+print(run.recovery.restored)
+""",
+}
+EDITED_PROMPT = 'PROMPT = "Think it through. What is {a} x {b}?"\n'
+FIXED_PARSER = "def parse(reply):\n    return reply.split()[-1].rstrip('.')\n"
 
 
 def add_to(commands: Commands) -> None:
@@ -25,10 +69,12 @@ def add_to(commands: Commands) -> None:
 
 
 class _Demo:
+    """Runs the demo project in child processes, and observes its calls and its run."""
+
     def __init__(self, code: Path, run: Path) -> None:
         self._code, self._run = code, run
         code.mkdir()
-        for name, text in project.FILES.items():
+        for name, text in FILES.items():
             (code / name).write_text(text)
 
     def _start(self, on_change: str = "refuse") -> "Popen[str]":
@@ -41,9 +87,9 @@ class _Demo:
         return Popen(command, cwd=self._code, env=environment, encoding="utf-8", **pipes)
 
     def _finish(self, on_change: str = "refuse") -> int | None:
-        """Passes on what the eval says. Gives how many outputs it restored, unless it refused."""
-        printed, said = self._start(on_change).communicate()
-        tell(textwrap.indent(said.rstrip(), "   | "))
+        """Run the eval to its end. Returns how many outputs it restored, or None if it refused."""
+        printed, stderr_text = self._start(on_change).communicate()
+        tell(textwrap.indent(stderr_text.rstrip(), "   | "))
         return int(printed) if printed else None
 
     def _calls(self) -> Counter[int]:
@@ -59,16 +105,17 @@ class _Demo:
     def _run_and_kill(self) -> None:
         with self._start() as child:
             try:
-                while self._calls().total() < project.EXAMPLES * 0.4:
+                while self._calls().total() < EXAMPLES * 0.4:
                     if child.poll() is not None:
-                        said = child.communicate()[1]
-                        raise EvalckptError(f"The demo's eval ended early:\n{said}")
+                        stderr_text = child.communicate()[1]
+                        raise EvalckptError(f"The demo's eval ended early:\n{stderr_text}")
                     time.sleep(0.005)
             finally:
                 child.kill()
 
     def crash(self) -> dict[str, Any]:
-        tell(f"1. Running {project.EXAMPLES} examples on {project.WORKERS} workers.")
+        """Kill the eval, tear its last record, resume it, and count what became of each example."""
+        tell(f"1. Running {EXAMPLES} examples on {WORKERS} workers.")
         self._run_and_kill()
         called, finished = self._calls(), len(self._outputs())
         tell(f"2. Killed it: {called.total()} calls had begun, and {finished} had finished.")
@@ -84,17 +131,18 @@ class _Demo:
             "replayed": len(now.keys() - kept.keys() - again.keys()),
             "run_again": sum(key in called for key in again),
             "run_first_time": sum(key not in called for key in again),
-            "lost": changed + project.EXAMPLES - len(now),
+            "lost": changed + EXAMPLES - len(now),
         }
 
     def edit(self) -> dict[str, Any]:
+        """Edit the prompt and then the parser, and count the calls that the edits caused."""
         called, correct = self._calls(), self._correct()
         tell("4. Edited the prompt, which is in another file, and ran the same code again.")
-        (self._code / "prompts.py").write_text(project.EDITED_PROMPT)
+        (self._code / "prompts.py").write_text(EDITED_PROMPT)
         is_noticed = self._finish() is None
-        tell('5. Put the prompt back, mended the parser, and ran with on_change="update".')
-        (self._code / "prompts.py").write_text(project.FILES["prompts.py"])
-        (self._code / "answers.py").write_text(project.MENDED_PARSER)
+        tell('5. Put the prompt back, fixed the parser, and ran with on_change="update".')
+        (self._code / "prompts.py").write_text(FILES["prompts.py"])
+        (self._code / "answers.py").write_text(FIXED_PARSER)
         self._finish("update")
         return {
             "prompt_noticed": is_noticed,
@@ -104,16 +152,16 @@ class _Demo:
         }
 
 
-_TOLD = """
+_SUMMARY = """
 After the kill
   restored   {restored:4}  came from the log, with no call
   replayed   {replayed:4}  had only their model's reply saved, and needed no call either
   run again  {run_again:4}  were in flight at the kill, or torn
-  run anew   {run_first_time:4}  had not begun before the kill
+  first run  {run_first_time:4}  had not begun before the kill
   lost       {lost:4}  were saved, and then missing or paid for twice
 After the edits
   The edited prompt was {noticed}.
-  The mended parser took {calls_for_edits} calls, and raised the right answers from \
+  The fixed parser took {calls_for_edits} calls, and raised the right answers from \
 {correct_before} to {correct_after} of {examples}.
 
 The report is at {address}"""
@@ -127,15 +175,15 @@ def demo(arguments: argparse.Namespace) -> int:
         folder = Path(arguments.folder or f"{scratch}/run").absolute()
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise BadInput(
-                f"{folder} is in use. The demo damages its run, so give it a new folder."
+                f"{folder} is not empty. The demo damages its run, so give it a new folder."
             )
-        tell(f"The model is a {project.MODEL}.")
-        show = _Demo(Path(scratch, "project"), folder)
-        facts = {"model": project.MODEL, "examples": project.EXAMPLES} | show.crash() | show.edit()
+        tell(f"The model is a {MODEL}.")
+        runner = _Demo(Path(scratch, "project"), folder)
+        facts = {"model": MODEL, "examples": EXAMPLES} | runner.crash() | runner.edit()
         page = Path(folder if arguments.folder else tempfile.mkdtemp("-demo"), "report.html")
         open_run(folder).export(page)
     noticed = "noticed before any call" if facts["prompt_noticed"] else "NOT noticed"
-    told = _TOLD.format(**facts, noticed=noticed, address=page.as_uri())
-    report(arguments, facts | {"report": str(page)}, told)
-    is_fine = facts["prompt_noticed"] and not (facts["lost"] or facts["calls_for_edits"])
-    return FINE if is_fine else TROUBLE
+    summary = _SUMMARY.format(**facts, noticed=noticed, address=page.as_uri())
+    print_result(arguments, facts | {"report": str(page)}, summary)
+    is_ok = facts["prompt_noticed"] and not (facts["lost"] or facts["calls_for_edits"])
+    return EXIT_OK if is_ok else EXIT_FAILURE

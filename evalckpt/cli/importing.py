@@ -3,7 +3,14 @@
 import argparse
 
 from evalckpt import text
-from evalckpt.cli.command import FINE, TROUBLE, Commands, add_command, name_and_value, report
+from evalckpt.cli.command import (
+    EXIT_FAILURE,
+    EXIT_OK,
+    Commands,
+    add_command,
+    name_and_value,
+    print_result,
+)
 from evalckpt.errors import BadInput
 
 
@@ -22,9 +29,9 @@ def add_to(commands: Commands) -> None:
     )
     add = parser.add_argument_group("the fields of a table").add_argument
     add("--key", metavar="FIELD", help="names each example")
-    add("--output", metavar="FIELD", help="what the model gave")
+    add("--output", metavar="FIELD", help="holds the model's output")
     add("--score", nargs="+", action="extend", default=[], metavar="FIELD", help="repeatable")
-    add("--error", metavar="FIELD", help="is filled where an example failed")
+    add("--error", metavar="FIELD", help="holds the error of a failed example")
     add("--repeat", metavar="FIELD", help="tells the samples of one example apart")
     add("--encoding", help="the file's text encoding, if it is not UTF-8, UTF-16 or Windows-1252")
 
@@ -53,5 +60,5 @@ def importing(arguments: argparse.Namespace) -> int:
             for kind, damages in [("damaged", found.damaged), ("torn", found.torn)]
             for damage in damages
         ]
-    report(arguments, {"runs": imported}, "\n".join(lines))
-    return TROUBLE if any(found.damaged for found in imported) else FINE
+    print_result(arguments, {"runs": imported}, "\n".join(lines))
+    return EXIT_FAILURE if any(found.damaged for found in imported) else EXIT_OK

@@ -1,4 +1,4 @@
-"""From checked settings to a call of the runner. This is where users' code is imported."""
+"""Turns checked settings into a call of the runner. The user's code is imported here."""
 
 import importlib
 import importlib.util
@@ -30,11 +30,12 @@ _JINJA_FILES = (".j2", ".jinja", ".jinja2")
 
 
 def _import_file(path: str) -> Any:
+    """Import a Python file by its path, under a module name that is still free."""
     for module in list(sys.modules.values()):
         if getattr(module, "__dict__", {}).get("__file__") == path:
             return module
     folder, name = os.path.split(path.removesuffix(".py"))
-    sys.path.insert(0, folder)  # As `python file.py` would, for its own imports.
+    sys.path.insert(0, folder)  # as `python file.py` does, so the file can import its siblings
     while name in sys.modules:
         name += "_"
     spec: Any = importlib.util.spec_from_file_location(name, path)
@@ -43,7 +44,8 @@ def _import_file(path: str) -> Any:
     return module
 
 
-def _function(name: str) -> Any:
+def _import_function(name: str) -> Any:
+    """Import `module:function` or `file.py:function`."""
     place, _, attribute = name.rpartition(":")
     if not place:
         raise BadInput(
@@ -54,12 +56,12 @@ def _function(name: str) -> Any:
         module = _import_file(place) if place.endswith(".py") else importlib.import_module(place)
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
-        own = [
+        user_frames = [
             f" ({frame.filename}, line {frame.lineno})"
             for frame in frames
             if frame.filename != __file__ and "importlib" not in frame.filename
         ]
-        cause = f"{type(error).__name__}: {error}{''.join(own[-1:])}"
+        cause = f"{type(error).__name__}: {error}{''.join(user_frames[-1:])}"
         raise BadInput(f"Cannot import {place}: {cause}") from error
     try:
         return reduce(getattr, attribute.split("."), module)
@@ -80,7 +82,7 @@ def _scorers(settings: RunSettings, data: DataFile) -> dict[str, Any] | None:
         label = name.rpartition(":")[2]
         if label in scorers:
             raise BadInput(f"Two scorers are named {label!r}. Rename one.")
-        function = Match(name, str(target)) if name in METHODS else _function(name)
+        function = Match(name, str(target)) if name in METHODS else _import_function(name)
         scorer = function if isinstance(function, Scorer) else Scorer(function)
         members = [n.removeprefix(f"{label}.") for n in lower if n.startswith(f"{label}.")]
         scorers[label] = replace(
@@ -90,20 +92,21 @@ def _scorers(settings: RunSettings, data: DataFile) -> dict[str, Any] | None:
 
 
 def metrics_named(names: list[str], lower: Container[str] = ()) -> dict[str, Metric]:
-    metrics = as_metrics({name.rpartition(":")[2]: _function(name) for name in names})
+    """Import metrics. Those whose names are in `lower` are marked as lower-is-better."""
+    metrics = as_metrics({name.rpartition(":")[2]: _import_function(name) for name in names})
     return {
         n: replace(one, lower_is_better=True) if n in lower else one for n, one in metrics.items()
     }
 
 
-def _text_in(path: str, storage_options: StorageOptions) -> str:
-    """Without the line end that an editor adds, and the same whichever system saved it."""
+def _read_prompt_file(path: str, storage_options: StorageOptions) -> str:
+    """A file's text with LF line ends, and without the final one that editors add."""
     label, data = read_file(path, storage_options if "://" in path else None)
     return decode_text(data, label, None).replace("\r\n", "\n").removesuffix("\n")
 
 
 def _inputs_of(chat: Chat, data: DataFile) -> list[str]:
-    """The prompts' fields. Every row's prompt is filled once, so that a slip costs no call."""
+    """The fields that the prompts use. Every row is tried first, so a mistake costs no call."""
     if names := chat._fields_among(data.fields):
         lacking = next((name for name in names if not has_root(name, data.fields)), None)
         names = data.require(names, "the prompt", f" {as_text_advice(lacking)}" if lacking else "")
@@ -118,23 +121,25 @@ def _inputs_of(chat: Chat, data: DataFile) -> list[str]:
 
 
 def _chat(settings: RunSettings, storage_options: StorageOptions) -> Chat:
-    own = settings.model_dump(include={"temperature", "max_tokens"}, exclude_none=True)
+    explicit = settings.model_dump(include={"temperature", "max_tokens"}, exclude_none=True)
     connection = settings.model_dump(
         include={"model", "prompt", "system", "base_url", "api_key_env", "price", "batch", "jinja"}
     )
     files = {"prompt": settings.prompt_file, "system": settings.system_file}
-    connection |= {name: _text_in(path, storage_options) for name, path in files.items() if path}
+    connection |= {
+        name: _read_prompt_file(path, storage_options) for name, path in files.items() if path
+    }
     if settings.jinja is None:
         connection["jinja"] = any(str(path).endswith(_JINJA_FILES) for path in files.values())
     if clash := connection.keys() & (settings.sampling or {}):
-        raise BadInput(f"{min(clash)} is a setting of its own, not one of sampling.")
-    return Chat(**connection, **(settings.sampling or {}) | own)
+        raise BadInput(f"{min(clash)} is a separate setting. Take it out of sampling.")
+    return Chat(**connection, **(settings.sampling or {}) | explicit)
 
 
 def prepare(
     path: str, settings: RunSettings, folder: str, storage_options: StorageOptions
 ) -> Start:
-    """`folder` is where modules are imported from."""
+    """Read the dataset, import the code from `folder`, and build the runner's arguments."""
     data = read_data_file(settings.data, settings.encoding, storage_options, settings.columns)
     if not data.rows:
         raise BadInput(f"{data.label} has no rows. The run is untouched.")
@@ -150,10 +155,14 @@ def prepare(
             raise BadInput(f"--lower-is-better names {name!r}, which is no scorer or metric here.")
     keywords["key"] = key = settings.key and data.require([settings.key], "--key")[0]
     keywords["shard"] = settings.shard_pair
-    if settings.only is not None:  # A flag cannot say whether 7 is a number.
+    if settings.only is not None:  # A flag cannot say whether the key 7 is a number or a string.
         typed = {str(row[key]): row[key] for row in data.rows} if key else {}
         keywords["only"] = [typed.get(str(name), name) for name in settings.only]
-    task = _chat(settings, storage_options) if settings.task is None else _function(settings.task)
+    task = (
+        _chat(settings, storage_options)
+        if settings.task is None
+        else _import_function(settings.task)
+    )
     if settings.task is None:
         keywords["inputs"] = _inputs_of(task, data)
         if not keywords.get("dry_run"):
@@ -161,11 +170,12 @@ def prepare(
     elif settings.inputs:
         keywords["inputs"] = data.require(settings.inputs, "--inputs")
     keywords.setdefault("retries", _ENDPOINT_RETRIES if isinstance(task, Chat) else 0)
-    record = {"folder": folder, "settings": settings.to_remember()}
+    record = {"folder": folder, "settings": settings.to_record()}
     return Start(Arguments(path, data.rows, task, **keywords), record, data.place)
 
 
 def launch(path: str, settings: RunSettings, folder: str, storage_options: StorageOptions) -> Run:
+    """Run an evaluation with these settings. A dry run also prints the first prompt."""
     start = prepare(path, settings, folder, storage_options)
     run, task = Evaluation(start).run(), start.arguments.task
     if start.arguments.dry_run and isinstance(task, Chat):

@@ -7,13 +7,13 @@ import warnings
 from collections.abc import Sequence
 
 from evalckpt.cli import compare, demo, export, importing, merge, run, show, status, table, verify
-from evalckpt.cli.command import INTERRUPTED, REFUSED, TROUBLE
+from evalckpt.cli.command import EXIT_FAILURE, EXIT_INTERRUPTED, EXIT_REFUSED
 from evalckpt.errors import Damaged, EvalckptError, RunStopped
 from evalckpt.fs import system
 from evalckpt.text import ON_COMMAND_LINE, tell
 from evalckpt.version import VERSION
 
-_PIPE_CLOSED = 141  # as if by SIGPIPE
+_EXIT_PIPE_CLOSED = 141  # as if by SIGPIPE
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -35,25 +35,26 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     if "handler" not in arguments:
         parser.print_help(sys.stderr)
-        return REFUSED
-    token = ON_COMMAND_LINE.set(True)  # Messages name flags where they would name keywords.
+        return EXIT_REFUSED
+    token = ON_COMMAND_LINE.set(True)  # Messages then name flags instead of keywords.
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: tell(f"Warning: {message}")
             return int(arguments.handler(arguments))
     except EvalckptError as error:
         tell(f"evalckpt: {error}")
-        return TROUBLE if isinstance(error, RunStopped | Damaged) else REFUSED
+        return EXIT_FAILURE if isinstance(error, RunStopped | Damaged) else EXIT_REFUSED
     except KeyboardInterrupt:
-        return INTERRUPTED
+        return EXIT_INTERRUPTED
     except SystemExit as error:
         if error.code in [128 + number for number in system.STOP_SIGNALS]:
-            return INTERRUPTED
+            return EXIT_INTERRUPTED
         raise
     except OSError as error:
-        if error.errno not in system.CLOSED_PIPE or error.filename:  # as under `| head`
+        if error.errno not in system.CLOSED_PIPE or error.filename:
             raise
+        # The reader has closed stdout, as `| head` does. Python's last flush must not fail too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return _PIPE_CLOSED
+        return _EXIT_PIPE_CLOSED
     finally:
         ON_COMMAND_LINE.reset(token)

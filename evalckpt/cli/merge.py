@@ -3,8 +3,8 @@
 import argparse
 
 from evalckpt.analysis.run import Run, open_run
-from evalckpt.cli.command import FINE, TROUBLE, Commands, add_command, report
-from evalckpt.cli.status import facts
+from evalckpt.cli.command import EXIT_FAILURE, EXIT_OK, Commands, add_command, print_result
+from evalckpt.cli.status import run_as_json
 from evalckpt.fs import open_storage
 from evalckpt.store.read.revisions import locate
 from evalckpt.store.read.view import RunReader
@@ -19,7 +19,7 @@ def add_to(commands: Commands) -> None:
 
 
 def merge(arguments: argparse.Namespace) -> int:
-    """Join runs, or compact one, into a new run. They are left as they are."""
+    """Join runs, or compact one, into a new run. The originals are not changed."""
     options = arguments.storage_options
     places = (locate(path, options) for path in arguments.runs)
     readers = {(storage.address, n): RunReader(storage, n) for storage, n in places}
@@ -32,5 +32,5 @@ def merge(arguments: argparse.Namespace) -> int:
         if run.state == "running":
             tell(f"{run.path} is still being written, and its later results are not merged.")
     merged = open_run(arguments.out, storage_options=options)
-    report(arguments, facts(merged), repr(merged))
-    return TROUBLE if any(run.recovery.damaged for run in runs) else FINE
+    print_result(arguments, run_as_json(merged), repr(merged))
+    return EXIT_FAILURE if any(run.recovery.damaged for run in runs) else EXIT_OK

@@ -7,8 +7,8 @@ import sys
 from contextlib import redirect_stdout
 from typing import Any, get_args
 
-from evalckpt.cli.command import FINE, Commands, add_command, name_and_value, report
-from evalckpt.cli.status import exit_status, facts
+from evalckpt.cli.command import EXIT_OK, Commands, add_command, name_and_value, print_result
+from evalckpt.cli.status import exit_status, run_as_json
 from evalckpt.errors import BadInput
 from evalckpt.fs import Storage
 from evalckpt.records.decoding import decode
@@ -20,7 +20,7 @@ from evalckpt.text import count, tell
 
 
 def _add_settings(parser: argparse.ArgumentParser) -> None:
-    """A flag that is not given is absent, so that it overrides nothing."""
+    """Add the flags for settings. One that is not given stays unset, and overrides nothing."""
     group = parser.add_argument_group("what to run", argument_default=argparse.SUPPRESS)
     add = group.add_argument
     add(
@@ -32,7 +32,9 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
     add("--columns", metavar="A,B", help="the names of the columns of a table with no header")
     add("--key", metavar="FIELD", help="the field that names each example")
     add("--task", metavar="MODULE:FUNCTION", help="or FILE.py:FUNCTION; called with each example")
-    add("--inputs", nargs="+", action="extend", metavar="FIELD", help="all that the task is given")
+    add(
+        "--inputs", nargs="+", action="extend", metavar="FIELD", help="the fields the task is given"
+    )
     add("--model", metavar="NAME", help="a model at an OpenAI-compatible endpoint; 4 retries")
     add("--prompt", metavar="TEMPLATE", help="with fields in braces, such as {question}")
     add("--system", metavar="TEMPLATE", help="a system prompt")
@@ -45,7 +47,7 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
     add("--temperature", type=float, metavar="T")
     add("--max-tokens", type=int, metavar="N")
     pairs: dict[str, Any] = {"type": name_and_value, "action": "append", "metavar": "NAME=VALUE"}
-    add("--sampling", **pairs, help="another member of the request, such as top_p=0.9")
+    add("--sampling", **pairs, help="another field of the request, such as top_p=0.9")
     add("--price", **pairs, help="dollars for a million tokens: input, output and cached")
     add("--batch", action=argparse.BooleanOptionalAction, help="use the provider's batch API")
     add("--config", **pairs, help="something else that the outputs depend on")
@@ -87,76 +89,86 @@ def add_to(commands: Commands) -> None:
     _add_settings(parser)
     parser = add_command(commands, "resume", resume)
     parser.add_argument("path", help="a run or a suite that `evalckpt run` started")
-    parser.add_argument("--all", action="store_true", help="lift its --limit, --only and --shard")
+    parser.add_argument(
+        "--all", action="store_true", help="drop the run's --limit, --only and --shard"
+    )
     _add_settings(parser)
 
 
-def _go(arguments: argparse.Namespace, path: str, earlier: dict[str, Any], folder: str) -> int:
+def _start(arguments: argparse.Namespace, path: str, base: dict[str, Any], folder: str) -> int:
+    """Run one evaluation or a suite, with the flags overriding the `base` settings."""
     from evalckpt.cli import suite  # pydantic is slow to import.
     from evalckpt.cli.launch import launch
-    from evalckpt.cli.settings import NAMES, TABLES, anchored, checked, overridden
+    from evalckpt.cli.settings import (
+        DICT_SETTINGS,
+        SETTING_NAMES,
+        checked,
+        overridden,
+        with_absolute_paths,
+    )
 
-    flags = {n: dict(v) if n in TABLES else v for n, v in vars(arguments).items() if n in NAMES}
-    flags = anchored(flags, "")
-    if suite.is_suite(earlier):
-        return suite.run_suite(arguments, path, earlier, flags, folder)
-    settings = checked(overridden(earlier, flags))
+    flags = {
+        n: dict(v) if n in DICT_SETTINGS else v
+        for n, v in vars(arguments).items()
+        if n in SETTING_NAMES
+    }
+    flags = with_absolute_paths(flags, "")
+    if suite.is_suite(base):
+        return suite.run_suite(arguments, path, base, flags, folder)
+    settings = checked(overridden(base, flags))
     dry_run = settings.keywords.get("dry_run")
     if os.path.isdir(folder):
-        os.chdir(folder)  # The task may open files of its own.
-    # What a task prints must not spoil the result.
+        os.chdir(folder)  # The task may open files by relative paths.
+    # A task's prints go to stderr, so that stdout holds only the result.
     with redirect_stdout(sys.stdout if dry_run and not arguments.json else sys.stderr):
         result = launch(path, settings, folder, arguments.storage_options)
     if arguments.json or not dry_run:
-        report(arguments, facts(result), repr(result))
+        print_result(arguments, run_as_json(result), repr(result))
     if dry_run:
-        return FINE
-    if (
-        settings.model
-        and settings.keywords.get("progress") is not False
-        and (cut := result.cut_off)
-    ):
+        return EXIT_OK
+    is_quiet = settings.keywords.get("progress") is False
+    if settings.model and not is_quiet and (cut := result.cut_off):
         tell(f"The token limit cut {count(cut, 'output')} short: see --max-tokens.")
     return exit_status(result)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """Run a task or a model on a dataset file, or go on with such a run."""
+    """Run a task or a model on a dataset file, or continue such a run."""
     from evalckpt.cli.settings import from_file
 
-    earlier = from_file(arguments.file) if arguments.file else {}
-    return _go(arguments, arguments.path, earlier, os.getcwd())
+    base = from_file(arguments.file) if arguments.file else {}
+    return _start(arguments, arguments.path, base, os.getcwd())
 
 
-def _go_again(
+def _restart(
     arguments: argparse.Namespace,
     storage: Storage,
     path: str,
     settings: dict[str, Any],
     folder: str,
 ) -> int:
-    """A project that is no longer where it was started is looked for in the working directory."""
+    """Start with recorded settings. If their `folder` is gone, use the working directory."""
     from evalckpt.cli.settings import relocated
 
     if not os.path.isdir(folder):
         settings, folder = relocated(settings, folder, os.getcwd()), os.getcwd()
     moves = "://" not in storage.address and folder != os.getcwd()
-    return _go(arguments, storage.address if moves else path, settings, folder)
+    return _start(arguments, storage.address if moves else path, settings, folder)
 
 
 def resume(arguments: argparse.Namespace) -> int:
-    """Go on with a run, with the settings that it was started with.
+    """Continue a run, with the settings that it was started with.
 
     This imports and calls the task and the scorers that the run names.
     """
     storage, revision = locate(arguments.path, arguments.storage_options)
     if not is_run(storage) and SUITE in storage.list().files:
-        from evalckpt.cli.suite import remembered
+        from evalckpt.cli.suite import load_settings
 
-        settings, folder = remembered(storage)
+        settings, folder = load_settings(storage)
         if arguments.all:
             settings |= dict.fromkeys(("limit", "only"))
-        return _go_again(arguments, storage, arguments.path, settings, folder)
+        return _restart(arguments, storage, arguments.path, settings, folder)
     headers = RunReader(storage, revision).headers()
     record = decode(headers[-1].launch) if headers else None
     if not isinstance(record, dict) or not isinstance(record.get("settings"), dict):
@@ -165,11 +177,11 @@ def resume(arguments: argparse.Namespace) -> int:
             "same script again, or the same `evalckpt run`."
         )
     settings, folder = record["settings"], str(record.get("folder"))
-    # A folder that only one shard has written is that shard's; other machines do the rest.
+    # If only one shard has written here, resume that shard. Other machines run the others.
     (lock, *others) = {header.lock for header in headers}
     if not others and (shard := re.fullmatch(r"shard-(\d+)-of-(\d+)", lock)):
         settings["shard"] = f"{shard[1]}/{shard[2]}"
     if arguments.all:
         settings |= dict.fromkeys(("limit", "only", "shard"))
     path = arguments.path if revision is None else arguments.path.rpartition("@")[0]
-    return _go_again(arguments, storage, path, settings, folder)
+    return _restart(arguments, storage, path, settings, folder)

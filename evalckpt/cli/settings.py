@@ -1,4 +1,4 @@
-"""The settings of `evalckpt run`, from a TOML file, flags or a run's own record."""
+"""The settings of `evalckpt run`, from a TOML file, from flags or as recorded in a run."""
 
 import os
 import re
@@ -23,13 +23,16 @@ _MODEL_ONLY = (
     "prompt system prompt_file system_file jinja "
     "base_url temperature max_tokens sampling price batch"
 ).split()
-TABLES = ("sampling", "config", "custom", "price", "budget", "rate")
-SEVERAL = {"models": "model", "datasets": "data"}  # A suite has tables or lists of these.
-_NAME_FILES = "data prompt_file system_file task scorers metrics watch".split()
+DICT_SETTINGS = ("sampling", "config", "custom", "price", "budget", "rate")
+# A suite has several of each, as tables under the plural name or as a list under the singular.
+SUITE_AXES = {"models": "model", "datasets": "data"}
+_PATH_SETTINGS = "data prompt_file system_file task scorers metrics watch".split()
 _FLAGS = {keyword.name: keyword.metadata["flag"] for keyword in FLAGS}
 
 
 class RunSettings(pydantic.BaseModel):
+    """The command's settings. `_WITH_FLAGS` adds a field for each keyword of `evaluate`."""
+
     model_config = pydantic.ConfigDict(extra="forbid", strict=True, hide_input_in_errors=True)
 
     data: str
@@ -62,7 +65,7 @@ class RunSettings(pydantic.BaseModel):
 
     @property
     def keywords(self) -> dict[str, Any]:
-        """Those that were given, and that go to `evaluate` as they are."""
+        """The given settings that are passed to `evaluate` unchanged."""
         return self.model_dump(include={"config", "custom", *_FLAGS}, exclude_none=True)
 
     @property
@@ -82,8 +85,8 @@ class RunSettings(pydantic.BaseModel):
             raise ValueError(f"{stray[0]} is for --model; give a task's settings in --config")
         return self
 
-    def to_remember(self) -> dict[str, Any]:
-        """A limit stays, so that a resume pays for no more than was asked for."""
+    def to_record(self) -> dict[str, Any]:
+        """The settings for a later resume. A limit is kept, so a resume pays for no more."""
         once = {"shard", *(name for name, flag in _FLAGS.items() if not flag.is_remembered)}
         data = without_password(self.data)
         return self.model_dump(exclude=once, exclude_defaults=True) | {"data": data}
@@ -91,10 +94,11 @@ class RunSettings(pydantic.BaseModel):
 
 _FIELDS: dict[str, Any] = {name: (flag.type | None, None) for name, flag in _FLAGS.items()}
 _WITH_FLAGS: type[RunSettings] = pydantic.create_model("WithFlags", __base__=RunSettings, **_FIELDS)
-NAMES = list(_WITH_FLAGS.model_fields)
+SETTING_NAMES = list(_WITH_FLAGS.model_fields)
 
 
 def checked(given: Mapping[str, Any]) -> RunSettings:
+    """Validate the settings. Raises `BadInput` with all the problems."""
     try:
         return _WITH_FLAGS.model_validate(given)
     except pydantic.ValidationError as error:
@@ -107,7 +111,7 @@ def _problem(detail: Any) -> str:
 
     name = str(detail["loc"][0]) if detail["loc"] else ""
     if detail["type"] == "extra_forbidden":
-        near = get_close_matches(name, NAMES, 1)
+        near = get_close_matches(name, SETTING_NAMES, 1)
         return f"there is no setting {name!r}" + (f" (did you mean {near[0]!r}?)" if near else "")
     if detail["type"] == "missing":
         return f"--{name} is missing"
@@ -116,8 +120,8 @@ def _problem(detail: Any) -> str:
     return f"{name}: {detail['msg']}" if name else detail["msg"].removeprefix("Value error, ")
 
 
-def anchored(given: dict[str, Any], folder: str) -> dict[str, Any]:
-    """The settings with their files named so that they are found from any folder."""
+def with_absolute_paths(given: dict[str, Any], folder: str) -> dict[str, Any]:
+    """Resolve the paths in the settings against `folder`, so they work from any directory."""
 
     def absolute(path: Any) -> Any:
         if not isinstance(path, str) or "://" in path:
@@ -142,27 +146,32 @@ def anchored(given: dict[str, Any], folder: str) -> dict[str, Any]:
 
 
 def relocated(value: Any, old: str, new: str, name: str = "") -> Any:
-    """Recorded settings, with the files that were under the folder `old` now under `new`."""
+    """Move the paths in recorded settings from under the folder `old` to under `new`."""
     if isinstance(value, dict):
-        return {n: v if n in TABLES else relocated(v, old, new, n) for n, v in value.items()}
+        return {n: v if n in DICT_SETTINGS else relocated(v, old, new, n) for n, v in value.items()}
     if isinstance(value, list):
         return [relocated(item, old, new, name) for item in value]
-    if name in _NAME_FILES and isinstance(value, str) and value.startswith((f"{old}/", f"{old}\\")):
+    if (
+        name in _PATH_SETTINGS
+        and isinstance(value, str)
+        and value.startswith((f"{old}/", f"{old}\\"))
+    ):
         return os.path.join(new, *value[len(old) + 1 :].split(value[len(old)]))
     return value
 
 
 def from_file(path: str) -> dict[str, Any]:
-    """Paths in the file are relative to it. A setting may be spelled as its flag is."""
+    """Read a TOML file of settings. Paths in it are relative to the file."""
     label, data = read_file(path, None)
     try:
         table = tomllib.loads(decode_text(data, label, None))
     except tomllib.TOMLDecodeError as error:
         raise BadInput(f"{label} is not valid TOML: {error}.") from None
-    return _tidied(table, os.path.dirname(path))
+    return _normalised(table, os.path.dirname(path))
 
 
-def _tidied(table: dict[str, Any], folder: str) -> dict[str, Any]:
+def _normalised(table: dict[str, Any], folder: str) -> dict[str, Any]:
+    """Accept the spellings of flags, such as `base-url` and `scorer`, and a string for a list."""
     found = {name.replace("-", "_"): value for name, value in table.items()}
     for name in ("scorer", "metric"):
         if name in found and f"{name}s" not in found:
@@ -170,21 +179,25 @@ def _tidied(table: dict[str, Any], folder: str) -> dict[str, Any]:
     for name in ("scorers", "metrics", "lower_is_better", "inputs", "only", "watch", "ignore"):
         if isinstance(found.get(name), str):
             found[name] = [found[name]]
-    for several, one in SEVERAL.items():
-        if isinstance(found.get(several), list) and one not in found:
-            found[one] = found.pop(several)
-        elif isinstance(found.get(several), dict):
-            found[several] = {
-                name: _tidied(own if isinstance(own, dict) else {one: own}, folder)
-                for name, own in found[several].items()
+    for plural, singular in SUITE_AXES.items():
+        if isinstance(found.get(plural), list) and singular not in found:
+            found[singular] = found.pop(plural)
+        elif isinstance(found.get(plural), dict):
+            found[plural] = {
+                name: _normalised(entry if isinstance(entry, dict) else {singular: entry}, folder)
+                for name, entry in found[plural].items()
             }
-    return anchored(found, folder)
+    return with_absolute_paths(found, folder)
 
 
 def overridden(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
-    """A table gains members, and any other setting is replaced."""
+    """Apply `later` over `earlier`. Dict settings are merged, and all others are replaced."""
     for pair in ({"prompt", "prompt_file"}, {"system", "system_file"}):
-        if later.keys() & pair:  # Either replaces what either had given.
+        if later.keys() & pair:  # A prompt and a prompt file replace each other.
             earlier = {name: value for name, value in earlier.items() if name not in pair}
-    tables = [n for n in TABLES if all(isinstance(one.get(n), dict) for one in (earlier, later))]
+    tables = [
+        n
+        for n in DICT_SETTINGS
+        if all(isinstance(singular.get(n), dict) for singular in (earlier, later))
+    ]
     return earlier | later | {name: earlier[name] | later[name] for name in tables}

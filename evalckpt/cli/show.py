@@ -9,14 +9,14 @@ from typing import Any
 from evalckpt.analysis.overview import costs
 from evalckpt.analysis.plain import to_plain
 from evalckpt.analysis.run import Run, open_run
-from evalckpt.cli.command import FINE, Commands, add_command, report
+from evalckpt.cli.command import EXIT_OK, Commands, add_command, print_result
 from evalckpt.errors import BadInput
 from evalckpt.records.conversation import Message
 from evalckpt.store.read.result import Result
 from evalckpt.store.read.steps import Step, with_new_messages
 from evalckpt.text import brief, count
 
-_FACTS = (
+_JSON_FIELDS = (
     "key repeat status input output error scores explanations score_errors started seconds usage "
     "metadata steps score_steps"
 ).split()
@@ -30,11 +30,13 @@ def add_to(commands: Commands) -> None:
 
 
 def _find(run: Run, text: str, repeat: int) -> list[Result]:
-    """The repeat that is asked for, and then the others. Where 7 and "7" are keys, quotes tell."""
-    keys = [key for key in run if str(key) == text]
-    keys = sorted(keys, key=lambda key: type(key) is str) or [
-        k for k in run if f'"{k}"' == text and type(k) is str
-    ]
+    """Return an example's results, with the wanted repeat first.
+
+    `text` is the key or a unique prefix of it. If both 7 and "7" are keys, quotes select the
+    string.
+    """
+    keys = sorted((key for key in run if str(key) == text), key=lambda key: type(key) is str)
+    keys = keys or [key for key in run if type(key) is str and f'"{key}"' == text]
     keys = keys or [key for key in run if isinstance(key, str) and key.startswith(text)]
     if not keys or (keys[1:] and str(keys[0]) != text):
         some = ", ".join(brief(str(key), 40) for key in (keys or list(run))[:5])
@@ -52,7 +54,7 @@ def _text(value: Any) -> str:
 
 
 def _entry(label: str, value: Any) -> str:
-    """Lines after the first are indented, so that no text can pass for an entry of its own."""
+    """Format `label: value`. Later lines are indented, so that none can pass for another entry."""
     text = _text(value)
     return f"{brief(label)}: {text}".rstrip().replace("\n", "\n    ")
 
@@ -125,6 +127,6 @@ def show(arguments: argparse.Namespace) -> int:
     lines = [f"{run.path}, key {result.key!r:.200}{repeat}: {result.status}{costs}"]
     for title, entries in _sections(result):
         lines += ["", title, *(_indented(entry.rstrip()) for entry in entries)] if entries else []
-    facts = {name: getattr(result, name) for name in _FACTS} if arguments.json else None
-    report(arguments, facts, "\n".join(lines))
-    return FINE
+    facts = {name: getattr(result, name) for name in _JSON_FIELDS} if arguments.json else None
+    print_result(arguments, facts, "\n".join(lines))
+    return EXIT_OK

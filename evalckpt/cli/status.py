@@ -10,7 +10,7 @@ from evalckpt.analysis import overview
 from evalckpt.analysis.catalogue import Runs, scan
 from evalckpt.analysis.run import Run, revision_facts, view_of
 from evalckpt.analysis.standing import ShelvedRun, has_errors, opened
-from evalckpt.cli.command import FINE, TROUBLE, Commands, add_command, report
+from evalckpt.cli.command import EXIT_FAILURE, EXIT_OK, Commands, add_command, print_result
 from evalckpt.errors import BadInput, NotARun
 from evalckpt.records.schema import MONEY
 from evalckpt.store.folder import is_run
@@ -33,7 +33,8 @@ def add_to(commands: Commands) -> None:
     )
 
 
-def facts(run: Run) -> dict[str, Any]:
+def run_as_json(run: Run) -> dict[str, Any]:
+    """What `--json` prints for a run."""
     run = opened(run)
     recovery, view = run.recovery, view_of(run)
     return {
@@ -63,79 +64,79 @@ def facts(run: Run) -> dict[str, Any]:
 
 
 def exit_status(*runs: Run) -> int:
-    """An example that the task gave up on is a result, and nothing to mend."""
+    """Fail if any run has errors or damage. An example that the task gave up on is no error."""
     for run in runs:
-        standing = run.standing if isinstance(run, ShelvedRun) else None
-        if (
-            (standing.has_errors or standing.damaged)
-            if standing
-            else (has_errors(run) or run.recovery.damaged)
-        ):
-            return TROUBLE
-    return FINE
+        if isinstance(run, ShelvedRun):
+            if run.standing.has_errors or run.standing.damaged:
+                return EXIT_FAILURE
+        elif has_errors(run) or run.recovery.damaged:
+            return EXIT_FAILURE
+    return EXIT_OK
 
 
 def show_runs(arguments: argparse.Namespace, runs: Runs) -> int:
     unreadable = [{"path": path, "reason": why} for path, why in runs.unreadable.items()]
-    known = list(map(facts, runs)) if arguments.json else [{} for _ in runs]
+    data = list(map(run_as_json, runs)) if arguments.json else [{} for _ in runs]
     lines, refusals = runs._overview(), []
-    for run, its in zip(runs, known, strict=True) if arguments.by else ():
+    for run, run_data in zip(runs, data, strict=True) if arguments.by else ():
         try:
-            its["by"], shown = _by_field(opened(run), arguments.by)
+            run_data["by"], shown = _by_field(opened(run), arguments.by)
         except BadInput as error:  # The tasks of a suite have different fields.
-            its["by"], shown = None, [str(error)]
+            run_data["by"], shown = None, [str(error)]
             refusals.append(error)
         lines.notes.extend(["", run.path, *shown])
     if refusals and len(refusals) == len(runs):
         raise refusals[0]
-    report(arguments, {"runs": known, "unreadable": unreadable}, overview.as_text(lines))
-    return TROUBLE if unreadable else exit_status(*runs)
+    print_result(arguments, {"runs": data, "unreadable": unreadable}, overview.as_text(lines))
+    return EXIT_FAILURE if unreadable else exit_status(*runs)
 
 
 def _by_field(run: Run, field: str) -> tuple[list[dict[str, Any]], list[str]]:
+    """The scores for each value of a field, as JSON and as the lines of a table."""
     groups, table = run.summary(by=field), list[list[str]]()
     for value, scores in groups.items():
         heading, *rows = overview.score_table(scores) or [[]]
-        table = table or [[field, *heading]] * bool(heading)
+        if heading and not table:
+            table.append([field, *heading])
         table += [[text.brief(str(value), 40), *row] for row in rows]
-    known = [{"value": value, "scores": scores} for value, scores in groups.items()]
-    return known, text.table(table).split("\n")
+    data = [{"value": value, "scores": scores} for value, scores in groups.items()]
+    return data, text.table(table).split("\n")
 
 
 def _show_run(arguments: argparse.Namespace, run: Run) -> int:
-    known, lines = facts(run), run._overview()
-    lines.notes.append(f"State: {_STATES.get(known['state'], known['state'])}.")
-    known["revisions"] = revisions = revision_facts(run)
+    data, lines = run_as_json(run), run._overview()
+    lines.notes.append(f"State: {_STATES.get(data['state'], data['state'])}.")
+    data["revisions"] = revisions = revision_facts(run)
     if table := overview.revision_table(revisions):
         lines.notes.extend(["", *text.table(table).split("\n")])
     if arguments.by:
-        known["by"], shown = _by_field(run, arguments.by)
+        data["by"], shown = _by_field(run, arguments.by)
         lines.notes.extend(["", *shown])
-    report(arguments, known, overview.as_text(lines))
+    print_result(arguments, data, overview.as_text(lines))
     return exit_status(run)
 
 
-class _Pace:
-    """How fast one run goes, by this machine's clock alone."""
+class _ProgressWatcher:
+    """Prints one run's progress for `--watch`. The rate uses only this machine's clock."""
 
     def __init__(self) -> None:
         self._seen: deque[tuple[float, int]] = deque(maxlen=_RATE_SAMPLES)
 
-    def report(self, arguments: argparse.Namespace, run: Run) -> None:
+    def update(self, arguments: argparse.Namespace, run: Run) -> None:
         counts = run.counts
         self._seen.append((time.monotonic(), counts.done + counts.failed))
         (then, before), (now, after) = self._seen[0], self._seen[-1]
         rate = max(after - before, 0) / (now - then) if now > then else None
         left = counts.pending / rate if rate and counts.total is not None else None
-        known: dict[str, Any] = facts(run) | {"rate": rate, "seconds_left": left}
+        data: dict[str, Any] = run_as_json(run) | {"rate": rate, "seconds_left": left}
         parts = [overview.progress(counts)]
-        parts += [f"{name} {overview.number(s.mean)}" for name, s in known["scores"].items()]
+        parts += [f"{name} {overview.number(s.mean)}" for name, s in data["scores"].items()]
         parts += [text.amount(run.usage[MONEY], MONEY)] if MONEY in run.usage else []
         parts += [f"batch {overview.batch_state(b)}" for b in view_of(run).open_batches()[:3]]
         parts += [] if rate is None else [f"{rate:,.1f} a second"]
         parts += [] if left is None else [f"{text.duration(left)} left"]
-        state = _STATES.get(known["state"], known["state"])
-        report(arguments, known, f"{run.path}: {', '.join(parts)} ({state})")
+        state = _STATES.get(data["state"], data["state"])
+        print_result(arguments, data, f"{run.path}: {', '.join(parts)} ({state})")
 
 
 def status(arguments: argparse.Namespace) -> int:
@@ -143,7 +144,7 @@ def status(arguments: argparse.Namespace) -> int:
     root, revision = locate(arguments.path, arguments.storage_options)
     single = RunReader(root, revision) if is_run(root) else None
     readers: dict[str, RunReader] = {}
-    paces: dict[str, _Pace] = {}
+    watchers: dict[str, _ProgressWatcher] = {}
     while True:
         if single:
             runs = Runs(root.label, [Run(single.view())], {})
@@ -155,7 +156,7 @@ def status(arguments: argparse.Namespace) -> int:
         if not live:
             break
         for run in live:
-            paces.setdefault(run.path, _Pace()).report(arguments, run)
+            watchers.setdefault(run.path, _ProgressWatcher()).update(arguments, run)
         time.sleep(arguments.interval if 0.01 <= arguments.interval < 1e6 else 2)
     if not runs and not runs.unreadable:
         found = "no run in or under it" if any(root.list()) else "nothing there"

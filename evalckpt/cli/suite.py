@@ -13,10 +13,10 @@ from typing import Any
 from evalckpt.analysis.catalogue import Runs
 from evalckpt.analysis.run import Run, open_run
 from evalckpt.analysis.standing import ShelvedRun
-from evalckpt.cli.command import FINE, REFUSED, TROUBLE, report
+from evalckpt.cli.command import EXIT_FAILURE, EXIT_OK, EXIT_REFUSED, print_result
 from evalckpt.cli.launch import prepare
-from evalckpt.cli.settings import SEVERAL, RunSettings, checked, overridden
-from evalckpt.cli.status import exit_status, facts
+from evalckpt.cli.settings import SUITE_AXES, RunSettings, checked, overridden
+from evalckpt.cli.status import exit_status, run_as_json
 from evalckpt.errors import BadInput, EvalckptError, RunStopped
 from evalckpt.fs import Storage, StorageOptions, open_storage
 from evalckpt.fs.storage import without_password
@@ -32,57 +32,66 @@ from evalckpt.text import tell
 
 Table = dict[str, Any]
 
-_FOR_THE_WHOLE = ("workers", "budget", "rate", "shard", "progress", "dry_run")
-_ONCE = {"shard", *(one.name for one in FLAGS if not one.metadata["flag"].is_remembered)}
+_SUITE_WIDE = ("workers", "budget", "rate", "shard", "progress", "dry_run")
+_NOT_RECORDED = {"shard", *(flag.name for flag in FLAGS if not flag.metadata["flag"].is_remembered)}
 
 
 def is_suite(settings: Table) -> bool:
-    return any(n in settings or isinstance(settings.get(one), list) for n, one in SEVERAL.items())
+    return any(
+        n in settings or isinstance(settings.get(singular), list)
+        for n, singular in SUITE_AXES.items()
+    )
 
 
 def _name_of(data: str, depth: int) -> str:
-    """A dataset is named after its file, with so many of the folders above it."""
+    """Name a dataset by the last `depth` parts of its path, without the extension."""
     parts = slashed(data).partition("?")[0].rstrip("/").split("/")[-depth:]
     return re.sub(r"\.(jsonl?|ndjson|[ct]sv|parquet)(\.gz)?$", "", "/".join(parts), flags=re.I)
 
 
-def _side(settings: Table, several: str) -> dict[str, Table]:
-    """The models or the datasets by name, each with the settings that are its own."""
-    one = SEVERAL[several]
-    if several in settings:
-        tables = settings[several]
-        if not (isinstance(tables, dict) and tables) or isinstance(settings.get(one), list):
-            raise BadInput(f"Give either a list as {one}, or tables such as [{several}.NAME].")
+def _axis(settings: Table, plural: str) -> dict[str, Table]:
+    """The suite's models or datasets by name, each with the settings that apply only to it."""
+    singular = SUITE_AXES[plural]
+    if plural in settings:
+        tables = settings[plural]
+        if not (isinstance(tables, dict) and tables) or isinstance(settings.get(singular), list):
+            raise BadInput(f"Give either a list as {singular}, or tables such as [{plural}.NAME].")
         for name, own in tables.items():
-            if stray := own.keys() & _FOR_THE_WHOLE:
+            if stray := own.keys() & _SUITE_WIDE:
                 raise BadInput(
-                    f"{min(stray)} holds for the whole suite. Move it out of [{several}.{name}]."
+                    f"{min(stray)} holds for the whole suite. Move it out of [{plural}.{name}]."
                 )
-        if one == "model":  # A table's name is the model's, unless it says otherwise.
-            return {n: own if "task" in own else {one: n} | own for n, own in tables.items()}
+        # The table's name is the model, unless the table names a model or task.
+        if singular == "model":
+            return {n: own if "task" in own else {singular: n} | own for n, own in tables.items()}
         return dict(tables)
-    given = settings.get(one)
+    given = settings.get(singular)
     values: list[Any] = given if isinstance(given, list) else [given]
     if given is None:
-        return {str(settings.get("task", "")).rpartition(":")[2] if one == "model" else "": {}}
+        return {str(settings.get("task", "")).rpartition(":")[2] if singular == "model" else "": {}}
     if not values or not all(isinstance(value, str) for value in values):
-        raise BadInput(f"{one} must be a text or a list of texts, not {given!r:.60}.")
+        raise BadInput(f"{singular} must be a string or a list of strings, not {given!r:.60}.")
     values = list(dict.fromkeys(values))
-    if one == "model":
-        return {value: {one: value} for value in values}
+    if singular == "model":
+        return {value: {singular: value} for value in values}
     for depth in range(1, 9):
-        if len(named := {_name_of(value, depth): {one: value} for value in values}) == len(values):
+        if len(named := {_name_of(value, depth): {singular: value} for value in values}) == len(
+            values
+        ):
             return named
     raise BadInput("Two datasets have one name. Name them in tables such as [datasets.NAME].")
 
 
 def _members(settings: Table, flags: Table) -> Iterator[tuple[Table, RunSettings]]:
-    """A dataset's settings go over the common ones, a model's over those, and flags over all."""
-    common = {name: value for name, value in settings.items() if name not in SEVERAL}
-    for model, models_own in _side(settings, "models").items():
-        for task, tasks_own in _side(settings, "datasets").items():
+    """Yield each run's names and settings.
+
+    From lowest to highest, the precedence is: common settings, the dataset's, the model's, flags.
+    """
+    common = {name: value for name, value in settings.items() if name not in SUITE_AXES}
+    for model, model_settings in _axis(settings, "models").items():
+        for task, task_settings in _axis(settings, "datasets").items():
             names, own = {"model": model, "task": task}, common
-            for later in (tasks_own, models_own, flags, {"config": names}):
+            for later in (task_settings, model_settings, flags, {"config": names}):
                 own = overridden(own, later)
             try:
                 yield names, checked(own)
@@ -90,17 +99,19 @@ def _members(settings: Table, flags: Table) -> Iterator[tuple[Table, RunSettings
                 raise BadInput(f"For the model {model!r} on {task!r}: {error}") from None
 
 
-def _remember(root: Storage, settings: Table, flags: Table, folder: str) -> None:
-    def lasting(table: Table) -> Table:
-        return {name: value for name, value in table.items() if name not in _ONCE}
+def _save_settings(root: Storage, settings: Table, flags: Table, folder: str) -> None:
+    """Record the suite's settings in its folder, without credentials, for `evalckpt resume`."""
 
-    kept = overridden(lasting(settings), lasting(flags))
-    for several in SEVERAL.keys() & kept.keys():
-        kept[several] = {
+    def recordable(table: Table) -> Table:
+        return {name: value for name, value in table.items() if name not in _NOT_RECORDED}
+
+    kept = overridden(recordable(settings), recordable(flags))
+    for plural in SUITE_AXES.keys() & kept.keys():
+        kept[plural] = {
             name: {
-                n: v for n, v in overridden(own, lasting(flags)).items() if n not in _FOR_THE_WHOLE
+                n: v for n, v in overridden(own, recordable(flags)).items() if n not in _SUITE_WIDE
             }
-            for name, own in kept[several].items()
+            for name, own in kept[plural].items()
         }
     record = {"folder": folder, "settings": _without_passwords(kept)}
     stored = Encoder(secrets=environment_secrets()).encode(record, "the command's settings")
@@ -119,15 +130,15 @@ def _without_passwords(value: Any, name: str = "") -> Any:
     return value
 
 
-def remembered(root: Storage) -> tuple[Table, str]:
-    """The suite's settings, and the folder that it was started in."""
+def load_settings(root: Storage) -> tuple[Table, str]:
+    """Read the suite's recorded settings, and the folder that it was started in."""
     try:
         record = decode(json.loads(root.read(SUITE)))
         return dict(record["settings"]), str(record["folder"])
     except (ValueError, LookupError, TypeError, EvalckptError) as error:
         raise BadInput(
-            f"{root.label}/{SUITE} cannot be read ({error}). The runs are untouched. Give the "
-            "same `evalckpt run` again, which goes on with them."
+            f"{root.label}/{SUITE} cannot be read ({error}). The runs are untouched. Repeat "
+            "the same `evalckpt run` to continue them."
         ) from None
 
 
@@ -135,7 +146,7 @@ def run_suite(
     arguments: argparse.Namespace, path: str, settings: Table, flags: Table, folder: str
 ) -> int:
     options = arguments.storage_options
-    if stray := flags.keys() & SEVERAL.values():
+    if stray := flags.keys() & SUITE_AXES.values():
         raise BadInput(
             f"A suite has its {min(stray)} from its settings file. Edit that, and run it again."
         )
@@ -143,10 +154,10 @@ def run_suite(
     if is_run(root):
         raise BadInput(f"{root.label} is one run. Give a suite a folder of its own.")
     first = members[0][1]
-    whole = {name: value for name, value in first.keywords.items() if name in _FOR_THE_WHOLE}
+    whole = {name: value for name, value in first.keywords.items() if name in _SUITE_WIDE}
     shared = Arguments(path, [], repr, shard=first.shard_pair, storage_options=options, **whole)
     if not shared.dry_run:
-        _remember(root, settings, flags, folder)
+        _save_settings(root, settings, flags, folder)
     if os.path.isdir(folder):
         os.chdir(folder)
     paths = places(path, options, [(names, own.config) for names, own in members])
@@ -160,23 +171,27 @@ def run_suite(
     runs = Runs(root.label, _runs(suite, paths, options), {})
     if arguments.json or (runs and not shared.dry_run):
         stopped = {place: str(error) for place, error in suite.problems.items()}
-        known = {"runs": list(map(facts, runs)), "stopped": stopped} if arguments.json else None
-        report(arguments, known, "" if arguments.json else repr(runs.table()))
+        data = (
+            {"runs": list(map(run_as_json, runs)), "stopped": stopped} if arguments.json else None
+        )
+        print_result(arguments, data, "" if arguments.json else repr(runs.table()))
     if suite.problems:
         tell(
             f"{len(suite.problems):,} of the {len(paths):,} runs did not finish. "
-            f"To go on: evalckpt resume {quoted(root.label)}"
+            f"To resume: evalckpt resume {quoted(root.label)}"
         )
-        if shared.progress is False or shared.dry_run:  # Nothing has said why yet.
+        if shared.progress is False or shared.dry_run:  # The reasons have not been printed.
             suite.raise_problems()
         return (
-            TROUBLE if all(isinstance(e, RunStopped) for e in suite.problems.values()) else REFUSED
+            EXIT_FAILURE
+            if all(isinstance(e, RunStopped) for e in suite.problems.values())
+            else EXIT_REFUSED
         )
-    return FINE if shared.dry_run else exit_status(*runs)
+    return EXIT_OK if shared.dry_run else exit_status(*runs)
 
 
 def _runs(suite: Suite, paths: Iterable[str], options: StorageOptions) -> Iterator[Run]:
-    """Those that have stopped too, as far as they have come."""
+    """Yield the finished runs, and the stopped ones with the results that they have."""
     for path in paths:
         if path in suite.runs:
             yield suite.runs[path]

@@ -3,7 +3,7 @@
 import argparse
 
 from evalckpt.analysis.catalogue import find_runs
-from evalckpt.cli.command import FINE, TROUBLE, Commands, add_command, report
+from evalckpt.cli.command import EXIT_FAILURE, EXIT_OK, Commands, add_command, print_result
 from evalckpt.errors import NotARun
 
 
@@ -12,7 +12,7 @@ def add_to(commands: Commands) -> None:
     add("root", help="a folder with runs under it")
     add("out", nargs="?", help="also write it to this .md, .tex, .csv or .html file")
     add("--rows", default="model", metavar="FIELD", help="a field of the runs' configs (model)")
-    add("--columns", default="task", metavar="FIELD", help="another (task)")
+    add("--columns", default="task", metavar="FIELD", help="another such field (task)")
     add("--score", metavar="NAME", help="a score or metric; by default each task's first")
 
 
@@ -25,5 +25,5 @@ def table(arguments: argparse.Namespace) -> int:
     board = runs.table(arguments.rows, arguments.columns, arguments.score)
     if arguments.out:
         board.export(arguments.out, storage_options=arguments.storage_options)
-    report(arguments, {"rows": board._as_json(), "unreadable": runs.unreadable}, repr(board))
-    return TROUBLE if runs.unreadable else FINE
+    print_result(arguments, {"rows": board._as_json(), "unreadable": runs.unreadable}, repr(board))
+    return EXIT_FAILURE if runs.unreadable else EXIT_OK

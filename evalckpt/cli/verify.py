@@ -3,7 +3,7 @@
 import argparse
 
 from evalckpt import text
-from evalckpt.cli.command import FINE, TROUBLE, Commands, add_command, report
+from evalckpt.cli.command import EXIT_FAILURE, EXIT_OK, Commands, add_command, print_result
 from evalckpt.store.folder import MARKER, has_marker
 from evalckpt.store.read.revisions import locate
 from evalckpt.store.read.view import Damage, RunReader
@@ -26,7 +26,7 @@ def verify(arguments: argparse.Namespace) -> int:
         for damage in damages
     ]
     lines = [
-        f"{storage.label}: {text.count(recovery.restored, 'sound output')}, "
+        f"{storage.label}: {text.count(recovery.restored, 'intact output')}, "
         f"{len(recovery.damaged):,} damaged, {len(recovery.torn):,} torn"
     ]
     if found:
@@ -34,6 +34,6 @@ def verify(arguments: argparse.Namespace) -> int:
     if recovery.damaged:
         lines.append("Damaged records are skipped, and a resume runs their examples again.")
     elif recovery.torn:
-        lines.append("A torn tail is normal after a crash, or while a writer is at work.")
-    report(arguments, recovery, "\n".join(lines))
-    return TROUBLE if recovery.damaged else FINE
+        lines.append("A torn tail is normal after a crash, or while the run is being written.")
+    print_result(arguments, recovery, "\n".join(lines))
+    return EXIT_FAILURE if recovery.damaged else EXIT_OK
