@@ -10,13 +10,16 @@ class ConfigMismatch(EvalckptError):
 
 
 class RunStopped(EvalckptError):
-    """The rest were left pending: too many failed, the budget is used up, or a batch is stuck."""
+    """The run stopped early, and its remaining examples are pending.
+
+    Too many examples failed, the budget was used up, or a batch is stuck.
+    """
 
 
 class GiveUp(EvalckptError):
-    """For a task to raise when the model has failed, as at a turn limit. That is final.
+    """Raise this in a task when the model has failed for good, for instance at a turn limit.
 
-    It is never tried again, and counts as "no" in every yes/no score.
+    The example is never retried, and counts as "no" in every yes/no score.
     """
 
 
@@ -25,7 +28,7 @@ class BadInput(EvalckptError, ValueError):
 
 
 class Unstorable(BadInput):
-    """A value has no stored form."""
+    """A value cannot be saved, because evalckpt has no way to encode it."""
 
 
 class StorageError(EvalckptError):
@@ -33,7 +36,7 @@ class StorageError(EvalckptError):
 
 
 class Damaged(EvalckptError):
-    """Stored bytes are not the ones that were written."""
+    """Stored data differs from what was written."""
 
 
 class NotARun(EvalckptError):
@@ -41,11 +44,11 @@ class NotARun(EvalckptError):
 
 
 class RunLocked(EvalckptError):
-    """Another writer is at work on the same run and shard."""
+    """Another writer is writing the same run and shard."""
 
 
 class UnsupportedFormat(EvalckptError):
-    """A later evalckpt wrote the run."""
+    """The run was written by a newer version of evalckpt."""
 
 
 class MissingExtra(EvalckptError, ImportError):

@@ -1,4 +1,4 @@
-"""Dependencies that are imported on first use."""
+"""Imports optional or slow dependencies on first use."""
 
 import importlib
 import sys
@@ -9,11 +9,13 @@ from evalckpt.errors import MissingExtra
 
 
 def missing(package: str, purpose: str) -> MissingExtra:
+    """The error for a package that is not installed. `package` may start with options for pip."""
     name = package.split()[-1]  # after any options for pip
     return MissingExtra(f"{purpose} needs {name}. Install it with: pip install {package}")
 
 
 def require(module: str, purpose: str, package: str | None = None) -> Any:
+    """Import a module, or raise `MissingExtra` saying what needs it and how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -22,7 +24,7 @@ def require(module: str, purpose: str, package: str | None = None) -> Any:
 
 @cache
 def zstd() -> Any:
-    """Part of Python from 3.14, and a dependency before that."""
+    """The zstd module, from the standard library on Python 3.14 and later, or else a backport."""
     return importlib.import_module(
         f"{'compression' if sys.version_info >= (3, 14) else 'backports'}.zstd"
     )

@@ -1,4 +1,4 @@
-"""Text for terminals: users' strings stay text, and numbers read alike everywhere."""
+"""Formats and prints messages, escaping users' strings so that they cannot control a terminal."""
 
 import re
 import sys
@@ -12,12 +12,12 @@ _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud8
 
 
 def printable(text: str) -> str:
-    """Spell out the characters that a terminal would obey or choke on."""
+    """Escape control characters, bidirectional overrides and lone surrogates."""
     return _UNSAFE.sub(lambda match: ascii(match.group())[1:-1], text)
 
 
 def encodable(text: str) -> str:
-    """Spell out lone surrogates, which UTF-8 cannot hold."""
+    """Escape lone surrogates, which UTF-8 cannot encode."""
     return text if text.isascii() else text.encode("utf-8", "backslashreplace").decode()
 
 
@@ -32,14 +32,14 @@ def count(number: int, noun: str) -> str:
 
 
 def amount(number: float, name: str) -> str:
-    """Of one kind of usage, such as "$1.20" or "3,000 tokens"."""
+    """Format an amount of usage, such as "$1.20" or "3,000 tokens"."""
     if name != "usd":
         return f"{number:,.10g} {brief(name, 60)}"
     return f"${number:,.2f}" if number >= 0.1 or not number else f"${Decimal(f'{number:.3g}'):f}"
 
 
 def keyword(name: str, in_python: str = "", as_flag: str = "") -> str:
-    """A keyword and its value, as whoever reads the message would type them."""
+    """Spell a setting as the reader would type it: as a flag or as a Python keyword."""
     if ON_COMMAND_LINE.get():
         return f"--{name.replace('_', '-')} {as_flag}".strip()
     return f"{name}={in_python}"
@@ -58,13 +58,13 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def print_out(text: str) -> None:
-    """Print to stdout, and spell out what its encoding lacks."""
+    """Print to stdout, escaping the characters that its encoding lacks."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     print(printable(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def tell(message: str) -> None:
-    """Print a note to stderr. A closed pipe or terminal must not cost a run."""
+    """Print a note to stderr. A closed pipe or terminal is ignored, so it cannot stop a run."""
     try:
         print(printable(message), file=sys.stderr, flush=True)
     except (OSError, ValueError):
@@ -72,7 +72,7 @@ def tell(message: str) -> None:
 
 
 def warn(message: str) -> None:
-    """A warning that points at the user's own line, however deep in the package it arises."""
+    """Issue a warning that points at the user's own line, however deep in evalckpt it arises."""
     level, frame = 1, sys._getframe()
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("evalckpt."):
         level, frame = level + 1, frame.f_back

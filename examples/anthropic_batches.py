@@ -12,20 +12,20 @@ import evalckpt
 MODEL = "claude-haiku-4-5"
 QUESTIONS = ["What is the capital of France?", "What do bees make?", "What is 7 times 8?"]
 
-client = anthropic.Anthropic(max_retries=0)  # A retry of its own could submit a batch twice.
+client = anthropic.Anthropic(max_retries=0)  # The SDK's retries could submit a batch twice.
 
 
 def submit(questions: dict[str, str]) -> str:
     requests: list[Any] = [
         {
-            "custom_id": ticket,
+            "custom_id": request_id,
             "params": {
                 "model": MODEL,
                 "max_tokens": 256,
                 "messages": [{"role": "user", "content": question}],
             },
         }
-        for ticket, question in questions.items()
+        for request_id, question in questions.items()
     ]
     return client.messages.batches.create(requests=requests).id
 
@@ -33,7 +33,8 @@ def submit(questions: dict[str, str]) -> str:
 def collect(batch_id: str) -> dict[str, Any] | None:
     if client.messages.batches.retrieve(batch_id).processing_status != "ended":
         return None
-    outputs: dict[str, Any] = {}  # One that expired or was cancelled is left out, and sent again.
+    # A request that expired or was cancelled is left out, so evalckpt sends it again.
+    outputs: dict[str, Any] = {}
     for line in client.messages.batches.results(batch_id):
         if line.result.type == "succeeded":
             message = line.result.message
@@ -44,7 +45,7 @@ def collect(batch_id: str) -> dict[str, Any] | None:
     return outputs
 
 
-# These batches carry no label to find them by. If an id is ever lost, the run stops and says how
-# to fill in `lost=`.
+# Anthropic's batches have no label to search by. If a batch's id is ever lost, the run stops and
+# says how to fill in `lost=`.
 task = evalckpt.Batch(submit, collect, max_requests=100_000, max_bytes=200_000_000, lost={})
 print(evalckpt.evaluate("runs/anthropic", QUESTIONS, task))

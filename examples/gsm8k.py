@@ -13,7 +13,7 @@ from typing import Any
 
 import evalckpt
 
-NOTING = threading.Lock()
+CALLS_LOCK = threading.Lock()
 
 MODELS = ["175b_verification", "175b_finetuning", "6b_verification", "6b_finetuning"]
 
@@ -44,9 +44,9 @@ def main() -> None:
     recorded = {row["question"]: row[arguments.model]["solution"] for row in rows}
 
     def solve(example: dict[str, Any]) -> str:
-        """Stands where a call to the model would."""
+        """Stands in for a call to the model."""
         if arguments.calls:
-            with NOTING, arguments.calls.open("a") as calls:
+            with CALLS_LOCK, arguments.calls.open("a") as calls:
                 calls.write(f"{evalckpt.current().key}\n")
         time.sleep(arguments.seconds)
         return recorded[example["question"]]

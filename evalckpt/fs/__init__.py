@@ -1,8 +1,7 @@
-"""The one place that touches storage.
+"""All access to storage: a `Storage` is a folder, local or at any fsspec URL.
 
-A `Storage` is a folder, local or at any fsspec URL. It guarantees that a write that returns is
-durable, and that an outage is an error and never an empty folder. On a disk or in a bucket, a file
-that is written whole also appears whole or not at all.
+A write that has returned is durable. An outage is an error, and never looks like an empty folder.
+On a disk or in a bucket, a file that is written in one piece appears whole or not at all.
 """
 
 import os
@@ -37,7 +36,7 @@ def open_parent(path: PathLike, options: StorageOptions = None) -> tuple[Storage
 
 
 def read_file(path: PathLike, options: StorageOptions = None) -> tuple[str, bytes]:
-    """A user's file: its name for messages, which holds no credential, and its content."""
+    """Read a user's file. Returns a name for messages, without credentials, and the content."""
     label, query = os.fspath(path), ""
     if label.startswith(("http://", "https://")) and "?" in label:
         label, query = label[: label.index("?")], label[label.index("?") :]

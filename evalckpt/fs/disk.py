@@ -16,8 +16,8 @@ def create(path: str) -> int:
 
 
 def rename(old: str, new: str) -> None:
-    system.patiently(os.replace, old, new)
+    system.retry_while_in_use(os.replace, old, new)
 
 
 def remove(path: str) -> None:
-    system.patiently(os.unlink, path)
+    system.retry_while_in_use(os.unlink, path)

@@ -24,14 +24,14 @@ def _failure(action: str, path: str, error: OSError) -> StorageError:
 
 
 class NewFile(io.RawIOBase):
-    """A file that did not exist. Each write is handed to the system before it returns."""
+    """A newly created file. Each write reaches the operating system before it returns."""
 
     _descriptor = -1
 
     def __init__(self, path: str, label: str) -> None:
         self._label = label
         self._descriptor = disk.create(path)
-        self._had_name = self._has_name()  # Some file systems count no links.
+        self._had_name = self._has_name()  # Some file systems always report no links.
 
     def _has_name(self) -> bool:
         return os.fstat(self._descriptor).st_nlink > 0
@@ -56,10 +56,10 @@ class NewFile(io.RawIOBase):
             disk.sync(self._descriptor)
             is_removed = self._had_name and not self._has_name()
         except OSError as error:
-            # The cache may now hold bytes that the disk never will. A resume must not see them.
+            # The page cache may hold bytes that never reach the disk. A resume must not see them.
             system.drop_from_cache(self._descriptor)
             raise _failure("sync", self._label, error) from error
-        if is_removed:  # Writes and syncs go on succeeding, into a file that no one can open.
+        if is_removed:  # Writes to an unlinked file succeed, but no one can read them.
             raise StorageError(
                 f"{self._label} was removed or replaced while it was being written, so nothing "
                 "more can be saved in it. Run again, and leave the folder alone meanwhile."
@@ -71,11 +71,13 @@ class NewFile(io.RawIOBase):
         if descriptor >= 0:
             try:
                 disk.close(descriptor)
-            except OSError as error:  # A network file system may store a file only now.
+            except OSError as error:  # A network file system may store a file only at its close.
                 raise _failure("close", self._label, error) from error
 
 
 class LocalStorage(Storage):
+    """A folder on a local or network disk."""
+
     can_append = True
     has_slow_requests = False
 
@@ -89,12 +91,12 @@ class LocalStorage(Storage):
         return os.path.realpath(self.address)
 
     def child(self, name: str) -> Storage:
-        return type(self)(os.path.normpath(self._shown(name)))
+        return type(self)(os.path.normpath(self._label_of(name)))
 
     def path(self, name: str) -> str:
         return f"{self.address}/{name}" if name else self.address
 
-    def _shown(self, name: str) -> str:
+    def _label_of(self, name: str) -> str:
         return system.slashed(os.path.join(self.label, name)) if name else self.label
 
     def list(self, folder: str = "") -> Listing:
@@ -110,22 +112,23 @@ class LocalStorage(Storage):
         except FileNotFoundError:
             pass
         except OSError as error:
-            is_file = os.path.isfile(self.path(folder))  # Windows only calls its name invalid.
+            is_file = os.path.isfile(self.path(folder))  # Windows reports an invalid name.
             cause = NotADirectoryError(errno.ENOTDIR, "Not a directory") if is_file else error
-            raise _failure("list", self._shown(folder), cause) from error
+            raise _failure("list", self._label_of(folder), cause) from error
         return found
 
     def read(self, name: str, start: int = 0, size: int | None = None) -> bytes:
         try:
-            with system.patiently(io.FileIO, self.path(name)) as file:
+            with system.retry_while_in_use(io.FileIO, self.path(name)) as file:
                 file.seek(start)
                 return file.readall() if size is None else file.read(size)
         except FileNotFoundError:
             raise
         except OSError as error:
-            raise _failure("read", self._shown(name), error) from error
+            raise _failure("read", self._label_of(name), error) from error
 
     def _make_folder(self, path: str) -> None:
+        """Create a folder and its parents, and make their names durable."""
         if path in self._durable_folders:
             return
         parent = os.path.dirname(path)
@@ -136,8 +139,8 @@ class LocalStorage(Storage):
         if not os.path.isdir(path):
             with suppress(FileExistsError):
                 disk.make_folder(path)
-        # Whoever made a folder may have died before its name was durable, so sync even if
-        # it was there. Above our own folder, some may be closed to us.
+        # The process that made a folder may have died before syncing its name, so sync even if the
+        # folder existed. Folders above ours may not be readable.
         while True:
             with suppress(PermissionError):
                 disk.sync_path(parent)
@@ -150,10 +153,10 @@ class LocalStorage(Storage):
         folder = os.path.dirname(self.path(name))
         try:
             self._make_folder(folder)
-            file = NewFile(self.path(name), self._shown(name))
+            file = NewFile(self.path(name), self._label_of(name))
             disk.sync_path(folder)
         except OSError as error:
-            raise _failure("create", self._shown(name), error) from error
+            raise _failure("create", self._label_of(name), error) from error
         return file
 
     @contextmanager
@@ -162,7 +165,7 @@ class LocalStorage(Storage):
         temporary = os.path.join(folder, TEMPORARY + os.urandom(8).hex())
         try:
             self._make_folder(folder)
-            with NewFile(temporary, self._shown(name)) as file:
+            with NewFile(temporary, self._label_of(name)) as file:
                 buffered = io.BufferedWriter(file, 1 << 16)
                 yield buffered
                 buffered.flush()
@@ -174,7 +177,7 @@ class LocalStorage(Storage):
             with suppress(OSError):
                 os.unlink(temporary)
             if isinstance(error, OSError):
-                raise _failure("write", self._shown(name), error) from error
+                raise _failure("write", self._label_of(name), error) from error
             raise
 
     def remove(self, name: str) -> None:
@@ -182,7 +185,7 @@ class LocalStorage(Storage):
             with suppress(FileNotFoundError):
                 disk.remove(self.path(name))
         except OSError as error:
-            raise _failure("remove", self._shown(name), error) from error
+            raise _failure("remove", self._label_of(name), error) from error
 
     def settle(self, *names: str) -> None:
         for name in names:
@@ -191,4 +194,4 @@ class LocalStorage(Storage):
             except FileNotFoundError:
                 continue
             except OSError as error:
-                raise _failure("sync", self._shown(name), error) from error
+                raise _failure("sync", self._label_of(name), error) from error

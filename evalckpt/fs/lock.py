@@ -1,8 +1,8 @@
-"""A lock that dies with its process.
+"""A lock on a run, which the system releases when its process dies.
 
-It is a record lock, which child processes do not inherit. On POSIX such a lock belongs to the
-whole process and is dropped when any descriptor of its file is closed, so this module keeps
-track of the ones it holds and never opens their files a second time.
+It is a record lock, which child processes do not inherit. On POSIX such a lock belongs to the whole
+process and is dropped when any descriptor of its file is closed. So this module tracks the locks
+that it holds, and never opens their files a second time.
 """
 
 import errno
@@ -34,6 +34,7 @@ system.after_fork(_forget)
 
 
 def _path(storage: Storage, name: str) -> str:
+    """The lock's file: inside the run if it is on a disk, and otherwise in a temporary folder."""
     if storage.lock_folder:
         return os.path.realpath(f"{storage.lock_folder}/{name}")
     run = hashlib.sha256(os.fsencode(storage.address)).hexdigest()[:24]
@@ -55,6 +56,8 @@ def _take(descriptor: int) -> bool:
 
 
 class Lock:
+    """Held from creation until `release`. Raises `RunLocked` if another writer has it."""
+
     def __init__(self, storage: Storage, name: str) -> None:
         self._path = _path(storage, name)
         with _guard:
@@ -72,13 +75,13 @@ class Lock:
             )
 
     def _acquire(self) -> str | None:
-        """Returns who holds the lock, if it is not us."""
+        """Take the lock and return None, or return a description of its holder."""
         os.makedirs(os.path.dirname(self._path), exist_ok=True)
         descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | system.BINARY, 0o666)
         try:
             if not _take(descriptor):
                 return os.read(descriptor, 200).decode(errors="replace").strip() or "a process"
-            with suppress(OSError):  # Only a courtesy to whoever comes second.
+            with suppress(OSError):  # The name is only for the next writer's error message.
                 holder = f"process {os.getpid()} on {system.host_name()}"
                 os.write(descriptor, holder.ljust(200).encode())
             _held[self._path] = descriptor
@@ -94,7 +97,7 @@ class Lock:
 
 
 def is_held(storage: Storage, name: str) -> bool | None:
-    """Whether a process holds the lock, or None if that cannot be told. Writes nothing."""
+    """Whether a process holds the lock, or None if that is unknown. Writes nothing."""
     path = _path(storage, name)
     with _guard:
         if path in _held:

@@ -1,7 +1,7 @@
-"""A folder on a mount that stores a file only when it is closed, such as a bucket's.
+"""A folder on a mount that stores a file only when it is closed, such as a mounted bucket.
 
-A sync means nothing there, a file may not be written after one, and it may not be renamed. So the
-folder is written as a bucket is, in small files that are closed at once.
+On such a mount a sync does nothing, and a file can be neither renamed nor written after a sync. So
+the folder is written like a bucket, in small files that are closed at once.
 """
 
 import io
@@ -18,7 +18,7 @@ from evalckpt.fs import disk
 from evalckpt.fs.local import LocalStorage, NewFile
 
 MOUNT_TABLE = "/proc/self/mounts"
-# Any other file system in user space is taken to store a file only at its close.
+# FUSE file systems that behave like a disk. All others are assumed to store files at close.
 _LIKE_A_DISK = re.compile(
     r"fuse\.(bindfs|ceph(-fuse)?|encfs|fuse-overlayfs|glusterfs|gocryptfs|grpcfuse|juicefs|mergerfs"
     r"|osxfs|sshfs)"
@@ -26,7 +26,7 @@ _LIKE_A_DISK = re.compile(
 
 
 def stores_at_close(path: str) -> bool:
-    """Only Linux tells."""
+    """Whether a path is on such a mount. This can be detected only on Linux."""
     try:
         with open(MOUNT_TABLE, "rb") as file:
             table = file.read()
@@ -34,11 +34,11 @@ def stores_at_close(path: str) -> bool:
         return False
     if b"fuse" not in table:
         return False
-    place, kind, longest = os.path.realpath(path) + "/", "", 0
+    real_path, kind, longest = os.path.realpath(path) + "/", "", 0
     for line in table.splitlines():
         _, point, its_kind, *_ = line.split(b" ")
         point = re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), point)
-        if len(point) >= longest and place.startswith(os.fsdecode(point).rstrip("/") + "/"):
+        if len(point) >= longest and real_path.startswith(os.fsdecode(point).rstrip("/") + "/"):
             kind, longest = os.fsdecode(its_kind), len(point)
     return kind.partition(".")[0] == "fuse" and not _LIKE_A_DISK.fullmatch(kind)
 
@@ -48,6 +48,8 @@ def open_folder(path: str) -> LocalStorage:
 
 
 class MountStorage(LocalStorage):
+    """A folder that is read like a disk and written like a bucket."""
+
     can_append = False
     has_slow_requests = True
 
@@ -66,26 +68,26 @@ class MountStorage(LocalStorage):
         try:
             os.makedirs(os.path.dirname(path), exist_ok=True)
             if os.path.exists(path):
-                if self._holds(name, content):  # Some mounts let no file be replaced.
+                if self._has_content(name, content):  # Some mounts let no file be replaced.
                     return
                 disk.remove(path)
             content.seek(0)
-            with NewFile(path, self._shown(name)) as file:
+            with NewFile(path, self._label_of(name)) as file:
                 shutil.copyfileobj(content, file, 1 << 20)
                 file.sync()
         except (OSError, StorageError) as error:
             cause = error.__cause__ or error
             raise StorageError(
-                f"Cannot write {self._shown(name)}: {getattr(cause, 'strerror', cause)}. It is on "
-                "a mount that stores a file only at its close. Check the mount, or give the "
+                f"Cannot write {self._label_of(name)}: {getattr(cause, 'strerror', cause)}. It is "
+                "on a mount that stores a file only at its close. Check the mount, or give the "
                 "bucket's own URL, such as gs://BUCKET/PATH or s3://BUCKET/PATH; what was saved "
                 "is kept."
             ) from error
 
-    def _holds(self, name: str, content: BinaryIO) -> bool:
+    def _has_content(self, name: str, content: BinaryIO) -> bool:
         size = content.seek(0, os.SEEK_END)
         content.seek(0)
         return os.path.getsize(self.path(name)) == size and self.read(name) == content.read()
 
     def settle(self, *names: str) -> None:
-        """A file that was closed is stored."""
+        """Nothing to do: a file is stored when it is closed."""

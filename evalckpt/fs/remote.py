@@ -21,7 +21,7 @@ from evalckpt.fs.storage import Listing, Storage, without_password
 
 T = TypeVar("T")
 
-OUTAGE_SECONDS = 60.0  # how long a store that has answered before is waited for
+OUTAGE_SECONDS = 60.0  # how long to keep retrying a store that has answered before
 _REQUEST_SECONDS = 20.0  # plus a second for each 100 kB sent
 _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs"}
 _PACKAGES |= {"abfs": "adlfs", "http": "aiohttp", "https": "aiohttp", "hf": "huggingface_hub"}
@@ -37,7 +37,7 @@ def open_url(url: str, options: Mapping[str, Any]) -> Storage:
         if protocol not in _PACKAGES:
             raise BadInput(f"Cannot open {label}: {error}") from error
         raise missing(_PACKAGES[protocol], f"A {protocol}:// URL") from error
-    except Exception as error:  # Some stores connect at once, and each has errors of its own.
+    except Exception as error:  # Some stores connect here, and each raises its own errors.
         raise BadInput(f"Cannot open {label}: {error}. Check the URL and its options.") from error
     # A cache of files or of listings would hide what other writers add.
     while isinstance(fs, CachingFileSystem):
@@ -49,16 +49,20 @@ def open_url(url: str, options: Mapping[str, Any]) -> Storage:
     return RemoteStorage(fs, root.rstrip("/"), label.rstrip("/"))
 
 
-def _is_refusal(error: Exception) -> bool:
-    """Whether the store has answered 401 or 403, which no waiting will mend."""
+def _is_access_denied(error: Exception) -> bool:
+    """Whether the store answered 401 or 403, which retrying cannot fix."""
     statuses = [getattr(error, name, None) for name in ("status", "status_code")]
     statuses.append(vars(error).get("code"))
-    is_told = str(error).startswith("Forbidden")  # as gcsfs does, with a plain OSError
-    return isinstance(error, PermissionError) or is_told or 401 in statuses or 403 in statuses
+    says_forbidden = str(error).startswith("Forbidden")  # gcsfs raises a plain OSError.
+    return (
+        isinstance(error, PermissionError) or says_forbidden or 401 in statuses or 403 in statuses
+    )
 
 
 class RemoteStorage(Storage):
-    def __init__(self, fs: Any, root: str, label: str, turn: Any = None) -> None:
+    """A folder in an fsspec file system. Requests are retried through a short outage."""
+
+    def __init__(self, fs: Any, root: str, label: str, request_lock: Any = None) -> None:
         self._fs = fs
         self._root = root
         self.label = self.address = label
@@ -66,27 +70,27 @@ class RemoteStorage(Storage):
         # On a bucket store, makedirs would create a mistyped bucket.
         self._needs_folders = not fs.async_impl
         # A client with one connection, such as SFTP's, mixes up the requests of several threads.
-        self._turn = turn or (nullcontext() if fs.async_impl else threading.Lock())
+        self._request_lock = request_lock or (nullcontext() if fs.async_impl else threading.Lock())
 
     def child(self, name: str) -> Storage:
-        return RemoteStorage(self._fs, self._path(name), f"{self.label}/{name}", self._turn)
+        return RemoteStorage(self._fs, self._path(name), f"{self.label}/{name}", self._request_lock)
 
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}" if name else self._root
 
     def _request(self, action: str, name: str, send: Callable[[], T]) -> T:
-        """Ride out a passing outage. Every request here is harmless to repeat."""
+        """Send a request, retrying for up to `OUTAGE_SECONDS`. All our requests are idempotent."""
         deadline = time.monotonic() + OUTAGE_SECONDS
         pause = 0.1
         while True:
             try:
-                with self._turn:
+                with self._request_lock:
                     answer = send()
-            except Exception as error:  # Each store has its own; many are no OSError.
+            except Exception as error:  # Many stores' errors are not `OSError`s.
                 if isinstance(error, FileNotFoundError) and action != "write":
                     self._has_answered = True
                     raise
-                final = isinstance(error, FileNotFoundError) or _is_refusal(error)
+                final = isinstance(error, FileNotFoundError) or _is_access_denied(error)
                 if final or not self._has_answered or time.monotonic() + pause > deadline:
                     raise StorageError(
                         f"Cannot {action} {self.label}/{name}: {type(error).__name__}: {error}. "
@@ -123,7 +127,7 @@ class RemoteStorage(Storage):
         )
 
     def _require_bucket(self) -> None:
-        """Some servers would make a mistyped one at the first write."""
+        """Check that the bucket exists, since some servers create a mistyped one on a write."""
         if self._needs_folders or self._has_bucket:
             return
         bucket = self._root.partition("/")[0]
@@ -133,7 +137,7 @@ class RemoteStorage(Storage):
             raise StorageError(
                 f"There is no bucket {bucket!r}. Check the URL, or make it."
             ) from None
-        except Exception:  # Keys may be good for one prefix only; the write itself will tell.
+        except Exception:  # Credentials may cover only a prefix. The write will show any problem.
             pass
         self._has_bucket = True
 
@@ -146,17 +150,19 @@ class RemoteStorage(Storage):
         path = self._path(name)
         self._require_bucket()
         # A PUT can hang past the client's own read timeout.
-        bound = {"timeout": _REQUEST_SECONDS + size / 1e5} if self._fs.async_impl else {}
+        timeout = {"timeout": _REQUEST_SECONDS + size / 1e5} if self._fs.async_impl else {}
 
         def upload() -> None:
             if self._needs_folders:
                 self._fs.makedirs(path.rpartition("/")[0], exist_ok=True)
-            send(path, **bound)
+            send(path, **timeout)
 
         self._request("write", name, upload)
 
     def put(self, name: str, data: bytes) -> None:
-        self._upload(name, len(data), lambda path, **bound: self._fs.pipe_file(path, data, **bound))
+        self._upload(
+            name, len(data), lambda path, **timeout: self._fs.pipe_file(path, data, **timeout)
+        )
 
     @contextmanager
     def writing(self, name: str) -> Iterator[BinaryIO]:
@@ -172,4 +178,4 @@ class RemoteStorage(Storage):
             self._request("remove", name, lambda: self._fs.rm_file(self._path(name)))
 
     def settle(self, *names: str) -> None:
-        """An object is durable as soon as it is listed."""
+        """Nothing to do: an object is durable as soon as it is listed."""

@@ -1,22 +1,22 @@
-"""What the layers above may ask of a folder."""
+"""The interface of a folder, which every kind of storage implements."""
 
 import re
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
 from typing import BinaryIO, NamedTuple, Protocol
 
-TEMPORARY = ".evalckpt-tmp-"
-_WITH_NAMES = (
-    "abfs abfss az wasb wasbs ftp hdfs sftp smb ssh webhdfs".split()
-)  # of a container or user
+TEMPORARY = ".evalckpt-tmp-"  # the prefix of a file that is still being written
+# The URL schemes that have a container's or user's name before the `@`.
+_WITH_NAMES = "abfs abfss az wasb wasbs ftp hdfs sftp smb ssh webhdfs".split()
 
 
 def without_password(url: str) -> str:
-    """What stands before an `@` may be a token too, except where it is known to be a name."""
+    """Remove a URL's login. The name goes too if it could be a token, as over HTTP."""
 
     def shown(login: re.Match[str]) -> str:
         name = login["login"].partition(":")[0]
-        return f"{login['scheme']}://" + f"{name}@" * (login["scheme"] in _WITH_NAMES)
+        scheme = login["scheme"]
+        return f"{scheme}://{name}@" if scheme in _WITH_NAMES else f"{scheme}://"
 
     return re.sub(r"(?P<scheme>[\w+-]*)://(?P<login>[^/]*)@", shown, url)
 
@@ -27,6 +27,8 @@ class Listing(NamedTuple):
 
 
 class GrowingFile(Protocol):
+    """A file that is open for appending."""
+
     def write(self, data: bytes, /) -> int: ...
     def sync(self) -> None: ...
     def close(self) -> None: ...
@@ -38,15 +40,15 @@ class Storage(ABC):
     label: str  # as the user gave it, for messages
     address: str  # the same from any working directory
     can_append = False  # whether `create` works
-    has_slow_requests = True  # whether reads are worth joining, and making ahead of need
+    has_slow_requests = True  # whether it pays to batch reads and to read ahead
     lock_folder: str | None = None  # a folder on a disk, where every writer sees the same locks
 
     def real_address(self) -> str:
-        """The same for every path that leads to this folder."""
+        """An address that is the same for every path that leads to this folder."""
         return self.address
 
     def create(self, name: str) -> GrowingFile:
-        """A new file to append to, with a durable name."""
+        """Create a file to append to. Its name is durable on return."""
         raise NotImplementedError
 
     @abstractmethod
@@ -54,23 +56,24 @@ class Storage(ABC):
 
     @abstractmethod
     def list(self, folder: str = "") -> Listing:
-        """What a folder holds now. One that does not exist is empty."""
+        """List a folder, without any caching. A folder that does not exist is empty."""
 
     @abstractmethod
     def read(self, name: str, start: int = 0, size: int | None = None) -> bytes:
-        """Raises `FileNotFoundError` only if the file is known to be absent."""
+        """Read a file or a range of it. `FileNotFoundError` means it is certainly absent."""
 
     @abstractmethod
     def writing(self, name: str) -> AbstractContextManager[BinaryIO]:
-        """A file that replaces `name`, whole and durably, if the block ends without an error."""
+        """Write a file that replaces `name`, whole and durably, if the block raises no error."""
 
     def put(self, name: str, data: bytes) -> None:
+        """Write a whole file durably."""
         with self.writing(name) as file:
             file.write(data)
 
     @abstractmethod
     def remove(self, name: str) -> None:
-        """Remove a file if it is there. After a power cut it may be back."""
+        """Remove a file if it exists. A power cut may bring it back."""
 
     @abstractmethod
     def settle(self, *names: str) -> None:

@@ -1,4 +1,4 @@
-"""All that differs between Windows and POSIX systems. No other file asks which it is on."""
+"""Everything that differs between Windows and POSIX. No other module checks the platform."""
 
 import errno
 import os
@@ -14,12 +14,12 @@ T = TypeVar("T")
 
 
 def slashed(path: str) -> str:
-    """A path as every system spells it, and as runs store it."""
+    """A path with forward slashes, which is how runs store paths on every system."""
     return path.replace(os.sep, "/")
 
 
 def relative_path(path: str, folder: str) -> str:
-    """With slashes. A path on another drive stays whole."""
+    """A path relative to `folder`, with slashes. A path on another drive stays absolute."""
     try:
         return slashed(os.path.relpath(path, folder))
     except ValueError:
@@ -27,6 +27,7 @@ def relative_path(path: str, folder: str) -> str:
 
 
 def drop_from_cache(descriptor: int) -> None:
+    """Evict a file from the page cache, where the system allows it."""
     if sys.platform == "linux":
         with suppress(OSError):
             os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
@@ -41,7 +42,7 @@ if sys.platform == "win32":
     STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGBREAK)
     CLOSED_PIPE = (errno.EPIPE, errno.EINVAL)
     OUT_OF_CTRL_C: dict[str, Any] = {"creationflags": CREATE_NEW_PROCESS_GROUP}  # for `Popen`
-    LONGEST_WAIT = 0.1  # Ctrl-C does not end a wait for a lock, so none may last longer.
+    LONGEST_WAIT = 0.1  # Ctrl-C cannot interrupt a wait for a lock, so waits are kept short.
     CLOCK_TICK = 0.02  # A file's time may lag the clock by this much.
     MACHINE_FOLDERS = tuple(
         os.path.join(os.environ[name], "")
@@ -52,9 +53,9 @@ if sys.platform == "win32":
 
     _kernel = ctypes.WinDLL("kernel32", use_last_error=True)
     _kernel.CreateFileW.restype = ctypes.c_ssize_t
-    _TO_WRITE, _SHARE_ALL, _IF_THERE, _EVEN_A_FOLDER = 0x40000000, 7, 3, 0x02000000
-    _FAIL_AT_ONCE, _EXCLUSIVE = 1, 2
-    _LOCKED_BYTE = 1 << 20  # No one may read a locked byte, so it lies past the holder's name.
+    _GENERIC_WRITE, _SHARE_ALL, _OPEN_EXISTING, _BACKUP_SEMANTICS = 0x40000000, 7, 3, 0x02000000
+    _FAIL_IMMEDIATELY, _EXCLUSIVE = 1, 2
+    _LOCKED_BYTE = 1 << 20  # A locked byte cannot be read, so lock one past the holder's name.
     _ERRORS = {1: errno.ENOSYS, 33: errno.EACCES, 50: errno.ENOTSUP}
 
     def _handle(descriptor: int) -> Any:
@@ -64,7 +65,7 @@ if sys.platform == "win32":
         return os.environ.get("COMPUTERNAME", "")
 
     def user_name() -> str:
-        return "user"  # It names a temporary folder, and each user has their own of those.
+        return "user"  # Only used inside the temporary folder, which is already per user.
 
     def after_fork(function: Callable[[], object]) -> None:
         """There is no fork."""
@@ -76,8 +77,8 @@ if sys.platform == "win32":
         is_plain = word.replace("_", "").translate(dict.fromkeys(b"/:.-@+")).isalnum()
         return word if is_plain else '"' + list2cmdline([f" {word}"])[2:]
 
-    def patiently(function: Callable[..., T], *args: Any) -> T:
-        """A file cannot be replaced or removed while it is open, nor opened at that moment."""
+    def retry_while_in_use(function: Callable[..., T], *args: Any) -> T:
+        """Retry for two seconds, as opening a file and replacing or removing it conflict here."""
         for _ in range(40):
             with suppress(PermissionError):
                 return function(*args)
@@ -88,9 +89,10 @@ if sys.platform == "win32":
         os.fsync(descriptor)
 
     def sync_path(path: str) -> None:
-        # Not every file system can sync a folder, and not every folder may be opened for it.
-        with suppress(*[OSError] * os.path.isdir(path)):
-            how = _TO_WRITE, _SHARE_ALL, None, _IF_THERE, _EVEN_A_FOLDER, None
+        # Not every file system can sync a folder, and not every folder may be opened for that.
+        ignored = [OSError] if os.path.isdir(path) else []
+        with suppress(*ignored):
+            how = _GENERIC_WRITE, _SHARE_ALL, None, _OPEN_EXISTING, _BACKUP_SEMANTICS, None
             if (handle := _kernel.CreateFileW(path, *how)) == -1:
                 raise ctypes.WinError(ctypes.get_last_error())
             descriptor = msvcrt.open_osfhandle(handle, 0)
@@ -100,8 +102,8 @@ if sys.platform == "win32":
                 os.close(descriptor)
 
     def change_time(path: str, status: os.stat_result) -> int:
-        """In nanoseconds. `st_ctime` is the time of creation here, which no edit changes."""
-        times = (ctypes.c_int64 * 5)()  # The fourth is that of the change, in 100 ns since 1601.
+        """When the file last changed, in nanoseconds. Here `st_ctime` is its creation time."""
+        times = (ctypes.c_int64 * 5)()  # The fourth is the change time, in 100 ns since 1601.
         with suppress(OSError):
             descriptor = os.open(path, os.O_RDONLY | BINARY)
             _kernel.GetFileInformationByHandleEx(_handle(descriptor), 0, times, 40)
@@ -115,7 +117,7 @@ if sys.platform == "win32":
             raise OSError(_ERRORS.get(number, errno.EIO), ctypes.FormatError(number))
 
     def lock(descriptor: int, is_shared: bool = False) -> None:
-        flags = _FAIL_AT_ONCE | (0 if is_shared else _EXCLUSIVE)
+        flags = _FAIL_IMMEDIATELY | (0 if is_shared else _EXCLUSIVE)
         _on_locked_byte(_kernel.LockFileEx, descriptor, flags)
 
     def unlock_and_close(descriptor: int) -> None:
@@ -134,7 +136,7 @@ else:
     LONGEST_WAIT = 3600.0
     CLOCK_TICK = 0.012
     MACHINE_FOLDERS = tuple("/proc/ /sys/ /dev/ /etc/ /usr/ /lib/ /run/ /var/run/ /System/".split())
-    COMPILED_MODULES: tuple[str, ...] = ()  # They lie among the rest of the standard library.
+    COMPILED_MODULES: tuple[str, ...] = ()  # They are inside the standard library's folder.
 
     def host_name() -> str:
         return os.uname().nodename
@@ -149,16 +151,17 @@ else:
         signal.pthread_kill(threading.main_thread().ident or 0, number)
 
     def quoted(word: str) -> str:
-        """As it would be typed in a shell."""
+        """Quote a word for the shell."""
         import shlex
 
         return shlex.quote(word)
 
-    def patiently(function: Callable[..., T], *args: Any) -> T:
+    def retry_while_in_use(function: Callable[..., T], *args: Any) -> T:
         return function(*args)
 
     def sync(descriptor: int) -> None:
-        if full_sync := getattr(fcntl, "F_FULLFSYNC", None):  # On macOS, fsync stops at a cache.
+        # On macOS, fsync does not flush the drive's cache.
+        if full_sync := getattr(fcntl, "F_FULLFSYNC", None):
             try:
                 fcntl.fcntl(descriptor, full_sync)
                 return
@@ -182,7 +185,7 @@ else:
         return status.st_ctime_ns
 
     def lock(descriptor: int, is_shared: bool = False) -> None:
-        """Raises `OSError` at once if it is taken."""
+        """Lock a file without waiting. Raises `OSError` if another process holds the lock."""
         fcntl.lockf(descriptor, (fcntl.LOCK_SH if is_shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
 
     def unlock_and_close(descriptor: int) -> None:
@@ -190,7 +193,10 @@ else:
 
 
 def wait_for(wait: Callable[[float], bool], seconds: float | None = None) -> bool:
-    """Wait so that Ctrl-C is heard. `wait` takes a time limit, and says whether it is over."""
+    """Wait in slices that Ctrl-C can interrupt. Returns False if `seconds` pass first.
+
+    `wait` is a function like `Event.wait`, which takes a timeout and returns whether it is done.
+    """
     deadline = time.monotonic() + (float("inf") if seconds is None else seconds)
     while not wait(max(0, min(LONGEST_WAIT, deadline - time.monotonic()))):
         if time.monotonic() >= deadline:

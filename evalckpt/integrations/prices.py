@@ -1,4 +1,4 @@
-"""What a request cost, in US dollars."""
+"""Computes what a request cost, in US dollars."""
 
 import math
 import re
@@ -11,16 +11,17 @@ from typing import Any
 from evalckpt.errors import BadInput
 from evalckpt.records.schema import Usage
 
-Price = dict[str, float]  # for a million tokens
+Price = dict[str, float]  # dollars per million tokens
 
-_BATCH_SHARE = 0.5
-# At an address that the table does not know, only a model that no one can serve for themselves
-# is taken to cost what its maker asks.
+_BATCH_SHARE = 0.5  # the fraction of the usual price that a batch costs
+# At a URL that the price table does not know, the maker's price applies only to closed models,
+# since anyone can host an open one.
 _CLOSED_MAKERS = ("openai", "anthropic", "google")
 _OPEN_MODELS = re.compile("oss|gemma")
 
 
 def as_price(given: Any) -> Price | None:
+    """Check the `price` argument."""
     if given is None:
         return None
     amounts = given.values() if isinstance(given, Mapping) else [None]
@@ -37,7 +38,7 @@ def as_price(given: Any) -> Price | None:
 
 @cache
 def _table() -> Any:
-    """It holds its data, and fetches none unless it is asked to."""
+    """The genai-prices package, if installed. It ships its data, and makes no request unasked."""
     with suppress(ImportError):
         import genai_prices
 
@@ -46,19 +47,22 @@ def _table() -> Any:
 
 
 def _from_table(tokens: dict[str, Any], model: str, url: str, in_batch: bool) -> float | None:
+    """Look up the cost by the provider's URL, or else by the model's name alone."""
     if (table := _table()) is None:
         return None
     usage = table.Usage(**tokens)
-    for place in ({"provider_api_url": url}, {}):
+    for provider in ({"provider_api_url": url}, {}):
         with suppress(LookupError, ValueError):
-            usual = table.calc_price(usage, model, **place)
-            if not (place or usual.provider.id in _CLOSED_MAKERS) or (
-                not place and _OPEN_MODELS.search(usual.model.id)
+            usual = table.calc_price(usage, model, **provider)
+            if not provider and (
+                usual.provider.id not in _CLOSED_MAKERS or _OPEN_MODELS.search(usual.model.id)
             ):
                 return None
             if not in_batch:
                 return float(usual.total_price)
-            batch = table.calc_price(usage, model, price_context={"processing": "batch"}, **place)
+            batch = table.calc_price(
+                usage, model, price_context={"processing": "batch"}, **provider
+            )
             # Where the table has no price for batches, it gives the usual one.
             is_lower = batch.total_price < usual.total_price
             return float(batch.total_price) if is_lower else float(usual.total_price) * _BATCH_SHARE
@@ -68,7 +72,7 @@ def _from_table(tokens: dict[str, Any], model: str, url: str, in_batch: bool) ->
 def cost_of(
     usage: Usage, price: Price | None, models: list[Any], url: str, in_batch: bool
 ) -> float | None:
-    """None if it is unknown. `models` are the names to look up, the more exact one first."""
+    """A request's cost, or None if unknown. `models` has the names to look up, in order."""
     if not usage.keys() >= {"prompt_tokens", "completion_tokens"}:
         return None
     given, written = usage["prompt_tokens"], usage["completion_tokens"]

@@ -1,4 +1,4 @@
-"""What an endpoint's refusal means: whether to ask again, and when."""
+"""Interprets an endpoint's HTTP error: whether to retry, when, and what to tell the user."""
 
 import json
 import re
@@ -17,12 +17,13 @@ _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 
 
 class EndpointError(Advised):
-    """The endpoint gave no answer."""
+    """A request to the endpoint failed."""
 
-    status = 0  # of the HTTP reply, if one came
+    status = 0  # the HTTP status, or 0 if there was no reply
 
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:
+    """The seconds to wait, if the headers say."""
     from email.utils import parsedate_to_datetime
 
     for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
@@ -34,18 +35,18 @@ def _retry_after(headers: Mapping[str, str]) -> float | None:
 
 
 def _reset_after(headers: Mapping[str, str]) -> float | None:
-    """OpenAI says when each limit will be whole again, as in `6m0s` or `12ms`."""
+    """The seconds until an exhausted limit resets, from OpenAI's headers such as `6m0s`."""
     resets = [
         re.findall(r"(\d+(?:\.\d+)?)(ms|s|m|h)", headers.get(f"x-ratelimit-reset-{name}", ""))
         for name in ("requests", "tokens")
         if headers.get(f"x-ratelimit-remaining-{name}") == "0"
     ]
     seconds = [sum(float(n) * _UNITS[unit] for n, unit in parts) for parts in resets if parts]
-    return min(max(seconds), 60.0) if seconds else None  # Some of it comes back much sooner.
+    return min(max(seconds), 60.0) if seconds else None  # Quota refills before the reset.
 
 
 def _advice_on(status: int, text: str, key_name: str) -> str | None:
-    """For a refusal that every other request would get too."""
+    """What the user should do, if every other request would get the same error."""
     try:
         detail = json.loads(text)
         detail = detail.get("error", detail)
@@ -63,16 +64,21 @@ def _advice_on(status: int, text: str, key_name: str) -> str | None:
 
 
 def refusal_of(status: int, text: str, headers: Mapping[str, str], key_name: str) -> EndpointError:
+    """Turn an HTTP error reply into an exception that says whether and when to retry."""
     message, after = f"HTTP {status}: {text[:1000]}", _retry_after(headers)
-    is_passing = status in (408, 409, 429) or status >= 500 or (status == 402 and after is not None)
-    is_passing = {"true": True, "false": False}.get(headers.get("x-should-retry", ""), is_passing)
+    is_transient = (
+        status in (408, 409, 429) or status >= 500 or (status == 402 and after is not None)
+    )
+    is_transient = {"true": True, "false": False}.get(
+        headers.get("x-should-retry", ""), is_transient
+    )
     if after is None and status == 429:
         after = _reset_after(headers)
     advice = _advice_on(status, text, key_name)
-    if advice and not (is_passing and status != 429):
+    if advice and not (is_transient and status != 429):
         error = EndpointError(f"{advice} {message}", fatal=True)
     else:
-        retry = is_passing and (after or 0) <= _LONGEST_WAIT_SECONDS
+        retry = is_transient and (after or 0) <= _LONGEST_WAIT_SECONDS
         error = EndpointError(message, retry=retry, after=after)
     error.status = status
     return error

@@ -13,16 +13,19 @@ _BAR_MAY_SHRINK_BY = 7  # With no width to fill, tqdm draws ten cells.
 
 
 class Bar(tqdm):  # type: ignore[type-arg]
-    """tqdm cuts a long line anywhere, so that $12.50 reads as $1. This leaves out whole figures."""
+    """A tqdm bar that drops whole figures to fit the terminal.
+
+    tqdm itself cuts a long line anywhere, so that $12.50 could read as $1.
+    """
 
     def __init__(self, total: int | None, initial: int, figures: Sequence[str] = ()) -> None:
-        self.figures = figures  # The last one is the first to go.
+        self.figures = figures  # When space is short, they are dropped from the end.
         super().__init__(
             total=total, initial=initial, unit=" examples", dynamic_ncols=True, smoothing=0.05
         )
 
     def _layouts(self) -> Iterator[dict[str, Any]]:
-        """From the longest to the shortest."""
+        """Yield the formats to try, from longest to shortest."""
         figures = self.figures
         yield {"postfix": ", ".join(figures)}
         short = _WITHOUT_SPEED if self.total else _WITHOUT_SPEED_OR_TOTAL
@@ -34,7 +37,8 @@ class Bar(tqdm):  # type: ignore[type-arg]
         state: dict[str, Any] = dict(self.format_dict)
         for layout in self._layouts():
             whole = self.format_meter(**state | layout | _NO_WIDTH)
-            width = disp_len(whole) - _BAR_MAY_SHRINK_BY * ("%|" in whole[:5])
+            has_bar = "%|" in whole[:5]
+            width = disp_len(whole) - (_BAR_MAY_SHRINK_BY if has_bar else 0)
             if (state["ncols"] or 0) <= 0:  # The width is unknown.
                 return whole
             if width <= state["ncols"]:

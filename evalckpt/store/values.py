@@ -1,4 +1,4 @@
-"""What tasks and scorers hand in, checked and put in its stored form."""
+"""Checks what tasks and scorers return or raise, and converts it to its stored form."""
 
 import math
 import traceback
@@ -17,7 +17,7 @@ _LONGEST_TEXT = 1 << 20
 
 @dataclass(frozen=True)
 class Output:
-    """What a task may return, to save usage and metadata beside its value."""
+    """A task may return this in place of a plain value, to save usage and metadata with it."""
 
     value: Any
     _: KW_ONLY
@@ -26,13 +26,13 @@ class Output:
 
     def __post_init__(self) -> None:
         given: object = self.metadata
-        if not isinstance(given, Mapping | None):  # A slip here must not cost a paid value.
+        if not isinstance(given, Mapping | None):  # Raising would lose a value that was paid for.
             object.__setattr__(self, "metadata", {"value": given})
 
 
 @dataclass(frozen=True)
 class Score:
-    """What a scorer may return, to save an explanation and usage beside its value."""
+    """A scorer may return this in place of a plain value, to save an explanation and usage."""
 
     value: ScoreValue
     explanation: str | None = None
@@ -44,7 +44,7 @@ class NoAnswer(Score):
 
 
 class Verdict(NamedTuple):
-    """All that one scorer said. The explanation of a lone score has the name ""."""
+    """Everything that one scorer returned. A single score's explanation is under the name ""."""
 
     value: ScoreValue | dict[str, ScoreValue]
     explanations: dict[str, str] | None = None
@@ -53,7 +53,7 @@ class Verdict(NamedTuple):
 
 
 def _number(value: Any) -> Number | None:
-    """A finite number that JSON holds, from Python's, numpy's or torch's."""
+    """Convert a Python, numpy or torch number to a finite one that JSON can hold, or to None."""
     if type(value) is bool or (type(value) is float and math.isfinite(value)):
         return value
     if type(value) is not int and getattr(value, "shape", None) == ():
@@ -73,8 +73,11 @@ def add_usage(total: Usage, usage: Usage | None) -> None:
 
 
 def as_usage(usage: Any) -> Usage:
-    """Amounts by name. A provider's usage object works: nested names are joined with a dot,
-    and members that are not numbers are left out, since they must not cost a paid output."""
+    """Flatten usage, such as a provider's usage object, to amounts by name.
+
+    Nested names are joined with a dot. Members that are not numbers are dropped, since an error
+    here would lose an output that was paid for.
+    """
     if hasattr(usage, "model_dump"):
         usage = usage.model_dump()
     flat: Usage = {}
@@ -88,7 +91,7 @@ def as_usage(usage: Any) -> Usage:
 
 
 def is_cut_off(metadata: Any) -> bool:
-    """Whether a reply with these notes was ended by the token limit."""
+    """Whether a reply's metadata says that the token limit ended it."""
     return isinstance(metadata, Mapping) and str(metadata.get("finish_reason")) == "length"
 
 
@@ -99,6 +102,7 @@ def _bounded(text: str) -> str:
 
 
 def as_verdict(returned: Any) -> Verdict:
+    """Check and normalise what a scorer returned."""
     if type(returned) is dict and all(
         type(value) is bool and type(name) is str and name.isascii()
         for name, value in returned.items()
@@ -130,7 +134,7 @@ def as_verdict(returned: Any) -> Verdict:
 
 
 class DescribedError(Exception):
-    """An error that was described where its traceback is: in another process, or another tool."""
+    """Carries an `Error` that was recorded elsewhere: in another process or another tool."""
 
     def __init__(self, error: Error) -> None:
         super().__init__(error)
@@ -138,8 +142,9 @@ class DescribedError(Exception):
 
 
 def describe(error: BaseException | str, secrets: Iterable[str] = ()) -> Error:
+    """Convert an exception to its stored form, without secrets or the runner's own frames."""
     if type(error) is RuntimeError and isinstance(error.__cause__, StopIteration):
-        error = error.__cause__  # as it was raised, before it met one of our coroutines
+        error = error.__cause__  # A coroutine of ours turned it into a `RuntimeError`.
     if isinstance(error, str):
         parts = ["Error", error, ""]
     elif isinstance(error, DescribedError):
@@ -150,12 +155,12 @@ def describe(error: BaseException | str, secrets: Iterable[str] = ()) -> Error:
         except Exception:  # A broken __str__ must not hide the failure.
             message = "(no message)"
         frames = error.__traceback__
-        while frames and _is_ours(frames.tb_frame.f_globals):
+        while frames and _is_runner_module(frames.tb_frame.f_globals):
             frames = frames.tb_next
         lines = traceback.format_exception(type(error), error, frames)
         parts = [type(error).__name__, message, "".join(lines)]
     return Error(*(_bounded(scrub(part, secrets)) for part in parts))
 
 
-def _is_ours(namespace: dict[str, Any]) -> bool:
+def _is_runner_module(namespace: dict[str, Any]) -> bool:
     return str(namespace.get("__name__")).startswith("evalckpt.runner.")

@@ -4,7 +4,7 @@ import evalckpt
 
 MODEL = "distilgpt2"
 LAST_TURN = "Now give the price, as a number alone."
-MOST_TURNS = 8
+MAX_TURNS = 8
 
 chat = evalckpt.Chat(MODEL, system="Fill the basket, then say what it costs.", max_tokens=32)
 
@@ -16,12 +16,12 @@ def parse(reply: str) -> str:
 def solve(example: dict[str, str]) -> str:
     basket = Basket()
     messages = [{"role": "user", "content": example["question"]}]
-    for _ in range(MOST_TURNS):
-        reply = chat.complete(messages, tools=TOOLS)  # a step, known by the whole request
+    for _ in range(MAX_TURNS):
+        reply = chat.complete(messages, tools=TOOLS)  # saved as a step, keyed by the request
         messages.append(reply)
         if not reply.get("tool_calls"):
             break
-        # The tools are no steps. They run again at a replay, and so build the basket up again.
+        # Tool calls are not saved. They run again on a resume, which rebuilds the basket.
         messages += [basket.answer(call) for call in reply["tool_calls"]]
     else:
         raise evalckpt.GiveUp("turn limit")

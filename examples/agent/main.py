@@ -1,4 +1,4 @@
-"""An agent with tools, and a judge. Kill it, edit it and run it again: only new calls are paid.
+"""An agent with tools, and a judge. Kill it, edit it and run it again: only new calls cost money.
 
 Try an edit to `parse`, `LAST_TURN` or `MODEL` in agent.py, or to `THRESHOLD` in judge.py. It needs
 an OpenAI-compatible server at $OPENAI_BASE_URL; scripts/serve-model starts a small one.

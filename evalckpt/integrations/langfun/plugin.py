@@ -21,11 +21,19 @@ from evalckpt.store.values import DescribedError, Output
 from evalckpt.store.write.checkpointer import PerExampleCheckpointer
 
 FOLDER = "evalckpt"
-_OURS = "langfun"  # in a result's metadata: the rest of langfun's example
-_REST = ("error", "metric_metadata", "start_time", "end_time", "usage_summary", "execution_status")
+_METADATA_KEY = "langfun"  # where a result's metadata keeps the other fields of langfun's example
+_EXTRA_FIELDS = (
+    "error",
+    "metric_metadata",
+    "start_time",
+    "end_time",
+    "usage_summary",
+    "execution_status",
+)
 
 
 def _storable(value: Any) -> Any:
+    """The value as it would be after being stored and read back."""
     return reopen(pack(value, "the example", lenient=True))
 
 
@@ -35,7 +43,9 @@ def _is_same(a: Any, b: Any) -> bool:
 
 def _example(result: Result) -> Any:
     metadata = result.metadata
-    rest = {name: value for name, value in metadata.pop(_OURS).items() if name in _REST}
+    rest = {
+        name: value for name, value in metadata.pop(_METADATA_KEY).items() if name in _EXTRA_FIELDS
+    }
     output = pg.MISSING_VALUE if result.error else result.output
     return lf.eval.v2.Example(result.key, result.input, output, metadata=metadata, **rest)
 
@@ -55,7 +65,8 @@ class EvalckptCheckpointer(Checkpointer):  # type: ignore[misc]
             self._open[experiment.id] = checkpointer
             numbers, ids = itertools.count(1), range(1, experiment.num_examples + 1)
             inputs = (_storable(experiment.example_input_by_id(number)) for number in ids)
-            # langfun goes by position. With the inputs recorded, an edited one runs again.
+            # langfun identifies examples by position. Recording the inputs makes an edited example
+            # run again.
             list(checkpointer.pending(inputs, key=lambda _: next(numbers)))
         super().on_experiment_start(runner, experiment)
 
@@ -66,7 +77,7 @@ class EvalckptCheckpointer(Checkpointer):  # type: ignore[misc]
             with suppress(KeyError):
                 if (result := checkpointer[number]).error or number in checkpointer:
                     loaded[number] = _example(result)
-        for example in self._elsewhere(run, experiment) if wanted - loaded.keys() else ():
+        for example in self._earlier_examples(run, experiment) if wanted - loaded.keys() else ():
             is_new = example.id in wanted and example.id not in loaded and not example.has_error
             if is_new and _is_same(example.input, experiment.example_input_by_id(example.id)):
                 self._save_example(runner, experiment, example)
@@ -74,8 +85,8 @@ class EvalckptCheckpointer(Checkpointer):  # type: ignore[misc]
         for example in loaded.values():
             example.newly_processed = False
 
-    def _elsewhere(self, run: Any, experiment: Any) -> Iterator[Any]:
-        """A warm start's results, and those that langfun saved before this plugin was added."""
+    def _earlier_examples(self, run: Any, experiment: Any) -> Iterator[Any]:
+        """Yield a warm start's results, and those that langfun saved before it had this plugin."""
         own, warm = run.output_dir(experiment), run.input_dir(experiment)
         if warm != own:
             with suppress(NotARun):
@@ -84,7 +95,8 @@ class EvalckptCheckpointer(Checkpointer):  # type: ignore[misc]
         for folder in filter(pg.io.path_exists, dict.fromkeys([own, warm])):
             found = {}
             for name in checkpoint_names(pg.io.listdir(folder)):
-                try:  # As langfun would have read them, had this plugin not taken its place.
+                # Read the files as langfun's own checkpointer would.
+                try:
                     for example in lf.eval.v2.Example.iter_ckpts(os.path.join(folder, name)):
                         found[example.id] = example
                 except Exception as error:
@@ -95,12 +107,15 @@ class EvalckptCheckpointer(Checkpointer):  # type: ignore[misc]
         return []  # `_load_experiment` needs none.
 
     def _save_example(self, runner: Any, experiment: Any, example: Any) -> None:
-        """Not in the background: an example counts as complete only once it is durable."""
+        """Save and wait, since an example counts as complete only once it is durable."""
         error, spent = example.error, example.usage_summary
         usage = {}
         if spent and (total := spent.uncached.total):
             usage = {n: getattr(total, n) for n in ("prompt_tokens", "completion_tokens")}
-        metadata = {**(example.metadata or {}), _OURS: {n: getattr(example, n) for n in _REST}}
+        metadata = {
+            **(example.metadata or {}),
+            _METADATA_KEY: {n: getattr(example, n) for n in _EXTRA_FIELDS},
+        }
         self._open[experiment.id].save(
             example.id,
             Output(None if error else example.output, usage=usage, metadata=metadata),

@@ -1,7 +1,7 @@
-"""Whether two formulas are equal, by math-verify, in processes of its own.
+"""Decides whether two formulas are equal, using math-verify in child processes.
 
-One answer can keep sympy busy for ever, and the library's own time limits work only on the main
-thread. So a process does the work, and ends itself when a comparison takes too long.
+One answer can keep sympy busy for ever, and math-verify's time limits work only on the main thread.
+So a child process does the work, and exits when a comparison takes too long.
 """
 
 import atexit
@@ -16,7 +16,7 @@ from evalckpt.errors import EvalckptError
 from evalckpt.extras import missing
 from evalckpt.fs import system
 
-SECONDS = 5.0
+SECONDS = 5.0  # the time limit for one comparison
 _TIMED_OUT = 1  # the status with which faulthandler ends a process
 _PROGRAM = """
 import json, sys
@@ -40,7 +40,7 @@ for line in sys.stdin:
 """
 
 _idle: list["subprocess.Popen[str]"] = []
-_places = threading.Semaphore(min(os.cpu_count() or 1, 4))
+_process_limit = threading.Semaphore(min(os.cpu_count() or 1, 4))
 system.after_fork(_idle.clear)
 
 
@@ -49,17 +49,17 @@ def require_library() -> None:
         raise missing("math-verify", 'Match("math", ...)')
 
 
-def _end(process: "subprocess.Popen[str]") -> int:
+def _wait(process: "subprocess.Popen[str]") -> int:
     process.communicate()
     return process.returncode
 
 
 @atexit.register
-def _end_all() -> None:
+def _kill_idle() -> None:
     while _idle:
         process = _idle.pop()
         process.kill()
-        _end(process)
+        _wait(process)
 
 
 def _start() -> "subprocess.Popen[str]":
@@ -71,19 +71,19 @@ def _start() -> "subprocess.Popen[str]":
         stdout=pipe,
         stderr=subprocess.DEVNULL,
         text=True,
-        **system.OUT_OF_CTRL_C,  # A terminal's Ctrl-C is for the run to deal with.
+        **system.OUT_OF_CTRL_C,  # The run handles Ctrl-C, so the child must not get it.
     )
     if process.stdout is None or process.stdout.readline().strip() != "true":
         raise EvalckptError(
-            f"math-verify did not start (status {_end(process)}). Check it with: "
+            f"math-verify did not start (status {_wait(process)}). Check it with: "
             f'{sys.executable} -c "import math_verify"'
         )
     return process
 
 
 def are_equal(target: str, answer: str) -> bool | None:
-    """None if that could not be told in time."""
-    with _places:
+    """Whether the formulas are equal, or None if the comparison timed out."""
+    with _process_limit:
         try:
             process = _idle.pop()
         except IndexError:
@@ -93,6 +93,6 @@ def are_equal(target: str, answer: str) -> bool | None:
         if reply := process.stdout.readline():
             _idle.append(process)
             return bool(json.loads(reply))
-    if (status := _end(process)) != _TIMED_OUT:
+    if (status := _wait(process)) != _TIMED_OUT:
         raise EvalckptError(f"The process that compares formulas ended with the status {status}.")
     return None

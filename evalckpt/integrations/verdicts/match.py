@@ -8,28 +8,30 @@ from evalckpt.errors import BadInput
 from evalckpt.inspection.makeup import Declared
 from evalckpt.integrations.fields import as_list, field_of, is_gap
 from evalckpt.integrations.verdicts import equality, letters, numbers, texts
-from evalckpt.integrations.verdicts.statements import Stated, without_reasoning
+from evalckpt.integrations.verdicts.statements import Answer, without_reasoning
 from evalckpt.store.values import NoAnswer, Score
 from evalckpt.text import brief
 
-_RULES = 2  # Raise it when a method's verdicts change, so that runs are scored again.
+_RULES = 2  # Raise this when any verdict changes, so that runs are scored again.
 
-Reader = Callable[[str], Stated | None]
+Reader = Callable[[str], Answer | None]
 
 
-class Comparer(NamedTuple):
+class MatchMethod(NamedTuple):
+    """How one method of `Match` reads an output and a target, and compares them."""
+
     read: Reader
     read_target: Reader
     is_right: Callable[[Any, Any], bool | None]  # given the values of the target and the answer
-    refusal: str  # what is wrong with a target that cannot be read
+    target_problem: str  # completes the error message for a target that cannot be read
 
 
-def _as_it_is(text: str) -> Stated | None:
-    return Stated(text, text) if text else None
+def _verbatim(text: str) -> Answer | None:
+    return Answer(text, text) if text else None
 
 
-def _folded(text: str) -> Stated | None:
-    return Stated(text, text.strip().casefold()) if text.strip() else None
+def _folded(text: str) -> Answer | None:
+    return Answer(text, text.strip().casefold()) if text.strip() else None
 
 
 def _equal(target: Any, answer: Any) -> bool:
@@ -41,31 +43,37 @@ def _equal_as_math(target: str, answer: str) -> bool | None:
 
 
 METHODS = {
-    "exact": Comparer(_as_it_is, lambda text: Stated(text, text.strip()), _equal, ""),
-    "contains": Comparer(
-        _folded, _folded, lambda target, text: target in text, "is empty, so any output has it"
+    "exact": MatchMethod(_verbatim, lambda text: Answer(text, text.strip()), _equal, ""),
+    "contains": MatchMethod(
+        _folded,
+        _folded,
+        lambda target, text: target in text,
+        "is empty, so every output contains it",
     ),
-    "number": Comparer(
-        numbers.read, numbers.read_target, _equal, "is not a number. For formulas, there is math"
+    "number": MatchMethod(
+        numbers.read, numbers.read_target, _equal, "is not a number. For formulas, use math"
     ),
-    "choice": Comparer(
+    "choice": MatchMethod(
         letters.read,
         letters.read_target,
         _equal,
-        "is neither a letter nor an option's place from 0. For words, there is answer",
+        "is neither a letter nor an option's index from 0. For words, use answer",
     ),
-    "answer": Comparer(
+    "answer": MatchMethod(
         texts.read_words, texts.read_target_words, lambda a, b: bool(a & b), "has no words"
     ),
-    "math": Comparer(texts.read_math, texts.read_target_math, _equal_as_math, "is no formula"),
+    "math": MatchMethod(
+        texts.read_math, texts.read_target_math, _equal_as_math, "is not a formula"
+    ),
 }
 
 
 class Match(Declared):
-    """A scorer: whether the output's answer is the example's field `target`, or any item of it.
+    """A scorer that checks an output's answer against the example's field `target`.
 
     The methods are `"exact"`, `"contains"`, `"number"`, `"choice"`, `"answer"` and `"math"`.
-    `target` may be a path, such as `"answers.text"`.
+    `target` may be a path, such as `"answers.text"`. If the field is a list, any of its items is a
+    right answer.
     """
 
     def __init__(self, method: str, target: str) -> None:
@@ -79,8 +87,8 @@ class Match(Declared):
     def settings(self) -> dict[str, Any]:
         return {"method": self._method, "target": self._target, "rules": _RULES}
 
-    def _refuse_a_record(self, item: Any) -> None:
-        """`exact` may compare a whole record with an output that is one."""
+    def _check_not_a_dict(self, item: Any) -> None:
+        """Refuse a dict as a target, except for `exact` if the dict has no list of answers."""
         if isinstance(item, Mapping):
             lists = [name for name, member in item.items() if as_list(member) is not None]
             if self._method != "exact" or {"text", "aliases", "answers"}.intersection(lists):
@@ -90,16 +98,16 @@ class Match(Declared):
                     f"member with the answer, such as {self._target}.{inner}."
                 )
 
-    def _targets(self, example: Any) -> list[Stated]:
+    def _targets(self, example: Any) -> list[Answer]:
         target, method = field_of(example, self._target), METHODS[self._method]
         items = [target] if (listed := as_list(target)) is None else listed
         items = [item for item in items if not is_gap(item)]
         for item in items:
-            self._refuse_a_record(item)
-        readings = filter(None, (method.read_target(to_text(item)) for item in items))
-        if usable := [reading for reading in readings if reading.value is not None]:
+            self._check_not_a_dict(item)
+        answers = filter(None, (method.read_target(to_text(item)) for item in items))
+        if usable := [answer for answer in answers if answer.value is not None]:
             return usable
-        why = method.refusal if items else "lists no answer"
+        why = method.target_problem if items else "lists no answer"
         raise BadInput(f"The target {brief(to_text(target), 80)!r} {why}.")
 
     def _check(self, example: Any) -> None:
@@ -107,21 +115,21 @@ class Match(Declared):
 
     def _score(self, example: Any, output: Any) -> Score:
         targets, method = self._targets(example), METHODS[self._method]
-        whole = "" if output is None else to_text(output).strip()
-        if self._method == "exact" and any(target.value == whole for target in targets):
-            return Score(True, f'Read "{brief(whole)}".')
-        reading = method.read(text := without_reasoning(whole))
-        if reading is None:
-            is_reasoning = whole and not text
+        output_text = "" if output is None else to_text(output).strip()
+        if self._method == "exact" and any(target.value == output_text for target in targets):
+            return Score(True, f'Read "{brief(output_text)}".')
+        answer = method.read(text := without_reasoning(output_text))
+        if answer is None:
+            is_reasoning = output_text and not text
             return NoAnswer(
                 False, "It has only reasoning." if is_reasoning else "It states no answer."
             )
-        read = brief(reading.text if len(reading.text) < 99 else f"...{reading.text[-96:]}")
-        if reading.is_hedge:
+        read = brief(answer.text if len(answer.text) < 99 else f"...{answer.text[-96:]}")
+        if answer.is_hedge:
             return NoAnswer(False, f"It does not decide: {read}.")
         verdicts = []
-        for target in targets if reading.value is not None else ():
-            verdicts.append(method.is_right(target.value, reading.value))
+        for target in targets if answer.value is not None else ():
+            verdicts.append(method.is_right(target.value, answer.value))
             if verdicts[-1]:
                 found = f'Found "{brief(target.text)}".' if self._method == "contains" else ""
                 return Score(True, found or f'Read "{read}".')

@@ -1,7 +1,7 @@
-"""Where an output states its answer. Every method reads it from here.
+"""Finds where an output states its answer: in a box, or after a phrase like "the answer is".
 
-All of this takes time in proportion to the text: no pattern can run far and fail, and only the last
-few statements are looked at, each for a bounded length.
+The time taken is linear in the text's length. No pattern can scan far and then fail, and only the
+last few statements are examined, each up to a fixed length.
 """
 
 import re
@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-_MOST_STATEMENTS = 20
+_MAX_STATEMENTS = 20
 _LONGEST_BOX, _LONGEST_LINE = 2000, 500
 _REASONING = re.compile(
     r"<(?P<close>/)?(?:think|thinking|thought|reasoning|scratchpad|seed:think)>"
@@ -38,7 +38,7 @@ _PHRASE = re.compile(
     re.IGNORECASE | re.MULTILINE,
 )
 _LEAD_IN = re.compile(r"(?:[\s:*_>]|\\[\[\]]\s){0,40}")
-_LIST = re.compile(r"1[.)] .*\n\s*\**2[.)] ", re.DOTALL)  # of the steps that lead to the answer
+_NUMBERED_LIST = re.compile(r"1[.)] .*\n\s*\**2[.)] ", re.DOTALL)  # the steps towards an answer
 _DENIAL = re.compile(r"(?:not|never|neither)\b|n't", re.IGNORECASE)
 _QUOTED = re.compile(r'"((?:[^"\\]|\\.){0,500})"\s{0,9}(?:[,}]|$)')
 _WRAPPER = re.compile(
@@ -47,20 +47,26 @@ _WRAPPER = re.compile(
 
 
 class Statement(NamedTuple):
+    """A place where an output states an answer."""
+
     text: str
-    is_box: bool  # whether it holds the answer alone, and not a line that begins with it
+    is_box: bool  # True: the text is the answer alone. False: it is the rest of a line.
 
 
-class Stated(NamedTuple):
-    """What a method has read. With no `value`, it is an answer of another kind, or a hedge."""
+class Answer(NamedTuple):
+    """An answer that a method has read. `value` is None for a hedge or the wrong kind of answer."""
 
     text: str
     value: object = None
-    is_hedge: bool = False
+    is_hedge: bool = False  # whether it offers alternatives, as in "3 or 4"
 
 
 def without_reasoning(text: str) -> str:
-    """A block that is never closed was cut off. One never opened was begun by the prompt."""
+    """Remove reasoning blocks, such as `<think>...</think>`.
+
+    A block that is never closed was cut off, and runs to the end. A block that is never opened was
+    begun by the prompt, and runs from the start.
+    """
     kept, start, is_inside = list[str](), 0, False
     for tag in _REASONING.finditer(text):
         if tag.lastgroup:
@@ -72,13 +78,14 @@ def without_reasoning(text: str) -> str:
 
 
 def unwrapped(text: str) -> str:
-    """Without LaTeX's commands for type faces."""
+    """Remove LaTeX's font commands, keeping their content."""
     for _ in range(3):
         text = _WRAPPER.sub(r" \1", text)
     return text.strip()
 
 
 def _boxed(text: str, opening: re.Match[str]) -> str | None:
+    """The content of the box that begins at `opening`, or None if the box is not closed."""
     rest = text[opening.end() : opening.end() + _LONGEST_BOX]
     if opening[0].startswith("<"):
         return rest[: end.start()] if (end := _BOX_END.search(rest)) else None
@@ -93,11 +100,11 @@ def _boxed(text: str, opening: re.Match[str]) -> str | None:
 
 
 def _last(pattern: re.Pattern[str], text: str) -> Iterator[re.Match[str]]:
-    return reversed(deque(pattern.finditer(text), _MOST_STATEMENTS))
+    return reversed(deque(pattern.finditer(text), _MAX_STATEMENTS))
 
 
 def statements(text: str) -> list[Statement]:
-    """The last comes first."""
+    """The statements in a text, from last to first."""
     found: list[tuple[int, Statement]] = []
     for opening in _last(_BOX, text):
         inner = (_boxed(text, opening) or "").strip()
@@ -107,27 +114,31 @@ def statements(text: str) -> list[Statement]:
         lead_in = _LEAD_IN.match(text, phrase.end())
         start = lead_in.end() if lead_in else phrase.end()
         following = text[start : start + _LONGEST_LINE]
-        line = "" if _LIST.match(following) else following.partition("\n")[0].strip()
-        if '"' in phrase[0] and (quoted := _QUOTED.match(line)):  # a member of JSON
+        line = "" if _NUMBERED_LIST.match(following) else following.partition("\n")[0].strip()
+        if '"' in phrase[0] and (quoted := _QUOTED.match(line)):  # a JSON field
             found.append((phrase.end(), Statement(quoted[1].replace("\\\\", "\\"), False)))
         elif line and not _DENIAL.match(line) and not _BOX.search(line):
             found.append((phrase.end(), Statement(line, False)))
     return [statement for _, statement in sorted(found, reverse=True)]
 
 
-def stated(
+def find_answer(
     text: str,
-    in_box: Callable[[str], Stated | None],
-    at_start: Callable[[str], Stated | None],
-    in_line: Callable[[str], Stated | None],
-    in_text: Callable[[str], Stated | None],
-) -> Stated | None:
-    """The last box, or line that goes straight on with an answer. Failing that, the last line that
-    has one further on, and then whatever `in_text` makes of the whole."""
+    in_box: Callable[[str], Answer | None],
+    at_start: Callable[[str], Answer | None],
+    in_line: Callable[[str], Answer | None],
+    in_text: Callable[[str], Answer | None],
+) -> Answer | None:
+    """Find a text's answer with a method's four readers, each of which may return None.
+
+    First comes the last statement that is a box (`in_box`) or a line that starts with an answer
+    (`at_start`). Next comes the last line with an answer further on (`in_line`), and finally the
+    whole text (`in_text`).
+    """
     found = statements(text)
     for statement in found:
-        if reading := (in_box if statement.is_box else at_start)(statement.text):
-            return reading
+        if answer := (in_box if statement.is_box else at_start)(statement.text):
+            return answer
     lines = (statement.text for statement in found if not statement.is_box)
     return next(filter(None, map(in_line, lines)), None) or in_text(text)
 

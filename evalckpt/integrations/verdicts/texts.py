@@ -1,11 +1,11 @@
-"""Reading an answer that is a few words, or a piece of mathematics."""
+"""Reads an answer that is a few words, or a formula."""
 
 import re
 import unicodedata
 from collections import deque
 
 from evalckpt.integrations.verdicts import numbers
-from evalckpt.integrations.verdicts.statements import Stated, first_sentence, stated, unwrapped
+from evalckpt.integrations.verdicts.statements import Answer, find_answer, first_sentence, unwrapped
 
 _EDGES = " *_`$\"'\u201c\u201d\u2018\u2019«»「」"
 _EMPHASIS = re.compile(r"\*\*|__|`|\\[()\[\]]")
@@ -13,48 +13,48 @@ _SPACE_BY_A_SIGN = re.compile(r"(?<!\w) | (?!\w)")
 _MATH = re.compile(
     r"(?<!\\)\$\$?([^$]{1,1000})\$|\\\((.{1,300}?)\\\)|\\\[(.{1,300}?)\\\]", re.DOTALL
 )
-_WORKED = re.compile(r"\\boxed|\\fbox|\n####")
+_WORKED_SOLUTION = re.compile(r"\\boxed|\\fbox|\n####")
 _LAST_CHARACTERS = 2000
 
 
-def plain(text: str) -> str:
-    """Without what does not count: case, space, markup and a last full stop."""
+def _normalised(text: str) -> str:
+    """Remove what does not count: case, spacing, markup and a final full stop."""
     text = unicodedata.normalize("NFKC", unwrapped(text)).casefold().replace("\u2019", "'")
     text = " ".join(_EMPHASIS.sub("", text).split()).strip(_EDGES)
     return _SPACE_BY_A_SIGN.sub("", text.removesuffix(".").removesuffix("。").strip(_EDGES))
 
 
-def _words(*texts: str) -> Stated | None:
-    """Its value is each way in which it can be taken."""
-    ways = frozenset(filter(None, map(plain, texts)))
-    return Stated(texts[0], ways) if ways else None
+def _words(*texts: str) -> Answer | None:
+    """An answer whose value is the set of its possible readings. Any one of them may match."""
+    forms = frozenset(filter(None, map(_normalised, texts)))
+    return Answer(texts[0], forms) if forms else None
 
 
-def _nothing(_: str) -> None:
-    """Any words may follow "the answer is", so a box counts before such a line."""
+def _no_match(_: str) -> None:
+    """Never matches. Any words can follow "the answer is", so a box must win over such a line."""
 
 
-def read_words(text: str) -> Stated | None:
-    return stated(
+def read_words(text: str) -> Answer | None:
+    return find_answer(
         text,
         _words,
-        _nothing,
+        _no_match,
         lambda line: _words(line, first_sentence(line)),
         lambda whole: _words(whole, whole.rpartition("\n")[2]),
     )
 
 
-def read_target_words(text: str) -> Stated | None:
-    """A worked solution states its answer. Any other target is taken as it stands."""
-    return read_words(text) if _WORKED.search(text) else _words(text)
+def read_target_words(text: str) -> Answer | None:
+    """Read a target: a worked solution like an output, and anything else as it is."""
+    return read_words(text) if _WORKED_SOLUTION.search(text) else _words(text)
 
 
-def _formula(text: str) -> Stated | None:
+def _formula(text: str) -> Answer | None:
     text = text.strip(" \n*$").removesuffix(".").strip(" *$")
-    return Stated(text, text) if text else None
+    return Answer(text, text) if text else None
 
 
-def _math_in_line(line: str) -> Stated | None:
+def _math_in_line(line: str) -> Answer | None:
     if len(spans := list(_MATH.finditer(sentence := first_sentence(line)))) == 1:
         return _formula(spans[0][spans[0].lastindex or 0])
     if spans or not re.search(r"(?<![\\A-Za-z])[A-Za-z]{4}", unwrapped(sentence)):
@@ -62,7 +62,7 @@ def _math_in_line(line: str) -> Stated | None:
     return _math_in_text(sentence) or _formula(sentence)
 
 
-def _math_in_text(text: str) -> Stated | None:
+def _math_in_text(text: str) -> Answer | None:
     tail = text[-_LAST_CHARACTERS:]
     spans = deque(_MATH.finditer(tail), 1)
     if spans and not re.search(r"\d", tail[spans[0].end() :]):
@@ -70,12 +70,14 @@ def _math_in_text(text: str) -> Stated | None:
     if len(text) < 200 and not re.search(r"(?<![\\A-Za-z])[^\W\d_]{2,} ", unwrapped(text)):
         return _formula(text)
     number = numbers.read(tail)
-    return number if number is None or number.value is None else Stated(number.text, number.text)
+    return number if number is None or number.value is None else Answer(number.text, number.text)
 
 
-def read_math(text: str) -> Stated | None:
-    return stated(text, _formula, _nothing, _math_in_line, _math_in_text)
+def read_math(text: str) -> Answer | None:
+    return find_answer(text, _formula, _no_match, _math_in_line, _math_in_text)
 
 
-def read_target_math(text: str) -> Stated | None:
-    return read_math(text) if _WORKED.search(text) else _formula(text) if len(text) < 1000 else None
+def read_target_math(text: str) -> Answer | None:
+    if _WORKED_SOLUTION.search(text):
+        return read_math(text)
+    return _formula(text) if len(text) < 1000 else None
