@@ -70,7 +70,7 @@ def _axis(settings: Table, plural: str) -> dict[str, Table]:
     if given is None:
         return {str(settings.get("task", "")).rpartition(":")[2] if singular == "model" else "": {}}
     if not values or not all(isinstance(value, str) for value in values):
-        raise BadInput(f"{singular} must be a string or a list of strings, not {given!r:.60}.")
+        raise BadInput(f"{singular} must be a text or a list of texts, not {given!r:.60}.")
     values = list(dict.fromkeys(values))
     if singular == "model":
         return {value: {singular: value} for value in values}
