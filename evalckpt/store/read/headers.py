@@ -71,7 +71,7 @@ def task_changes(old: Header, new: Header) -> dict[str, str]:
     return {new.labels.get(key, key): "changed" for key in keys} | changes
 
 
-def listed(changes: dict[str, str]) -> list[str]:
+def describe_changes(changes: dict[str, str]) -> list[str]:
     """A change to the code itself comes first, and a long list is cut."""
     names = sorted(changes, key=lambda name: name not in ROOTS)
     more = [f"and {len(names) - _MOST_NAMES} more"] if len(names) > _MOST_NAMES else []
@@ -86,7 +86,7 @@ def differences(old: Header, new: Header, changes: dict[str, str] | None = None)
     changes = task_changes(old, new) if changes is None else changes
     if lines:
         changes.pop(SETTINGS, None)  # The config shows them, with their values.
-    return lines + [f"task: {line}" for line in listed(changes)]
+    return lines + [f"task: {line}" for line in describe_changes(changes)]
 
 
 def is_same_scorer(a: Header, b: Header, name: str) -> bool:
