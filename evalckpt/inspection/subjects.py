@@ -1,4 +1,4 @@
-"""Inspecting the task and the scorers of one run."""
+"""The entry point of inspection, which finds the dependencies of a run's task and scorers."""
 
 import gc
 import os
@@ -18,11 +18,14 @@ from evalckpt.inspection.project import Project
 from evalckpt.inspection.steps import StepInspector
 from evalckpt.inspection.walk import Walk
 
-# By the fingerprint of a task's or scorer's own code, the keys of the parts that its runs changed.
+# The keys of the values that runs in this process have changed, by the fingerprint of the code of
+# the task or scorer that depends on them.
 _changed_by_runs: dict[str, set[str]] = defaultdict(set)
 
 
 class Subject(NamedTuple):
+    """A function to inspect, with the user's options for it."""
+
     function: Callable[..., Any]
     version: object = None
     watch: Sequence[str] = ()
@@ -30,7 +33,7 @@ class Subject(NamedTuple):
 
 
 def as_names(keyword: str, given: Any) -> list[str]:
-    """For `watch` and `ignore`."""
+    """Check the argument of a keyword such as `ignore`, and return it as a list of strings."""
     names = [given] if isinstance(given, str | os.PathLike) else () if given is None else given
     names = list(names) if isinstance(names, Iterable) else [names]
     if not all(isinstance(name, str | os.PathLike) and os.fspath(name) for name in names):
@@ -47,7 +50,10 @@ def as_watched(given: Any) -> list[str]:
 
 
 def _installed_package(function: Any) -> str | None:
-    """A task may be installed with its project, whose package then counts as the user's own."""
+    """Return the package that defines a function, unless it is evalckpt or the standard library.
+
+    A task may be installed with its project. That package then counts as the user's own code.
+    """
     while isinstance(function, partial | MethodType):
         function = function.func if isinstance(function, partial) else function.__func__
     while type(function) is FunctionType and "__wrapped__" in vars(function):
@@ -62,7 +68,7 @@ def _installed_package(function: Any) -> str | None:
 
 @contextmanager
 def _without_collecting() -> Iterator[None]:
-    """Syntax trees are many small objects and no garbage, so the collector only loses time."""
+    """Pause the garbage collector, which would waste time on the many nodes of syntax trees."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -73,22 +79,26 @@ def _without_collecting() -> Iterator[None]:
 
 
 class Inspection:
-    """What one of a run's functions writes is state for all, so they are inspected together."""
+    """Inspects all the functions of one run together.
+
+    A value that any of the functions writes is state, and is a dependency of none of them.
+    """
 
     def __init__(self, subjects: Sequence[Subject], project: Project, secrets: list[str]) -> None:
         project.packages.update(filter(None, (_installed_package(s.function) for s in subjects)))
         self._subjects = subjects
-        # A placeholder such as "ollama" may well be a word of a prompt too.
+        # A dummy key such as "ollama" may also be a word in a prompt, so it is not hidden.
         self.shared = Shared(project, [s for s in secrets if s[6:] and not s.isalpha()])
         self._attributes: list[set[str]] = [set() for _ in subjects]
-        self.makeups = list(map(_finished, subjects, self._walk()))
+        self.makeups = list(map(_finalise, subjects, self._walk()))
         self._at_start = [dict(makeup.parts) for makeup in self.makeups]
 
     @_without_collecting()
     def _walk(self) -> list[Makeup]:
-        """Passes are made until one learns nothing that would change it.
+        """Walk all the functions again and again, until a pass learns nothing new.
 
-        A pass learns what is state, and which attributes are taken from objects it cannot tell.
+        A pass learns what is state, and which attributes are read from objects that it could not
+        identify.
         """
         while True:
             state_size, found = self.shared.state_size, []
@@ -101,20 +111,20 @@ class Inspection:
                 return [findings.makeup for findings in found]
 
     def step_inspector(self, number: int) -> StepInspector | None:
-        """For the steps of one subject, unless a version stands in for their functions too."""
+        """Return an inspector for one subject's steps, or None if the subject has a version."""
         subject = self._subjects[number]
         is_followed = subject.version is None
         return StepInspector(lambda: self.shared, list(subject.ignore)) if is_followed else None
 
     def aside(self) -> "Inspection":
-        """A twin to walk with while the run is at work, whose steps use what this one knows."""
-        twin = copy(self)
-        twin.shared = Shared(self.shared.project, self.shared.keys)
-        twin._attributes = [set(names) for names in self._attributes]
-        return twin
+        """Return a copy that can walk during the run, while steps are using this inspection."""
+        duplicate = copy(self)
+        duplicate.shared = Shared(self.shared.project, self.shared.keys)
+        duplicate._attributes = [set(names) for names in self._attributes]
+        return duplicate
 
     def learn_state(self) -> None:
-        """After a run: what it has changed is state, even if no write could be seen in the code.
+        """Mark every value that the run has changed as state, even if no write was seen in code.
 
         A notebook's next run would otherwise take the change for an edit.
         """
@@ -125,8 +135,8 @@ class Inspection:
                     _changed_by_runs[before.get(CODE, "")] |= in_memory
 
 
-def _finished(subject: Subject, makeup: Makeup) -> Makeup:
-    if subject.version is not None:  # Its credentials are to be kept out of errors all the same.
+def _finalise(subject: Subject, makeup: Makeup) -> Makeup:
+    if subject.version is not None:  # Credentials must still be kept out of error messages.
         makeup = Makeup(version_part(subject.version), ignore=makeup.ignore, secrets=makeup.secrets)
     if makeup.parts.keys().isdisjoint(ROOTS):
         makeup.parts[CODE] = "unknown"
@@ -142,11 +152,11 @@ def _finished(subject: Subject, makeup: Makeup) -> Makeup:
 
 
 def written_and_read(writers: Sequence[Any], readers: Sequence[Any]) -> list[str]:
-    """The labels of the values that some functions set, such as globals, and that others read."""
+    """Return the labels of the values, such as globals, that `writers` set and `readers` read."""
     subjects = list(map(Subject, readers))
     alone = Inspection(subjects, Project(), [])
     both = Inspection([*subjects, *(Subject(one, 0) for one in writers)], Project(), [])
-    # A reader may be defined inside a writer. What it changes itself is nothing new.
+    # A reader may be defined inside a writer, so leave out what the readers themselves write.
     own = alone.shared.containers | {holder for holder, _ in alone.shared.places}
     if both.shared.containers <= own and both.shared.places <= alone.shared.places:
         return []

@@ -1,6 +1,6 @@
-"""What goes into a line: record schemas, the value codec and fingerprints.
+"""Defines what a line of the log holds: the kinds of record, and how values are stored and hashed.
 
-A value comes back equal to what went in, or is refused when it is stored. Reading uses no
-pickle and imports nothing that a file names. A fingerprint depends on no address, hash seed,
-file name or library version.
+A value comes back equal to what went in, or is refused when it is stored. Reading never uses
+pickle, and never imports a module that a file names. A value's hash does not depend on memory
+addresses, the hash seed, file names or library versions.
 """

@@ -1,7 +1,7 @@
-"""A request's messages in stored form, so that a long conversation takes disk in proportion.
+"""Stores a request's messages so that a conversation's size on disk is linear in its length.
 
-Each turn sends all the turns before it again. So a request is stored as *pieces*: a message that
-is new, or `[call, start, stop]` for a stretch of an earlier request's messages.
+Each turn sends all the turns before it again. So a request is stored as a list of *pieces*. A piece
+is a new message, or `[call, start, stop]` for a slice of an earlier request's messages.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,11 +12,11 @@ Piece = Message | list[Any]
 
 
 class Conversation:
-    """The messages that the saved requests of one try hold, by their hashes."""
+    """Remembers, by hash, which messages the saved requests of one attempt hold."""
 
     def __init__(self) -> None:
         self._hashes: dict[str, Sequence[str]] = {}  # by call
-        self._places: dict[str, tuple[str, int]] = {}  # the latest request with each message
+        self._places: dict[str, tuple[str, int]] = {}  # each message's latest call and index
 
     def add(self, call: str, hashes: Sequence[str]) -> None:
         self._hashes[call] = hashes
@@ -24,6 +24,7 @@ class Conversation:
             self._places[hashes[number]] = call, number
 
     def pieces(self, messages: Sequence[Message], hashes: Sequence[str]) -> list[Piece]:
+        """Return the stored form of a new request's messages."""
         pieces: list[Piece] = []
         for message, name in zip(messages, hashes, strict=True):
             last = pieces[-1] if pieces else None
@@ -37,7 +38,7 @@ class Conversation:
 
 
 def joined(pieces: Sequence[Piece], known: Mapping[str, list[Message]]) -> list[Message] | None:
-    """The messages, or None if a request that they build on is not among the `known`."""
+    """Rebuild the messages from pieces. Returns None if a piece names a call not in `known`."""
     messages: list[Message] = []
     for piece in pieces:
         if isinstance(piece, dict):

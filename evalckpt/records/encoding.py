@@ -1,4 +1,4 @@
-"""Values to JSON, in two forms: the stored one, and the canonical one that is hashed."""
+"""Encodes values as JSON, either in the stored form or in the canonical form that is hashed."""
 
 import math
 from base64 import b64encode
@@ -21,14 +21,14 @@ from evalckpt.records.secrets import (
 from evalckpt.records.tags import Form, form_of
 
 TAG = "$"
-BLOB_BYTES = 16 << 10  # A string or bytes from this size is a blob.
-INLINE_BYTES = 64 << 10  # So is a whole value that is still this large.
+BLOB_BYTES = 16 << 10  # A string or bytes of at least this size is stored as a blob.
+INLINE_BYTES = 64 << 10  # A whole value becomes a blob if its JSON is still this large.
 MAX_BYTES = 1 << 30
 MAX_DEPTH = 100
 MAX_ITEMS = 10_000_000
 HASH_DIGITS = 24
 
-# An object with a "#" member could pass for the start of a line.
+# An object with a "#" member could be mistaken for the start of a line.
 _RESERVED = frozenset({TAG, "#"})
 _LARGEST_INT = (1 << 63) - 1
 _MANY_ITEMS = 1000
@@ -38,6 +38,8 @@ _sorted_json = msgspec.json.Encoder(order="sorted").encode
 
 
 class Packed(msgspec.Struct, frozen=True, gc=False):
+    """A value in stored form: its JSON, and the blobs that the JSON names."""
+
     json: bytes
     blobs: dict[str, bytes]  # by content hash
     is_flat: bool = False  # whether it is a string, or a dict of scalars, with no tag
@@ -48,7 +50,7 @@ NOTHING = Packed(b"null", {})
 
 
 class _Refusal(Exception):
-    """Collects the path to the value on the way out."""
+    """Says that a value cannot be stored. Each container adds its key to `path` as it propagates."""
 
     def __init__(self, reason: str) -> None:
         self.reason = reason
@@ -63,7 +65,12 @@ def _is_utf8(text: str) -> bool:
 
 
 class Encoder:
-    """Turns one value into a tree of JSON types."""
+    """Turns one value into a tree of JSON types.
+
+    With `canonical`, the tree is the form that is hashed. With `blobs`, large strings and bytes are
+    moved into that dict. With `lenient`, a placeholder stands in for what cannot be stored. With
+    `secrets`, credentials are left out of the tree and appended to that list.
+    """
 
     def __init__(
         self,
@@ -74,14 +81,15 @@ class Encoder:
         secrets: list[str] | None = None,
     ) -> None:
         self._canonical = canonical
-        self._blobs = blobs  # Without it, all stays inline.
-        self._lenient = lenient  # Whether a placeholder stands in for what cannot be stored.
-        self._secrets = secrets  # With it, credentials are left out and collected here.
-        self._open: set[int] = set()
+        self._blobs = blobs
+        self._lenient = lenient
+        self._secrets = secrets
+        self._ancestors: set[int] = set()
         self._items = 0
         self._bytes = 0
         self._cycles = 0
-        # A large container that occurs again is counted, not walked, so a limit is soon reached.
+        # A large container that occurs again is counted but not walked again. A value that repeats
+        # one container exponentially often therefore reaches a limit quickly.
         self._walked: dict[tuple[int, int], tuple[Any, Any, int, int]] = {}
 
     def encode(self, value: Any, name: str) -> Any:
@@ -129,18 +137,18 @@ class Encoder:
 
     def _counted(self, text: str) -> str:
         # Escapes can make a text six times as long, which matters only near the limit.
-        self._spend(0, len(text if self._bytes < _MANY_BYTES else _stored_json(text)))
+        self._count_size(0, len(text if self._bytes < _MANY_BYTES else _stored_json(text)))
         return text
 
     def _binary(self, tag: str, data: bytes) -> Any:
-        self._spend(0, len(data))
+        self._count_size(0, len(data))
         if self._canonical:
             return {TAG: tag, "v": sha256(data).hexdigest()}
         if self._blobs is not None and len(data) >= BLOB_BYTES:
             return _blob(tag, data, self._blobs)
         return {TAG: tag, "v": b64encode(data).decode()}
 
-    def _spend(self, items: int, size: int) -> None:
+    def _count_size(self, items: int, size: int) -> None:
         self._items += items
         self._bytes += size
         if self._items > MAX_ITEMS:
@@ -149,33 +157,33 @@ class Encoder:
             raise _Refusal("it is over 1 GiB. Save it to a file and store the path.")
 
     def _container(self, value: Any, depth: int) -> Any:
-        if id(value) in self._open:
+        if id(value) in self._ancestors:
             self._cycles += 1
             raise _Refusal("it contains itself. Break the cycle.")
         if depth >= MAX_DEPTH:
             raise _Refusal(f"it is nested over {MAX_DEPTH} levels deep. Flatten it.")
         if self._walked and (walked := self._walked.get((id(value), depth))):
-            self._spend(*walked[2:])
+            self._count_size(*walked[2:])
             return walked[1]
         items, size, cycles = self._items, self._bytes, self._cycles
-        self._open.add(id(value))
+        self._ancestors.add(id(value))
         try:
             if type(value) is list:
-                self._spend(len(value), 0)
+                self._count_size(len(value), 0)
                 tree = [self._member(i, item, depth + 1) for i, item in enumerate(value)]
             elif type(value) is dict:
                 tree = self._dict(value, depth + 1)
             else:
                 tree = self._tagged(value, depth)
         finally:
-            self._open.discard(id(value))
+            self._ancestors.discard(id(value))
         if self._items - items > _MANY_ITEMS and self._cycles == cycles:
-            # The value is held, so that no other takes its id.
+            # The value is kept alive, so that its id is not reused.
             self._walked[id(value), depth] = value, tree, self._items - items, self._bytes - size
         return tree
 
     def _dict(self, value: dict[Any, Any], depth: int) -> Any:
-        self._spend(len(value), 0)
+        self._count_size(len(value), 0)
         value = self._without_secrets(value)
         if all(type(k) is str and k not in _RESERVED and _is_utf8(k) for k in value):
             return {self._counted(k): self._member(k, v, depth) for k, v in value.items()}
@@ -208,7 +216,7 @@ class Encoder:
             except Exception as error:
                 raise _Refusal(f"encoding it raised {type(error).__name__}: {error}") from error
             if form.tag == "image" and self._canonical:
-                reduced.pop()  # A file's metadata is no part of its picture.
+                reduced.pop()  # The image file's metadata is not hashed.
             tree = self._member(None, reduced, depth + (type(reduced) not in (list, dict)))
             if kind in (set, frozenset) and type(tree) is list:
                 tree.sort(key=_sorted_json)
@@ -222,10 +230,10 @@ class Encoder:
         fields = self._fields_of(value, family)
         tree = {TAG: family, "v": self._member(None, fields, depth + (family == "enum"))}
         if self._canonical:
-            # A module's name changes with how its file is started.
+            # The module's name is left out, since it is `__main__` when the file is run directly.
             return {**tree, "class": kind.__name__}
         if state := objects.state_of(value, family):
-            # Private attributes often hold a client or a cache, which must not cost the value.
+            # Private attributes often hold a client or a cache, which must not get the value refused.
             tree["state"] = Encoder(lenient=True, secrets=self._secrets)._member(None, state, depth)
         return {**tree, "class": objects.class_name(kind)}
 
@@ -237,7 +245,7 @@ def _blob(tag: str, data: bytes, blobs: dict[str, bytes]) -> dict[str, Any]:
 
 
 def is_flat(value: Any) -> bool:
-    """Whether this is a small dict of plain scalars, which is JSON in both forms as it is."""
+    """Whether the value is a small dict of plain scalars, which neither form needs to convert."""
     if type(value) is not dict or len(value) > _MANY_ITEMS or TAG in value or "#" in value:
         return False
     for name, member in value.items():
@@ -255,7 +263,7 @@ def is_flat(value: Any) -> bool:
 
 
 def pack(value: Any, name: str, lenient: bool = False) -> Packed:
-    """The stored form. `name` is what an error calls the value."""
+    """Return a value's stored form. `name` is what an error message calls the value."""
     text = value if type(value) is str else None
     if is_flat(value) if text is None else len(text) < BLOB_BYTES:
         try:
@@ -273,7 +281,7 @@ def pack(value: Any, name: str, lenient: bool = False) -> Packed:
 
 
 def digest(value: Any, name: str = "the value", lenient: bool = False) -> str:
-    """The hash of the canonical form. Equal values of the same types hash alike."""
+    """Hash a value's canonical form. Equal values of the same types have the same hash."""
     if type(value) is str or is_flat(value):
         try:
             return sha256(_sorted_json(value)).hexdigest()[:HASH_DIGITS]
@@ -283,7 +291,7 @@ def digest(value: Any, name: str = "the value", lenient: bool = False) -> str:
 
 
 def flat_digests(values: list[Any]) -> list[str] | None:
-    """The `digest` of each, if they are all dicts of plain scalars."""
+    """Return each value's `digest` quickly if all are dicts of plain scalars, and otherwise None."""
     if set(map(type, values)) != {dict} or max(map(len, values)) > _MANY_ITEMS:
         return None
     names, members = set().union(*values), list(chain.from_iterable(map(dict.values, values)))

@@ -1,7 +1,8 @@
 """The records of format 2, as docs/format.md describes them.
 
-Records with a payload have a *head*: the members that recovery keeps in memory. Decoding a
-head passes over the payload without building it.
+A kind of record that has a large payload has two classes. The base class is its *index entry*,
+with only the members that the index keeps in memory, and decoding an entry skips the payload. The
+subclass is the whole record.
 """
 
 from collections.abc import Callable
@@ -13,10 +14,10 @@ from msgspec.structs import astuple
 
 FORMAT = 2
 FINGERPRINTS = 2
-SKIPPABLE = "x-"  # A reader passes over an unknown kind with this prefix, and refuses others.
+SKIPPABLE = "x-"  # A reader skips an unknown kind with this prefix, and refuses any other.
 MONEY = "usd"  # the name of the usage that is shown as a cost
 MAX_REPEATS = 1_000_000
-IDENTITY_DIGITS = 16  # A record's stamp is an identity, and may go on with ".<variant>".
+IDENTITY_DIGITS = 16  # In a record, an identity may be followed by ".<variant>".
 
 Key = str | int
 Number = int | float
@@ -27,7 +28,7 @@ Moment = Annotated[float, msgspec.Meta(ge=-1e10, le=1e11)]  # seconds since 1970
 if TYPE_CHECKING:
     _Unstored = Any
 else:
-    _Unstored = None  # A line that gives such a member a value is invalid.
+    _Unstored = None  # the type of a member that is only set in memory, and is invalid in a line
 NULL = Raw(b"null")
 
 
@@ -36,7 +37,7 @@ class Record(Struct, tag_field="kind", omit_defaults=True, gc=False):
 
 
 class Error(Struct, frozen=True):
-    """What a task or a scorer raised."""
+    """An exception that a task or a scorer raised: its type's name, message and traceback."""
 
     type: str
     message: str
@@ -46,31 +47,34 @@ class Error(Struct, frozen=True):
         return f"{self.type}: {self.message}" if self.message else self.type
 
 
-# Records that steer a run. Each is written twice; `order` is its place among its writer's.
+# Control records, which decide what other records mean. Each is written to two files. `order`
+# numbers the control records of one writer.
 
 
 class Header(Record, tag="run"):
+    """A writer's settings. It is the writer's first record."""
+
     order: int
     format: int
     fingerprints: int
     identity: str
     config_hash: str
     config: Any = None
-    task: dict[str, str] | None = None  # what the task is made of: a hash for each part
-    labels: dict[str, str] = {}  # what people call each part
+    task: dict[str, str] | None = None  # the fingerprint of each of the task's dependencies
+    labels: dict[str, str] = {}  # the name that messages show for each dependency
     watched: dict[str, str] = {}
     libraries: dict[str, str] = {}
-    variant: str = ""  # in fingerprints of version 1, the hash of `switches`
-    switches: dict[str, str] = {}  # hashes of values that are passed over, with a note
+    variant: str = ""  # tells apart records of one identity; see `compat.v1_settings`
+    switches: dict[str, str] = {}  # hashes of values whose change is only noted
     accepts: list[str] = []  # other identities whose outputs were kept
-    replays: list[str] = []  # those whose steps and scores an update may take, the latest first
-    ground: str = ""  # the hash of what stands for the unseen: config, version and watched files
-    scorers: dict[str, str] = {}
+    replays: list[str] = []  # identities to inherit steps and scores from, the latest first
+    ground: str = ""  # the cache salt: a hash of the config, the version and the watched files
+    scorers: dict[str, str] = {}  # each scorer's id, by its name
     scorer_parts: dict[str, dict[str, str]] = {}
-    given_config_hash: str = ""  # where `config` also shows the settings of a task of ours
-    lower_is_better: list[str] = []  # the names of scores, or of scorers for all of theirs
+    given_config_hash: str = ""  # the hash without a `Chat`'s settings, if `config` has those
+    lower_is_better: list[str] = []  # names of scores, or of scorers for all their scores
     imported: str = ""  # the tool that made the results
-    adopts: list[str] = []  # imported identities, whose outputs are taken over
+    adopts: list[str] = []  # imported identities whose outputs are copied to this identity
     repeats: Annotated[int, msgspec.Meta(ge=1, le=MAX_REPEATS)] | None = None
     custom: Any = None
     launch: Any = None  # how `evalckpt resume` starts the run again
@@ -79,12 +83,14 @@ class Header(Record, tag="run"):
 
 
 class Chunk(Record, tag="chunk"):
+    """The keys and hashes of consecutive examples. Its id is a hash of those."""
+
     id: str
     examples: Raw
     fields: Raw = NULL  # `ChunkFields`
 
 
-# Fields that have few values: by name, those values, and the number of each example's among them.
+# For each field that has few values: the list of those values, and each example's index into it.
 ChunkFields = dict[str, tuple[list[str | int | float | bool | None], list[int]]]
 
 
@@ -95,16 +101,18 @@ class ChunkExamples(Struct, omit_defaults=True):
 
 
 class Dataset(Record, tag="dataset"):
+    """One pass over the examples, as a list of chunk ids."""
+
     order: int
     chunks: list[str]
     size: int
     ended: bool  # whether the iteration ended
-    replaces: bool  # whether the examples that it lacks leave the run
-    sequence: bytes = b""  # where it is those chunks in another order, each example's place in them
+    replaces: bool  # whether examples that are not in this pass leave the run
+    sequence: bytes = b""  # each example's index in the chunks, if the order differs from theirs
 
 
 class BlobRecord(Record, tag="blob"):
-    """Where a large value lies, compressed, in its writer's pack."""
+    """The location of a compressed large value in its writer's blob file."""
 
     name: str
     file: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f.-]+\.zst$")]
@@ -115,42 +123,47 @@ class BlobRecord(Record, tag="blob"):
 
     @property
     def key(self) -> bytes:
-        """It is looked up as an example's records are, under a key that no example can have."""
+        """The key under which the index files this record. No example's key is bytes."""
         return self.name.encode()
 
 
 class Rerun(Record, tag="rerun"):
+    """Voids the records of its targets that have a lower generation."""
+
     order: int
     id: str
     identities: list[str]
     generation: int
     scores_only: bool
     targets: list[tuple[Key, Repeat]]
-    # Other identities, which updates have shared work with. They keep theirs, but lend it no more.
+    # Other identities that share work with these through updates. Their steps and scores stay
+    # valid, but may not be inherited.
     steps_of: list[str] = []
     scores_of: list[str] = []
 
 
 class End(Record, tag="end"):
+    """Says that a writer closed the run."""
+
     order: int
-    finished: list[str] = []  # reruns
-    stopped: bool = False  # whether it left before its work was done
+    finished: list[str] = []  # the ids of the reruns that are finished
+    stopped: bool = False  # whether the writer stopped before its work was done
 
 
 class BatchRecord(Record, tag="batch"):
-    """Requests that go to a provider together. It is written again whenever it changes."""
+    """A batch of requests at a provider. The record is written again whenever the batch changes."""
 
     order: int
-    name: str  # ours. Its requests' ids are `<name>-<number>`.
-    service: str  # which provider and model, for people and to tell what a request costs
+    name: str  # evalckpt's name for the batch. Request ids are `<name>-<number>`.
+    service: str  # the provider and model, for messages and for estimating a request's cost
     size: int
     time: Moment
     state: str
-    id: str = ""  # the provider's, once it is known
+    id: str = ""  # the provider's id for the batch, once it is known
     finished: int = 0
-    is_closed: bool = False  # whether all that will come of it has been saved
+    is_closed: bool = False  # whether every reply that will ever come has been saved
     answered: int = 0
-    spent: Usage | None = None  # by its replies, whose own records count it
+    spent: Usage | None = None  # the replies' cost, which is counted through their own records
 
 
 class StoredMetric(Struct, omit_defaults=True):
@@ -162,7 +175,7 @@ class StoredMetric(Struct, omit_defaults=True):
 
 
 class MetricsRecord(Record, tag="x-metrics"):
-    """Figures over a whole run. They count only while its results have the hash `basis`."""
+    """Metrics over a whole run. They are valid only while the results have the hash `basis`."""
 
     order: int
     basis: str
@@ -170,23 +183,24 @@ class MetricsRecord(Record, tag="x-metrics"):
 
 
 class FileRecord(Record, tag="file"):
-    """What a user's file held when a writer looked. It has an `order` of its own."""
+    """The hash of a user's file when a writer checked it. File records are numbered separately."""
 
     order: int
     path: str
     hash: str = ""
-    other: str = ""  # another spelling of the path
-    signature: str = ""
-    owner: str = ""  # the identity or the scorer whose every result depends on it
-    written: bool = False  # whether calls write it, so that nothing depends on it
-    raw: bool = False  # whether its bytes are read as they are, so that its line ends count
+    other: str = ""  # an alternative path, tried if `path` is gone
+    signature: str = ""  # the file's size and times
+    owner: str = ""  # the identity or scorer whose results all depend on the file
+    written: bool = False  # whether calls write the file, in which case nothing depends on it
+    raw: bool = False  # whether the file is read as bytes, so that its line ends count
 
 
-# Records about one example. `files` are those that belong to it, with their hashes.
+# Records about one example. `hash` is the input hash, and `whole` is the hash of the whole example.
+# `files` has the hashes of the files that belong to that example alone.
 
 
 class Mark(Struct, frozen=True, gc=False):
-    """What recovery keeps of a score record. Those of one output are linked, newest first."""
+    """The index entry of a score. An output's score entries form a linked list, newest first."""
 
     name: str
     scorer: str
@@ -195,7 +209,7 @@ class Mark(Struct, frozen=True, gc=False):
     value: ScoreValue | dict[str, ScoreValue]
     failed: bool
     set_aside: bool
-    position: int  # 0 where the record holds nothing more
+    position: int  # 0 if the record holds nothing beyond this entry
     files: dict[str, str] | None
     writer: tuple[int, str]
     older: "Mark | None"
@@ -203,24 +217,26 @@ class Mark(Struct, frozen=True, gc=False):
 
 
 class Head(Record):
+    """The index entry of a result, which is an output or an error."""
+
     id: int
     identity: str
     key: Key
     hash: str
     repeat: Repeat = 0
-    whole: str = ""  # stored where it differs from `hash`; recovery fills it in
+    whole: str = ""  # stored only if it differs from `hash`; the index fills it in
     generation: int = 0
     loose: bool = False  # The recorded dataset does not have this example yet.
     seconds: float = 0.0
     usage: Usage | None = None
-    spent: Usage | None = None  # where it differs from `usage`: steps count their own
+    spent: Usage | None = None  # what to count as spent, if not all of `usage`
     blobs: list[str] | None = None
     input_blobs: list[str] | None = None
-    scores: dict[str, ScoreValue] | None = None  # given to `save`
+    scores: dict[str, ScoreValue] | None = None  # the scores that were given to `save`
     files: dict[str, str] | None = None
-    retried: bool = False  # It came after a failed try, which the log may not show otherwise.
+    retried: bool = False  # It followed a failed attempt, which may not be in the log.
     cut_off: bool = False  # The token limit ended the last reply.
-    # Set by recovery, never stored:
+    # Set by the index, never stored:
     position: int = 0
     marks: _Unstored = None
     older: _Unstored = None
@@ -254,13 +270,15 @@ class ErrorRecord(ErrorHead, tag="error"):
 
 
 class ScoreRecord(Record, tag="score"):
+    """A scorer's verdict on the output whose id is `of`."""
+
     of: int
     key: Key
     name: str
     scorer: str
     value: ScoreValue | dict[str, ScoreValue]
     repeat: Repeat = 0
-    whole: str = ""  # where it differs from the output record's
+    whole: str = ""  # stored only if it differs from the output record's
     generation: int = 0
     usage: Usage | None = None
     explanations: dict[str, str] | None = None
@@ -269,18 +287,18 @@ class ScoreRecord(Record, tag="score"):
     files: dict[str, str] | None = None
     spent: Usage | None = None
     steps: list[str] | None = None
-    given: str = ""  # as its steps have it
+    given: str = ""  # the same as in the scorer's steps
     no_answer: bool = False
 
 
 class ExampleHead(Record, tag="example"):
-    """An example as it is now, where no output record holds it."""
+    """The present content of an example, if no result holds that content."""
 
     key: Key
     hash: str
     whole: str
     loose: bool = False
-    binds: list[tuple[Repeat, int]] = []  # outputs saved with no input, which answer this one
+    binds: list[tuple[Repeat, int]] = []  # ids of its outputs that were saved with no input
     input_blobs: list[str] | None = None
     position: int = 0
 
@@ -290,6 +308,8 @@ class ExampleRecord(ExampleHead, tag="example"):
 
 
 class StepHead(Record, tag="step"):
+    """The index entry of a step, which is a saved call inside a task or a scorer."""
+
     identity: str
     key: Key
     hash: str
@@ -300,11 +320,11 @@ class StepHead(Record, tag="step"):
     spent: Usage | None = None
     blobs: list[str] | None = None
     files: dict[str, str] | None = None
-    scorer: str = ""  # the id of the scorer that made it
+    scorer: str = ""  # the id of the scorer that made the step; empty for the task
     given: str = ""  # the hash of the example and the output that this scorer was given
-    function: str = ""  # the fingerprint of what was called. Without one, a step is never lent.
-    reader: str = ""  # which of its task's or scorer's files it rests on
-    id: str = ""  # of one that came through the inbox, or from a batch
+    function: str = ""  # the called function's fingerprint; if empty, the step is not inherited
+    reader: str = ""  # names the files of the task or scorer that the step depends on
+    id: str = ""  # set for a step that came through the inbox or from a batch
     scorer_name: str = ""
     model: str = ""
     position: int = 0
@@ -314,12 +334,12 @@ class StepRecord(StepHead, tag="step"):
     name: str = ""
     awaited: bool = False
     seconds: float | None = None
-    retried: bool = False  # whether it was made after a failed try
+    retried: bool = False  # whether it was made after a failed attempt
     batched: bool = False
     cut_off: bool = False
     inside: list[str] | None = None  # the calls of the steps that were made inside it
-    offered: Usage | None = None  # the part of `usage` that the task may yet pass on by hand
-    messages: Raw = NULL  # a request's, as pieces
+    offered: Usage | None = None  # the part of `usage` that the task may also report itself
+    messages: Raw = NULL  # a request's messages, in the form that `conversation` describes
     output: Raw = NULL
     metadata: Raw = NULL
 
@@ -335,7 +355,7 @@ class RequestRecord(RequestHead, tag="request"):
 
 
 class Attempt(Record, tag="attempt"):
-    """A try that gave no result: what it cost, and whether its steps are void."""
+    """An attempt that gave no result, with what it cost and whether its steps are void."""
 
     identity: str
     key: Key
@@ -348,14 +368,14 @@ class Attempt(Record, tag="attempt"):
     generation: int = 0
     failed: bool = False  # whether the task failed, as opposed to being cut short
     drops: list[str] = []  # the calls of steps that are void, although the others are kept
-    scorer: str = ""  # with `given`, whose steps these are
+    scorer: str = ""  # with `given`, says which scoring the attempt was for
     given: str = ""
-    scorer_name: str = ""  # with `model`, what it was spent on
+    scorer_name: str = ""  # with `model`, says what `spent` was spent on
     model: str = ""
 
 
 class Flight(Record, tag="flight"):
-    """Work on an example began or ended. Written only after a death, to find its cause."""
+    """Says that work on an example began or ended. Written only after a crash, to find its cause."""
 
     identity: str
     key: Key
@@ -386,7 +406,7 @@ KINDS = frozenset(kind.__struct_config__.tag for kind in Indexed.__args__)
 
 
 class Envelope(Struct):
-    """As much as can be read from a record of any format."""
+    """The members that can be read from a record of any format, even a newer one."""
 
     kind: str
     format: int = FORMAT
@@ -410,7 +430,7 @@ _HEADS: dict[type, tuple[type, int]] = {
 
 
 def head_of(record: Record) -> Any:
-    """What `decode_head` would give for the record's line."""
+    """Return a record's index entry, as `decode_head` would for its line."""
     if found := _HEADS.get(type(record)):
         return found[0](*astuple(record)[: found[1]])
     return record
@@ -422,9 +442,9 @@ def encode(record: Record) -> bytes:
 
 
 def one_line(body: bytes) -> bytes:
+    """Escape the Unicode line separators, which JSON allows but some tools split lines at."""
     if 0xA8 not in body and 0xA9 not in body and 0x85 not in body:
         return body
-    # JSON allows these three raw, but some tools end a line at them.
     return (
         body.replace(b"\xe2\x80\xa8", b"\\u2028")
         .replace(b"\xe2\x80\xa9", b"\\u2029")

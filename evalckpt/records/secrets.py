@@ -1,4 +1,4 @@
-"""Which names hold credentials, and how their values are kept out of messages."""
+"""Recognises credentials by their names and types, and keeps their values out of messages."""
 
 import os
 import re
@@ -34,15 +34,17 @@ def is_secret_name(name: object) -> bool:
 
 
 def is_secret_value(value: object) -> bool:
+    """Whether the value wraps a credential, as pydantic's `SecretStr` does."""
     return any("get_secret_value" in vars(base) for base in type(value).__mro__)
 
 
 def environment_secrets() -> list[str]:
-    return [value for name, value in os.environ.items() if is_secret_name(name) and value[7:]]
+    """Return the credentials in the environment, leaving out short placeholders."""
+    return [value for name, value in os.environ.items() if is_secret_name(name) and len(value) > 7]
 
 
 def texts_in(value: object, depth: int = 4) -> list[str]:
-    """The strings to hide, given a credential."""
+    """Return the strings in a credential, in each form in which a message might show them."""
     if is_secret_value(value):
         value = value.get_secret_value()  # type: ignore[attr-defined]
     if isinstance(value, bytes):

@@ -1,4 +1,4 @@
-"""Types that JSON lacks, each as a tag and simpler values, and the way back."""
+"""Converts types that JSON lacks to a tag and simpler values, and back."""
 
 import collections
 import datetime as dt
@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 
 class Form(NamedTuple):
+    """How one type is stored: `reduce` gives simpler values, and `rebuild` reverses that."""
+
     tag: str
     reduce: Callable[[Any], Any]
     rebuild: Callable[[Any], Any]
@@ -34,7 +36,7 @@ def _from_moment(kind: type[dt.datetime] | type[dt.time], parts: list[Any]) -> A
     try:
         return value.replace(tzinfo=zoneinfo.ZoneInfo(zone)) if zone else value
     except zoneinfo.ZoneInfoNotFoundError:
-        return value  # The offset keeps the instant.
+        return value  # The UTC offset in the text still gives the right instant.
 
 
 def _pairs(mapping: Any) -> list[list[Any]]:
@@ -98,7 +100,7 @@ def _url(value: Any) -> list[str]:
 
 def _from_url(parts: list[str]) -> Any:
     cls = vars(require("pydantic.networks", "Reading a saved URL")).get(parts[0])
-    is_url = callable(cls) and parts[0].endswith(("Url", "Dsn"))  # Before 2.10 it is no class.
+    is_url = callable(cls) and parts[0].endswith(("Url", "Dsn"))  # a class only since 2.10
     return cls(parts[1]) if cls and is_url else parts[1]
 
 
@@ -144,7 +146,8 @@ _FORMS: dict[type, Form] = {
     ),
 }
 
-# Module, class, whether subclasses count, form. A value's own module is loaded already.
+# Each row has a module, a class, whether subclasses count, and the form. No module is imported:
+# if a value of the class exists, the module is loaded already.
 _LIBRARY_FORMS = (
     ("numpy", "ndarray", False, Form("array", _array, _from_array)),
     ("numpy", "generic", True, Form("scalar", _array, lambda p: _from_array(p)[()])),
@@ -171,9 +174,9 @@ def register_type(
 ) -> None:
     """Teach evalckpt to store instances of `cls` and of its subclasses.
 
-    `encode` gives any storable value, and `decode` takes it back. `name`, by default the
-    class's own, is stored with each value. A reader that has not registered it gets what
-    `encode` gave.
+    `encode` turns an instance into any value that evalckpt can store, and `decode` turns that value
+    back into an instance. `name` is stored with each value, and defaults to the name of the class.
+    A program that reads the run without registering the type gets the value that `encode` returned.
     """
     if not isinstance(cls, type) or not callable(encode) or not callable(decode):
         raise BadInput("register_type takes a class, an encode function and a decode function.")

@@ -1,4 +1,4 @@
-"""The arguments of `evaluate`: each is declared here, once, with its check and its flag."""
+"""Declares each argument of `evaluate` once, with its check and its command-line flag."""
 
 import inspect
 import operator
@@ -35,12 +35,16 @@ ScoreFunction = Callable[[Any, Any], Any]
 
 @dataclass(frozen=True)
 class Scorer:
-    """A scorer with settings of its own, such as a judge model. A change scores again.
+    """A scoring function together with its settings, such as the name of a judge model.
 
-    `version` stands in for the function's code and values, which are then not inspected.
-    `watch` adds files and folders that it depends on, and `ignore` names what it does not.
-    `lower_is_better` is for comparisons and tables, and may list the members of a dict that it
-    holds for. It scores nothing again.
+    When `config` or the function changes, the saved outputs are scored again. With `version`, the
+    function's code and values are not inspected, and a new version counts as a change instead.
+    `watch` adds files and folders that the scores depend on, and `ignore` names values and files
+    that they do not depend on.
+
+    `lower_is_better` tells comparisons and tables which way the score points. For a function that
+    returns a dict, it may list the members for which lower is better. Changing it does not score
+    anything again.
     """
 
     function: ScoreFunction
@@ -53,7 +57,7 @@ class Scorer:
 
     def _lower_scores(self, name: str) -> list[str]:
         if isinstance(self.lower_is_better, bool):
-            return [name] * self.lower_is_better
+            return [name] if self.lower_is_better else []
         return [f"{name}.{member}" for member in as_names("lower_is_better", self.lower_is_better)]
 
     @property
@@ -64,14 +68,14 @@ class Scorer:
 
     @property
     def _explained(self) -> ScoreFunction:
-        """Called by its user, a `Match` gives a plain bool. In a run it also says what it read."""
+        """The function that a run calls. For a `Match`, it also reports the answer that it read."""
         return getattr(self._ready_made, "_score", self.function)
 
     def __call__(self, example: Any, output: Any) -> Any:
         return self.function(example, output)
 
 
-def _whole(name: str, value: Any, least: int = 0, most: float = float("inf")) -> int:
+def _whole_number(name: str, value: Any, least: int = 0, most: float = float("inf")) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value <= most:
         span = f"at least {least}" if most == float("inf") else f"from {least} to {most:,}"
         raise BadInput(f"{name} must be a whole number, {span}, not {value!r:.60}.")
@@ -111,7 +115,7 @@ def _function(name: str, value: Any, *arguments: str) -> Any:
         raise BadInput(f"{wanted}, not {value!r:.60}.")
     try:
         signature = inspect.signature(value, follow_wrapped=False)
-    except (TypeError, ValueError):  # A builtin may have none.
+    except (TypeError, ValueError):  # A builtin may have no signature.
         return value
     try:
         signature.bind(*arguments)
@@ -146,7 +150,7 @@ def _metrics(_: str, given: Any) -> dict[str, Metric]:
 
 
 def _only(_: str, given: Any) -> dict[Key, set[int] | None]:
-    """The repeats that are wanted of each key, where not all are."""
+    """Return the wanted keys, each with its wanted repeats, or with None for all its repeats."""
     if isinstance(given, Run):
         repeats: dict[Key, Any] = {}
         for result in given.results():
@@ -158,11 +162,11 @@ def _only(_: str, given: Any) -> dict[Key, set[int] | None]:
 
 
 class Flag(NamedTuple):
-    """Makes a keyword a flag of the command and a setting of its file, passed on as it is."""
+    """Makes a keyword available as a flag of `evalckpt run` and in its settings file."""
 
     type: Any
     metavar: str | None = None
-    is_remembered: bool = True  # by `evalckpt resume`
+    is_remembered: bool = True  # whether `evalckpt resume` uses the value again
 
 
 def _keyword(
@@ -177,7 +181,7 @@ _AMOUNTS = Flag(dict[str, float], "NAME=AMOUNT")
 
 @dataclass
 class Arguments:
-    """Checked before anything is read or written."""
+    """The arguments of one call of `evaluate`, checked before anything is read or written."""
 
     path: PathLike
     examples: Iterable[Any]
@@ -216,12 +220,12 @@ class Arguments:
         Flag(list[str], "NAME"),
     )
     workers: int | None = _keyword(
-        None, "Calls in flight: 1, or an executor's size.", partial(_whole, least=1), _NUMBER
+        None, "Calls in flight: 1, or an executor's size.", partial(_whole_number, least=1), _NUMBER
     )
     batch_size: int | None = _keyword(
         None,
         "Give the task lists of up to N examples. It returns a list of outputs.",
-        partial(_whole, least=1),
+        partial(_whole_number, least=1),
         _NUMBER,
     )
     budget: Mapping[str, float] | None = _keyword(
@@ -231,9 +235,9 @@ class Arguments:
         None, "The most for each minute, of requests or any usage.", _amounts, _AMOUNTS
     )
     repeats: int = _keyword(
-        1, "Samples for each example.", partial(_whole, least=1, most=MAX_REPEATS), _NUMBER
+        1, "Samples for each example.", partial(_whole_number, least=1, most=MAX_REPEATS), _NUMBER
     )
-    limit: int | None = _keyword(None, "Work on the first N examples only.", _whole, _NUMBER)
+    limit: int | None = _keyword(None, "Work on the first N examples only.", _whole_number, _NUMBER)
     only: Iterable[Key] | None = _keyword(
         None, "Work on these keys only, or on the results of a filtered `Run`.", _only
     )
@@ -244,10 +248,12 @@ class Arguments:
     rescore: bool = _keyword(False, "Make their scores again.", flag=_SWITCH)
     dry_run: bool = _keyword(False, "Say what would run. Call and write nothing.", flag=_SWITCH)
     retry_errors: bool = _keyword(True, "Try earlier failures again.", flag=Flag(bool))
-    retries: int = _keyword(0, "Further tries after a failure, with back-off.", _whole, _NUMBER)
+    retries: int = _keyword(
+        0, "Further tries after a failure, with back-off.", _whole_number, _NUMBER
+    )
     timeout: float | None = _keyword(None, "Seconds for each try.", _seconds, Flag(float, "S"))
     max_errors: int | None = _keyword(
-        None, "Failures at which to stop: 20 at the start, or 100 in a row.", _whole, _NUMBER
+        None, "Failures at which to stop: 20 at the start, or 100 in a row.", _whole_number, _NUMBER
     )
     on_change: OnChange = _keyword(
         "refuse",
@@ -274,7 +280,7 @@ class Arguments:
             check, value = one.metadata["check"], getattr(self, one.name)
             if check and not (value is None and one.default is None):
                 setattr(self, one.name, check(one.name, value))
-        # What the checks have made of four of them.
+        # The checks have converted these four arguments, so they get more exact types here.
         self.named_scorers = cast(dict[str, Scorer], self.scorers or {})
         self.named_metrics = cast(dict[str, Metric], self.metrics or {})
         if clash := self.named_metrics.keys() & self.named_scorers.keys():
@@ -296,12 +302,12 @@ class Arguments:
 
     @property
     def has_workers_to_spare(self) -> bool:
-        """Whether any might stand idle towards the end, or while a provider is waited for."""
+        """Whether some workers might be idle near the end, or while waiting for a batch."""
         waits = isinstance(self.task, Declared) and self.task._uses_batches
         return not self.dry_run and (waits or self.executor is not None or (self.workers or 1) > 1)
 
     def _chat_without_indexes(self) -> Declared | None:
-        """For a `Chat` whose prompts have pieces such as `{x[0]}` that no example fills."""
+        """Return the task with pieces such as `{x[0]}` as text, if no example fills them."""
         if isinstance(self.task, Declared) and is_sequence(rows := as_rows(self.examples)):
             return chat_without_indexes(self.task, (tuple(members(row) or ()) for row in rows))
         return None
@@ -314,10 +320,10 @@ class Arguments:
             subjects.append(
                 Subject(scorer.function, scorer.version, as_watched(scorer.watch), its_ignore)
             )
-        if self.on_result:  # Only for what it writes, which is then state.
+        if self.on_result:  # It is inspected only to find what it writes, which is state.
             subjects.append(Subject(self.on_result, version=0))
         secrets = environment_secrets()
-        config_hash(self.config, secrets)  # This adds the config's own.
+        config_hash(self.config, secrets)  # This adds the config's credentials to `secrets`.
         return Inspection(subjects, project, secrets)
 
     def settings(self, project: Project, inspection: Inspection, launch: Any) -> Settings:

@@ -1,4 +1,4 @@
-"""The users' files that saved work depends on: as the log has them, and as they are now."""
+"""The user's files that saved work depends on: their recorded hashes and their present content."""
 
 import os
 from collections import defaultdict
@@ -15,12 +15,12 @@ from evalckpt.records.schema import FileRecord
 
 
 class FileTable:
-    """What the `file` records add up to."""
+    """A summary of a run's `file` records."""
 
     def __init__(self) -> None:
         self.latest: dict[str, FileRecord] = {}
         self.hashes: dict[tuple[str, str], str] = {}  # by name and signature
-        # For a task's identity or a scorer's fingerprint, each file with all that it has held.
+        # By identity or scorer id: the files that it depends on, and every hash that each has had.
         self.owned: dict[str, dict[str, set[str]]] = defaultdict(dict)
         self.written: set[str] = set()
         self.raw: set[str] = set()
@@ -28,7 +28,7 @@ class FileTable:
         self._records: dict[tuple[Any, int], FileRecord] = {}
 
     def records(self) -> list[tuple[Any, FileRecord]]:
-        """All that it was given, each with its writer."""
+        """Return every record that was added, with its writer."""
         return [(writer, record) for (writer, _), record in self._records.items()]
 
     def add(self, writer: Any, record: FileRecord) -> None:
@@ -47,7 +47,7 @@ class FileTable:
             self.owned[record.owner].setdefault(name, set()).add(record.hash)
 
     def has(self, record: FileRecord) -> bool:
-        """Whether the record would add nothing."""
+        """Whether the table already has all that the record says."""
         name, latest = record.path, self.latest.get(record.path)
         if record.written:
             return name in self.written
@@ -58,7 +58,7 @@ class FileTable:
         return is_owned and is_signed and latest is not None and latest.hash == record.hash
 
     def holds(self, read: Mapping[str, str] | None) -> bool:
-        """Whether the files that a record was made from were the same when last looked at."""
+        """Whether the files that a record was made from still had these hashes when last checked."""
         return not read or all(
             name in self.written or name not in self.latest or self.latest[name].hash == content
             for name, content in read.items()
@@ -70,24 +70,24 @@ class FileTable:
 
 
 class FileChecker:
-    """A file is read only if the system says that it is not as it was when it was last hashed."""
+    """Hashes the user's files. A file is read only if its size or times have changed."""
 
     def __init__(self, table: FileTable, project: Project, run_folder: str) -> None:
         self.project = project
         self.run_folder = os.path.normpath(run_folder)
-        self.seen: dict[str, FileRecord] = {}  # on opening the run, to be recorded
+        self.seen: dict[str, FileRecord] = {}  # files checked on opening, to be recorded
         self._table = table
         self._hashes: dict[tuple[str, str], str] = {}
 
     def at(self, path: str, is_raw: bool = False) -> FileRecord:
         name, other = self.project.spellings(path)
-        return self._look(name, other, path, is_raw)
+        return self._check(name, other, path, is_raw)
 
     def named(self, name: str) -> FileRecord:
         other = self._table.latest[name].other if name in self._table.latest else ""
-        return self._look(name, other, self.project.locate(name, other))
+        return self._check(name, other, self.project.locate(name, other))
 
-    def _look(self, name: str, other: str, path: str, is_raw: bool = False) -> FileRecord:
+    def _check(self, name: str, other: str, path: str, is_raw: bool = False) -> FileRecord:
         signature = files.signature_of(path)
         content = self._table.hashes.get((name, signature)) or self._hashes.get((name, signature))
         if signature and not content:
@@ -100,14 +100,14 @@ class FileChecker:
         return FileRecord(0, name, content or MISSING, other, signature, raw=is_raw)
 
     def _hash_of(self, name: str, path: str, is_raw: bool) -> str:
-        """A text that has only had its line ends changed keeps the hash that it had."""
+        """Hash a file. A text file keeps its earlier hash if only its line ends have changed."""
         content, before = files.content_hash(path), self._table.latest.get(name)
         if before is None or before.hash == content or is_raw or name in self._table.raw:
             return content
         return before.hash if before.hash in files.hashes_with_other_line_ends(path) else content
 
     def watched(self, paths: Iterable[str], ignore: list[str]) -> dict[str, str]:
-        """A hash for each watched file or folder, by name."""
+        """Return a hash for each watched file or folder, by name."""
         found = {}
         for path in paths:
             contents = []
@@ -120,7 +120,7 @@ class FileChecker:
         return {name: content for name, content in found.items() if not is_ignored(name, ignore)}
 
     def changes(self, owner: str, ignore: list[str]) -> dict[str, str]:
-        """What has happened to the files that a task or a scorer has read, by name."""
+        """Return "changed" or "gone", by name, for each differing file of a task or a scorer."""
         found = {}
         for name, hashes in self._table.files_of(owner).items():
             if not is_ignored(name, ignore):

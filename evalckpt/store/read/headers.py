@@ -1,4 +1,4 @@
-"""A run's headers, and how the settings in two of them differ."""
+"""Reads a run's headers, and describes how the settings in two headers differ."""
 
 from typing import Any
 
@@ -19,15 +19,17 @@ _MOST_NAMES = 12
 
 
 def headers_of(index: Index) -> list[Header]:
-    """Every writer's headers, oldest first."""
+    """Return every writer's headers, oldest first."""
     headers = index.steering(Header)
     for writer in sorted(index.totals.stamps.keys() - dict(headers).keys()):
         for stamp in index.totals.stamps[writer]:
-            # Both copies are lost, but each result says what it answers.
+            # Both copies of this writer's header are lost, but its results name their identity.
             identity, _, variant = stamp.partition(".")
-            like = [header for _, header in headers if header.identity == identity]
+            same_identity = [header for _, header in headers if header.identity == identity]
             blank = Header(0, FORMAT, FINGERPRINTS, identity, UNKNOWN)
-            headers.append((writer, replace(like[-1] if like else blank, variant=variant)))
+            headers.append(
+                (writer, replace(same_identity[-1] if same_identity else blank, variant=variant))
+            )
     return [header for _, header in sorted(headers, key=lambda pair: pair[0])]
 
 
@@ -37,7 +39,7 @@ def current_header(index: Index) -> Header:
 
 
 def config_changes(old: Any, new: Any, path: str = "") -> list[str]:
-    """Lines such as `temperature: 0.0 -> 0.7`, given two stored configs."""
+    """Compare two stored configs, and return lines such as `temperature: 0.0 -> 0.7`."""
     if all(type(tree) is dict and TAG not in tree for tree in (old, new)):
         return [
             line
@@ -52,7 +54,7 @@ def config_changes(old: Any, new: Any, path: str = "") -> list[str]:
         "(not set)" if tree is _ABSENT else without_url_password(repr(decode(tree)))
         for tree in (old, new)
     )
-    # Of two long prompts, show the place where they part.
+    # For two long prompts, show the place where they begin to differ.
     common = next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), None)
     start = min(len(a), len(b)) if common is None else common
     if start > 50:
@@ -61,7 +63,10 @@ def config_changes(old: Any, new: Any, path: str = "") -> list[str]:
 
 
 def task_changes(old: Header, new: Header) -> dict[str, str]:
-    """By label. A loop of the user's own has no task to compare, only what it watches."""
+    """Return what has happened to each of the task's dependencies that differs, by its label.
+
+    A user's own loop has no task, so only its watched files are compared.
+    """
     changes = dict.fromkeys(changed_parts(old.watched, new.watched), "changed")
     if old.task is None or new.task is None:
         return changes
@@ -72,20 +77,26 @@ def task_changes(old: Header, new: Header) -> dict[str, str]:
 
 
 def describe_changes(changes: dict[str, str]) -> list[str]:
-    """A change to the code itself comes first, and a long list is cut."""
+    """Return a line for each change, starting with the function's own code. A long list is cut."""
     names = sorted(changes, key=lambda name: name not in ROOTS)
     more = [f"and {len(names) - _MOST_NAMES} more"] if len(names) > _MOST_NAMES else []
     return [f"{brief(name, 200)} ({changes[name]})" for name in names[:_MOST_NAMES]] + more
 
 
 def differences(old: Header, new: Header, changes: dict[str, str] | None = None) -> list[str]:
-    """`changes` are those of the task, where more is known of them than the headers say."""
+    """Return lines that say how the config and the task differ between two headers.
+
+    A caller that knows more than the headers do, such as changed files, passes the task's
+    `changes`.
+    """
     if UNKNOWN in (old.config_hash, new.config_hash):
-        return ["(the record of the earlier settings is damaged)"] * (old.identity != new.identity)
+        if old.identity == new.identity:
+            return []
+        return ["(the record of the earlier settings is damaged)"]
     lines = config_changes(old.config, new.config) if old.config_hash != new.config_hash else []
     changes = task_changes(old, new) if changes is None else changes
     if lines:
-        changes.pop(SETTINGS, None)  # The config shows them, with their values.
+        changes.pop(SETTINGS, None)  # A `Chat`'s settings are already among the config's lines.
     return lines + [f"task: {line}" for line in describe_changes(changes)]
 
 

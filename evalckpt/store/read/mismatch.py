@@ -1,4 +1,4 @@
-"""The refusal of changed settings: what differs, and the ways to go on."""
+"""Builds the errors that refuse changed settings. Each says what differs and how to continue."""
 
 from itertools import chain
 
@@ -14,15 +14,18 @@ from evalckpt.text import count, keyword
 
 
 def _could_replay(index: Index, new: Header, is_a_chat: bool) -> bool:
-    """A `Chat` that is the task itself sends other requests as soon as a setting changes."""
-    lenders = {
+    """Whether an update could inherit any saved step.
+
+    If the task itself is a `Chat`, any change to its settings changes every request.
+    """
+    sources = {
         old.identity
         for old in headers_of(index)
         if old.ground == new.ground
         and not (is_a_chat and SETTINGS in (old.task or ()) and old.config != new.config)
     }
     steps = chain(*index.all.steps.values(), *index.all.requests.values())
-    return any(step.function and identity_of(step) in lenders for step in steps)
+    return any(step.function and identity_of(step) in sources for step in steps)
 
 
 def mismatch(
@@ -35,14 +38,14 @@ def mismatch(
     update, restart, keep = (
         keyword("on_change", f'"{way}"', way) for way in ("update", "restart", "keep")
     )
-    first = "Use"
+    advice = "Use"
     if _could_replay(index, new, is_a_chat):
-        first = (
+        advice = (
             f"Pass {update} to run the task again\nand pay only for the calls that differ. Or use"
         )
     message = (
         f"{index.storage.label} was made with different settings:\n{lines}"
-        f"Its {what if saved else 'saved work is'} untouched. {first} a new path, or pass\n"
+        f"Its {what if saved else 'saved work is'} untouched. {advice} a new path, or pass\n"
         f"{restart} to start again or {keep} to reuse them."
     )
     names = [n.removeprefix("code of ").partition(" in ")[0] for n in changes if n not in ROOTS]
@@ -53,7 +56,10 @@ def mismatch(
 
 
 def check_same_model(label: str, imported: Header, new: Header) -> None:
-    """Another tool's code cannot be compared with a task, but the name of its model can."""
+    """Raise if a task names another model than the imported run that it continues.
+
+    The other tool's code cannot be compared with the task, so the model is the only check.
+    """
     models = [header.config.get("model") for header in (imported, new)]
     # One tool says "openai/gpt-4o" where another says "gpt-4o".
     if all(models) and len({str(model).rpartition("/")[2] for model in models}) > 1:

@@ -1,8 +1,8 @@
-"""Knowing an example again when its hash has changed although it has not.
+"""Recognises an unchanged example whose hash has changed, and gives it the id that the run has.
 
-That happens when pandas spells a gap or a time zone otherwise, when fingerprints of version 1 saw
-a value otherwise, and when an output was saved for the whole example and `inputs` is now given.
-The example then keeps the id that the run has for it.
+An example can have an equivalent hash for three reasons: another version of pandas represents a
+missing value or a time zone differently, the run has hashes from an earlier release, or the output
+was saved for the whole example and `inputs` has been given since.
 """
 
 import datetime as dt
@@ -22,73 +22,87 @@ from evalckpt.store.read.result import Result
 from evalckpt.store.read.rules import Rules
 from evalckpt.store.rows import DatasetPass, member_of
 
-_MOST_SPELLINGS = 64
+_MAX_EQUIVALENT_ROWS = 64
 
 
 def _digest(value: Any) -> str:
     return digest(value, lenient=True)
 
 
-def _spellings_of_cell(value: Any) -> list[Any]:
+def _equivalent_cells(value: Any) -> list[Any]:
     if value is None or (type(value) is float and math.isnan(value)):
         return [None, math.nan]
     if type(value).__name__ == "Timestamp" and value.tzinfo is not None:
         from zoneinfo import ZoneInfo
 
-        if name := getattr(value.tzinfo, "zone", None):  # pytz's, whose name was never hashed
+        if name := getattr(value.tzinfo, "zone", None):  # A pytz zone's name was never hashed.
             return [value, value.tz_convert(ZoneInfo(name))]
         return [value, value.tz_convert(dt.timezone(value.utcoffset()))]
     return [value]
 
 
-def _spellings_of_row(row: dict[Any, Any]) -> Iterator[dict[Any, Any]]:
-    choices = list(map(_spellings_of_cell, row.values()))
-    for cells in ([choice[-1] for choice in choices], *islice(product(*choices), _MOST_SPELLINGS)):
+def _equivalent_rows(row: dict[Any, Any]) -> Iterator[dict[Any, Any]]:
+    choices = list(map(_equivalent_cells, row.values()))
+    for cells in (
+        [choice[-1] for choice in choices],
+        *islice(product(*choices), _MAX_EQUIVALENT_ROWS),
+    ):
         yield dict(zip(row, cells, strict=True))
 
 
 class Respeller:
+    """Tries the equivalent hashes of each row whose own hash the run does not have."""
+
     def __init__(self, rules: Rules, known: Known, rows: DatasetPass, is_loop: bool) -> None:
         self._rules = rules
         self._known = dict(known)
         self._rows = rows
         self._is_loop = is_loop
         headers = rules.index.steering(Header)
-        self._loops = {writer for writer, header in headers if header.task is None}
+        self._loop_writers = {writer for writer, header in headers if header.task is None}
 
     def _input_hash(self, row: Any, hash_of: Callable[[Any], str] = _digest) -> str:
         inputs = self._rows.inputs
         return hash_of({n: member_of(row, n) for n in inputs} if inputs else row)
 
-    def _saved(self, example: ExampleId, content: str) -> ExampleId | None:
-        """What the run has under the key that the example would have with this hash."""
+    def _saved_id(self, example: ExampleId, input_hash: str) -> ExampleId | None:
+        """Return the run's id for the key that the example would have with this input hash."""
         key = (
-            example.key if self._rows.has_keys else str(example.key).replace(example.hash, content)
+            example.key
+            if self._rows.has_keys
+            else str(example.key).replace(example.hash, input_hash)
         )
         return self._known.get(key)
 
     def respell(self, example: ExampleId, row: Any) -> ExampleId:
+        """Return the id that the run has for this row, or `example` if the row is new or edited."""
         if self._known.get(example.key) == example or (
             self._rows.has_keys and example.key not in self._known
         ):
             return example
-        for spelled in _spellings_of_row(row) if self._rows.is_frame else [row]:
+        for equivalent in _equivalent_rows(row) if self._rows.is_frame else [row]:
             for hash_of in (_digest, v1_values.digest):
-                content = self._input_hash(spelled, hash_of)
-                if (saved := self._saved(example, content)) and saved.hash == content:
-                    if saved.whole == hash_of(spelled):
+                input_hash = self._input_hash(equivalent, hash_of)
+                if (saved := self._saved_id(example, input_hash)) and saved.hash == input_hash:
+                    if saved.whole == hash_of(equivalent):
                         return saved
-                    example = ExampleId(saved.key, content, example.whole)
-        return self._answered_whole(example) if self._rows.inputs else example
+                    example = ExampleId(saved.key, input_hash, example.whole)
+        return self._match_whole_example(example) if self._rows.inputs else example
 
-    def _answered_whole(self, example: ExampleId) -> ExampleId:
-        saved, rules = self._saved(example, example.whole), self._rules
+    def _match_whole_example(self, example: ExampleId) -> ExampleId:
+        """Match an output that was saved for the whole example, before `inputs` was given."""
+        saved, rules = self._saved_id(example, example.whole), self._rules
         head = saved and rules.head(saved.key, saved.hash)
         if not saved or type(head) is not OutputHead or head.hash != head.whole:
             return example
-        # This task itself may have used the other fields. For other code, the user says it did not.
+        # If this very task made the output, it may have used the fields outside `inputs`. For the
+        # output of a loop or of kept settings, `inputs` is the user's word that they were not used.
         is_kept = head.identity[:IDENTITY_DIGITS] != rules.header.identity
-        if self._is_loop or is_kept or rules.index.files.writer(head.position) in self._loops:
+        if (
+            self._is_loop
+            or is_kept
+            or rules.index.files.writer(head.position) in self._loop_writers
+        ):
             with suppress(EvalckptError, LookupError, AttributeError):
                 if (
                     head.whole == example.whole

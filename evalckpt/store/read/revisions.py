@@ -1,4 +1,4 @@
-"""The settings that a run has had, and the names `RUN@1`, `RUN@2` and so on for them."""
+"""A run's revisions, which are the settings it has had. They are named `RUN@1`, `RUN@2`, ..."""
 
 import os
 import re
@@ -16,7 +16,7 @@ from evalckpt.text import count
 
 class Revision(NamedTuple):
     number: int  # from 1, in the order of first use, so that it never changes
-    header: Header  # its last
+    header: Header  # the revision's last header
     last_writer: WriterId | None  # None for the run's present settings
 
 
@@ -40,7 +40,10 @@ def revision_of(index: Index, number: int) -> Revision:
 
 
 def locate(path: PathLike, options: StorageOptions) -> tuple[Storage, int | None]:
-    """A run's folder, and the revision that the path names. A folder with that very name wins."""
+    """Return a run's folder, and the number of the revision that the path names, if any.
+
+    If a folder is really named `RUN@2`, the path means that folder.
+    """
     storage = open_storage(path, options)
     match = re.fullmatch(r"(.+)@(\d{1,9})", os.fspath(path), re.DOTALL)
     if match and not any(storage.list()) and is_run(run := open_storage(match[1], options)):

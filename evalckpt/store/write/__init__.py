@@ -1,1 +1,1 @@
-"""Adding to a run. `Recorder` builds the records, and `Journal` appends them to files."""
+"""Writes to a run. `Recorder` builds the records, and `Journal` appends them to files."""

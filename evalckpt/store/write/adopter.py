@@ -1,8 +1,8 @@
-"""Taking over the outputs of an imported run, for the examples that `evaluate` is given.
+"""Copies the outputs of an imported run to the examples that `evaluate` is given.
 
-Another tool's examples have fields of their own, so their hashes match none of the user's. An
-output is therefore copied to a row that can be seen to be the same question. From then on it is an
-ordinary result of that row, and an edit to the row is noticed as any other is.
+Another tool's examples have other fields, so their hashes match none of the user's rows. An output
+is therefore copied to a row whose text shows that it is the same question. The copy is an ordinary
+result of that row, so a later edit to the row is noticed as usual.
 """
 
 from collections import defaultdict
@@ -26,8 +26,8 @@ from evalckpt.store.write.copying import RecordCopier
 from evalckpt.store.write.journal import Journal
 from evalckpt.text import brief, keyword
 
-INSPECT = "Inspect"  # Its examples say which field the model was given, and which is the target.
-_SHORTEST_QUOTE = 20  # A shorter text may stand inside a prompt by chance.
+INSPECT = "Inspect"  # Inspect's examples say which field is the input and which is the target.
+_SHORTEST_QUOTE = 20  # A shorter text may occur in a prompt by chance.
 
 
 def _fields(row: Any) -> Mapping[Any, Any]:
@@ -37,7 +37,7 @@ def _fields(row: Any) -> Mapping[Any, Any]:
 
 
 def _texts(value: Any, depth: int = 0) -> Iterator[str]:
-    """Its strings and numbers, as text, since a CSV file holds nothing else."""
+    """Yield a value's strings and numbers, all as text, since a CSV file holds only text."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, str | int | float):
         yield str(value).strip()
@@ -54,15 +54,17 @@ def _are_equal(a: Any, b: Any) -> bool:
 
 
 @dataclass
-class Orphan:
+class ImportedExample:
     """An imported example, with its outputs by repeat."""
 
     fields: Mapping[Any, Any]
-    heads: dict[int, Head] = field(default_factory=dict)
-    owner: Key | None = None  # the row that it has gone to
+    outputs: dict[int, Head] = field(default_factory=dict)
+    owner: Key | None = None  # the key of the user's row that it was matched to
 
 
 class Adopter:
+    """Matches the user's rows to imported examples. `adopted` counts the outputs copied."""
+
     def __init__(
         self,
         rules: Rules,
@@ -84,8 +86,8 @@ class Adopter:
         return any(header.imported == INSPECT for header in headers)
 
     @cached_property
-    def _by_key(self) -> dict[str, Orphan]:
-        """1 and "1" are taken for one key, as tools and files differ in that."""
+    def _by_key(self) -> dict[str, ImportedExample]:
+        """The imported examples by key. Keys are text, since one tool has 1 where another has "1"."""
         rules, found = self._rules, {}
         for slot in list(rules.index.all.heads):
             for head in rules.index.chain(slot):
@@ -96,36 +98,42 @@ class Adopter:
                         example = unpack(rules.read(head.position).input, rules.read_blob)
                     except Damaged:
                         continue
-                    found[name] = Orphan(_fields(example or {}))
-                found[name].heads[head.repeat] = head
+                    found[name] = ImportedExample(_fields(example or {}))
+                found[name].outputs[head.repeat] = head
         return found
 
     @cached_property
-    def _by_text(self) -> dict[str, list[Orphan]]:
+    def _by_text(self) -> dict[str, list[ImportedExample]]:
         found = defaultdict(list)
-        for orphan in self._by_key.values():
-            found[max(self._asked(orphan), key=len, default="")].append(orphan)
+        for imported in self._by_key.values():
+            found[max(self._question_texts(imported), key=len, default="")].append(imported)
         return found
 
-    def _asked(self, orphan: Orphan) -> list[str]:
-        fields = orphan.fields
+    def _question_texts(self, imported: ImportedExample) -> list[str]:
+        fields = imported.fields
         return list(_texts(fields.get("input") if self._is_from_inspect else fields))
 
-    def _shared(self, rows: DatasetPass, orphan: Orphan, row: Any) -> dict[Any, bool]:
-        """For each field that both have, whether they agree in it."""
-        ours, theirs = _fields(row), orphan.fields
+    def _agreement(self, rows: DatasetPass, imported: ImportedExample, row: Any) -> dict[Any, bool]:
+        """For each field that the row and the imported example share, whether the values agree."""
+        ours, theirs = _fields(row), imported.fields
         names = (ours.keys() & theirs.keys()) - {rows.key_field, "id"}
         return {name: _are_equal(ours[name], theirs[name]) for name in names}
 
-    def _is_same_question(self, rows: DatasetPass, orphan: Orphan, row: Any, by_key: bool) -> bool:
-        """Equal keys need only be borne out. Without them, the texts must leave no doubt."""
-        shared, fields = self._shared(rows, orphan, row), _fields(row)
+    def _is_same_question(
+        self, rows: DatasetPass, imported: ImportedExample, row: Any, by_key: bool
+    ) -> bool:
+        """Whether a row asks the same as an imported example.
+
+        If the keys are equal, some agreement in the texts is enough. Otherwise one side must have
+        all the texts of the other.
+        """
+        shared, fields = self._agreement(rows, imported, row), _fields(row)
         given = {name: fields.get(name) for name in rows.inputs or fields if name != rows.key_field}
         seen = given.keys() & {"input", "choices"} if self._is_from_inspect else given
         shared = {name: agrees for name, agrees in shared.items() if name in seen}
         if not all(shared.values()):
             return False
-        asked, texts = self._asked(orphan), list(_texts(given))
+        asked, texts = self._question_texts(imported), list(_texts(given))
         if not by_key:
             return {*asked} <= {*texts} or {*texts} <= {*asked}
         # A table with only keys and outputs says nothing of its questions.
@@ -135,24 +143,24 @@ class Adopter:
         is_quoted = len(longest) >= _SHORTEST_QUOTE and any(longest in text for text in asked)
         return is_quoted or longest in asked or max(asked, key=len) in texts
 
-    def _has_same_target(self, rows: DatasetPass, orphan: Orphan, row: Any) -> bool:
-        target = orphan.fields.get("target") if self._is_from_inspect else None
+    def _has_same_target(self, rows: DatasetPass, imported: ImportedExample, row: Any) -> bool:
+        target = imported.fields.get("target") if self._is_from_inspect else None
         is_there = set(filter(None, _texts(target))) <= set(_texts(_fields(row)))
-        return is_there and all(self._shared(rows, orphan, row).values())
+        return is_there and all(self._agreement(rows, imported, row).values())
 
-    def _match(self, rows: DatasetPass, example: ExampleId, row: Any) -> Orphan | None:
+    def _match(self, rows: DatasetPass, example: ExampleId, row: Any) -> ImportedExample | None:
         named = self._by_key.get(str(example.key))
         texts = filter(None, _texts(_fields(row)))
-        quoted = (orphan for text in texts for orphan in self._by_text.get(text, ()))
-        for orphan in chain([named] if named else [], quoted):
-            is_free = orphan.owner in (None, example.key)
-            if is_free and self._is_same_question(rows, orphan, row, orphan is named):
-                orphan.owner = example.key
-                return orphan
+        quoted = (imported for text in texts for imported in self._by_text.get(text, ()))
+        for imported in chain([named] if named else [], quoted):
+            is_free = imported.owner in (None, example.key)
+            if is_free and self._is_same_question(rows, imported, row, imported is named):
+                imported.owner = example.key
+                return imported
         return None
 
     def check(self, rows: DatasetPass) -> None:
-        """Refuse a dataset for which everything would be paid again."""
+        """Refuse a dataset that matches no imported example, since all would be paid for again."""
         if not (rows.is_sequence and rows.ids and self._by_key):
             return
         if not any(self._match(rows, example, row) for example, row in rows.rows()):
@@ -168,26 +176,26 @@ class Adopter:
     def offer(
         self, rows: DatasetPass, example: ExampleId, row: Any, repeats: int | None, loose: bool
     ) -> None:
-        """Give the row its imported outputs, where it has never had a result of its own."""
-        rules, orphan = self._rules, self._match(rows, example, row)
-        for repeat, head in orphan.heads.items() if orphan else ():
+        """Copy the row's imported outputs to those of its repeats that have never had a result."""
+        rules, imported = self._rules, self._match(rows, example, row)
+        if imported is None:
+            return
+        for repeat, head in imported.outputs.items():
             slot = slot_of(example.key, repeat)
             is_new = not rules.history(slot) and not rules.floor(slot)
-            if (
-                orphan
-                and is_new
-                and repeat < (repeats or repeat + 1)
-                and rules.are_sound(head.blobs)
-            ):
-                self._copy(head, example, row, self._has_same_target(rows, orphan, row), loose)
+            is_wanted = not repeats or repeat < repeats
+            if is_new and is_wanted and rules.are_sound(head.blobs):
+                self._copy(head, example, row, self._has_same_target(rows, imported, row), loose)
 
-    def _copy(self, head: Head, example: ExampleId, row: Any, is_scored: bool, loose: bool) -> None:
+    def _copy(
+        self, head: Head, example: ExampleId, row: Any, keeps_scores: bool, loose: bool
+    ) -> None:
         rules, packed = self._rules, pack(row, "the example", True)
         record = rules.read(head.position)
         record.id, record.identity, record.loose = self._new_id(), rules.stamp, loose
         record.key, record.hash, record.whole = example.key, example.hash, example.stored_whole
         record.input, record.input_blobs = Raw(packed.json), self._store_blobs(packed)
-        if not is_scored:
+        if not keeps_scores:
             record.scores = record.explanations = None
         self._copier.append(record, rules.read_blob)
         self._copier.cancel_seconds(rules.stamp)

@@ -38,6 +38,8 @@ from evalckpt.store.write.step_copier import StepCopier, in_log_order
 
 
 class Copier:
+    """Appends the parts' records to one writer of the merged run."""
+
     def __init__(self, index: Index, journal: Journal, plan: MergePlan) -> None:
         self._index = index
         self._journal = journal

@@ -1,7 +1,7 @@
-"""Doing work again: which slots a call sets back, and when a rerun is over.
+"""Builds rerun records, and decides when a rerun is finished.
 
-A rerun stays open until a call that has nothing left of it to do ends without an error. Until
-then, asking for it again finishes it, and does not begin it again.
+A rerun stays open until all its slots are done and a writer ends without an error. Until then,
+asking for the same rerun continues it, and does not void the results that it has already made.
 """
 
 from collections import defaultdict
@@ -15,29 +15,36 @@ from evalckpt.store.read.dataset import Known
 from evalckpt.store.read.rules import Rules
 
 Target = tuple[Key, int]
-_TARGETS_IN_A_RECORD = 2048  # This keeps a record under the size limit.
+_TARGETS_PER_RECORD = 2048  # This keeps a record under the size limit.
 
 
 def split(rerun: Rerun) -> Iterator[Rerun]:
-    for start in range(0, len(rerun.targets), _TARGETS_IN_A_RECORD):
-        yield replace(rerun, targets=rerun.targets[start : start + _TARGETS_IN_A_RECORD])
+    """Split a rerun with many targets into several records."""
+    for start in range(0, len(rerun.targets), _TARGETS_PER_RECORD):
+        yield replace(rerun, targets=rerun.targets[start : start + _TARGETS_PER_RECORD])
 
 
 def new_rerun(
     rules: Rules, name: str, generation: int, scores_only: bool, targets: list[Target]
 ) -> Rerun:
-    """Updates copy work between revisions, so what is thrown away here may be in those too."""
+    """Build the record of a rerun.
+
+    Updates copy steps and scores between revisions, so other revisions may hold what this rerun
+    throws away. The record names those revisions, so that nothing is inherited back from them.
+    """
     rerun = Rerun(0, name, rules.identities, generation, scores_only, targets)
     headers = [*(header for _, header in rules.index.steering(Header)), rules.header]
     sharing = {name for h in headers if h.replays for name in (h.identity, *h.replays)}
     if not sharing.isdisjoint(rules.identities):
         rerun.scores_of = sorted(sharing - set(rules.identities))
-        alike = {h.identity for h in headers if h.ground == rules.header.ground}
-        rerun.steps_of = [] if scores_only else sorted(alike.intersection(rerun.scores_of))
+        same_salt = {h.identity for h in headers if h.ground == rules.header.ground}
+        rerun.steps_of = [] if scores_only else sorted(same_salt.intersection(rerun.scores_of))
     return rerun
 
 
 class OpenReruns:
+    """The reruns that have been started under the present settings and are not finished."""
+
     def __init__(self, rules: Rules, dataset: Known, shard: Shard | None) -> None:
         self._rules = rules
         self._dataset = dataset
@@ -49,7 +56,7 @@ class OpenReruns:
     def _exists(self, target: Target) -> bool:
         return target[0] in self._dataset and target[1] < (self._rules.header.repeats or 1)
 
-    def _own(self, targets: set[Target]) -> set[Target]:
+    def _in_shard(self, targets: set[Target]) -> set[Target]:
         return {target for target in targets if in_shard(target[0], self._shard)}
 
     def _is_unfinished(self, target: Target) -> bool:
@@ -60,22 +67,23 @@ class OpenReruns:
         return head is None
 
     def continued_by(self, wanted: set[Target], scores_only: bool) -> set[Target]:
-        """The targets of the reruns that a request for `wanted` goes on with.
+        """Return the targets of the open reruns that a request for `wanted` continues.
 
-        It does if it covers all that a rerun has left in this shard. A request for less is a
-        new one, since its caller has picked results to replace.
+        A request continues a rerun if it covers all that the rerun has left to do in this shard.
+        A request for less is a new rerun, since the user has picked results to replace.
         """
         begun: set[Target] = set()
         for (_, kind), targets in self._targets.items():
-            own = self._own(targets)
+            own = self._in_shard(targets)
             if kind == scores_only and (set(filter(self._is_unfinished, own)) or own) <= wanted:
                 begun |= own
         return begun
 
     def finished(self) -> list[str]:
-        """Those with nothing left to do, unless they are wholly another shard's to finish."""
+        """Return the ids of the reruns that are done, except those wholly in other shards."""
         return sorted(
             name
             for (name, _), targets in self._targets.items()
-            if not any(map(self._is_unfinished, targets)) and (self._own(targets) or not targets)
+            if not any(map(self._is_unfinished, targets))
+            and (self._in_shard(targets) or not targets)
         )

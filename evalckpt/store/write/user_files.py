@@ -1,4 +1,4 @@
-"""Recording which of the user's files the work depends on, and what they hold."""
+"""Records which of the user's files the work depends on, and the hashes of those files."""
 
 from collections.abc import Iterable
 
@@ -19,7 +19,7 @@ class UserFiles:
 
     @property
     def has_examples_own(self) -> bool:
-        """Whether any example has files of its own."""
+        """Whether any file belongs to a single example, and not to the task as a whole."""
         return self._rules.index.totals.has_own_files
 
     def record(self, record: FileRecord) -> None:
@@ -33,17 +33,17 @@ class UserFiles:
         return sorted(self._table.files_of(owner))
 
     def share(self, source: str, owner: str, names: Iterable[str] | None = None) -> None:
-        """Record that `owner` depends on these files of `source` too, or on all of them."""
+        """Record that `owner` also depends on the named files of `source`, by default all."""
         table = self._table
-        held, has = table.owned.get(source, {}), table.owned.get(owner, {})
-        for name in list(held) if names is None else held.keys() & names:
-            for content in sorted(held[name] - has.get(name, set())):
+        of_source, of_owner = table.owned.get(source, {}), table.owned.get(owner, {})
+        for name in list(of_source) if names is None else of_source.keys() & names:
+            for content in sorted(of_source[name] - of_owner.get(name, set())):
                 other = table.latest[name].other
                 self._journal.append_file(FileRecord(0, name, content, other, "", owner))
 
     def check(self, slot: Slot, ignore: list[str]) -> None:
-        """Record what the slot's own files hold now, so that work on other content is void."""
+        """Record the present hashes of a slot's files, which voids work done on other content."""
         for name in self._rules.files_read(slot):
-            # Nothing could be made again from a file that is missing, so its work stands.
+            # Work cannot be redone from a missing file, so the saved work stays valid.
             if not is_ignored(name, ignore) and (record := self.checker.named(name)).hash:
                 self.record(record)
