@@ -22,7 +22,7 @@ class Declared(ABC):
 
     @abstractmethod
     def settings(self) -> dict[str, Any]:
-        """Return the settings that its results depend on. Credentials are left out of their hash."""
+        """Return the settings that results depend on. Credentials are left out of their hash."""
 
     def _check(self, example: Any) -> None:  # noqa: B027
         """Raise `BadInput` for an example that this callable could never work with."""

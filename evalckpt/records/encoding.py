@@ -50,7 +50,7 @@ NOTHING = Packed(b"null", {})
 
 
 class _Refusal(Exception):
-    """Says that a value cannot be stored. Each container adds its key to `path` as it propagates."""
+    """Says that a value cannot be stored. Each enclosing container adds its key to `path`."""
 
     def __init__(self, reason: str) -> None:
         self.reason = reason
@@ -233,7 +233,7 @@ class Encoder:
             # The module's name is left out, since it is `__main__` when the file is run directly.
             return {**tree, "class": kind.__name__}
         if state := objects.state_of(value, family):
-            # Private attributes often hold a client or a cache, which must not get the value refused.
+            # Private attributes often hold a client or a cache, so they are stored leniently.
             tree["state"] = Encoder(lenient=True, secrets=self._secrets)._member(None, state, depth)
         return {**tree, "class": objects.class_name(kind)}
 
@@ -291,7 +291,7 @@ def digest(value: Any, name: str = "the value", lenient: bool = False) -> str:
 
 
 def flat_digests(values: list[Any]) -> list[str] | None:
-    """Return each value's `digest` quickly if all are dicts of plain scalars, and otherwise None."""
+    """Return each value's `digest` quickly if all are dicts of plain scalars, or else None."""
     if set(map(type, values)) != {dict} or max(map(len, values)) > _MANY_ITEMS:
         return None
     names, members = set().union(*values), list(chain.from_iterable(map(dict.values, values)))

@@ -375,7 +375,7 @@ class Attempt(Record, tag="attempt"):
 
 
 class Flight(Record, tag="flight"):
-    """Says that work on an example began or ended. Written only after a crash, to find its cause."""
+    """Says that work on an example began or ended. Written after a crash, to find its cause."""
 
     identity: str
     key: Key

@@ -87,7 +87,7 @@ class Adopter:
 
     @cached_property
     def _by_key(self) -> dict[str, ImportedExample]:
-        """The imported examples by key. Keys are text, since one tool has 1 where another has "1"."""
+        """The imported examples by key. Keys are text, since tools differ on 1 and "1"."""
         rules, found = self._rules, {}
         for slot in list(rules.index.all.heads):
             for head in rules.index.chain(slot):

@@ -204,7 +204,7 @@ class Copier:
         key, rules = example.key, part.view.rules
         entries = [Head(0, "", key, example.hash)]  # An entry with no record finds only examples.
         if (key, example.whole) not in self._copied_inputs:
-            entries += rules.history(key, of_any_settings=True)
+            entries += part.index.chain(key)
         return filter(None, (rules.input_record(entry, example.whole) for entry in entries))
 
     def _copy_open_batches(self) -> None:
