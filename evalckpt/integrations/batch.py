@@ -9,11 +9,15 @@ from typing import Any
 
 from evalckpt.errors import BadInput, RunStopped
 from evalckpt.inspection.makeup import Declared
-from evalckpt.records.encoding import digest, pack
+from evalckpt.records.decoding import reopen
+from evalckpt.records.encoding import Packed, digest, pack
 from evalckpt.records.schema import BatchRecord
-from evalckpt.runner.job.providers import Answer, Poll, Provider, Refusal
-from evalckpt.runner.job.requests import through_a_batch
-from evalckpt.runner.job.retry import Advised
+from evalckpt.runner.job.call_errors import Advised
+from evalckpt.runner.job.context import Call
+from evalckpt.runner.job.providers import Answer, BatchStatus, Provider, Refusal, outside_a_task
+from evalckpt.runner.job.saved_call import Adapter, saved_call
+from evalckpt.runner.job.steps import AttemptSteps, active_steps
+from evalckpt.store.examples import clone
 from evalckpt.store.values import Output, as_usage
 from evalckpt.text import count
 
@@ -26,13 +30,13 @@ class Batch(Declared):
     """A task, or something for a task or a scorer to call, whose answers come in batches.
 
     Args:
-        submit: Takes `{ticket: request}`, where a request is what the `Batch` was called with, and
-            returns the provider's id for the batch. It must not retry by itself.
+        submit: Takes `{request_id: request}`, where a request is what the `Batch` was called with,
+            and returns the provider's id for the batch. It must not retry by itself.
         collect: Takes that id. It returns `None` until the batch has ended, and then
-            `{ticket: output}`. An exception as an output fails that request, and a ticket that is
-            left out is submitted again.
-        find: Takes the tickets of a batch whose id was lost, and returns that id, or `None` if the
-            provider surely does not have it. Without it, the run stops and says what to check.
+            `{request_id: output}`. An exception as an output fails that request, and a request
+            that is left out is submitted again.
+        find: Takes the request ids of a batch whose id was lost. It returns that id, or `None` if
+            the provider lacks the batch. Without it, the run stops and says what to check.
         lost: What you have found out after such a stop: `{name: id}`, or `{name: None}`.
         max_requests: The most in one batch.
         max_bytes: The most in one batch, of the requests as JSON.
@@ -65,7 +69,37 @@ class Batch(Declared):
         return {"submit": self._queue.submit_all, "collect": self._queue.collect}
 
     def __call__(self, request: Any) -> Any:
-        return through_a_batch(request, self._queue.as_called, *self._functions().values())
+        if (steps := active_steps()) is None:
+            raise outside_a_task()
+        return saved_call(steps, _BatchCall(steps, self._queue, request))
+
+
+class _BatchCall(Adapter):
+    """A request that is never made directly. Its saved answer comes from the batch queue."""
+
+    name = "batch"
+    is_request = needs_batch = True
+
+    def __init__(self, steps: AttemptSteps, queue: "_Queue", request: Any) -> None:
+        scope = steps.scope
+        self._sender = scope.salted(scope.fingerprint(queue.submit_all, request).function)
+        self._queue = queue.for_code(self._sender, scope.fingerprint(queue.collect, ()).function)
+        self.function = self._queue.step_fingerprint(self._sender)
+        self.arguments = digest(request, "The request")
+        self._request = request
+        self._context = steps.context
+
+    @property
+    def sender(self) -> str:
+        """After an edit to `collect` alone, the batch that `submit` has sent is still found."""
+        return self._sender
+
+    def for_batch(self) -> tuple[Provider, Any]:
+        return self._queue, clone(self._request)
+
+    def result(self, call: Call, value: Packed, metadata: Packed, is_replay: bool) -> Any:
+        self._context.metadata.update(reopen(metadata) or {})
+        return reopen(value)
 
 
 class _Queue(Provider):
@@ -77,16 +111,18 @@ class _Queue(Provider):
         self.submit_all, self.collect = submit, collect
         self._find = find
         self._lost = lost
-        self._reader = ""  # the fingerprint of `collect`
+        self._collector = ""  # the fingerprint of `collect`
 
-    def as_called(self, asker: str, reader: str) -> "_Queue":
+    def for_code(self, sender: str, collector: str) -> "_Queue":
         """A task may make a `Batch` for each example. Those with the same code share batches."""
         queue = copy(self)
-        queue.group, queue._reader = (asker, reader) if asker and reader else self.group, reader
+        queue._collector = collector
+        if sender and collector:
+            queue.group = sender, collector
         return queue
 
-    def function_of(self, asker: str) -> str:
-        return asker and self._reader and digest([asker, self._reader])[:16]
+    def step_fingerprint(self, sender: str) -> str:
+        return sender and self._collector and digest([sender, self._collector])[:16]
 
     def size_of(self, payload: Any) -> int:
         packed = pack(payload, "the request")
@@ -98,29 +134,30 @@ class _Queue(Provider):
             raise TypeError(f"submit must return the batch's id as text, not {batch_id!r:.80}")
         return str(batch_id)
 
-    def find(self, batch: BatchRecord, tickets: list[str]) -> str | None:
+    def find(self, batch: BatchRecord, request_ids: list[str]) -> str | None:
         if batch.name in self._lost:
             return self._lost[batch.name]
         if self._find is not None:
-            found = self._find(tickets)
+            found = self._find(request_ids)
             return None if found is None else str(found)
         when = datetime.fromtimestamp(batch.time, timezone.utc).strftime("%Y-%m-%d %H:%M:%S")
         raise RunStopped(
             f"A batch of {count(batch.size, 'request')} was being submitted at {when} UTC, and its "
             "id never came back. Nothing is submitted again until it is known whether the provider "
-            f"has it. Look there for a batch of that size and time, whose first ticket is "
-            f"{tickets[0]}. Then run again with\n"
+            "has it. Look there for a batch of that size and time, whose first request id is "
+            f"{request_ids[0]}. Then run again with\n"
             f'  Batch(..., lost={{"{batch.name}": "its id"}})  if it is there, or\n'
             f'  Batch(..., lost={{"{batch.name}": None}})  if it is not.'
         )
 
-    def poll(self, batch_id: str) -> Poll:
+    def poll(self, batch_id: str) -> BatchStatus:
         outputs: object = self.collect(batch_id)
         if outputs is None:
-            return Poll("waiting")
+            return BatchStatus("waiting")
         if not isinstance(outputs, Mapping):
             raise Advised(
-                f"collect must return None or {{ticket: output}}, not {outputs!r:.60}.", retry=False
+                f"collect must return None or {{request_id: output}}, not {outputs!r:.60}.",
+                retry=False,
             )
         if not outputs and batch_id not in self._lost:
             raise RunStopped(
@@ -128,17 +165,17 @@ class _Queue(Provider):
                 "work, collect must return None. If it has truly ended with nothing, have it all "
                 f"submitted again with Batch(..., lost={{{batch_id!r:.100}: None}})."
             )
-        return Poll("ended", _replies(outputs), len(outputs))
+        return BatchStatus("ended", _replies(outputs), len(outputs))
 
 
 def _replies(outputs: Mapping[Any, Any]) -> Iterator[tuple[str, Answer | Refusal]]:
-    for ticket, output in outputs.items():
+    for request_id, output in outputs.items():
         if isinstance(output, Output):
             usage = as_usage(output.usage)
             if isinstance(output.value, Exception):
-                yield str(ticket), Refusal(output.value, usage)
+                yield str(request_id), Refusal(output.value, usage)
             else:
-                yield str(ticket), Answer(output.value, dict(output.metadata or {}), usage)
+                yield str(request_id), Answer(output.value, dict(output.metadata or {}), usage)
         else:
             is_error = isinstance(output, Exception)
-            yield str(ticket), Refusal(output) if is_error else Answer(output, {}, {})
+            yield str(request_id), Refusal(output) if is_error else Answer(output, {}, {})

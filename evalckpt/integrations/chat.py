@@ -3,21 +3,18 @@
 import json
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 from evalckpt.errors import BadInput
 from evalckpt.inspection.makeup import Declared
-from evalckpt.integrations.endpoint import OPTIONS, Body, Endpoint, text_of, without_options
+from evalckpt.integrations.chat_request import ChatRequest
+from evalckpt.integrations.endpoint import OPTIONS, Body, Endpoint, text_of
 from evalckpt.integrations.fields import field_of
-from evalckpt.integrations.openai_batches import OpenAIBatches
 from evalckpt.integrations.prices import as_price
 from evalckpt.integrations.prompts import JinjaPrompt, Prompt
 from evalckpt.integrations.refusals import EndpointError
 from evalckpt.records.conversation import Message
-from evalckpt.runner.job.calls import Halted, pause_for
 from evalckpt.runner.job.context import ACTIVE
-from evalckpt.runner.job.providers import Answer
-from evalckpt.runner.job.requests import RequestStep
 from evalckpt.store.values import Output
 
 _NOTED = ("refusal", "reasoning_content", "reasoning", "tool_calls", "function_call")
@@ -155,20 +152,8 @@ class Chat(Declared):
             )
         return {name: value for name, value in body.items() if value is not None}
 
-    def _is_for_a_batch(self, request: RequestStep) -> bool:
-        return self._uses_batches or request.is_for_a_batch
-
-    def _wait_for_a_batch(self, request: RequestStep, body: Body) -> NoReturn:
-        batches = OpenAIBatches(self._endpoint, str(body["model"]))
-        request.wait_for_a_batch(batches, batches.payload_of(body))
-
-    def _ask(self, body: Body) -> tuple[Answer, RequestStep]:
-        if (request := RequestStep(without_options(body))).answer is not None:
-            return request.answer, request
-        if self._is_for_a_batch(request):
-            self._wait_for_a_batch(request, body)
-        with request.sending():
-            return request.settle(self._endpoint.send(body, request)), request
+    def _request(self, body: Body, is_async: bool = False) -> ChatRequest:
+        return ChatRequest(self._endpoint, body, self._uses_batches, is_async)
 
     def complete(self, messages: Iterable[Any], **settings: Any) -> Message:
         """The assistant's next message, as a plain dict that can be appended to `messages`.
@@ -176,27 +161,19 @@ class Chat(Declared):
         `settings`, such as `tools` or `response_format`, are laid over the `Chat`'s own.
         """
         body = self._body(self._with_system(messages, None), settings)
-        return dict(self._ask(body)[0].value)
+        return dict(self._request(body).ask().value)
 
     async def acomplete(self, messages: Iterable[Any], **settings: Any) -> Message:
         """`complete`, awaited."""
         body = self._body(self._with_system(messages, None), settings)
-        if (request := RequestStep(without_options(body))).answer is not None:
-            return dict(request.answer.value)
-        if self._is_for_a_batch(request):
-            try:
-                self._wait_for_a_batch(request, body)
-            except Halted:
-                await pause_for(request.waits_for_others())
-                raise
-        with request.sending():
-            return dict(request.settle(await self._endpoint.asend(body, request)).value)
+        return dict((await self._request(body, is_async=True).ask()).value)
 
     def __call__(self, example: Any) -> Output:
         try:
             body = self._body(self.messages(example), {})
         except BadInput as error:
             raise EndpointError(str(error), retry=False) from None
-        (message, details, usage), request = self._ask(body)
+        request = self._request(body)
+        message, details, usage = request.ask()
         metadata = {name: message[name] for name in _NOTED if name in message} | details
         return request.as_output(text_of(message) or "", usage, metadata)

@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from itertools import chain
 from typing import Any
 
 from evalckpt.errors import BadInput
@@ -18,9 +17,9 @@ from evalckpt.integrations.refusals import EndpointError, refusal_of
 from evalckpt.integrations.throttle import turn_at
 from evalckpt.records.schema import MONEY, Usage
 from evalckpt.records.secrets import scrub
-from evalckpt.runner.job.calls import TIME_LIMIT, TimedOut
+from evalckpt.runner.job.call_errors import TIME_LIMIT, TimedOut
 from evalckpt.runner.job.providers import Answer
-from evalckpt.runner.job.requests import RequestStep
+from evalckpt.runner.job.saved_call import check_still_wanted
 from evalckpt.store.values import as_usage
 
 # With these, no text is the model's real answer, and asking again would only pay twice.
@@ -38,6 +37,7 @@ _making = threading.Lock()
 _renamers: set[tuple[Any, str]] = set()  # the addresses and models that have refused `max_tokens`
 
 Body = dict[str, Any]
+OnUsage = Callable[[Usage], None]
 
 
 def text_of(message: Mapping[str, Any]) -> Any:
@@ -166,25 +166,25 @@ class Endpoint:
             if not ("max_tokens" in rest and self.learns_from(error, model)):
                 raise
 
-    def send(self, body: Body, request: RequestStep) -> Answer:
+    def send(self, body: Body, on_usage: OnUsage) -> Answer:
         with turn_at((self._address, self.key_name, str(body["model"]))) as turn:
             while True:
-                for pause in chain(request.waits(is_async=False), turn.waits()):
+                for pause in turn.waits():
                     time.sleep(pause)
-                    request.check()
+                    check_still_wanted()
                 with turn.sending(), self._posting(body) as post:
-                    return self.read(post().text, body["model"], request.charge)
+                    return self.read(post().text, body["model"], on_usage)
 
-    async def asend(self, body: Body, request: RequestStep) -> Answer:
+    async def asend(self, body: Body, on_usage: OnUsage) -> Answer:
         import asyncio
 
         with turn_at((self._address, self.key_name, str(body["model"]))) as turn:
             while True:
-                for pause in chain(request.waits(is_async=True), turn.waits()):
+                for pause in turn.waits():
                     await asyncio.sleep(pause)
-                    request.check()
+                    check_still_wanted()
                 with turn.sending(), self._posting(body, asyncio.get_running_loop()) as post:
-                    return self.read((await post()).text, body["model"], request.charge)
+                    return self.read((await post()).text, body["model"], on_usage)
 
     def _usage(self, reply: Any, model: str, in_batch: bool) -> Usage:
         # Servers list many kinds of token that were not used.
@@ -202,12 +202,10 @@ class Endpoint:
                 text = scrub(json.dumps({"error": error}), self._secrets)
                 raise refusal_of(status, text, {}, self.key_name)
 
-    def read(
-        self, text: str, model: str, charge: Callable[[Usage], None], in_batch: bool = False
-    ) -> Answer:
+    def read(self, text: str, model: str, on_usage: OnUsage, in_batch: bool = False) -> Answer:
         try:
             reply = json.loads(text)
-            charge(usage := self._usage(reply, model, in_batch))
+            on_usage(usage := self._usage(reply, model, in_batch))
             self._raise_any_error(reply)
             choice = reply["choices"][0]
             given, ending = choice["message"], choice.get("finish_reason")

@@ -8,7 +8,7 @@ from typing import Any
 from evalckpt.integrations.endpoint import Body, Endpoint
 from evalckpt.integrations.refusals import EndpointError, refusal_of
 from evalckpt.records.schema import BatchRecord, Usage
-from evalckpt.runner.job.providers import Answer, NotAccepted, Poll, Provider, Refusal
+from evalckpt.runner.job.providers import Answer, BatchStatus, NotAccepted, Provider, Refusal
 
 MOST_REQUESTS = 50_000
 MOST_BYTES = 200_000_000
@@ -62,7 +62,7 @@ class OpenAIBatches(Provider):
             raise
         return str(batch.id)
 
-    def find(self, batch: BatchRecord, tickets: list[str]) -> str | None:
+    def find(self, batch: BatchRecord, request_ids: list[str]) -> str | None:
         with self._endpoint.client() as client:
             for listed in client.batches.list(limit=100):  # the newest first
                 if (listed.metadata or {}).get(_LABEL) == batch.name:
@@ -71,7 +71,7 @@ class OpenAIBatches(Provider):
                     break
         return None
 
-    def is_settled(self, seconds: float) -> bool:
+    def would_list(self, seconds: float) -> bool:
         return seconds >= SETTLING_SECONDS
 
     @contextmanager
@@ -89,13 +89,13 @@ class OpenAIBatches(Provider):
                 fatal=True,
             ) from None
 
-    def poll(self, batch_id: str) -> Poll:
+    def poll(self, batch_id: str) -> BatchStatus:
         with self._client_for(batch_id) as client:
             batch = client.batches.retrieve(batch_id)
         counts = batch.request_counts
         finished = (counts.completed or 0) + (counts.failed or 0) if counts else 0
         if batch.status not in _ENDED:
-            return Poll(str(batch.status), None, finished)
+            return BatchStatus(str(batch.status), None, finished)
         errors = (batch.errors and batch.errors.data) or []
         name = (batch.metadata or {}).get(_LABEL)
         is_too_large = any(error.code == "token_limit_exceeded" for error in errors)
@@ -110,7 +110,7 @@ class OpenAIBatches(Provider):
             (problem or "it gave no reason") if batch.status == "failed" and not invalid else ""
         )
         replies = invalid or self._replies(batch, (counts and counts.completed) or 0)
-        return Poll(batch.status, replies, finished, is_too_large, problem)
+        return BatchStatus(batch.status, replies, finished, is_too_large, problem)
 
     def _lines(self, file: str, batch_id: str) -> list[bytes]:
         with self._client_for(batch_id) as client:
@@ -122,12 +122,12 @@ class OpenAIBatches(Provider):
         for line in (line for file in files for line in self._lines(file, batch.id)):
             try:
                 found = json.loads(line)
-                ticket, response = str(found["custom_id"]), found.get("response") or {}
+                request_id, response = str(found["custom_id"]), found.get("response") or {}
             except (ValueError, LookupError, TypeError):
                 raise EndpointError(f"Its results have a broken line: {line[:200]!r}") from None
             completed -= bool(response) and response.get("status_code") in (200, None)
             if reply := self._reply(response, found.get("error") or {}):
-                yield ticket, reply
+                yield request_id, reply
         if completed > 0:
             raise EndpointError(f"Its results lack {completed:,} of the replies that it has made.")
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 
-from evalckpt.runner.job.retry import Advised
+from evalckpt.runner.job.call_errors import Advised
 
 _LONGEST_WAIT_SECONDS = 900
 _NO_CREDIT = re.compile(

@@ -4,8 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 
-from evalckpt.runner.job.limits import Purse
-from evalckpt.runner.job.seats import Seats
+from evalckpt.runner.job.limits import SharedLimits, WorkerSemaphore
 from evalckpt.runner.progress import SuiteProgress
 from evalckpt.runner.stop import Signals, Stop
 
@@ -14,10 +13,11 @@ from evalckpt.runner.stop import Signals, Stop
 class Commons:
     stop: Stop
     signals: Signals
-    purse: Purse | None
+    limits: SharedLimits
     progress: SuiteProgress
-    seats: Seats = field(default_factory=Seats)
-    scoring_seats: Seats = field(default_factory=Seats)  # beside a task that takes lists
+    workers: WorkerSemaphore = field(default_factory=WorkerSemaphore)
+    # A task that takes lists is scored on other workers than those that call it.
+    scoring_workers: WorkerSemaphore = field(default_factory=WorkerSemaphore)
     errands: SimpleQueue[Callable[[], object]] = field(
         default_factory=SimpleQueue
     )  # for the caller's thread

@@ -17,14 +17,13 @@ from evalckpt.runner.dry_run import describe_all
 from evalckpt.runner.engines.calling_thread import call_and_wait
 from evalckpt.runner.engines.choice import engine_for
 from evalckpt.runner.forecast import forecast
-from evalckpt.runner.job.desk import Desk
+from evalckpt.runner.job.desk import BatchQueue
 from evalckpt.runner.job.files import FileTracker, trackers_for
-from evalckpt.runner.job.gate import Gate
-from evalckpt.runner.job.keeper import take_in_leftovers
-from evalckpt.runner.job.limits import Limits, purse_for
+from evalckpt.runner.job.limits import Limits, SharedLimits
 from evalckpt.runner.job.opens import watching_opens
-from evalckpt.runner.job.perform import Performer
-from evalckpt.runner.job.tries import Tries
+from evalckpt.runner.job.perform import JobRunner
+from evalckpt.runner.job.step_log import empty_inbox
+from evalckpt.runner.job.tries import Attempts
 from evalckpt.runner.measuring import Measurer
 from evalckpt.runner.plan.planner import Job, Planner
 from evalckpt.runner.plan.source import Source
@@ -133,7 +132,7 @@ class Evaluation:
         with self._breakable(patient=False):
             trackers = trackers_for(recorder, self._makeups, self._started)
             if not arguments.dry_run:
-                take_in_leftovers(recorder, trackers.get(""), arguments.shard)
+                empty_inbox(recorder, trackers.get(""), arguments.shard)
             jobs = source.jobs(recorder, planner)
             if arguments.dry_run:
                 for _ in () if source.is_planned else jobs:
@@ -182,38 +181,40 @@ class Evaluation:
     ) -> None:
         arguments, stop = self._arguments, self.stop
         commons = self._commons
-        purse = commons.purse if commons else purse_for(arguments)
-        limits = Limits(purse, recorder, stop) if purse else None
-        gate, desk = Gate(recorder, stop, limits), Desk(recorder, limits, stop, progress.say)
-        tries = Tries(recorder, gate, desk, stop, arguments.retries, progress.error)
-        performer = Performer(recorder, arguments, self._inspection, trackers, gate, tries)
+        shared = SharedLimits(arguments.budget, arguments.rate, arguments.shard)
+        shared = commons.limits if commons else shared
+        shared.add_run(self._storage.address, recorder.spent_by_shard())
+        limits = Limits(shared, stop, reported=recorder.spending.total())
+        batches = BatchQueue(recorder, limits, progress.say)
+        attempts = Attempts(recorder, limits, batches, arguments.retries, progress.error)
+        runner = JobRunner(recorder, arguments, self._inspection, trackers, limits, attempts)
         engine = engine_for(
             arguments,
             recorder,
-            performer,
-            tries,
+            runner,
+            attempts,
             stop,
             self._loop,
             commons if self.is_apart else None,
         )
         on_result = arguments.on_result and self._call_back
-        self._scheduler = scheduler = Scheduler(recorder, engine, desk, stop, progress, on_result)
+        scheduler = Scheduler(recorder, engine, batches, stop, progress, on_result)
+        self._scheduler = scheduler
         try:
             with self._breakable():
                 scheduler.run(jobs)
-            if limits and limits.put_off:
-                stop.request(limits.put_off)
+            if limits.delayed_stop:
+                stop.request(limits.delayed_stop)
         except BaseException as error:
             stop.request(error)
         self._has_worked = scheduler.has_fed
         engine.close()  # here, where no signal can cut it short
         scheduler.deliver_rest()
-        replayed, made = tries.calls["replayed"], tries.calls["made"]
-        if replayed or (made and recorder.rules.header.replays):
+        for line in attempts.counts.describe(is_update=bool(recorder.rules.header.replays)):
             progress.close()
-            progress.say(f"{count(replayed, 'call')} replayed, {made:,} made.")
+            progress.say(line)
         # Too many failures at the very end have stopped nothing.
-        stopped_nothing = not (gate.has_refused or scheduler.has_skipped)
+        stopped_nothing = not (attempts.has_left_work or scheduler.has_skipped)
         if stop.cause is not None and not (isinstance(stop.cause, RunStopped) and stopped_nothing):
             raise stop.cause
 

@@ -39,7 +39,7 @@ def forecast(recorder: Recorder, planner: Planner, arguments: Arguments) -> Iter
     if models := recorder.spending.unpriced_models():
         yield f"The price of {brief(', '.join(models), 200)} is unknown, and so left out."
     budget = Budget(arguments.budget or {}, arguments.shard)
-    budget.add(recorder.spent_by_shard())
+    budget.add_spent(recorder.spent_by_shard())
     for name in budget.caps:
         if total.get(name, 0) > (left := budget.left(name)):
             yield f"The budget has only {amount(left, name)} left, so the run will stop early."

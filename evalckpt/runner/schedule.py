@@ -6,7 +6,7 @@ from queue import Empty
 
 from evalckpt.records.schema import Head
 from evalckpt.runner.engines.base import Engine
-from evalckpt.runner.job.desk import Desk
+from evalckpt.runner.job.desk import BatchQueue
 from evalckpt.runner.plan.planner import Job
 from evalckpt.runner.progress import Progress
 from evalckpt.runner.stop import Stop
@@ -21,7 +21,7 @@ class Scheduler:
         self,
         recorder: Recorder,
         engine: Engine,
-        desk: Desk,
+        batches: BatchQueue,
         stop: Stop,
         progress: Progress,
         on_result: Callable[[Result], object] | None,
@@ -31,7 +31,7 @@ class Scheduler:
         self.is_in_its_tail = False  # whether every job has been handed out once
         self._recorder = recorder
         self._engine = engine
-        self._desk = desk
+        self._batches = batches
         self._stop = stop
         self._progress = progress
         self._on_result = on_result
@@ -42,9 +42,9 @@ class Scheduler:
         suspects: list[Job] = []
         self._feed(self._without_suspects(jobs, suspects), self._engine.capacity)
         self._feed(iter(sorted(suspects, key=lambda job: job.deaths_alone)), 1)
-        while self._desk.parked and self._stop.cause is None:
-            self._feed(iter(self._desk.next_jobs(self._tick)), self._engine.capacity)
-        self.has_skipped = self.has_skipped or bool(self._desk.parked)
+        while self._batches.waiting and self._stop.cause is None:
+            self._feed(iter(self._batches.next_jobs(self._tick)), self._engine.capacity)
+        self.has_skipped = self.has_skipped or bool(self._batches.waiting)
 
     def _tick(self) -> None:
         self._progress.refresh()
@@ -59,7 +59,7 @@ class Scheduler:
         self.is_in_its_tail = True
 
     def _feed(self, jobs: Iterator[Job], capacity: int) -> None:
-        stop, engine, desk = self._stop, self._engine, self._desk
+        stop, engine, batches = self._stop, self._engine, self._batches
         # If no one asks for a job's result, the calling thread can do it and skip the queue.
         is_simple = engine.is_inline and not (self._progress.is_shown or self._on_result)
         keep_snapshot = self._recorder.keep_snapshot
@@ -75,8 +75,8 @@ class Scheduler:
                     self._in_flight += 1
                     engine.submit(job)
                     self._collect(capacity - 1)
-                if desk.has_full_batch:
-                    desk.submit(only_full=True)
+                if batches.has_full_batch:
+                    batches.submit(only_full=True)
                 if stop.interrupted:
                     break
                 keep_snapshot()

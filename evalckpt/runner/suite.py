@@ -5,6 +5,7 @@ own, and the next begins as soon as its last job has been handed out and no job 
 """
 
 import contextvars
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -19,7 +20,7 @@ from evalckpt.fs import open_storage
 from evalckpt.runner.arguments import Arguments
 from evalckpt.runner.commons import Commons
 from evalckpt.runner.evaluation import Evaluation, Start
-from evalckpt.runner.job.limits import purse_for
+from evalckpt.runner.job.limits import SharedLimits
 from evalckpt.runner.progress import SuiteProgress
 from evalckpt.runner.stop import LAST_SAVE_SECONDS, Signals, Stop
 from evalckpt.store.read.view import RunReader
@@ -46,7 +47,8 @@ class Suite:
         self._stop = Stop()
         self._active: dict[str, Evaluation] = {}
         progress = SuiteProgress(len(members), False if shared.dry_run else shared.progress)
-        self._commons = Commons(self._stop, Signals(self._stop), purse_for(shared), progress)
+        limits = SharedLimits(shared.budget, shared.rate, shared.shard)
+        self._commons = Commons(self._stop, Signals(self._stop), limits, progress)
 
     def run(self) -> None:
         stop, signals = self._stop, self._commons.signals
@@ -80,20 +82,22 @@ class Suite:
             )
 
     def _count_earlier_spending(self) -> None:
-        """Also that of the runs which come last, or the first would spend it again."""
-        budget = self._commons.purse and self._commons.purse.budget
-        for member in self._members if budget else ():
-            with suppress(EvalckptError):  # It is new, or opening it will say what is wrong.
-                reader = RunReader(
-                    storage := open_storage(member.path, self._shared.storage_options)
-                )
+        """Count all runs before any begins, or the first would spend what the last has spent."""
+        limits, shard = self._commons.limits, self._shared.shard
+        shards = shard[1] if shard else 1
+        for member in self._members if limits.budget else ():
+            with suppress(EvalckptError):  # The run is new, or opening it will say what is wrong.
+                storage = open_storage(member.path, self._shared.storage_options)
+                reader = RunReader(storage)
                 reader.headers()
-                if budget:
-                    budget.admit(storage.address, *reader.outlay(self._shared.shard))
+                spent, batches = reader.outlay(shard)
+                sizes = {b.name: math.ceil(b.size / shards) for b in batches if not b.is_closed}
+                limits.add_run(storage.address, spent)
+                limits.reserve_open_batches(storage.address, batches, sizes)
 
     def _has_room(self) -> bool:
         active = self._active.values()
-        is_busy = self._commons.seats.has_queue or not all(one.is_in_its_tail for one in active)
+        is_busy = self._commons.workers.has_queue or not all(one.is_in_its_tail for one in active)
         return (
             self._stop.cause is not None or not active or not (is_busy or len(active) >= _MOST_OPEN)
         )

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from evalckpt.fs import system
 from evalckpt.records.schema import Head
 from evalckpt.runner.arguments import Arguments
-from evalckpt.runner.job.calls import Caller, Escaped, Function, T
+from evalckpt.runner.job.calls import Caller, Function, T, WrappedExit
 from evalckpt.runner.plan.planner import Job
 from evalckpt.runner.stop import Stop
 from evalckpt.store.write.recorder import Recorder
@@ -69,7 +69,7 @@ class Engine(ABC):
         """Give up on the jobs in flight."""
 
     def _stop_for(self, error: BaseException) -> None:
-        if isinstance(error, Escaped) and error.__cause__:
+        if isinstance(error, WrappedExit) and error.__cause__:
             error = error.__cause__
         if not isinstance(error, KeyboardInterrupt):
             self._stop.request(error)
@@ -96,7 +96,7 @@ async def contained(pending: Awaitable[T]) -> T:
     try:
         return await pending
     except (KeyboardInterrupt, SystemExit) as error:
-        raise Escaped from error
+        raise WrappedExit from error
 
 
 def start_thread(function: Function, args: tuple[Any, ...], done: Callable[[Any], None]) -> None:

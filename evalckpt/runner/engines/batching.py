@@ -1,4 +1,4 @@
-"""For a task that takes a list: one engine makes the calls, and another scores beside them."""
+"""The engine for a task that takes a list: one inner engine makes the calls, and another scores."""
 
 import threading
 
@@ -41,7 +41,7 @@ class Batching(Engine):
             self._calls.finished.get()
         if jobs := self._gathered:
             self._gathered, group = [], group_of(jobs)
-            group.hand_on = self._take_back
+            group.on_done = self._take_back
             with self._lock:
                 self._count(len(jobs))
             self._calls.submit(group)

@@ -9,7 +9,9 @@ from typing import Any
 from evalckpt.fs.system import wait_for
 from evalckpt.records.schema import Head
 from evalckpt.runner.engines.base import Engine, background_loop, contained, start_thread
-from evalckpt.runner.job.calls import TIME_LIMIT, Cancelled, Function, T, TimedOut, TimeLimit
+from evalckpt.runner.job.call_errors import TIME_LIMIT, TimedOut, TimeLimit
+from evalckpt.runner.job.calls import Cancelled, Function, T
+from evalckpt.runner.job.steps import stop_saving
 from evalckpt.runner.plan.planner import Job
 
 
@@ -52,7 +54,9 @@ def _finished(returned: Any, loop: Any, left: float | None, timeout: float) -> A
             raise Cancelled("The call was cancelled.")
         return future.result()
     finally:
-        future.cancel()
+        if not future.done():
+            stop_saving()  # The code may catch the cancellation, and return half a value.
+            future.cancel()
 
 
 class CallingThread(Engine):

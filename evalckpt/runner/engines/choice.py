@@ -1,6 +1,6 @@
 """Which engine a run's arguments call for."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from evalckpt.runner.arguments import Arguments
 from evalckpt.runner.commons import Commons
@@ -9,10 +9,10 @@ from evalckpt.runner.engines.batching import Batching
 from evalckpt.runner.engines.calling_thread import CallingThread
 from evalckpt.runner.engines.event_loop import EventLoop, is_async
 from evalckpt.runner.engines.threads import Threads
-from evalckpt.runner.job.lists import Lists
-from evalckpt.runner.job.perform import Performer
-from evalckpt.runner.job.seats import Seats
-from evalckpt.runner.job.tries import Tries
+from evalckpt.runner.job.limits import WorkerSemaphore
+from evalckpt.runner.job.lists import ListRunner
+from evalckpt.runner.job.perform import JobRunner, RunJob
+from evalckpt.runner.job.tries import Attempts
 from evalckpt.runner.stop import Stop
 from evalckpt.store.write.recorder import Recorder
 
@@ -38,8 +38,8 @@ def _class_for(arguments: Arguments, is_off_the_main_thread: bool) -> type[Engin
 def engine_for(
     arguments: Arguments,
     recorder: Recorder,
-    performer: Performer,
-    tries: Tries,
+    jobs: JobRunner,
+    attempts: Attempts,
     stop: Stop,
     loop: "AbstractEventLoop | None",
     commons: Commons | None,
@@ -47,20 +47,19 @@ def engine_for(
     """With `commons`, other runs are at work beside this one."""
     kind = _class_for(arguments, loop is not None or commons is not None)
 
-    def make(
-        kind: type[Engine], perform: Any, seats: Seats | None, like: Engine | None = None
-    ) -> Engine:
-        engine = kind(seats.around(perform) if seats else perform, recorder, arguments, stop, loop)
-        engine.workers = (like or engine).workers
-        if seats:
-            seats.size = max(seats.size, engine.workers)
+    def make(kind: type[Engine], run: RunJob, workers: WorkerSemaphore | None) -> Engine:
+        limited = jobs.within_limits(run, workers, is_list=run is not jobs.run)
+        engine = kind(limited, recorder, arguments, stop, loop)
+        if workers:
+            workers.size = max(workers.size, engine.workers)
         return engine
 
-    seats, scoring_seats = (commons.seats, commons.scoring_seats) if commons else (None, None)
     if arguments.batch_size is None:
-        return make(kind, performer.perform, seats)
-    lists = Lists(recorder, tries, performer.task, stop, arguments.max_errors is not None)
-    calls = make(kind, lists.perform, seats)
-    return Batching(
-        calls, make(Threads, performer.perform, scoring_seats, calls), arguments.batch_size
-    )
+        return make(kind, jobs.run, commons.workers if commons else None)
+    lists = ListRunner(recorder, attempts, jobs.task, stop, arguments.max_errors is not None)
+    calls = make(kind, lists.run, commons.workers if commons else None)
+    scoring = make(Threads, jobs.run, commons.scoring_workers if commons else None)
+    scoring.workers = calls.workers
+    if commons:
+        commons.scoring_workers.size = commons.workers.size
+    return Batching(calls, scoring, arguments.batch_size)

@@ -11,7 +11,8 @@ from typing import Any
 
 from evalckpt.runner.arguments import Arguments
 from evalckpt.runner.engines.base import Engine, background_loop, contained, start_thread
-from evalckpt.runner.job.calls import TIME_LIMIT, Cancelled, Function, T, TimedOut, TimeLimit
+from evalckpt.runner.job.call_errors import TIME_LIMIT, TimedOut, TimeLimit
+from evalckpt.runner.job.calls import Cancelled, Function, T
 from evalckpt.runner.plan.planner import Job
 
 _QUICK_SECONDS = 0.001

@@ -9,18 +9,26 @@ from typing import Any
 
 from evalckpt.errors import BadInput, RunStopped
 from evalckpt.inspection.files import signature_of
-from evalckpt.records.encoding import NOTHING
 from evalckpt.runner.arguments import Arguments
 from evalckpt.runner.engines.calling_thread import call_and_wait
 from evalckpt.runner.engines.threads import Threads
-from evalckpt.runner.engines.worker import Reply, Request, Setup, as_received, dumps, serve
-from evalckpt.runner.job.calls import Abandoned, Function, TimedOut
+from evalckpt.runner.engines.worker import (
+    Reply,
+    Request,
+    SentCache,
+    Setup,
+    as_received,
+    dumps,
+    serve,
+)
+from evalckpt.runner.job.call_errors import TimedOut
+from evalckpt.runner.job.calls import Abandoned, Function
 from evalckpt.runner.job.context import ACTIVE, Charge, Current
-from evalckpt.runner.job.keeper import DriverShelf
 from evalckpt.runner.job.opens import RAW, WRITTEN, unwatched
-from evalckpt.runner.job.shelf import Stock
+from evalckpt.runner.job.step_log import StepLog
 from evalckpt.runner.plan.planner import Job
 from evalckpt.store.values import DescribedError
+from evalckpt.store.write.inbox import Parcel
 from evalckpt.store.write.outcomes import Trail
 
 _SMALL_SETUP = 16 << 10  # A larger one is sent only to a worker that asks for it.
@@ -62,30 +70,33 @@ class OnExecutor(Threads):
             return self._run(self._executor, run, call_and_wait, function, args, self._timeout)
         context = ACTIVE.get()
         with unwatched():
-            shelf: DriverShelf | None = context._steps and context._steps(job, NOTHING)
-            stock, example = shelf.stock() if shelf else None, dumps(args[0], self._by_value)
+            log, cache = None, None
+            if context._open_steps:
+                opened = context._open_steps(context).cache
+                log = opened.writer
+                cache = SentCache(os.urandom(12).hex(), opened.template, opened.history.loaded())
+            example = dumps(args[0], self._by_value)
             request = Request(
-                self._setup_name, None, example, job.id.key, job.repeat, stock, self._timeout
+                self._setup_name, None, example, job.id.key, job.repeat, cache, self._timeout
             )
             try:
                 reply = self._ask(job, request)
             except Exception as error:
-                if shelf and stock:
-                    self._salvage(context, shelf, stock, error)
+                if log and cache:
+                    self._save_steps_from_inbox(context, log, cache.attempt, error)
                 raise
-            self._note(context, reply.opened)
-            if shelf and stock and (stepped := reply.stepped):
-                context._steps = stepped.trail
-                stepped.trail.parked = pickle.loads(stepped.parked)
-                shelf.add_files(stepped.files)
-                stepped.trail.unmetered = shelf.take_in(stock, stepped.parcels)
+            self._note_files(context, reply.opened)
+            if log and cache and reply.new_steps:
+                summary, steps, batch_requests = reply.new_steps
+                context._summary, summary.batch_requests = summary, pickle.loads(batch_requests)
+                summary.spent_in_worker = log.append_from_worker(job, cache.attempt, steps)
         logged = {name: n - reply.spent.get(name, 0) for name, n in (reply.usage or {}).items()}
-        context._charges += [Charge((), logged, is_logged=True), Charge((), reply.spent)]
+        context._charges += [Charge((), logged, is_saved=True), Charge((), reply.spent)]
         context.metadata.update((name, pickle.loads(data)) for name, data in reply.metadata.items())
         if reply.error is not None:
             raise DescribedError(reply.error) from reply.advice
         returned = pickle.loads(reply.returned)
-        return returned if shelf else list(map(as_received, returned))
+        return returned if cache else list(map(as_received, returned))
 
     def _ask(self, job: Job, request: Request) -> Reply:
         reply = None
@@ -96,20 +107,21 @@ class OnExecutor(Threads):
         assert reply is not None
         return reply
 
-    def _salvage(
-        self, context: Current, shelf: DriverShelf, stock: Stock, error: Exception
+    def _save_steps_from_inbox(
+        self, context: Current, log: StepLog, attempt: str, error: Exception
     ) -> None:
-        """No reply came, but the worker may have left steps in the inbox."""
-        parcels = shelf.left_in_inbox(stock)
-        for parcel in filter(None, parcels):
-            self._note(context, parcel.opened)
-        spent = shelf.take_in(stock, parcels)
-        made = sum(not (p.lender or p.record.inside) for p in filter(None, parcels))
-        context._steps = Trail(
-            keep_steps=not isinstance(error, TimedOut), made=made, unmetered=spent
+        """No reply has come, but the worker may have finished some steps."""
+        found = list(self._recorder.inbox.of_try(attempt))
+        steps: list[Parcel] = list(filter(None, found))
+        for step in steps:
+            self._note_files(context, step.opened)
+        context._summary = Trail(
+            keep_steps=not isinstance(error, TimedOut),
+            made=sum(not (step.lender or step.record.inside) for step in steps),
+            spent_in_worker=log.append_from_worker(context._job, attempt, found),
         )
 
-    def _note(self, context: Current, opened: list[tuple[str, str]]) -> None:
+    def _note_files(self, context: Current, opened: list[tuple[str, str]]) -> None:
         for path, signature in opened:
             # A cluster's worker may have a disk of its own, whose times mean nothing here.
             is_own = signature == WRITTEN or not self._by_value

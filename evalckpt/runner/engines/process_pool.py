@@ -21,7 +21,8 @@ from typing import Any
 from evalckpt.runner.arguments import Arguments
 from evalckpt.runner.engines.executor import OnExecutor
 from evalckpt.runner.engines.worker import Reply, Request, serve
-from evalckpt.runner.job.calls import TimedOut, WorkerDied
+from evalckpt.runner.job.call_errors import TimedOut
+from evalckpt.runner.job.calls import WorkerDied
 from evalckpt.runner.plan.planner import Job
 
 _GREETING_SECONDS = 2.0  # how long the first worker waits for the others

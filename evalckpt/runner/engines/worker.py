@@ -1,5 +1,6 @@
-"""One call of the task in an executor's worker, and what is sent there and back."""
+"""Runs one attempt of the task in an executor's worker, and defines what is sent each way."""
 
+import os
 import pickle
 import threading
 from collections import OrderedDict
@@ -9,22 +10,25 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from evalckpt.errors import GiveUp, Unstorable
+from evalckpt.errors import EvalckptError, GiveUp, Unstorable
 from evalckpt.inspection.findings import Shared
 from evalckpt.inspection.project import Project
 from evalckpt.inspection.steps import StepInspector
 from evalckpt.inspection.subjects import Inspection, Subject
 from evalckpt.records.encoding import pack
-from evalckpt.records.schema import Error, Key, Usage
+from evalckpt.records.schema import Error, Key, StepRecord, Usage
 from evalckpt.records.secrets import environment_secrets
 from evalckpt.runner.engines.calling_thread import call_and_wait
-from evalckpt.runner.job.calls import TimedOut, ends_the_program
+from evalckpt.runner.job.cache import ANY_FUNCTION, SavedStep, StepCache, StepHistory
+from evalckpt.runner.job.call_errors import Advised
+from evalckpt.runner.job.calls import ends_the_program
 from evalckpt.runner.job.context import ACTIVE, Current
+from evalckpt.runner.job.limits import Limits, SharedLimits
 from evalckpt.runner.job.lists import as_list
 from evalckpt.runner.job.opens import watching_opens
-from evalckpt.runner.job.retry import Advised, has_given_up
-from evalckpt.runner.job.shelf import Stock, WorkerShelf
-from evalckpt.runner.job.steps import Steps, end_steps
+from evalckpt.runner.job.retry import has_given_up
+from evalckpt.runner.job.steps import AttemptSteps, StepScope, end_steps
+from evalckpt.runner.stop import Stop
 from evalckpt.store.values import DescribedError, describe
 from evalckpt.store.write.inbox import Address, Inbox, Parcel
 from evalckpt.store.write.outcomes import Trail
@@ -41,37 +45,46 @@ class Setup(NamedTuple):
     address: Address
 
 
+class SentCache(NamedTuple):
+    """An attempt's step cache. It is sent whole, since a worker may be unable to read the log."""
+
+    attempt: str  # names the attempt's files in the inbox
+    template: StepRecord
+    history: StepHistory
+
+
 class Request(NamedTuple):
+    """One attempt of the task, as it is sent to a worker."""
+
     setup_name: str
     setup: bytes | None
     example: bytes
     key: Key
     repeat: int
-    stock: Stock | None  # None for a list of examples, which has no steps
+    cache: SentCache | None  # None for a list of examples, which has no steps
     timeout: float | None
     nonce: str = ""  # Dask runs equal submissions only once, and repeats are equal.
 
 
-class Stepped(NamedTuple):
-    trail: Trail
-    parcels: list[Parcel]
-    files: dict[str, str]
-    parked: bytes  # the trail's, which may hold users' functions
+class NewSteps(NamedTuple):
+    summary: Trail
+    steps: list[Parcel]
+    batch_requests: bytes  # apart from the summary, since they may need cloudpickle
 
 
 class Reply(NamedTuple):
     returned: bytes
     metadata: dict[str, bytes]
     usage: Usage | None
-    spent: Usage  # the part of it that no step's record counts
+    spent: Usage  # the part of `usage` that no step's record counts
     error: Error | None
     advice: Exception | None
     opened: list[tuple[str, str]]
-    stepped: Stepped | None
+    new_steps: NewSteps | None
 
 
 def dumps(value: Any, by_value: bool = False) -> bytes:
-    """cloudpickle also takes lambdas and notebooks' functions, but is slower."""
+    """Pickle a value. cloudpickle is slower, but also takes lambdas and notebooks' functions."""
     if not by_value:
         with suppress(Exception):
             return pickle.dumps(value)
@@ -79,11 +92,12 @@ def dumps(value: Any, by_value: bool = False) -> bytes:
 
 
 class _Loaded:
-    """The task in this worker. What steps need is made at the first, since many tasks have none."""
+    """The task in this worker. It is inspected only at its first step, since many have none."""
 
     def __init__(self, setup: Setup) -> None:
         self.task = setup.task
-        self.inspector = StepInspector(self._inspect, setup.ignore) if setup.is_followed else None
+        inspector = StepInspector(self._inspect, setup.ignore) if setup.is_followed else None
+        self.scope = StepScope(Limits(SharedLimits(), Stop()), inspector)  # The driver has limits.
         self._setup = setup
 
     def _inspect(self) -> Shared:
@@ -93,6 +107,46 @@ class _Loaded:
     @cached_property
     def inbox(self) -> Inbox | None:
         return Inbox.reach(self._setup.address)
+
+
+class _InboxWriter:
+    """Keeps an attempt's new steps for the reply, and at once puts them in the inbox if it can."""
+
+    def __init__(self, loaded: _Loaded, cache: SentCache, opened: list[tuple[str, str]]) -> None:
+        self.steps: list[Parcel] = []
+        self._loaded = loaded
+        self._cache = cache
+        self._opened = opened
+        self._inbox: Inbox | None = None
+
+    def open_steps(self, context: Current) -> AttemptSteps:
+        attempt, template, history = self._cache
+        self._inbox = self._loaded.inbox
+        # When a worker dies, Dask sends the same request to another, which goes on from the inbox.
+        with suppress(EvalckptError):
+            for step in self._inbox.of_try(attempt) if self._inbox else ():
+                if step is None:
+                    break
+                self.steps.append(step)
+                self._opened += step.opened
+                if not step.lender:
+                    saved = SavedStep([step.record], step.blobs, "", tuple(step.read))
+                    history.saved[step.record.call, ANY_FUNCTION] = [saved]
+        return AttemptSteps(context, self._loaded.scope, StepCache(template, history, self))
+
+    def wait_until_ready(self) -> None:
+        pass
+
+    def prepare(self, step: Parcel, job: Any) -> None:
+        step.record.id, step.opened = os.urandom(8).hex(), list(dict.fromkeys(self._opened))
+
+    def append(self, step: Parcel) -> None:
+        self.steps.append(step)
+        try:
+            if self._inbox:
+                self._inbox.put(f"{self._cache.attempt}-{len(self.steps) - 1}", step)
+        except EvalckptError:
+            self._inbox = None  # This step and the later ones are saved when the reply arrives.
 
 
 _loaded: OrderedDict[str, _Loaded] = OrderedDict()  # so that a model is loaded once
@@ -109,7 +163,7 @@ def _load(request: Request) -> _Loaded | None:
 
 
 def _advice_on(error: BaseException | None) -> Exception | None:
-    """What the driver must know of an error, whose own class may not travel."""
+    """Return what the driver needs to know of an error, whose own class may not be picklable."""
     if has_given_up(error):
         return GiveUp()
     if isinstance(error, Advised):
@@ -118,7 +172,7 @@ def _advice_on(error: BaseException | None) -> Exception | None:
 
 
 class Failed(NamedTuple):
-    """An exception in a list of outputs, in a form that is sure to travel."""
+    """An exception in a list of outputs, in a form that can always be pickled."""
 
     error: Error
     advice: Exception | None
@@ -139,22 +193,21 @@ def as_received(output: Any) -> Any:
 
 
 def serve(request: Request, around: AbstractContextManager[Any] | None = None) -> Reply | None:
-    """None asks for the setup."""
+    """Run the attempt. Return None if this worker has to be sent the setup first."""
     if (loaded := _load(request)) is None:
         return None
-    stock, opened = request.stock, list[tuple[str, str]]()
-    context = Current(request.key, request.repeat)
-    if stock is not None:
-        context._steps = lambda *_: WorkerShelf(stock, loaded.inspector, loaded.inbox, opened)
+    opened: list[tuple[str, str]] = []
+    writer = _InboxWriter(loaded, request.cache, opened) if request.cache else None
+    context = Current(request.key, request.repeat, writer.open_steps if writer else None)
     context._note_file = lambda path, signature, _: opened.append((path, signature))
     token = ACTIVE.set(context)
     returned, error = b"", None
     try:
         example = pickle.loads(request.example)
-        size = 1 if stock else len(example)  # The task may change the list.
+        size = 1 if writer else len(example)  # The task may change the list.
         with around or nullcontext(), watching_opens(None):
             value = context._unwrap(call_and_wait(loaded.task, [example], request.timeout))
-            if stock is None:
+            if writer is None:
                 value = list(map(_as_sent, as_list(value, size, context)))
         try:
             returned = dumps(value)
@@ -167,18 +220,18 @@ def serve(request: Request, around: AbstractContextManager[Any] | None = None) -
         error = raised
     finally:
         ACTIVE.reset(token)
-    steps, stepped = context._steps, None
-    trail = end_steps(context, error, isinstance(error, TimedOut))
-    if trail and isinstance(steps, Steps) and isinstance(steps.shelf, WorkerShelf):
-        parked, trail.parked = dumps(trail.parked, by_value=True), []
-        stepped = Stepped(trail, steps.shelf.parcels, steps.shelf.files, parked)
+    new_steps = None
+    if (summary := end_steps(context, error)) and writer:
+        batch_requests, summary.batch_requests = dumps(summary.batch_requests, by_value=True), []
+        new_steps = NewSteps(summary, writer.steps, batch_requests)
     metadata = {name: _portable(value) for name, value in context.metadata.items()}
     ending = None if error is None else describe(error), _advice_on(error)
-    return Reply(returned, metadata, *context._settle(), *ending, [*dict.fromkeys(opened)], stepped)
+    usage = context._take_usage()
+    return Reply(returned, metadata, *usage, *ending, list(dict.fromkeys(opened)), new_steps)
 
 
 def _portable(value: Any) -> bytes:
     try:
         return dumps(value)
-    except Exception:  # Metadata must not cost an output.
+    except Exception:  # Unpicklable metadata must not lose the output.
         return pickle.dumps(f"<{type(value).__qualname__}, not stored>")

@@ -1,4 +1,4 @@
-"""The task and the scorers: how each is called, and what becomes of its value."""
+"""The task and the scorers: how each is called, and how its value is stored."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
@@ -7,10 +7,11 @@ from typing import Any
 from evalckpt.records.decoding import reopen
 from evalckpt.records.encoding import NOTHING, Packed, pack
 from evalckpt.records.schema import Head
-from evalckpt.runner.job import retry
 from evalckpt.runner.job.calls import Caller
 from evalckpt.runner.job.context import Current
-from evalckpt.runner.job.keeper import Keeper
+from evalckpt.runner.job.reservations import CostEstimator
+from evalckpt.runner.job.retry import CircuitBreaker
+from evalckpt.runner.job.step_log import StepLog
 from evalckpt.runner.plan.planner import Job
 from evalckpt.store.examples import clone
 from evalckpt.store.rows import member_of
@@ -25,22 +26,28 @@ class Callee(ABC):
     """The task, or one scorer."""
 
     def __init__(
-        self, name: str, function: Callable[..., Any], max_errors: int | None, keeper: Keeper
+        self,
+        function: Callable[..., Any],
+        max_errors: int | None,
+        steps: StepLog,
+        estimator: CostEstimator,
     ) -> None:
-        self.name = name  # "" for the task
+        self.name = steps.name  # "" for the task
         self.function = function
-        self.keeper = keeper
-        self.make_shelf: Any = keeper.shelf  # None where there can be no steps
-        self.files = keeper.files  # None where a version stands in for them
-        self.note_file: Callable[..., None] | None = keeper.files.note if keeper.files else None
-        self.breaker = retry.Breaker(max_errors, is_scorer=bool(name))
+        self.steps = steps
+        self.estimator = estimator
+        self.files = steps.files
+        self.breaker = CircuitBreaker(max_errors, is_scorer=bool(self.name))
+        # Both are handed to each attempt's `Current`.
+        self.open_steps: Callable[[Current], Any] | None = steps.open_steps
+        self.note_file: Callable[..., None] | None = self.files.note if self.files else None
 
     def size_of(self, job: Job) -> int:
-        """For how many examples a call is made."""
+        """How many examples one call is for."""
         return 1
 
-    def cut_down(self, job: Job, size: int) -> None:  # noqa: B027
-        """Make the call for only so many of them."""
+    def shrink(self, job: Job, size: int) -> None:  # noqa: B027
+        """Make the call for only the first `size` examples."""
 
     @abstractmethod
     def call(self, caller: Caller, job: Job, output: Packed) -> Awaitable[Any]: ...
@@ -52,18 +59,19 @@ class Callee(ABC):
 class TaskCallee(Callee):
     inputs: list[str] | None
 
-    def given(self, job: Job) -> Any:
+    def argument(self, job: Job) -> Any:
+        """Return a copy of what the task is given, which the task may change."""
         if self.inputs is None:
             return job.copy(job.example)
         return clone({name: member_of(job.example, name) for name in self.inputs})
 
     def call(self, caller: Caller, job: Job, output: Packed) -> Awaitable[Any]:
-        return caller.call_task(job, self.function, self.given(job))
+        return caller.call_task(job, self.function, self.argument(job))
 
     def stored_form(self, returned: Any, context: Current) -> Packed:
         return pack(returned if type(returned) is str else context._unwrap(returned), "output")
 
-    async def record(
+    async def save(
         self, recorder: Recorder, caller: Caller, job: Job, outcome: Outcome, context: Current
     ) -> Head:
         if context.metadata:
@@ -79,7 +87,7 @@ class TaskCallee(Callee):
 
 class ScorerCallee(Callee):
     def call(self, caller: Caller, job: Job, output: Packed) -> Awaitable[Any]:
-        # From its stored form, so that a scorer sees the same output, fresh or restored.
+        # The output is read from its stored form, so a scorer sees the same value after a resume.
         value = output.text or reopen(output)
         return caller.call(job, self.function, job.copy(job.example), value)
 

@@ -1,267 +1,279 @@
-"""The budget and the rate, which every call must pass: a try, a step or a request.
+"""Puts the limits together: every job, attempt, step and batch reserves and settles here."""
 
-What a call will cost is known only afterwards. So calls of one kind are taken to cost what the
-earlier ones did, and the first of each kind runs alone. A call's cost is what it reports itself,
-without that of the steps inside it.
-"""
-
-import math
 import threading
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import dataclass, field
-from time import monotonic
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 
-from evalckpt.records.schema import Usage
-from evalckpt.runner.arguments import Arguments
-from evalckpt.runner.job.budget import Budget
-from evalckpt.runner.job.calls import Halted
-from evalckpt.runner.job.pace import REQUESTS, Pace
+from evalckpt.errors import BadInput
+from evalckpt.records.schema import MONEY, BatchRecord, Usage
+from evalckpt.runner.job.budget import Budget, BudgetUsedUp, RoomToFinish
+from evalckpt.runner.job.pace import REQUESTS, RateLimit
+from evalckpt.runner.job.reservations import (
+    POLL_SECONDS,
+    CostEstimator,
+    Kind,
+    Limit,
+    Reservation,
+    batch_estimator,
+)
 from evalckpt.runner.stop import Stop
+from evalckpt.store.examples import Shard
 from evalckpt.store.values import add_usage
-from evalckpt.store.write.recorder import Recorder
-from evalckpt.text import warn
-
-TASK, SCORER, STEP, REQUEST = "task", "scorer", "step", "request"
-_PAUSE = 0.01
+from evalckpt.text import brief, keyword, warn
 
 
-@dataclass(eq=False)
-class Meter:
-    """What the calls of one kind have cost."""
+class Halted(BaseException):
+    """A call is not made now: the budget is used up, the run is stopping, or it needs a batch.
 
-    sort: str = STEP
-    model: str = ""
-    may_pay: bool = True  # what to assume until one has finished
-    has_steps: bool = False
-    is_async: bool = False
-    finished: int = 0
-    in_flight: int = 0
-    requests: float = 1  # that the last one made
-    totals: Usage = field(default_factory=dict)
-    payers: Counter[str] = field(default_factory=Counter)  # how many examples, for each total
-
-    def estimate(self, size: int = 1) -> Usage:
-        """Calls that cost nothing, as from a cache, do not lower it."""
-        return {name: total * size / self.payers[name] for name, total in self.totals.items()}
-
-    def learn(self, cost: Usage, size: int) -> None:
-        self.finished += 1
-        paid = {name: n for name, n in cost.items() if n > 0}
-        add_usage(self.totals, paid)
-        self.payers.update(dict.fromkeys(paid, size))
+    The attempt that it unwinds has no result, even if the user's code catches it.
+    """
 
 
-@dataclass(eq=False)
-class Ticket:
-    """One call, from when it asks to begin."""
+class WorkerSemaphore(Limit):
+    """The workers that the runs of a suite share. A job reserves them until it ends.
 
-    meter: Meter
-    size: int = 1  # how many examples it is for. The budget may lower that.
-    job: int | None = None  # for a task's try, the id of its job
-    collects: bool = False  # whether its example has requests in batches, which are paid for
-    expected: Usage | None = None  # set while it is in flight
+    Jobs get workers in the order in which they asked, so an earlier run is never starved.
+    """
+
+    def __init__(self) -> None:
+        self.size = 1
+        self._taken = 0
+        self._queue: dict[Reservation, None] = {}
+
+    @property
+    def has_queue(self) -> bool:
+        return bool(self._queue)
+
+    def try_reserve(self, reservation: Reservation) -> float:
+        self._queue.setdefault(reservation)
+        free = self.size - self._taken
+        for waiting in self._queue:
+            free -= waiting.size
+            if free < 0:
+                return min(0.001 * len(self._queue), 0.05)  # A long queue polls less often.
+            if waiting is reservation:
+                break
+        self.leave_queue(reservation)
+        self._taken += reservation.size
+        return 0
+
+    def settle(self, reservation: Reservation, cost: Usage) -> None:
+        self._taken -= reservation.size
+
+    def leave_queue(self, reservation: Reservation) -> None:
+        self._queue.pop(reservation, None)
 
 
-class Purse:
-    """The part of the limits that the runs of a suite share."""
+class _SlowStart(Limit):
+    """Until calls of one kind have shown a cost, only one more may run than have finished."""
 
-    def __init__(self, budget: Budget | None, rate: Mapping[str, float]) -> None:
-        self.budget = budget
-        self.pace = Pace(rate)
+    def __init__(self, names: set[str]) -> None:
+        self._names = names  # the kinds of usage that are limited
+
+    def try_reserve(self, reservation: Reservation) -> float:
+        estimator = reservation.estimator
+        has_cost = not self._names.isdisjoint(estimator.totals)
+        if has_cost or (estimator.finished and estimator.has_steps) or not reservation.can_queue:
+            return 0
+        return POLL_SECONDS if estimator.in_flight > estimator.finished else 0
+
+
+class SharedLimits:
+    """The budget and the rate of one run, or of all the runs of a suite."""
+
+    def __init__(
+        self,
+        budget: Mapping[str, float] | None = None,
+        rate: Mapping[str, float] | None = None,
+        shard: Shard | None = None,
+    ) -> None:
+        shards = shard[1] if shard else 1
         self.lock = threading.RLock()
-        self.submitting = threading.Lock()  # held from judging a batch's size to promising its cost
-        self.ahead: Usage = defaultdict(int)  # what the calls in flight are expected to cost
-        self.first_try: Ticket | None = None  # of some run, whose cost nothing can be guessed from
+        self.budget = Budget(budget, shard) if budget else None
+        self.rate = RateLimit({n: most / shards for n, most in rate.items()}) if rate else None
+        self.reported: set[str] = set()  # the names of all usage that has been seen
+        names = {*(budget or ()), *(name for name in rate or () if name != REQUESTS)}
+        limits = (_SlowStart(names) if names else None, self.budget, self.rate)
+        self.for_calls: list[Limit] = [limit for limit in limits if limit is not None]
+        self._open_batches: dict[str, list[Reservation]] = {}  # by the address of their run
+
+    def add_run(self, run: str, spent: Usage) -> None:
+        """Count what a run had spent before this start, unless that is counted already."""
+        with self.lock:
+            if self.budget and run not in self._open_batches:
+                self._open_batches[run] = []
+                self.budget.add_spent(spent)
+                self.reported.update(spent)
+
+    def reserve_open_batches(
+        self, run: str, batches: Collection[BatchRecord], sizes: Mapping[str, int]
+    ) -> None:
+        """Reserve for a run's open batches, in place of what was reserved for them before.
+
+        `batches` are all that the run has had. `sizes` has the requests of each open one, by name.
+        """
+        if (budget := self.budget) is None:
+            return
+        reservations = [
+            Reservation(batch_estimator(batches, batch.service), [budget], size=sizes[batch.name])
+            for batch in batches
+            if batch.name in sizes
+        ]
+        with self.lock:
+            for old in self._open_batches.get(run, ()):
+                budget.settle(old, {})
+            for new in reservations:
+                budget.reserve(new)
+            self._open_batches[run] = reservations
 
 
 class Limits:
-    def __init__(self, purse: Purse, recorder: Recorder, stop: Stop) -> None:
-        self.budget = budget = purse.budget
-        self.submitting = purse.submitting
-        self.cause: BaseException | None = None  # the stop that the budget has asked for
-        self.put_off: BaseException | None = None  # one that waits for batches which are paid for
-        self._purse, self._pace, self._lock, self._ahead = (
-            purse,
-            purse.pace,
-            purse.lock,
-            purse.ahead,
-        )
-        self._stop = stop
-        self._run = recorder.storage.address
-        self._names = {
-            *(budget.caps if budget else ()),
-            *(self._pace.per_minute.keys() - {REQUESTS}),
-        }
-        self._meters: dict[Hashable, Meter] = {}
-        self._spent: Usage = {}  # by this run, since this start
-        self._jobs: set[int] = set()  # in flight
-        self._jobs_done = 0
-        self._last_try = Ticket(Meter()), 0.0  # with steps, and when it began
-        self._reported: set[str] = set()
-        self._has_called = self._has_checked = False
-        with self._lock:
-            if budget:
-                budget.admit(self._run, recorder.spent_by_shard(), {})
-                budget.add(dict.fromkeys(recorder.spending.total(), 0))  # Other shards' names.
+    """Decides when the calls of one run may begin, and stops the run at its budget."""
 
-    def promise(self, usage: Usage) -> None:
-        with self._lock:
-            if self.budget:
-                self.budget.promise(self._run, usage)
+    def __init__(self, shared: SharedLimits, stop: Stop, reported: Iterable[str] = ()) -> None:
+        self.shared = shared
+        self.stop = stop
+        self.limits_calls = bool(shared.for_calls)
+        # The run is over its budget, but it stops only once its paid batches are collected.
+        self.delayed_stop: BaseException | None = None
+        self._budget_stop: BaseException | None = None
+        self._estimators: dict[Hashable, CostEstimator] = {}
+        self._job_estimator = CostEstimator(Kind.JOB)
+        self._job_costs: dict[int, Usage] = {}  # of the jobs in flight, by id
+        self._has_paid_calls = self._has_checked_names = False
+        shared.reported.update(reported)
 
-    def meter(self, kind: Hashable, like: Meter) -> Meter:
-        return self._meters.setdefault(kind, like)
+    # Making reservations
 
-    def is_stopping(self, ticket: Ticket | None) -> bool:
-        """When only the budget is used up, outputs that it has paid for still get free scores."""
-        cause = self._stop.cause
-        is_exempt = ticket is not None and ticket.meter.sort != TASK and cause is self.cause
-        return cause is not None and not is_exempt
+    def estimator(self, key: Hashable, kind: Kind, model: str) -> CostEstimator:
+        """The estimator that all steps with this key share."""
+        found = self._estimators.get(key)
+        return found or self._estimators.setdefault(key, CostEstimator(kind, model))
 
-    def waits(self, ticket: Ticket, can_queue: bool = True) -> Iterator[float]:
-        """The pauses to make before the call. Raises `Halted` if it is not to be made."""
+    def for_call(self, estimator: CostEstimator, job: int | None, size: int = 1) -> Reservation:
+        return Reservation(estimator, self.shared.for_calls, size, job)
+
+    def for_batch(self, estimator: CostEstimator, size: int) -> Reservation:
+        return Reservation(estimator, [self.shared.budget] if self.shared.budget else [], size)
+
+    def for_job(
+        self, job: int, calls_task: bool, workers: WorkerSemaphore | None, size: int
+    ) -> Reservation:
+        """A job needs `size` workers. If it `calls_task`, it also needs the budget to finish."""
+        limits: list[Limit] = []
+        if self.shared.budget and calls_task:
+            limits.append(RoomToFinish(self.shared.budget))
+        if workers:
+            limits.append(workers)
+        estimator = self._job_estimator if calls_task else CostEstimator(Kind.JOB)
+        return Reservation(estimator, limits, size, job)
+
+    # Reserving
+
+    def is_stopping(self, kind: Kind) -> bool:
+        """At the budget only the task is stopped, so that paid outputs still get free scores."""
+        cause = self.stop.cause
+        return cause is not None and (kind is Kind.TASK or cause is not self._budget_stop)
+
+    def reserve(self, reservation: Reservation) -> Iterator[float]:
+        """Yield the seconds to sleep until the call may begin. Raise `Halted` if it may not."""
         try:
-            while pause := self._ask(ticket, can_queue):
+            while pause := self.try_reserve(reservation):
                 yield pause
-                if self.is_stopping(ticket):
+                if self.is_stopping(reservation.estimator.kind):
                     raise Halted
+        except BudgetUsedUp as used_up:
+            if used_up.has_open_batches:
+                self.delayed_stop = used_up.error
+            else:
+                self.stop_at_budget(used_up.error)
+            raise Halted from None
         finally:
-            with self._lock:
-                self._pace.leave(ticket)
+            with self.shared.lock:
+                for limit in reservation.limits:
+                    limit.leave_queue(reservation)
 
-    def _ask(self, ticket: Ticket, can_queue: bool) -> float:
-        with self._lock:
-            meter = ticket.meter
-            size = int(min(ticket.size, self._room(meter))) if ticket.size > 1 else 1
-            expected = meter.estimate(size)
-            if (can_queue and self._is_learning(meter)) or not self._fits(ticket, expected):
-                self._pace.leave(ticket)
-                return _PAUSE
-            expected[REQUESTS] = meter.requests * self._is_request(meter)
-            if not expected[REQUESTS] and (pause := self._hold_back(ticket)):
-                self._pace.leave(ticket)
-                return pause
-            if pause := self._pace.take(ticket if can_queue else None, expected):
-                return pause
-            ticket.size, ticket.expected, meter.in_flight = size, expected, meter.in_flight + 1
-            add_usage(self._ahead, expected)
-            self._jobs.update([ticket.job] if ticket.job else ())
-            if meter.sort == TASK and not meter.finished:
-                self._purse.first_try = ticket
-            return 0
-
-    def _hold_back(self, ticket: Ticket) -> float:
-        """A try waits here while steps queue for the rate, since inside it the timeout would run.
-
-        The try before it is given a moment to reach the queue.
-        """
-        meter, (last, began) = ticket.meter, self._last_try
-        if not (self._pace.per_minute and meter.has_steps and meter.sort in (TASK, SCORER)):
-            return 0
-        moment = min(_PAUSE, self._pace.gap / 2)
-        if self._pace.has_queue or (last.expected is not None and monotonic() - began < moment):
-            return max(moment, 0.001)
-        self._last_try = ticket, monotonic()
+    def try_reserve(self, reservation: Reservation) -> float:
+        """Reserve with all the limits and return 0, or with none and return the seconds to wait."""
+        limits = reservation.limits
+        with self.shared.lock:
+            reservation.size = reservation.wanted_size
+            for number, limit in enumerate(limits):
+                if pause := limit.try_reserve(reservation):
+                    for granted in limits[:number]:
+                        granted.settle(reservation, {})
+                    for not_asked in limits[number + 1 :]:
+                        not_asked.leave_queue(reservation)
+                    return pause
+            reservation.is_held = True
+            reservation.estimator.in_flight += 1
+            if reservation.estimator is self._job_estimator and reservation.job:
+                self._job_costs[reservation.job] = {}
         return 0
 
-    def _is_learning(self, meter: Meter) -> bool:
-        """While no cost has shown, only one more may run than have finished."""
-        is_known = not self._names.isdisjoint(meter.totals) or (meter.finished and meter.has_steps)
-        return bool(self._names) and not is_known and meter.in_flight > meter.finished
+    def stop_at_budget(self, cause: BaseException) -> None:
+        self._budget_stop = self._budget_stop or cause
+        self.stop.request(self._budget_stop)
 
-    def _is_request(self, meter: Meter) -> bool:
-        """Where calls report usage, those that report none, such as a tool's, are no requests."""
-        if meter.totals or meter.sort == REQUEST:
-            return True
-        is_tool = meter.sort == STEP and meter.finished and self._reported
-        return not (meter.has_steps or meter.sort == SCORER or is_tool)
+    # Settling
 
-    def _fits(self, ticket: Ticket, expected: Usage) -> bool:
-        """A try waits to see what those in flight cost. A step cannot, as they may wait for it."""
-        meter, budget = ticket.meter, self.budget
-        if budget is None:
-            return True
-        is_unknown = meter.may_pay and not meter.finished and not ticket.collects
-        first = self._purse.first_try
-        is_first_elsewhere = first and first.meter is not meter and first.expected is not None
-        if meter.sort == TASK and not meter.finished and is_first_elsewhere:
-            return False
-        for name in budget.caps:
-            if expected.get(name) or is_unknown:
-                is_short = not budget.left(name, self._ahead[name])
-                if not budget.left(name) or (is_short and meter.sort in (STEP, REQUEST)):
-                    if budget.promised.get(name):
-                        self.put_off = budget.used_up(name)
-                    else:
-                        self.stop_for(budget.used_up(name))
-                    raise Halted
-                if is_short:
-                    return False
-            # Jobs that have begun should have enough left to finish.
-            if ticket.job and self._jobs and ticket.job not in self._jobs:
-                each = self._spent.get(name, 0) / self._jobs_done if self._jobs_done else math.inf
-                if not budget.left(name, each * len(self._jobs)):
-                    return False
-        return True
+    def release(self, reservation: Reservation) -> None:
+        """Give back a reservation whose call has cost nothing."""
+        if reservation.is_held:
+            self.settle(reservation, {}, has_finished=False)
 
-    def stop_for(self, cause: BaseException) -> None:
-        self.cause = self.cause or cause
-        self._stop.request(self.cause)
+    def settle(self, reservation: Reservation, cost: Usage, has_finished: bool) -> None:
+        """Count a call's real cost. Only a call that `has_finished` changes the estimate."""
+        estimator = reservation.estimator
+        with self.shared.lock:
+            estimator.in_flight -= reservation.is_held
+            reservation.is_held = False
+            for limit in reservation.limits:
+                limit.settle(reservation, cost)
+            if has_finished:
+                estimator.learn(cost, reservation.size)
+                estimator.requests = reservation.worker_requests or estimator.requests
+            if estimator.kind is not Kind.JOB:
+                self._note_cost(reservation, cost, has_finished)
 
-    def _room(self, meter: Meter) -> float:
-        """For how many examples a call may be. The first is for one, to show the cost."""
-        if self.budget is None:
-            return math.inf
-        return max(1, self.budget.room(meter.estimate(), self._ahead)) if meter.finished else 1
-
-    def finish(self, ticket: Ticket, cost: Usage, has_worked: bool, requests: int = 0) -> None:
-        """`requests` counts those that it made out of sight, in a worker."""
-        with self._lock:
-            expected, meter, ticket.expected = ticket.expected, ticket.meter, None
-            if expected is None:
-                return
-            meter.in_flight -= 1
-            add_usage(self._ahead, {name: -n for name, n in expected.items()})
-            actual = cost | {REQUESTS: requests or expected[REQUESTS]}
-            self._pace.correct(
-                {n: actual.get(n, 0) - expected.get(n, 0) for n in actual | expected}
-            )
-            if has_worked:
-                meter.learn(cost, ticket.size)
-                meter.requests = requests or meter.requests
-                self._has_called |= meter.sort != SCORER and not meter.has_steps
-            self.count(cost, meter.model if has_worked else "")
-
-    def count(self, cost: Usage, model: str = "") -> None:
-        with self._lock:
-            self._reported.update(cost)
-            self._has_called |= bool(cost)
-            if self.budget:
-                self.budget.add(cost)
-                add_usage(self._spent, cost)
-                if problem := self.budget.unpriced(model, cost):
-                    self.stop_for(problem)
-
-    def end_job(self, job: int, has_new_output: bool) -> None:
-        with self._lock:
-            if has_new_output and self._has_called and not self._has_checked:
-                self._has_checked = True
+    def settle_job(self, reservation: Reservation, has_new_output: bool) -> None:
+        with self.shared.lock:
+            self.settle(reservation, self._job_costs.pop(reservation.job or 0, {}), True)
+            if has_new_output and self._has_paid_calls and not self._has_checked_names:
+                self._has_checked_names = True
                 self._check_names()
-            self._jobs_done += job in self._jobs
-            self._jobs.discard(job)
+
+    def _note_cost(self, reservation: Reservation, cost: Usage, has_finished: bool) -> None:
+        estimator, budget = reservation.estimator, self.shared.budget
+        self.shared.reported.update(cost)
+        if reservation.job in self._job_costs:
+            add_usage(self._job_costs[reservation.job], cost)
+        is_innermost = estimator.kind is not Kind.SCORER and not estimator.has_steps
+        self._has_paid_calls |= bool(cost) or (has_finished and is_innermost)
+        if has_finished and estimator.model and budget and MONEY in budget.caps.keys() - cost:
+            self.stop_at_budget(_unknown_price(estimator.model))
 
     def _check_names(self) -> None:
-        if self.budget and (problem := self.budget.unreported()):
-            self.stop_for(problem)
-        elif names := sorted(self._pace.per_minute.keys() - self._reported - {REQUESTS}):
+        """Notice a limit on a kind of usage that no call reports, such as a misspelled one."""
+        budget, rate, reported = self.shared.budget, self.shared.rate, self.shared.reported
+        if budget and (names := [name for name in budget.caps if name not in reported]):
+            self.stop_at_budget(_never_reported(names[0], reported))
+        elif rate and (names := sorted(rate.names - reported - {REQUESTS})):
             warn(f"The rate is on {names[0]!r:.60}, which the first result has not reported.")
 
 
-def purse_for(arguments: Arguments) -> Purse | None:
-    """Each of n shards has an nth of the rate, as of the budget."""
-    if not (arguments.budget or arguments.rate):
-        return None
-    shards = arguments.shard[1] if arguments.shard else 1
-    rate = {name: most / shards for name, most in (arguments.rate or {}).items()}
-    return Purse(Budget(arguments.budget, arguments.shard) if arguments.budget else None, rate)
+def _never_reported(name: str, reported: set[str]) -> BadInput:
+    known = ", ".join(map(brief, sorted(reported)))
+    mend = "Give Chat a price=, or report it" if name == MONEY else "Report it"
+    return BadInput(
+        f"The budget is on {name!r:.60}, but the first result came and nothing has "
+        f"reported that{f', only {known}' if known else ''}. The result is saved. {mend} "
+        "with current().add_usage(), or choose another name."
+    )
+
+
+def _unknown_price(model: str) -> BadInput:
+    return BadInput(
+        f"The budget is on {MONEY!r}, but the cost of a request to {model!r:.80} is unknown. "
+        f"What had finished is saved. Give the model's {keyword('price').rstrip('=')}, or "
+        "install the price table with: pip install genai-prices"
+    )

@@ -1,17 +1,20 @@
-"""What a service that answers requests in batches must be able to do, and a request for one."""
+"""The interface of a provider that answers requests in batches."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from evalckpt.records.schema import BatchRecord, RequestRecord, Usage
-from evalckpt.runner.job.retry import Advised
+from evalckpt.records.schema import BatchRecord, Usage
+from evalckpt.runner.job.call_errors import Advised
+from evalckpt.store.write.inbox import Parcel
 
 
 class Answer(NamedTuple):
-    value: Any  # from a `Chat`, the assistant's message
-    details: dict[str, Any]  # such as why it ended
+    """What a provider has answered to one request."""
+
+    value: Any  # for a `Chat`, the assistant's message
+    details: dict[str, Any]  # such as why the reply ended
     usage: Usage
 
 
@@ -22,24 +25,24 @@ class Refusal(NamedTuple):
     usage: Usage | None = None
 
 
-class Poll(NamedTuple):
+class BatchStatus(NamedTuple):
     state: str  # in the provider's own words
-    # None until the batch has ended. A request that is missing from them is sent again.
+    # By request id, or None until the batch has ended. A request with no reply is sent again.
     replies: Iterable[tuple[str, Answer | Refusal]] | None = None
     finished: int = 0
-    is_too_large: bool = False  # whether it was turned away for what is queued already
-    problem: str = ""  # why it was turned away for good
+    is_too_large: bool = False  # whether it was rejected because the provider's queue is full
+    problem: str = ""  # why it was rejected, if sending it again would not help
 
 
 class NotAccepted(Advised):
-    """The provider has surely not taken the batch."""
+    """The provider has certainly not taken the batch."""
 
 
 class Provider(ABC):
-    """Its methods raise `Advised` to say whether a failure may pass."""
+    """A batch API. Its methods raise `Advised` to say whether a failure is worth a retry."""
 
-    service: str  # for people, and to tell what a request costs
-    group: Hashable  # Requests with the same may share a batch.
+    service: str  # names it in messages. Requests to one service are expected to cost the same.
+    group: Hashable  # Requests whose providers have an equal group may share a batch.
     model: str = ""
     most_requests: int
     most_bytes: int
@@ -47,9 +50,9 @@ class Provider(ABC):
     @abstractmethod
     def size_of(self, payload: Any) -> int: ...
 
-    def function_of(self, asker: str) -> str:
-        """The fingerprint of a step, given that of what made its request."""
-        return asker
+    def step_fingerprint(self, sender: str) -> str:
+        """Return the fingerprint of an answer's step, given that of the code that asked for it."""
+        return sender
 
     def prepare(self, payloads: Mapping[str, Any]) -> Any:
         """Do what is harmless to repeat, such as an upload. `submit` is given the result."""
@@ -57,25 +60,33 @@ class Provider(ABC):
 
     @abstractmethod
     def submit(self, name: str, prepared: Any) -> str:
-        """Gives the provider's id. After any error but `NotAccepted`, it may have one or not."""
+        """Return the provider's id. After any error but `NotAccepted`, the batch may exist."""
 
     @abstractmethod
-    def find(self, batch: BatchRecord, tickets: list[str]) -> str | None:
-        """The id of a batch that may have been submitted. None says that it was not."""
+    def find(self, batch: BatchRecord, request_ids: list[str]) -> str | None:
+        """Return the id of a batch that may have been submitted, or None if it is not there."""
 
-    def is_settled(self, seconds: float) -> bool:
-        """Whether `find` would see a batch that was submitted this long ago."""
+    def would_list(self, seconds: float) -> bool:
+        """Whether `find` is sure to see a batch that was submitted this many seconds ago."""
         return True
 
     @abstractmethod
-    def poll(self, batch_id: str) -> Poll: ...
+    def poll(self, batch_id: str) -> BatchStatus: ...
 
 
 @dataclass(eq=False)
-class Wanted:
-    """A request that a try needs answered before it can go on."""
+class BatchRequest:
+    """A request whose answer an attempt needs before it can go on."""
 
-    record: RequestRecord  # Its `id` is its ticket, if it is in a batch already.
-    blobs: dict[str, bytes]
-    payload: Any
+    step: Parcel  # with no value yet. If it is in a batch already, its record has an `id`.
     provider: Provider
+    payload: Any
+
+
+def outside_a_task() -> Advised:
+    return Advised(
+        "A request can wait for a batch only inside a task or a scorer that evaluate() runs "
+        "for one example. In a thread that the task starts, run the function with "
+        "contextvars.copy_context().run.",
+        fatal=True,
+    )

@@ -1,9 +1,10 @@
-"""Whether a failed try is worth another, when, and when the whole run should give up."""
+"""Decides whether and when to retry a failed attempt, and when to stop the whole run."""
 
 import random
 
-from evalckpt.errors import EvalckptError, GiveUp, RunStopped, Unstorable
+from evalckpt.errors import GiveUp, RunStopped, Unstorable
 from evalckpt.records.schema import Error
+from evalckpt.runner.job.call_errors import Advised
 from evalckpt.store.values import DescribedError
 from evalckpt.text import brief, count, keyword
 
@@ -12,40 +13,28 @@ LONGEST_PAUSE_SECONDS = 30.0
 FAILURES_AT_START = 20  # with no success at all
 FAILURES_IN_A_ROW = 100
 
-_jitter = random.SystemRandom()  # The shared generator is the task's to seed.
-
-
-class Advised(EvalckptError):
-    """A failure that knows what to do about itself."""
-
-    def __init__(
-        self, message: str, *, retry: bool = True, after: float | None = None, fatal: bool = False
-    ) -> None:
-        super().__init__(message)
-        self.retry = retry and not fatal
-        self.after = after  # seconds that the server asked for
-        self.fatal = fatal  # whether every other example would fail in the same way
+_jitter = random.SystemRandom()  # The task may have seeded the shared generator.
 
 
 def _advice(error: BaseException) -> BaseException | None:
-    """An error from another process brings its advice along as its cause."""
+    """Return the error to decide by. For an error from a worker, that is its cause."""
     return error.__cause__ if isinstance(error, DescribedError) else error
 
 
 def has_given_up(error: BaseException | None) -> bool:
-    """Also where a task group has wrapped it, or a worker has described it."""
+    """Whether the error is a `GiveUp`, also inside an exception group or from a worker."""
     advice = error and _advice(error)
     return isinstance(advice, GiveUp) or any(map(has_given_up, getattr(advice, "exceptions", ())))
 
 
-def pause_after(error: BaseException, tries: int, retries: int) -> float | None:
-    """Seconds until the next try, or None if there is to be none."""
+def pause_after(error: BaseException, failures: int, retries: int) -> float | None:
+    """Return the seconds until the next attempt, or None if there is to be none."""
     advice = _advice(error)
-    if tries > retries or isinstance(advice, Unstorable):
+    if failures > retries or isinstance(advice, Unstorable):
         return None
     if isinstance(advice, Advised) and not advice.retry:
         return None
-    longest = min(FIRST_PAUSE_SECONDS * 2 ** min(tries - 1, 20), LONGEST_PAUSE_SECONDS)
+    longest = min(FIRST_PAUSE_SECONDS * 2 ** min(failures - 1, 20), LONGEST_PAUSE_SECONDS)
     if isinstance(advice, Advised) and advice.after is not None:
         return advice.after + _jitter.uniform(0, longest / 2)
     return _jitter.uniform(longest / 2, longest)
@@ -59,15 +48,15 @@ def is_fatal(error: BaseException) -> bool:
 def stopped(why: str, error: Error) -> RunStopped:
     return RunStopped(
         f"Stopped early: {why}. The last error was\n  {brief(str(error), 600)}\n"
-        f"What had finished is saved. Mend the cause and run again; {keyword('max_errors')} sets "
-        "how many failures to bear."
+        f"What had finished is saved. Fix the cause and run again; {keyword('max_errors')} sets "
+        "how many failures are allowed."
     )
 
 
-class Breaker:
+class CircuitBreaker:
     """Counts the failures of a task or of one scorer, and says when there have been too many.
 
-    A scorer that works now and then is not stopped by `max_errors`, since its outputs are saved.
+    `max_errors` does not stop a scorer that works now and then, since the outputs are saved anyway.
     """
 
     def __init__(self, max_errors: int | None, is_scorer: bool) -> None:
@@ -81,7 +70,7 @@ class Breaker:
         self._in_a_row, self._any_success, self.awaits_success = 0, True, False
 
     def failure(self, failed_before: bool) -> str | None:
-        """Returns why to stop, if it is time to."""
+        """Count a failure, and return the reason to stop if it is time to."""
         self._failures += 1
         self.awaits_success = True
         # Examples that always fail come first in a resume, and must not block the rest.

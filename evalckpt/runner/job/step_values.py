@@ -5,12 +5,10 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
-from msgspec import Raw
-
 from evalckpt.errors import Unstorable
 from evalckpt.inspection.opaque import ArgumentEncoder
 from evalckpt.records import objects
-from evalckpt.records.decoding import ReadBlob, reopen, restore
+from evalckpt.records.decoding import reopen, restore
 from evalckpt.records.encoding import TAG, Packed, digest, digest_tree, pack
 from evalckpt.records.tags import form_of
 from evalckpt.runner.job.opens import unwatched
@@ -78,10 +76,10 @@ def pack_value(name: str, returned: Any) -> tuple[Packed, Any]:
     return packed, reopen(packed, label)
 
 
-def replayed_value(name: str, json: Raw, read_blob: ReadBlob) -> Any:
+def replayed_value(name: str, value: Packed) -> Any:
     """Return the value of a saved step for the caller."""
     with unwatched():
-        return restore(json, read_blob, f"The value of step {name!r:.60}")
+        return restore(value.json, value.blobs.__getitem__, f"The value of step {name!r:.60}")
 
 
 def _unstored_attributes(value: Any, path: str) -> Iterator[str]:

@@ -1,10 +1,7 @@
 """The batches that a run has sent to providers, as the log has them."""
 
-from collections.abc import Callable, Collection, Iterable
-
-from evalckpt.records.schema import BatchRecord, Usage
+from evalckpt.records.schema import BatchRecord
 from evalckpt.store.read.index import Index
-from evalckpt.store.values import add_usage
 
 
 def batch_of(ticket: str) -> str:
@@ -21,23 +18,3 @@ def latest_batches(*indexes: Index) -> dict[str, BatchRecord]:
             if (bool(batch.id), batch.is_closed) >= (bool(known.id), known.is_closed):
                 latest[batch.name] = batch
     return latest
-
-
-def cost_of_a_request(batches: Iterable[BatchRecord], service: str) -> Usage | None:
-    """What a request to this service has cost, if one has been answered."""
-    ended = [batch for batch in batches if batch.service == service and batch.answered]
-    total: Usage = {}
-    for batch in ended:
-        add_usage(total, batch.spent)
-    answered = sum(batch.answered for batch in ended)
-    return {name: n / answered for name, n in total.items()} if ended else None
-
-
-def expected_cost(batches: Collection[BatchRecord], size: Callable[[BatchRecord], float]) -> Usage:
-    """Of those that are open. `size` says for how many of a batch's requests."""
-    total: Usage = {}
-    for batch in batches:
-        if not batch.is_closed and (each := cost_of_a_request(batches, batch.service)):
-            requests = size(batch)
-            add_usage(total, {name: n * requests for name, n in each.items()})
-    return total

@@ -23,7 +23,7 @@ from evalckpt.records.schema import (
 )
 from evalckpt.store.examples import ExampleId, Shard, slot_of
 from evalckpt.store.folder import COPIES, LOG, require_run
-from evalckpt.store.read.batches import expected_cost, latest_batches
+from evalckpt.store.read.batches import latest_batches
 from evalckpt.store.read.costs import spent_by_shard
 from evalckpt.store.read.dataset import RecordedDataset
 from evalckpt.store.read.discovery import is_being_written
@@ -310,11 +310,9 @@ class RunReader:
                 headers.pop()
         return headers
 
-    def outlay(self, shard: Shard | None) -> tuple[Usage, Usage]:
-        """What a shard has spent, and its part of what open batches are expected to cost."""
-        batches, shards = latest_batches(self._index).values(), shard[1] if shard else 1
-        promised = expected_cost(batches, lambda batch: batch.size / shards)
-        return spent_by_shard(self._index, shard), promised
+    def outlay(self, shard: Shard | None) -> tuple[Usage, list[BatchRecord]]:
+        """Return what a shard has spent, and the run's batches, of which some may be open."""
+        return spent_by_shard(self._index, shard), list(latest_batches(self._index).values())
 
     def view(self) -> View:
         index = self._index

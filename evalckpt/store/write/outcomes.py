@@ -1,4 +1,4 @@
-"""What a recorder is given: the work that was asked for, and what a try made of it."""
+"""What the runner hands to the store: the work that was asked for, and its outcome."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from evalckpt.store.examples import ExampleId
 
 
 class Assignment(Struct, gc=False):
-    """The repeat of an example that a piece of work answers."""
+    """Which repeat of which example a piece of work is for."""
 
     id: ExampleId
     repeat: int
@@ -19,25 +19,27 @@ class Assignment(Struct, gc=False):
 
 
 class Trail(Struct):
-    """What the steps of one try came to."""
+    """What an attempt's steps amount to, for its record and for the runner."""
 
-    calls: list[str] = []  # of the outermost that were saved
-    keep_steps: bool = False  # whether the next try may replay them
-    drops: list[str] = []  # those that it may not, all the same
-    given: str = ""  # for a scorer, as its steps have it
-    retried: bool = False  # whether one was made after a failed try
+    calls: list[str] = []  # the ids of the outermost steps that were saved
+    keep_steps: bool = False  # whether the next attempt may replay the steps
+    drops: list[str] = []  # the steps that it may not replay, even with `keep_steps`
+    given: str = ""  # for a scorer, the hash of the example and the output
+    retried: bool = False  # whether a replayed step was made after a failed attempt
     cut_off: bool = False  # whether the token limit ended the last reply
+    files: dict[str, str] = {}  # the example's files that the replayed steps were made from
     replayed: int = 0
     made: int = 0
-    collected: int = 0  # of those made, how many came from batches
-    unmetered: Usage | None = None  # what they spent in a worker, out of the limits' sight
-    is_halted: bool = False  # whether one was not made, so that the try has no result
-    parked: list[Any] = []  # the requests that it needs from batches
-    asked: list[str] = []  # if there are such, every call that it asked for
+    collected: int = 0  # how many of the steps that were made came from batches
+    miss_reasons: list[str] = []  # why each call that was made could not be replayed
+    spent_in_worker: Usage | None = None  # None if the attempt ran in the driver
+    is_halted: bool = False  # whether a call was not made, so that the attempt has no result
+    batch_requests: list[Any] = []  # the requests whose answers it needs from batches
+    asked: list[str] = []  # if it has such requests, the ids of all calls that it began
 
 
 class Outcome(Struct, gc=False):
-    """What one try of a task or a scorer gave, and what it cost."""
+    """What one attempt of a task or a scorer returned, and what it cost."""
 
     value: Any = None  # `Packed`, or for a scorer a `Verdict`; None if it failed
     error: Error | None = None
@@ -46,8 +48,8 @@ class Outcome(Struct, gc=False):
     usage: Usage | None = None
     spent: Usage | None = None  # the part of `usage` that no step's record has counted
     metadata: Packed = NOTHING
-    set_aside: bool = False  # whether it is not to be tried again until a rerun
+    set_aside: bool = False  # whether only a rerun may try it again
     gave_up: bool = False
     cut_off: bool = False
     trail: Trail | None = None  # None if it had no steps
-    files: dict[str, str] | None = None  # those that were read for this example alone
+    files: dict[str, str] | None = None  # the files that were read for this example alone

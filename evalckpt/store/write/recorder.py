@@ -124,6 +124,7 @@ class Recorder:
         siblings = {writer for writer, header in headers if header.lock.endswith(f"-{count}")}
         last = max(same_work or set(writers) - siblings, default=None)
         has_died = last is not None and last not in ended
+        self.is_first_writer = not writers
         self.has_saved_work = index.totals.has_work
         self.follows_death = has_died or any(map(self.rules.open_flights, index.totals.flights))
         self.follows_early_death = has_died and last not in index.totals.stamps  # before any output

@@ -1,0 +1,49 @@
+"""The ways in which a call can end without a value, and the time limit that it runs under."""
+
+import time
+from contextvars import ContextVar
+from typing import NamedTuple
+
+from evalckpt.errors import EvalckptError
+
+
+class Advised(EvalckptError):
+    """A failed call that says whether and when to try again.
+
+    Its name is stored with the error, and shown in results.
+    """
+
+    def __init__(
+        self, message: str, *, retry: bool = True, after: float | None = None, fatal: bool = False
+    ) -> None:
+        super().__init__(message)
+        self.retry = retry and not fatal
+        self.after = after  # the seconds that the server asked us to wait
+        self.fatal = fatal  # whether every other example would fail in the same way
+
+
+class AttemptEnded(BaseException):
+    """Unwinds a task that is still running after its timeout, so that it pays for no more calls."""
+
+
+class TimedOut(TimeoutError):
+    """The run's `timeout` has passed. A `TimeoutError` that the task raises is a different case."""
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__(f"The call timed out after {seconds:g} s.")
+
+
+TimedOut.__name__ = TimedOut.__qualname__ = "TimeoutError"  # as results and reports name it
+
+
+class TimeLimit(NamedTuple):
+    seconds: float
+    until: float
+
+    @property
+    def left(self) -> float:
+        return self.until - time.monotonic()
+
+
+# A thread cannot be cancelled, so a request reads the limit and closes its own connection in time.
+TIME_LIMIT: ContextVar[TimeLimit | None] = ContextVar("evalckpt_time_limit", default=None)

@@ -1,0 +1,187 @@
+"""Connects the step cache to the run: finds saved steps in the log, and appends new ones."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from evalckpt.errors import Damaged
+from evalckpt.inspection.steps import ANY_FILE
+from evalckpt.records.encoding import NOTHING, Packed, digest
+from evalckpt.records.schema import Head, StepHead, StepRecord, Usage
+from evalckpt.runner.job.cache import ANY_FUNCTION, NO_HISTORY, SavedStep, StepCache, StepHistory
+from evalckpt.runner.job.context import Current
+from evalckpt.runner.job.files import FileTracker, owner_of
+from evalckpt.runner.job.steps import AttemptSteps, StepScope
+from evalckpt.runner.plan.planner import Job
+from evalckpt.store.examples import Shard, in_shard, slot_of
+from evalckpt.store.read.replays import Replays, Work, identity_of
+from evalckpt.store.read.rules import Rejection
+from evalckpt.store.read.steps import of_score, with_inner_steps
+from evalckpt.store.values import Verdict, add_usage
+from evalckpt.store.write.copying import inherited_step, read_score
+from evalckpt.store.write.inbox import Parcel
+from evalckpt.store.write.outcomes import Outcome, Trail
+from evalckpt.store.write.recorder import Recorder
+
+
+def _file_owner(source: str, reader: str) -> str:
+    """The name under which the log lists the files that a step depends on."""
+    return source if reader == ANY_FILE else f"{source}+{reader}"
+
+
+class StepLog:
+    """The saved steps of the task, whose `name` is empty, or of one scorer."""
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        replays: Replays,
+        name: str,
+        scope: StepScope,
+        files: FileTracker | None,
+    ) -> None:
+        self.name = name
+        self.files = files  # None where a `version` stands in for them
+        self.wait_until_ready = recorder.wait_until_ready
+        self._recorder, self._rules = recorder, recorder.rules
+        self._replays = replays
+        self._scope = scope
+        self._owner = owner_of(recorder, name)
+        self._scorer = self._owner if name else ""
+
+    # Reading
+
+    def open_steps(self, context: Current) -> AttemptSteps:
+        return AttemptSteps(context, self._scope, self.open_cache(context._job, context._output))
+
+    def open_cache(self, job: Job, output: Packed = NOTHING) -> StepCache:
+        """Return the cache for one attempt. `output` is what a scorer is given."""
+        template = StepRecord(
+            self._rules.stamp, job.id.key, job.id.hash, "", job.repeat, job.generation
+        )
+        if self._scorer:
+            template.scorer, template.scorer_name = self._scorer, self.name
+            template.given = digest([job.id.whole, output.json])[:16]
+        is_first_attempt = job.tries is None and job.awaited is None
+        if is_first_attempt and self._recorder.is_first_writer:
+            return StepCache(template, NO_HISTORY, self, job)
+        work = Work(slot_of(job.id.key, job.repeat), job.id.hash, self._scorer, template.given)
+        template.generation = max(job.generation, self._replays.newest_rerun(work.slot))
+        template.retried = not self._scorer and self._rules.has_failed(work.slot, work.hash)
+        return StepCache(template, self._history(job, work), self, job)
+
+    def _history(self, job: Job, work: Work) -> StepHistory:
+        history = StepHistory(batch_errors=(job.refusals or {}).get(self.name, {}))
+        own, inherited = self._replays.usable(work)
+        candidates: dict[tuple[str, str], list[StepHead]] = defaultdict(list)
+        for step in reversed(inherited):
+            candidates[step.call, step.function].append(step)
+        candidates.update(((step.call, ANY_FUNCTION), [step]) for step in own)
+        for (call, function), steps in candidates.items():
+            history.saved[call, function] = self._load(steps, function != ANY_FUNCTION, history)
+        history.miss_reasons = {step.call: why for step, why in self._replays.rejected(work)}
+        history.miss_reasons.update((step.call, "the function was edited") for step in inherited)
+        if self._recorder.batches.has_requests(job.id.key, job.repeat):
+            history.has_batch_requests, history.request_ids = True, self._request_ids(work)
+        return history
+
+    def _request_ids(self, work: Work) -> dict[tuple[str, str], str]:
+        own, inherited = self._replays.usable(work, in_batches=True)
+        requests = [(r, r.function) for r in inherited] + [(r, ANY_FUNCTION) for r in own]
+        return {
+            (request.call, function): request.id
+            for request, function in requests
+            if self._recorder.batches.is_open(request.id) and not self._recorder.has_step(request)
+        }
+
+    def _load(
+        self, steps: list[StepHead], is_inherited: bool, history: StepHistory
+    ) -> Iterator[SavedStep]:
+        """Read the steps that can be replayed, each only when it is asked for."""
+        rules = self._rules
+        for step in steps:
+            source, files = step.scorer or identity_of(step), self.files if step.reader else None
+            file_owner = _file_owner(source, step.reader)
+            if is_inherited and files and files.have_changed(file_owner):
+                history.miss_reasons[step.call] = Rejection.EDITED_FILE.value
+                continue
+            records = [record for record, _ in with_inner_steps(rules, step)]
+            try:
+                blobs = {name: rules.read_blob(name) for name in step.blobs or ()}
+            except Damaged:
+                history.miss_reasons[step.call] = "damaged"
+                continue
+            is_copied = is_inherited or identity_of(step) != rules.header.identity
+            read = files.paths_of(file_owner) if files else ()
+            yield SavedStep(records, blobs, source if is_copied else "", read)
+
+    # Writing
+
+    def prepare(self, step: Parcel, job: Any) -> None:
+        record, files = step.record, self.files
+        if step.blobs:
+            self._recorder.store_blobs(Packed(b"", step.blobs))
+        if files is None or not record.reader:
+            return
+        owner = _file_owner(self._owner, record.reader)
+        if step.lender:
+            files.inherit(_file_owner(step.lender, record.reader), owner)
+            return
+        if record.files:
+            files.add_to(job, record.files)
+        record.files = files.settle(job)
+        files.give_to_steps(owner, step.read)
+
+    def append(self, step: Parcel) -> None:
+        self._recorder.record_step(step.record)
+
+    def append_from_worker(self, job: Job, attempt: str, steps: Sequence[Parcel | None]) -> Usage:
+        """Move one attempt's steps from the inbox to the log, and return what they have spent."""
+        spent = Usage()
+        for step in filter(None, steps):
+            add_usage(spent, step.record.spent)
+            self.prepare(step, job)
+            self.append(step)
+        if steps:
+            self._recorder.sync()
+        for number in range(len(steps)):
+            self._recorder.inbox.remove(f"{attempt}-{number}")
+        return spent
+
+    def inherit_score(self, job: Job, head: Head, output: Packed) -> bool:
+        """Copy this scorer's score of an equal output from an earlier revision, if there is one."""
+        rules = self._rules
+        for earlier, entry in self._replays.earlier_scores(head, job.id.whole, self.name):
+            if bytes(rules.read(earlier.position).output) != output.json:
+                continue
+            score = read_score(rules, earlier, entry)
+            if steps := of_score(rules, earlier, score, entry.position):
+                template = self.open_cache(job, output).template
+                for record, _ in reversed(steps):
+                    self._recorder.record_step(inherited_step(record, template))
+            outcome = Outcome(Verdict(score.value, score.explanations, None, score.no_answer))
+            outcome.usage, outcome.files = score.usage, score.files
+            outcome.trail = Trail(score.steps or [], given=score.given)
+            self._recorder.record_score(job, head, self.name, outcome)
+            return True
+        return False
+
+
+def empty_inbox(recorder: Recorder, files: FileTracker | None, shard: Shard | None) -> None:
+    """Append the steps that workers finished for a driver that died before it could do so."""
+    names = []
+    for name, step in recorder.inbox.everything():
+        if step and not in_shard(step.record.key, shard):
+            continue
+        names.append(name)
+        # A copy of an inherited step cost nothing, and is simply made again.
+        if step and not (step.lender or recorder.has_step(step.record)):
+            recorder.store_blobs(Packed(b"", step.blobs))
+            if files and step.record.reader:
+                opened = files.as_they_were(step.opened) or {}
+                step.record.files = (step.record.files or {}) | opened or None
+            recorder.record_step(step.record)
+    if names:
+        recorder.sync()
+    for name in names:
+        recorder.inbox.remove(name)
