@@ -9,6 +9,7 @@ from evalckpt.fs import PathLike
 from evalckpt.runner.arguments import KEYWORDS, Arguments, Task
 from evalckpt.runner.engines.event_loop import on_a_thread
 from evalckpt.runner.evaluation import Evaluation, Start
+from evalckpt.runner.job.context import ACTIVE
 
 P = ParamSpec("P")
 
@@ -63,6 +64,10 @@ async def aevaluate(path: PathLike, examples: Iterable[Any], task: Task, **keywo
             except asyncio.CancelledError as error:
                 evaluation.stop.interrupt(error)
         outcome = (evaluation.stop.interrupted and evaluation.stop.cause) or running.result()
-        if isinstance(outcome, BaseException):
-            raise outcome
+    if isinstance(outcome, BaseException):
+        # An interrupt that leaves an asyncio task ends the loop, which the other runs need to
+        # finish their calls. A run inside another run's task cannot wait for that run.
+        while evaluation.signals.others_are_stopping and ACTIVE.get(None) is None:
+            await asyncio.sleep(0.01)
+        raise outcome
     return outcome
