@@ -140,8 +140,9 @@ class Signals:
         _listening.remove(self)
         for number, handler in handlers.items():
             handler.users -= 1
-            if not handler.users and signal.getsignal(number) == handler:
-                signal.signal(number, handler.previous)
+            previous = handler.previous
+            if not handler.users and signal.getsignal(number) is handler:
+                signal.signal(number, previous)
         displaced = self._displaced
         is_programs = callable(displaced) and displaced is not signal.default_int_handler
         if is_programs and not self.others_are_stopping:

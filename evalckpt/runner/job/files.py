@@ -72,6 +72,12 @@ class FileTracker:
         # Examples' own files, each under one of the words by which it was named: words and hash.
         self._named: dict[str, dict[str, tuple[set[str], str]]] = defaultdict(dict)
         self._heard: set[str] = set()  # opened on threads of users' own, so perhaps inside a step
+        # The names of those files, appended at each event that may give them to more owners, and
+        # for each step function how many of the names it has been given.
+        self._heard_names: list[str] = []
+        self._names_given: dict[str, int] = {}
+        self._inherited: set[tuple[str, str]] = set()  # source and heir
+        self._source_paths: dict[str, tuple[str, ...]] = {}
         self._changed: dict[str, bool] = {}  # by owner
         cached = [path for code in makeup.readers for path in _read_before.get(code, ())]
         for path in map(os.path.abspath, [*makeup.files, *cached]):
@@ -90,7 +96,9 @@ class FileTracker:
         is_near = is_pooled and path.startswith(self._checker.project.folder + os.sep)
         jobs = list(self.in_flight.values())
         if jobs and (is_near or not self._makeup.codes.isdisjoint(codes)):
-            self._heard.add(path)
+            if path not in self._heard:
+                self._heard_names.append(self._checker.project.name_of(path))
+                self._heard.add(path)
             self.note(path, signature, *jobs)
 
     @property
@@ -129,9 +137,13 @@ class FileTracker:
     # The files of all examples that steps rest on. Each function's have an owner of their own.
 
     def give_to_steps(self, owner: str, paths: list[str]) -> None:
-        if paths or self._heard:
-            names = set(map(self._checker.project.name_of, {*paths, *self._heard}))
+        start = self._names_given.get(owner, 0)
+        heard = self._heard_names[start:]
+        if paths or heard:
+            names = {*heard, *map(self._checker.project.name_of, paths)}
             self._files.share(self._owner, owner, names)
+            # Only afterwards, or another thread could save its step before these records.
+            self._names_given[owner] = start + len(heard)
 
     def have_changed(self, owner: str) -> bool:
         if owner not in self._changed:
@@ -139,12 +151,18 @@ class FileTracker:
         return self._changed[owner]
 
     def paths_of(self, owner: str) -> tuple[str, ...]:
-        return tuple(map(self._checker.project.locate, self._files.owned_by(owner)))
+        if (paths := self._source_paths.get(owner)) is None:
+            paths = tuple(map(self._checker.project.locate, self._files.owned_by(owner)))
+            if not owner.startswith(self._owner):  # An earlier revision gains no more files.
+                self._source_paths[owner] = paths
+        return paths
 
     def inherit(self, lender: str, owner: str) -> None:
         """A step that is replayed opens nothing, but an edit to its files must still be noticed."""
         for heir in (self._owner, owner):
-            self._files.share(lender, heir)
+            if (lender, heir) not in self._inherited:
+                self._files.share(lender, heir)
+                self._inherited.add((lender, heir))
 
     def as_they_were(self, opened: list[tuple[str, str]]) -> dict[str, str] | None:
         """The hashes of the files that a worker opened, for a step that no driver has seen."""
@@ -208,6 +226,8 @@ class FileTracker:
 
     def _give_to_all(self, record: FileRecord, path: str, signature: str) -> None:
         self._files.record(replace(record, owner=self._owner))
+        if path in self._heard:
+            self._heard_names.append(record.path)
         self._settled[path] = signature
         for code in self._makeup.readers:
             _read_before.setdefault(code, set()).add(path)

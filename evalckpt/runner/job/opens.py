@@ -56,12 +56,57 @@ def _note(file: Any, is_written: bool, is_raw: bool = False) -> None:
                 call.read.add(path)
 
 
-def _wrapper(function: Callable[..., Any], note: Callable[..., object]) -> Callable[..., Any]:
-    @functools.wraps(function)
+class _Wrapper:
+    """Stands in for a built-in function, and passes for it wherever Python allows.
+
+    A plain function would not do: as a class attribute it would be bound to the instance.
+    """
+
+    def __init__(self, function: Any, note: Callable[..., object], address: str) -> None:
+        self._function = function
+        self._note = note
+        self._address = address  # such as "os:replace"
+        functools.update_wrapper(self, function, updated=())
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if _users:  # A library may keep the wrapper after the run.
+            self._note(*args, **kwargs)
+        return self._function(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._function, name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # for `inspect.isbuiltin`
+        return type(self._function)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or bool(self._function == other)
+
+    def __hash__(self) -> int:
+        return hash(self._function)  # for sets such as `os.supports_dir_fd`
+
+    def __repr__(self) -> str:
+        return repr(self._function)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from pkgutil import resolve_name
+
+        return resolve_name, (self._address,)  # Loading this does not need evalckpt.
+
+    def __copy__(self) -> "_Wrapper":
+        return self
+
+    def __deepcopy__(self, memo: object) -> "_Wrapper":
+        return self
+
+
+def _wrap_method(method: Callable[..., Any], note: Callable[..., object]) -> Callable[..., Any]:
+    @functools.wraps(method)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if _users:  # A library may have kept hold of this.
+        if _users:
             note(*args, **kwargs)
-        return function(*args, **kwargs)
+        return method(*args, **kwargs)
 
     return wrapper
 
@@ -76,13 +121,12 @@ def _on_os_open(path: Any = None, flags: Any = 0, *_: Any, **__: Any) -> None:
         _note(path, True)
 
 
-def _on_rename(src: Any = None, dst: Any = None, **_: Any) -> None:
+def _on_rename(src: Any = None, dst: Any = None, *_: Any, **__: Any) -> None:
     _note(dst, True)
 
 
 _OPEN = io.open
-_open = _wrapper(_OPEN, _on_open)
-_open.__module__ = "builtins"  # so that it is pickled as the real one
+_open = _Wrapper(_OPEN, _on_open, "io:open")
 
 
 def _replace(owner: Any, name: str, wrapper: Any) -> None:
@@ -102,10 +146,12 @@ def _install() -> None:
         if namespace_of(module).get(name) is _OPEN:
             _replace(module, name, _open)
     for name, note in (("open", _on_os_open), ("replace", _on_rename), ("rename", _on_rename)):
-        _replace(os, name, _wrapper(getattr(os, name), note))
+        _replace(os, name, _Wrapper(getattr(os, name), note, f"os:{name}"))
+    # Pickle looks for the real `open` in its module, which before Python 3.12 is the patched `io`.
+    _replace(_OPEN, "__module__", "_io")
     if sys.version_info < (3, 11):  # Its pathlib took hold of these when it was imported.
         for name, note in (("open", _on_open), ("replace", _on_rename), ("rename", _on_rename)):
-            _replace(pathlib.Path, name, _wrapper(getattr(pathlib.Path, name), note))
+            _replace(pathlib.Path, name, _wrap_method(getattr(pathlib.Path, name), note))
 
 
 def _uninstall() -> None:
