@@ -38,8 +38,8 @@ class Batch(Declared):
         find: Takes the request ids of a batch whose id was lost. It returns that id, or `None` if
             the provider lacks the batch. Without it, the run stops and says what to check.
         lost: What you have found out after such a stop: `{name: id}`, or `{name: None}`.
-        max_requests: The most in one batch.
-        max_bytes: The most in one batch, of the requests as JSON.
+        max_requests: The most requests in one batch.
+        max_bytes: The largest size of one batch, with its requests as JSON.
     """
 
     _uses_batches = True
@@ -103,6 +103,8 @@ class _BatchCall(Adapter):
 
 
 class _Queue(Provider):
+    """The user's functions as a provider."""
+
     def __init__(
         self, submit: Submit, collect: Collect, find: Find | None, lost: dict[str, str | None]
     ) -> None:
@@ -114,7 +116,7 @@ class _Queue(Provider):
         self._collector = ""  # the fingerprint of `collect`
 
     def for_code(self, sender: str, collector: str) -> "_Queue":
-        """A task may make a `Batch` for each example. Those with the same code share batches."""
+        """Return a copy for these fingerprints. `Batch` objects with equal code share batches."""
         queue = copy(self)
         queue._collector = collector
         if sender and collector:

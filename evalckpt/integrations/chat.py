@@ -21,7 +21,7 @@ _NOTED = ("refusal", "reasoning_content", "reasoning", "tool_calls", "function_c
 
 
 def _as_json(value: Any) -> Any:
-    """For what JSON has no form for, such as the SDK's own messages and a frame's arrays."""
+    """Convert what JSON has no form for, such as the SDK's messages and a frame's arrays."""
     if hasattr(value, "model_dump") and not isinstance(value, type):
         return value.model_dump(mode="json", exclude_none=True)
     if isinstance(value, Mapping):
@@ -35,7 +35,7 @@ def _as_json(value: Any) -> Any:
 
 
 def _flattened(given: Mapping[str, Any], key_name: str) -> dict[str, Any]:
-    """The members of `extra_body` are members of the body, as in the SDK."""
+    """Return the settings with those of `extra_body` among them, as the SDK sends them."""
     settings = dict(given)
     settings |= settings.pop("extra_body", None) or {}
     if "api_key" in settings:
@@ -56,7 +56,8 @@ class Chat(Declared):
     `evaluate`, which then waits as long as the server asks.
 
     `price` is in dollars for a million tokens: `{"input": 2, "output": 8}`, and `"cached"` if that
-    differs. With `batch`, requests go through the provider's batch API. Neither is identity.
+    differs. With `batch`, requests go through the provider's batch API. Both may change between
+    starts.
     With `jinja`, the prompts are Jinja templates. `extra_body`, `extra_headers` and `extra_query`
     are as in OpenAI's SDK.
     """
@@ -107,7 +108,10 @@ class Chat(Declared):
         return self._fields_among(None)
 
     def messages(self, example: Any) -> list[Message]:
-        """With no prompt, the example is a conversation, or has one in its field `messages`."""
+        """Return the conversation that is sent for an example.
+
+        With no prompt, the example is itself the conversation, or has it in its field `messages`.
+        """
         if self._prompt is not None:
             return self._with_system(self._prompt.fill(example), example)
         is_conversation = isinstance(example, str | list | tuple)
@@ -116,7 +120,7 @@ class Chat(Declared):
         )
 
     def _with_system(self, given: Any, example: Any) -> list[Message]:
-        """With no example, the system prompt is taken as it stands."""
+        """Put the system prompt first. With no example to fill it from, it is used as it is."""
         if isinstance(given, Mapping) or not isinstance(given, Iterable):
             raise BadInput(f"A conversation is a list of messages, or a text, not {given!r:.60}.")
         messages = [{"role": "user", "content": given}] if isinstance(given, str) else list(given)
@@ -127,11 +131,11 @@ class Chat(Declared):
         return [{"role": "system", "content": system}, *messages]
 
     def connect(self) -> Any:
-        """Makes no request. Raises if none could succeed."""
+        """Return the SDK's client, without sending anything. Raise if no request could succeed."""
         return self._endpoint.connect()
 
     def _body(self, messages: list[Message], settings: Mapping[str, Any]) -> Body:
-        """A copy in JSON's own types, which later changes to the conversation leave alone."""
+        """Build the request's body. It is a copy, so the caller may go on changing `messages`."""
         settings = _flattened(settings, self._endpoint.key_name)
         body = {"model": self._model, "messages": messages, **self._sampling, **settings}
         if (context := ACTIVE.get(None)) and type(body.get("seed")) is int:
@@ -158,13 +162,13 @@ class Chat(Declared):
     def complete(self, messages: Iterable[Any], **settings: Any) -> Message:
         """The assistant's next message, as a plain dict that can be appended to `messages`.
 
-        `settings`, such as `tools` or `response_format`, are laid over the `Chat`'s own.
+        `settings`, such as `tools` or `response_format`, override the `Chat`'s own.
         """
         body = self._body(self._with_system(messages, None), settings)
         return dict(self._request(body).ask().value)
 
     async def acomplete(self, messages: Iterable[Any], **settings: Any) -> Message:
-        """`complete`, awaited."""
+        """The async form of `complete`."""
         body = self._body(self._with_system(messages, None), settings)
         return dict((await self._request(body, is_async=True).ask()).value)
 

@@ -1,4 +1,4 @@
-"""One request to an OpenAI-compatible endpoint: its clients, its sending and its reply."""
+"""Sends a request to an OpenAI-compatible endpoint, and reads the reply."""
 
 import json
 import os
@@ -22,19 +22,19 @@ from evalckpt.runner.job.providers import Answer
 from evalckpt.runner.job.saved_call import check_still_wanted
 from evalckpt.store.values import as_usage
 
-# With these, no text is the model's real answer, and asking again would only pay twice.
+# With these endings or members, a reply without text is a real answer, and is not retried.
 _SILENT_ENDINGS = ("length", "content_filter", "tool_calls", "function_call")
 _SILENT_ANSWERS = ("tool_calls", "function_call", "reasoning", "reasoning_content", "audio")
 _BROKEN_ENDING = re.compile("error|abort|cancel|interrupt|insufficient_system_resource")
 _RENAMING = re.compile(
     r"max_tokens.{0,200}(not supported|max_completion_tokens. instead)", re.DOTALL
 )
-OPTIONS = ("extra_headers", "extra_query")  # They go with a request, and are no part of its body.
+OPTIONS = ("extra_headers", "extra_query")  # sent with a request, but not part of its body
 _CONNECT_SECONDS = 10.0
-_EARLY_SECONDS = 0.02  # A request is closed just before its try times out.
+_EARLY_SECONDS = 0.02  # A request is closed this long before its attempt times out.
 _OPENAI = "https://api.openai.com/v1"
 _making = threading.Lock()
-_renamers: set[tuple[Any, str]] = set()  # the addresses and models that have refused `max_tokens`
+_refuse_max_tokens: set[tuple[Any, str]] = set()  # each an address and a model
 
 Body = dict[str, Any]
 OnUsage = Callable[[Usage], None]
@@ -59,7 +59,7 @@ class Endpoint:
         self.key_name = key_name
         self._base_url = base_url
         self._price = price
-        self._clients: dict[Any, Any] = {}  # an async one for each loop, a plain one under None
+        self._clients: dict[Any, Any] = {}  # an async client for each loop; None has the plain one
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_clients": {}}  # Each worker process makes its own.
@@ -78,11 +78,11 @@ class Endpoint:
 
     @property
     def place(self) -> tuple[Any, ...]:
-        """The same for endpoints that can stand in for each other."""
+        """A key that is equal for endpoints whose requests can share a batch."""
         return self._address, self.key_name, repr(self._options), repr(self._price)
 
     def connect(self, loop: Any = None) -> Any:
-        """Makes no request. Raises if none could succeed."""
+        """Return the SDK's client, without sending anything. Raise if no request could succeed."""
         with _making:
             if loop not in self._clients:
                 openai = require("openai", "A model endpoint")
@@ -104,7 +104,7 @@ class Endpoint:
 
     @contextmanager
     def client(self, loop: Any = None) -> Iterator[Any]:
-        """What its requests raise comes out as an `EndpointError`."""
+        """Yield the SDK's client, and turn the errors of its requests into `EndpointError`."""
         try:
             client = self.connect(loop)
         except (BadInput, ImportError) as error:
@@ -124,13 +124,13 @@ class Endpoint:
     def renames_max_tokens(self, model: str) -> bool:
         """Reasoning models take only `max_completion_tokens`, and many servers only the other."""
         host = "".join((self._address or _OPENAI).split("/")[2:3]).partition(":")[0]
-        return host.endswith("openai.com") or (self._address, model) in _renamers
+        return host.endswith("openai.com") or (self._address, model) in _refuse_max_tokens
 
     def learns_from(self, error: BaseException, model: str) -> bool:
-        """Whether it refused `max_tokens`, which from now on is sent under its other name."""
-        if is_taught := getattr(error, "status", 0) == 400 and bool(_RENAMING.search(str(error))):
-            _renamers.add((self._address, model))
-        return is_taught
+        """Whether the error refuses `max_tokens`, which is then sent under its other name."""
+        if is_refused := getattr(error, "status", 0) == 400 and bool(_RENAMING.search(str(error))):
+            _refuse_max_tokens.add((self._address, model))
+        return is_refused
 
     def as_sent(self, body: Body) -> Body:
         sent = without_options(body)
@@ -140,9 +140,10 @@ class Endpoint:
 
     @contextmanager
     def _posting(self, body: Body, loop: Any = None) -> Iterator[Callable[[], Any]]:
-        """A refusal of `max_tokens` does not come out of the block, so that it is sent again.
+        """Yield the function that posts the request.
 
-        A reply is waited for as long as it takes, unless the try has a timeout.
+        A refusal of `max_tokens` is swallowed, so that the caller's loop sends the request again.
+        The reply is waited for as long as it takes, unless the attempt has a timeout.
         """
         rest, model = self.as_sent(body), str(body["model"])
         limits = [body["timeout"]] if "timeout" in body else []
@@ -194,7 +195,7 @@ class Endpoint:
         return usage if cost is None else usage | {MONEY: cost}
 
     def _raise_any_error(self, reply: Any) -> None:
-        """A gateway that has sent 200 already reports the model's failure in the body."""
+        """Raise an error in the body, where a gateway reports one after it has sent 200."""
         for holder in (reply, *(reply.get("choices") or [])[:1]):
             if error := holder.get("error"):
                 code = error.get("code") if isinstance(error, dict) else None

@@ -12,17 +12,17 @@ from evalckpt.runner.job.providers import Answer, BatchStatus, NotAccepted, Prov
 
 MOST_REQUESTS = 50_000
 MOST_BYTES = 200_000_000
-SETTLING_SECONDS = 10.0  # after which a batch that is not listed is taken never to have arrived
+SETTLING_SECONDS = 10.0  # A batch that is still not listed after this long has never arrived.
 _URL = "/v1/chat/completions"
-_LABEL = "evalckpt"  # in a batch's metadata, for its name
+_LABEL = "evalckpt"  # the key in a batch's metadata that holds our name for the batch
 _ENDED = ("completed", "failed", "expired", "cancelled")
 _UNFINISHED = ("batch_expired", "batch_cancelled")
-_LINE_BYTES = 120  # beside the body
-_CLOCKS_DIFFER_BY = 2 * 24 * 3600  # at most, ours and the provider's
+_LINE_BYTES = 120  # what a request's line holds beside the body
+_CLOCKS_DIFFER_BY = 2 * 24 * 3600  # the most by which our clock and the provider's may differ
 
 
 class OpenAIBatches(Provider):
-    """A payload is a request's body, as JSON."""
+    """The batch API of one model at one endpoint. A payload is a request's body, as JSON."""
 
     def __init__(self, endpoint: Endpoint, model: str) -> None:
         self.service, self.model, self.group = f"OpenAI {model}", model, (*endpoint.place, model)
@@ -40,7 +40,7 @@ class OpenAIBatches(Provider):
 
     def prepare(self, payloads: Mapping[str, bytes]) -> str:
         line = b'{"custom_id":"%b","method":"POST","url":"%b","body":%b}\n'
-        if self._endpoint.renames_max_tokens(self.model):  # It may have learnt that just now.
+        if self._endpoint.renames_max_tokens(self.model):  # A reply may have just shown that.
             payloads = {name: self.payload_of(json.loads(body)) for name, body in payloads.items()}
         lines = (line % (name.encode(), _URL.encode(), body) for name, body in payloads.items())
         with self._endpoint.client() as client:
@@ -49,7 +49,7 @@ class OpenAIBatches(Provider):
 
     def submit(self, name: str, prepared: str) -> str:
         try:
-            with self._endpoint.client() as client:  # It makes no retries of its own.
+            with self._endpoint.client() as client:  # This client never retries.
                 batch = client.batches.create(
                     input_file_id=prepared,
                     endpoint=_URL,
@@ -117,7 +117,7 @@ class OpenAIBatches(Provider):
             return list(filter(bytes.strip, client.files.content(file).content.split(b"\n")))
 
     def _replies(self, batch: Any, completed: int) -> Iterator[tuple[str, Answer | Refusal]]:
-        """A reply that cannot be had must not pass for a request that was never answered."""
+        """Yield the replies. Raise if one is missing, or its request would be paid for again."""
         files = filter(None, (batch.output_file_id, batch.error_file_id))
         for line in (line for file in files for line in self._lines(file, batch.id)):
             try:

@@ -1,4 +1,4 @@
-"""What the runs of a suite share."""
+"""The state that the runs of a suite share."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -18,15 +18,14 @@ class Commons:
     workers: WorkerSemaphore = field(default_factory=WorkerSemaphore)
     # A task that takes lists is scored on other workers than those that call it.
     scoring_workers: WorkerSemaphore = field(default_factory=WorkerSemaphore)
-    errands: SimpleQueue[Callable[[], object]] = field(
-        default_factory=SimpleQueue
-    )  # for the caller's thread
+    # Functions that the runs' threads need called on the caller's thread.
+    callbacks: SimpleQueue[Callable[[], object]] = field(default_factory=SimpleQueue)
     _has_callback_failed: bool = False
 
-    def call_back(self, call: Callable[[], object], is_apart: bool) -> None:
-        """`on_result` runs on the caller's thread, and an error of its own ends the whole suite."""
-        if is_apart:
-            self.errands.put(lambda: self.call_back(call, False))
+    def call_back(self, call: Callable[[], object], is_on_own_thread: bool) -> None:
+        """Call `on_result` on the caller's thread. If it raises, the whole suite stops."""
+        if is_on_own_thread:
+            self.callbacks.put(lambda: self.call_back(call, False))
         elif not self._has_callback_failed:
             try:
                 call()

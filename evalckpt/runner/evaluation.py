@@ -41,21 +41,23 @@ if TYPE_CHECKING:
 
 
 class Start(NamedTuple):
+    """All that is needed to start one run."""
+
     arguments: Arguments
     launch: Any = None  # what `evalckpt resume` needs to start the run again
-    place: Place | None = None  # names rows
+    place: Place | None = None  # says how messages name a row
     may_overlap: bool = True  # with the other runs of a suite
 
 
 class Evaluation:
-    """With `commons`, it is one run of a suite."""
+    """Opens a run, does the work that is left, and closes it. A suite passes `commons`."""
 
     def __init__(self, start: Start, commons: Commons | None = None) -> None:
         arguments, launch, place, may_overlap = start
         self.stop = Stop()
         self.signals = commons.signals if commons else Signals(self.stop)
-        # Whether it works on a thread of its own. A lone worker is the caller's thread, as ever.
-        self.is_apart = bool(commons and may_overlap and arguments.has_workers_to_spare)
+        # A single worker has nothing to overlap with, so its run stays on the caller's thread.
+        self.is_on_own_thread = bool(commons and may_overlap and arguments.has_workers_to_spare)
         self._commons = commons
         self._scheduler: Scheduler | None = None
         self._storage = open_storage(arguments.path, arguments.storage_options)
@@ -72,13 +74,13 @@ class Evaluation:
         self._loop: AbstractEventLoop | None = None
 
     @property
-    def is_in_its_tail(self) -> bool:
+    def has_submitted_all(self) -> bool:
         return (
             bool(self._scheduler and self._scheduler.is_in_its_tail) or self.stop.cause is not None
         )
 
     def learn_state_so_far(self) -> None:
-        """Or the next run of a suite would take what this one is changing for a setting."""
+        """Find what the task writes, so that the suite's next run does not take it for a setting."""
         if self._scheduler and self._scheduler.has_fed:
             with suppress(RuntimeError):  # A container has changed while it was being read.
                 self._inspection.aside().learn_state()
@@ -86,12 +88,12 @@ class Evaluation:
     def run(self) -> Run:
         with self.signals.handled():
             run = self.run_with(None)
-            if self.stop.interrupted and self.stop.cause:  # while the run was being closed
+            if self.stop.interrupted and self.stop.cause:  # The signal came during the closing.
                 raise self.stop.cause
         return run
 
     def run_with(self, loop: "AbstractEventLoop | None") -> Run:
-        """With `loop`, async functions run there, and this must be on another thread."""
+        """Run async functions on `loop`, if it is given. Call this from another thread then."""
         arguments, self._loop = self._arguments, loop
         with self._breakable(patient=False):
             ignore = [name for makeup in self._makeups.values() for name in makeup.ignore]
@@ -102,9 +104,9 @@ class Evaluation:
         self.stop.abandon_storage = recorder.abandon
         try:
             try:
-                self._go(recorder, source)
+                self._plan_and_work(recorder, source)
             except BaseException as error:
-                self.stop.request(error)  # for work that has been given up on
+                self.stop.request(error)  # so that abandoned jobs make no more calls
                 self._close(recorder, source, error)
                 raise
             self._close(recorder, source, None)
@@ -117,10 +119,10 @@ class Evaluation:
         return Run(recorder.view())
 
     def _breakable(self, patient: bool = True) -> Any:
-        is_on_main = self._loop is None and not self.is_apart
+        is_on_main = self._loop is None and not self.is_on_own_thread
         return self.signals.breakable(patient) if is_on_main else nullcontext()
 
-    def _go(self, recorder: Recorder, source: Source) -> None:
+    def _plan_and_work(self, recorder: Recorder, source: Source) -> None:
         arguments, label = self._arguments, self._storage.label
         planner = Planner(recorder.rules, arguments.named_scorers, arguments.retry_errors)
         commons = self._commons
@@ -147,7 +149,7 @@ class Evaluation:
             if adopted := recorder.adopter.adopted:
                 progress.say(f"Took over {count(adopted, 'imported output')}.")
             if not (commons and source.is_planned) or any(planner.calls_left().values()):
-                progress.say(f"Resuming {label}: {self._outlook(recorder, source, planner)}.")
+                progress.say(f"Resuming {label}: {self._describe_plan(recorder, source, planner)}.")
             for note in recorder.notes:
                 progress.say(note)
         progress.start(planner.selected if source.is_planned else None)
@@ -159,18 +161,18 @@ class Evaluation:
                 source.record(recorder)
                 measurer.measure(arguments.named_metrics, arguments.shard is not None)
 
-    def _outlook(self, recorder: Recorder, source: Source, planner: Planner) -> str:
+    def _describe_plan(self, recorder: Recorder, source: Source, planner: Planner) -> str:
         if source.is_planned:
-            outlook = planner.describe()
+            plan = planner.describe()
         else:
             done = View(recorder.rules).restored
-            outlook = f"{count(done, 'output')} to reuse, unless the stream brings them edited"
-            outlook += "; its other examples will run"
+            plan = f"{count(done, 'output')} to reuse, unless the stream brings them edited"
+            plan += "; its other examples will run"
         if source.continues_rerun:
-            outlook += "; this finishes an interrupted rerun, and does not begin it again"
+            plan += "; this finishes an interrupted rerun, and does not begin it again"
         if damaged := recorder.damaged:
-            outlook += f"; skipped damage in {count(damaged, 'place')}"
-        return outlook
+            plan += f"; skipped damage in {count(damaged, 'place')}"
+        return plan
 
     def _work(
         self,
@@ -195,7 +197,7 @@ class Evaluation:
             attempts,
             stop,
             self._loop,
-            commons if self.is_apart else None,
+            commons if self.is_on_own_thread else None,
         )
         on_result = arguments.on_result and self._call_back
         scheduler = Scheduler(recorder, engine, batches, stop, progress, on_result)
@@ -208,12 +210,12 @@ class Evaluation:
         except BaseException as error:
             stop.request(error)
         self._has_worked = scheduler.has_fed
-        engine.close()  # here, where no signal can cut it short
+        engine.close()  # outside `_breakable`, so that no signal can cut it short
         scheduler.deliver_rest()
         for line in attempts.counts.describe(is_update=bool(recorder.rules.header.replays)):
             progress.close()
             progress.say(line)
-        # Too many failures at the very end have stopped nothing.
+        # If the error limit is reached by the very last jobs, the run has not stopped early.
         stopped_nothing = not (attempts.has_left_work or scheduler.has_skipped)
         if stop.cause is not None and not (isinstance(stop.cause, RunStopped) and stopped_nothing):
             raise stop.cause
@@ -224,7 +226,7 @@ class Evaluation:
         if self._commons is None:
             call()
         else:
-            self._commons.call_back(call, self.is_apart)
+            self._commons.call_back(call, self.is_on_own_thread)
 
     def _close(self, recorder: Recorder, source: Source, error: BaseException | None) -> None:
         # A task that calls exit() has killed the process, as far as a resume can tell.
@@ -237,7 +239,7 @@ class Evaluation:
         finally:
             recorder.finish(stopped=error is not None or self.stop.interrupted, died=not has_synced)
         if self._has_worked:
-            with suppress(RuntimeError) if self.is_apart else nullcontext():
+            with suppress(RuntimeError) if self.is_on_own_thread else nullcontext():
                 self._inspection.learn_state()
 
     def _say_what_is_saved(self, recorder: Recorder) -> None:
@@ -246,7 +248,7 @@ class Evaluation:
         if unsaved := recorder.unsaved_outputs():
             saved = f"{count(unsaved, 'finished output')} could not be saved in {label}, and will "
             saved += "be made again. The rest is saved."
-        if self._commons:  # The suite says the rest, once.
+        if self._commons:  # The suite says how to resume.
             return tell(saved) if unsaved else None
         hint = "To resume, run the same code again."
         if self._settings.launch is not None:

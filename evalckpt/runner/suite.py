@@ -1,7 +1,7 @@
-"""Many runs as one piece of work: one set of workers, one budget, one bar.
+"""Runs a suite: many runs with one set of workers, one budget and one progress bar.
 
-The caller's thread prepares each run, and calls `on_result`. A run then works on a thread of its
-own, and the next begins as soon as its last job has been handed out and no job waits for a worker.
+The caller's thread prepares each run, and calls `on_result`. Each run works on a thread of its
+own. The next run begins once all jobs of the earlier runs have been given a worker.
 """
 
 import contextvars
@@ -36,11 +36,11 @@ class Member(NamedTuple):
 
 
 class Suite:
-    """`shared` has the keywords that hold for the whole. `hint` says how to resume it."""
+    """`shared` has the keywords that apply to all runs. `hint` tells the user how to resume."""
 
     def __init__(self, shared: Arguments, members: Sequence[Member], hint: str) -> None:
         self.runs: dict[str, Run] = {}
-        self.problems: dict[str, Exception] = {}  # by the path of the run that it has ended
+        self.problems: dict[str, Exception] = {}  # the error that ended each run, by path
         self._shared = shared
         self._members = members
         self._hint = hint
@@ -70,7 +70,7 @@ class Suite:
                 raise stop.cause
 
     def raise_problems(self) -> None:
-        """An error of the user's own, or a refusal, keeps its type."""
+        """Raise the first error that ended a run, or one `RunStopped` for all stopped runs."""
         problems = self.problems
         if other := next((e for e in problems.values() if not isinstance(e, RunStopped)), None):
             raise other
@@ -82,7 +82,7 @@ class Suite:
             )
 
     def _count_earlier_spending(self) -> None:
-        """Count all runs before any begins, or the first would spend what the last has spent."""
+        """Count what every run has spent before any begins, so that none spends it again."""
         limits, shard = self._commons.limits, self._shared.shard
         shards = shard[1] if shard else 1
         for member in self._members if limits.budget else ():
@@ -97,18 +97,20 @@ class Suite:
 
     def _has_room(self) -> bool:
         active = self._active.values()
-        is_busy = self._commons.workers.has_queue or not all(one.is_in_its_tail for one in active)
+        is_busy = self._commons.workers.has_queue or not all(
+            one.has_submitted_all for one in active
+        )
         return (
             self._stop.cause is not None or not active or not (is_busy or len(active) >= _MOST_OPEN)
         )
 
     def _wait(self, is_over: Callable[[], bool]) -> None:
-        """Run the other threads' errands meanwhile."""
-        errands, overdue_since = self._commons.errands, 0.0
-        while not (is_over() and errands.empty()):
+        """Wait, and meanwhile call the callbacks that the runs' threads have queued."""
+        callbacks, overdue_since = self._commons.callbacks, 0.0
+        while not (is_over() and callbacks.empty()):
             try:
                 with self._commons.signals.breakable():
-                    errands.get(timeout=_TICK_SECONDS)()
+                    callbacks.get(timeout=_TICK_SECONDS)()
             except Empty:
                 pass
             except BaseException as error:
@@ -134,11 +136,11 @@ class Suite:
         except Exception as error:
             self._ended(member, error)
             return
-        if not evaluation.is_apart:
+        if not evaluation.is_on_own_thread:
             self._wait(lambda: not self._active)
         self._active[member.path] = evaluation
         self._stop.lead(evaluation.stop)
-        if evaluation.is_apart:
+        if evaluation.is_on_own_thread:
             work = contextvars.copy_context().run, self._work, member, evaluation
             threading.Thread(
                 target=work[0], args=work[1:], name="evalckpt-run", daemon=True
@@ -153,7 +155,7 @@ class Suite:
             outcome = outcome if self._shared.dry_run else ShelvedRun(outcome)
         except BaseException as error:
             outcome = error
-        self._commons.errands.put(lambda: self._ended(member, outcome))
+        self._commons.callbacks.put(lambda: self._ended(member, outcome))
 
     def _ended(self, member: Member, outcome: Run | BaseException) -> None:
         if evaluation := self._active.pop(member.path, None):

@@ -1,4 +1,4 @@
-"""What all engines share: how they take jobs, and the threads and the loop that calls may need."""
+"""The base class of engines, and the threads and the event loop that any engine may need."""
 
 import contextvars
 import threading
@@ -26,29 +26,29 @@ system.after_fork(_loops.clear)
 class Engine(ABC):
     """Every job that is submitted comes out of `finished`, unless the engine is closed first."""
 
-    is_inline = False  # whether `submit` does the job before it returns
+    is_inline = False  # whether `submit` finishes the job before it returns
     is_full = False  # whether to wait before the next `submit`, although there is capacity
     is_closing = False
 
     def __init__(
         self,
-        perform: Callable[[Job, Caller], Any],
+        run_job: Callable[[Job, Caller], Any],
         recorder: Recorder,
         arguments: Arguments,
         stop: Stop,
         loop: "AbstractEventLoop | None",
     ) -> None:
         self.finished: SimpleQueue[tuple[Job, Head | None]] = SimpleQueue()
-        self._perform = perform
+        self._run_job = run_job
         self._recorder = recorder
         self._stop = stop
-        self._loop = loop  # the caller's, if async functions are to run there
+        self._loop = loop  # the caller's loop, if async functions are to run on it
         self._timeout = arguments.timeout
         self.workers = arguments.workers or 1
         self._set_up(arguments)
 
     def _set_up(self, arguments: Arguments) -> None:  # noqa: B027
-        """Make the engine's own state."""
+        """Initialise the state of a subclass."""
 
     @property
     def capacity(self) -> int:
@@ -62,7 +62,7 @@ class Engine(ABC):
         """Start the jobs that are being held back for others to join them."""
 
     def do(self, job: Job) -> Head | None:
-        """Do a job in the thread that calls this. Only an inline engine need be able to."""
+        """Run a job in the calling thread. Only an inline engine has to implement this."""
         raise NotImplementedError
 
     def close(self) -> None:  # noqa: B027
@@ -78,7 +78,7 @@ class Engine(ABC):
 
 
 def background_loop() -> "AbstractEventLoop":
-    """A loop that outlives each run, since async clients stay bound to their first."""
+    """Return a loop that outlives each run, since an async client is bound to its first loop."""
     import asyncio
 
     with _loops_lock:
@@ -92,7 +92,8 @@ def background_loop() -> "AbstractEventLoop":
         return loop
 
 
-async def contained(pending: Awaitable[T]) -> T:
+async def wrapping_exits(pending: Awaitable[T]) -> T:
+    """Await users' code, without letting its `SystemExit` or interrupt stop the loop."""
     try:
         return await pending
     except (KeyboardInterrupt, SystemExit) as error:
@@ -100,7 +101,7 @@ async def contained(pending: Awaitable[T]) -> T:
 
 
 def start_thread(function: Function, args: tuple[Any, ...], done: Callable[[Any], None]) -> None:
-    """`done` gets `(value, error)`. The thread is a daemon, so a hung call cannot block an exit."""
+    """Call a function on a daemon thread, and then call `done` with `(value, error)`."""
 
     def run() -> None:
         ending: tuple[Any, BaseException | None]

@@ -6,7 +6,7 @@ from evalckpt.runner.engines.base import Engine
 from evalckpt.runner.job.lists import group_of
 from evalckpt.runner.plan.planner import Job
 
-_MOST_UNSCORED = 100_000  # Each holds its example and its output in memory.
+_MOST_UNSCORED = 100_000  # Each unscored job holds its example and its output in memory.
 
 
 class Batching(Engine):
@@ -16,7 +16,7 @@ class Batching(Engine):
         self._scoring = scoring
         self._size = size
         self._gathered: list[Job] = []
-        self._calling = 0  # jobs in lists that have been submitted
+        self._calling = 0  # how many jobs are in lists that have been submitted
         self._lock = threading.Lock()
 
     @property

@@ -1,4 +1,4 @@
-"""Jobs in the thread that called `evaluate`, one at a time. Every wait blocks that thread."""
+"""Runs jobs one at a time in the thread that called `evaluate`. Every wait blocks that thread."""
 
 import inspect
 import threading
@@ -8,7 +8,7 @@ from typing import Any
 
 from evalckpt.fs.system import wait_for
 from evalckpt.records.schema import Head
-from evalckpt.runner.engines.base import Engine, background_loop, contained, start_thread
+from evalckpt.runner.engines.base import Engine, background_loop, start_thread, wrapping_exits
 from evalckpt.runner.job.call_errors import TIME_LIMIT, TimedOut, TimeLimit
 from evalckpt.runner.job.calls import Cancelled, Function, T
 from evalckpt.runner.job.steps import stop_saving
@@ -16,9 +16,9 @@ from evalckpt.runner.plan.planner import Job
 
 
 def call_and_wait(function: Function, args: Any, timeout: float | None, loop: Any = None) -> Any:
-    """Call a plain or async function. With a timeout, it runs on a thread that can be left."""
+    """Call a plain or async function. With a timeout, it runs on a thread that can be abandoned."""
     if timeout is None:
-        return _finished(function(*args), loop, None, 0)
+        return _result_of(function(*args), loop, None, 0)
     deadline = time.monotonic() + timeout
     ending: list[Any] = []
     has_ended = threading.Event()
@@ -35,16 +35,16 @@ def call_and_wait(function: Function, args: Any, timeout: float | None, loop: An
     returned, error = ending
     if error is not None:
         raise error
-    return _finished(returned, loop, deadline - time.monotonic(), timeout)
+    return _result_of(returned, loop, deadline - time.monotonic(), timeout)
 
 
-def _finished(returned: Any, loop: Any, left: float | None, timeout: float) -> Any:
-    """What was returned, or, if that is awaitable, what it gives on an event loop."""
+def _result_of(returned: Any, loop: Any, left: float | None, timeout: float) -> Any:
+    """Return the value as it is. If it is awaitable, wait for its result on an event loop."""
     if not inspect.isawaitable(returned):
         return returned
     import asyncio
 
-    future = asyncio.run_coroutine_threadsafe(contained(returned), loop or background_loop())
+    future = asyncio.run_coroutine_threadsafe(wrapping_exits(returned), loop or background_loop())
     finished = threading.Event()
     future.add_done_callback(lambda _: finished.set())
     try:
@@ -68,7 +68,7 @@ class CallingThread(Engine):
     def do(self, job: Job) -> Head | None:
         """A job is a coroutine, but nothing here suspends it, so one `send` runs it to its end."""
         try:
-            self._perform(job, self).send(None)
+            self._run_job(job, self).send(None)
         except StopIteration as finished:
             head: Head | None = finished.value
             return head
@@ -80,9 +80,11 @@ class CallingThread(Engine):
         if self._timeout is not None:
             return call_and_wait(function, args, self._timeout, self._loop)
         returned = function(*args)
-        if type(returned) is str or type(returned) is bool:  # the usual ones, without a test
+        if (
+            type(returned) is str or type(returned) is bool
+        ):  # the usual types, which skip a slow test
             return returned
-        return _finished(returned, self._loop, None, 0)
+        return _result_of(returned, self._loop, None, 0)
 
     call_task = call
 

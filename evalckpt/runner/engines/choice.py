@@ -1,4 +1,4 @@
-"""Which engine a run's arguments call for."""
+"""Chooses and builds the engine that a run's arguments call for."""
 
 from typing import TYPE_CHECKING
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 def _class_for(arguments: Arguments, is_off_the_main_thread: bool) -> type[Engine]:
-    if arguments.executor is not None:  # These import cloudpickle and multiprocessing.
+    if arguments.executor is not None:  # Imported late, as they load multiprocessing.
         from concurrent.futures import ProcessPoolExecutor
 
         from evalckpt.runner.engines.executor import OnExecutor
@@ -44,7 +44,7 @@ def engine_for(
     loop: "AbstractEventLoop | None",
     commons: Commons | None,
 ) -> Engine:
-    """With `commons`, other runs are at work beside this one."""
+    """`commons` is given if other runs of a suite may work at the same time as this one."""
     kind = _class_for(arguments, loop is not None or commons is not None)
 
     def make(kind: type[Engine], run: RunJob, workers: WorkerSemaphore | None) -> Engine:

@@ -1,4 +1,4 @@
-"""Jobs on an event loop, for an async task. Nothing may block the loop for long."""
+"""Runs the jobs of an async task on an event loop. Nothing may block the loop for long."""
 
 import inspect
 import math
@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from evalckpt.runner.arguments import Arguments
-from evalckpt.runner.engines.base import Engine, background_loop, contained, start_thread
+from evalckpt.runner.engines.base import Engine, background_loop, start_thread, wrapping_exits
 from evalckpt.runner.job.call_errors import TIME_LIMIT, TimedOut, TimeLimit
 from evalckpt.runner.job.calls import Cancelled, Function, T
 from evalckpt.runner.plan.planner import Job
@@ -24,7 +24,7 @@ _NESTED_LOOP = re.compile("running event loop|loop is (already )?running|Already
 
 
 def is_async(function: Any) -> bool:
-    """As far as can be told before a call. Any function may still return an awaitable."""
+    """Whether a function is declared async. Any other function may still return an awaitable."""
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
         inspect.getattr_static(type(function), "__call__", None)
     )
@@ -56,7 +56,7 @@ async def _within(seconds: float, pending: Any) -> Any:
     import asyncio
 
     token = TIME_LIMIT.set(TimeLimit(seconds, time.monotonic() + seconds))
-    task = asyncio.ensure_future(contained(pending))
+    task = asyncio.ensure_future(wrapping_exits(pending))
     TIME_LIMIT.reset(token)
     try:
         # Not wait_for, which would wait for a task that ignores being cancelled.
@@ -80,7 +80,7 @@ class EventLoop(Engine):
         self._serving = 0
         self._lock = threading.Lock()
         self._is_async: dict[int, bool] = {}
-        self._quick_calls: dict[int, float] = defaultdict(float)  # in a row, by function
+        self._quick_calls: dict[int, float] = defaultdict(float)  # how many in a row, by function
 
     def submit(self, job: Job) -> None:
         with self._lock:
@@ -104,7 +104,7 @@ class EventLoop(Engine):
                 job = self._waiting.popleft()
             head = None
             try:
-                head = await self._perform(job, self)
+                head = await self._run_job(job, self)
             except BaseException as error:
                 if self.is_closing:
                     return
@@ -132,14 +132,14 @@ class EventLoop(Engine):
     async def _call_plain(self, function: Function, args: tuple[Any, ...]) -> Any:
         name = id(function)
         returned = _NOT_CALLED
-        # A thread costs more than most scorers do, so one that has proved quick runs here.
+        # A thread costs more than most scorers do, so one that has been quick runs on the loop.
         if self._timeout is None and self._quick_calls[name] >= _QUICK_CALLS:
             try:
                 returned = self._timed(function, args)
             except RuntimeError as error:
                 if not _NESTED_LOOP.search(str(error)):
                     raise
-                # It wants a loop of its own, so it failed only because it was called here.
+                # The scorer starts a loop of its own, so call it again on a thread.
                 self._quick_calls[name] = -math.inf
         if returned is _NOT_CALLED:
             returned = await on_a_thread(self._timed, function, args)
@@ -153,7 +153,7 @@ class EventLoop(Engine):
             return function(*args)
         finally:
             seconds, quick = time.perf_counter() - started, self._quick_calls[name] + 1
-            if seconds > _SLOW_SECONDS:  # such as a judge that only some outputs need
+            if seconds > _SLOW_SECONDS:  # such as a scorer that asks a model only now and then
                 quick = -math.inf
             self._quick_calls[name] = quick if seconds < _QUICK_SECONDS else min(quick, 0)
 

@@ -1,4 +1,4 @@
-"""The task on a user's executor. Threads of the driver wait for it, score, and keep the log."""
+"""Runs the task on a user's executor. The driver's threads wait for it, score and save."""
 
 import concurrent.futures as futures
 import contextvars
@@ -31,7 +31,7 @@ from evalckpt.store.values import DescribedError
 from evalckpt.store.write.inbox import Parcel
 from evalckpt.store.write.outcomes import Trail
 
-_SMALL_SETUP = 16 << 10  # A larger one is sent only to a worker that asks for it.
+_SMALL_SETUP = 16 << 10  # A larger setup is sent only to a worker that asks for it.
 
 
 class OnExecutor(Threads):
@@ -111,13 +111,13 @@ class OnExecutor(Threads):
         self, context: Current, log: StepLog, attempt: str, error: Exception
     ) -> None:
         """No reply has come, but the worker may have finished some steps."""
-        found = list(self._recorder.inbox.of_try(attempt))
+        found = list(self._recorder.inbox.of_attempt(attempt))
         steps: list[Parcel] = list(filter(None, found))
         for step in steps:
             self._note_files(context, step.opened)
         context._summary = Trail(
             keep_steps=not isinstance(error, TimedOut),
-            made=sum(not (step.lender or step.record.inside) for step in steps),
+            made=sum(not (step.inherited_from or step.record.inside) for step in steps),
             spent_in_worker=log.append_from_worker(context._job, attempt, found),
         )
 
@@ -140,25 +140,25 @@ class OnExecutor(Threads):
         try:
             future = executor.submit(*call)
         except Exception as error:
-            raise self._trouble(executor, error) from error
+            raise self._executor_error(executor, error) from error
         finished = threading.Event()
         future.add_done_callback(lambda _: finished.set())
         self._running[future] = executor
         try:
             while not finished.wait(0.1):
-                self._look_in_on(future, call[-1])
+                self._check_on(future, call[-1])
             return future.result()
         except (futures.CancelledError, futures.BrokenExecutor) as error:
-            raise self._trouble(executor, error) from error
+            raise self._executor_error(executor, error) from error
         finally:
             del self._running[future]
 
-    def _look_in_on(self, future: futures.Future[Any], request: Request) -> None:
+    def _check_on(self, future: futures.Future[Any], request: Request) -> None:
         if self._is_closed:
             future.cancel()
 
-    def _trouble(self, executor: Any, error: BaseException) -> Exception:
-        """What to raise when the executor fails, rather than the task."""
+    def _executor_error(self, executor: Any, error: BaseException) -> Exception:
+        """Return the error to raise when it is the executor that has failed, and not the task."""
         self._stop.request(
             RunStopped(
                 f"The executor takes no more work ({type(error).__name__}: {error}). What had "

@@ -1,4 +1,4 @@
-"""Jobs on threads, each of which works as the calling thread would."""
+"""Runs jobs on a pool of threads, each of which works as `CallingThread` does."""
 
 import contextvars
 import threading

@@ -124,12 +124,12 @@ class _InboxWriter:
         self._inbox = self._loaded.inbox
         # When a worker dies, Dask sends the same request to another, which goes on from the inbox.
         with suppress(EvalckptError):
-            for step in self._inbox.of_try(attempt) if self._inbox else ():
+            for step in self._inbox.of_attempt(attempt) if self._inbox else ():
                 if step is None:
                     break
                 self.steps.append(step)
                 self._opened += step.opened
-                if not step.lender:
+                if not step.inherited_from:
                     saved = SavedStep([step.record], step.blobs, "", tuple(step.read))
                     history.saved[step.record.call, ANY_FUNCTION] = [saved]
         return AttemptSteps(context, self._loaded.scope, StepCache(template, history, self))

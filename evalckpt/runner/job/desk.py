@@ -253,7 +253,7 @@ class BatchQueue:
         if not batch.id:
             first_search = self._first_searches.setdefault(batch.name, time.monotonic())
             age = max(time.time() - batch.time, time.monotonic() - first_search)
-            if not (found := provider.find(batch, self._batches.tickets(batch))):
+            if not (found := provider.find(batch, self._batches.request_ids(batch))):
                 if provider.would_list(age):
                     self._close(replace(batch, state=_NEVER_SUBMITTED))
                 return

@@ -300,7 +300,7 @@ def _replay(steps: AttemptSteps, call: Call, adapter: Adapter, saved: SavedStep)
 def _save_copies(steps: AttemptSteps, adapter: Adapter, saved: SavedStep) -> None:
     """Save an inherited step again, so that each revision can be read and merged by itself."""
     copies = [
-        Parcel(inherited_step(record, steps.cache.template), lender=saved.inherited_from)
+        Parcel(inherited_step(record, steps.cache.template), inherited_from=saved.inherited_from)
         for record in saved.records
     ]
     add_request(copies[0], adapter.pack_request())  # The stored one may refer to other steps.

@@ -124,8 +124,8 @@ class StepLog:
         if files is None or not record.reader:
             return
         owner = _file_owner(self._owner, record.reader)
-        if step.lender:
-            files.inherit(_file_owner(step.lender, record.reader), owner)
+        if step.inherited_from:
+            files.inherit(_file_owner(step.inherited_from, record.reader), owner)
             return
         if record.files:
             files.add_to(job, record.files)
@@ -175,7 +175,7 @@ def empty_inbox(recorder: Recorder, files: FileTracker | None, shard: Shard | No
             continue
         names.append(name)
         # A copy of an inherited step cost nothing, and is simply made again.
-        if step and not (step.lender or recorder.has_step(step.record)):
+        if step and not (step.inherited_from or recorder.has_step(step.record)):
             recorder.store_blobs(Packed(b"", step.blobs))
             if files and step.record.reader:
                 opened = files.as_they_were(step.opened) or {}

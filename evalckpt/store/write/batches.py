@@ -1,4 +1,4 @@
-"""Putting providers' batches and their requests on record."""
+"""Records the batches that are sent to providers, and the requests in them."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ class Batches:
         self._index = index
         self._journal = journal
         self._shard = shard
-        self._requests: dict[str, dict[str, RequestHead]] = defaultdict(dict)  # of open batches
+        self._requests: dict[str, dict[str, RequestHead]] = defaultdict(dict)  # by batch and id
         requests = index.all.requests.values() if self.open() else ()
         for request in (request for some in requests for request in some):
             if self.is_open(request.id):
@@ -27,18 +27,18 @@ class Batches:
     def open(self) -> list[BatchRecord]:
         return [batch for batch in list(self.latest.values()) if not batch.is_closed]
 
-    def is_open(self, ticket: str) -> bool:
-        batch = self.latest.get(batch_of(ticket))
+    def is_open(self, request_id: str) -> bool:
+        batch = self.latest.get(batch_of(request_id))
         return batch is not None and not batch.is_closed
 
-    def request(self, ticket: str) -> RequestHead | None:
-        return self._requests.get(batch_of(ticket), {}).get(ticket)
+    def request(self, request_id: str) -> RequestHead | None:
+        return self._requests.get(batch_of(request_id), {}).get(request_id)
 
-    def tickets(self, batch: BatchRecord) -> list[str]:
+    def request_ids(self, batch: BatchRecord) -> list[str]:
         return [f"{batch.name}-{number}" for number in range(batch.size)]
 
     def own_size(self, batch: BatchRecord) -> int:
-        """How many of its requests are this shard's."""
+        """Return how many of the batch's requests belong to this shard."""
         if self._shard is None:
             return batch.size
         requests = self._requests.get(batch.name, {}).values()
@@ -48,13 +48,13 @@ class Batches:
         return slot_of(key, repeat) in self._index.of(key).requests
 
     def begin(self, batch: BatchRecord, requests: Sequence[RequestRecord]) -> None:
-        """Returns once all is durable. Only then may the provider hear of it."""
+        """Save a batch and its requests durably. Only then may the provider be told of them."""
         self._requests[batch.name] = {r.id: self._journal.append(r) for r in requests}
         self._journal.sync()
         self.update(batch)
 
     def update(self, batch: BatchRecord) -> None:
-        """Progress alone is not worth a record."""
+        """Save a batch's new state, unless only its count of finished requests has changed."""
         known = self.latest.get(batch.name)
         if known is None or replace(known, finished=batch.finished, order=batch.order) != batch:
             self._journal.steer(replace(batch))
@@ -66,7 +66,7 @@ class Batches:
         self._journal.append(attempt)
 
     def close_answered(self) -> None:
-        """For a writer that died after saving a batch's last answer, when no job waits any more."""
+        """Close the batches whose answers were all saved just before a writer died."""
         for batch in self.open():
             requests = self._requests.get(batch.name, {}).values()
             slots = {slot_of(request.key, request.repeat) for request in requests}

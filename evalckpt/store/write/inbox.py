@@ -1,7 +1,7 @@
-"""Where an executor's workers leave finished steps, so that a worker's death costs none of them.
+"""The inbox: a folder where workers leave finished steps, so that a crash loses none of them.
 
-Only the driver writes the log. It copies these files into it and then removes them. They are
-named `<try>-<number>`, so those of one try are found without a listing.
+Only the driver writes the log. It copies each file into the log, and then removes the file. Files
+are named `<attempt>-<number>`, so the steps of one attempt can be found without a listing.
 """
 
 from collections.abc import Iterator
@@ -20,17 +20,18 @@ from evalckpt.store.folder import COPIES, INBOX
 
 
 class Parcel(msgspec.Struct):
-    """A step on its way to the log, with what the driver must do first."""
+    """A step that is not in the log yet, with the blobs and files that must be recorded first."""
 
     record: StepRecord
-    blobs: dict[str, bytes] = {}  # those that the run may lack
-    lender: str = ""  # for a replayed one, the identity or scorer that it was saved under
+    blobs: dict[str, bytes] = {}  # by name
+    # For a copy of an inherited step, the identity or scorer that saved the original.
+    inherited_from: str = msgspec.field(default="", name="lender")
     read: list[str] = []  # the paths of the files that were opened inside it
-    opened: list[tuple[str, str]] = []  # all that its try has opened in a worker, with signatures
+    opened: list[tuple[str, str]] = []  # the paths and signatures of all its attempt's files
 
 
 class Address(NamedTuple):
-    """How a worker finds the run. It has the right one if it sees the driver's own file."""
+    """How a worker finds the run. The worker has the right folder if it sees the driver's file."""
 
     path: str
     options: StorageOptions
@@ -58,8 +59,8 @@ class Inbox:
             return msgspec.json.decode(line, type=Parcel) if is_whole(line) else None
         return None
 
-    def of_try(self, name: str) -> Iterator[Parcel | None]:
-        """In order, with None for one that is damaged."""
+    def of_attempt(self, name: str) -> Iterator[Parcel | None]:
+        """Yield an attempt's steps in order, with None for a damaged one."""
         with suppress(FileNotFoundError):
             for number in count():
                 yield self._read(f"{name}-{number}")
@@ -71,5 +72,5 @@ class Inbox:
                 yield name, self._read(name)
 
     def remove(self, name: str) -> None:
-        with suppress(EvalckptError):  # One that stays is known by its id, and not taken twice.
+        with suppress(EvalckptError):  # A file that stays is recognised by its id next time.
             self._storage.remove(f"{INBOX}/{name}")
