@@ -19,6 +19,7 @@ from evalckpt.runner.job import desk
 from tests.rigs import needs
 from tests.rigs.endpoint import reply
 from tests.rigs.evals import counts, outputs
+from tests.rigs.preloaded import Preloaded
 from tests.rigs.processes import finish
 from tests.rigs.provider import HANG_UP, failure
 
@@ -302,8 +303,15 @@ def test_many_waiting_examples_hold_no_thread(path, provider):
     assert provider.sizes() == [5000] and max(threads) < before + 12
 
 
+@pytest.fixture
+def with_openai():
+    with Preloaded("openai", "openai.resources") as preloaded:
+        yield preloaded
+
+
 @pytest.mark.slow
-def test_a_kill_at_any_request_gives_each_request_once(script, provider):
+@pytest.mark.posix
+def test_a_kill_at_any_request_gives_each_request_once(script, provider, with_openai):
     script.write(f"""
         from evalckpt.integrations import openai_batches
         from evalckpt.runner.job import desk
@@ -315,7 +323,7 @@ def test_a_kill_at_any_request_gives_each_request_once(script, provider):
     moments = itertools.chain([("before", 2)], (("after", n) for n in itertools.count(1)))
     for when, number in moments:
         provider.lines, provider.calls, name = {}, [], f"{when}-{number}"
-        child = script.start(name)
+        child = with_openai.start(script, name)
 
         def kill(_, child=child, number=number):
             if len(provider.calls) == number:
@@ -327,7 +335,8 @@ def test_a_kill_at_any_request_gives_each_request_once(script, provider):
         if finish(child, None).returncode == 0:
             break
         provider.before = provider.after = lambda name: None
-        script.run(name)
+        # The first resume starts from nothing, so that it has another hash seed.
+        finish(script.start(name) if when == "before" else with_openai.start(script, name))
         run = evalckpt.open_run(script.folder / name)
         assert outputs(run) == {"a": "A!", "b": "B!"} and run.usage["prompt_tokens"] == 20
         assert provider.submitted() == {"a": 1, "b": 1, "A!": 1, "B!": 1}, name

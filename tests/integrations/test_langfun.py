@@ -4,8 +4,10 @@ import pytest
 
 import evalckpt
 from tests.rigs.evals import counts
+from tests.rigs.preloaded import Preloaded
+from tests.rigs.processes import finish
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.posix]
 
 
 EXPERIMENT = """
@@ -46,14 +48,21 @@ EXPERIMENT = """
 METRICS = [[8 / 12, 12], [3 / 12, 12], [0, 12], [1 / 12, 12]]
 
 
+@pytest.fixture(scope="module")
+def with_langfun():
+    with Preloaded("langfun") as preloaded:
+        yield preloaded
+
+
 @pytest.fixture
-def run(script):
+def run(script, with_langfun):
     script.write(EXPERIMENT)
 
-    def run(plugin, **options):
+    def run(plugin, preloaded=True, **options):
         """Returns the metrics, and the calls that were made."""
-        before = len(script.calls)
-        printed = script.run(plugin, json.dumps(options), status=-9 if "die_at" in options else 0)
+        before, arguments = len(script.calls), (plugin, json.dumps(options))
+        child = with_langfun.start(script, *arguments) if preloaded else script.start(*arguments)
+        printed = finish(child, -9 if "die_at" in options else 0)
         metrics = printed.stdout and json.loads(printed.stdout.splitlines()[-1])
         return metrics, sorted(map(int, script.calls[before:]))
 
@@ -62,7 +71,7 @@ def run(script):
 
 def test_an_experiment_with_the_plugin_is_killed_and_resumed_to_the_same_metrics(script, run):
     assert run("BulkCheckpointer", root_dir="plain") == (METRICS, list(range(1, 13)))
-    run("ours", die_at=8)
+    run("ours", preloaded=False, die_at=8)  # So the resume has another hash seed.
     assert run("ours", runner="parallel") == (METRICS, [3, 8, 9, 10, 11, 12])
     assert run("ours", force_recompute_metrics=True, reevaluate_upon_previous_errors=False) == (
         METRICS,
