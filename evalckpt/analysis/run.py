@@ -17,7 +17,7 @@ from evalckpt.store.read.bulk import Values, Wanted, read_values, values_of
 from evalckpt.store.read.metrics import last_metric_names, stored_metrics
 from evalckpt.store.read.result import Result
 from evalckpt.store.read.revisions import locate
-from evalckpt.store.read.sheet import Sheet
+from evalckpt.store.read.table import Rows
 from evalckpt.store.read.view import Counts, Recovery, RunReader, View, count_rows
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class Run(overview.Shown, Mapping[Key, Result]):
         return self._view.rows if self._selection is None else self._selection
 
     @cached_property
-    def _sheet(self) -> Sheet:
+    def _sheet(self) -> Rows:
         return self._view.sheet if self._selection is None else self._view.sheet_of(self._selection)
 
     @property
@@ -343,7 +343,7 @@ def view_of(run: Run) -> View:
     return run._view
 
 
-def sheet_of(run: Run) -> Sheet:
+def sheet_of(run: Run) -> Rows:
     return run._sheet
 
 

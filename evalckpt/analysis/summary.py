@@ -9,7 +9,7 @@ from typing import Any
 from evalckpt.analysis import estimates
 from evalckpt.errors import BadInput
 from evalckpt.records.schema import Head, Key
-from evalckpt.store.read.sheet import Sheet
+from evalckpt.store.read.table import Rows
 from evalckpt.store.read.view import Counts, View
 from evalckpt.store.values import as_verdict
 
@@ -99,7 +99,7 @@ def collect(view: View, rows: list[Head], failed: float | None = None) -> dict[s
 
 
 def collect_from(
-    view: View, sheet: Sheet, key_of: Callable[[int], Key], failed: float | None
+    view: View, sheet: Rows, key_of: Callable[[int], Key], failed: float | None
 ) -> dict[str, Samples]:
     """`key_of` tells the examples of the sheet's rows apart."""
     if failed is not None:

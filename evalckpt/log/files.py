@@ -61,8 +61,8 @@ class Files:
     def add(self, name: str, writer: WriterId) -> int:
         """Returns the base of the file's positions: `base + (offset << LENGTH_BITS) + length`."""
         with self._lock:
-            self.numbered.append((name, writer))
             self.prefixes.setdefault(name, Prefix())
+            self.numbered.append((name, writer))
             return (len(self.numbered) - 1) << _FILE_SHIFT
 
     def writer(self, position: int) -> WriterId:

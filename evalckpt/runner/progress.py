@@ -3,14 +3,14 @@
 import sys
 import threading
 import time
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
 from evalckpt.analysis.overview import batch_state, number
-from evalckpt.records.schema import MONEY, Error, ErrorHead, Head
+from evalckpt.records.schema import MONEY, Error
 from evalckpt.runner.plan.planner import Job, Planner
-from evalckpt.store.read.result import flatten
-from evalckpt.store.read.rules import has_given_up
+from evalckpt.store.read.table import Rows
 from evalckpt.store.write.recorder import Recorder
 from evalckpt.text import amount, brief, count, tell
 
@@ -99,8 +99,11 @@ class SuiteProgress(Display):
 class Progress(Display):
     def __init__(self, recorder: Recorder, planner: Planner, wanted: bool | None) -> None:
         super().__init__(wanted)
-        self._recorder, self._rules, self._planner = recorder, recorder.rules, planner
-        self._kept = planner.kept = [] if self.is_shown else None
+        self._recorder = recorder
+        self._uncounted = array("I")  # rows of the result table that the figures do not include yet
+        self._counted = self._shown = 0  # how many rows the figures include, and the bar
+        if self.is_shown:
+            planner.kept_rows = self._uncounted
         self._drawn = 0.0
         self._failed = self._given_up = 0
         self._graded: set[str] = set()  # the scores that are more than yes or no
@@ -109,26 +112,26 @@ class Progress(Display):
 
     def start(self, total: int | None) -> None:
         if self.is_shown:
-            restored = self._count_kept()
-            self._bar = _new_bar(total, restored, self._figures())
+            self._bar = _new_bar(total, self._new_rows(), self._figures())
 
-    def _count_kept(self) -> int:
-        kept = len(self._kept or ())
-        while self._kept:
-            self._count(*self._kept.pop())
-        if settled := self._planner.settled:
-            (sheet, groups), self._planner.settled = settled, None
-            for group in groups:
-                kept += len(group.rows)
-                for name, values in sheet.scores(group):
-                    self._count_scores(name, values, len(group.rows))
-        return kept
+    def _new_rows(self) -> int:
+        """Return how many rows have been finished or restored since the last call."""
+        before, self._shown = self._shown, self._counted + len(self._uncounted)
+        return self._shown - before
 
-    def _count(self, head: Head, whole: str) -> None:
-        self._failed += type(head) is ErrorHead
-        self._given_up += has_given_up(head)
-        for name, value in flatten(head, self._rules.marks(head, whole), whole).items():
-            self._count_scores(name, [value], 1)
+    def _count(self) -> None:
+        """Add the rows that have been finished or restored to the figures."""
+        if not self._uncounted:
+            return
+        rows = Rows(self._recorder.resolver.table, self._uncounted[:])
+        del self._uncounted[:]
+        self._counted += len(rows)
+        self._given_up += rows.count("gave_up")
+        for group in rows.groups:
+            if group.shape.status == "failed":
+                self._failed += len(group.rows)
+            for name, values in rows.scores(group):
+                self._count_scores(name, values, len(group.rows))
 
     def _count_scores(self, name: str, values: list[Any], rows: int) -> None:
         """The values are those of each row, or one for all of them, which may be `None`."""
@@ -141,6 +144,7 @@ class Progress(Display):
 
     def _figures(self) -> list[str]:
         """A narrow terminal shows the first ones."""
+        self._count()
         scores = list(self._sums.items())[:_SHOWN_SCORES]
         means = [
             f"{brief(name, 24)} {number(total / (n + self._given_up * (name not in self._graded)))}"
@@ -161,14 +165,15 @@ class Progress(Display):
             self._bar.figures = self._figures()
             self._bar.refresh()
 
-    def add(self, head: Head, whole: str) -> None:
+    def add(self, row: int) -> None:
+        """Show that a row of the result table is finished."""
         if self._bar is None:
             return
-        self._count(head, whole)
+        self._uncounted.append(row)
         if time.monotonic() - self._drawn > 0.05:
             self._drawn = time.monotonic()
             self._bar.figures = self._figures()
-        self._bar.update(1 + self._count_kept())  # A stream's restored rows come as it is read.
+        self._bar.update(self._new_rows())  # A stream's restored rows come as it is read.
 
     def error(self, who: str, job: Job, error: Error) -> None:
         """Show the first of each kind at once: it may be worth stopping for."""
@@ -178,7 +183,7 @@ class Progress(Display):
 
     def close(self) -> None:
         if self._bar is not None:
-            self._bar.update(self._count_kept())
+            self._bar.update(self._new_rows())
             self._bar.figures = self._figures()
             self._bar.close()
             self._bar = None
@@ -197,13 +202,14 @@ class MemberProgress(Progress):
 
     def start(self, total: int | None) -> None:
         if self.is_shown:
-            self._suite.begin_run(total, self._count_kept())
+            self._suite.begin_run(total, self._new_rows())
 
     def _advance(self, more: int, seconds: float) -> None:
         """Its failures and cost are added up again if that was last done so long ago."""
         tally = None
         if time.monotonic() - self._drawn >= seconds:
             self._drawn, recorder = time.monotonic(), self._recorder
+            self._count()
             tally = (
                 self._failed,
                 recorder.spending.total().get(MONEY, 0),
@@ -215,9 +221,9 @@ class MemberProgress(Progress):
     def refresh(self) -> None:
         self._advance(0, 0.5)
 
-    def add(self, head: Head, whole: str) -> None:
-        self._count(head, whole)
-        self._advance(1 + self._count_kept(), 0.05)
+    def add(self, row: int) -> None:
+        self._uncounted.append(row)
+        self._advance(self._new_rows(), 0.05)
 
     def close(self) -> None:
-        self._advance(self._count_kept(), 0)
+        self._advance(self._new_rows(), 0)

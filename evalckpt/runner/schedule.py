@@ -36,7 +36,9 @@ class Scheduler:
         self._progress = progress
         self._on_result = on_result
         self._in_flight = 0
-        self._unsynced: deque[tuple[int, Result]] = deque()  # each with the record count it awaits
+        # Results for `on_result`, each with the number of records that must be durable first, and
+        # whether it is the last of its example.
+        self._unsynced: deque[tuple[int, Result, bool]] = deque()
 
     def run(self, jobs: Iterator[Job]) -> None:
         suspects: list[Job] = []
@@ -60,8 +62,7 @@ class Scheduler:
 
     def _feed(self, jobs: Iterator[Job], capacity: int) -> None:
         stop, engine, batches = self._stop, self._engine, self._batches
-        # If no one asks for a job's result, the calling thread can do it and skip the queue.
-        is_simple = engine.is_inline and not (self._progress.is_shown or self._on_result)
+        skips_queue = engine.is_inline and not self._on_result
         keep_snapshot = self._recorder.keep_snapshot
         try:
             for job in jobs:
@@ -69,8 +70,9 @@ class Scheduler:
                     self.has_skipped = True
                     break
                 self.has_fed = True
-                if is_simple:
-                    engine.do(job)
+                if skips_queue:
+                    if (head := engine.do(job)) is not None:
+                        self._finished(job, head)
                 else:
                     self._in_flight += 1
                     engine.submit(job)
@@ -100,17 +102,26 @@ class Scheduler:
                     return
             else:
                 self._in_flight -= 1
-                if head is not None and (self._progress.is_shown or self._on_result):
+                if head is not None:
                     self._finished(job, head)
             if self._unsynced:
                 self._deliver()
 
     def _finished(self, job: Job, head: Head) -> None:
         recorder = self._recorder
-        self._progress.add(head, job.id.whole)
-        if self._on_result:
+        if job.unfinished:
+            job.unfinished.discard(job.repeat)
+        is_last = not job.unfinished  # of its example's jobs
+        if is_last or self._progress.is_shown:
+            first_row = recorder.resolver.fill(job.id, None if is_last else job.repeat)
+            if self._progress.is_shown:
+                self._progress.add(first_row + job.repeat)
+        if not self._on_result:
+            if is_last:
+                recorder.unload(job.id.key)
+        else:
             result = Result(recorder.rules, head, job.id.whole)
-            self._unsynced.append((recorder.record_counts()[0], result))
+            self._unsynced.append((recorder.record_counts()[0], result, is_last))
             # The next call would hold this result back for as long as it takes.
             if self._engine.is_inline and recorder.survives_kills:
                 recorder.sync()
@@ -118,11 +129,14 @@ class Scheduler:
     def _deliver(self) -> None:
         _, saved = self._recorder.record_counts()
         while self._on_result and self._unsynced and self._unsynced[0][0] <= saved:
+            _, result, is_last = self._unsynced.popleft()
             try:
-                self._on_result(self._unsynced.popleft()[1])
+                self._on_result(result)
             except Exception as error:
                 self._on_result = None
                 self._stop.request(error)
+            if is_last:
+                self._recorder.unload(result.key)
 
     def deliver_rest(self) -> None:
         if self._unsynced and not self._recorder.failure:

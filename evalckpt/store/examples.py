@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from evalckpt.errors import BadInput
 from evalckpt.records.objects import family_of
-from evalckpt.records.schema import Key
+from evalckpt.records.schema import ExampleHead, Head, Key
 from evalckpt.records.tags import form_of
 from evalckpt.text import encodable
 
@@ -37,6 +37,11 @@ class ExampleId(Struct, frozen=True, gc=False):
     def stored_whole(self) -> str:
         """Records leave the second hash out where it is the same as the first."""
         return "" if self.whole == self.hash else self.whole
+
+
+def id_of(record: Head | ExampleHead) -> ExampleId:
+    """Return the example that a record was made for."""
+    return ExampleId(record.key, record.hash, record.whole or record.hash)
 
 
 def slot_of(key: Key, repeat: int) -> Slot:

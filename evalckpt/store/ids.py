@@ -13,6 +13,8 @@ from evalckpt.store.examples import ExampleId
 CHUNK_SIZE = 1024
 _PLAIN_CHUNKS = 32  # The later ones are compressed: a million ids as objects take 130 MB.
 
+PackedChunk = tuple[str, bytes]  # a chunk's name, and its compressed JSON
+
 
 def _ids_of(examples: ChunkExamples) -> list[ExampleId]:
     hashes = wholes = examples.hashes
@@ -95,6 +97,25 @@ class Ids:
         if number < len(self._full) and isinstance(held := self._full[number], bytes):
             return bytes(zstd().decompress(held))
         return msgspec.json.encode(_columns_of(self._chunk(number)))
+
+    def copy(self) -> "Ids":
+        other = Ids()
+        other._names, other._full, other._rest = self._names[:], self._full[:], self._rest[:]
+        return other
+
+    def packed(self) -> Iterator[PackedChunk]:
+        """Yield the full chunks in compressed form, and then the rest as a chunk with no name."""
+        for number, held in enumerate([*self._full, self._rest]):
+            name = self._names[number] if held is not self._rest else ""
+            yield name, held if isinstance(held, bytes) else zstd().compress(self._json(number), 1)
+
+    @classmethod
+    def from_packed(cls, chunks: list[PackedChunk]) -> "Ids":
+        """Make the list that `packed` gave these chunks for."""
+        ids, (*full, (_, rest)) = cls(), chunks
+        ids._names, ids._full = [name for name, _ in full], [data for _, data in full]
+        ids._rest = decode_ids(zstd().decompress(rest))
+        return ids
 
     def chunk_names(self) -> list[str]:
         return self._names + ([_name_of(self._json(len(self._full)))] if self._rest else [])

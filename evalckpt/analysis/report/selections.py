@@ -13,7 +13,7 @@ from evalckpt.analysis.summary import collect_from, summarise
 from evalckpt.errors import EvalckptError
 from evalckpt.records.schema import Head, Key
 from evalckpt.store.read.result import read_fields
-from evalckpt.store.read.sheet import Shape
+from evalckpt.store.read.table import Shape
 from evalckpt.store.read.view import count_rows
 from evalckpt.text import brief
 

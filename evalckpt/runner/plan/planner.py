@@ -9,8 +9,8 @@ from typing import Any
 from evalckpt.records.encoding import NOTHING, Packed
 from evalckpt.records.schema import ErrorHead, Head
 from evalckpt.store.examples import ExampleId, Slot, clone
+from evalckpt.store.read.resolver import Resolver
 from evalckpt.store.read.rules import Rejection, Rules
-from evalckpt.store.read.sheet import Alike, Sheet
 from evalckpt.store.write.outcomes import Assignment
 from evalckpt.text import brief, count
 
@@ -38,6 +38,8 @@ class Job(Assignment):
     tries: dict[str, int] | None = None  # that have failed
     awaited: dict[str, set[str]] | None = None  # the calls that batches have just replied to
     refusals: dict[str, dict[str, BaseException]] | None = None  # those that failed there
+    # With several jobs for one example, they share the set of repeats that are not finished yet.
+    unfinished: set[int] | None = None
     copy: Any = clone  # or a quicker way, once the example is known to be flat
 
     @property
@@ -58,8 +60,8 @@ class Planner:
     """Turns examples into jobs, and keeps a tally of what it decided and why."""
 
     def __init__(self, rules: Rules, scorers: Iterable[str], retry_errors: bool) -> None:
-        self.kept: list[tuple[Head, str]] | None = None  # If a list, gets what needs no job.
-        self.settled: tuple[Sheet, list[Alike]] | None = None  # the same, of a snapshot's rows
+        # If this is an array, it is given the result table's row of each slot that needs no job.
+        self.kept_rows: array[int] | None = None
         self.selected = 0
         self._rules = rules
         self._scorers = tuple(scorers)
@@ -68,34 +70,52 @@ class Planner:
         self._calls: Counter[str] = Counter()
         self._scorings: Counter[str] = Counter()
 
-    def without_settled(
-        self, places: Sequence[int], known: tuple[Sheet, set[int]] | None
-    ) -> Sequence[int]:
-        """Leaves out the examples of which a snapshot says that nothing is left to do."""
-        if known is None:
-            return places
-        (sheet, stale), width = known, self._rules.header.repeats or 1
-        table = [shape.is_settled for shape in sheet.shapes]
-        flags = bytearray(map(table.__getitem__, sheet.codes))
-        if width > 1:
-            flags = bytearray(map(all, zip(*[iter(flags)] * width, strict=True)))
-        for place in stale:
-            flags[place] = False
-        left = array("L", filterfalse(flags.__getitem__, places))
-        self.selected += (len(places) - len(left)) * width
-        self._reused += (len(places) - len(left)) * width
-        if self.kept is not None:
-            settled = filter(flags.__getitem__, places)
-            rows = (place * width + repeat for place in settled for repeat in range(width))
-            self.settled = sheet, sheet.grouped(rows)
+    def without_settled(self, places: Sequence[int], resolver: Resolver) -> Sequence[int]:
+        """Leave out the places in the dataset where the result table shows nothing left to do."""
+        is_settled, width = resolver.settled_places(), resolver.width or 1
+        left = array("L", filterfalse(is_settled.__getitem__, places))
+        self._count_settled((len(places) - len(left)) * width)
+        if self.kept_rows is not None:
+            order, settled = resolver.table.order, filter(is_settled.__getitem__, places)
+            self.kept_rows.extend(order[p * width + r] for p in settled for r in range(width))
         return left
 
-    def job(self, example: ExampleId, repeat: int) -> Job | None:
+    def skips(self, example: ExampleId, resolver: Resolver) -> bool:
+        """Like `without_settled`, for one example of a stream."""
+        if rows := resolver.settled_rows(example):
+            self._count_settled(len(rows))
+            if self.kept_rows is not None:
+                self.kept_rows.extend(rows)
+        return bool(rows)
+
+    def _count_settled(self, slots: int) -> None:
+        self.selected += slots
+        self._reused += slots
+
+    def count_new(self, slots: int) -> None:
+        """Count slots that have no records. Their jobs are made later, by `new_job`."""
+        self.selected += slots
+        self._new += slots
+
+    def new_job(self, example: ExampleId, repeat: int) -> Job:
+        return Job(example, repeat, 0, False, self._scorers)
+
+    def jobs(self, example: ExampleId, repeats: Iterable[int], resolver: Resolver) -> list[Job]:
+        """Return the jobs that these repeats of an example need."""
+        jobs = []
+        for repeat in repeats:
+            if job := self._job(example, repeat):
+                jobs.append(job)
+            elif self.kept_rows is not None:
+                self.kept_rows.append(resolver.fill(example, repeat) + repeat)
+        return jobs
+
+    def _job(self, example: ExampleId, repeat: int) -> Job | None:
         rules, slot = self._rules, (example.key, repeat) if repeat else example.key
         self.selected += 1
         if rules.is_untouched(slot):
             self._new += 1
-            return Job(example, repeat, 0, False, self._scorers)
+            return self.new_job(example, repeat)
         head = rules.head(slot, example.hash)
         job = None
         if head is None:
@@ -113,8 +133,6 @@ class Planner:
         if job is not None:
             for flight in rules.deaths(slot, example.hash):
                 job.count_death(flight.alone)
-        elif self.kept is not None and head:
-            self.kept.append((head, example.whole))
         return job
 
     def _why_unanswered(self, slot: Slot, input_hash: str) -> str:

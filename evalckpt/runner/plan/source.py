@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import filterfalse, islice
 from typing import Any
 
 from evalckpt.errors import BadInput
@@ -16,6 +16,13 @@ from evalckpt.store.write.recorder import Recorder
 from evalckpt.text import keyword, warn
 
 _CHECKED_FIRST = 1000
+
+
+def _link(jobs: list[Job]) -> None:
+    """Let the jobs of one example tell which of them finishes last."""
+    unfinished = {job.repeat for job in jobs}
+    for job in jobs:
+        job.unfinished = unfinished
 
 
 class Source:
@@ -35,7 +42,9 @@ class Source:
             raise BadInput(f"{unknown} Keys keep their type: 1 is not '1'.")
         self._checked: set[int] = set()  # the numbers of rows
         if self.rows.is_sequence and self._checkers:  # Most slips show before the run is touched.
-            self._check_rows(islice(self._select(range(len(self._ids))), _CHECKED_FIRST))
+            first = list(islice(self._select(range(len(self._ids))), _CHECKED_FIRST))
+            self._check_rows(first)
+            self._checked.update(first)
 
     @property
     def _ids(self) -> Ids:
@@ -69,9 +78,9 @@ class Source:
             for example, row in self.rows.rows() if recorder.rules.header.adopts else ():
                 self._adopt(recorder, example, row, loose=False)
             selected = array("L", self._select(range(len(self._ids))))
-            jobs, numbers = self._plan(recorder, planner, selected)
+            numbers, planned = self._plan(recorder, planner, selected)
             self._check_rows(numbers)
-            return self._with_rows(jobs, self.rows.rows(numbers))
+            return self._with_rows(recorder, planner, planned, numbers, self.rows.rows(numbers))
         recorder.recognise(self.rows)
         coming = self._select(self._read(recorder))
         if not self.is_planned:
@@ -80,8 +89,9 @@ class Source:
         self.record(recorder)
         for number, row in held.items():
             self._check(self._ids[number], row)
-        jobs, numbers = self._plan(recorder, planner, list(held))
-        return self._with_rows(jobs, ((self._ids[number], held[number]) for number in numbers))
+        numbers, planned = self._plan(recorder, planner, list(held))
+        rows = ((self._ids[number], held[number]) for number in numbers)
+        return self._with_rows(recorder, planner, planned, numbers, rows)
 
     def _adopt(self, recorder: Recorder, example: ExampleId, row: Any, loose: bool) -> None:
         if in_shard(example.key, self._arguments.shard):
@@ -89,32 +99,41 @@ class Source:
 
     def _plan(
         self, recorder: Recorder, planner: Planner, selected: Sequence[int]
-    ) -> tuple[list[Job], list[int]]:
-        """The jobs, and the number of each one's row."""
+    ) -> tuple[Sequence[int], dict[int, list[Job]]]:
+        """Return the numbers of the rows that need work, and their jobs by number.
+
+        Rows that have no records are left out of the jobs, which would take much memory.
+        """
         arguments, ids = self._arguments, self._ids
-        if self.rows.is_sequence and not (arguments.rerun or arguments.rescore or self._only):
-            selected = planner.without_settled(selected, recorder.settled_rows())
-        for number in selected if recorder.user_files.has_examples_own else ():
+        is_rerun = arguments.rerun or arguments.rescore
+        with_history = selected
+        if not is_rerun:  # Only a rerun plans a stream ahead, so the rows are a sequence.
+            recorder.resolver.lay_out()
+            if not self._only:
+                with_history = selected = planner.without_settled(selected, recorder.resolver)
+                # The directory knows neither of reruns nor of what a dry run pretends to write.
+                if not (recorder.rules.has_reruns or arguments.dry_run):
+                    with_history = recorder.resolver.places_with_records(selected)
+        for number in with_history if recorder.user_files.has_examples_own else ():
             self._check_files(recorder, ids[number].key)
-        if arguments.rerun or arguments.rescore:
+        if is_rerun:
             targets = [(ids[n].key, r) for n in selected for r in self._repeats(ids[n].key)]
             self.continues_rerun = recorder.begin_rerun(targets, scores_only=not arguments.rerun)
-        recorder.rules.check_blobs(ids.pick(selected), arguments.repeats)
-        jobs, numbers = [], []
-        usual = () if self._only else tuple(range(arguments.repeats))
-        for number, example in zip(selected, ids.pick(selected), strict=True):
-            for repeat in usual or self._repeats(example.key):
-                if job := planner.job(example, repeat):
-                    jobs.append(job)
-                    numbers.append(number)
-        return jobs, numbers
+        recorder.rules.check_blobs(ids.pick(with_history), arguments.repeats)
+        planner.count_new((len(selected) - len(with_history)) * arguments.repeats)
+        planned, finished = {}, set()
+        for number, example in zip(with_history, ids.pick(with_history), strict=True):
+            if jobs := planner.jobs(example, self._repeats(example.key), recorder.resolver):
+                planned[number] = jobs
+            else:
+                finished.add(number)
+        return array("L", filterfalse(finished.__contains__, selected)), planned
 
     def _check_rows(self, numbers: Iterable[int]) -> None:
         if self._checkers:
-            unchecked = sorted(set(numbers) - self._checked)
+            unchecked = array("L", filterfalse(self._checked.__contains__, numbers))
             for example, row in self.rows.rows(unchecked):
                 self._check(example, row)
-            self._checked.update(unchecked)
 
     def _check(self, example: ExampleId, row: Any) -> None:
         """No call is paid for whose output could never be scored."""
@@ -131,13 +150,24 @@ class Source:
         for repeat in self._repeats(key):
             recorder.user_files.check(slot_of(key, repeat), self._ignore)
 
-    def _with_rows(self, jobs: list[Job], rows: Iterable[tuple[ExampleId, Any]]) -> Iterator[Job]:
-        jobs.reverse()  # They are let go of one by one, and their examples with them.
-        must_copy = self.rows.reuses_rows
-        for _, row in rows:
-            job = jobs.pop()
-            job.example = clone(row) if must_copy else row
-            yield job
+    def _with_rows(
+        self,
+        recorder: Recorder,
+        planner: Planner,
+        planned: dict[int, list[Job]],
+        numbers: Iterable[int],
+        rows: Iterable[tuple[ExampleId, Any]],
+    ) -> Iterator[Job]:
+        must_copy, repeats = self.rows.reuses_rows, range(self._arguments.repeats)
+        for number, (example, row) in zip(numbers, rows, strict=True):
+            if (jobs := planned.pop(number, None)) is None:
+                recorder.resolver.expect(example, number)
+                jobs = [planner.new_job(example, repeat) for repeat in repeats]
+            if len(jobs) > 1:
+                _link(jobs)
+            for job in jobs:
+                job.example = clone(row) if must_copy else row
+                yield job
 
     def _read(self, recorder: Recorder) -> Iterator[int]:
         for number, (example, row) in enumerate(self.rows.rows()):
@@ -163,13 +193,21 @@ class Source:
     ) -> Iterator[Job]:
         for number in selected:
             example = self._ids[number]
+            if (
+                recorder.has_saved_work
+                and not self._only
+                and planner.skips(example, recorder.resolver)
+            ):
+                continue
             if recorder.user_files.has_examples_own:
                 self._check_files(recorder, example.key)
-            for repeat in self._repeats(example.key):
-                if job := planner.job(example, repeat):
-                    self._check(example, self._latest_row)
-                    job.example, job.loose = self._latest_row, example.key not in recorder.known
-                    yield job
+            jobs = planner.jobs(example, self._repeats(example.key), recorder.resolver)
+            if len(jobs) > 1:
+                _link(jobs)
+            for job in jobs:
+                self._check(example, self._latest_row)
+                job.example, job.loose = self._latest_row, example.key not in recorder.known
+                yield job
 
     def record(self, recorder: Recorder) -> None:
         """Record as much of a stream as was read, if its end never came."""

@@ -13,7 +13,7 @@ import msgspec
 from evalckpt.errors import Damaged
 from evalckpt.records.schema import UNDECODABLE, Head, Key, Moment
 from evalckpt.store.read.result import Result, read_fields
-from evalckpt.store.read.sheet import Sheet
+from evalckpt.store.read.table import Rows
 from evalckpt.store.read.view import View
 
 Wanted = Mapping[str, Collection[str] | None]  # members of `Values`, and which of their fields
@@ -70,10 +70,10 @@ def values_of(result: Result, wanted: Wanted) -> Values:
 
 
 def read_values(
-    view: View, sheet: Sheet, head_at: Callable[[int], Head], wanted: Wanted
+    view: View, sheet: Rows, head_at: Callable[[int], Head], wanted: Wanted
 ) -> Iterator[list[Values]]:
     """The sheet's rows in order, a few megabytes at a time."""
-    index, codes = view.rules.index, sheet.codes
+    index = view.rules.index
     is_plain = [
         shape.has_input and not shape.score_errors and "explanation" not in wanted
         for shape in sheet.shapes
@@ -81,7 +81,8 @@ def read_values(
     scores = [None if shape.has_numbers else dict(shape.scores) for shape in sheet.shapes]
     for start in range(0, len(sheet), _ROWS_AT_ONCE):
         rows = range(start, min(start + _ROWS_AT_ONCE, len(sheet)))
-        plain = [row for row in rows if is_plain[codes[row]]]
+        codes = sheet.codes_of(rows)
+        plain = [row for row in rows if is_plain[codes[row - start]]]
         lines: dict[int, bytes] = {}
         with suppress(Damaged):  # The row that it concerns will say so.
             lines.update(zip(plain, index.files.lines(sheet.positions_of(plain)), strict=True))
@@ -95,7 +96,7 @@ def read_values(
                 except UNDECODABLE:
                     values = None
             if values and values.input is not None:
-                values.score = scores[codes[row]] or sheet.scores_of(row)
+                values.score = scores[codes[row - start]] or sheet.scores_of(row)
                 batch.append(values)
                 continue
             batch.append(values_of(view.result(head_at(row)), wanted))

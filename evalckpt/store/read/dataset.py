@@ -11,8 +11,8 @@ from typing import Any
 import msgspec
 
 from evalckpt.log.files import WriterId
-from evalckpt.records.schema import UNDECODABLE, Chunk, ChunkFields, Dataset, ExampleHead, Head, Key
-from evalckpt.store.examples import ExampleId
+from evalckpt.records.schema import UNDECODABLE, Chunk, ChunkFields, Dataset, Key
+from evalckpt.store.examples import ExampleId, id_of
 from evalckpt.store.ids import CHUNK_SIZE, Ids
 from evalckpt.store.read.index import Index
 
@@ -45,10 +45,6 @@ def overlay(ids: Iterable[ExampleId], older: Known) -> Known:
     return merged
 
 
-def _id_of(record: Head | ExampleHead) -> ExampleId:
-    return ExampleId(record.key, record.hash, record.whole or record.hash)
-
-
 class RecordedDataset:
     """The last whole dataset, with what later writers have seen laid over it."""
 
@@ -56,6 +52,7 @@ class RecordedDataset:
         self._index = index
         self._layers: list[Dataset | WriterId] = []  # A writer stands for its loose records.
         self.ended = False
+        self._is_past = last_writer is not None
         loose = index.totals.loose
         records: dict[WriterId, list[Dataset]] = {writer: [] for writer in loose}
         for writer, record in index.steering(Dataset):
@@ -105,7 +102,9 @@ class RecordedDataset:
         """What it is made of. Unless it has gaps, the same makeup gives the same examples."""
         loose = self._index.totals.loose
         return [
-            [layer.chunks, layer.sequence] if isinstance(layer, Dataset) else [layer, loose[layer]]
+            [layer.chunks, layer.sequence]
+            if isinstance(layer, Dataset)
+            else [layer, len(loose[layer])]
             for layer in self._layers
         ]
 
@@ -160,13 +159,21 @@ class RecordedDataset:
             if isinstance(layer, Dataset):
                 known = overlay(self._ids(layer), known)
             else:
-                records = sorted(index.all.loose[layer], key=lambda record: record.position)
-                known.update((record.key, _id_of(record)) for record in records)
+                known.update((example.key, example) for example in index.totals.loose[layer])
+        if self._is_past:
+            known.update(
+                (key, self._bound(one)) for key, one in list(known.items()) if not one.hash
+            )
         if self.has_gaps:
             # A lost record must not hide results, so each speaks for its own example.
             slots = index.all
             heads = [head for slot in slots.heads for head in slots.chain(slot)]
             heads.sort(key=lambda head: index.order(head.position))
             for key, head in {head.key: head for head in heads}.items():
-                known.setdefault(key, _id_of(head))
+                known.setdefault(key, id_of(head))
         return known
+
+    def _bound(self, example: ExampleId) -> ExampleId:
+        """Return the example that a later writer gave to an output that was saved with no input."""
+        records = self._index.of(example.key).examples.get(example.key, ())
+        return next((id_of(record) for record in records if record.binds), example)

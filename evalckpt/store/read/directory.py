@@ -1,101 +1,131 @@
-"""Where the records of each key lie in the log, in a few bytes for each record.
+"""Where records lie in the log, so that they can be read when they are needed.
 
-A dict of a million keys takes a second to build, and over 100 MB. This is flat bytes, which are
-read from a snapshot as they are. It knows a key by 77 bits of its hash.
+`Directory` finds the records of a key, and `Chunks` finds the chunks of datasets.
 """
 
 import struct
 from array import array
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from hashlib import sha256
+from hashlib import blake2s
 from typing import Any
 
-from evalckpt.log.files import POSITION_BYTES
-from evalckpt.records.schema import Key
+from evalckpt.log.files import POSITION_BYTES, Files
+from evalckpt.records import schema
+from evalckpt.records.schema import Chunk, Key
+from evalckpt.store.examples import ExampleId
+from evalckpt.store.ids import decode_ids
 
 AnyKey = Key | bytes  # A blob's records are filed under its name, as bytes.
 
-_LINK_BYTES = POSITION_BYTES + 4
+LINK_BYTES = POSITION_BYTES + 4
 _LINKS_AT_ONCE = 4096
 _BUCKETS = 1 << 13
-_SPLIT = struct.Struct("<8sH").unpack_from  # a hash, into what is kept and what picks the bucket
-_ENTRY = struct.Struct("<8sI")  # what is kept of a key's hash, and its number
+_SPLIT = struct.Struct("<8sH").unpack_from  # a hash: the part that is kept, and the bucket's part
+_ENTRY = struct.Struct("<8sI")  # the kept part of a key's hash, and the key's number
 
 
-def _spelled(key: Any) -> bytes:
+def _as_bytes(key: Any) -> bytes:
     if type(key) is str:
         return b"s" + key.encode("utf-8", "surrogatepass")
     return b"b" + key if type(key) is bytes else b"i%x" % key
 
 
 class Directory:
-    """Keys are numbered from 0, and links from 1, in the order in which they are added."""
+    """A hash table from each key to a linked list of its records' positions, in flat bytes.
+
+    A dict of a million keys takes a second to build and over 100 MB, whereas these bytes are loaded
+    from a snapshot as they are. A key is recognised by 77 bits of its hash. Keys are numbered from
+    0 and links from 1, in the order in which they are added. Only `newest` is ever overwritten.
+    """
 
     def __init__(self) -> None:
-        self.buckets: dict[int, bytearray] = defaultdict(bytearray)
+        self.buckets: dict[int, bytearray] = {}
         self.newest = array("I")  # by the key's number: its last link, or 0
-        self.links = bytearray()  # a record's position, and the link before it of the same key
+        self.links = bytearray()  # each holds a record's position, and the key's previous link
 
     @property
     def records(self) -> int:
-        return len(self.links) // _LINK_BYTES
+        return len(self.links) // LINK_BYTES
 
     def number(self, key: AnyKey) -> int:
-        """-1 for a key that it lacks."""
-        start, which = _SPLIT(sha256(_spelled(key)).digest())
+        """Return a key's number, or -1 if the key is unknown."""
+        kept, which = _SPLIT(blake2s(_as_bytes(key)).digest())
         bucket = self.buckets.get(which % _BUCKETS, b"")
-        at = bucket.find(start)
+        at = bucket.find(kept)
         return -1 if at < 0 else int(_ENTRY.unpack_from(bucket, at)[1])
 
-    def numbers(self, keys: Iterable[AnyKey]) -> list[int]:
-        """Those that it lacks are added."""
+    def add_keys(self, keys: Iterable[AnyKey]) -> list[int]:
+        """Return the numbers of these keys, adding the keys that are unknown."""
         found: list[int] = []
-        buckets, newest, unpack, pack = self.buckets, self.newest, _ENTRY.unpack_from, _ENTRY.pack
-        for start, which in [_SPLIT(sha256(key).digest()) for key in map(_spelled, keys)]:
-            bucket = buckets[which % _BUCKETS]
-            if (at := bucket.find(start)) >= 0:
-                found.append(unpack(bucket, at)[1])
+        buckets, newest = self.buckets, self.newest
+        for key in keys:
+            kept, which = _SPLIT(blake2s(_as_bytes(key)).digest())
+            if (bucket := buckets.get(which % _BUCKETS)) is None:
+                bucket = buckets[which % _BUCKETS] = bytearray()
+            if (at := bucket.find(kept)) >= 0:
+                found.append(_ENTRY.unpack_from(bucket, at)[1])
             else:
                 found.append(number := len(newest))
-                bucket += pack(start, number)
                 newest.append(0)
+                bucket += _ENTRY.pack(kept, number)
         return found
 
-    def add(self, keys: list[AnyKey], positions: list[int]) -> dict[AnyKey, int]:
-        """Gives the numbers of these keys."""
-        numbers = dict.fromkeys(keys, 0)
-        numbers.update(zip(numbers, self.numbers(numbers), strict=True))
-        newest, links, link = self.newest, self.links, self.records
-        for number, position in zip(map(numbers.__getitem__, keys), positions, strict=True):
-            links += (position << 32 | newest[number]).to_bytes(_LINK_BYTES, "little")
-            newest[number] = link = link + 1
-        return numbers
+    def add_record(self, number: int, position: int) -> None:
+        self.links += (position << 32 | self.newest[number]).to_bytes(LINK_BYTES, "little")
+        self.newest[number] = len(self.links) // LINK_BYTES
 
-    def _link(self, link: int) -> tuple[int, int]:
-        data = self.links[(link - 1) * _LINK_BYTES : link * _LINK_BYTES]
+    def follow(self, link: int) -> tuple[int, int]:
+        """Return a link's position, and the previous link of the same key."""
+        data = self.links[(link - 1) * LINK_BYTES : link * LINK_BYTES]
         return divmod(int.from_bytes(data, "little"), 1 << 32)
 
-    def positions(self, key: AnyKey) -> list[int]:
-        """In the order in which they were added."""
-        number, found = self.number(key), []
-        link = self.newest[number] if number >= 0 else 0
+    def positions(self, number: int) -> list[int]:
+        """Return the positions of a key's records, in the order in which they were added."""
+        link, found = self.newest[number] if number >= 0 else 0, []
         while link:
-            position, link = self._link(link)
+            position, link = self.follow(link)
             found.append(position)
         return found[::-1]
 
     def all_positions(self) -> Iterator[list[int]]:
-        step, from_bytes = _LINKS_AT_ONCE * _LINK_BYTES, int.from_bytes
+        """Yield the positions of all records, a few thousand at a time."""
+        step, from_bytes = _LINKS_AT_ONCE * LINK_BYTES, int.from_bytes
         for start in range(0, len(self.links), step):
             data = bytes(self.links[start : start + step])
             yield [
                 from_bytes(data[at : at + POSITION_BYTES], "little")
-                for at in range(4, len(data), _LINK_BYTES)
+                for at in range(4, len(data), LINK_BYTES)
             ]
 
-    def changed_since(self, records: int) -> list[int]:
-        """The numbers of the keys that have gained records since it had so many."""
-        if records == self.records:
-            return []
-        return [number for number, link in enumerate(self.newest) if link > records]
+
+class Chunks:
+    """The chunks of a run's datasets, by name. A chunk not kept in memory is read from the log."""
+
+    def __init__(self, files: Files, keeps: bool) -> None:
+        self.places: dict[str, tuple[int, int]] = {}  # each chunk's position and example count
+        self._files = files
+        self._keeps = keeps
+        self._kept: dict[str, Chunk] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.places
+
+    def add(self, chunk: Chunk, position: int) -> None:
+        if chunk.id not in self.places:
+            examples = schema.decode_chunk(chunk.examples)
+            size = len(examples.keys)
+            if not size == len(examples.hashes) == len(examples.wholes or examples.keys):
+                raise ValueError("its lists differ in length")
+            self.places[chunk.id] = position, size
+            if self._keeps or not position:
+                self._kept[chunk.id] = chunk
+
+    def record(self, name: str) -> Chunk:
+        chunk: Chunk = self._kept.get(name) or schema.decode_head(
+            self._files.lines([self.places[name][0]], may_be_kept=True)[0]
+        )
+        return chunk
+
+    def ids(self, name: str) -> list[ExampleId]:
+        """Return a chunk's examples, or an empty list if the chunk is lost."""
+        return decode_ids(self.record(name).examples) if name in self.places else []

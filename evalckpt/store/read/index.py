@@ -1,14 +1,16 @@
-"""Recovery: every sound record of a run.
+"""The index: every intact record of a run, found by reading the log or a snapshot of it.
 
-What concerns the whole run is always in memory. The records of one example are either there too,
-or the directory says where they lie, and they are read when they are first asked for. They start
-out so if a snapshot covers them, or if they are another shard's.
+Records that concern the whole run are always in memory. For the records of one example, the
+directory knows where they lie, and they are loaded when they are first asked for. They are out of
+memory if a snapshot covers them, if they belong to another shard, or if their job has finished.
 """
 
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import compress, repeat
+from operator import is_
 from typing import Any, TypeVar
 
 import msgspec
@@ -16,27 +18,25 @@ import msgspec
 from evalckpt.errors import Damaged
 from evalckpt.fs import Storage
 from evalckpt.log.files import Files, WriterId
-from evalckpt.log.prefixes import check_prefixes
+from evalckpt.log.prefixes import Prefix, check_prefixes
 from evalckpt.log.reader import Bookmark, Damage, Lines, LogReader
 from evalckpt.records import objects, schema
 from evalckpt.records.schema import Chunk, FileRecord, Head, Header, StepHead
 from evalckpt.store.blobs import Blobs
 from evalckpt.store.examples import Shard, Slot, in_shard, slot_of
 from evalckpt.store.folder import BLOBS, COPIES, LOG, too_new
-from evalckpt.store.read.chunks import Chunks
-from evalckpt.store.read.directory import AnyKey, Directory
+from evalckpt.store.read.directory import AnyKey, Chunks, Directory
 from evalckpt.store.read.files import FileTable
 from evalckpt.store.read.power_cuts import Lost, unplaced_blobs, unsynced_blobs
-from evalckpt.store.read.sheet import Sheet
 from evalckpt.store.read.slots import ADDERS, Slots
-from evalckpt.store.read.snapshot import Overall, read_snapshot
+from evalckpt.store.read.snapshot import GeneralRecord, LogState, Snapshot, read_snapshot
+from evalckpt.store.read.table import ResultTable
 from evalckpt.store.read.totals import COUNTERS, Totals
 
 S = TypeVar("S")
 
 _STEPS = (StepHead, schema.RequestHead)
 _FEW_KEYS = 1000  # After so many and a tenth of all, reading the rest in order is quicker.
-_UNFILED_RECORDS = 20_000  # of other shards
 
 
 class Index:
@@ -45,22 +45,23 @@ class Index:
         self.storage, self.shard = storage, shard
         self.files = Files(storage)
         index = weakref.proxy(self)  # With no circle, a run's memory is freed as it is dropped.
-        self.blobs = Blobs(storage, lambda name: index.of(name.encode()).blobs.get(name, ()))
+        self.blobs = Blobs(storage, lambda name: index.blob_records(name))
         self.chunks = Chunks(self.files, keeps=shard is None)
         self.user_files = FileTable()
         self.totals = Totals()
         self.directory = Directory()
-        self.sheet: Sheet | None = None  # as it was last worked out
+        self.table = ResultTable()  # A `Resolver` brings the table up to date.
+        self.file_records: dict[tuple[WriterId, int], GeneralRecord] = {}
         self.lost: Lost = {}  # blobs that a power cut took
         self.lock = threading.RLock()
         self.added = 0  # how many records no snapshot covers
         self.is_spoiled = False  # whether an interrupt may have left it unlike the log
         self._slots = Slots(set())
-        self._loaded: set[AnyKey] | None = set() if shard else None  # `None` for all keys
+        # The keys whose records are in memory, each with its number if that has been looked up.
+        self._loaded: dict[AnyKey, int | None] = {}
+        self._has_all = shard is None  # whether every key that has records is loaded
         self._loads = 0
         self._visitor: tuple[AnyKey, Slots] | None = None  # the last key asked for of another shard
-        self._has_unheld = False  # whether some of the unfiled records are not in memory either
-        self._unfiled: tuple[list[AnyKey], list[int]] = [], []  # not yet in the directory
         self._steering: dict[tuple[WriterId, int], schema.Steering] = {}
         self._readers = [LogReader(self.files, COPIES), LogReader(self.files, LOG)]
         self._invalid: list[Damage] = []
@@ -75,8 +76,6 @@ class Index:
                 for writer, lines in reader.read(skip):
                     self.add(writer, lines)
                     changed = changed or bool(lines)
-                    if self.shard and len(self._unfiled[0]) > _UNFILED_RECORDS:
-                        self.file_records()
             if changed:
                 self._check_last_blobs(skip)
         return changed
@@ -108,28 +107,30 @@ class Index:
         kind = type(record)
         if (adder := ADDERS.get(kind)) is None:
             return self._add_general(writer, record, position)
-        key, loaded = record.key, self._loaded
-        is_held = loaded is None or key in loaded
-        if not is_held and (is_own or not self.shard or _is_of(key, self.shard)):
-            self._load(key)
-            is_held = True
+        key, is_loaded = record.key, True
+        if (number := self._loaded.get(key)) is None:
+            (number,) = self.directory.add_keys([key])
+            if is_own or self._has_all or key in self._loaded or _is_of(key, self.shard):
+                self._load(key, number)
+            else:
+                is_loaded = False
         if kind in _STEPS and record.id and record.spent:
             slots = self.of(key)  # Two shards may both have collected one batch.
             others = slots.steps_like(record).get(slot_of(record.key, record.repeat), ())
             if any(other.id == record.id for other in others):
                 record.spent = None
         COUNTERS[kind](self.totals, writer, record)
-        if is_held:
+        if is_loaded:
             adder(self._slots, writer, record, position)
         else:
-            self._has_unheld, self._visitor = True, None
+            self._visitor = None
         if position:
-            self._unfiled[0].append(key)
-            self._unfiled[1].append(position)
+            self.directory.add_record(number, position)
 
     def _add_general(self, writer: WriterId, record: Any, position: int) -> None:
         if type(record) is FileRecord:
             self.user_files.add(writer, record)
+            self.file_records[writer, record.order] = writer, record
         elif type(record) is Chunk:
             try:
                 self.chunks.add(record, position)
@@ -165,122 +166,159 @@ class Index:
             raise too_new(self.storage, f"fingerprints of version {record.fingerprints}")
 
     def _check_last_blobs(self, own: WriterId | None) -> None:
-        def filed() -> Directory:
-            self.file_records()
-            return self.directory
-
         sure = {*self.ends(), own}
         lost = unsynced_blobs(self.totals, self.blobs, sure)
-        lost |= unplaced_blobs(self.files, self._readers[1], filed, sure)
+        lost |= unplaced_blobs(self.files, self._readers[1], self.directory, sure)
         if lost != self.lost:
-            self.file_records()
-            self.lost, self._slots, self._loaded = lost, Slots(set(lost)), set()
-            self._visitor = None
+            self.lost, self._slots = lost, Slots(set(lost))
+            self._loaded, self._has_all, self._visitor = {}, False, None
 
     # The snapshot
 
     def _restore(self) -> bool:
-        snapshot = read_snapshot(self.storage, self._fits)
-        if snapshot is None:
+        snapshot = read_snapshot(self.storage)
+        if snapshot is None or not self._fits(snapshot.state):
             return False
-        contents, self.directory, self.sheet = snapshot
-        for bookmark in contents.bookmarks:
+        state, records, loose, self.directory, self.table = snapshot
+        for bookmark in state.bookmarks:
             base = self.files.add(bookmark.name, bookmark.writer)
             for reader in self._readers if bookmark.prefix.size else ():
                 reader.resume(bookmark, base)
-        for writer, record in (*contents.steering, *contents.user_files):
+        for writer, record in records:
             self._add_general(writer, record, 0)
-        self.chunks.places, self._invalid = contents.chunks, contents.invalid
-        self.totals.restore(contents.totals)
-        self._loaded = set()
+        self.chunks.places, self._invalid = state.chunks, state.invalid
+        self.totals.restore(state.totals)
+        self.totals.loose.update(loose)
+        self._has_all = False
         return True
 
-    def _fits(self, contents: Overall) -> bool:
+    def _fits(self, state: LogState) -> bool:
         """Whether the files still begin with the very bytes that a snapshot was made from."""
-        read = [bookmark for bookmark in contents.bookmarks if bookmark.prefix.size]
+        read = [bookmark for bookmark in state.bookmarks if bookmark.prefix.size]
         if not all(reader.can_resume(read) for reader in self._readers):
             return False
         kept = check_prefixes(self.storage, {bookmark.name: bookmark.prefix for bookmark in read})
         self.files.kept = kept or {}
         return kept is not None
 
-    def contents(self, written: dict[str, int]) -> Overall:
-        """For a snapshot. `written` says how many lines this process has put in each folder."""
-        bookmarks, last = [], {name: n for n, (name, _) in enumerate(self.files.numbered)}
-        for number, (name, writer) in enumerate(self.files.numbered):
-            prefix = self.files.prefixes[name]
-            prefix = prefix if last[name] == number else type(prefix)()
+    def snapshot(self, written: dict[str, int]) -> Snapshot:
+        """Return the contents of a snapshot. Hold the lock until a `SnapshotWriter` has them.
+
+        `written` says how many lines this process has appended in each folder.
+        """
+        files = self.files.numbered[:]
+        bookmarks, last = [], {name: number for number, (name, _) in enumerate(files)}
+        for number, (name, writer) in enumerate(files):
+            prefix = self.files.prefixes[name] if last[name] == number else Prefix()
             bookmark = Bookmark(name, writer, prefix, prefix.size)
             bookmark.number = written.get(name.partition("/")[0], 0)
             for reader in self._readers:
                 reader.fill_in(bookmark)
             bookmarks.append(bookmark)
-        steering = [(writer, record) for (writer, _), record in self._steering.items()]
-        files, totals = self.user_files.records(), self.totals.stored()
-        return Overall(bookmarks, steering, files, self.chunks.places, self._invalid, totals)
-
-    def file_records(self) -> dict[AnyKey, int]:
-        """Bring the directory up to date. Gives the numbers of the keys that had new records."""
-        with self.changing():
-            unfiled, self._unfiled, self._has_unheld = self._unfiled, ([], []), False
-            return self.directory.add(*unfiled)
+        state = LogState(bookmarks, self.chunks.places, self._invalid, self.totals.stored())
+        records: list[GeneralRecord] = [(w, record) for (w, _), record in self._steering.items()]
+        records += self.file_records.values()
+        loose = {writer: ids.copy() for writer, ids in self.totals.loose.items()}
+        return Snapshot(state, records, loose, self.directory, self.table)
 
     # The records of single examples
 
     def of(self, key: Any) -> Slots:
-        """Tables that hold all the records of this key, or of this slot's."""
-        if (loaded := self._loaded) is not None:
+        """Return entries that include all records of this key, or of this slot's key.
+
+        A finished example's entries may be unloaded at any moment, so hold the lock to read them.
+        """
+        if not self._has_all:
             key = key[0] if type(key) is tuple else key
-            if key not in loaded:
-                if self.shard and type(key) is not bytes and not _is_of(key, self.shard):
-                    return self._visit(key)
-                self._load(key)
+            if key not in self._loaded:
+                return self._look_up(key)
         return self._slots
 
     @property
     def all(self) -> Slots:
-        """Tables that hold the records of every key."""
+        """Entries that include the records of every key."""
         self.load_all()
         return self._slots
 
+    def blob_records(self, name: str) -> list[schema.BlobRecord]:
+        with self.lock:
+            return self.of(name.encode()).blobs.get(name.encode(), [])
+
+    def number(self, key: AnyKey) -> int:
+        """Return a key's number in the directory, adding the key if it is unknown."""
+        number = self._loaded.get(key)
+        return self.directory.add_keys([key])[0] if number is None else number
+
+    def numbers(self, keys: list[Any]) -> list[int]:
+        """Like `number`, for many keys."""
+        known: list[Any] = list(map(self._loaded.get, keys))
+        if None not in known:
+            return known
+        others = iter(self.directory.add_keys(compress(keys, map(is_, known, repeat(None)))))
+        return [next(others) if number is None else number for number in known]
+
+    def expect(self, key: AnyKey, number: int) -> None:
+        """Note the number of a key that is about to get records, which saves hashing it again."""
+        if not self.directory.newest[number]:
+            self._loaded[key] = number
+
     def load_all(self) -> None:
         with self.lock:
-            if (loaded := self._loaded) is not None:
-                if self._has_unheld:
-                    self.file_records()
-                self._slots.take_over(self._read(self.directory.all_positions(), loaded))
-                self._loaded = None
+            if not self._has_all:
+                found: dict[AnyKey, int | None] = {}
+                self._slots.take_over(self._read(self.directory.all_positions(), found))
+                self._loaded |= found
+                self._has_all, self._loads = True, 0
 
-    def _positions(self, key: AnyKey) -> list[int]:
-        if self._has_unheld:
-            self.file_records()
-        return self.directory.positions(key)
+    def unload(self, keys: list[AnyKey], records: int) -> None:
+        """Drop these keys' entries from memory, except for keys with records that are too new.
 
-    def _load(self, key: AnyKey) -> None:
+        The directory's first `records` records must be readable from the storage.
+        """
         with self.lock:
-            if self._loaded is None or key in self._loaded:
-                return
-            if positions := self._positions(key):
-                self._loads += 1
-                if not self.shard and self._loads > _FEW_KEYS + len(self.directory.newest) // 10:
-                    return self.load_all()
-                self._slots.take_over(self._read([positions]))
-            self._loaded.add(key)
+            self._has_all, self._visitor = False, None
+            loaded, newest, dropped = self._loaded, self.directory.newest, []
+            for key in keys:
+                if (number := loaded.get(key)) is not None and newest[number] <= records:
+                    del loaded[key]
+                    dropped.append(key)
+            self._slots.drop(dropped)
 
-    def _visit(self, key: AnyKey) -> Slots:
-        """A shard does not keep what it reads of the others."""
+    def _look_up(self, key: AnyKey) -> Slots:
         with self.lock:
-            if self._visitor is None or self._visitor[0] != key:
-                self._visitor = key, self._read([self._positions(key)])
-            return self._visitor[1]
+            if key in self._loaded:  # Another thread has just loaded it.
+                return self._slots
+            if self._visitor and self._visitor[0] == key:
+                return self._visitor[1]
+            if (number := self.directory.number(key)) < 0:
+                return self._slots
+            if self.shard and type(key) is not bytes and not _is_of(key, self.shard):
+                # A shard keeps only the last key that it has read of the other shards.
+                self._visitor = key, self._read([self.directory.positions(number)], {})
+                return self._visitor[1]
+            self._load(key, number)
+            return self._slots
 
-    def _read(self, batches: Iterable[list[int]], but: Any = ()) -> Slots:
-        """Into tables of their own, so that an error leaves no key half read."""
-        slots, writer_of = Slots(set(self.lost)), self.files.writer
+    def _load(self, key: AnyKey, number: int) -> None:
+        if self.directory.newest[number] and key not in self._loaded:
+            self._loads += 1
+            if not self.shard and self._loads > _FEW_KEYS + len(self.directory.newest) // 10:
+                self.load_all()
+            else:
+                self._slots.take_over(self._read([self.directory.positions(number)], {}))
+        self._loaded[key] = number
+
+    def _read(self, batches: Iterable[list[int]], found: dict[AnyKey, int | None]) -> Slots:
+        """Read the records of keys that are not loaded, and add those keys to `found`.
+
+        The records go into new entries, so that an error leaves no key half loaded.
+        """
+        slots, writer_of, loaded = Slots(set(self.lost)), self.files.writer, self._loaded
         for positions in batches:
             records = map(schema.decode_head, self.files.lines(positions, may_be_kept=True))
             for position, record in zip(positions, records, strict=True):
-                if record.key not in but:
+                if record.key not in loaded:
+                    found[record.key] = None
                     ADDERS[type(record)](slots, writer_of(position), record, position)
         return slots
 
@@ -289,7 +327,16 @@ class Index:
         return self._slots.heads.values()
 
     def chain(self, slot: Slot) -> Iterator[Head]:
-        return self.of(slot).chain(slot)
+        """Yield a slot's outputs and errors, the newest first."""
+        with self.lock:
+            head = self.of(slot).heads.get(slot)
+        while head is not None:
+            yield head
+            head = head.older
+
+    def steps(self, slot: Slot) -> list[StepHead]:
+        with self.lock:
+            return self.of(slot).steps.get(slot, [])
 
     def order(self, position: int) -> tuple[WriterId, int]:
         """Sorts records as the format does: by writer, and then by place in the file."""
@@ -339,5 +386,5 @@ class Index:
         return dict(self.steering(schema.End))
 
 
-def _is_of(key: AnyKey, shard: Shard) -> bool:
-    return not isinstance(key, bytes) and in_shard(key, shard)
+def _is_of(key: AnyKey, shard: Shard | None) -> bool:
+    return shard is None or (not isinstance(key, bytes) and in_shard(key, shard))

@@ -4,7 +4,7 @@ Such a record was never acknowledged, so it is void and no damage. Writers that 
 closed the run, or are this process.
 """
 
-from collections.abc import Callable, Container
+from collections.abc import Container
 
 from evalckpt.log.files import Files, WriterId
 from evalckpt.log.reader import UNFINISHED, Damage, LogReader
@@ -29,9 +29,7 @@ def unsynced_blobs(totals: Totals, blobs: Blobs, sure: Sure) -> Lost:
     }
 
 
-def unplaced_blobs(
-    files: Files, log: LogReader, filed: Callable[[], Directory], sure: Sure
-) -> Lost:
+def unplaced_blobs(files: Files, log: LogReader, directory: Directory, sure: Sure) -> Lost:
     """Those whose own record was garbled. Only a damaged log with a pack is searched."""
     damaged = {damage.file for damage in log.damaged}
     writers = {w for w, names in log.names.items() if w not in sure and damaged.intersection(names)}
@@ -39,7 +37,7 @@ def unplaced_blobs(
     packs = {w: pack for w in writers if (pack := w.file_name(None, PACK_SUFFIX)) in stored}
     if not packs:
         return {}
-    directory, lost = filed(), {}
+    lost = {}
     for positions in directory.all_positions():
         theirs = [position for position in positions if files.writer(position) in packs]
         for position, line in zip(theirs, files.lines(theirs), strict=True):
@@ -47,6 +45,7 @@ def unplaced_blobs(
             named = (getattr(record, member, None) for member in ("blobs", "input_blobs"))
             for name in (name for names in named for name in names or () if name not in stored):
                 # A later writer's copy must not bring back a result that it has replaced.
-                if all(files.writer(p) > writer for p in directory.positions(name.encode())):
+                copies = directory.positions(directory.number(name.encode()))
+                if all(files.writer(copy) > writer for copy in copies):
                     lost[writer, name] = Damage(f"{BLOBS}/{packs[writer]}", 0, UNFINISHED)
     return lost

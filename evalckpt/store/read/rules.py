@@ -131,12 +131,7 @@ class Rules:
         header = self.header
         settings = [self.stamp, self.identities, header.scorers, header.repeats]
         reruns = [(writer, rerun.order) for writer, rerun in self._reruns]
-        return [*settings, reruns, sorted(self.index.lost), sorted(self._first_chats), *self._fm()]
-
-    def _fm(self) -> list[Any]:
-        files = self.index.user_files
-        held = sorted((name, record.hash) for name, record in files.latest.items())
-        return [held, sorted(files.written)] if self.index.totals.has_own_files else []
+        return [*settings, reruns, sorted(self.index.lost), sorted(self._first_chats)]
 
     # Reruns
 
@@ -293,7 +288,9 @@ class Rules:
 
     def input_record(self, head: Head, whole: str) -> Head | ExampleHead | None:
         """The record that holds the example with the hash `whole`, if any does."""
-        for example in reversed(self.index.of(head.key).examples.get(head.key, ())):
+        with self.index.lock:
+            examples = self.index.of(head.key).examples.get(head.key, [])
+        for example in reversed(examples):
             if example.whole == whole:
                 return example
         return head if head.position and head.whole == whole else None

@@ -4,7 +4,6 @@ Writers at work side by side are read in any order, so no record removes another
 `Rules` settles what counts.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -41,8 +40,7 @@ class Slots:
         self.requests: dict[Slot, list[RequestHead]] = {}
         self.attempts: dict[Slot, list[tuple[Attempt, int]]] = {}  # that failed or voided steps
         self.landings: dict[Slot, WriterId] = {}  # the last writer whose flight ended
-        self.blobs: dict[str, list[BlobRecord]] = {}
-        self.loose: dict[WriterId, list[Head | ExampleHead]] = defaultdict(list)
+        self.blobs: dict[bytes, list[BlobRecord]] = {}
         self._lost = lost
         # Scores and examples that name an output which has not been read yet, by key and its id.
         self._early: dict[tuple[Key, int], list[tuple[WriterId, Any, int]]] = {}
@@ -59,8 +57,16 @@ class Slots:
         """Add the records of other keys."""
         for name in _TABLES:
             getattr(self, name).update(getattr(other, name))
-        for writer, records in other.loose.items():
-            self.loose[writer] += records
+
+    def drop(self, keys: list[Any]) -> None:
+        """Remove the entries of these keys, which may also be blobs' names as bytes."""
+        slots = keys[:]
+        for key in keys if self.repeats else ():
+            slots += [(key, repeat) for repeat in range(1, self.repeats.pop(key, 1))]
+        tables: list[dict[Any, Any]] = [self.heads, self.examples, self.steps, self.requests]
+        for table in (*tables, self.attempts, self.landings, self.blobs):
+            for slot in slots if table else ():
+                table.pop(slot, None)
 
     def _is_lost(self, writer: WriterId, *blobs: list[str] | None) -> bool:
         return any((writer, name) in self._lost for names in blobs for name in names or ())
@@ -75,8 +81,6 @@ class Slots:
         head.position, head.seconds, head.usage, head.spent = position, 0.0, None, None
         if not head.whole:
             head.whole = head.hash
-        if head.loose:
-            self.loose[writer].append(head)
         if self._lost and self._is_lost(writer, head.blobs, head.input_blobs):
             return
         if (older := self.heads.setdefault(slot, head)) is not head:
@@ -132,8 +136,6 @@ class Slots:
         example.position = position
         if not self._is_lost(writer, example.input_blobs):
             self.examples.setdefault(example.key, []).append(example)
-        if example.loose:
-            self.loose[writer].append(example)
         self._bind(writer, example)
 
     def _bind(self, writer: WriterId, example: ExampleHead) -> None:
@@ -165,7 +167,7 @@ class Slots:
 
     def _add_blob(self, writer: WriterId, blob: BlobRecord, position: int) -> None:
         if (writer, blob.name) not in self._lost:
-            self.blobs.setdefault(blob.name, []).append(blob)
+            self.blobs.setdefault(blob.key, []).append(blob)
 
 
 # By kind, what takes in a record that has a key, given its writer and its position.

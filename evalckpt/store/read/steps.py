@@ -49,7 +49,7 @@ def _saved_up_to(rules: Rules, record: Any, position: int, scorer: str) -> list[
     order = rules.index.order
     return [
         step
-        for step in rules.index.of(record.key).steps.get(slot_of(record.key, record.repeat), ())
+        for step in rules.index.steps(slot_of(record.key, record.repeat))
         if (step.hash, step.scorer) == (record.hash, scorer)
         and order(step.position) <= order(position)
     ]
@@ -70,7 +70,7 @@ def _outermost(rules: Rules, steps: list[StepHead]) -> Nested:
 
 def of_result(rules: Rules, head: Head) -> Nested:
     slot, order = slot_of(head.key, head.repeat), rules.index.order
-    if slot not in rules.index.of(slot).steps:
+    if not rules.index.steps(slot):
         return []
     if not head.position:
         return _outermost(rules, Replays(rules).usable(Work(slot, head.hash))[0])
@@ -79,7 +79,8 @@ def of_result(rules: Rules, head: Head) -> Nested:
     if calls := rules.read(head.position).steps:
         return _nested(rules, calls, steps)
     endings: list[Any] = [(other, other.position) for other in rules.index.chain(slot)]
-    endings += rules.index.of(slot).attempts.get(slot, ())
+    with rules.index.lock:
+        endings += rules.index.of(slot).attempts.get(slot, ())
     return _outermost(rules, format1.steps_of_result(head, steps, endings, order))
 
 
@@ -103,7 +104,7 @@ def _conversations(rules: Rules, slot: Slot, records: list[StepRecord]) -> dict[
         return all(call in known for call, _ in left)
 
     if not join([record for record in records if record.messages != NULL]):
-        sound = (step for step in rules.index.of(slot).steps[slot] if rules.are_sound(step.blobs))
+        sound = (step for step in rules.index.steps(slot) if rules.are_sound(step.blobs))
         join([r for step in sound if (r := rules.read(step.position)).messages != NULL])
     return known
 

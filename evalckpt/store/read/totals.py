@@ -20,7 +20,8 @@ from evalckpt.records.schema import (
     StepHead,
     Usage,
 )
-from evalckpt.store.examples import Slot, slot_of
+from evalckpt.store.examples import Slot, id_of, slot_of
+from evalckpt.store.ids import Ids
 from evalckpt.store.read.spending import TASK, Share, Spending, share_of
 
 _FLAGS = "has_work has_blobs has_repeats has_own_files highest_generation".split()
@@ -31,7 +32,6 @@ class StoredTotals(Struct):
     stamps: list[tuple[WriterId, list[str]]]
     spending: list[tuple[str, Share, Usage]]
     seconds: dict[str, float]
-    loose: list[tuple[WriterId, int]]
     flights: list[tuple[WriterId, Flight]]
     unsynced: list[tuple[WriterId, list[BlobRecord]]]
 
@@ -41,7 +41,8 @@ class Totals:
         self.stamps: dict[WriterId, dict[str, None]] = defaultdict(dict)  # on work worth keeping
         self.spending = Spending()
         self.seconds: dict[str, float] = defaultdict(float)  # by payer too
-        self.loose: dict[WriterId, int] = defaultdict(int)  # how many such records each has
+        # The examples that each writer has saved work on while the recorded dataset lacked them.
+        self.loose: dict[WriterId, Ids] = defaultdict(Ids)
         self.flights: dict[Slot, dict[WriterId, Flight]] = {}  # work that began and never ended
         # The last blobs of each writer, which a power cut may have taken and left their records.
         self.unsynced: dict[WriterId, deque[BlobRecord]] = defaultdict(deque)
@@ -55,7 +56,6 @@ class Totals:
             [(writer, list(stamps)) for writer, stamps in self.stamps.items()],
             [(payer, *share) for payer, shares in payers for share in shares.items()],
             self.seconds,
-            list(self.loose.items()),
             [flight for flights in self.flights.values() for flight in flights.items()],
             [(writer, list(blobs)) for writer, blobs in self.unsynced.items()],
         )
@@ -66,7 +66,6 @@ class Totals:
         for spent in stored.spending:
             self.spending.add(*spent)
         self.seconds.update(stored.seconds)
-        self.loose.update(stored.loose)
         for flight in stored.flights:
             self._count_flight(*flight)
         self.unsynced.update((writer, deque(blobs)) for writer, blobs in stored.unsynced)
@@ -86,7 +85,7 @@ class Totals:
         self.has_blobs |= bool(head.blobs or head.input_blobs)
         self.has_own_files |= bool(head.files)
         if head.loose:
-            self.loose[writer] += 1
+            self.loose[writer].append(id_of(head))
 
     def _count_score(self, writer: WriterId, score: ScoreRecord) -> None:
         if score.usage:
@@ -99,7 +98,7 @@ class Totals:
 
     def _count_example(self, writer: WriterId, example: ExampleHead) -> None:
         if example.loose:
-            self.loose[writer] += 1
+            self.loose[writer].append(id_of(example))
 
     def _count_step(self, writer: WriterId, step: StepHead) -> None:
         if step.spent:

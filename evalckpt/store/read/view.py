@@ -39,8 +39,8 @@ from evalckpt.store.read.resolver import Resolver
 from evalckpt.store.read.result import Result, Scores, flatten
 from evalckpt.store.read.revisions import Revision, revision_of, revisions_of
 from evalckpt.store.read.rules import Rules, has_given_up
-from evalckpt.store.read.sheet import Sheet
 from evalckpt.store.read.spending import Spending
+from evalckpt.store.read.table import Rows
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Recovery:
     torn: list[Damage]
 
 
-def count_rows(sheet: Sheet, total: int | None) -> Counts:
+def count_rows(sheet: Rows, total: int | None) -> Counts:
     found: Counter[str] = Counter()
     for shape, rows in sheet.groups:
         found[shape.status] += len(rows)
@@ -92,20 +92,23 @@ class View:
         self._is_live = is_live
         self._own = own
         self._resolver = Resolver(rules, self.last_writer)
-        self._kept = self._resolver.updated_sheet()
         self.whole = self._resolver.whole
         self.width = self._resolver.width
 
     @cached_property
     def rows(self) -> list[Head]:
-        return self._resolver.rows()
+        """The record that answers each slot, in dataset order. This loads every record."""
+        return self._resolver.heads()
 
     @cached_property
-    def sheet(self) -> Sheet:
-        return self._resolver.sheet_of(self.rows) if self._kept is None else self._kept
+    def sheet(self) -> Rows:
+        """The result table's rows in dataset order. They have a `cursor` and `changed_since`."""
+        return self._resolver.update()
 
-    def sheet_of(self, rows: list[Head]) -> Sheet:
-        return self.sheet if rows is vars(self).get("rows") else self._resolver.sheet_of(rows)
+    def sheet_of(self, rows: list[Head]) -> Rows:
+        """Return the result table's rows for some of the records in `rows`."""
+        every_row = self.sheet
+        return every_row if rows is vars(self).get("rows") else self._resolver.select(rows)
 
     @property
     def total(self) -> int | None:
@@ -116,7 +119,7 @@ class View:
     @property
     def can_look_up(self) -> bool:
         """Whether single rows are best had without `rows`."""
-        return self._kept is not None and self.width is not None and "rows" not in vars(self)
+        return self.width is not None and "rows" not in vars(self)
 
     def keys(self) -> Iterator[Key]:
         return (example.key for example in self._resolver.dataset)
@@ -129,7 +132,7 @@ class View:
 
     def look_up(self, key: Key) -> Head:
         """An example's first row, where it `can_look_up`."""
-        if (place := self._resolver.place_of(self.sheet, key)) < 0:
+        if not self.sheet or (place := self._resolver.place_of(key)) < 0:
             raise KeyError(key)
         return self.head_at(place * (self.width or 1))
 

@@ -65,7 +65,8 @@ class PerExampleCheckpointer(Recorder):
             return self._dataset.get(key) or self.known.get(key) or ExampleId(key, "", "")
 
     def _head(self, key: Key, repeat: int = 0) -> Head | None:
-        return self.rules.head(slot_of(key, repeat), self._id_of(key).hash)
+        with self._lock:
+            return self.rules.head(slot_of(key, repeat), self._id_of(key).hash)
 
     def _is_settled(self, key: Key, repeat: int) -> bool:
         head = self._head(key, repeat)
@@ -207,6 +208,9 @@ class PerExampleCheckpointer(Recorder):
             self.known[key] = self._dataset[key] = example
             if error is None:
                 self._handed_out.pop(key, None)
+            if not self._index.totals.has_repeats:  # Otherwise more may be saved for this key.
+                self.resolver.fill(example)
+                self.unload(key)
         self.sync()
         self.keep_snapshot()
 

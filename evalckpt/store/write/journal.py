@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections import deque
 from contextlib import ExitStack, suppress
 from typing import Any
 from zlib import crc32
@@ -18,10 +19,12 @@ from evalckpt.store.blobs import compress
 from evalckpt.store.folder import BLOBS, COPIES, LOG
 from evalckpt.store.ids import Ids
 from evalckpt.store.read.dataset import Columns, add_fields
+from evalckpt.store.read.directory import AnyKey
 from evalckpt.store.read.index import Index
 from evalckpt.version import VERSION
 
 _CHUNKS_AT_ONCE = 128
+_UNLOADED_AT_ONCE = 128
 
 
 def _git_commit() -> str | None:
@@ -61,6 +64,9 @@ class Journal:
         self._headers = headers
         self._dry_run = dry_run
         self._order = self._files = 0
+        self._finished: list[AnyKey] = []  # keys whose entries are not needed any more
+        # Batches of such keys, each with the line count and the directory's size at its end.
+        self._unloading: deque[tuple[list[AnyKey], int, int]] = deque()
         self._has_begun = self._closed = False
         self._lock = index.lock  # While it is held, the index has all that is in the log.
 
@@ -110,6 +116,18 @@ class Journal:
                 record.unsynced = self._pack.appended - self._pack.saved
             self.append(record)
             blobs.sound.add(name)
+            self._finished.append(record.key)
+
+    def unload_when_saved(self, key: AnyKey) -> None:
+        """Have the index drop a key's entries once their records can be read back from storage."""
+        self._finished.append(key)
+        if len(self._finished) >= _UNLOADED_AT_ONCE and self.log:
+            with self._lock:
+                batch, self._finished = self._finished, []
+                self._unloading.append((batch, self.log.appended, self._index.directory.records))
+                while self._unloading and self._unloading[0][1] <= self.log.saved:
+                    keys, _, records = self._unloading.popleft()
+                    self._index.unload(keys, records)
 
     def record_dataset(self, ids: Ids, columns: Columns, ended: bool, replaces: bool) -> None:
         """With those of its chunks that the run lacks."""

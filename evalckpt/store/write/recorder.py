@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from functools import cached_property
 from typing import Any
 
 from msgspec import Raw
@@ -11,7 +12,7 @@ from evalckpt.fs import Storage, StorageOptions
 from evalckpt.fs.lock import Lock
 from evalckpt.records import schema
 from evalckpt.records.encoding import NOTHING, Packed, pack
-from evalckpt.records.schema import Head, Header, OutputHead, Usage
+from evalckpt.records.schema import Head, Header, Key, OutputHead, Usage
 from evalckpt.store import folder
 from evalckpt.store.examples import ExampleId, Shard, lock_name_of, slot_of
 from evalckpt.store.ids import Ids
@@ -30,7 +31,6 @@ from evalckpt.store.read.index import Index
 from evalckpt.store.read.resolver import Resolver
 from evalckpt.store.read.respelling import Respeller
 from evalckpt.store.read.rules import Rules
-from evalckpt.store.read.sheet import Sheet
 from evalckpt.store.read.view import View
 from evalckpt.store.rows import DatasetPass
 from evalckpt.store.values import Verdict
@@ -154,11 +154,10 @@ class Recorder:
         names = recorded.chunk_names()
         return recorded.ended and bool(names) and names == ids.chunk_names()
 
-    def settled_rows(self) -> tuple[Sheet, set[int]] | None:
-        """The rows as a snapshot has them, if it does, and the examples that it is behind on."""
-        resolver = Resolver(self.rules)
-        sheet = resolver.kept_sheet() if self._shard else resolver.updated_sheet()
-        return None if sheet is None else (sheet, set(resolver.stale_places(sheet)))
+    @cached_property
+    def resolver(self) -> Resolver:
+        """Fills the result table. Ask for it only once the dataset and any rerun are on record."""
+        return Resolver(self.rules)
 
     def recognise(self, rows: DatasetPass, is_loop: bool = False) -> None:
         """Give rows the ids that the run has for them, where those are only spelled otherwise."""
@@ -335,6 +334,10 @@ class Recorder:
             )
         )
 
+    def unload(self, key: Key) -> None:
+        """Let a finished example's index entries leave memory. No job may be left for it."""
+        self._journal.unload_when_saved(key)
+
     def record_metrics(self, basis: str, metrics: dict[str, schema.StoredMetric]) -> None:
         self._journal.steer(schema.MetricsRecord(0, basis, metrics))
 
@@ -381,6 +384,7 @@ class Recorder:
     def abandon(self) -> None:
         """Stop waiting for a storage that does not answer. Any thread may call this."""
         self._journal.abandon()
+        self._snapshots.abandon()
 
     def unsaved_outputs(self) -> int:
         index, own, log = self._index, self._journal.writer, self._journal.log
@@ -395,6 +399,7 @@ class Recorder:
         """Close the run. `stopped` says that its work was cut short."""
         end = None
         try:
+            self._snapshots.close()
             if not died and not self.failure:
                 if self._shard and not stopped and self.rules.open_reruns:
                     self._index.refresh(skip=self._journal.writer)  # Others share the rerun.
@@ -402,10 +407,10 @@ class Recorder:
         finally:
             try:
                 self._journal.close(end)
-                if end and not self._dry_run:
-                    if self._shard and self._index.added and not stopped:
+                if end and self._snapshots.is_behind and not self._dry_run:
+                    if self._shard and not stopped:
                         self._index.refresh(skip=self._journal.writer)
-                    self._snapshots.take()
+                    self._snapshots.take(is_last=True)
             finally:
                 self._unlock()
 

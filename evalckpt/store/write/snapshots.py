@@ -1,7 +1,8 @@
-"""When a writer takes a snapshot: at its end, and often enough that a kill leaves a recent one."""
+"""When a writer saves a snapshot: at its end, and often enough that a kill leaves a recent one."""
 
 import threading
 from contextlib import suppress
+from math import inf
 from time import monotonic
 
 from evalckpt.errors import Damaged, StorageError
@@ -10,48 +11,72 @@ from evalckpt.store.read.headers import current_header
 from evalckpt.store.read.index import Index
 from evalckpt.store.read.resolver import Resolver
 from evalckpt.store.read.rules import Rules
-from evalckpt.store.read.snapshot import Snapshot, prepare
+from evalckpt.store.read.snapshot import SnapshotWriter
 from evalckpt.store.write.journal import Journal
 
-LEAST_RECORDS = 1000  # Fewer are read again in no time.
+LEAST_RECORDS = 1000  # A reader gets through fewer records than this in no time.
 LEAST_SECONDS = 5.0
-_PATIENCE = 50  # It waits so many times as long as the work took that each snapshot repeats.
+_PATIENCE = 50  # The pause after a snapshot is at least this many times as long as the snapshot.
+_POLL_SECONDS = 0.1
 
 
 class Snapshots:
+    """Saves one writer's snapshots. While the writer works, they are saved in the background."""
+
     def __init__(self, index: Index, journal: Journal) -> None:
         self._index = index
         self._journal = journal
         self._due = monotonic() + LEAST_SECONDS
-        self._taking = threading.Lock()
+        self._starting = threading.Lock()
+        self._thread: threading.Thread | None = None
+        self._is_closed = self._is_abandoned = False
 
     def take_if_due(self) -> None:
+        """Start a snapshot on a new thread if one is due. This never waits for the snapshot."""
         if self._index.added >= LEAST_RECORDS and monotonic() >= self._due:
-            self.take()
+            with self._starting:
+                if not self._is_closed and monotonic() >= self._due:
+                    self._due = inf
+                    self._thread = threading.Thread(
+                        None, self._run, "evalckpt-snapshot", daemon=True
+                    )
+                    self._thread.start()
 
-    def take(self) -> None:
-        """Nothing depends on it, so it may fail."""
-        if not self._taking.acquire(blocking=False):
-            return
-        try:
-            with suppress(StorageError, Damaged):
-                self._take()
-        finally:
-            self._due = max(self._due, monotonic() + LEAST_SECONDS)
-            self._taking.release()
+    def _run(self) -> None:
+        began = monotonic()
+        self.take()
+        self._due = monotonic() + max(LEAST_SECONDS, _PATIENCE * (monotonic() - began))
 
-    def _take(self) -> None:
+    def take(self, is_last: bool = False) -> None:
+        """Save a snapshot. A failure is ignored, because nothing depends on a snapshot.
+
+        Only the last snapshot computes stale rows first. An earlier one leaves them to its reader.
+        """
         index, journal = self._index, self._journal
-        with index.lock:
-            if not index.added or index.is_spoiled or journal.failure or journal.refusal:
-                return
-            began, before = monotonic(), index.sheet
-            sheet = Resolver(Rules(index, current_header(index))).lasting_sheet()
-            if before is None or sheet is before:
-                began = monotonic()  # No row has been worked out a second time.
-            write = prepare(Snapshot(index.contents(journal.written()), index.directory, sheet))
-            index.added = 0
-        journal.sync_all()
-        with index.storage.writing(SNAPSHOT) as file:
-            write(file)
-        self._due = monotonic() + _PATIENCE * (monotonic() - began)
+        with suppress(StorageError, Damaged):
+            with index.lock:
+                if index.is_spoiled or journal.failure or journal.refusal:
+                    return
+                if is_last:
+                    Resolver(Rules(index, current_header(index))).update()
+                writer = SnapshotWriter(index.snapshot(journal.written()))
+                index.added = 0
+            journal.sync_all()
+            with index.storage.writing(SNAPSHOT) as file:
+                writer.write(file)
+
+    def close(self) -> None:
+        """Wait for the snapshot that is being saved in the background, and start no other."""
+        with self._starting:
+            self._is_closed = True
+        while self._thread and self._thread.is_alive() and not self._is_abandoned:
+            self._thread.join(_POLL_SECONDS)
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether a last snapshot would differ from the one that the run has."""
+        return bool(self._index.added or self._thread)
+
+    def abandon(self) -> None:
+        """Make `close` return although the storage does not answer. Any thread may call this."""
+        self._is_abandoned = True

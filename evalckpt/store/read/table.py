@@ -1,0 +1,222 @@
+"""The result table: each slot's status, scores and record position, in flat columns.
+
+Counts and summaries need nothing else, so they never decode a record. Rows are stored by key, in no
+particular order, which lets them outlast changes to the dataset. `Rows` is a selection of them:
+the whole dataset in its order, or the part that a filter has picked.
+"""
+
+from array import array
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import chain
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from evalckpt.log.files import POSITION_BYTES
+from evalckpt.records.schema import ScoreValue
+
+STALE = 0xFFFFFFFF  # in `ResultTable.filled_at`: the key's rows must be computed again
+_NUMBER_TYPES: dict[Any, Any] = {"int": int, "float": float}
+_EXACT = 1 << 53  # A float holds any integer up to this.
+
+
+class Shape(Struct, frozen=True, omit_defaults=True):
+    """All of a row except its position and its numeric scores. Many rows share one shape."""
+
+    status: str
+    # Pairs of name and value. The value "int" or "float" stands for the row's next number.
+    scores: tuple[tuple[str, bool | int | str | None], ...] = ()
+    answered: tuple[str, ...] = ()  # the scorers that gave a verdict
+    no_answers: tuple[str, ...] = ()  # the scorers that found no answer in the output
+    score_errors: int = 0
+    gave_up: bool = False
+    cut_off: bool = False
+    retried: bool = False
+    is_earlier: bool = False  # whether the output was made with settings that have changed since
+    has_input: bool = False  # whether the output's record also holds the example
+    has_files: bool = False  # whether the row depends on files that only its example reads
+    is_settled: bool = False  # whether a resume has nothing to do or to check for the row
+
+    @property
+    def has_numbers(self) -> bool:
+        return any(isinstance(value, str) for _, value in self.scores)
+
+
+def split_scores(scores: dict[str, ScoreValue]) -> tuple[tuple[Any, ...], list[float]]:
+    """Split scores into the part that a shape holds and the numbers that the row holds."""
+    shared: list[tuple[str, Any]] = []
+    numbers: list[float] = []
+    for name, value in scores.items():
+        if type(value) is float or (type(value) is int and abs(value) <= _EXACT):
+            shared.append((name, type(value).__name__))
+            numbers.append(value)
+        else:
+            shared.append((name, value))
+    return tuple(shared), numbers
+
+
+class ResultTable:
+    """The columns. Zeros in them describe a key that has no records, whose rows are pending."""
+
+    def __init__(self, rules_hash: str = "") -> None:
+        self.rules_hash = rules_hash  # Rows that were computed by other rules are of no use.
+        self.file_records = 0  # how many `file` records there were at the last full update
+        self.shapes = [Shape("pending")]
+        self._codes = {shape: code for code, shape in enumerate(self.shapes)}
+        # By row:
+        self.codes = array("I")  # the number of its shape
+        self.positions = bytearray()  # the position of its output or error
+        self.numbers: list[array[float]] = []  # its first numeric score, its second, and so on
+        # By the number that the directory gives a key:
+        self.spans = array("Q")  # its first row in the upper half, and its row count in the lower
+        self.filled_at = array("I")  # its newest link in the directory when its rows were computed
+        self.example_hashes = array("Q")  # a hash of the example that its rows were computed for
+        self.places = array("i")  # its place in the dataset, or -1
+        # The layout of the dataset that has the hash `dataset_hash`. A new layout has new arrays.
+        self.dataset_hash = ""
+        self.keys = array("I")  # by place, the key's number
+        self.order = array("I")  # the rows of all examples, in order
+        # The number of each key whose rows have been written since the table was made or loaded.
+        self.changes = array("I")
+
+    def code_of(self, shape: Shape) -> int:
+        if shape not in self._codes:
+            self.shapes.append(shape)
+            self._codes[shape] = len(self.shapes) - 1
+        return self._codes[shape]
+
+    def restore_shapes(self, shapes: list[Shape]) -> None:
+        self.shapes, self._codes = shapes, {shape: code for code, shape in enumerate(shapes)}
+
+    def grow(self, keys: int) -> None:
+        """Make room in the columns for this many keys."""
+        for column in (self.spans, self.filled_at, self.example_hashes):
+            _pad(column, keys)
+
+    def rows_of(self, number: int) -> range:
+        span = self.spans[number]
+        return range(span >> 32, (span >> 32) + (span & 0xFFFFFFFF))
+
+    def allocate(self, numbers: Sequence[int], count: int) -> None:
+        """Give each of these keys `count` new pending rows, in place of any that it had."""
+        spans, span = self.spans, len(self.codes) << 32 | count
+        self.changes.extend(numbers)
+        _pad(self.codes, len(self.codes) + len(numbers) * count)
+        self.positions += bytes(len(self.codes) * POSITION_BYTES - len(self.positions))
+        for number in numbers:
+            spans[number] = span
+            span += count << 32
+
+    def put(self, row: int, code: int, position: int, numbers: Sequence[float]) -> None:
+        self.codes[row] = code
+        start = row * POSITION_BYTES
+        self.positions[start : start + POSITION_BYTES] = position.to_bytes(POSITION_BYTES, "little")
+        if numbers:
+            self.numbers += [array("d") for _ in range(len(numbers) - len(self.numbers))]
+            for column, number in zip(self.numbers, numbers, strict=False):
+                if len(column) <= row:
+                    _pad(column, min(row + 1024, len(self.codes)))
+                column[row] = number
+
+
+def _pad(column: "array[Any]", size: int) -> None:
+    column.frombytes(bytes(column.itemsize * max(size - len(column), 0)))
+
+
+class Group(NamedTuple):
+    """The rows of a selection that have one shape."""
+
+    shape: Shape
+    rows: Sequence[int]
+
+
+class Cursor(NamedTuple):
+    """A moment in a table's history. It is meaningful only to the reader that gave it."""
+
+    table: ResultTable
+    changes: int
+    stored: Sequence[int]
+
+
+class Rows:
+    """A selection of a table's rows. Its methods number them from 0, in the selection's order."""
+
+    def __init__(self, table: ResultTable, stored: Sequence[int]) -> None:
+        self.shapes = table.shapes
+        self._table = table
+        self._stored = stored  # the table's number for each row
+        self.cursor = Cursor(table, len(table.changes), stored)
+
+    def __len__(self) -> int:
+        return len(self._stored)
+
+    def changed_since(self, cursor: Cursor) -> list[int]:
+        """Return the rows that may differ from those of the selection that gave the cursor.
+
+        A row is listed if its key has had new records, or if it belongs to another slot than
+        before. After a change of settings or a rerun, every row is listed.
+        """
+        table, before = self._table, cursor.stored
+        if cursor.table is not table:
+            return list(range(len(self)))
+        written = set(chain.from_iterable(map(table.rows_of, table.changes[cursor.changes :])))
+        return [
+            row
+            for row, stored in enumerate(self._stored)
+            if stored in written or row >= len(before) or before[row] != stored
+        ]
+
+    def codes_of(self, rows: range) -> list[int]:
+        """Return the index into `shapes` of each of these rows."""
+        return list(map(self._table.codes.__getitem__, self._stored[rows.start : rows.stop]))
+
+    def positions_of(self, rows: Iterable[int]) -> list[int]:
+        data, size, from_bytes = self._table.positions, POSITION_BYTES, int.from_bytes
+        stored = map(self._stored.__getitem__, rows)
+        return [from_bytes(data[row * size : (row + 1) * size], "little") for row in stored]
+
+    @cached_property
+    def groups(self) -> list[Group]:
+        """The rows grouped by shape, in the order of each shape's first row."""
+        found, codes = [array("I") for _ in self.shapes], self._table.codes
+        for row, stored in enumerate(self._stored):
+            found[codes[stored]].append(row)
+        groups = (Group(*pair) for pair in zip(self.shapes, found, strict=False) if pair[1])
+        return sorted(groups, key=lambda group: group.rows[0])
+
+    def count(self, flag: str) -> int:
+        """Return how many rows have a shape in which this attribute is true."""
+        return sum(len(rows) for shape, rows in self.groups if getattr(shape, flag))
+
+    def no_answers(self) -> dict[str, int]:
+        """Return, by scorer, how many outputs state no answer that the scorer can read."""
+        found: Counter[str] = Counter()
+        for shape, rows in self.groups:
+            found.update(dict.fromkeys(shape.no_answers, len(rows)))
+        return dict(found)
+
+    def with_errors(self) -> list[int]:
+        """Return the rows whose task failed, followed by the rows where a scorer failed."""
+        failed = chain(*(rows for shape, rows in self.groups if shape.status == "failed"))
+        unscored = chain(*(rows for shape, rows in self.groups if shape.score_errors))
+        return sorted(failed) + sorted(unscored)
+
+    def scores(self, group: Group) -> Iterator[tuple[str, list[Any]]]:
+        """Yield each score's name and values. A single value applies to all rows of the group."""
+        columns, stored = iter(self._table.numbers), self._stored
+        for name, value in group.shape.scores:
+            if isinstance(value, str):
+                column = next(columns)
+                numbers = [column[stored[row]] for row in group.rows]
+                yield name, numbers if value == "float" else list(map(int, numbers))
+            else:
+                yield name, [value]
+
+    def scores_of(self, row: int) -> dict[str, ScoreValue]:
+        columns, stored = iter(self._table.numbers), self._stored[row]
+        return {
+            name: _NUMBER_TYPES[value](next(columns)[stored]) if isinstance(value, str) else value
+            for name, value in self.shapes[self._table.codes[stored]].scores
+        }
