@@ -30,7 +30,7 @@ _SYMBOLS = {UNFINISHED: "~", FAILURES: "!", OTHER_EXAMPLES: "?"}
 _MEANINGS = {
     UNFINISHED: "The run is unfinished.",
     FAILURES: "Some examples or scorers failed, and are left out.",
-    OTHER_EXAMPLES: "It was made on other examples than the rest of its column.",
+    OTHER_EXAMPLES: "The run has different examples from the rest of its column.",
 }
 _MAX_COLUMNS_WITH_COUNTS = 4
 _LATEX = {"\\": "textbackslash", "~": "textasciitilde", "^": "textasciicircum", "<": "textless"}
@@ -93,7 +93,7 @@ class Leaderboard(Shown):
         if self.best:
             tests = sum(line.p_value is not None for line in ranking.lines)
             corrected = f", corrected for {tests:,} tests" if tests > 1 else ""
-            notes.append(f"* The best, or not to be told from it by a paired test{corrected}.")
+            notes.append(f"* Best, or statistically tied with the best{corrected}.")
         used = {mark for line in ranking.lines for mark in _marks(line)}
         notes += [
             f"{symbol} {_MEANINGS[mark]}" for mark, symbol in _SYMBOLS.items() if mark in used

@@ -22,6 +22,8 @@ _DEFAULT_FIELDS = ("model", "task")  # These may be missing, as in a suite of on
 
 
 class RankedRun(NamedTuple):
+    """A run in the table, with its summary."""
+
     name: str  # the run's path, relative to the root folder
     run: Run
     standing: Standing
@@ -53,6 +55,8 @@ class Row:
 
 
 class Column(NamedTuple):
+    """The score that one column shows."""
+
     score: str
     lower_is_better: bool
     is_share: bool

@@ -175,7 +175,7 @@ def demo(arguments: argparse.Namespace) -> int:
         folder = Path(arguments.folder or f"{scratch}/run").absolute()
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise BadInput(
-                f"{folder} is not empty. The demo damages its run, so give it a new folder."
+                f"{folder} is in use. The demo damages its run, so give it a new folder."
             )
         tell(f"The model is a {MODEL}.")
         runner = _Demo(Path(scratch, "project"), folder)

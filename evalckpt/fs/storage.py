@@ -22,6 +22,8 @@ def without_password(url: str) -> str:
 
 
 class Listing(NamedTuple):
+    """The contents of one folder."""
+
     files: dict[str, int]  # name: size
     folders: list[str]
 

@@ -25,6 +25,8 @@ _WORD = r"\S*"
 
 
 class _Rule(NamedTuple):
+    """One kind of operational value. `why` is how messages describe it."""
+
     why: str
     name: str  # a pattern for the last words of the name
     text: str  # a pattern for a string value; numbers, booleans and None always fit

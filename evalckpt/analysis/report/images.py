@@ -107,6 +107,8 @@ def _shrunk(data: bytes, max_bytes: int) -> bytes | None:
 
 
 class Picture(NamedTuple):
+    """An image file as it goes into the page."""
+
     data: bytes | None  # None if the image could not be made to fit
     is_shrunk: bool
 

@@ -51,6 +51,8 @@ def _example(result: Result) -> Any:
 
 
 class EvalckptCheckpointer(Checkpointer):  # type: ignore[misc]
+    """Saves each evaluation through a `PerExampleCheckpointer`, in place of langfun's files."""
+
     enable_inprogress_file: bool = False
 
     def _on_bound(self) -> None:
