@@ -146,14 +146,16 @@ def as_text_advice(name: str) -> str:
 @lru_cache(64)
 def _compiled(template: str) -> tuple[Any, list[str]]:
     jinja = require("jinja2", "A Jinja template")
-    sandbox, meta = (require(f"jinja2.{name}", "A Jinja template") for name in ("sandbox", "meta"))
-    environment = sandbox.ImmutableSandboxedEnvironment(
-        undefined=jinja.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters["letters"] = lettered
+    from jinja2.meta import find_undeclared_variables
+
+    from evalckpt.integrations.jinja_sandbox import Sandbox
+
+    sandbox = Sandbox({"letters": lettered})
     try:
-        names = meta.find_undeclared_variables(environment.parse(template))
-        return environment.from_string(template), sorted(names)
+        names = find_undeclared_variables(sandbox.parse(template))
+        return sandbox.limited_template(template), sorted(names)
+    except RecursionError:
+        raise BadInput("The template is nested too deep. Simplify it.") from None
     except jinja.TemplateSyntaxError as error:
         raise BadInput(f"Line {error.lineno} of the template is not valid Jinja: {error}") from None
 
@@ -170,10 +172,16 @@ class JinjaPrompt:
         return [name for name in names if known is None or has_root(name, known)]
 
     def fill(self, example: Any) -> str:
+        from evalckpt.integrations.jinja_sandbox import TooMuchWork, render
+
         fields = members(example) or {}
         values = {name: fields[resolve(name, fields)] for name in self.fields(fields)}
         try:
-            return str(_compiled(self._template)[0].render(values))
+            return render(_compiled(self._template)[0], values)
+        except TooMuchWork as error:
+            raise BadInput(
+                f"The template was stopped, since {error}. Mend it, or build the prompt in Python."
+            ) from None
         except Exception as error:  # A template can raise whatever its expressions do.
             known = list(fields)[:30]
             raise BadInput(f"The template failed: {error}. The fields are {known}.") from None

@@ -4,20 +4,18 @@ A value is kept as it is written: nothing in a CSV file becomes a number or a ga
 broken or could be read in two ways is an error that names the file and the line.
 """
 
-import io
 import os
 import re
-import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from evalckpt.errors import BadInput
-from evalckpt.extras import require
 from evalckpt.fs import PathLike, Storage, StorageOptions, open_storage, read_file
 from evalckpt.integrations.datasets import delimited, json_rows
 from evalckpt.integrations.datasets.encodings import decode_text
+from evalckpt.integrations.datasets.unpacking import Allowance, gunzip, parquet_rows
 from evalckpt.integrations.fields import resolve
 
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
@@ -61,16 +59,6 @@ class DataFile:
         return found
 
 
-def _parquet(data: bytes, label: str) -> list[Any]:
-    parquet = require("pyarrow.parquet", "A Parquet dataset")
-    try:
-        table = parquet.ParquetFile(io.BytesIO(data)).read()
-    except (OSError, ValueError, NotImplementedError) as error:
-        raise BadInput(f"{label} is not a sound Parquet file: {error}") from error
-    index = [name for name in table.column_names if name.startswith("__index_level_")]
-    return list(table.drop_columns(index).to_pylist())
-
-
 def _as_names(columns: Iterable[str]) -> list[str]:
     names = columns.split(",") if isinstance(columns, str) else list(columns)
     names = [name.strip() if isinstance(name, str) else "" for name in names]
@@ -103,12 +91,12 @@ def read_data_file(
     """Of a file, or of all those under a folder. A folder's URL ends with a slash."""
     names, place = None if columns is None else _as_names(columns), os.fspath(path)
     if not (place.endswith("/") or os.path.isdir(os.path.expanduser(place))):
-        return parse_data_file(*read_file(path, options), encoding, names)
+        return parse_data_file(*read_file(path, options), encoding, names, Allowance())
     folder = open_storage(path, options)
-    whole = DataFile(folder.label, [], None)
+    whole, allowance = DataFile(folder.label, [], None), Allowance()
     for name in _files_under(folder, ""):
         file = parse_data_file(
-            f"{folder.label.rstrip('/')}/{name}", folder.read(name), encoding, names
+            f"{folder.label.rstrip('/')}/{name}", folder.read(name), encoding, names, allowance
         )
         whole.places += map(file.place, range(len(file.rows)))
         whole.rows += (
@@ -129,18 +117,16 @@ def _files_under(folder: Storage, inner: str) -> Iterator[str]:
 
 
 def parse_data_file(
-    label: str, data: bytes, encoding: str | None, names: list[str] | None
+    label: str, data: bytes, encoding: str | None, names: list[str] | None, allowance: Allowance
 ) -> DataFile:
+    """Return the rows in a file's bytes. `names` are the columns of a table with no header."""
     if data.startswith(b"\x1f\x8b"):
-        import gzip
-
-        try:
-            data = gzip.decompress(data)
-        except (OSError, EOFError, zlib.error) as error:
-            raise BadInput(f"{label} is a damaged gzip file: {error}. Get it again.") from error
+        data = gunzip(data, label, allowance)
+    else:
+        allowance.add_stored(len(data))
     suffix = label.lower().removesuffix(".gz").rpartition(".")[2]
     if suffix == "parquet" or (data.startswith(b"PAR1") and data.endswith(b"PAR1")):
-        return _named(DataFile(label, _parquet(data, label), None), names)
+        return _named(DataFile(label, parquet_rows(data, label, allowance), None), names)
     if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
         raise BadInput(f"{label} is a workbook or an archive. Save its table as CSV.")
     text = decode_text(data, label, encoding)

@@ -108,12 +108,14 @@ def _lines(text: str, label: str, usual: str, width: int | None) -> list[Line]:
 
 def _names(header: Line, body: list[Line], label: str) -> dict[int, str]:
     names: dict[int, str] = {}
+    taken: set[str] = set()
     for column, cell in enumerate(header.cells):
         name = cell.strip()
-        if name in names.values():
+        if name in taken:
             raise BadInput(f"{label}, line {header.number} has two columns {name!r}. Rename one.")
         if name or any("".join(line.cells[column : column + 1]).strip() for line in body):
             names[column] = name or f"column {column + 1}"
+            taken.add(names[column])
     return names
 
 

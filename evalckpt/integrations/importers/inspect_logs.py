@@ -104,6 +104,11 @@ class _Sample(Struct):
 
 def _unpacked(data: bytes, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
     """No more is unpacked than the archive says there is."""
+    if member.compress_type in (zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA):
+        # `zipfile` unpacks these with no bound, whatever size the archive declares.
+        raise zipfile.BadZipFile(
+            f"{member.filename} is compressed in a way that Inspect never uses"
+        )
     if member.compress_type != _ZSTANDARD:
         with archive.open(member) as file:
             return file.read(member.file_size)

@@ -2,7 +2,6 @@
 
 import json
 import math
-import zlib
 from typing import Any, TypeVar
 
 import msgspec
@@ -41,22 +40,7 @@ def read_bytes(folder: Storage, name: str) -> bytes:
         raise BadInput(f"There is no file {label}. Check the path.")
     if size > MOST_BYTES:
         raise too_large(label, MOST_BYTES)
-    data = folder.read(name)
-    if data.startswith(b"\x1f\x8b"):
-        _measure_gzip(data, label)
-    return data
-
-
-def _measure_gzip(data: bytes, label: str) -> None:
-    import gzip
-    import io
-
-    try:
-        with gzip.open(io.BytesIO(data)) as file:
-            if file.seek(MOST_BYTES + 1) > MOST_BYTES:
-                raise too_large(label, MOST_BYTES)
-    except (OSError, EOFError, zlib.error) as error:
-        raise BadInput(f"{label} is a damaged gzip file: {error}. Get it again.") from error
+    return folder.read(name)
 
 
 def parsed(data: bytes | str, label: str) -> Any:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from evalckpt.errors import BadInput
 from evalckpt.fs import Storage
 from evalckpt.integrations.datasets import DataFile, parse_data_file
+from evalckpt.integrations.datasets.unpacking import Allowance
 from evalckpt.integrations.fields import is_gap, resolve
 from evalckpt.integrations.importers import reading
 from evalckpt.integrations.importers.logs import Log, Sample
@@ -45,7 +46,8 @@ def _score(value: Any, name: str, place: str) -> ScoreValue:
 
 def read(folder: Storage, name: str, layout: Layout) -> Log:
     label = reading.label_of(folder, name)
-    file = parse_data_file(label, reading.read_bytes(folder, name), layout.encoding, None)
+    data, allowance = reading.read_bytes(folder, name), Allowance(reading.MOST_BYTES)
+    file = parse_data_file(label, data, layout.encoding, None, allowance)
     log = Log("a table", label, {})
     if not file.rows:
         return log
