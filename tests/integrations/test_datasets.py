@@ -12,6 +12,7 @@ import pytest
 import evalckpt
 from evalckpt import read_dataset
 from evalckpt.errors import BadInput
+from evalckpt.integrations.datasets import read_data_file
 from tests.rigs import needs
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(as a title|Windows-1252)")
@@ -81,6 +82,12 @@ def test_every_spelling_in_every_encoding_gives_the_clean_rows(read, name):
     for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "cp1252"):
         assert read(name, TEXTS[name].encode(encoding)) == ROWS
     assert read(f"{name}.gz", gzip.compress(TEXTS[name].encode())) == ROWS
+
+
+def test_json_lines_keep_nan_null_and_their_line_numbers(tmp_path):
+    (tmp_path / "a.jsonl").write_text('\ufeff{"a": NaN}\n\n \r\nnull\n{"a": 1}', "utf-8")
+    file = read_data_file(tmp_path / "a.jsonl")
+    assert (repr(file.rows), file.lines) == ("[{'a': nan}, None, {'a': 1}]", [1, 4, 5])
 
 
 def test_parquet_is_read_without_pandas_index(read):

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from evalckpt.errors import BadInput
@@ -21,6 +22,21 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 _decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
+
+
+def read_lines(text: str, loads: Callable[[Any], Any]) -> Iterator[tuple[int, Any]]:
+    """Return the number and the value of each line that is not blank.
+
+    A bad line raises `jsonlines.InvalidLineError`. `loads` is required because jsonlines would
+    otherwise use orjson where that is installed, which refuses NaN and rounds large integers.
+    """
+    import jsonlines
+
+    # Not splitlines: a JSON string may hold U+2028.
+    lines = text.split("\n")
+    numbers = (number for number, line in enumerate(lines, 1) if line.strip())
+    values = jsonlines.Reader(lines, loads=loads).iter(allow_none=True, skip_empty=True)
+    return zip(numbers, values, strict=True)
 
 
 def _skip(space: re.Pattern[str], text: str, position: int) -> int:
@@ -107,7 +123,11 @@ def by_question(articles: list[Any], label: str) -> list[Any] | None:
 def parse(text: str, label: str, suffix: str) -> Rows:
     if "\n" not in text:
         text = text.replace("\r", "\n")
-    values, lines = _values(text, label, 0, len(text))
+    try:
+        numbered = list(read_lines(text, _decoder.decode))
+        values, lines = [value for _, value in numbered], [number for number, _ in numbered]
+    except (ValueError, RecursionError):  # It may be indented JSON, or have commas between rows.
+        values, lines = _values(text, label, 0, len(text))
     if len(values) != 1:
         return values, lines
     if type(values[0]) is list:

@@ -6,9 +6,9 @@ from typing import Any
 
 from msgspec import Struct
 
-from evalckpt.errors import BadInput
 from evalckpt.fs import Storage
 from evalckpt.integrations.datasets.encodings import decode_text
+from evalckpt.integrations.datasets.json_rows import read_lines
 from evalckpt.integrations.importers import reading
 from evalckpt.integrations.importers.logs import Log, Reported, Sample
 from evalckpt.integrations.importers.reading import as_score, parsed, shaped
@@ -75,6 +75,21 @@ def _add_line(tree: Any, place: str, log: Log, samples: dict[int, Sample]) -> No
             )
 
 
+def _add_samples(log: Log, data: bytes, name: str) -> None:
+    """Read a samples file. A last line with no end was cut off by a crash, and is left out."""
+    from jsonlines import InvalidLineError
+
+    text, samples = decode_text(data, log.source, None), dict[int, Sample]()
+    try:
+        for number, tree in read_lines(text, reading.loads):
+            _add_line(tree, f"{log.source}, line {number}", log, samples)
+    except InvalidLineError as error:
+        if error.lineno <= text.count("\n"):
+            raise reading.not_json(f"{log.source}, line {error.lineno}", error.__cause__) from None
+        log.torn.append(Damage(name, data.rfind(b"\n") + 1, "an unfinished line"))
+    log.samples = [samples[key] for key in sorted(samples)]
+
+
 def _add_totals(log: Log, totals: _Totals, task: str) -> None:
     log.config |= {"num_fewshot": totals.shots[task]} if task in totals.shots else {}
     log.config["model"] = totals.model_name or log.config["model"]
@@ -100,19 +115,7 @@ def read(folder: Storage, name: str) -> Log:
     log = Log(
         "lm-evaluation-harness", label, {"model": folder.address.rpartition("/")[2], "task": task}
     )
-    samples: dict[int, Sample] = {}
-    lines = decode_text(data := reading.read_bytes(folder, name), label, None).split("\n")
-    for number, line in enumerate(lines, 1):
-        try:
-            tree = parsed(line, f"{label}, line {number}") if line.strip() else None
-        except BadInput:
-            if number < len(lines):
-                raise
-            log.torn.append(Damage(name, data.rfind(b"\n") + 1, "an unfinished line"))
-            break
-        if line.strip():
-            _add_line(tree, f"{label}, line {number}", log, samples)
-    log.samples = [samples[key] for key in sorted(samples)]
+    _add_samples(log, reading.read_bytes(folder, name), name)
     if (results := f"results_{time}.json") in folder.list().files:
         place = reading.label_of(folder, results)
         _add_totals(

@@ -43,13 +43,25 @@ def read_bytes(folder: Storage, name: str) -> bytes:
     return folder.read(name)
 
 
-def parsed(data: bytes | str, label: str) -> Any:
-    """Both tools write NaN, which only the standard library reads."""
-    text = data if isinstance(data, str) else decode_text(data, label, None)
+def loads(text: str) -> Any:
+    """Parse JSON, or raise `ValueError`. Logs hold NaN, which only the standard library reads."""
     try:
         return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise BadInput(f"{label} is not valid JSON ({error}). Get the file again.") from None
+    except RecursionError:
+        raise ValueError("it is nested too deep") from None
+
+
+def not_json(label: str, error: BaseException | None) -> BadInput:
+    return BadInput(f"{label} is not valid JSON ({error}). Get the file again.")
+
+
+def parsed(data: bytes, label: str) -> Any:
+    """Return the value of a JSON file."""
+    text = decode_text(data, label, None)
+    try:
+        return loads(text)
+    except ValueError as error:
+        raise not_json(label, error) from None
 
 
 def shaped(value: Any, kind: type[T], label: str) -> T:
