@@ -80,7 +80,7 @@ class Evaluation:
         )
 
     def learn_state_so_far(self) -> None:
-        """Find what the task writes, so that the suite's next run does not take it for a setting."""
+        """Find what the task writes, so that the next run does not take it for a setting."""
         if self._scheduler and self._scheduler.has_fed:
             with suppress(RuntimeError):  # A container has changed while it was being read.
                 self._inspection.aside().learn_state()
