@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from evalckpt.records.schema import Head, Mark, Rerun, StepHead, StepRecord
 from evalckpt.store.examples import Slot
-from evalckpt.store.read.replays import Replays, Work, identity_of
-from evalckpt.store.read.rules import Rules, is_final, marks_of
+from evalckpt.store.read.replays import Replays, Work
+from evalckpt.store.read.rules import Rejection, Rules, identity_of, is_final, marks_of
 from evalckpt.store.write.merge_plan import Part
 
 MERGED = "merged"  # the id of a rerun record that stands for the reruns of a merged run's parts
@@ -113,10 +113,14 @@ class Choice:
                     continue
                 record = rules.read(entry.position)
                 record.hash = entry.hash  # A result that was saved with no input stores none.
-                winner = rules.head(slot, entry.hash)
-                if winner is None or winner.generation > entry.generation:
+                rejection = rules.rejection(entry, entry.hash, rules.accepted(slot))
+                winner = None if rejection else rules.head(slot, entry.hash)
+                # A later generation shows a rerun even if the rerun's own record is lost.
+                if rejection is Rejection.RERUN or (
+                    winner and winner.generation > entry.generation
+                ):
                     replaced.contents.add(_content(record))
-                elif winner.position == entry.position and rules.are_sound(entry.blobs):
+                elif winner and winner.position == entry.position and rules.are_sound(entry.blobs):
                     found.setdefault(entry.hash, []).append(Candidate(source, entry, record))
         return {
             input_hash: [c for c in some if not self._is_replaced(c.record)]
@@ -142,13 +146,14 @@ class Choice:
         found: dict[ScoreKind, list[tuple[Candidate, Mark]]] = defaultdict(list)
         for candidate in equal:
             source, entry, _ = candidate
+            rules = source.rules
             for score in marks_of(entry):
                 whole = score.whole or entry.whole
                 kind = ScoreKind(score.name, source.part.merged_id(score.scorer), whole)
-                counting = source.rules.marks(entry, whole, {score.name: score.scorer})
-                if score in counting.values():
+                accepted = {(score.name, score.scorer): rules.score_generation(entry)}
+                if score in rules.marks(entry, whole, {score.name: score.scorer}).values():
                     found[kind].append((candidate, score))
-                elif score.generation < source.rules.score_generation(entry):
+                elif rules.rejection(score, whole, accepted, entry) is Rejection.RERUN:
                     replaced.contents.add((kind, score.generation))
         for kind, some in sorted(found.items()):
             left = [

@@ -26,8 +26,8 @@ from evalckpt.store.examples import ExampleId, Slot, slot_of
 from evalckpt.store.read.batches import batch_of, latest_batches
 from evalckpt.store.read.dataset import Known
 from evalckpt.store.read.index import Index
-from evalckpt.store.read.replays import Work, identity_of
-from evalckpt.store.read.rules import Rules, is_final
+from evalckpt.store.read.replays import Work
+from evalckpt.store.read.rules import Discarded, Rules, identity_of, is_final
 from evalckpt.store.read.steps import of_result, of_score
 from evalckpt.store.write import reruns
 from evalckpt.store.write.choosing import MERGED, Candidate, Choice, SavedSteps, Source
@@ -219,9 +219,10 @@ class Copier:
                 requests |= {e.id: (source, e) for e in entries if batch_of(e.id) in batches}
         for source, entry in requests.values():
             request = source.rules.read(entry.position)
-            slot, is_scorers = slot_of(entry.key, entry.repeat), bool(entry.scorer)
+            slot = slot_of(entry.key, entry.repeat)
+            work = Discarded.SCORER_STEPS if entry.scorer else Discarded.TASK_STEPS
             # A request that a rerun has voided is collected for its cost, and answers no call.
-            if entry.generation < source.replays.floor(identity_of(entry), slot, is_scorers):
+            if entry.generation < source.rules.min_generation(identity_of(entry), slot, work):
                 request.call = ""
             self._append(self._plan.present.identity, source, request)
         if batches:
