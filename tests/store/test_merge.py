@@ -351,3 +351,13 @@ def test_work_on_other_content_of_a_file_stays_apart_although_it_has_the_same_id
     before, now = evalckpt.open_run(merged("a", "b")).revisions
     assert (outputs(before), before.summary()["judge"].mean) == ({0: "older"}, 5)
     assert (outputs(now), now.summary()["judge"].mean) == ({1: "new", 2: "new"}, 3)
+
+
+def test_an_output_that_followed_a_failure_under_kept_settings_stays_retried(attempt, merged):
+    attempt.faults["é1?"] = ValueError()
+    attempt(rows(2), config=1)
+    attempt.faults.clear()
+    attempt(rows(2), config=2, on_change="keep")
+    attempt(rows(2), config=1)
+    for run in map(evalckpt.open_run, [attempt.path, merged(attempt.path)]):
+        assert [one.retried_outputs for one in run.revisions] == [1, 1]

@@ -145,7 +145,9 @@ class Copier:
 
     def _copy_result(self, identity: str, best: Candidate, whole: str) -> None:
         source, entry, record = best
-        rules = source.rules
+        # The part's own rules also see the failures under the identities that were kept.
+        revision = source.part.revisions.get(source.rules.header.identity)
+        rules = revision.rules if revision else source.rules
         record.id, record.loose = next(self._result_ids), False
         if type(entry) is OutputHead:  # The records that these were read from are not copied.
             record.cut_off, record.retried = rules.is_cut_off(entry), rules.is_retried(entry)
