@@ -2,13 +2,15 @@
 
     run = evalckpt.evaluate("runs/gsm8k", examples, solve, scorers={"correct": is_correct})
 
-To resume after a crash, run the same code again. All that `__all__` does not name is private.
+To resume after a crash, run the same code again. Only the names in `__all__` are public.
 """
 
-from evalckpt.analysis.catalogue import find_runs
+from evalckpt.analysis.catalogue import Runs, find_runs
+from evalckpt.analysis.comparison import Comparison
 from evalckpt.analysis.metrics import Metric
 from evalckpt.analysis.run import Run, open_run
 from evalckpt.analysis.suites import compare
+from evalckpt.analysis.summary import ScoreSummary
 from evalckpt.errors import (
     BadInput,
     ConfigMismatch,
@@ -35,6 +37,7 @@ from evalckpt.runner.evaluate import aevaluate, evaluate
 from evalckpt.runner.job.context import current
 from evalckpt.runner.job.functions import step
 from evalckpt.store.read.result import Result
+from evalckpt.store.read.steps import Step
 from evalckpt.store.values import Output, Score
 from evalckpt.store.write.checkpointer import PerExampleCheckpointer
 from evalckpt.version import VERSION
@@ -45,6 +48,7 @@ __all__ = [
     "BadInput",
     "Batch",
     "Chat",
+    "Comparison",
     "ConfigMismatch",
     "Damaged",
     "EvalckptError",
@@ -59,8 +63,11 @@ __all__ = [
     "Run",
     "RunLocked",
     "RunStopped",
+    "Runs",
     "Score",
+    "ScoreSummary",
     "Scorer",
+    "Step",
     "StorageError",
     "Unstorable",
     "UnsupportedFormat",

@@ -1,12 +1,11 @@
 """The entry points: `evaluate` and `aevaluate`."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Coroutine
 from typing import Any, ParamSpec
 
 from evalckpt.analysis.run import Run
-from evalckpt.fs import PathLike
-from evalckpt.runner.arguments import KEYWORDS, Arguments, Task
+from evalckpt.runner.arguments import KEYWORDS, Arguments
 from evalckpt.runner.engines.event_loop import on_a_thread
 from evalckpt.runner.evaluation import Evaluation, Start
 from evalckpt.runner.job.context import ACTIVE
@@ -14,8 +13,22 @@ from evalckpt.runner.job.context import ACTIVE
 P = ParamSpec("P")
 
 
-def _taking(declaration: Callable[P, Arguments]) -> Callable[P, Run]:
-    """`evaluate` has the signature of `Arguments`, for type checkers and for `help`."""
+def publish_signature(function: Callable[..., Any], signature: inspect.Signature) -> None:
+    """Show `signature` in `help` and `inspect.signature`, and document its keywords."""
+    lines = [
+        f"    {keyword.name}: {keyword.metadata['about']}"
+        for keyword in KEYWORDS
+        if keyword.name in signature.parameters
+    ]
+    function.__doc__ = "\n".join([inspect.getdoc(function) or "", *lines])
+    function.__qualname__ = function.__name__
+    vars(function)["__signature__"] = signature
+
+
+def _entry_points(
+    declaration: Callable[P, Arguments],
+) -> tuple[Callable[P, Run], Callable[P, Coroutine[Any, Any, Run]]]:
+    """Make `evaluate` and `aevaluate`. Type checkers give both the parameters of `declaration`."""
 
     def evaluate(*args: P.args, **kwargs: P.kwargs) -> Run:
         """Run `task` on each example, saving each output and score as it finishes.
@@ -29,25 +42,31 @@ def _taking(declaration: Callable[P, Arguments]) -> Callable[P, Run]:
         """
         return Evaluation(Start(declaration(*args, **kwargs))).run()
 
-    lines = [f"    {keyword.name}: {keyword.metadata['about']}" for keyword in KEYWORDS]
-    evaluate.__doc__ = "\n".join([inspect.getdoc(evaluate) or "", *lines])
-    evaluate.__qualname__ = "evaluate"
-    vars(evaluate)["__signature__"] = inspect.signature(declaration).replace(return_annotation=Run)
-    return evaluate
+    async def aevaluate(*args: P.args, **kwargs: P.kwargs) -> Run:
+        """Do what `evaluate` does, without blocking the caller's event loop.
+
+        Async tasks and scorers run on that loop. Cancelling the call is like pressing Ctrl-C:
+        calls in flight get a few seconds to finish, and are saved.
+
+        Args:
+            path: A folder, or any fsspec URL.
+            examples: Any iterable, a pandas DataFrame or a Hugging Face `Dataset`.
+            task: `task(example) -> output`, plain or async.
+        """
+        return await _run_beside_the_loop(Evaluation(Start(declaration(*args, **kwargs))))
+
+    signature = inspect.signature(declaration).replace(return_annotation=Run)
+    publish_signature(evaluate, signature)
+    publish_signature(aevaluate, signature)
+    return evaluate, aevaluate
 
 
-evaluate = _taking(Arguments)
+evaluate, aevaluate = _entry_points(Arguments)
 
 
-async def aevaluate(path: PathLike, examples: Iterable[Any], task: Task, **keywords: Any) -> Run:
-    """`evaluate`, awaited, with the same keywords.
-
-    Async tasks and scorers run on the caller's event loop. Cancelling it is like Ctrl-C: calls
-    in flight get a short grace, and are saved.
-    """
+async def _run_beside_the_loop(evaluation: Evaluation) -> Run:
+    """Run the evaluation on a separate thread, and wait for it on the caller's event loop."""
     import asyncio
-
-    evaluation = Evaluation(Start(Arguments(path, examples, task, **keywords)))
 
     def run() -> Run | BaseException:
         try:
