@@ -33,7 +33,7 @@ from evalckpt.records.secrets import HIDDEN, is_secret_value
 from evalckpt.records.tags import form_of
 
 _LEVELS = 4  # How many objects deep a description goes: a resource, its client, the client's URL.
-_MOST_ITEMS = 1000  # A larger table in a library's object, such as a vocabulary, counts by size.
+_MAX_ITEMS = 1000  # A larger table in a library's object, such as a vocabulary, counts by size.
 _LOGIN_NAMES = ("auth", "cookies")  # These hold credentials in the sessions of HTTP libraries.
 _SCALAR_VALUES: dict[type, Callable[[Any], Any]] = {
     str: str.__str__,
@@ -223,7 +223,7 @@ def _settings(value: Any) -> dict[str, Any]:
 
 
 def _is_large(table: Sized) -> bool:
-    return len(table) > _MOST_ITEMS
+    return len(table) > _MAX_ITEMS
 
 
 @lru_cache(256)

@@ -1,8 +1,8 @@
-"""The fingerprint of a step's function, which says whether an edit has left the step the same.
+"""Fingerprints a step's function, to tell whether a saved step is still valid after an edit.
 
-It is taken as the step is called, and so also covers what the try has put into the function: the
-variables of a closure, and the attributes of an object. These count with the values that they
-have then. Only what was state or harmless at the start of the run is passed over.
+The fingerprint is taken when the step is called. It therefore covers the values that the attempt
+has put into the function's closure or object, and the code among the step's arguments. A value is
+left out only if it was found to be state or harmless at the start of the run.
 """
 
 from collections import ChainMap, deque
@@ -22,18 +22,24 @@ from evalckpt.records.encoding import digest
 from evalckpt.records.objects import family_of
 from evalckpt.records.tags import form_of
 
-ANY_FILE = "*"  # the reader of a step whose function may keep what other code has read
+ANY_FILE = "*"  # The `reader` of a step whose function may use a file that other code has cached.
 _EMPTY = CellType()
-_DEEPEST = 12
+_MAX_DEPTH = 12
 
 
 class StepPrint(NamedTuple):
-    function: str  # empty if it cannot be told
-    reader: str  # the same for all steps of one function, which may share what they have read
+    """The fingerprint of one step."""
+
+    function: str  # empty if the inspection failed
+    reader: str  # Names the function's code. Steps with one reader share the files that they read.
 
 
-class _Closed(set[Any]):
-    """What a step's function writes is not thereby state: the next step may well depend on it."""
+class _IgnoringSet(set[Any]):
+    """A set that ignores additions.
+
+    A value that a step's function writes must not become state, since the next step may depend
+    on that value.
+    """
 
     def add(self, _: Any) -> None:
         pass
@@ -63,35 +69,39 @@ class _RetainingFindings(Findings):
 
 
 class StepInspector:
-    """For the task's steps, or one scorer's. `start` gives what the run's inspection found."""
+    """Fingerprints the steps of the task, or of one scorer.
+
+    `start` returns what the inspection found at the start of the run.
+    """
 
     def __init__(self, start: Callable[[], Shared], ignore: list[str]) -> None:
         self._start = start
         self._ignore = ignore
-        self._prints: dict[tuple[Any, ...], StepPrint] = {}
+        self._fingerprints: dict[tuple[Any, ...], StepPrint] = {}
         self._hashes: dict[tuple[str, str], str] = {}
 
     @cached_property
     def _shared(self) -> Shared:
         start = self._start()
-        places, containers = _Closed(start.places), _Closed(start.containers)
+        places, containers = _IgnoringSet(start.places), _IgnoringSet(start.containers)
         return replace(
-            start, places=places, containers=containers, counters=_Closed(), is_for_steps=True
+            start, places=places, containers=containers, counters=_IgnoringSet(), is_for_steps=True
         )
 
     def fingerprint(self, function: Any, arguments: Any) -> StepPrint:
+        """Return a step's fingerprint. It is cached if all its code existed at the run's start."""
         kinds: set[type] = set()
         self._add_classes(arguments, kinds, set())
         classes, passed = self._code_among(arguments, kinds) if kinds else (kinds, [])
         function, data = self._without_data(function)
-        lasting = self._lasting_parts(function)
+        lasting = self._cache_key(function)
         key: tuple[Any, ...] = (*(lasting or ()), frozenset(classes))
         for value in passed:
-            parts = self._lasting_parts(value)
+            parts = self._cache_key(value)
             lasting, key = lasting and parts, (*key, tuple(parts or ()))
-        taken = self._prints.get(key) or self._take(function, classes, passed)
+        taken = self._fingerprints.get(key) or self._compute(function, classes, passed)
         if lasting:
-            self._prints[key] = taken
+            self._fingerprints[key] = taken
         # A walk does not look into a library's object, whose settings may have been edited.
         if passed and (foreign := list(filter(self._is_library_object, passed))):
             data["the arguments"] = opaque.current_hash(foreign)
@@ -110,16 +120,16 @@ class StepInspector:
         return not is_code and not self._shared.project.has_class(type(value))
 
     def _without_data(self, function: Any) -> tuple[Any, dict[str, Any]]:
-        """A closure without the plain data that the try has put in it, and that data.
+        """Split a closure into the plain data that the attempt has put in it, and the rest.
 
-        What is left is mostly the same at each call, and so is walked only once.
+        The rest is usually the same at each call, so it is walked only once.
         """
         if type(function) is not FunctionType or not function.__closure__:
             return function, {}
         values, cells, data = closure_of(function), [], {}
         for name, cell in zip(function.__code__.co_freevars, function.__closure__, strict=True):
             value = values.get(name)
-            if self._has_lasted(cell) or not self._is_new_data(value, _DEEPEST):
+            if self._existed_at_start(cell) or not self._is_new_data(value, _MAX_DEPTH):
                 cells.append(cell)
                 continue
             cells.append(_EMPTY)
@@ -140,20 +150,20 @@ class StepInspector:
         members = [*value, *value.values()] if type(value) is dict else value
         return all(self._is_new_data(member, depth - 1) for member in members)
 
-    def _lasting_parts(self, function: Any) -> list[Any] | None:
-        """What tells the function from others, if all of that was there at the start."""
+    def _cache_key(self, function: Any) -> list[Any] | None:
+        """Return a cache key for the function, or None if it holds anything made during the run."""
         parts: list[Any] = [function]
         code: Any = None
         if type(function) is MethodType:
             parts, code = [function.__self__], function.__func__
         elif type(function) is FunctionType and id(function) not in self._shared.reached:
             cells = function.__closure__ or ()
-            parts = [cell if self._has_lasted(cell) else _contents(cell) for cell in cells]
+            parts = [cell if self._existed_at_start(cell) else _contents(cell) for cell in cells]
             parts += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
             code = function.__code__
-        return [code, *map(id, parts)] if all(map(self._has_lasted, parts)) else None
+        return [code, *map(id, parts)] if all(map(self._existed_at_start, parts)) else None
 
-    def _has_lasted(self, value: Any) -> bool:
+    def _existed_at_start(self, value: Any) -> bool:
         return value is _EMPTY or id(value) in self._shared.reached
 
     def _add_classes(
@@ -180,7 +190,7 @@ class StepInspector:
                 self._add_classes(member, classes, seen, is_in_record)
 
     def _walk(self, function: Any, classes: set[type], passed: list[Any]) -> Makeup:
-        # A large value that the try has made may be another one at the next step.
+        # The hashes of large values are not kept, since the attempt may change those values.
         hashes: Any = ChainMap({}, self._shared.hashes)
         shared, attributes = replace(self._shared, hashes=hashes), set[str]()
         while True:
@@ -195,7 +205,7 @@ class StepInspector:
             if attributes.isdisjoint(found.not_taken):
                 return found.makeup
 
-    def _take(self, function: Any, classes: set[type], passed: list[Any]) -> StepPrint:
+    def _compute(self, function: Any, classes: set[type], passed: list[Any]) -> StepPrint:
         makeup = self._walk(function, classes, passed)
         parts = portable(makeup.parts)
         reader = ANY_FILE if makeup.readers else digest(parts.get(CODE))[:8]
@@ -203,13 +213,13 @@ class StepInspector:
             return StepPrint("", reader)
         names = {self._shared.project.name_of(path): path for path in makeup.files}
         read = {
-            name: self._content(path)
+            name: self._file_hash(path)
             for name, path in names.items()
             if not (is_ignored(name, self._ignore) or files.looks_like_scratch(name))
             and not files.is_foreign(path, self._shared.project)
         }
         return StepPrint(digest([parts, read]), reader)
 
-    def _content(self, path: str) -> str:
+    def _file_hash(self, path: str) -> str:
         place = path, files.signature_of(path)
         return self._hashes.get(place) or self._hashes.setdefault(place, files.content_hash(path))

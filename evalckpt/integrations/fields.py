@@ -1,4 +1,4 @@
-"""Finding the field that someone means, or the value at a path such as `choices.text[0]`."""
+"""Finds a field by a loosely spelled name, or a value by a path such as `choices.text[0]`."""
 
 import math
 import re
@@ -11,17 +11,17 @@ from evalckpt.errors import BadInput
 _LINK = re.compile(r"\[(-?\d{1,9})\]|\[[\"']?([^\]\"']+)[\"']?\]|\.([^.\[]+)")
 
 
-def _loosely(name: object) -> str:
+def _normalized(name: object) -> str:
     return re.sub(r"[\s_-]+", " ", str(name)).strip().casefold()
 
 
-def _fits(name: str, fields: list[str]) -> list[str]:
-    return [name] if name in fields else [f for f in fields if _loosely(f) == _loosely(name)]
+def _matching(name: str, fields: list[str]) -> list[str]:
+    return [name] if name in fields else [f for f in fields if _normalized(f) == _normalized(name)]
 
 
 def resolve(name: str, fields: Iterable[str]) -> str:
-    """The field of that name, or the only one that differs from it in case or spacing."""
-    fits = _fits(name, known := list(fields))
+    """Return the field called `name`, or the only field that differs in case or spacing."""
+    fits = _matching(name, known := list(fields))
     if len(fits) > 1:
         raise BadInput(f"The field {name!r} could be any of {fits}. Spell it exactly.")
     if not fits:
@@ -30,18 +30,18 @@ def resolve(name: str, fields: Iterable[str]) -> str:
 
 
 def root_of(path: str, fields: Iterable[str]) -> str:
-    """The start of a path that names a field. A field's own name may have dots in it."""
+    """Return the longest start of `path` that names a field. A field's name may contain dots."""
     known = list(fields)
     ends = [len(path), *(mark.start() for mark in reversed(list(re.finditer(r"[.\[]", path))))]
-    return next((path[:end] for end in ends if _fits(path[:end], known)), path[: ends[-1]])
+    return next((path[:end] for end in ends if _matching(path[:end], known)), path[: ends[-1]])
 
 
 def has_root(path: str, fields: Iterable[str]) -> bool:
-    return bool(_fits(root_of(path, known := list(fields)), known))
+    return bool(_matching(root_of(path, known := list(fields)), known))
 
 
 def as_list(value: Any) -> list[Any] | None:
-    """Also an array, as pandas reads a list from Parquet."""
+    """Return the items of a list, tuple, set or array, or None for any other value."""
     if isinstance(value, set | frozenset):
         return sorted(value, key=str)
     is_array = bool(getattr(value, "shape", None)) and hasattr(value, "tolist")
@@ -50,13 +50,13 @@ def as_list(value: Any) -> list[Any] | None:
 
 
 def is_gap(value: Any) -> bool:
-    """pandas spells one as NaN, or as NA."""
+    """Tell whether a value is missing: None, or the NaN or NA that pandas uses."""
     is_nan = isinstance(value, float) and math.isnan(value)
     return value is None or is_nan or type(value).__name__ == "NAType"
 
 
 def _follow(value: Any, link: str, path: str) -> Any:
-    """A name goes into each item of a list."""
+    """Follow one index or name of a path. A name applied to a list is applied to each item."""
     if (items := as_list(value)) is not None:
         if not re.fullmatch(r"-?\d+", link):
             return [_follow(item, link, path) for item in items]
@@ -69,6 +69,7 @@ def _follow(value: Any, link: str, path: str) -> Any:
 
 
 def field_of(example: Any, path: str) -> Any:
+    """Return the value at `path` in an example. A missing value is an error."""
     fields = members(example) or {}
     root = path if path in fields else root_of(path, fields)
     value = fields[resolve(root, fields)]

@@ -1,4 +1,4 @@
-"""Filling a prompt from an example: fields in braces, or a Jinja template."""
+"""Fills a prompt from an example. A prompt has fields in braces, or is a Jinja template."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -14,7 +14,7 @@ from evalckpt.extras import require
 from evalckpt.integrations.fields import as_list, field_of, has_root, resolve, root_of
 
 _NAME = r"\w(?:[\w .-]*\w)?"
-_FIRST_RULES = re.compile(rf"\{{\{{|\}}\}}|\{{({_NAME})\}}")
+_VERSION_1_TOKEN = re.compile(rf"\{{\{{|\}}\}}|\{{({_NAME})\}}")
 _TOKEN = re.compile(
     rf"\{{\{{|\{{(?P<path>{_NAME}(?:\[[^\[\]{{}}\n]{{1,80}}\](?:\.{_NAME})?)*)(?P<letters>:letters)?\}}"
     r"|[{}]"
@@ -25,11 +25,11 @@ _AFTER_COMMAND = re.compile(r"\\[A-Za-z]{2,}\*?(?:\[\w*\])?\Z")
 class Field(NamedTuple):
     path: str
     is_lettered: bool = False
-    otherwise: str = ""  # the text that it is, where an example has no such field
+    otherwise: str = ""  # the literal text to use if the example has no such field
 
 
 def lettered(options: Any) -> str:
-    """Lines such as `A. Paris`, from a list of options or from the shapes that ARC has."""
+    """Return lines such as `A. Paris` for a list of options, or for ARC's dict of options."""
     if (fields := members(options)) is not None:
         options = fields["text"] if "text" in fields else list(fields.values())
     if (items := as_list(options)) is None or len(items) > len(ascii_uppercase):
@@ -49,7 +49,7 @@ def _field(token: re.Match[str], is_latex: bool) -> Field | str:
 
 
 def _pieces(template: str) -> Iterator[Field | str]:
-    """`{{` stands for one brace, and so does the `}}` that closes it."""
+    """Split a template into text and fields. `{{` and its closing `}}` each give one brace."""
     position, latex_end, has_doubles = 0, -1, "{{" in template
     opened: list[str] = []  # "{{", "{", or "\\" for the argument of a LaTeX command
     while token := _TOKEN.search(template, position):
@@ -74,6 +74,8 @@ def _pieces(template: str) -> Iterator[Field | str]:
 
 
 class Prompt:
+    """A template with fields in braces, such as `{question}` or `{choices:letters}`."""
+
     def __init__(self, template: str) -> None:
         self._template = template
         self._pieces = list(_pieces(template))
@@ -81,9 +83,9 @@ class Prompt:
 
     @property
     def was_filled_otherwise(self) -> bool:
-        """By the first rules, which knew only plain names. Such a run must not be resumed."""
+        """Whether version 1, which knew only plain names, filled this template differently."""
         has_doubles = "{{" in self._template
-        before = _FIRST_RULES.sub(
+        before = _VERSION_1_TOKEN.sub(
             lambda m: f"\0{m[1]}\0" if m[1] else m[0][: 1 if has_doubles else 2], self._template
         )
         now = (
@@ -109,7 +111,7 @@ class Prompt:
         return plain
 
     def fields(self, known: Iterable[str] | None = None) -> list[str]:
-        """Those that it takes. Without the `known` ones, a name with a dot stays whole."""
+        """Return the fields that the template uses. Without `known`, dotted names stay whole."""
         if known is None:
             named = (f.path.partition("[")[0] for f in self._fields if not f.path.isdigit())
             return list(named)
@@ -119,7 +121,7 @@ class Prompt:
     def _is_field(self, field: Field, known: list[str]) -> bool:
         if not field.otherwise or has_root(field.path, known):
             return True
-        # `{x[0]}` may be a piece of code, but `{choises[0]}` is a slip.
+        # `{x[0]}` may be a piece of code, but `{choises[0]}` is a typing mistake.
         return "[" in field.path and bool(
             get_close_matches(root_of(field.path, known), known, 1, 0.8)
         )
@@ -161,6 +163,8 @@ def _compiled(template: str) -> tuple[Any, list[str]]:
 
 
 class JinjaPrompt:
+    """A Jinja template, which is rendered in a sandbox."""
+
     was_filled_otherwise = False
 
     def __init__(self, template: str) -> None:

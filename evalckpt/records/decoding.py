@@ -1,4 +1,4 @@
-"""Stored JSON back to values."""
+"""Turns stored JSON back into values."""
 
 from base64 import b64decode
 from collections.abc import Callable, Collection
@@ -15,7 +15,7 @@ from evalckpt.text import warn
 ReadBlob = Callable[[str], bytes]
 
 _parse = msgspec.json.Decoder().decode
-_DEEPEST = 3 * MAX_DEPTH + 8  # A level of a value takes up to three of JSON.
+_MAX_JSON_DEPTH = 3 * MAX_DEPTH + 8  # One level of a value takes up to three levels of JSON.
 
 
 def _no_blobs(name: str) -> bytes:
@@ -38,7 +38,7 @@ def unpack(
 def restore(json: bytes | msgspec.Raw, read_blob: ReadBlob, name: str) -> Any:
     """Return a stored value for a task or a scorer, which expects the classes that were stored.
 
-    If an instance comes back as plain data, a warning names the member. It calls the value `name`.
+    If an instance comes back as plain data, a warning names it as a member of `name`.
     """
     data = bytes(json)
     if b'"$"' not in data:
@@ -103,7 +103,7 @@ class _Decoder:
         kind = type(tree)
         if kind is not list and kind is not dict:
             return tree
-        if depth > _DEEPEST:
+        if depth > _MAX_JSON_DEPTH:
             raise Damaged(f"A stored value is nested beyond the limit of {MAX_DEPTH} levels.")
         if kind is list:
             return [self.value(item, depth + 1) for item in tree]

@@ -1,7 +1,7 @@
-"""Instances of users' classes: enums, dataclasses, named tuples, pydantic and pyglove objects.
+"""Stores and rebuilds enums, dataclasses, named tuples, and pydantic and pyglove objects.
 
-An instance is stored as its class's name and its fields. It is rebuilt only if that class is
-loaded already and is still of the same family; otherwise the fields come back as plain data.
+An instance is stored as the name of its class and its fields. It is rebuilt only if that class is
+loaded already and still fits the fields. Otherwise the decoder returns the fields as plain data.
 """
 
 import dataclasses
@@ -14,7 +14,7 @@ from evalckpt.records.secrets import is_secret_name
 
 FAMILIES = frozenset({"enum", "dataclass", "namedtuple", "pydantic", "pyglove"})
 
-_seen: dict[str, type] = {}
+_classes_by_name: dict[str, type] = {}
 
 
 def _derives(cls: type, module: str, name: str) -> bool:
@@ -23,6 +23,7 @@ def _derives(cls: type, module: str, name: str) -> bool:
 
 
 def family_of(cls: type) -> str | None:
+    """Return which of `FAMILIES` a class belongs to, if any."""
     if issubclass(cls, enum.Enum):
         return "enum"
     if _derives(cls, "pydantic.main", "BaseModel"):
@@ -35,8 +36,9 @@ def family_of(cls: type) -> str | None:
 
 
 def class_name(cls: type) -> str:
+    """Return the name under which a class is stored, and remember the class under that name."""
     name = f"{cls.__module__}:{cls.__qualname__}"
-    _seen[name] = cls
+    _classes_by_name[name] = cls
     return name
 
 
@@ -91,7 +93,7 @@ def _departures(value: Any) -> dict[str, Any]:
 
 @lru_cache(256)
 def _local_class(module: str, qualname: str) -> type | None:
-    """A class defined inside a function is reachable only through its bases."""
+    """Find a class that was defined inside a function, by searching all subclasses of `object`."""
     found: type | None = None
     visited: set[int] = set()
     waiting: list[type] = [object]
@@ -107,6 +109,7 @@ def _local_class(module: str, qualname: str) -> type | None:
 
 
 def look_again_for_classes() -> None:
+    """Forget earlier searches for local classes, since more may have been defined."""
     _local_class.cache_clear()
 
 
@@ -114,11 +117,11 @@ def _loaded_class(name: str) -> type | None:
     module, _, qualname = name.partition(":")
     found: Any = sys.modules.get(module)
     if found is not None and "<locals>" in qualname:
-        return _seen.get(name) or _local_class(module, qualname)
+        return _classes_by_name.get(name) or _local_class(module, qualname)
     for part in qualname.split("."):
         # Not getattr: a module's __getattr__ may import.
         found = getattr(found, "__dict__", {}).get(part)
-    return found if isinstance(found, type) else _seen.get(name)
+    return found if isinstance(found, type) else _classes_by_name.get(name)
 
 
 class CannotRebuild(Exception):

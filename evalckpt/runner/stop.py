@@ -1,4 +1,4 @@
-"""Stopping a run: the first cause, the grace for calls in flight, and signals."""
+"""Stops a run for an error or a signal, giving calls in flight a grace period to finish."""
 
 import _thread
 import os
@@ -17,16 +17,17 @@ LAST_SAVE_SECONDS = 2.0  # how long the storage is waited for after a second int
 
 
 class Stop:
-    """Plain attributes and no locks, since a signal handler sets them."""
+    """Records whether a run is stopping, and why. It has no locks, as a signal handler uses it."""
 
     def __init__(self) -> None:
         self.cause: BaseException | None = None  # Once it is set, no new call is made.
         self.interrupted = False
         self.abandon_storage: Callable[[], None] = lambda: None
         self._deadline = float("inf")
-        self._followers: tuple[Stop, ...] = ()  # those of a suite's runs
+        self._followers: tuple[Stop, ...] = ()  # the stops of a suite's active runs
 
     def lead(self, other: "Stop") -> None:
+        """Pass every stop on to `other`, including a stop that has begun already."""
         self._followers += (other,)
         if self.cause is not None and other.cause is None:
             (other.interrupt if self.interrupted else other.request)(self.cause)
@@ -35,24 +36,24 @@ class Stop:
         self._followers = tuple(one for one in self._followers if one is not other)
 
     def request(self, cause: BaseException) -> None:
-        """Calls in flight are waited for: they are paid for already."""
+        """Stop making new calls. Calls in flight are waited for, since they are paid for."""
         if self.cause is None:
             self.cause = cause
         for follower in self._followers:
             follower.request(cause)
 
     def interrupt(self, cause: BaseException) -> None:
-        """Calls in flight get a short grace. A second interrupt leaves them at once."""
+        """Stop, giving calls in flight a grace period. A second interrupt ends that period."""
         if self.interrupted:
             self._deadline = 0
-            _thread.start_new_thread(self._leave, ())
+            _thread.start_new_thread(self._abandon_after_last_save, ())
         else:
             self.cause, self.interrupted = cause, True
             self._deadline = time.monotonic() + GRACE_SECONDS
         for follower in self._followers:
             follower.interrupt(cause)
 
-    def _leave(self) -> None:
+    def _abandon_after_last_save(self) -> None:
         time.sleep(LAST_SAVE_SECONDS)
         self.abandon_storage()
 
@@ -94,7 +95,7 @@ class _Handler:
             raise innermost._stop.cause or cause from None
 
     def _pass_on(self, number: int, frame: Any) -> None:
-        """Act as the previous handler. A fork or the program has kept this one beyond its runs."""
+        """Act as the previous handler, for a forked child or a program that has restored ours."""
         if callable(self.previous):
             self.previous(number, frame)
         else:
@@ -156,9 +157,9 @@ class Signals:
 
     @contextmanager
     def breakable(self, patient: bool = True) -> Iterator[None]:
-        """Lets a signal raise in the main thread, which may be stuck in users' code.
+        """Let a signal raise in the main thread, which may be stuck in users' code.
 
-        If `patient`, it raises only once the grace is over, or at a second signal.
+        If `patient`, the exception is raised only after the grace period, or at a second signal.
         """
         self._is_breakable, self._is_patient = True, patient
         try:

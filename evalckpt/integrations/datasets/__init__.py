@@ -1,7 +1,7 @@
-"""Dataset files, read as people really save them.
+"""Reads dataset files in the forms in which people save them.
 
-A value is kept as it is written: nothing in a CSV file becomes a number or a gap. What is
-broken or could be read in two ways is an error that names the file and the line.
+A value is kept as it is written: no cell of a CSV file becomes a number or None. A file that is
+broken or could be read in two ways raises an error that names the file and the line.
 """
 
 import os
@@ -24,10 +24,12 @@ _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[{\["\]])')
 
 @dataclass
 class DataFile:
+    """The rows of a file or a folder, with the place of each row for error messages."""
+
     label: str
     rows: list[Any]
     lines: list[int] | None  # where each row begins, in a format that has lines
-    places: list[str] = field(default_factory=list)  # of a folder's rows
+    places: list[str] = field(default_factory=list)  # each row's file and line, for a folder
 
     def place(self, row: int) -> str:
         if self.places:
@@ -39,7 +41,7 @@ class DataFile:
         return list({name: None for row in self.rows if isinstance(row, dict) for name in row})
 
     def require(self, names: Iterable[str], user: str, advice: str = "") -> list[str]:
-        """The file's own spelling of fields that every row must have a value for."""
+        """Check that every row has these fields, and return them as the file spells them."""
         try:
             found = [resolve(name, self.fields) for name in names]
         except BadInput as error:
@@ -68,7 +70,7 @@ def _as_names(columns: Iterable[str]) -> list[str]:
 
 
 def _named(file: DataFile, names: list[str] | None) -> DataFile:
-    """Rows that are lists get the names. Those that have their own must have these."""
+    """Turn rows that are lists into dicts with these names. A dict row must have the names."""
     if not names:
         return file
     for number, row in enumerate(file.rows):
@@ -88,7 +90,7 @@ def read_data_file(
     options: StorageOptions = None,
     columns: Iterable[str] | None = None,
 ) -> DataFile:
-    """Of a file, or of all those under a folder. A folder's URL ends with a slash."""
+    """Read a file, or all data files under a folder. A folder's URL must end with a slash."""
     names, place = None if columns is None else _as_names(columns), os.fspath(path)
     if not (place.endswith("/") or os.path.isdir(os.path.expanduser(place))):
         return parse_data_file(*read_file(path, options), encoding, names, Allowance())
@@ -145,9 +147,11 @@ def read_dataset(
     columns: Iterable[str] | None = None,
     storage_options: StorageOptions = None,
 ) -> list[Any]:
-    """The rows of a JSON Lines, JSON, CSV, TSV or Parquet file (also gzipped) at a path or URL.
+    """Return the rows of a JSON Lines, JSON, CSV, TSV or Parquet file at a path or URL.
 
-    A folder gives the rows of all such files under it, each with its `file`. `columns` names
-    those of a table that has no header.
+    The file may be gzipped. For a folder, the rows of all such files under it are returned, and
+    each row gets a `file` field. `columns` names the columns of a table that has no header.
+
+    Compressed files may unpack to at most 256 MiB plus 200 times their size.
     """
     return read_data_file(path, encoding, storage_options, columns).rows

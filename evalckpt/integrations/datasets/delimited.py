@@ -1,4 +1,4 @@
-"""Rows from CSV and TSV: finds the separator and the header, and keeps every cell as text."""
+"""Reads CSV and TSV. It finds the separator and the header, and keeps every cell as text."""
 
 import csv
 import io
@@ -26,7 +26,7 @@ class Line(NamedTuple):
 
 
 def _split(text: str, separator: str, most: int | None = None, **dialect: Any) -> list[Line]:
-    """The rows that are not blank. A `csv.Error` has the line as its second argument."""
+    """Return the rows that are not blank. A `csv.Error` gets the line as its second argument."""
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, **dialect)
     lines, number = [], 1
     try:
@@ -42,7 +42,7 @@ def _split(text: str, separator: str, most: int | None = None, **dialect: Any) -
 
 
 def _header_at(lines: list[Line]) -> int:
-    """The header is the first row that names the columns. What stands above it is a title."""
+    """Return the index of the first row that names the columns. Any rows above it are a title."""
     usual = Counter(line.filled for line in lines[1:_SAMPLE_ROWS]).most_common(1)
     blank_below = [b.number > a.number + 1 for a, b in pairwise(lines[:6])]
     for number, line in enumerate(lines[:-1]):
@@ -65,7 +65,7 @@ def _is_spaced(text: str, separator: str) -> bool:
 
 
 def _fit(text: str, separator: str) -> tuple[float, int]:
-    """How well a separator makes a table of the text."""
+    """Score a separator: by the share of rows as wide as the header, then by an early header."""
     try:
         lines = _split(text, separator, _SAMPLE_ROWS, skipinitialspace=True)
     except csv.Error:
@@ -79,7 +79,7 @@ def _fit(text: str, separator: str) -> tuple[float, int]:
 
 
 def _fit_to(text: str, separator: str, width: int) -> float:
-    """How many rows a separator gives the width of the columns that were named."""
+    """Return the share of rows that a separator splits into `width` cells."""
     try:
         lines = _split(text, separator, _SAMPLE_ROWS, skipinitialspace=True)
     except csv.Error:
@@ -151,6 +151,7 @@ def _with_columns(lines: list[Line], label: str, columns: list[str]) -> tuple[li
 def parse(
     text: str, label: str, usual: str, columns: list[str] | None
 ) -> tuple[list[Any], list[int]]:
+    """Return the rows and their line numbers. `usual` is the separator that wins a tie."""
     limit = csv.field_size_limit(max(len(text), csv.field_size_limit()))
     try:
         lines = _lines(text, label, usual, len(columns) if columns else None)

@@ -1,18 +1,19 @@
-"""Bytes to text, whichever program saved them."""
+"""Decodes a user's text file, guessing its encoding unless the user names one."""
 
 from evalckpt.errors import BadInput
 from evalckpt.text import keyword, warn
 
-# In order of preference. Left free, the library misreads short Windows-1252 files.
+# In order of preference. With no such list, charset-normalizer misreads short Windows-1252 files.
 _ENCODINGS = ["utf_8", "utf_32", "utf_16", "cp1252", "utf_16_le", "utf_16_be"]
-_MOST_MESS = 1.5  # Formulas are mess to it too. Text that is read with the wrong width has more.
+# The library's "mess" score is high for formulas, but higher still for UTF-16 misread as UTF-8.
+_MAX_MESS = 1.5
 
 
 def _encoding_of(data: bytes) -> str:
     from charset_normalizer import from_bytes
 
     fits = from_bytes(
-        data, cp_isolation=_ENCODINGS, threshold=_MOST_MESS, preemptive_behaviour=False
+        data, cp_isolation=_ENCODINGS, threshold=_MAX_MESS, preemptive_behaviour=False
     )
     ranks = {fit.encoding: min(_ENCODINGS.index(fit.encoding), 4) for fit in fits}
     return min(ranks, key=ranks.__getitem__, default="utf_8").replace("_", "-")
@@ -38,4 +39,4 @@ def decode_text(data: bytes, label: str, encoding: str | None) -> str:
             f"{label}, line {line} is not {encoding} text. Save the file as UTF-8, or name its "
             f"encoding with {keyword('encoding')}."
         ) from None
-    return text.lstrip("\ufeff").removesuffix("\x1a")  # Old Windows tools end a file so.
+    return text.lstrip("\ufeff").removesuffix("\x1a")  # Old Windows tools append Ctrl-Z.

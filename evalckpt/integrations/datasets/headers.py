@@ -1,4 +1,4 @@
-"""Whether a table's first row names its columns, or is an example like the others."""
+"""Tells whether a table's first row names its columns, or is an example like the other rows."""
 
 import re
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ _SENTENCE_WORDS, _SENTENCE_CHARACTERS = 6, 40
 
 
 def _is_a_series(cells: Sequence[str]) -> bool:
-    """Columns may well be named 0, 1, 2 by pandas, or by years."""
+    """Tell whether the cells are numbers that name columns: pandas' 0, 1, 2, or years."""
     numbers = [int(cell) for cell in cells if cell.isascii() and cell.isdigit() and len(cell) < 5]
     is_counted = numbers[:1] == [0] and numbers == list(range(len(list(filter(None, cells)))))
     are_years = len(numbers) > 1 and all(1800 < a < b < 2200 for a, b in pairwise(numbers))
@@ -31,7 +31,7 @@ def _is_like(cell: str, column: Sequence[str]) -> bool:
 
 
 def example_like(first: Sequence[str], others: Sequence[Sequence[str]]) -> str | None:
-    """A cell of the first row that looks like the rest of its column, and not like a name."""
+    """Return a cell of the first row that looks like the data in its column, if there is one."""
     first = [cell.strip() for cell in first]
     rows = [row for row in ([cell.strip() for cell in row] for row in others) if row != first]
     is_series = _is_a_series(first)

@@ -1,4 +1,4 @@
-"""Rows from JSON Lines and from the usual shapes of JSON, whichever the file's name says."""
+"""Reads rows from JSON Lines and from the usual shapes of JSON, whatever the file is called."""
 
 import json
 import re
@@ -13,7 +13,7 @@ _SPACE = re.compile(r"[\s\ufeff]*")
 _BETWEEN = re.compile(r"[\s\ufeff,]*")
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for name, value in pairs:
         if fields.setdefault(name, value) is not value:
@@ -21,7 +21,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-_decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
+_decoder = json.JSONDecoder(object_pairs_hook=_without_duplicate_keys)
 
 
 def read_lines(text: str, loads: Callable[[Any], Any]) -> Iterator[tuple[int, Any]]:
@@ -45,24 +45,24 @@ def _skip(space: re.Pattern[str], text: str, position: int) -> int:
 
 
 def _values(text: str, label: str, position: int, stop: int) -> tuple[list[Any], list[int]]:
-    """The JSON values that follow one another, and the line of each."""
+    """Return the JSON values between two positions, and the line on which each value begins."""
     values, lines, line, counted = [], [], 1, 0
     while (position := _skip(_BETWEEN, text, position)) < stop:
         line, counted = line + text.count("\n", counted, position), position
         try:
             value, position = _decoder.raw_decode(text, position)
         except (ValueError, RecursionError) as error:
-            raise _broken(text, label, error, position, line) from None
+            raise _syntax_error(text, label, error, position, line) from None
         values.append(value)
         lines.append(line)
     return values, lines
 
 
-def _broken(text: str, label: str, error: Exception, start: int, line: int) -> BadInput:
+def _syntax_error(text: str, label: str, error: Exception, start: int, line: int) -> BadInput:
     reason = "it is nested too deep" if isinstance(error, RecursionError) else str(error)
     if isinstance(error, json.JSONDecodeError):
         reason = error.msg.removesuffix(" at").removesuffix(" starting")
-        # A row that is cut short is noticed only in the next one.
+        # The parser notices a row that is cut short only on the next line.
         is_one_line = text.count("\n", start, _end_of_text(text, error.pos)) == 0
         line = line if is_one_line else error.lineno
     return BadInput(f"{label}, line {line} is not valid JSON ({reason}). Mend or remove the row.")
@@ -73,7 +73,7 @@ def _end_of_text(text: str, position: int) -> int:
 
 
 def _unwrapped(document: dict[str, Any], label: str) -> list[Any]:
-    """The rows inside one object."""
+    """Return the rows of a file that is a single JSON object."""
     values = list(document.values())
     if {"columns", "data"} <= document.keys() <= {"columns", "data", "index"}:  # pandas' "split"
         try:
@@ -100,7 +100,10 @@ def _as_columns(answers: list[Any]) -> dict[str, list[Any]]:
 
 
 def by_question(articles: list[Any], label: str) -> list[Any] | None:
-    """SQuAD's articles hold paragraphs, which hold questions. Rows are as Hugging Face has them."""
+    """Flatten SQuAD's articles into one row for each question, as Hugging Face does.
+
+    Return None if the rows are not laid out like SQuAD.
+    """
     try:
         paragraphs = [(one, paragraph) for one in articles for paragraph in one["paragraphs"]]
         questions = [(*above, asked) for above in paragraphs for asked in above[1]["qas"]]
@@ -121,6 +124,7 @@ def by_question(articles: list[Any], label: str) -> list[Any] | None:
 
 
 def parse(text: str, label: str, suffix: str) -> Rows:
+    """Return the rows, and their line numbers if the layout has a place for each row."""
     if "\n" not in text:
         text = text.replace("\r", "\n")
     try:

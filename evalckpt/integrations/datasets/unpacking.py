@@ -1,6 +1,6 @@
-"""Unpacking gzip and Parquet files, within a limit on how much a small file may grow.
+"""Unpacks gzip and Parquet files, within a limit on how much a small file may grow.
 
-A file is measured before it is unpacked into memory, so a refusal is quick and takes no memory.
+A file is measured before it is unpacked into memory, so a refusal is quick and takes little memory.
 """
 
 import io

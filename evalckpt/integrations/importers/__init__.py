@@ -1,4 +1,4 @@
-"""Other tools' results, as runs. Their logs are read as plain data, and nothing is executed."""
+"""Imports other tools' results as runs. Logs are read as plain data, and nothing is executed."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -15,7 +15,7 @@ _TABLES = (".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
 
 
 def _logs_in(folder: Storage, name: str, is_named: bool) -> Iterator[Log]:
-    """`is_named` says that the user gave this very file, which then has to be a log."""
+    """Yield the logs in a file. If the user named the file (`is_named`), it must be a log."""
     if harness.SAMPLES.fullmatch(name):
         yield harness.read(folder, name)
     elif harness.RESULTS.fullmatch(name) and (names := harness.samples_of(folder, name)):
@@ -57,7 +57,10 @@ def import_results(
     config: Mapping[str, Any],
     options: StorageOptions,
 ) -> list[Imported]:
-    """Make a run of each log: `out` itself, if there is one. All is read before any is written."""
+    """Write each log as a run under `out`, or as `out` itself if there is only one log.
+
+    All logs are read and checked before any run is written.
+    """
     parent, name = open_parent(source.rstrip("/"), options)
     target, root = open_storage(out, options), open_storage(source, options)
     if any(target.list()):

@@ -1,4 +1,7 @@
-"""lm-evaluation-harness's samples: a line for each document and filter, and a file of results."""
+"""Imports the logs of lm-evaluation-harness.
+
+A samples file has one line for each document and filter. A results file beside it has the totals.
+"""
 
 import re
 from contextlib import suppress
@@ -47,7 +50,7 @@ def _score_name(metric: str, filter_name: str) -> str:
 
 
 def _output(responses: list[Any]) -> Any:
-    """The text that was generated, or else the log-probability of each choice."""
+    """Return the text that was generated, or else the log-probability of each choice."""
     firsts = [one[0] if isinstance(one, list) and one else one for one in responses]
     with suppress(ValueError, TypeError, OverflowError):
         if firsts and all(isinstance(one, list) and one for one in firsts):
@@ -66,7 +69,7 @@ def _add_line(tree: Any, place: str, log: Log, samples: dict[int, Sample]) -> No
         name, value = _score_name(metric, line.filter), tree.get(metric)
         try:
             sample.scores[name] = as_score(value)
-        except ValueError:  # Its figure is one over the whole corpus.
+        except ValueError:  # The value is input to a metric over the whole corpus, such as BLEU.
             sample.metadata.setdefault("scores", {})[name] = value
             log.unread[name] += 1
         if isinstance(sample.output, str) and isinstance(line.filtered_resps, list):
@@ -111,7 +114,7 @@ def read(folder: Storage, name: str) -> Log:
     label, match = reading.label_of(folder, name), SAMPLES.fullmatch(name)
     assert match
     task, time = match.groups()
-    # Without its results, all that is known of the model is the folder that is named after it.
+    # Without a results file, only the folder's name tells which model was used.
     log = Log(
         "lm-evaluation-harness", label, {"model": folder.address.rpartition("/")[2], "task": task}
     )

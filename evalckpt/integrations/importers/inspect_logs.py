@@ -1,4 +1,4 @@
-"""Inspect's logs: one JSON object, or a ZIP archive with a file for each sample."""
+"""Imports Inspect's logs. A log is one JSON object, or a ZIP file with a member per sample."""
 
 import io
 import re
@@ -59,13 +59,13 @@ class _Results(Struct):
     scores: list[_Figures] = []
 
 
-class _Heading(Struct):
+class _Header(Struct):
     eval: _Spec
     status: str = "started"
     results: _Results | None = None
 
 
-class _Judgement(Struct):
+class _Score(Struct):
     value: Any = None
     answer: str | None = None
     explanation: str | None = None
@@ -76,14 +76,14 @@ class _Failure(Struct):
     traceback: str = ""
 
 
-class _Ending(Struct):
+class _Choice(Struct):
     stop_reason: str | None = None
     message: dict[str, Any] = {}
 
 
 class _Completion(Struct):
     completion: str | None = None
-    choices: list[_Ending] = []
+    choices: list[_Choice] = []
 
 
 class _Sample(Struct):
@@ -95,7 +95,7 @@ class _Sample(Struct):
     metadata: Any = None
     messages: list[dict[str, Any]] = []
     output: _Completion = field(default_factory=_Completion)
-    scores: dict[str, _Judgement] | None = None
+    scores: dict[str, _Score] | None = None
     model_usage: dict[str, Any] = {}
     error: _Failure | None = None
     started_at: str | None = None
@@ -103,7 +103,7 @@ class _Sample(Struct):
 
 
 def _unpacked(data: bytes, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
-    """No more is unpacked than the archive says there is."""
+    """Return a member's content, unpacking no more than the size that the archive declares."""
     if member.compress_type in (zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA):
         # `zipfile` unpacks these with no bound, whatever size the archive declares.
         raise zipfile.BadZipFile(
@@ -112,7 +112,7 @@ def _unpacked(data: bytes, archive: zipfile.ZipFile, member: zipfile.ZipInfo) ->
     if member.compress_type != _ZSTANDARD:
         with archive.open(member) as file:
             return file.read(member.file_size)
-    # `zipfile` stops after a member's first frame, where it knows Zstandard at all.
+    # `zipfile` either lacks Zstandard, or stops after a member's first frame.
     start = (
         member.header_offset + 30 + sum(struct.unpack_from("<HH", data, member.header_offset + 26))
     )
@@ -127,14 +127,14 @@ def _unpacked(data: bytes, archive: zipfile.ZipFile, member: zipfile.ZipInfo) ->
 
 
 def _members(data: bytes, label: str) -> Iterator[tuple[str, Any]]:
-    """The heading, and then each sample, with what messages call it."""
+    """Yield the log's header and then each sample, each with its label for error messages."""
     try:
         archive = zipfile.ZipFile(io.BytesIO(data))
-        members = {member.filename: member for member in archive.infolist()}  # The last counts.
-        heading = members.get("header.json") or members.get("_journal/start.json")
-        if heading is None:
+        members = {member.filename: member for member in archive.infolist()}  # The last one wins.
+        header = members.get("header.json") or members.get("_journal/start.json")
+        if header is None:
             raise zipfile.BadZipFile("it has neither header.json nor _journal/start.json")
-        wanted = [heading, *(one for name, one in members.items() if _SAMPLE.fullmatch(name))]
+        wanted = [header, *(one for name, one in members.items() if _SAMPLE.fullmatch(name))]
         if sum(member.file_size for member in wanted) > reading.MOST_BYTES:
             raise reading.too_large(label, reading.MOST_BYTES)
         if (
@@ -146,25 +146,27 @@ def _members(data: bytes, label: str) -> Iterator[tuple[str, Any]]:
             yield place, parsed(_unpacked(data, archive, member), place)
     except BadInput:
         raise
-    except Exception as error:  # Each of the archive's codecs has errors of its own.
+    except Exception as error:  # Each codec raises different errors.
         raise BadInput(f"{label} is not a sound log of Inspect ({error}). Get it again.") from error
 
 
-def _attached(value: Any, attachments: dict[str, Any], room: list[int]) -> Any:
-    """Long texts are kept apart, and named. `room` is what may still be added that way."""
+def _with_attachments(value: Any, attachments: dict[str, Any], room: list[int]) -> Any:
+    """Replace references to attachments by their text. `room[0]` is the size still allowed."""
     if isinstance(value, str) and value.startswith("attachment://"):
         text = attachments.get(value.removeprefix("attachment://"), value)
         room[0] -= len(str(text))
         return text if room[0] >= 0 else ""
     if isinstance(value, list):
-        return [_attached(item, attachments, room) for item in value]
+        return [_with_attachments(item, attachments, room) for item in value]
     if isinstance(value, dict):
-        return {name: _attached(member, attachments, room) for name, member in value.items()}
+        return {
+            name: _with_attachments(member, attachments, room) for name, member in value.items()
+        }
     return value
 
 
 def _without_ids(messages: Any) -> Any:
-    """They are new in each run, and would make equal examples differ."""
+    """Remove the messages' ids, which are new in each run and would make equal examples differ."""
     if not isinstance(messages, list):
         return messages
     bookkeeping = ("id", "source")
@@ -212,7 +214,7 @@ def _sample(tree: Any, place: str, log: Log, room: list[int]) -> Sample:
     if isinstance(tree, dict) and isinstance(attachments := tree.get("attachments"), dict):
         used = {name: tree[name] for name in _Sample.__struct_fields__ if name in tree}
         try:
-            tree = _attached(used, attachments, room)
+            tree = _with_attachments(used, attachments, room)
         except RecursionError:
             raise BadInput(f"{place} is nested too deep.") from None
         if room[0] < 0:
@@ -257,7 +259,7 @@ def _reported(results: _Results) -> Iterator[Reported]:
 
 
 def read(folder: Storage, name: str) -> Log | None:
-    """None for JSON that is something else."""
+    """Read a log. Return None for a JSON file that is not a log of Inspect."""
     label, data = reading.label_of(folder, name), reading.read_bytes(folder, name)
     if name.endswith(".eval") or data.startswith(b"PK"):
         parts = _members(data, label)
@@ -270,14 +272,14 @@ def read(folder: Storage, name: str) -> Log | None:
             [(label, tree), *((f"Sample {n} of {label}", s) for n, s in enumerate(samples, 1))]
         )
     place, tree = next(parts)
-    heading = shaped(tree, _Heading, place)
-    spec, room = heading.eval, [reading.MOST_BYTES]
+    header = shaped(tree, _Header, place)
+    spec, room = header.eval, [reading.MOST_BYTES]
     log = Log(INSPECT, label, spec.model_generate_config | {"model": spec.model, "task": spec.task})
     log.config |= {"task_args": spec.task_args} if spec.task_args else {}
     log.keys, log.repeats = spec.dataset.sample_ids or [], spec.config.epochs or 1
     log.has_ended, log.reported = (
-        heading.status == "success",
-        list(_reported(heading.results or _Results())),
+        header.status == "success",
+        list(_reported(header.results or _Results())),
     )
     found = (_sample(tree, place, log, room) for place, tree in parts)
     log.samples = list({(sample.key, sample.repeat): sample for sample in found}.values())

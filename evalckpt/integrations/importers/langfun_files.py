@@ -1,4 +1,4 @@
-"""langfun's checkpoint files, as runs. They are read as plain JSON, so nothing is executed."""
+"""Imports langfun's checkpoint files. They are read as plain JSON, so nothing is executed."""
 
 import json
 import re
@@ -41,7 +41,7 @@ class _Example(msgspec.Struct):
 
 
 def scores_in(metric_metadata: Any) -> dict[str, ScoreValue]:
-    """What langfun's metrics noted about an example, as `<metric>.<name>`."""
+    """Return the numbers that langfun's metrics noted for an example, as `<metric>.<name>`."""
     return {
         f"{metric}.{name}": value
         for metric, notes in (
@@ -53,7 +53,7 @@ def scores_in(metric_metadata: Any) -> dict[str, ScoreValue]:
 
 
 def checkpoint_names(names: Iterable[str]) -> list[str]:
-    """Oldest first. A `tmp.` file is one that was still open at a crash."""
+    """Return the checkpoint files, oldest first. A `tmp.` file was still open at a crash."""
     return sorted(filter(_NAME.fullmatch, names), key=lambda name: (name.startswith("tmp."), name))
 
 
@@ -84,14 +84,16 @@ def _parse(data: bytes) -> _Example:
     example = msgspec.convert(_plain(tree, shared), _Example)
     if example.output is msgspec.UNSET and example.error is None:
         raise ValueError("it has neither an output nor an error")
-    digest(
-        [example.input, None if example.error else example.output, as_key(example.id)]
-    )  # Limits.
+    # Hashing raises if a value is beyond the limits of what can be stored.
+    digest([example.input, None if example.error else example.output, as_key(example.id)])
     return example
 
 
 def _records(data: bytes) -> Iterator[tuple[int, bytes]]:
-    """With their offsets. A crash may have left half a record, with the next right after it."""
+    """Yield each record with its offset.
+
+    A crash may have left half a record, with the next record on the same line.
+    """
     offset = 0
     for line in data.split(b"\n"):
         try:
@@ -139,7 +141,7 @@ def _usage(summary: Any) -> dict[str, float]:
             for name in ("prompt_tokens", "completion_tokens"):
                 usage[name] = usage.get(name, 0) + model[name]
     except (LookupError, TypeError, AttributeError):
-        pass  # Defaults are left out, so an example that used no model has none of these.
+        pass  # Defaults are left out, so an example that used no model has no usage.
     return usage
 
 
@@ -163,7 +165,7 @@ def _save(checkpointer: PerExampleCheckpointer, example: _Example) -> None:
 
 
 def import_checkpoints(source: str, out: str, options: StorageOptions) -> list[Imported]:
-    """Make a run of each folder of checkpoints under `source`: `out` itself, if there is one."""
+    """Write each folder of checkpoints as a run under `out`, or as `out` if there is only one."""
     root = open_storage(source, options)
     folders = [f for f, listing in walk(root) if listing and checkpoint_names(listing.files)]
     imported = []

@@ -1,4 +1,4 @@
-"""What every importer makes of a log, and writing that as a run."""
+"""Defines the form into which every importer reads a log, and writes that form as a run."""
 
 import math
 from collections import Counter
@@ -22,7 +22,7 @@ from evalckpt.store.write.outcomes import Assignment, Outcome
 from evalckpt.store.write.recorder import Recorder
 from evalckpt.text import brief, encodable
 
-_MOST_PENDING = 10_000_000  # A few bytes could otherwise ask for a run that no memory holds.
+_MAX_PENDING = 10_000_000  # A few bytes could otherwise ask for a run that no memory holds.
 
 
 class Imported(NamedTuple):
@@ -51,7 +51,7 @@ class Sample:
 
 
 class Reported(NamedTuple):
-    """A figure as the tool gave it. `score` names the one whose mean it may be."""
+    """A figure that the tool reported. It may be the mean of the score that `score` names."""
 
     name: str
     score: str
@@ -69,11 +69,11 @@ class Log:
     has_ended: bool = True
     reported: list[Reported] = field(default_factory=list)
     lower_is_better: list[str] = field(default_factory=list)
-    unread: Counter[str] = field(default_factory=Counter)  # values that are no scores, by name
+    unread: Counter[str] = field(default_factory=Counter)  # counts of non-numeric scores
     torn: list[Damage] = field(default_factory=list)
 
     def check(self) -> None:
-        """So that nothing is refused once writing has begun."""
+        """Raise for anything that cannot be stored, so that writing cannot fail halfway."""
         self.keys = [as_key(key, f"A key in {self.source}") for key in self.keys]
         for sample in self.samples:
             sample.key = as_key(sample.key, f"A key in {self.source}")
@@ -85,7 +85,7 @@ class Log:
                 f"{self.source} holds no finished sample, so there is nothing to import."
             )
         size = len({*self.keys, *(sample.key for sample in self.samples)}) * self.repeats
-        if self.repeats > MAX_REPEATS or size - len(self.samples) > _MOST_PENDING:
+        if self.repeats > MAX_REPEATS or size - len(self.samples) > _MAX_PENDING:
             raise BadInput(f"{self.source} speaks of {size:,} results, which it cannot have had.")
 
 
@@ -107,7 +107,7 @@ def _record(recorder: Recorder, example: ExampleId, sample: Sample) -> None:
 
 
 def _other_figures(log: Log, run: Run) -> dict[str, StoredMetric]:
-    """Those that the tool reported and that are not the mean of a score, such as an F1."""
+    """Return the reported figures that are not the mean of a score, such as an F1."""
     summary, found = run.summary(), {}
     for name, score, value in log.reported:
         mean = summary[score].mean if score in summary else None
@@ -127,7 +127,7 @@ def write(log: Log, path: str, options: StorageOptions) -> Imported:
     order = dict.fromkeys([*log.keys, *(sample.key for sample in log.samples)])
     settings = Settings(Project(), log.config, Makeup(), repeats=log.repeats, imported=log.tool)
     settings.lower_is_better = list(map(encodable, log.lower_is_better))
-    recorder, is_whole = Recorder(open_storage(path, options), settings, None), False
+    recorder, is_complete = Recorder(open_storage(path, options), settings, None), False
     try:
         recorder.record_dataset(Ids(ids[key] for key in order), {}, ended=True, replaces=True)
         for sample in log.samples:
@@ -136,9 +136,9 @@ def write(log: Log, path: str, options: StorageOptions) -> Imported:
         view = recorder.view()
         if figures := _other_figures(log, Run(view)):
             recorder.record_metrics(basis_of(view, view.rows), figures)
-        is_whole = log.has_ended
+        is_complete = log.has_ended
     finally:
-        recorder.finish(stopped=not is_whole)
+        recorder.finish(stopped=not is_complete)
     notes = [
         f"{brief(name)} is no number for {n:,} of the samples, and is kept in their metadata."
         for name, n in log.unread.items()

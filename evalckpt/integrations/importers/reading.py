@@ -1,4 +1,4 @@
-"""Bytes and values from other tools' files: within limits, and with errors of ours."""
+"""Reads other tools' files within size limits, and raises `BadInput` for what is malformed."""
 
 import json
 import math
@@ -72,7 +72,7 @@ def shaped(value: Any, kind: type[T], label: str) -> T:
 
 
 def as_score(value: Any) -> ScoreValue:
-    """Raises `ValueError` for what is no score."""
+    """Convert a tool's score to a number, a bool or None. Raise `ValueError` for anything else."""
     if isinstance(value, str):
         word = value.strip().lower()
         value = _WORDS[word] if word in _WORDS else float(word)

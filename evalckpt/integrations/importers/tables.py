@@ -1,4 +1,4 @@
-"""A plain table of results, in any format that a dataset may have."""
+"""Imports a plain table of results, in any format that a dataset may have."""
 
 from collections import Counter
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ _SUMMARY_KEYS = ("total", "totals", "grand total", "mean", "average", "overall")
 
 
 class Layout(NamedTuple):
-    """The names of the fields. All the others are the example."""
+    """Names the columns that hold results. All other columns make up the example."""
 
     key: str
     output: str

@@ -1,8 +1,9 @@
-"""Whose a file is that a call has read: one example's, or the task's or scorer's as a whole.
+"""Decides which examples depend on a file that a task or a scorer has read.
 
-A cache may hide every reading but the first. So a file belongs to all examples, unless the one
-that read it names it; then it belongs to each example that names it, whether or not that opens it.
-For the same reason, all that any call has opened is recorded before any call's result is.
+A cache in the user's code may hide every read of a file but the first. So all examples depend on a
+file, unless the example that read the file contains its name. In that case the file belongs to each
+example that contains the name, whether or not that example opens the file. For the same reason,
+every file that any call has opened is recorded before any call's result is.
 """
 
 import os
@@ -28,13 +29,14 @@ from evalckpt.runner.plan.planner import Job
 from evalckpt.store.write.recorder import Recorder
 from evalckpt.text import warn
 
-_MOST_FILES_OF_A_WORD = 200  # A word that names more, such as a folder's, tells no example apart.
-# What cached readers read in this process's earlier runs, and so may not open again.
+# A word that matches more files, such as the name of a folder, does not tell examples apart.
+_MAX_FILES_PER_WORD = 200
+# The files that caching functions read in this process's earlier runs, and may not open again.
 _read_before: WeakKeyDictionary[CodeType, set[str]] = WeakKeyDictionary()
 
 
 def _words_in(value: Any, depth: int = 0) -> Iterator[str]:
-    """The values in an example that might name a file, each cut to a path's last two parts."""
+    """Yield the values in an example that might name a file, cut to a path's last two parts."""
     if isinstance(value, str | PurePath) or (type(value) is int and value.bit_length() < 200):
         if 0 < len(text := str(value)) < 1000 and "\n" not in text:
             yield "/".join(slashed(text).removeprefix("./").rstrip("/").split("/")[-2:])
@@ -47,6 +49,7 @@ def _words_in(value: Any, depth: int = 0) -> Iterator[str]:
 
 
 def _ways_to_name(name: str) -> set[str]:
+    """Return the words by which an example might name a file: its name, stem or folder."""
     *folders, last = name.split("/")
     endings = {last, last.partition(".")[0], os.path.splitext(last)[0]}
     paths = {f"{folder}/{ending}" for folder in folders[-1:] for ending in endings}
@@ -54,7 +57,11 @@ def _ways_to_name(name: str) -> set[str]:
 
 
 class FileTracker:
-    """For the task, or for one scorer. `owner` is its identity or its fingerprint."""
+    """Records the files that the task, or one scorer, reads.
+
+    `owner` is the task's identity or the scorer's fingerprint. The files that all examples depend
+    on are recorded under that owner.
+    """
 
     def __init__(self, recorder: Recorder, makeup: Makeup, owner: str, started: float) -> None:
         self.in_flight: dict[int, Job] = {}
@@ -65,20 +72,22 @@ class FileTracker:
         self._owner = owner
         self._started = started
         self._lock = threading.Lock()
-        # Path, signature, and the jobs of which one has opened it. Each stays until it is placed.
+        # Each file that is not recorded yet: its path, its signature, and its possible readers.
         self._opened: deque[tuple[str, str, list[Job]]] = deque()
-        self._settled: dict[str, str] = {}  # the signatures of files that need no second look
-        self._shared: dict[str, str] = {}  # the hashes of the files of all examples, by path
-        # Examples' own files, each under one of the words by which it was named: words and hash.
+        self._settled: dict[str, str] = {}  # by path, the signatures of files that are dealt with
+        self._shared: dict[str, str] = {}  # by path, the hashes of files that all examples share
+        # The files of single examples, indexed by one of the words that named each file. An entry
+        # holds all of those words, and the file's hash.
         self._named: dict[str, dict[str, tuple[set[str], str]]] = defaultdict(dict)
-        self._heard: set[str] = set()  # opened on threads of users' own, so perhaps inside a step
-        # The names of those files, appended at each event that may give them to more owners, and
-        # for each step function how many of the names it has been given.
-        self._heard_names: list[str] = []
+        # The files that were opened on users' threads. Any step may have been the reader.
+        self._from_threads: set[str] = set()
+        # A name is appended when its file is first heard of, and whenever it is recorded for all
+        # examples. `_names_given` counts how many of the names each step function has been given.
+        self._names_from_threads: list[str] = []
         self._names_given: dict[str, int] = {}
         self._inherited: set[tuple[str, str]] = set()  # source and heir
         self._source_paths: dict[str, tuple[str, ...]] = {}
-        self._changed: dict[str, bool] = {}  # by owner
+        self._changed: dict[str, bool] = {}  # whether any file has changed, by owner
         cached = [path for code in makeup.readers for path in _read_before.get(code, ())]
         for path in map(os.path.abspath, [*makeup.files, *cached]):
             name = self._checker.project.name_of(path)
@@ -86,19 +95,21 @@ class FileTracker:
                 recorder.user_files.record(replace(self._checker.at(path), owner=owner))
 
     def note(self, path: str, signature: str, *jobs: Job) -> None:
+        """Queue a file that one of the jobs has opened."""
         if self._settled.get(path) not in (signature, WRITTEN):
             self._opened.append((path, signature, list(jobs)))
             self.has_seen_files = True
 
     def hear(self, path: str, signature: str, frame: FrameType) -> None:
+        """Queue a file that was opened on a user's thread, if it seems to be for a running job."""
         codes = [outer.f_code for outer, _ in traceback.walk_stack(frame)]
         is_pooled = any(slashed(code.co_filename).endswith("futures/thread.py") for code in codes)
         is_near = is_pooled and path.startswith(self._checker.project.folder + os.sep)
         jobs = list(self.in_flight.values())
         if jobs and (is_near or not self._makeup.codes.isdisjoint(codes)):
-            if path not in self._heard:
-                self._heard_names.append(self._checker.project.name_of(path))
-                self._heard.add(path)
+            if path not in self._from_threads:
+                self._names_from_threads.append(self._checker.project.name_of(path))
+                self._from_threads.add(path)
             self.note(path, signature, *jobs)
 
     @property
@@ -106,7 +117,7 @@ class FileTracker:
         return bool(self._opened)
 
     def settle(self, job: Job) -> dict[str, str] | None:
-        """Record all that calls have opened, which may take long, and give the example's own."""
+        """Record the queued files, which may take long, and return the job's file hashes."""
         if self._opened:
             self._record()
         return self._files_of(job) if self.has_seen_files else None
@@ -116,11 +127,11 @@ class FileTracker:
             for _ in range(len(self._opened)):
                 path, signature, jobs = self._opened[0]
                 if self._settled.get(path) not in (signature, WRITTEN):
-                    self._place(path, signature, jobs)
+                    self._classify(path, signature, jobs)
                 self._opened.popleft()
 
     def _files_of(self, job: Job) -> dict[str, str] | None:
-        """The hashes of the example's own files, by name."""
+        """Return the hashes of the files that belong to the job's example, by name."""
         words = set(_words_in(job.example)) if self._named else set()
         named = {
             name: content
@@ -134,11 +145,12 @@ class FileTracker:
         self.has_seen_files, job.files = True, job.files or {}
         job.files.setdefault(self._owner, {}).update(read)
 
-    # The files of all examples that steps rest on. Each function's have an owner of their own.
+    # Steps depend on some of the shared files. Each step function is a separate owner of files.
 
     def give_to_steps(self, owner: str, paths: list[str]) -> None:
+        """Record that a step function depends on `paths`, and on files read on users' threads."""
         start = self._names_given.get(owner, 0)
-        heard = self._heard_names[start:]
+        heard = self._names_from_threads[start:]
         if paths or heard:
             names = {*heard, *map(self._checker.project.name_of, paths)}
             self._files.share(self._owner, owner, names)
@@ -158,14 +170,14 @@ class FileTracker:
         return paths
 
     def inherit(self, lender: str, owner: str) -> None:
-        """A step that is replayed opens nothing, but an edit to its files must still be noticed."""
+        """Take over the files of an inherited step, which opens nothing when it is replayed."""
         for heir in (self._owner, owner):
             if (lender, heir) not in self._inherited:
                 self._files.share(lender, heir)
                 self._inherited.add((lender, heir))
 
     def as_they_were(self, opened: list[tuple[str, str]]) -> dict[str, str] | None:
-        """The hashes of the files that a worker opened, for a step that no driver has seen."""
+        """Return the hashes of the files that a worker opened for a step whose driver crashed."""
         hashes, written = {}, {path for path, signature in opened if signature == WRITTEN}
         for path, signature in opened:
             if path not in written and self._may_count(path, self._checker.project.name_of(path)):
@@ -183,11 +195,12 @@ class FileTracker:
         )
 
     def _is_made_by(self, jobs: list[Job], signature: str) -> bool:
-        """A file that is younger than a job was made by it, through a subprocess or native code."""
+        """Tell whether a file is newer than the jobs, whose subprocess may have written it."""
         since = max(min(job.began for job in jobs) - CLOCK_TICK, self._started)
         return since < files.changed_at(signature) <= time.time()
 
-    def _place(self, path: str, heard: str, jobs: list[Job]) -> None:
+    def _classify(self, path: str, heard: str, jobs: list[Job]) -> None:
+        """Record an opened file as written, as one example's or as shared, or else ignore it."""
         name, signature = self._checker.project.name_of(path), heard.removeprefix(RAW)
         if not self._may_count(path, name):
             self._settled[path] = WRITTEN
@@ -199,20 +212,20 @@ class FileTracker:
                 self._files.record(FileRecord(0, name, written=True))
             return
         ways = _ways_to_name(name)
-        namers = [
+        naming_jobs = [
             (job, words) for job in jobs if (words := ways.intersection(_words_in(job.example)))
         ]
-        is_used_up = bool(signature) and not now
-        is_probe = not now and os.path.isabs(name)  # A library looks for settings of its own.
+        was_deleted = bool(signature) and not now
+        is_probe = not now and os.path.isabs(name)  # as when a library looks for its settings
         if not is_shared and (
-            is_used_up or (not namers and (is_probe or files.looks_like_scratch(name)))
+            was_deleted or (not naming_jobs and (is_probe or files.looks_like_scratch(name)))
         ):
             return
         record = self._checker.at(path, heard.startswith(RAW))
-        if now != signature:  # What the call read is gone, so no content can stand for it.
+        if now != signature:  # The content that the call read is gone, so it cannot be hashed.
             record = replace(record, hash=f"changed while in use {signature}", signature="")
-        if namers and not is_shared:
-            self._give_to_examples(record, *namers[0])
+        if naming_jobs and not is_shared:
+            self._give_to_examples(record, *naming_jobs[0])
         else:
             self._give_to_all(record, path, heard)
 
@@ -221,13 +234,13 @@ class FileTracker:
         self.add_to(job, {record.path: record.hash})
         lists = [self._named[word] for word in sorted(naming)]
         shortest = min(lists, key=lambda named: (record.path not in named, len(named)))
-        if len(shortest) < _MOST_FILES_OF_A_WORD:
+        if len(shortest) < _MAX_FILES_PER_WORD:
             shortest[record.path] = naming, record.hash
 
     def _give_to_all(self, record: FileRecord, path: str, signature: str) -> None:
         self._files.record(replace(record, owner=self._owner))
-        if path in self._heard:
-            self._heard_names.append(record.path)
+        if path in self._from_threads:
+            self._names_from_threads.append(record.path)
         self._settled[path] = signature
         for code in self._makeup.readers:
             _read_before.setdefault(code, set()).add(path)
@@ -236,7 +249,7 @@ class FileTracker:
 
 
 def owner_of(recorder: Recorder, name: str) -> str:
-    """`name` is a scorer's, or empty for the task."""
+    """Return the owner of the files of the scorer `name`, or of the task if `name` is empty."""
     header = recorder.rules.header
     return header.scorers[name] if name else header.identity
 
@@ -249,6 +262,6 @@ def trackers_for(
         for name, makeup in makeups.items()
         if makeup.follows_files
     }
-    if trackers:  # A file that the first call makes must look younger than the run.
+    if trackers:  # A file that the first call writes must have a later time than the run's start.
         time.sleep(min(max(0, started + CLOCK_TICK - time.time()), CLOCK_TICK))
     return trackers

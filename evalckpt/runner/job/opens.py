@@ -1,6 +1,6 @@
-"""Seeing which files a call opens.
+"""Detects which files a task or a scorer opens.
 
-Python's `open` is wrapped while a run is at work, and put back afterwards. An audit hook would see
+Python's `open` is wrapped while a run is working, and put back afterwards. An audit hook would see
 a little more, but can never be removed, and would slow the user's process for good.
 """
 
@@ -20,21 +20,22 @@ from evalckpt.inspection.files import signature_of
 from evalckpt.inspection.project import namespace_of
 from evalckpt.runner.job.context import ACTIVE, STEP_PATH, Current
 
-WRITTEN = "written"  # in place of a signature
-RAW = "raw "  # before a signature, if the file is opened so that its line ends can be seen
+WRITTEN = "written"  # stands in place of the signature of a file that is opened for writing
+RAW = "raw "  # precedes the signature if the file is opened without translating line ends
 _ALIASES = ("open", "io_open", "bltn_open")  # IPython's `open` calls one of these.
 
 
 class Listener(Protocol):
     def hear(self, path: str, signature: str, frame: FrameType) -> None:
-        """Of a file that was opened on a thread that knows of no example."""
+        """Report a file that was opened on a user's thread, where the example is not known."""
 
 
-_NO_TRY = Current("", 0)
+_NO_ATTEMPT = Current("", 0)
 _lock = threading.Lock()
 _listeners: list[Listener] = []
-_users = 0
-_sites: tuple[int, list[tuple[Any, str]]] = (0, [])  # found when this many modules were loaded
+_watchers = 0
+# The number of modules at the last search, and each module and name under which `open` was found.
+_sites: tuple[int, list[tuple[Any, str]]] = (0, [])
 _undo: list[tuple[Any, str, Any, Any]] = []
 
 
@@ -44,7 +45,7 @@ def _note(file: Any, is_written: bool, is_raw: bool = False) -> None:
         thread = threading.current_thread()
         if thread is threading.main_thread() or thread.name.startswith("evalckpt"):
             return
-    with suppress(TypeError, ValueError, OSError):  # A descriptor, or what `open` will refuse.
+    with suppress(TypeError, ValueError, OSError):  # a file descriptor, or an invalid path
         path = os.path.abspath(os.fsdecode(file))
         signature = WRITTEN if is_written else RAW * is_raw + signature_of(path)
         if context is None:
@@ -69,7 +70,7 @@ class _Wrapper:
         functools.update_wrapper(self, function, updated=())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if _users:  # A library may keep the wrapper after the run.
+        if _watchers:  # A library may keep the wrapper after the run.
             self._note(*args, **kwargs)
         return self._function(*args, **kwargs)
 
@@ -104,7 +105,7 @@ class _Wrapper:
 def _wrap_method(method: Callable[..., Any], note: Callable[..., object]) -> Callable[..., Any]:
     @functools.wraps(method)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if _users:
+        if _watchers:
             note(*args, **kwargs)
         return method(*args, **kwargs)
 
@@ -149,7 +150,7 @@ def _install() -> None:
         _replace(os, name, _Wrapper(getattr(os, name), note, f"os:{name}"))
     # Pickle looks for the real `open` in its module, which before Python 3.12 is the patched `io`.
     _replace(_OPEN, "__module__", "_io")
-    if sys.version_info < (3, 11):  # Its pathlib took hold of these when it was imported.
+    if sys.version_info < (3, 11):  # That version's pathlib keeps references to the originals.
         for name, note in (("open", _on_open), ("replace", _on_rename), ("rename", _on_rename)):
             _replace(pathlib.Path, name, _wrap_method(getattr(pathlib.Path, name), note))
 
@@ -161,42 +162,45 @@ def _uninstall() -> None:
             setattr(owner, name, original)
 
 
-def _start_afresh() -> None:
-    global _lock, _users
-    _lock, _users = threading.Lock(), 0
+def _reset_after_fork() -> None:
+    global _lock, _watchers
+    _lock, _watchers = threading.Lock(), 0
     _listeners.clear()
     _uninstall()
 
 
-system.after_fork(_start_afresh)
+system.after_fork(_reset_after_fork)
 
 
 @contextmanager
 def watching_opens(listeners: Sequence[Listener] | None) -> Iterator[None]:
-    """With an empty list nothing is watched. A worker, which has no listener, passes None."""
-    global _users
+    """Wrap `open` and its relatives inside the block, unless `listeners` is an empty list.
+
+    A worker process has no listeners but still needs the wrappers, so it passes None.
+    """
+    global _watchers
     if listeners is not None and not listeners:
         yield
         return
     with _lock:
-        _users += 1
+        _watchers += 1
         _listeners.extend(listeners or ())
-        if _users == 1:
+        if _watchers == 1:
             _install()
     try:
         yield
     finally:
         with _lock:
-            _users = max(0, _users - 1)
+            _watchers = max(0, _watchers - 1)
             _listeners[:] = [one for one in _listeners if one not in (listeners or ())]
-            if not _users:
+            if not _watchers:
                 _uninstall()
 
 
 @contextmanager
 def unwatched() -> Iterator[None]:
-    """For our own work in the middle of a call, such as reading its source or the run's files."""
-    token = ACTIVE.set(_NO_TRY)
+    """Hide the files that evalckpt itself opens during a call, such as source or the run's log."""
+    token = ACTIVE.set(_NO_ATTEMPT)
     try:
         yield
     finally:

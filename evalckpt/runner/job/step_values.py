@@ -14,8 +14,8 @@ from evalckpt.records.tags import form_of
 from evalckpt.runner.job.opens import unwatched
 from evalckpt.text import warn
 
-_LONGEST_TEXT = 1 << 20
-_MOST_ITEMS = 1000
+_MAX_TEXT_LENGTH = 1 << 20
+_MAX_ITEMS = 1000
 
 
 def hash_arguments(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
@@ -43,11 +43,11 @@ def _is_plain_json(arguments: list[Any]) -> bool:
     for item in items:  # The members of containers are appended along the way.
         kind = type(item)
         if kind is str:
-            if len(item) > _LONGEST_TEXT:
+            if len(item) > _MAX_TEXT_LENGTH:
                 return False
         elif kind is dict or kind is list:
             if item:
-                if len(items) + len(item) > _MOST_ITEMS or (kind is dict and _needs_tag(item)):
+                if len(items) + len(item) > _MAX_ITEMS or (kind is dict and _needs_tag(item)):
                     return False
                 items += item.values() if kind is dict else item
         elif kind is int:
