@@ -181,10 +181,9 @@ class StepInspector:
             members = [*value] if isinstance(value, list | tuple | set | frozenset) else []
             members += value.values() if isinstance(value, Mapping) else ()
             # The attributes of an opaque argument are left to the walk, which is cached.
-            is_record = is_in_record or form_of(kind) or family_of(kind)
-            if is_record and self._shared.project.has_class(kind):
+            is_in_record = is_in_record or bool(form_of(kind) or family_of(kind))
+            if is_in_record and self._shared.project.has_class(kind):
                 members += own_attributes(value).values()
-                is_in_record = True
         for member in members:
             if type(member) is not str:
                 self._add_classes(member, classes, seen, is_in_record)
