@@ -1,3 +1,5 @@
+"""Makes `python -m evalckpt` run the command."""
+
 import sys
 
 from evalckpt.cli.main import main

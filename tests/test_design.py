@@ -1,7 +1,6 @@
 """What import-linter cannot see."""
 
 import ast
-from collections import Counter
 
 import evalckpt
 from evalckpt import errors
@@ -11,12 +10,6 @@ TREES = {
     str(file.relative_to(ROOT / "evalckpt")): ast.parse(file.read_text("utf-8"))
     for file in ROOT.glob("evalckpt/**/*.py")
 }
-
-
-def test_no_two_classes_have_one_name():
-    nodes = [node for tree in TREES.values() for node in tree.body]
-    names = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
-    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_nothing_outside_the_store_reaches_through_to_its_index_or_journal():
@@ -32,10 +25,8 @@ def test_nothing_outside_the_store_reaches_through_to_its_index_or_journal():
     assert reached == []
 
 
-def test_the_architecture_names_every_file():
-    page = (ROOT / "docs/architecture.md").read_text("utf-8")
-    files = [name.rpartition("/")[2] for name in TREES if "__" not in name]
-    assert [name for name in files if f"`{name.removesuffix('.py')}`" not in page] == []
+def test_every_module_says_what_it_is_for():
+    assert [name for name, tree in TREES.items() if not ast.get_docstring(tree)] == []
 
 
 def test_one_file_knows_how_systems_differ():

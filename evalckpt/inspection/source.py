@@ -15,7 +15,7 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from evalckpt.inspection import outline
-from evalckpt.inspection.first.code import bytecode_hash
+from evalckpt.inspection.bytecode import bytecode_hash
 from evalckpt.inspection.outline import Definition
 from evalckpt.inspection.uses import Uses, uses_in_bytecode, uses_in_function, with_nested
 from evalckpt.records.encoding import digest

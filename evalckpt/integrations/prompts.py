@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from copy import copy
 from difflib import get_close_matches
 from functools import lru_cache
 from string import ascii_uppercase
@@ -93,22 +92,6 @@ class Prompt:
             for p in self._pieces
         )
         return before != "".join(now)
-
-    def without_indexes(self, examples: Iterable[Any]) -> "Prompt":
-        """A copy with pieces such as `{x[0]}` as text, if they are text for all the examples."""
-        indexed = [field for field in self._fields if "[" in field.path]
-        judged: set[tuple[str, ...]] = set()
-        for example in examples if indexed else ():
-            if (known := tuple(members(example) or ())) not in judged:
-                judged.add(known)
-                if any(self._is_field(field, list(known)) for field in indexed):
-                    return self
-        plain = copy(self)
-        plain._pieces = [
-            p.otherwise if isinstance(p, Field) and p in indexed else p for p in self._pieces
-        ]
-        plain._fields = [field for field in self._fields if field not in indexed]
-        return plain
 
     def fields(self, known: Iterable[str] | None = None) -> list[str]:
         """Return the fields that the template uses. Without `known`, dotted names stay whole."""

@@ -205,7 +205,7 @@ def sweep(
             names = written_and_read([make_task, *factories.values()], called)
             may_overlap.append(not names)
             if names and arguments.progress is not False:
-                tell(f"Each run sets {brief(', '.join(names))}, so it waits for the one before.")
+                tell(f"Preparing a run sets {brief(', '.join(names))}, so runs do not overlap.")
         return Start(arguments, may_overlap=any(may_overlap))
 
     points = places(root, shared.storage_options, _combinations(config))

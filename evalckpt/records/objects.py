@@ -42,11 +42,11 @@ def class_name(cls: type) -> str:
     return name
 
 
-def fields_of(value: Any, family: str, with_cached: bool = False) -> Any:
+def fields_of(value: Any, family: str) -> Any:
     if family == "enum":
         return value.value
     if family == "pydantic":
-        declared = value.__dict__ if with_cached else type(value).model_fields
+        declared = type(value).model_fields
         own = {name: member for name, member in value.__dict__.items() if name in declared}
         return {**own, **(value.__pydantic_extra__ or {})}
     if family == "pyglove":

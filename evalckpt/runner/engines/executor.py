@@ -23,8 +23,8 @@ from evalckpt.runner.engines.worker import (
 )
 from evalckpt.runner.job.call_errors import TimedOut
 from evalckpt.runner.job.calls import Abandoned, Function
-from evalckpt.runner.job.context import ACTIVE, Charge, Current
-from evalckpt.runner.job.opens import RAW, WRITTEN, unwatched
+from evalckpt.runner.job.context import ACTIVE, Charge, Current, outside_attempt
+from evalckpt.runner.job.opens import RAW, WRITTEN
 from evalckpt.runner.job.step_log import StepLog
 from evalckpt.runner.plan.planner import Job
 from evalckpt.store.values import DescribedError
@@ -69,34 +69,38 @@ class OnExecutor(Threads):
             run = contextvars.copy_context().run
             return self._run(self._executor, run, call_and_wait, function, args, self._timeout)
         context = ACTIVE.get()
-        with unwatched():
-            log, cache = None, None
-            if context._open_steps:
-                opened = context._open_steps(context).cache
-                log = opened.writer
-                cache = SentCache(os.urandom(12).hex(), opened.template, opened.history.loaded())
-            example = dumps(args[0], self._by_value)
-            request = Request(
-                self._setup_name, None, example, job.id.key, job.repeat, cache, self._timeout
-            )
-            try:
-                reply = self._ask(job, request)
-            except Exception as error:
-                if log and cache:
-                    self._save_steps_from_inbox(context, log, cache.attempt, error)
-                raise
-            self._note_files(context, reply.opened)
-            if log and cache and reply.new_steps:
-                summary, steps, batch_requests = reply.new_steps
-                context._summary, summary.batch_requests = summary, pickle.loads(batch_requests)
-                summary.spent_in_worker = log.append_from_worker(job, cache.attempt, steps)
+        reply = outside_attempt(self._run_in_worker, context, args[0])
         logged = {name: n - reply.spent.get(name, 0) for name, n in (reply.usage or {}).items()}
         context._charges += [Charge((), logged, is_saved=True), Charge((), reply.spent)]
         context.metadata.update((name, pickle.loads(data)) for name, data in reply.metadata.items())
         if reply.error is not None:
             raise DescribedError(reply.error) from reply.advice
         returned = pickle.loads(reply.returned)
-        return returned if cache else list(map(as_received, returned))
+        return returned if context._open_steps else list(map(as_received, returned))
+
+    def _run_in_worker(self, context: Current, argument: Any) -> Reply:
+        """Send an attempt to a worker, and save the steps that the worker has made."""
+        job, example = context._job, dumps(argument, self._by_value)
+        request = Request(
+            self._setup_name, None, example, job.id.key, job.repeat, None, self._timeout
+        )
+        if context._open_steps is None:  # A task that takes a list has no steps.
+            reply = self._ask(job, request)
+            self._note_files(context, reply.opened)
+            return reply
+        cache, attempt = context._open_steps(context).cache, os.urandom(12).hex()
+        sent = SentCache(attempt, cache.template, cache.history.loaded())
+        try:
+            reply = self._ask(job, request._replace(cache=sent))
+        except Exception as error:
+            self._save_steps_from_inbox(context, cache.writer, attempt, error)
+            raise
+        self._note_files(context, reply.opened)
+        if reply.new_steps:
+            summary, steps, batch_requests = reply.new_steps
+            context._summary, summary.batch_requests = summary, pickle.loads(batch_requests)
+            summary.spent_in_worker = cache.writer.append_from_worker(job, attempt, steps)
+        return reply
 
     def _ask(self, job: Job, request: Request) -> Reply:
         reply = None

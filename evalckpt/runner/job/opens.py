@@ -18,7 +18,7 @@ from typing import Any, Protocol
 from evalckpt.fs import system
 from evalckpt.inspection.files import signature_of
 from evalckpt.inspection.project import namespace_of
-from evalckpt.runner.job.context import ACTIVE, STEP_PATH, Current
+from evalckpt.runner.job.context import ACTIVE, STEP_PATH
 
 WRITTEN = "written"  # stands in place of the signature of a file that is opened for writing
 RAW = "raw "  # precedes the signature if the file is opened without translating line ends
@@ -30,7 +30,6 @@ class Listener(Protocol):
         """Report a file that was opened on a user's thread, where the example is not known."""
 
 
-_NO_ATTEMPT = Current("", 0)
 _lock = threading.Lock()
 _listeners: list[Listener] = []
 _watchers = 0
@@ -195,13 +194,3 @@ def watching_opens(listeners: Sequence[Listener] | None) -> Iterator[None]:
             _listeners[:] = [one for one in _listeners if one not in (listeners or ())]
             if not _watchers:
                 _uninstall()
-
-
-@contextmanager
-def unwatched() -> Iterator[None]:
-    """Hide the files that evalckpt itself opens during a call, such as source or the run's log."""
-    token = ACTIVE.set(_NO_ATTEMPT)
-    try:
-        yield
-    finally:
-        ACTIVE.reset(token)

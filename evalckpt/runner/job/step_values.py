@@ -8,10 +8,10 @@ from typing import Any
 from evalckpt.errors import Unstorable
 from evalckpt.inspection.opaque import ArgumentEncoder
 from evalckpt.records import objects
-from evalckpt.records.decoding import reopen, restore
+from evalckpt.records.decoding import reopen
 from evalckpt.records.encoding import TAG, Packed, digest, digest_tree, pack
 from evalckpt.records.tags import form_of
-from evalckpt.runner.job.opens import unwatched
+from evalckpt.runner.job.context import outside_attempt
 from evalckpt.text import warn
 
 _MAX_TEXT_LENGTH = 1 << 20
@@ -29,8 +29,8 @@ def hash_arguments(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     except (UnicodeEncodeError, RecursionError, Unstorable):
         pass  # The encoder below deals with each of these.
     try:
-        with unwatched():  # Describing a function reads its source.
-            return digest_tree(ArgumentEncoder().encode(arguments, "its arguments"))
+        # Describing a function reads its source, which is not a file that the task has read.
+        return digest_tree(outside_attempt(ArgumentEncoder().encode, arguments, "its arguments"))
     except Unstorable as error:
         raise Unstorable(
             f"Step {name!r:.60}: {error} Or let the function close over that value."
@@ -78,8 +78,7 @@ def pack_value(name: str, returned: Any) -> tuple[Packed, Any]:
 
 def replayed_value(name: str, value: Packed) -> Any:
     """Return the value of a saved step for the caller."""
-    with unwatched():
-        return restore(value.json, value.blobs.__getitem__, f"The value of step {name!r:.60}")
+    return outside_attempt(reopen, value, f"The value of step {name!r:.60}")
 
 
 def _unstored_attributes(value: Any, path: str) -> Iterator[str]:

@@ -225,7 +225,7 @@ class Reconciliation:
             if has_work and (switched := changed_parts(match.switches, header.switches)):
                 names = brief(", ".join(switched), 200)
                 self.notes.append(
-                    f"Taken for harmless, and so passed over: a new value of {names}."
+                    f"A new value of {names} looks harmless, so the saved outputs are kept."
                 )
 
     def _has_work(self, header: Header) -> bool:

@@ -1,1 +1,0 @@
-"""Only passes on `bytecode_hash`."""
