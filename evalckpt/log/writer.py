@@ -17,6 +17,7 @@ SYNC_SECONDS = 0.05  # how long lines gather before a sync that no one waits for
 PART_SECONDS = 1.0
 PART_BYTES = 4 << 20
 PACK_SUFFIX = "zst"
+_SUMMED_BYTES = 1 << 16  # One checksum of many lines is far quicker than one for each.
 _MAX_BODY = MAX_LINE - 64
 
 
@@ -51,6 +52,9 @@ class SequenceWriter(ABC):
     @abstractmethod
     def _flush(self) -> int:
         """Make lines durable, outside the lock. Returns how many are, from the file's start."""
+
+    def update_prefix(self) -> None:  # noqa: B027
+        """Make the file's `Prefix` cover all that has been appended."""
 
     def _release(self) -> None:  # noqa: B027
         """Let go of the file."""
@@ -185,6 +189,7 @@ class FileWriter(SequenceWriter):
         self._file = files.storage.create(name)
         self._end = files.add(name, writer)
         self._prefix = files.prefixes[name]
+        self._unsummed = bytearray()  # lines that the prefix does not cover yet
         self._queued: list[bytes] = []
         super().__init__(suffix == PACK_SUFFIX)
 
@@ -192,13 +197,23 @@ class FileWriter(SequenceWriter):
         position = self._end
         self._end += len(line) << LENGTH_BITS
         if not self._is_pack:
-            self._prefix.add(line)
+            self._unsummed += line
+            if len(self._unsummed) > _SUMMED_BYTES:
+                self._add_to_prefix()
         if awaited or self._queued:
             # A write lets go of the GIL while the lock is held, and many threads then queue up.
             self._queued.append(line)
         else:
             self._file.write(line)
         return position
+
+    def _add_to_prefix(self) -> None:
+        lines, self._unsummed = self._unsummed, bytearray()
+        self._prefix.add(lines)
+
+    def update_prefix(self) -> None:
+        with self._lock:
+            self._add_to_prefix()
 
     def _flush(self) -> int:
         with self._lock:

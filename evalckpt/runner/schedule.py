@@ -10,6 +10,7 @@ from evalckpt.runner.job.desk import BatchQueue
 from evalckpt.runner.plan.planner import Job
 from evalckpt.runner.progress import Progress
 from evalckpt.runner.stop import Stop
+from evalckpt.store.examples import ExampleId
 from evalckpt.store.read.result import Result
 from evalckpt.store.write.recorder import Recorder
 
@@ -37,8 +38,8 @@ class Scheduler:
         self._on_result = on_result
         self._in_flight = 0
         # Results for `on_result`, each with the number of records that must be durable first, and
-        # whether it is the last of its example.
-        self._unsynced: deque[tuple[int, Result, bool]] = deque()
+        # its example if no other job is left for that example.
+        self._unsynced: deque[tuple[int, Result, ExampleId | None]] = deque()
 
     def run(self, jobs: Iterator[Job]) -> None:
         suspects: list[Job] = []
@@ -111,17 +112,15 @@ class Scheduler:
         recorder = self._recorder
         if job.unfinished:
             job.unfinished.discard(job.repeat)
-        is_last = not job.unfinished  # of its example's jobs
-        if is_last or self._progress.is_shown:
-            first_row = recorder.resolver.fill(job.id, None if is_last else job.repeat)
-            if self._progress.is_shown:
-                self._progress.add(first_row + job.repeat)
+        if self._progress.is_shown:
+            self._progress.add(recorder.resolver.fill_slot(job.id, job.repeat))
+        finished = None if job.unfinished else job.id
         if not self._on_result:
-            if is_last:
-                recorder.unload(job.id.key)
+            if finished:
+                recorder.finish_example(finished)
         else:
             result = Result(recorder.rules, head, job.id.whole)
-            self._unsynced.append((recorder.record_counts()[0], result, is_last))
+            self._unsynced.append((recorder.record_counts()[0], result, finished))
             # The next call would hold this result back for as long as it takes.
             if self._engine.is_inline and recorder.survives_kills:
                 recorder.sync()
@@ -129,14 +128,14 @@ class Scheduler:
     def _deliver(self) -> None:
         _, saved = self._recorder.record_counts()
         while self._on_result and self._unsynced and self._unsynced[0][0] <= saved:
-            _, result, is_last = self._unsynced.popleft()
+            _, result, finished = self._unsynced.popleft()
             try:
                 self._on_result(result)
             except Exception as error:
                 self._on_result = None
                 self._stop.request(error)
-            if is_last:
-                self._recorder.unload(result.key)
+            if finished:
+                self._recorder.finish_example(finished)
 
     def deliver_rest(self) -> None:
         if self._unsynced and not self._recorder.failure:

@@ -28,6 +28,18 @@ def _fields_of(row: Any) -> Mapping[Any, Any]:
     return row if isinstance(row, Mapping) else {}
 
 
+def _extend(column: list[Any], seen: dict[Any, Any], values: list[Any]) -> bool:
+    """Add values to a column. Return false if a value is no label, or there are too many kinds."""
+    is_text = set(map(type, values)) == {str}
+    for value in dict.fromkeys(values) if is_text else values:
+        if type(value) is not str or value not in seen:
+            if not _is_label(value) or len(seen) >= _MOST_VALUES:
+                return False
+            seen[value] = value
+    column += map(seen.__getitem__, values) if is_text else values  # Equal strings share memory.
+    return True
+
+
 class Groups:
     """It is given the rows in turn, and lets go of a field as soon as that has too many values."""
 
@@ -41,17 +53,9 @@ class Groups:
         if self._columns is None:
             self._columns = {name: [] for name in rows[0] if type(name) is str and _is_label(name)}
             self._seen = {name: {} for name in self._columns}
-        for name, column in self._columns.items():
-            seen = self._seen[name]
-            for row in rows:
-                if type(value := row.get(name)) is str and value in seen:
-                    column.append(seen[value])  # One string serves them all.
-                elif _is_label(value) and len(seen) < _MOST_VALUES:
-                    column.append(value)
-                    seen[value] = value
-                else:
-                    self._columns = {n: c for n, c in self._columns.items() if n != name}
-                    break
+        for name, column in list(self._columns.items()):
+            if not _extend(column, self._seen[name], [row.get(name) for row in rows]):
+                del self._columns[name]
         self.is_open = bool(self._columns)
 
     def columns(self) -> dict[str, list[Any]]:

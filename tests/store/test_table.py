@@ -12,7 +12,7 @@ from evalckpt.store.read.replays import Replays, Work
 from evalckpt.store.read.slots import Slots
 from evalckpt.store.read.snapshot import SnapshotWriter
 from evalckpt.store.read.view import RunReader
-from evalckpt.store.write import journal, snapshots
+from evalckpt.store.write import recorder, snapshots
 from tests.rigs.evals import is_correct, outputs, rows
 from tests.rigs.processes import wait_until
 from tests.rigs.readings import check_snapshot
@@ -36,7 +36,7 @@ def decoded(monkeypatch):
 
 @pytest.fixture
 def unloads_at_once(monkeypatch):
-    monkeypatch.setattr(journal, "_UNLOADED_AT_ONCE", 1)
+    monkeypatch.setattr(recorder, "FINISHED_AT_ONCE", 1)
 
 
 class HeldSnapshot:

@@ -64,7 +64,7 @@ class Planner:
         self.kept_rows: array[int] | None = None
         self.selected = 0
         self._rules = rules
-        self._scorers = tuple(scorers)
+        self.scorers = tuple(scorers)
         self._retry_errors = retry_errors
         self._new = self._reused = self._left_failed = 0
         self._calls: Counter[str] = Counter()
@@ -93,12 +93,9 @@ class Planner:
         self._reused += slots
 
     def count_new(self, slots: int) -> None:
-        """Count slots that have no records. Their jobs are made later, by `new_job`."""
+        """Count slots that have no records. Their jobs are made only when they are due."""
         self.selected += slots
         self._new += slots
-
-    def new_job(self, example: ExampleId, repeat: int) -> Job:
-        return Job(example, repeat, 0, False, self._scorers)
 
     def jobs(self, example: ExampleId, repeats: Iterable[int], resolver: Resolver) -> list[Job]:
         """Return the jobs that these repeats of an example need."""
@@ -107,7 +104,7 @@ class Planner:
             if job := self._job(example, repeat):
                 jobs.append(job)
             elif self.kept_rows is not None:
-                self.kept_rows.append(resolver.fill(example, repeat) + repeat)
+                self.kept_rows.append(resolver.fill_slot(example, repeat))
         return jobs
 
     def _job(self, example: ExampleId, repeat: int) -> Job | None:
@@ -115,7 +112,7 @@ class Planner:
         self.selected += 1
         if rules.is_untouched(slot):
             self._new += 1
-            return self.new_job(example, repeat)
+            return Job(example, repeat, 0, False, self.scorers)
         head = rules.head(slot, example.hash)
         job = None
         if head is None:
@@ -150,14 +147,14 @@ class Planner:
 
     def _call(self, example: ExampleId, repeat: int, slot: Slot, reason: str) -> Job:
         self._calls[reason] += 1
-        return Job(example, repeat, self._rules.generation(slot), False, self._scorers)
+        return Job(example, repeat, self._rules.generation(slot), False, self.scorers)
 
     def _scoring(self, example: ExampleId, head: Head) -> Job | None:
         self._reused += 1
         marks = self._rules.marks(head, example.whole)
         scorers = tuple(
             name
-            for name in self._scorers
+            for name in self.scorers
             if (mark := marks.get(name)) is None
             or (mark.failed and self._retry_errors and not mark.set_aside)
         )
@@ -172,7 +169,7 @@ class Planner:
     def calls_left(self) -> dict[str, int]:
         """By scorer's name, with "" for the task."""
         calls = self._calls.total() + self._new
-        return {"": calls} | {name: calls + self._scorings[name] for name in self._scorers}
+        return {"": calls} | {name: calls + self._scorings[name] for name in self.scorers}
 
     def describe(self) -> str:
         """One line: what is reused, what will run, and why."""

@@ -158,11 +158,15 @@ class Source:
         numbers: Iterable[int],
         rows: Iterable[tuple[ExampleId, Any]],
     ) -> Iterator[Job]:
-        must_copy, repeats = self.rows.reuses_rows, range(self._arguments.repeats)
+        """Yield each row's jobs. A row with no planned jobs is new, and needs every repeat."""
+        must_copy, repeats = self.rows.reuses_rows, self._arguments.repeats
         for number, (example, row) in zip(numbers, rows, strict=True):
-            if (jobs := planned.pop(number, None)) is None:
-                recorder.resolver.expect(example, number)
-                jobs = [planner.new_job(example, repeat) for repeat in repeats]
+            jobs = planned.pop(number, None)
+            if jobs is None:
+                recorder.resolver.expect(example.key, number)
+                jobs = [Job(example, 0, 0, False, planner.scorers)]
+                if repeats > 1:
+                    jobs += [Job(example, r, 0, False, planner.scorers) for r in range(1, repeats)]
             if len(jobs) > 1:
                 _link(jobs)
             for job in jobs:

@@ -5,6 +5,7 @@
 
 import struct
 from array import array
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from hashlib import blake2s
 from typing import Any
@@ -39,7 +40,7 @@ class Directory:
     """
 
     def __init__(self) -> None:
-        self.buckets: dict[int, bytearray] = {}
+        self.buckets: dict[int, bytearray] = defaultdict(bytearray)
         self.newest = array("I")  # by the key's number: its last link, or 0
         self.links = bytearray()  # each holds a record's position, and the key's previous link
 
@@ -60,8 +61,7 @@ class Directory:
         buckets, newest = self.buckets, self.newest
         for key in keys:
             kept, which = _SPLIT(blake2s(_as_bytes(key)).digest())
-            if (bucket := buckets.get(which % _BUCKETS)) is None:
-                bucket = buckets[which % _BUCKETS] = bytearray()
+            bucket = buckets[which % _BUCKETS]
             if (at := bucket.find(kept)) >= 0:
                 found.append(_ENTRY.unpack_from(bucket, at)[1])
             else:

@@ -21,7 +21,7 @@ from evalckpt.log.files import Files, WriterId
 from evalckpt.log.prefixes import Prefix, check_prefixes
 from evalckpt.log.reader import Bookmark, Damage, Lines, LogReader
 from evalckpt.records import objects, schema
-from evalckpt.records.schema import Chunk, FileRecord, Head, Header, StepHead
+from evalckpt.records.schema import Chunk, FileRecord, Head, Header, Key, StepHead
 from evalckpt.store.blobs import Blobs
 from evalckpt.store.examples import Shard, Slot, in_shard, slot_of
 from evalckpt.store.folder import BLOBS, COPIES, LOG, too_new
@@ -244,20 +244,15 @@ class Index:
         with self.lock:
             return self.of(name.encode()).blobs.get(name.encode(), [])
 
-    def number(self, key: AnyKey) -> int:
-        """Return a key's number in the directory, adding the key if it is unknown."""
-        number = self._loaded.get(key)
-        return self.directory.add_keys([key])[0] if number is None else number
-
     def numbers(self, keys: list[Any]) -> list[int]:
-        """Like `number`, for many keys."""
+        """Return the numbers of these keys in the directory, adding the keys that are unknown."""
         known: list[Any] = list(map(self._loaded.get, keys))
         if None not in known:
             return known
         others = iter(self.directory.add_keys(compress(keys, map(is_, known, repeat(None)))))
         return [next(others) if number is None else number for number in known]
 
-    def expect(self, key: AnyKey, number: int) -> None:
+    def expect(self, key: Key, number: int) -> None:
         """Note the number of a key that is about to get records, which saves hashing it again."""
         if not self.directory.newest[number]:
             self._loaded[key] = number

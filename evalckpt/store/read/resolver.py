@@ -7,10 +7,11 @@ key has had new records or its example has been edited, and all rows are when th
 from array import array
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from hashlib import blake2s, sha256
+from hashlib import sha256
 from itertools import compress, count, filterfalse, islice
 from operator import ne
 from typing import Any
+from zlib import crc32
 
 import msgspec
 
@@ -21,6 +22,7 @@ from evalckpt.store.ids import CHUNK_SIZE
 from evalckpt.store.read.dataset import RecordedDataset
 from evalckpt.store.read.result import STATUS, Pending, flatten
 from evalckpt.store.read.rules import Rules, has_given_up
+from evalckpt.store.read.slots import Slots
 from evalckpt.store.read.table import STALE, ResultTable, Rows, Shape, split_scores
 
 _MOST_REMEMBERED = 20_000
@@ -31,7 +33,8 @@ def _hash_of(value: Any) -> str:
 
 
 def _example_hash(example: ExampleId) -> int:
-    return int.from_bytes(blake2s((example.hash + example.whole).encode()).digest()[:8], "little")
+    hashes = (example.hash + example.whole).encode()
+    return crc32(hashes) << 32 | crc32(hashes[::-1])  # As the input is random, so is the result.
 
 
 class Resolver:
@@ -47,6 +50,7 @@ class Resolver:
         self.width = rules.header.repeats or (None if rules.index.totals.has_repeats else 1)
         self._last_writer = last_writer
         self._edited: dict[Key, str] = {}  # examples that changed outside the task's inputs
+        self._may_remember = False
         self._remembered: dict[tuple[int, str, bool, bool], tuple[int, list[float], Any]] = {}
 
     @cached_property
@@ -87,20 +91,21 @@ class Resolver:
 
     # One row
 
-    def _row(self, example: ExampleId, repeat: int) -> tuple[int, int, Sequence[float]]:
+    def _row(self, example: ExampleId, repeat: int, entries: Slots) -> tuple[int, int, list[float]]:
         """Compute a slot's row: the code of its shape, its record's position, and its numbers."""
         rules, key = self.rules, example.key
         slot = (key, repeat) if repeat else key
-        head, entries = rules.head(slot, example.hash), self._index.of(key)
-        traits = None
+        head, traits = rules.head(slot, example.hash), None
         # The shape of a plain output depends on little but its scores, which many outputs share.
         if (
-            type(head) is OutputHead
+            self._may_remember
+            and type(head) is OutputHead
             and head.whole == example.whole
             and not (head.scores or head.blobs or head.input_blobs or key in entries.examples)
-            and not (rules.has_rescores or self._index.totals.has_own_files)
         ):
-            traits = id(head.marks), head.identity, rules.is_retried(head), rules.is_cut_off(head)
+            is_only_attempt = not (entries.attempts or entries.heads[slot].older)
+            is_retried = head.retried if is_only_attempt else rules.is_retried(head)
+            traits = id(head.marks), head.identity, is_retried, head.cut_off
             if known := self._remembered.get(traits):
                 return known[0], head.position, known[1]
         has_files = self._index.totals.has_own_files and bool(rules.files_read(slot))
@@ -139,27 +144,52 @@ class Resolver:
 
     # Writing rows
 
-    def fill(self, example: ExampleId, repeat: int | None = None) -> int:
-        """Compute an example's rows, or only that of one repeat. Return its first row's number."""
-        with self._index.lock:
-            return self._fill(example, self._index.number(example.key), repeat)
+    def fill(self, examples: list[ExampleId]) -> None:
+        """Compute the rows of these examples."""
+        with self._index.changing():
+            self._fill(examples, self._index.numbers([example.key for example in examples]))
 
-    def _fill(self, example: ExampleId, number: int, only: int | None = None) -> int:
-        table, repeats = self.table, self.width or self._repeats(example.key)
-        if number >= len(table.spans):
-            table.grow(len(self._index.directory.newest))
-        table.changes.append(number)
-        table.filled_at[number] = STALE  # in case of an interrupt
-        if table.spans[number] & 0xFFFFFFFF != repeats:
-            table.dataset_hash = ""
-            table.allocate([number], repeats)
-        first = table.spans[number] >> 32
-        for repeat in range(repeats) if only is None else [only]:
-            table.put(first + repeat, *self._row(example, repeat))
-        if only is None:
+    def fill_slot(self, example: ExampleId, repeat: int) -> int:
+        """Compute one slot's row, and return the row's number in the table."""
+        with self._index.lock:
+            (number,) = self._index.numbers([example.key])
+            self._prepare([number])
+            self.table.filled_at[number] = STALE  # The key's other rows may be out of date.
+            row = self.table.rows_of(number)[repeat]
+            self.table.put(row, *self._row(example, repeat, self._index.of(example.key)))
+            return row
+
+    def _prepare(self, numbers: Sequence[int]) -> None:
+        """Get ready to write the rows of the keys with these numbers."""
+        rules, table = self.rules, self.table
+        table.grow(len(self._index.directory.newest))
+        table.allocate(
+            list(dict.fromkeys(filterfalse(table.spans.__getitem__, numbers))), self.width or 1
+        )
+        table.changes.extend(numbers)
+        has_files = self._index.totals.has_own_files
+        self._may_remember = not (has_files or rules.has_rescores or rules.first_chats)
+
+    def _fill(self, examples: Iterable[ExampleId], numbers: Sequence[int]) -> None:
+        self._prepare(numbers)
+        table, index, repeats = self.table, self._index, self.width
+        newest = index.directory.newest
+        for example, number in zip(examples, numbers, strict=True):
+            entries = index.of(example.key)
+            if repeats == 1:
+                table.put(table.spans[number] >> 32, *self._row(example, 0, entries))
+            else:
+                for repeat, row in enumerate(self._rows_for(example, number)):
+                    table.put(row, *self._row(example, repeat, entries))
             table.example_hashes[number] = _example_hash(example)
-            table.filled_at[number] = self._index.directory.newest[number]
-        return first
+            table.filled_at[number] = newest[number]
+
+    def _rows_for(self, example: ExampleId, number: int) -> range:
+        """Return a key's rows, after giving it new ones if its number of repeats has changed."""
+        if len(self.table.rows_of(number)) != (repeats := self._repeats(example.key)):
+            self.table.dataset_hash = ""
+            self.table.allocate([number], repeats)
+        return self.table.rows_of(number)
 
     def _dataset_hash(self) -> str:
         # Any record may add rows to a dataset with gaps, or to one with no set number of repeats.
@@ -172,7 +202,7 @@ class Resolver:
         With `fills`, stale rows are computed on the way. Without, no record is read.
         """
         table, directory = self.table, self._index.directory
-        with self._index.lock:
+        with self._index.changing():
             table.grow(len(directory.newest))
             self._mark_rows_with_files()
             if table.dataset_hash == (dataset_hash := self._dataset_hash()):
@@ -182,12 +212,9 @@ class Resolver:
                 numbers = self._index.numbers([example.key for example in some])
                 table.grow(len(directory.newest))
                 table.allocate(list(filterfalse(table.spans.__getitem__, numbers)), self.width or 1)
-                has_records = map(directory.newest.__getitem__, numbers)
-                for example, number in compress(zip(some, numbers, strict=True), has_records):
-                    if not self._is_current(example, number):
-                        table.filled_at[number] = STALE
-                        if fills:
-                            self._fill(example, number)
+                stale = self._mark_stale(some, numbers)
+                if fills and stale:
+                    self._fill([some[i] for i in stale], [numbers[i] for i in stale])
                 keys.extend(numbers)
                 if self.width == 1:
                     order.extend([table.spans[number] >> 32 for number in numbers])
@@ -198,6 +225,14 @@ class Resolver:
                 places[number] = place
             table.keys, table.order, table.places = keys, order, places
             table.dataset_hash = dataset_hash
+
+    def _mark_stale(self, examples: list[ExampleId], numbers: list[int]) -> list[int]:
+        """Mark the examples that were edited or have new records, and return their indexes."""
+        with_records = compress(count(), map(self._index.directory.newest.__getitem__, numbers))
+        stale = [i for i in with_records if not self._is_current(examples[i], numbers[i])]
+        for index in stale:
+            self.table.filled_at[numbers[index]] = STALE
+        return stale
 
     def _is_current(self, example: ExampleId, number: int) -> bool:
         has_no_new_records = self.table.filled_at[number] == self._index.directory.newest[number]
@@ -220,19 +255,20 @@ class Resolver:
 
     def update(self) -> Rows:
         """Bring the table up to date, and return the rows of the whole dataset."""
-        with self._index.lock:
+        with self._index.changing():
             self.lay_out(fills=True)
             table, stale = self.table, self._stale_places()
-            for place, example in zip(stale, self.dataset.at(stale), strict=True):
-                self._fill(example, table.keys[place])
+            if stale:
+                self._fill(self.dataset.at(stale), [table.keys[place] for place in stale])
             return Rows(table, table.order)
 
     # Finding rows
 
-    def select(self, heads: Iterable[Head]) -> Rows:
+    def select(self, heads: list[Head]) -> Rows:
         """Return the rows of these records' slots. The table must be up to date."""
-        spans, number_of = self.table.spans, self._index.number
-        return Rows(self.table, [(spans[number_of(h.key)] >> 32) + h.repeat for h in heads])
+        spans, numbers = self.table.spans, self._index.numbers([head.key for head in heads])
+        pairs = zip(heads, numbers, strict=True)
+        return Rows(self.table, [(spans[number] >> 32) + head.repeat for head, number in pairs])
 
     def place_of(self, key: Key) -> int:
         """Return a key's place in the laid-out dataset, or -1 if the dataset lacks the key."""
@@ -263,6 +299,6 @@ class Resolver:
         newest, keys = self._index.directory.newest, self.table.keys
         return [place for place in places if newest[keys[place]]]
 
-    def expect(self, example: ExampleId, place: int) -> None:
+    def expect(self, key: Key, place: int) -> None:
         """Tell the index that work begins on the example at a place of the laid-out dataset."""
-        self._index.expect(example.key, self.table.keys[place])
+        self._index.expect(key, self.table.keys[place])

@@ -99,7 +99,7 @@ class Rules:
         self.identities = [header.identity, *header.accepts]  # in order of preference
         self._without_reruns = dict.fromkeys(self.identities, 0)
         self._ended = index.ends()
-        self._first_chats = format1.chat_writers(index.steering(Header))
+        self.first_chats = format1.chat_writers(index.steering(Header))
         self.load_reruns()
 
     def rejection(
@@ -131,7 +131,7 @@ class Rules:
         header = self.header
         settings = [self.stamp, self.identities, header.scorers, header.repeats]
         reruns = [(writer, rerun.order) for writer, rerun in self._reruns]
-        return [*settings, reruns, sorted(self.index.lost), sorted(self._first_chats)]
+        return [*settings, reruns, sorted(self.index.lost), sorted(self.first_chats)]
 
     # Reruns
 
@@ -241,7 +241,7 @@ class Rules:
 
     def is_cut_off(self, head: Head) -> bool:
         """Return whether the token limit ended an output's last reply."""
-        if self._first_chats and self.index.files.writer(head.position) in self._first_chats:
+        if self.first_chats and self.index.files.writer(head.position) in self.first_chats:
             return format1.is_cut_off(self.read(head.position))
         return head.cut_off
 

@@ -188,7 +188,7 @@ def _read(parts: _PartReader) -> Snapshot:
     directory, table = Directory(), ResultTable(start.rules_hash)
     table.dataset_hash, table.file_records = start.dataset_hash, start.file_records
     table.numbers = [array("d") for _ in range(start.number_columns)]
-    directory.buckets = {number: bytearray() for number in start.bucket_sizes}
+    directory.buckets.update((number, bytearray()) for number in start.bucket_sizes)
     parts.fill(*directory.buckets.values(), sizes=start.bucket_sizes.values())
     changes = array("I")
     for column in (directory.newest, *_columns(directory, table), changes):

@@ -209,8 +209,7 @@ class PerExampleCheckpointer(Recorder):
             if error is None:
                 self._handed_out.pop(key, None)
             if not self._index.totals.has_repeats:  # Otherwise more may be saved for this key.
-                self.resolver.fill(example)
-                self.unload(key)
+                self.finish_example(example)
         self.sync()
         self.keep_snapshot()
 

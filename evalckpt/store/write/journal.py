@@ -3,6 +3,7 @@
 import sys
 import time
 from collections import deque
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from typing import Any
 from zlib import crc32
@@ -24,7 +25,6 @@ from evalckpt.store.read.index import Index
 from evalckpt.version import VERSION
 
 _CHUNKS_AT_ONCE = 128
-_UNLOADED_AT_ONCE = 128
 
 
 def _git_commit() -> str | None:
@@ -64,8 +64,8 @@ class Journal:
         self._headers = headers
         self._dry_run = dry_run
         self._order = self._files = 0
-        self._finished: list[AnyKey] = []  # keys whose entries are not needed any more
-        # Batches of such keys, each with the line count and the directory's size at its end.
+        self._stored_blobs: list[AnyKey] = []  # whose entries are still in memory
+        # Keys that wait to be unloaded, in batches, each with the log's and the directory's size.
         self._unloading: deque[tuple[list[AnyKey], int, int]] = deque()
         self._has_begun = self._closed = False
         self._lock = index.lock  # While it is held, the index has all that is in the log.
@@ -116,18 +116,18 @@ class Journal:
                 record.unsynced = self._pack.appended - self._pack.saved
             self.append(record)
             blobs.sound.add(name)
-            self._finished.append(record.key)
+            self._stored_blobs.append(record.key)
 
-    def unload_when_saved(self, key: AnyKey) -> None:
-        """Have the index drop a key's entries once their records can be read back from storage."""
-        self._finished.append(key)
-        if len(self._finished) >= _UNLOADED_AT_ONCE and self.log:
-            with self._lock:
-                batch, self._finished = self._finished, []
-                self._unloading.append((batch, self.log.appended, self._index.directory.records))
-                while self._unloading and self._unloading[0][1] <= self.log.saved:
-                    keys, _, records = self._unloading.popleft()
-                    self._index.unload(keys, records)
+    def unload_when_saved(self, keys: Iterable[AnyKey]) -> None:
+        """Have the index drop these keys' entries once their records can be read from storage."""
+        if self.log is None:
+            return
+        with self._lock:
+            batch, self._stored_blobs = [*keys, *self._stored_blobs], []
+            self._unloading.append((batch, self.log.appended, self._index.directory.records))
+            while self._unloading and self._unloading[0][1] <= self.log.saved:
+                batch, _, records = self._unloading.popleft()
+                self._index.unload(batch, records)
 
     def record_dataset(self, ids: Ids, columns: Columns, ended: bool, replaces: bool) -> None:
         """With those of its chunks that the run lacks."""
@@ -168,8 +168,10 @@ class Journal:
             self._index.add(self.writer, list(zip(positions, bodies, strict=True)))
 
     def written(self) -> dict[str, int]:
-        """How many lines it has put in each folder."""
+        """Bring the files' prefixes up to date, and return how many lines each folder has had."""
         logs = {LOG: self.log, COPIES: self._copies}
+        for log in filter(None, logs.values()):
+            log.update_prefix()
         return {folder: log.appended for folder, log in logs.items() if log}
 
     def sync_all(self) -> None:

@@ -12,7 +12,7 @@ from evalckpt.fs import Storage, StorageOptions
 from evalckpt.fs.lock import Lock
 from evalckpt.records import schema
 from evalckpt.records.encoding import NOTHING, Packed, pack
-from evalckpt.records.schema import Head, Header, Key, OutputHead, Usage
+from evalckpt.records.schema import Head, Header, OutputHead, Usage
 from evalckpt.store import folder
 from evalckpt.store.examples import ExampleId, Shard, lock_name_of, slot_of
 from evalckpt.store.ids import Ids
@@ -44,6 +44,8 @@ from evalckpt.store.write.snapshots import Snapshots
 from evalckpt.store.write.user_files import UserFiles
 from evalckpt.text import warn
 
+FINISHED_AT_ONCE = 128  # Finished examples are dealt with in batches, which is quicker.
+
 
 class Recorder:
     """The core of `PerExampleCheckpointer`. A record is durable once `sync` has returned."""
@@ -67,6 +69,7 @@ class Recorder:
         self.spending = index.totals.spending
         self._run_lock: Lock | None = None
         self._known: Known | None = None
+        self._finished: list[ExampleId] = []
         self._new_id = itertools.count(int.from_bytes(os.urandom(6), "big")).__next__
         # Whatever can refuse comes before the first write.
         unmarked = folder.needs_marker(storage)
@@ -334,9 +337,13 @@ class Recorder:
             )
         )
 
-    def unload(self, key: Key) -> None:
-        """Let a finished example's index entries leave memory. No job may be left for it."""
-        self._journal.unload_when_saved(key)
+    def finish_example(self, example: ExampleId) -> None:
+        """Say that no job is left for an example. Its rows are computed, and it leaves memory."""
+        self._finished.append(example)
+        if len(self._finished) >= FINISHED_AT_ONCE:
+            examples, self._finished = self._finished, []
+            self.resolver.fill(examples)
+            self._journal.unload_when_saved([example.key for example in examples])
 
     def record_metrics(self, basis: str, metrics: dict[str, schema.StoredMetric]) -> None:
         self._journal.steer(schema.MetricsRecord(0, basis, metrics))
