@@ -22,7 +22,7 @@ class Prefix(Struct):
     full: list[int] = []  # the checksums of the whole stretches
     rest: int = 0  # that of the bytes after them
 
-    def add(self, data: bytes | bytearray | memoryview) -> None:
+    def add(self, data: bytes | memoryview) -> None:
         while len(data) >= (room := _STRETCH - self.size % _STRETCH):
             data = memoryview(data)
             self.full.append(crc32(data[:room], self.rest))

@@ -17,7 +17,7 @@ SYNC_SECONDS = 0.05  # how long lines gather before a sync that no one waits for
 PART_SECONDS = 1.0
 PART_BYTES = 4 << 20
 PACK_SUFFIX = "zst"
-_SUMMED_BYTES = 1 << 16  # One checksum of many lines is far quicker than one for each.
+_LINES_SUMMED_AT_ONCE = 64  # One checksum of many lines is far quicker than one for each.
 _MAX_BODY = MAX_LINE - 64
 
 
@@ -47,7 +47,7 @@ class SequenceWriter(ABC):
 
     @abstractmethod
     def _write(self, line: bytes, awaited: bool) -> int:
-        """Take a line, under the lock. Returns the position at which it starts."""
+        """Take a line, under the lock. Returns its position."""
 
     @abstractmethod
     def _flush(self) -> int:
@@ -65,31 +65,32 @@ class SequenceWriter(ABC):
         `awaited` promises that `sync` is next, so the write may be shared as the sync is.
         A position in a pack has no length.
         """
+        if len(body) + self._unsaved_bytes > MAX_UNSAVED_BYTES:
+            self._make_room(body)
+        with self._lock:
+            if self.failure or self._closed:
+                raise self.failure or StorageError("The run has been closed. Open it again.")
+            line = body if self._is_pack else frame(self.appended, body)
+            try:
+                self._last_position = position = self._write(line, awaited)
+                self.appended += 1
+            except BaseException as error:
+                # Half a line may be in the file, so nothing can follow it.
+                self._fail(error)
+                raise
+            self._unsaved_bytes += len(line)
+            if self._unsaved_since is None:
+                self._unsaved_since = monotonic()
+                self._work.set()
+        return position
+
+    def _make_room(self, body: bytes) -> None:
         if len(body) > _MAX_BODY and not self._is_pack:
             raise Unstorable(
                 f"A record of {len(body):,} bytes is over the limit of {MAX_LINE >> 20} MiB. "
                 "Keep keys, config and notes smaller."
             )
-        if self._unsaved_bytes > MAX_UNSAVED_BYTES:
-            self.sync()
-        with self._lock:
-            if self.failure or self._closed:
-                raise self.failure or StorageError("The run has been closed. Open it again.")
-            line = body if self._is_pack else frame(self.appended, body)
-            size = len(line)
-            try:
-                position = self._write(line, awaited)
-                self.appended += 1
-                self._last_position = position = position + (0 if self._is_pack else size - 1)
-            except BaseException as error:
-                # Half a line may be in the file, so nothing can follow it.
-                self._fail(error)
-                raise
-            self._unsaved_bytes += size
-            if self._unsaved_since is None:
-                self._unsaved_since = monotonic()
-                self._work.set()
-        return position
+        self.sync()
 
     def sync(self) -> None:
         """Wait until all that has been appended is durable."""
@@ -189,7 +190,7 @@ class FileWriter(SequenceWriter):
         self._file = files.storage.create(name)
         self._end = files.add(name, writer)
         self._prefix = files.prefixes[name]
-        self._unsummed = bytearray()  # lines that the prefix does not cover yet
+        self._unsummed: list[bytes] = []  # lines that the prefix does not cover yet
         self._queued: list[bytes] = []
         super().__init__(suffix == PACK_SUFFIX)
 
@@ -197,8 +198,9 @@ class FileWriter(SequenceWriter):
         position = self._end
         self._end += len(line) << LENGTH_BITS
         if not self._is_pack:
-            self._unsummed += line
-            if len(self._unsummed) > _SUMMED_BYTES:
+            position += len(line) - 1
+            self._unsummed.append(line)
+            if len(self._unsummed) == _LINES_SUMMED_AT_ONCE:
                 self._add_to_prefix()
         if awaited or self._queued:
             # A write lets go of the GIL while the lock is held, and many threads then queue up.
@@ -208,8 +210,8 @@ class FileWriter(SequenceWriter):
         return position
 
     def _add_to_prefix(self) -> None:
-        lines, self._unsummed = self._unsummed, bytearray()
-        self._prefix.add(lines)
+        lines, self._unsummed = self._unsummed, []
+        self._prefix.add(b"".join(lines))
 
     def update_prefix(self) -> None:
         with self._lock:
@@ -261,6 +263,7 @@ class SeriesWriter(SequenceWriter):
         position = self._base + (len(self._part) << LENGTH_BITS)
         self._part += line
         if not self._is_pack:
+            position += len(line) - 1
             self._files.prefixes[self._name].add(line)
         if len(self._part) >= PART_BYTES:
             self._end_part()

@@ -35,7 +35,9 @@ from evalckpt.store.read.totals import COUNTERS, Totals
 
 S = TypeVar("S")
 
-_STEPS = (StepHead, schema.RequestHead)
+# By kind of record, the functions that add one to the totals and to the entries.
+_HANDLERS: dict[type, tuple[Any, Any]] = {kind: (COUNTERS[kind], ADDERS[kind]) for kind in ADDERS}
+_COUNT_STEP = COUNTERS[StepHead]
 _FEW_KEYS = 1000  # After so many and a tenth of all, reading the rest in order is quicker.
 
 
@@ -104,28 +106,28 @@ class Index:
     ) -> None:
         """The position is 0 in a dry run."""
         self.added += 1
-        kind = type(record)
-        if (adder := ADDERS.get(kind)) is None:
+        if (handlers := _HANDLERS.get(type(record))) is None:
             return self._add_general(writer, record, position)
-        key, is_loaded = record.key, True
-        if (number := self._loaded.get(key)) is None:
-            (number,) = self.directory.add_keys([key])
+        count, add = handlers
+        if (number := self._loaded.get(record.key)) is None:
+            (number,) = self.directory.add_keys([key := record.key])
             if is_own or self._has_all or key in self._loaded or _is_of(key, self.shard):
                 self._load(key, number)
             else:
-                is_loaded = False
-        if kind in _STEPS and record.id and record.spent:
-            slots = self.of(key)  # Two shards may both have collected one batch.
-            others = slots.steps_like(record).get(slot_of(record.key, record.repeat), ())
-            if any(other.id == record.id for other in others):
-                record.spent = None
-        COUNTERS[kind](self.totals, writer, record)
-        if is_loaded:
-            adder(self._slots, writer, record, position)
-        else:
-            self._visitor = None
+                add, self._visitor = None, None
+        if count is _COUNT_STEP and record.id and record.spent:
+            self._spend_once(record)
+        count(self.totals, writer, record)
+        if add:
+            add(self._slots, writer, record, position)
         if position:
             self.directory.add_record(number, position)
+
+    def _spend_once(self, step: StepHead) -> None:
+        """Two shards may both have saved the reply to one request of a batch."""
+        others = self.of(step.key).steps_like(step).get(slot_of(step.key, step.repeat), ())
+        if any(other.id == step.id for other in others):
+            step.spent = None
 
     def _add_general(self, writer: WriterId, record: Any, position: int) -> None:
         if type(record) is FileRecord:
