@@ -98,6 +98,28 @@ class Directory:
             ]
 
 
+class DictDirectory(Directory):
+    """A directory for a reader that has no snapshot and so holds every key in memory anyway.
+
+    A dict numbers keys several times faster than the hash table does, but cannot be saved.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._numbers: dict[AnyKey, int] = {}
+
+    def number(self, key: AnyKey) -> int:
+        return self._numbers.get(key, -1)
+
+    def add_keys(self, keys: Iterable[AnyKey]) -> list[int]:
+        found = []
+        for key in keys:
+            found.append(number := self._numbers.setdefault(key, len(self.newest)))
+            if number == len(self.newest):
+                self.newest.append(0)
+        return found
+
+
 class Chunks:
     """The chunks of a run's datasets, by name. A chunk not kept in memory is read from the log."""
 

@@ -25,7 +25,7 @@ from evalckpt.records.schema import Chunk, FileRecord, Head, Header, Key, StepHe
 from evalckpt.store.blobs import Blobs
 from evalckpt.store.examples import Shard, Slot, in_shard, slot_of
 from evalckpt.store.folder import BLOBS, COPIES, LOG, too_new
-from evalckpt.store.read.directory import AnyKey, Chunks, Directory
+from evalckpt.store.read.directory import AnyKey, Chunks, DictDirectory, Directory
 from evalckpt.store.read.files import FileTable
 from evalckpt.store.read.power_cuts import Lost, unplaced_blobs, unsynced_blobs
 from evalckpt.store.read.slots import ADDERS, Slots
@@ -42,7 +42,9 @@ _FEW_KEYS = 1000  # After so many and a tenth of all, reading the rest in order 
 
 
 class Index:
-    def __init__(self, storage: Storage, shard: Shard | None = None) -> None:
+    def __init__(
+        self, storage: Storage, shard: Shard | None = None, reads_only: bool = False
+    ) -> None:
         objects.look_again_for_classes()
         self.storage, self.shard = storage, shard
         self.files = Files(storage)
@@ -51,7 +53,7 @@ class Index:
         self.chunks = Chunks(self.files, keeps=shard is None)
         self.user_files = FileTable()
         self.totals = Totals()
-        self.directory = Directory()
+        self.directory = DictDirectory() if reads_only else Directory()
         self.table = ResultTable()  # A `Resolver` brings the table up to date.
         self.file_records: dict[tuple[WriterId, int], GeneralRecord] = {}
         self.lost: Lost = {}  # blobs that a power cut took

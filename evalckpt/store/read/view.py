@@ -146,7 +146,7 @@ class View:
 
         def reopen() -> View:
             require_run(storage)
-            index = Index(storage)
+            index = Index(storage, reads_only=True)
             index.files.extent = extent
             index.refresh()
             return View(Rules(index, header), is_live, own, revision)
@@ -301,7 +301,7 @@ class RunReader:
     def __init__(self, storage: Storage, revision: int | None = None) -> None:
         require_run(storage)
         self._revision = revision
-        self._index = Index(storage)
+        self._index = Index(storage, reads_only=True)
 
     def headers(self) -> list[Header]:
         """Up to the last of its revision."""
