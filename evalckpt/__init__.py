@@ -36,8 +36,7 @@ from evalckpt.runner.arguments import Scorer
 from evalckpt.runner.evaluate import aevaluate, evaluate
 from evalckpt.runner.job.context import current
 from evalckpt.runner.job.functions import step
-from evalckpt.store.read.result import Result
-from evalckpt.store.read.steps import Step
+from evalckpt.store.read.result import Result, Step
 from evalckpt.store.values import Output, Score
 from evalckpt.store.write.checkpointer import PerExampleCheckpointer
 from evalckpt.version import VERSION

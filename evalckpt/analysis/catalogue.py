@@ -13,7 +13,7 @@ from evalckpt.analysis.standing import ShelvedRun, flat, standing_of
 from evalckpt.errors import EvalckptError
 from evalckpt.extras import require
 from evalckpt.fs import PathLike, Storage, StorageOptions, open_storage
-from evalckpt.store.read.discovery import MARKERS, candidates
+from evalckpt.store.folder import MARKERS, candidates
 from evalckpt.store.read.view import RunReader
 
 if TYPE_CHECKING:

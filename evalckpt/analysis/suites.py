@@ -24,8 +24,7 @@ from evalckpt.analysis.standing import flat
 from evalckpt.analysis.verdict import Tolerance, tolerance_by_name, verdict_sentence
 from evalckpt.errors import BadInput
 from evalckpt.fs import PathLike, StorageOptions
-from evalckpt.store.folder import is_run
-from evalckpt.store.read.discovery import MARKERS
+from evalckpt.store.folder import MARKERS, is_run
 from evalckpt.store.read.revisions import locate
 from evalckpt.store.read.view import RunReader
 from evalckpt.text import brief

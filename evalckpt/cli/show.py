@@ -12,8 +12,7 @@ from evalckpt.analysis.run import Run, open_run
 from evalckpt.cli.command import EXIT_OK, Commands, add_command, print_result
 from evalckpt.errors import BadInput
 from evalckpt.records.conversation import Message
-from evalckpt.store.read.result import Result
-from evalckpt.store.read.steps import Step, with_new_messages
+from evalckpt.store.read.result import Result, Step, with_new_messages
 from evalckpt.text import brief, count
 
 _JSON_FIELDS = (

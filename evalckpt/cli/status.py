@@ -13,8 +13,7 @@ from evalckpt.analysis.standing import ShelvedRun, has_errors, opened
 from evalckpt.cli.command import EXIT_FAILURE, EXIT_OK, Commands, add_command, print_result
 from evalckpt.errors import BadInput, NotARun
 from evalckpt.records.schema import MONEY
-from evalckpt.store.folder import is_run
-from evalckpt.store.read.discovery import MARKERS
+from evalckpt.store.folder import MARKERS, is_run
 from evalckpt.store.read.revisions import locate
 from evalckpt.store.read.view import RunReader
 

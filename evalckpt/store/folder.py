@@ -1,14 +1,17 @@
 """A run's folder: its layout, and the marker that says it is one."""
 
+from collections.abc import Collection, Iterator
+
 import msgspec
 
-from evalckpt.errors import NotARun, UnsupportedFormat
+from evalckpt.errors import EvalckptError, NotARun, UnsupportedFormat
 from evalckpt.fs import Storage
-from evalckpt.fs.storage import TEMPORARY
+from evalckpt.fs.storage import TEMPORARY, Listing
 from evalckpt.log.files import WriterId
 from evalckpt.records.schema import FORMAT, UNDECODABLE
 
 MARKER = "evalckpt.json"
+MARKERS = (MARKER,)
 SUITE = "evalckpt-suite.json"  # in the folder above the runs of a suite that the command began
 LOG = "log"
 COPIES = "copies"
@@ -87,3 +90,41 @@ def needs_marker(storage: Storage) -> bool:
 
 def write_marker(storage: Storage) -> None:
     storage.put(MARKER, _MARKED)
+
+
+def walk(root: Storage) -> Iterator[tuple[Storage, Listing | None]]:
+    """Each folder with its listing, or None if it cannot be listed. Runs are not entered."""
+    waiting, seen = [root], set()
+    while waiting:
+        folder = waiting.pop()
+        place = folder.real_address()
+        if place in seen:  # A link may lead in a circle.
+            continue
+        seen.add(place)
+        try:
+            listing = folder.list()
+        except EvalckptError:
+            if folder is root:
+                raise
+            listing = None
+        yield folder, listing
+        if listing and MARKER not in listing.files:
+            visible = sorted(name for name in listing.folders if not name.startswith("."))
+            waiting += [folder.child(name) for name in reversed(visible)]
+
+
+def _is_marked(folder: Storage, listing: Listing, markers: Collection[str]) -> bool:
+    if any(name in listing.files or name in listing.folders for name in markers):
+        return True
+    return MARKER in markers and LOG in listing.folders and has_log(folder)
+
+
+def candidates(root: Storage, markers: Collection[str]) -> Iterator[Storage]:
+    """Folders with one of the markers, or with a log that has lost its marker."""
+    for folder, listing in walk(root):
+        try:
+            found = listing is None or _is_marked(folder, listing, markers)
+        except EvalckptError:
+            found = True  # Opening it will give the reason.
+        if found:
+            yield folder

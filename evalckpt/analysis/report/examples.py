@@ -10,8 +10,7 @@ from evalckpt.analysis.report.conversations import Box, Parts, turn
 from evalckpt.analysis.report.values import Node, Presenter
 from evalckpt.errors import Damaged, MissingExtra
 from evalckpt.records.schema import MONEY, Error, Head
-from evalckpt.store.read.result import Result
-from evalckpt.store.read.steps import Step, with_new_messages
+from evalckpt.store.read.result import Result, Step, with_new_messages
 from evalckpt.store.read.view import View
 from evalckpt.text import brief, printable
 

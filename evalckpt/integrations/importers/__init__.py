@@ -9,7 +9,7 @@ from evalckpt.fs import Storage, StorageOptions, open_parent, open_storage
 from evalckpt.integrations.importers import harness, inspect_logs, tables
 from evalckpt.integrations.importers.langfun_files import checkpoint_names, import_checkpoints
 from evalckpt.integrations.importers.logs import Imported, Log, write
-from evalckpt.store.read.discovery import walk
+from evalckpt.store.folder import walk
 
 _TABLES = (".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
 

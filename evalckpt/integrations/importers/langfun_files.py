@@ -13,7 +13,7 @@ from evalckpt.integrations.importers.logs import Imported
 from evalckpt.records.encoding import MAX_DEPTH, digest
 from evalckpt.records.schema import Error, Moment, ScoreValue
 from evalckpt.store.examples import as_key
-from evalckpt.store.read.discovery import walk
+from evalckpt.store.folder import walk
 from evalckpt.store.read.view import Damage
 from evalckpt.store.values import DescribedError, Output
 from evalckpt.store.write.checkpointer import PerExampleCheckpointer

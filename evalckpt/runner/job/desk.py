@@ -35,7 +35,7 @@ from evalckpt.runner.job.providers import (
 )
 from evalckpt.runner.job.reservations import CostEstimator, Kind, Reservation, batch_estimator
 from evalckpt.runner.plan.planner import Job
-from evalckpt.store.read.batches import batch_of
+from evalckpt.store.read.costs import batch_of
 from evalckpt.store.values import add_usage, describe, is_cut_off
 from evalckpt.store.write.outcomes import Trail
 from evalckpt.store.write.recorder import Recorder

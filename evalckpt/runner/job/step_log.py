@@ -14,9 +14,9 @@ from evalckpt.runner.job.files import FileTracker, owner_of
 from evalckpt.runner.job.steps import AttemptSteps, StepScope
 from evalckpt.runner.plan.planner import Job
 from evalckpt.store.examples import Shard, in_shard, slot_of
-from evalckpt.store.read.replays import Replays, Work, identity_of
-from evalckpt.store.read.rules import Rejection
-from evalckpt.store.read.steps import of_score, with_inner_steps
+from evalckpt.store.read.replays import Replays, Work
+from evalckpt.store.read.result import of_score, with_inner_steps
+from evalckpt.store.read.rules import Rejection, identity_of
 from evalckpt.store.values import Verdict, add_usage
 from evalckpt.store.write.copying import inherited_step, read_score
 from evalckpt.store.write.inbox import Parcel

@@ -4,11 +4,10 @@ from collections import defaultdict
 from random import Random
 from typing import NamedTuple
 
-from evalckpt.records.schema import Header, Usage
+from evalckpt.records.schema import BatchRecord, Header, Usage
 from evalckpt.store.examples import Shard, lock_name_of
 from evalckpt.store.read.index import Index
-from evalckpt.store.read.replays import identity_of
-from evalckpt.store.read.rules import Rules, is_final, marks_of
+from evalckpt.store.read.rules import Rules, identity_of, is_final, marks_of
 from evalckpt.store.values import add_usage
 
 _SAMPLE = 1000
@@ -61,3 +60,19 @@ def spent_by_shard(index: Index, shard: Shard | None) -> Usage:
     spent = spending.total(payer for payer in payers if locks.get(payer) == lock_name_of(shard))
     add_usage(spent, {name: n / shard[1] for name, n in spending.total(shared).items()})
     return spent
+
+
+def batch_of(ticket: str) -> str:
+    """A request's ticket is `<its batch's name>-<its number>`."""
+    return ticket.partition("-")[0]
+
+
+def latest_batches(*indexes: Index) -> dict[str, BatchRecord]:
+    """By name. Whichever writer has got furthest with a batch knows best."""
+    latest: dict[str, BatchRecord] = {}
+    for index in indexes:
+        for _, batch in index.steering(BatchRecord):
+            known = latest.setdefault(batch.name, batch)
+            if (bool(batch.id), batch.is_closed) >= (bool(known.id), known.is_closed):
+                latest[batch.name] = batch
+    return latest

@@ -7,7 +7,7 @@ memory if a snapshot covers them, if they belong to another shard, or if their j
 
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import compress, repeat
 from operator import is_
@@ -19,7 +19,8 @@ from evalckpt.errors import Damaged
 from evalckpt.fs import Storage
 from evalckpt.log.files import Files, WriterId
 from evalckpt.log.prefixes import Prefix, check_prefixes
-from evalckpt.log.reader import Bookmark, Damage, Lines, LogReader
+from evalckpt.log.reader import UNFINISHED, Bookmark, Damage, Lines, LogReader
+from evalckpt.log.writer import PACK_SUFFIX
 from evalckpt.records import objects, schema
 from evalckpt.records.schema import Chunk, FileRecord, Head, Header, Key, StepHead
 from evalckpt.store.blobs import Blobs
@@ -27,13 +28,14 @@ from evalckpt.store.examples import Shard, Slot, in_shard, slot_of
 from evalckpt.store.folder import BLOBS, COPIES, LOG, too_new
 from evalckpt.store.read.directory import AnyKey, Chunks, DictDirectory, Directory
 from evalckpt.store.read.files import FileTable
-from evalckpt.store.read.power_cuts import Lost, unplaced_blobs, unsynced_blobs
 from evalckpt.store.read.slots import ADDERS, Slots
 from evalckpt.store.read.snapshot import GeneralRecord, LogState, Snapshot, read_snapshot
 from evalckpt.store.read.table import ResultTable
 from evalckpt.store.read.totals import COUNTERS, Totals
 
 S = TypeVar("S")
+Lost = dict[tuple[WriterId, str], Damage]  # by the writer and the blob's name
+Sure = Container[WriterId | None]
 
 # By kind of record, the functions that add one to the totals and to the entries.
 _HANDLERS: dict[type, tuple[Any, Any]] = {kind: (COUNTERS[kind], ADDERS[kind]) for kind in ADDERS}
@@ -387,3 +389,35 @@ class Index:
 
 def _is_of(key: AnyKey, shard: Shard | None) -> bool:
     return shard is None or (not isinstance(key, bytes) and in_shard(key, shard))
+
+
+def unsynced_blobs(totals: Totals, blobs: Blobs, sure: Sure) -> Lost:
+    """Those whose bytes did not reach the disk."""
+    return {
+        (writer, blob.name): Damage(f"{BLOBS}/{blob.file}", blob.offset, UNFINISHED)
+        for writer, last in totals.unsynced.items()
+        for blob in (() if writer in sure else last)
+        if isinstance(blobs.packed(blob), Damage)
+    }
+
+
+def unplaced_blobs(files: Files, log: LogReader, directory: Directory, sure: Sure) -> Lost:
+    """Those whose own record was garbled. Only a damaged log with a pack is searched."""
+    damaged = {damage.file for damage in log.damaged}
+    writers = {w for w, names in log.names.items() if w not in sure and damaged.intersection(names)}
+    stored = files.storage.list(BLOBS).files if writers else {}
+    packs = {w: pack for w in writers if (pack := w.file_name(None, PACK_SUFFIX)) in stored}
+    if not packs:
+        return {}
+    lost = {}
+    for positions in directory.all_positions():
+        theirs = [position for position in positions if files.writer(position) in packs]
+        for position, line in zip(theirs, files.lines(theirs), strict=True):
+            writer, record = files.writer(position), schema.decode_head(line)
+            named = (getattr(record, member, None) for member in ("blobs", "input_blobs"))
+            for name in (name for names in named for name in names or () if name not in stored):
+                # A later writer's copy must not bring back a result that it has replaced.
+                copies = directory.positions(directory.number(name.encode()))
+                if all(files.writer(copy) > writer for copy in copies):
+                    lost[writer, name] = Damage(f"{BLOBS}/{packs[writer]}", 0, UNFINISHED)
+    return lost

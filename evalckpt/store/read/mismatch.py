@@ -8,8 +8,7 @@ from evalckpt.inspection.makeup import ROOTS, SETTINGS
 from evalckpt.records.schema import FINGERPRINTS, Header, OutputHead
 from evalckpt.store.read.headers import differences, headers_of
 from evalckpt.store.read.index import Index
-from evalckpt.store.read.replays import identity_of
-from evalckpt.store.read.rules import Rules
+from evalckpt.store.read.rules import Rules, identity_of
 from evalckpt.text import count, keyword
 
 

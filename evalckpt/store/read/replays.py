@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 
 from evalckpt.records.schema import Head, Header, Mark, OutputHead, StepHead
 from evalckpt.store.examples import Slot, slot_of
-from evalckpt.store.read.rules import Discarded, Rejection, Rules, marks_of
-from evalckpt.store.read.rules import identity_of as identity_of
+from evalckpt.store.read.rules import Discarded, Rejection, Rules, identity_of, marks_of
 
 
 class Work(NamedTuple):

@@ -20,8 +20,7 @@ from evalckpt.records.schema import Head, Key, OutputHead
 from evalckpt.store.examples import ExampleId
 from evalckpt.store.ids import CHUNK_SIZE
 from evalckpt.store.read.dataset import RecordedDataset
-from evalckpt.store.read.result import STATUS, Pending, flatten
-from evalckpt.store.read.rules import Rules, has_given_up
+from evalckpt.store.read.rules import STATUS, Pending, Rules, flatten, has_given_up
 from evalckpt.store.read.slots import Slots
 from evalckpt.store.read.table import STALE, ResultTable, Rows, Shape, split_scores
 

@@ -21,6 +21,7 @@ from evalckpt.records.schema import (
     Mark,
     OutputHead,
     Rerun,
+    ScoreValue,
 )
 from evalckpt.store.examples import ExampleId, Slot, slot_of
 from evalckpt.store.read.index import Index
@@ -85,6 +86,32 @@ def marks_of(head: Head) -> Iterator[Mark]:
     while mark is not None:
         yield mark
         mark = mark.older
+
+
+Scores = dict[str, ScoreValue]
+
+
+class Pending(Head):
+    """The row of a repeat that nothing answers yet."""
+
+
+STATUS: dict[type[Head], str] = {OutputHead: "done", ErrorHead: "failed", Pending: "pending"}
+
+
+def given_scores(head: Head, whole: str) -> Scores:
+    """Those given to `save` are void once the example, such as its right answer, has changed."""
+    return head.scores if head.scores and head.whole in ("", whole) else {}
+
+
+def flatten(head: Head, marks: dict[str, Mark], whole: str) -> Scores:
+    """Scores by name. A scorer's dict gives `<scorer>.<member>`; a failed scorer gives none."""
+    scores = dict(given_scores(head, whole))
+    for name, mark in marks.items():
+        if isinstance(mark.value, dict):
+            scores.update((f"{name}.{member}", value) for member, value in mark.value.items())
+        elif not mark.failed:
+            scores[name] = mark.value
+    return scores
 
 
 class Rules:

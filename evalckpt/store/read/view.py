@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import chain, pairwise
 from typing import Any
 
-from evalckpt.fs import Storage
+from evalckpt.fs import Storage, lock, system
 from evalckpt.log.files import WriterId
 from evalckpt.log.reader import Damage as Damage
 from evalckpt.records.schema import (
@@ -23,10 +23,8 @@ from evalckpt.records.schema import (
 )
 from evalckpt.store.examples import ExampleId, Shard, slot_of
 from evalckpt.store.folder import COPIES, LOG, require_run
-from evalckpt.store.read.batches import latest_batches
-from evalckpt.store.read.costs import spent_by_shard
+from evalckpt.store.read.costs import latest_batches, spent_by_shard
 from evalckpt.store.read.dataset import RecordedDataset
-from evalckpt.store.read.discovery import is_being_written
 from evalckpt.store.read.headers import (
     current_header,
     differences,
@@ -36,11 +34,11 @@ from evalckpt.store.read.headers import (
 )
 from evalckpt.store.read.index import Index
 from evalckpt.store.read.resolver import Resolver
-from evalckpt.store.read.result import Result, Scores, flatten
+from evalckpt.store.read.result import Result
 from evalckpt.store.read.revisions import Revision, revision_of, revisions_of
-from evalckpt.store.read.rules import Rules, has_given_up
-from evalckpt.store.read.spending import Spending
+from evalckpt.store.read.rules import Rules, Scores, flatten, has_given_up
 from evalckpt.store.read.table import Rows
+from evalckpt.store.read.totals import Spending
 
 
 @dataclass(frozen=True)
@@ -293,6 +291,21 @@ def changed_scorers(a: View, b: View) -> list[str]:
         return has_same_files and is_same_scorer(a.header, b.header, name)
 
     return [name for name in a.header.scorers if name in b.header.scorers and not is_same(name)]
+
+
+def is_being_written(index: Index) -> bool | None:
+    """`None` where a writer that has not ended was on another machine."""
+    ended = index.ends()
+    last_of_shard = {header.lock: (writer, header) for writer, header in index.steering(Header)}
+    answers: list[bool | None] = []
+    for name, (writer, header) in last_of_shard.items():
+        if writer not in ended and name.replace("-", "").isalnum():
+            held = lock.is_held(index.storage, name)
+            here = header.about.get("host") == system.host_name()
+            # A bucket's lock is a local file, which another container would not share.
+            sure = here and index.storage.lock_folder
+            answers.append(held if held or sure else None)
+    return True if True in answers else None if None in answers else False
 
 
 class RunReader:

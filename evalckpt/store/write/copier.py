@@ -23,12 +23,12 @@ from evalckpt.records.schema import (
     StepHead,
 )
 from evalckpt.store.examples import ExampleId, Slot, slot_of
-from evalckpt.store.read.batches import batch_of, latest_batches
+from evalckpt.store.read.costs import batch_of, latest_batches
 from evalckpt.store.read.dataset import Known
 from evalckpt.store.read.index import Index
 from evalckpt.store.read.replays import Work
+from evalckpt.store.read.result import of_result, of_score
 from evalckpt.store.read.rules import Discarded, Rules, identity_of, is_final
-from evalckpt.store.read.steps import of_result, of_score
 from evalckpt.store.write import reruns
 from evalckpt.store.write.choosing import MERGED, Candidate, Choice, SavedSteps, Source
 from evalckpt.store.write.copying import RecordCopier, read_score, score_for

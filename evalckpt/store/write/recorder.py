@@ -23,7 +23,6 @@ from evalckpt.store.read.dataset import (
     RecordedDataset,
     overlay,
 )
-from evalckpt.store.read.discovery import is_being_written
 from evalckpt.store.read.files import FileChecker
 from evalckpt.store.read.headers import current_header
 from evalckpt.store.read.identity import Reconciliation, Settings
@@ -31,7 +30,7 @@ from evalckpt.store.read.index import Index
 from evalckpt.store.read.resolver import Resolver
 from evalckpt.store.read.respelling import Respeller
 from evalckpt.store.read.rules import Rules
-from evalckpt.store.read.view import View
+from evalckpt.store.read.view import View, is_being_written
 from evalckpt.store.rows import DatasetPass
 from evalckpt.store.values import Verdict
 from evalckpt.store.write import reruns

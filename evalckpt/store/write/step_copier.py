@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from evalckpt.records.schema import Attempt, StepRecord
 from evalckpt.store.read.replays import Work
-from evalckpt.store.read.steps import Nested
+from evalckpt.store.read.result import Nested
 from evalckpt.store.write.choosing import SavedSteps, Source
 
 
