@@ -8,6 +8,7 @@ import pytest
 import evalckpt
 from evalckpt.fs import open_storage
 from evalckpt.records import schema
+from evalckpt.store.read import index
 from evalckpt.store.read.replays import Replays, Work
 from evalckpt.store.read.slots import Slots
 from evalckpt.store.read.snapshot import SnapshotWriter
@@ -156,6 +157,16 @@ def test_a_bucket_keeps_entries_until_their_lines_are_uploaded(bucket, unloads_a
 
     run = evalckpt.evaluate(bucket.url(), range(300), task, key=int, repeats=2, **options)
     assert [result.steps[0].output for result in run.values()] == list(map(str, range(300)))
+
+
+def test_a_writer_on_a_bucket_loads_every_key_while_its_last_lines_wait(bucket, monkeypatch):
+    def fail(n):
+        raise ValueError(n)
+
+    url, keywords = bucket.url(), {"key": int, "version": 1, "storage_options": bucket.options}
+    evalckpt.evaluate(url, range(30), fail, max_errors=100, **keywords)
+    monkeypatch.setattr(index, "_FEW_KEYS", 0)
+    assert evalckpt.evaluate(url, iter(range(30)), str, **keywords).counts.done == 30
 
 
 @pytest.mark.parametrize("source", ["list", "iter"])

@@ -9,7 +9,7 @@ import threading
 import weakref
 from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
-from itertools import compress, repeat
+from itertools import chain, compress, filterfalse, repeat
 from operator import is_
 from typing import Any, TypeVar
 
@@ -266,8 +266,14 @@ class Index:
     def load_all(self) -> None:
         with self.lock:
             if not self._has_all:
+                # Some records of loaded keys may not have reached the storage yet.
+                numbers = (number for number in self._loaded.copy().values() if number is not None)
+                held = set(chain.from_iterable(map(self.directory.positions, numbers)))
+                batches = self.directory.all_positions()
+                if held:
+                    batches = (list(filterfalse(held.__contains__, some)) for some in batches)
                 found: dict[AnyKey, int | None] = {}
-                self._slots.take_over(self._read(self.directory.all_positions(), found))
+                self._slots.take_over(self._read(batches, found))
                 self._loaded |= found
                 self._has_all, self._loads = True, 0
 

@@ -40,7 +40,8 @@ class Snapshots:
                     self._thread = threading.Thread(
                         None, self._run, "evalckpt-snapshot", daemon=True
                     )
-                    self._thread.start()
+                    with suppress(RuntimeError):  # The system has no thread to spare.
+                        self._thread.start()
 
     def _run(self) -> None:
         began = monotonic()
