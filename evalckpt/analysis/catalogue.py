@@ -1,4 +1,4 @@
-"""Many runs in one table."""
+"""Finding the runs under a folder, and showing them in one table."""
 
 from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, Any
@@ -27,7 +27,7 @@ def _with_error(figures: Any) -> str:
 
 
 class Runs(Shown, list[Run]):
-    """A list of runs. `unreadable` maps each folder that did not open to the reason."""
+    """A list of runs. `unreadable` maps each folder that could not be opened to the reason."""
 
     def __init__(self, root: str, runs: Iterable[Run], unreadable: dict[str, str]) -> None:
         super().__init__(runs)
@@ -43,12 +43,15 @@ class Runs(Shown, list[Run]):
     def table(
         self, rows: str = "model", columns: str = "task", score: str | None = None
     ) -> Leaderboard:
-        """A leaderboard, by two fields of the runs' configs. `score` may also name a metric."""
+        """Return a leaderboard whose rows and columns are two fields of the runs' configs.
+
+        `score` names the score or the metric to show.
+        """
         ranking = Ranking([(self._name(run.path), run) for run in self], rows, columns, score)
         return Leaderboard(self._root, rows, ranking, self._problems())
 
     def to_pandas(self) -> "pandas.DataFrame":
-        """One row for each run: its config, counts, and each score with its standard error."""
+        """Return a DataFrame with each run's config, counts, scores and standard errors."""
         rows = []
         for run in self:
             row = {"run": self._name(run.path), **flat(run.config), "state": run.state}
@@ -93,7 +96,7 @@ class Runs(Shown, list[Run]):
 def scan(
     root: Storage, markers: Collection[str], readers: dict[str, RunReader] | None = None
 ) -> Runs:
-    """`readers` keeps those of live runs, so that the next scan reads only what is new."""
+    """Open the runs under a folder. `readers` keeps live runs' readers for a quicker next scan."""
     runs, unreadable = [], {}
     for folder in candidates(root, markers):
         try:
@@ -115,6 +118,6 @@ def find_runs(
     *,
     storage_options: StorageOptions = None,
 ) -> Runs:
-    """Every run under a folder. A folder counts if it holds any one of the `markers`."""
+    """Return every run under a folder. A folder is a run if it holds any of the `markers`."""
     names = [markers] if isinstance(markers, str) else list(markers)
     return scan(open_storage(root, storage_options), names)

@@ -1,4 +1,4 @@
-"""Tables as files: JSON Lines, CSV and Parquet. Streamed, and in place only once whole."""
+"""Exporting results as JSON Lines, CSV or Parquet. A file appears only once it is complete."""
 
 import csv
 import io
@@ -19,7 +19,7 @@ from evalckpt.records.schema import one_line
 from evalckpt.store.folder import BLOBS, COPIES, LOG
 
 _BATCH_BYTES = 16 << 20
-# What a spreadsheet would run. A plain signed number is harmless, and stays a number.
+# Text that a spreadsheet would run as a formula. A plain signed number is harmless.
 _FORMULA = re.compile(r"(?![+-][\d.,]+\Z)(\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r])")
 
 
@@ -38,7 +38,7 @@ def is_markdown(path: PathLike) -> bool:
 def writing(
     path: PathLike, options: StorageOptions, *runs: Storage
 ) -> AbstractContextManager[BinaryIO]:
-    """Opens an export's file, unless it would pass for part of one of the runs."""
+    """Open an export's file, unless it would lie among the records of one of the runs."""
     folder, name = open_parent(path, options)
     if any(folder.address == f"{run.address}/{n}" for run in runs for n in (LOG, COPIES, BLOBS)):
         raise BadInput(f"{folder.label} holds the run's own records. Export to another folder.")
@@ -46,7 +46,7 @@ def writing(
 
 
 class _Widened(Exception):
-    """A later row has a column or a type that the file has no place for."""
+    """Raised when a later row has a column or a type that the file has no place for."""
 
 
 def write_table(
@@ -55,9 +55,10 @@ def write_table(
     suffix: str,
     target: Callable[[], AbstractContextManager[BinaryIO]],
 ) -> None:
-    """A table's columns must be known before its first row is written.
+    """Stream a table to a file.
 
-    They are taken to be those of the first rows. Where that proves wrong, the file is begun again.
+    The columns must be known before the first row is written, so they are taken from the first
+    rows. If a later row does not fit them, the file is started again.
     """
     if suffix not in _WRITERS:
         raise BadInput(
@@ -75,7 +76,7 @@ def write_table(
     def alike() -> Iterator[Slice]:
         for one in chain(first, slices):
             found = columns.arrange(survey(seen, [one]), warns=False)
-            # Whatever errors there are, they are text.
+            # The error column is always text, even if the first rows had no error.
             if found | {"error": set()} != kinds | {"error": set()}:
                 raise _Widened
             yield one
@@ -91,7 +92,7 @@ def write_table(
 
 
 def _converted(one: Slice, name: str, convert: Callable[[Any], Any], is_ready: bool) -> list[Any]:
-    """`is_ready` says that values which came from plain JSON need no converting."""
+    """Return a column's converted values. With `is_ready`, plain JSON values are kept as is."""
     values = one.column(name)
     for row in one.odd if is_ready else range(one.size):
         if values[row] is not None:
@@ -114,6 +115,7 @@ def _speller(name: str, kinds: set[type]) -> Callable[[Any], str]:
 
 
 def inert(text: str) -> str:
+    """Return text that a spreadsheet will not run as a formula."""
     return ("'" if _FORMULA.match(text) else "") + text.replace("\0", "\\x00")
 
 

@@ -1,4 +1,4 @@
-"""A run as people read it: a mapping from key to result."""
+"""`Run`, the mapping from key to result through which users read a run."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -30,9 +30,10 @@ Field = str | Callable[[Result], Hashable]
 
 
 class Run(overview.Shown, Mapping[Key, Result]):
-    """Each example's first repeat, in dataset order, as they were when the run was opened.
+    """A mapping from each example's key to the result of its first repeat, in dataset order.
 
-    It holds positions, not outputs. Make one with `open_run` or `evaluate`.
+    It shows the run as it was when it was opened, and reads outputs only when they are asked for.
+    `open_run` and `evaluate` return one.
     """
 
     def __init__(self, view: View, rows: list[Head] | None = None) -> None:
@@ -41,7 +42,7 @@ class Run(overview.Shown, Mapping[Key, Result]):
 
     @property
     def _rows(self) -> list[Head]:
-        """Of a whole run, this reads every record. The sheet has all that counts need."""
+        """The record of each row. For a whole run this loads every record, so prefer `_sheet`."""
         return self._view.rows if self._selection is None else self._selection
 
     @cached_property
@@ -79,61 +80,66 @@ class Run(overview.Shown, Mapping[Key, Result]):
         )
 
     def results(self) -> Iterator[Result]:
-        """Every repeat of every example, pending ones too."""
+        """Yield the result of every repeat of every example, including pending ones."""
         return map(self._result, self._rows)
 
     def filter(self, predicate: Callable[[Result], object]) -> "Run":
-        """The repeats that match. As `only=` it selects just those."""
+        """Return a run of the results that match. Pass it as `only=` to select just those."""
         return Run(self._view, [head for head in self._rows if predicate(self._result(head))])
 
     @property
     def path(self) -> str:
+        """The run's path or URL, followed by `@N` for a numbered revision."""
         return self._view.label
 
     @cached_property
     def revisions(self) -> list["Run"]:
-        """The run under each config and task that it has had, in the order of their first use."""
+        """The run under each config and task that it has had, in the order of first use."""
         return [Run(self._view.at(revision)) for revision in self._view.revisions()]
 
     @property
     def changes(self) -> list[str]:
-        """How its config and task differ from those of the revision before."""
+        """How the config and the task differ from those of the revision before."""
         return self._view.changes()
 
     @property
     def config(self) -> Any:
-        """As it was given, without credentials."""
+        """The config as it was given, without credentials."""
         return decode(self._view.header.config)
 
     @property
     def custom(self) -> Any:
+        """The value that was given as `custom`."""
         return decode(self._view.header.custom)
 
     @cached_property
     def counts(self) -> Counts:
+        """How many results are done, failed and pending, and how many there are in all."""
         total = self._view.total if self._selection is None else len(self._selection)
         return count_rows(self._sheet, total)
 
     @property
     def recovery(self) -> Recovery:
+        """How many outputs were restored, and what damage was found."""
         return Recovery(self._view.restored, *self._view.damage())
 
     @property
     def usage(self) -> Usage:
-        """All that the run has spent: failed and replaced tries, steps and scorers too."""
+        """Everything that the run has spent, including failed attempts, reruns and scorers."""
         return self._view.spending.total()
 
     @property
     def usage_by(self) -> dict[str, Any]:
-        """`usage` split: under `"task"`, and by name under `"scorer"`.
+        """`usage` split up: the task's under `"task"`, and each scorer's under `"scorer"`.
 
-        What `Chat`s spent is also by name under `"model"`. One of unknown price has no `"usd"`.
+        What `Chat`s spent is also under `"model"`, by name. A model with no known price has no
+        `"usd"`.
         """
         return self._view.spending.split()
 
     @property
     def seconds(self) -> float:
-        """The time of all its task calls, added up."""
+        """The total time of all the run's task calls."""
         return self._view.seconds()
 
     @property
@@ -143,7 +149,7 @@ class Run(overview.Shown, Mapping[Key, Result]):
 
     @property
     def retried_outputs(self) -> int:
-        """How many outputs came only after a failed try."""
+        """How many outputs came only after a failed attempt."""
         return self._sheet.count("retried")
 
     @property
@@ -153,18 +159,21 @@ class Run(overview.Shown, Mapping[Key, Result]):
 
     @property
     def no_answers(self) -> dict[str, int]:
-        """By the name of each `Match`, how many outputs state no answer."""
+        """How many outputs state no answer, by the name of each `Match` scorer."""
         return self._sheet.no_answers()
 
     @property
     def state(self) -> str:
-        """`"running"`, `"complete"`, `"partial"` (by `limit`, `only` or `shard`),
-        `"interrupted"`, or `"unknown"` where a writer on another machine may be at work."""
+        """`"running"`, `"complete"`, `"partial"`, `"interrupted"` or `"unknown"`.
+
+        A partial run was narrowed by `limit`, `only` or `shard`. The state is unknown if a writer
+        on another machine may be at work.
+        """
         return self._view.state()
 
     @cached_property
     def metrics(self) -> dict[str, MetricValue]:
-        """The figures over the whole run. There are none once its results have changed."""
+        """The stored metrics by name. This is empty if the results have changed since."""
         stored = stored_metrics(self._view, self._selection)
         return {name: value_of(metric) for name, metric in stored.items()}
 
@@ -179,11 +188,12 @@ class Run(overview.Shown, Mapping[Key, Result]):
     ) -> dict[Any, Summary]: ...
 
     def summary(self, by: Any = None, failed: float | None = None, *, cluster: Any = None) -> Any:
-        """Each score's mean, by name. Failed examples are outside it, or score `failed`.
+        """Return each score's mean and uncertainty, by score name.
 
-        With `by` (a field of the input, a column, or a function of a result), there is one
-        summary for each of its values. Examples with one value of `cluster`, such as the
-        questions on one passage, are not taken to be independent.
+        Failed examples are left out of the mean, unless `failed` gives them a score. With `by` (a
+        field of the input, a column, or a function of a result), the result has one summary for
+        each of its values. Examples that share a value of `cluster`, such as the questions about
+        one passage, are not treated as independent.
         """
         clusters = None if cluster is None else self._clusters(cluster)
         if by is None:
@@ -212,7 +222,7 @@ class Run(overview.Shown, Mapping[Key, Result]):
         }
 
     def _clusters(self, field: Field) -> dict[Key, int]:
-        """An example with no value is a cluster by itself."""
+        """Number each example's cluster. An example with no value forms its own cluster."""
         groups = self._groups(field)
         alone = {head.key: -1 - n for n, head in enumerate(groups.pop(None, ()))}
         return alone | {head.key: n for n, rows in enumerate(groups.values()) for head in rows}
@@ -250,10 +260,13 @@ class Run(overview.Shown, Mapping[Key, Result]):
         return dict(groups)
 
     def errors(self) -> dict[str, list[Result]]:
-        """Failed results by kind of error, the commonest first. A scorer's kinds name it."""
+        """Return the failed results by type of error, the commonest first.
+
+        A scorer's errors are listed as `<type> in scorer <name>`.
+        """
         kinds = defaultdict(list)
         for head in map(self._head_at, self._sheet.with_errors()):
-            result = self._result(head)  # It loads its record, so fresh ones are handed out.
+            result = self._result(head)  # This one caches its record, so fresh ones are returned.
             if type(head) is ErrorHead:
                 kinds[result.error.type if result.error else "Error"].append(self._result(head))
             for name, error in result.score_errors.items():
@@ -261,7 +274,7 @@ class Run(overview.Shown, Mapping[Key, Result]):
         return dict(sorted(kinds.items(), key=lambda item: -len(item[1])))
 
     def to_pandas(self, columns: Sequence[str] | None = None) -> "pandas.DataFrame":
-        """One row for each repeat. Only the columns asked for are decoded."""
+        """Return a DataFrame with one row for each repeat. Only these `columns` are decoded."""
         frame: pandas.DataFrame = table.to_frame(self._read, columns)
         return frame
 
@@ -331,28 +344,30 @@ class Run(overview.Shown, Mapping[Key, Result]):
 
 
 def open_run(path: PathLike, *, storage_options: StorageOptions = None) -> Run:
-    """Read a run, also while it is being written. Nothing is changed.
+    """Open a run for reading, even while it is being written. Nothing is changed.
 
-    `RUN@2` is its second revision.
+    A path that ends in `@2` opens the run's second revision.
     """
     return Run(RunReader(*locate(path, storage_options)).view())
 
 
 def view_of(run: Run) -> View:
-    """For the package's own use, as are the next two."""
+    """Return a run's view. Like the next two functions, this is internal to the package."""
     return run._view
 
 
 def sheet_of(run: Run) -> Rows:
+    """Return a run's rows of the result table."""
     return run._sheet
 
 
 def rows_of(run: Run) -> tuple[View, list[Head]]:
-    """A run's view, and those of its rows that the run has."""
+    """Return a run's view, and the record of each row that the run has selected."""
     return run._view, run._rows
 
 
 def revision_facts(run: Run) -> list[dict[str, Any]]:
+    """Return the path, changes, counts and means of each of a run's revisions."""
     view = run._view
     revisions = view.revisions()
     return [

@@ -1,4 +1,4 @@
-"""A run of which only the summary is in memory, for lists and tables of many."""
+"""Summaries of runs, which let lists and leaderboards of many runs take little memory."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,22 +17,24 @@ from evalckpt.store.read.view import Counts, View
 
 @dataclass(frozen=True)
 class Standing:
+    """Everything that a list or a leaderboard needs to know about one run."""
+
     path: str
     config: Any
     state: str
     counts: Counts
     summary: Summary
     metrics: dict[str, MetricValue]
-    lower_is_better: list[str]  # of its scores
+    lower_is_better: list[str]  # the names of the scores for which lower is better
     earlier_outputs: int
     damaged: int
-    has_errors: bool  # other than examples that the task gave up on
-    dataset: str  # a hash of its examples, in any order
-    tried: tuple[int, str]  # how many of them have no pending repeat, and their hash
+    has_errors: bool  # whether anything failed, apart from examples that were given up
+    dataset: str  # a hash of the run's examples, whatever their order
+    tried: tuple[int, str]  # the count and the hash of the examples with no pending repeat
 
 
 def flat(value: Any, name: str = "config") -> dict[str, Any]:
-    """A config's values by their dotted names."""
+    """Return a config's values by their dotted names."""
     fields = members(value)
     if fields is None:
         return {} if isinstance(value, dict) and not value else {name: value}
@@ -45,6 +47,7 @@ def _hash(examples: dict[Any, str]) -> str:
 
 
 def has_errors(run: Run) -> bool:
+    """Return whether a task or a scorer failed, apart from examples that were given up."""
     sheet = sheet_of(run)
     return len(sheet.with_errors()) > sheet.count("gave_up")
 
@@ -74,7 +77,7 @@ def standing_of(run: Run) -> Standing:
 
 
 class ShelvedRun(Run):
-    """It is read again, as it was, when more than its summary is asked for."""
+    """A run of which only the summary is in memory. It is reopened if more is asked for."""
 
     def __init__(self, run: Run) -> None:
         self._selection = None
@@ -109,6 +112,6 @@ class ShelvedRun(Run):
 
 
 def opened(run: Run) -> Run:
-    """The run in full, for a moment's use: a shelved one stays as small as it was."""
+    """Return the run in full for brief use. An unloaded run itself stays unloaded."""
     is_small = isinstance(run, ShelvedRun) and "_view" not in vars(run)
     return Run(run.reopen()) if isinstance(run, ShelvedRun) and is_small else run

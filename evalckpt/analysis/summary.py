@@ -1,4 +1,4 @@
-"""Each score's mean, with its uncertainty and what it leaves out."""
+"""Summarising each score: its mean, its uncertainty, and the results that the mean leaves out."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,7 +17,7 @@ _USUAL_K = (1, 2, 3, 4, 5, 8, 10, 16, 20, 25, 32, 50, 64, 100, 128, 256, 512, 10
 
 
 class Fields(Mapping[str, Any]):
-    """Lets a dataclass be read as a mapping too, as `pandas.DataFrame` and `dict` do."""
+    """A base that makes a dataclass readable as a mapping, for `dict` and `pandas.DataFrame`."""
 
     def __iter__(self: Any) -> Iterator[str]:
         return (member.name for member in fields(self))
@@ -33,24 +33,24 @@ class Fields(Mapping[str, Any]):
 
 @dataclass(frozen=True)
 class ScoreSummary(Fields):
-    """One score. Each example weighs the same in `mean`, however many repeats it has."""
+    """The summary of one score. Each example has equal weight, whatever its repeats."""
 
     mean: float | None
     stderr: float | None  # clustered by example; None with fewer than two examples
-    n: int  # results in the mean
-    low: float | None  # the 95% interval
+    n: int  # how many results are in the mean
+    low: float | None  # with `high`, the 95% confidence interval
     high: float | None
-    failed: int  # without those that were given up, where these count as "no"
+    failed: int  # failed results, except given-up ones that count as "no"
     pending: int
     unscored: int  # outputs whose scorer raised, or has not run yet
-    not_applicable: int  # outputs that the scorer gave no such score
+    not_applicable: int  # outputs for which the scorer gave no such score
     pass_at_k: dict[int, float] = field(default_factory=dict)
     pass_all: float | None = None  # with repeats, the share of examples that are always right
     yes: int | None = None  # for a yes/no score, how many of the `n` are "yes"
 
 
 class Samples:
-    """One score's values, and the example of each."""
+    """The values of one score, and the example that each belongs to."""
 
     def __init__(self, key_of: Callable[[int], Key]) -> None:
         self.size = 0
@@ -61,7 +61,7 @@ class Samples:
         self._key_of = key_of
 
     def add(self, rows: Sequence[int], values: list[Any]) -> None:
-        """One value stands for all the rows, so a million verdicts need no list."""
+        """Add the values of some rows. A single value applies to all of the rows."""
         if rows:
             self._parts.append((rows, values))
             self.size += len(rows)
@@ -79,7 +79,7 @@ class Samples:
 
     @property
     def yes(self) -> int:
-        """Of a score that is binary."""
+        """How many values are "yes", for a score that is only ever yes or no."""
         return sum(int(sum(values)) * (len(rows) // len(values)) for rows, values in self._parts)
 
     def by_example(self) -> dict[Key, list[float]]:
@@ -94,14 +94,14 @@ class Samples:
 
 
 def collect(view: View, rows: list[Head], failed: float | None = None) -> dict[str, Samples]:
-    """The values of each score. With `failed`, a failed example has that value for each."""
+    """Return the values of each score. With `failed`, a failed result gets that value."""
     return collect_from(view, view.sheet_of(rows), lambda row: rows[row].key, failed)
 
 
 def collect_from(
     view: View, sheet: Rows, key_of: Callable[[int], Key], failed: float | None
 ) -> dict[str, Samples]:
-    """`key_of` tells the examples of the sheet's rows apart."""
+    """Like `collect`, for rows of the result table. `key_of` gives a row's example."""
     if failed is not None:
         try:
             failed = as_verdict(failed).value + 0  # type: ignore[operator]
@@ -112,7 +112,8 @@ def collect_from(
     done, given_up, others = 0, list[int](), list[int]()
     for group in sheet.groups:
         shape, rows = group
-        done += len(rows) * (shape.status == "done")
+        if shape.status == "done":
+            done += len(rows)
         answered.update(dict.fromkeys(shape.answered, len(rows)))
         for name, values in sheet.scores(group):
             samples = found[name]
@@ -120,7 +121,7 @@ def collect_from(
                 samples.add(rows, values)
         if shape.status == "failed":
             (given_up if shape.gave_up else others).extend(rows)
-    noes = {name: found[name] for name in view.yes_or_no_scores} if given_up else {}
+    yes_or_no = {name: found[name] for name in view.yes_or_no_scores} if given_up else {}
     ordered: dict[str, Samples] = {}
     for scorer in view.header.scorers:
         names = [name for name in found if name == scorer or name.startswith(f"{scorer}.")]
@@ -130,17 +131,18 @@ def collect_from(
     ordered.update(found)
     for name, samples in ordered.items():
         samples.scored = samples.size
-        if name in noes:
+        if name in yes_or_no:
             samples.given_up = len(given_up)
             samples.add(given_up, [False])
         if failed is not None:
-            samples.add(others if name in noes else others + given_up, [failed])
+            samples.add(others if name in yes_or_no else others + given_up, [failed])
     return ordered
 
 
 def summarise(
     samples: Samples, counts: Counts, has_repeats: bool, clusters: Mapping[Key, int] | None = None
 ) -> ScoreSummary:
+    """Summarise one score. `clusters` gives the number of each example's cluster."""
     left_out = counts.failed - samples.given_up, counts.pending, samples.unscored
     not_applicable = counts.done - samples.scored - samples.unscored
     n, is_binary = samples.size, samples.is_binary
@@ -153,7 +155,7 @@ def summarise(
         mean, stderr = estimates.mean_and_stderr(
             list(map(estimates.mean_of, groups)) or samples.values
         )
-    units = examples = len(groups) or n  # Units are independent of each other.
+    units = examples = len(groups) or n  # A unit is an example or a cluster, and independent.
     if clusters is not None:
         members = defaultdict(list)
         for key, its_mean in samples.means().items():
@@ -162,7 +164,7 @@ def summarise(
     if not is_binary:
         low, high = (None, None) if stderr is None else estimates.t_interval(mean, stderr, units)
         return ScoreSummary(mean, stderr, n, low, high, *left_out, not_applicable)
-    # Results of one example or cluster agree more than chance, so they count for less than n.
+    # Results within one example or cluster are correlated, so they are worth fewer than n.
     worth = mean * (1 - mean) / stderr**2 if stderr else n if 0 < mean < 1 else 0
     if 1 < units < examples:
         worth = max(worth, units) * estimates.few_clusters_factor(units)
@@ -174,13 +176,16 @@ def summarise(
 
 
 def _always(groups: list[list[float]]) -> float | None:
-    """Of the examples that have all their repeats: with fewer, it is easier to be always right."""
+    """Return the share of examples that are right in every repeat.
+
+    Only examples with all their repeats count, since it is easier to be always right with fewer.
+    """
     most = max(map(len, groups), default=0)
     return estimates.mean_of([all(g) for g in groups if len(g) == most]) if most > 1 else None
 
 
 def _passes(groups: list[list[float]]) -> dict[int, float]:
-    """Only for a k that every example has the samples for: leaving some out would bias it."""
+    """Return pass@k for each k that every example has enough repeats for, to avoid bias."""
     if max(map(len, groups), default=0) < 2:
         return {}
     fewest = min(map(len, groups))

@@ -1,4 +1,4 @@
-"""Results as named columns, decoding only what is asked for."""
+"""Turning results into named columns, decoding only the values that are asked for."""
 
 import datetime as dt
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -25,22 +25,22 @@ _BARE: Any = None  # stands for a field's name where a value has no fields
 
 
 class Huge:
-    """Stands for the type of an integer that no 64-bit column holds exactly."""
+    """Stands for the type of an integer that does not fit in 64 bits."""
 
 
 class Slice(NamedTuple):
-    """Some rows of a table."""
+    """Some consecutive rows of a table, by column."""
 
     size: int
     columns: dict[str, list[Any]]
-    odd: list[int]  # the rows that may hold more than strict JSON does
+    odd: list[int]  # the rows whose values may not be strict JSON
 
     def column(self, name: str) -> list[Any]:
         return self.columns.get(name) or [None] * self.size
 
 
 def _native(value: Any) -> Any:
-    """numpy's numbers as Python's, so that they make columns of numbers."""
+    """Convert a numpy number to a Python number, so that its column is numeric."""
     is_numpy = type(value).__module__ == "numpy"
     return value.item() if is_numpy and not value.shape and value.dtype.kind in "biuf" else value
 
@@ -55,7 +55,7 @@ def _single(name: str, rows: list[Values]) -> list[Any]:
 
 
 def _spread(group: str, chosen: set[str] | None, rows: list[Values]) -> dict[str, list[Any]]:
-    """A column for each field of the values, and one for the values that have no fields."""
+    """Return a column for each field of the values, and one for values that have no fields."""
     values = list(map(attrgetter(group), rows))
     spreads: list[Mapping[Any, Any]]
     if group in _FAMILIES:
@@ -77,7 +77,7 @@ def _spread(group: str, chosen: set[str] | None, rows: list[Values]) -> dict[str
 
 
 class Columns:
-    """A choice of columns. `input` stands for every `input.<field>`, and so on."""
+    """A choice of columns, in which a group such as `input` stands for every `input.<field>`."""
 
     def __init__(self, names: Sequence[str] | None) -> None:
         self._names = _DEFAULT if names is None else [names] if isinstance(names, str) else names
@@ -112,7 +112,7 @@ class Columns:
         return map(self.slice, read(self.wanted))
 
     def arrange(self, seen: Kinds, warns: bool = True) -> Kinds:
-        """The table's columns in order, given all that its slices have."""
+        """Return the table's columns in order, given all the columns that its slices have."""
         ordered: Kinds = {}
         for name in self._names:
             found = [column for column in seen if column == name or column.startswith(f"{name}.")]
@@ -125,7 +125,7 @@ class Columns:
 
 
 def survey(seen: Kinds, slices: Iterable[Slice]) -> Kinds:
-    """Adds the slices' columns to those seen, with the types of their values."""
+    """Add the slices' columns to `seen`, each with the types of its values."""
     for one in slices:
         for name, values in one.columns.items():
             kinds = set(map(type, values)) - {type(None)}
@@ -163,14 +163,14 @@ def _dtype(name: str, kinds: set[type], values: list[Any], odd: Iterable[Any]) -
         return "float64"
     if kinds and all(issubclass(kind, dt.datetime | dt.timedelta) for kind in kinds):
         return None  # pandas finds the unit and the zone, or keeps objects where they differ.
-    # Arrow's strings, which pandas uses where it can, hold no lone surrogate.
+    # pandas prefers Arrow's strings, which cannot hold a lone surrogate.
     if kinds == {str} and all(v is None or encodable(v) == v for v in odd):
         return None
     return "object"
 
 
 def columns_meant_by(field: str) -> list[str]:
-    """What a bare field name may mean, the likeliest first."""
+    """Return the columns that a bare field name may mean, the likeliest first."""
     names = [f"input.{field}"]
     if field in (*_SINGLE, "input", "output") or field.split(".")[0] in (*_FAMILIES, *_VALUES):
         names.append(field)

@@ -1,4 +1,4 @@
-"""Reading ahead of need, on threads."""
+"""Running reads on threads before their results are needed."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -10,7 +10,7 @@ B = TypeVar("B")
 
 
 def read_ahead(function: Callable[[A], B], items: Iterable[A], threads: int = 16) -> Iterator[B]:
-    """`map`, with a bounded number of calls running ahead on threads."""
+    """Like `map`, but with a bounded number of calls running ahead on threads."""
     from concurrent.futures import ThreadPoolExecutor
 
     remaining = iter(items)

@@ -1,4 +1,4 @@
-"""The names of sequence files, and positions within them."""
+"""The names of sequence files, and the positions of lines within them."""
 
 import os
 import re
@@ -19,14 +19,14 @@ POSITION_BYTES = 12
 _FILE_SHIFT = _OFFSET_BITS + LENGTH_BITS
 _LENGTH_MASK = (1 << LENGTH_BITS) - 1
 _CACHE_BYTES = 64 << 20
-_SPAN_BYTES = 1 << 20  # Lines that lie within so many bytes are read together,
-_GAP_BYTES = 64 << 10  # unless so many lie between two of them.
+_SPAN_BYTES = 1 << 20  # Lines within this many bytes are read together,
+_GAP_BYTES = 64 << 10  # unless the gap between two of them is larger than this.
 
 _NAME = re.compile(r"(\d{8,18})-([0-9a-f]{12})")
 
 
 class WriterId(NamedTuple):
-    """Writers are ordered by epoch, then by id. No clock takes part."""
+    """Names one writer. Writers are ordered by epoch and then by id, never by a clock."""
 
     epoch: int
     id: str
@@ -37,6 +37,7 @@ class WriterId(NamedTuple):
 
     @classmethod
     def of(cls, name: str) -> "WriterId | None":
+        """Return the writer of the sequence file with this name, or `None` for another file."""
         match = _NAME.match(name)
         return cls(int(match[1]), match[2]) if match and name.endswith(".jsonl") else None
 
@@ -51,15 +52,15 @@ class Files:
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
         self.sizes: dict[str, int] = {}
-        self.extent: dict[str, int] | None = None  # If set, only so much of these files is read.
+        self.extent: dict[str, int] | None = None  # if set, the only files to read, and how far
         self.numbered: list[tuple[str, WriterId]] = []
-        self.prefixes: dict[str, Prefix] = {}  # what has been read or written of each
+        self.prefixes: dict[str, Prefix] = {}  # the checksums of what was read or written
         self.kept: dict[str, bytes] = {}  # a small run's files, as they were on opening
         self._lock = threading.Lock()
         self._cache: OrderedDict[str, bytes] = OrderedDict()
 
     def add(self, name: str, writer: WriterId) -> int:
-        """Returns the base of the file's positions: `base + (offset << LENGTH_BITS) + length`."""
+        """Number a file. Its positions are the result `+ (offset << LENGTH_BITS) + length`."""
         with self._lock:
             self.prefixes.setdefault(name, Prefix())
             self.numbered.append((name, writer))
@@ -69,18 +70,20 @@ class Files:
         return self.numbered[position >> _FILE_SHIFT][1]
 
     def locate(self, position: int) -> tuple[str, int, int]:
+        """Return the file name, the offset and the length that a position stands for."""
         rest, length = divmod(position, 1 << LENGTH_BITS)
         number, offset = divmod(rest, 1 << _OFFSET_BITS)
         return self.numbered[number][0], offset, length
 
     def line(self, position: int) -> bytes:
+        """Read the line at a position, and check its checksum."""
         line = self._read(*self.locate(position))
         if not is_whole(line):
             raise self._changed(position)
         return line
 
     def lines(self, positions: Sequence[int], may_be_kept: bool = False) -> list[bytes]:
-        """The same for many, in few reads."""
+        """Read and check many lines in few reads. With `may_be_kept`, `kept` is tried first."""
         found: dict[int, bytes] = {}
         for span in _spans(sorted(positions)):
             name, start, _ = self.locate(span[0])
@@ -112,9 +115,9 @@ class Files:
             return b""
 
     def _whole(self, name: str, least: int) -> bytes:
-        """Neighbouring records are read together, and a request costs more than its bytes."""
+        """Return a whole remote file from a cache, since a request costs more than its bytes."""
         with self._lock:
-            if len(self._cache.get(name, b"")) >= least > 0:  # It may have been half written.
+            if len(self._cache.get(name, b"")) >= least > 0:  # The cached copy may be too short.
                 self._cache.move_to_end(name)
                 return self._cache[name]
         data = self.storage.read(name)
@@ -126,7 +129,7 @@ class Files:
 
 
 def _spans(positions: list[int]) -> Iterator[list[int]]:
-    """Rising positions in groups that lie close together in one file."""
+    """Split rising positions into groups that lie close together in one file."""
     gap, reach = _GAP_BYTES << LENGTH_BITS, _SPAN_BYTES << LENGTH_BITS
     span: list[int] = []
     for position in positions:

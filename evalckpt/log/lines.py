@@ -1,4 +1,4 @@
-"""One line: `{"#":"<crc32>","n":<number>,<the record's members>}`."""
+"""The form of one line, `{"#":"<crc32>","n":<number>,<the record's members>}`, and its checks."""
 
 import re
 import struct
@@ -16,7 +16,7 @@ _START = re.compile(rb'\{"#":"([0-9a-f]{8})","n":(\d{1,18}),')
 
 
 def frame(number: int, body: bytes) -> bytes:
-    """The line, with its newline, for a JSON object that holds no newline and no `OPENER`."""
+    """Return the line and its newline for a JSON object that has no newline and no `OPENER`."""
     checked = b'"n":%d,%b' % (number, body[1:])
     return b'{"#":"%08x",%b\n' % (crc32(checked), checked)
 
@@ -26,8 +26,8 @@ def is_whole(line: bytes) -> bool:
 
 
 def are_whole(lines: list[bytes], first: int) -> bool:
-    """Whether lines, with their newlines, are all sound and are numbered on from `first`."""
-    # In bulk: a loop that formats each checksum costs more than the checksums do.
+    """Return whether all lines, with their newlines, are intact and numbered from `first`."""
+    # This is done in bulk, because a Python loop would cost more than the checksums.
     checksums = map(crc32, map(itemgetter(slice(CHECKED_FROM, -1)), lines))
     digits = hexlify(struct.pack(f">{len(lines)}I", *checksums), b" ", 4).split()
     starts = map(mod, repeat(b'{"#":"%b","n":%d,'), zip(digits, count(first)))
@@ -35,7 +35,7 @@ def are_whole(lines: list[bytes], first: int) -> bool:
 
 
 def salvage(data: bytes) -> Iterator[tuple[int, int, int]]:
-    """The start, end and number of each whole line in bytes whose newlines may be gone."""
+    """Yield the start, end and number of each intact line in bytes whose newlines may be lost."""
     start = data.find(OPENER)
     while start >= 0:
         following = data.find(OPENER, start + 1)

@@ -1,4 +1,4 @@
-"""Checksums over the start of a file, by which it is known again without looking at its lines."""
+"""Checksums over the start of a file, which show that it is unchanged without parsing its lines."""
 
 from collections.abc import Mapping
 from zlib import crc32
@@ -16,11 +16,11 @@ _DISK_THREADS = 4
 
 
 class Prefix(Struct):
-    """Each stretch has a checksum of its own, so that several can be checked at once."""
+    """The checksums of a file's first `size` bytes, in stretches to check in parallel."""
 
     size: int = 0
     full: list[int] = []  # the checksums of the whole stretches
-    rest: int = 0  # that of the bytes after them
+    rest: int = 0  # the checksum of the bytes after the whole stretches
 
     def add(self, data: bytes | memoryview) -> None:
         while len(data) >= (room := _STRETCH - self.size % _STRETCH):
@@ -32,7 +32,10 @@ class Prefix(Struct):
 
 
 def check_prefixes(storage: Storage, prefixes: Mapping[str, Prefix]) -> dict[str, bytes] | None:
-    """`None` unless every file still starts so. If they are small, their bytes are given."""
+    """Return `None` unless every file still begins with its prefix.
+
+    Otherwise return the prefixes' bytes by file name, or empty bytes if they are large.
+    """
     is_small = sum(prefix.size for prefix in prefixes.values()) <= _KEPT_BYTES
     block = _STRETCH if storage.has_slow_requests or is_small else _BLOCK
     stretches = [

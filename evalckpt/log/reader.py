@@ -1,4 +1,4 @@
-"""The recovery pass: whole lines out of sequence files, and a report of all else."""
+"""Reading the intact lines of sequence files, and reporting all other bytes as damaged or torn."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -22,29 +22,31 @@ UNFINISHED = "an unfinished record"
 
 @dataclass(frozen=True)
 class Damage:
+    """A place in a run's files that could not be read, and the reason."""
+
     file: str
     offset: int
     reason: str
 
 
 class Bookmark(Struct):
-    """How far a file has been read, with all that reading on from there needs."""
+    """How far a file has been read, with the state that is needed to continue from there."""
 
     name: str
     writer: WriterId
     prefix: Prefix
-    size: int  # of the whole file, with any torn tail
-    number: int = 0  # of the line that is expected next
+    size: int  # the size of the whole file, including any torn tail
+    number: int = 0  # the number of the line that is expected next
     is_skipping: bool = False
     damaged: list[Damage] = []
 
 
 class Scanner:
-    """Takes one file's bytes in order, in blocks of any size."""
+    """Splits one file into checked lines. It takes the bytes in order, in blocks of any size."""
 
     def __init__(self, name: str, base: int, prefix: Prefix | None = None) -> None:
         self.name = name
-        self.number = 0  # expected next
+        self.number = 0  # the number of the line that is expected next
         self.damaged: list[Damage] = []
         self.torn: Damage | None = None
         self.is_skipping = False  # whether bytes were skipped since the last whole line
@@ -53,7 +55,7 @@ class Scanner:
 
     @property
     def offset(self) -> int:
-        """Of the first byte that is not yet accounted for."""
+        """The offset of the first byte that has not been scanned yet."""
         return self._prefix.size
 
     def scan(self, blocks: Iterable[bytes]) -> Iterator[Lines]:
@@ -131,7 +133,7 @@ class Scanner:
         elif junk.startswith(OPENER):
             reason = "checksum mismatch"
         elif self.is_skipping:
-            return  # the remains of what has just been reported
+            return  # This is the rest of the damage that was just reported.
         else:
             reason = "not a record"
         self.damaged.append(Damage(self.name, self.offset + start, reason))
@@ -169,7 +171,7 @@ class LogReader:
             bookmark.size, bookmark.damaged = self._files.sizes[scanner.name], scanner.damaged
 
     def can_resume(self, bookmarks: list[Bookmark]) -> bool:
-        """Whether all that is new in the folder comes after what these have read."""
+        """Return whether everything new in the folder comes after these bookmarks."""
         read = {b.name: b for b in bookmarks if b.name.startswith(f"{self._folder}/")}
         last = {bookmark.writer: name for name, bookmark in sorted(read.items())}
         listed = {name: (writer, size) for name, writer, size in self._listing()}
@@ -179,7 +181,7 @@ class LogReader:
         )
 
     def resume(self, bookmark: Bookmark, base: int) -> None:
-        """Take a file as read, as far as its bookmark says."""
+        """Treat a file as read up to its bookmark."""
         name, writer = bookmark.name, bookmark.writer
         if name.startswith(f"{self._folder}/"):
             self._files.prefixes[name], self._files.sizes[name] = bookmark.prefix, bookmark.size
@@ -189,7 +191,7 @@ class LogReader:
             self._numbers[writer] = max(self._numbers.get(writer, 0), bookmark.number)
 
     def read(self, skip: WriterId | None = None) -> Iterator[tuple[WriterId, Lines]]:
-        """New lines, writer by writer in their order."""
+        """Yield the new lines of every writer except `skip`, in the order of writers."""
         unread = self._list(skip)
         is_slow = self._files.storage.has_slow_requests
         fetched = read_ahead(self._fetch, unread) if is_slow else map(self._blocks, unread)
@@ -205,7 +207,8 @@ class LogReader:
             if (extent := self._files.extent) is not None:
                 size = min(size, extent.get(name, -1))
             if short.endswith(".jsonl") and not short.startswith(".") and size >= 0:
-                yield name, WriterId.of(short) or WriterId(0, short), size  # even if renamed
+                # A file that someone has renamed is still read.
+                yield name, WriterId.of(short) or WriterId(0, short), size
 
     def _scanner(self, name: str, writer: WriterId, base: int) -> Scanner:
         self.names.setdefault(writer, []).append(name)

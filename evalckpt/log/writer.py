@@ -1,4 +1,4 @@
-"""Appending lines, with flushes that are shared between them and run beside the work."""
+"""Appending lines to a sequence file. A background thread makes many lines durable at once."""
 
 import os
 import threading
@@ -13,7 +13,7 @@ from evalckpt.log.lines import MAX_LINE, frame
 
 MAX_UNSAVED_BYTES = 32 << 20
 MAX_UNSAVED_SECONDS = 2.0
-SYNC_SECONDS = 0.05  # how long lines gather before a sync that no one waits for
+SYNC_SECONDS = 0.05  # how long lines may gather before a sync that no one is waiting for
 PART_SECONDS = 1.0
 PART_BYTES = 4 << 20
 PACK_SUFFIX = "zst"
@@ -22,13 +22,14 @@ _MAX_BODY = MAX_LINE - 64
 
 
 class SequenceWriter(ABC):
-    """Safe across threads. Lines below the number `saved` are durable."""
+    """Appends lines from any thread. Lines with a number below `saved` are durable."""
 
     gather_seconds: float
 
     def __init__(self, is_pack: bool) -> None:
-        """A pack holds bytes as they are given, and no lines."""
-        self.follows: SequenceWriter | None = None  # what must be durable before these lines are
+        """With `is_pack`, the file holds the given bytes as they are, and not as lines."""
+        # A file whose bytes must be durable before these lines are.
+        self.follows: SequenceWriter | None = None
         self._is_pack = is_pack
         self.appended = 0
         self.saved = 0
@@ -42,28 +43,28 @@ class SequenceWriter(ABC):
         self._waiters: deque[tuple[int, threading.Lock]] = deque()
         self._work = threading.Event()
         self._hurry = threading.Event()
-        self._ended = threading.Event()  # The file is closed, or cannot be waited for.
+        self._ended = threading.Event()  # set once the file is closed or has failed
         threading.Thread(target=self._run, name="evalckpt-flush", daemon=True).start()
 
     @abstractmethod
     def _write(self, line: bytes, awaited: bool) -> int:
-        """Take a line, under the lock. Returns its position."""
+        """Write or queue a line while the lock is held, and return its position."""
 
     @abstractmethod
     def _flush(self) -> int:
-        """Make lines durable, outside the lock. Returns how many are, from the file's start."""
+        """Make lines durable without holding the lock. Return how many lines are durable."""
 
     def update_prefix(self) -> None:  # noqa: B027
         """Make the file's `Prefix` cover all that has been appended."""
 
     def _release(self) -> None:  # noqa: B027
-        """Let go of the file."""
+        """Close the file."""
 
     def append(self, body: bytes, awaited: bool = False) -> int:
-        """Add a record, and return its position. It is durable only after `sync`.
+        """Append a record and return its position. The record is durable only after `sync`.
 
-        `awaited` promises that `sync` is next, so the write may be shared as the sync is.
-        A position in a pack has no length.
+        `awaited` promises that `sync` comes next, so the write may be shared with other lines. A
+        position in a pack has no length.
         """
         if len(body) + self._unsaved_bytes > MAX_UNSAVED_BYTES:
             self._make_room(body)
@@ -85,6 +86,7 @@ class SequenceWriter(ABC):
         return position
 
     def _make_room(self, body: bytes) -> None:
+        """Refuse a record that is too large, or else wait for the unsaved lines."""
         if len(body) > _MAX_BODY and not self._is_pack:
             raise Unstorable(
                 f"A record of {len(body):,} bytes is over the limit of {MAX_LINE >> 20} MiB. "
@@ -102,7 +104,7 @@ class SequenceWriter(ABC):
                 raise self.failure
             if not self._waiters:
                 self._hurry.set()
-            # A lock each, so that a flush wakes only those whom it served.
+            # Each waiter has its own lock, so a flush wakes only those whose lines it saved.
             waiter = threading.Lock()
             waiter.acquire()
             self._waiters.append((target, waiter))
@@ -111,7 +113,7 @@ class SequenceWriter(ABC):
             raise self.failure
 
     def keeps_up(self) -> bool:
-        """Whether new work may go on without a `sync`, since a crash could not cost much."""
+        """Return whether new work may begin without a `sync`, as little is unsaved."""
         since = self._unsaved_since
         return not self.failure and (since is None or monotonic() - since < MAX_UNSAVED_SECONDS)
 
@@ -131,7 +133,7 @@ class SequenceWriter(ABC):
                 raise self.failure
 
     def abandon(self) -> None:
-        """Stop waiting for the storage. Whoever waits, now or later, gets an error."""
+        """Stop waiting for the storage. Every present and later wait raises an error."""
         with self._lock:
             self._fail(StorageError("The run was left while the storage did not answer."))
 
@@ -181,7 +183,7 @@ class SequenceWriter(ABC):
 
 
 class FileWriter(SequenceWriter):
-    """One file on a disk. A line reaches the system at once, and so survives a kill."""
+    """Writes one file on a disk. A line reaches the system at once, so it survives a kill."""
 
     gather_seconds = SYNC_SECONDS
 
@@ -203,7 +205,7 @@ class FileWriter(SequenceWriter):
             if len(self._unsummed) == _LINES_SUMMED_AT_ONCE:
                 self._add_to_prefix()
         if awaited or self._queued:
-            # A write lets go of the GIL while the lock is held, and many threads then queue up.
+            # A write releases the GIL with the lock held, which makes other threads queue up.
             self._queued.append(line)
         else:
             self._file.write(line)
@@ -234,7 +236,7 @@ class FileWriter(SequenceWriter):
 
 
 class SeriesWriter(SequenceWriter):
-    """A series of immutable objects, uploaded in order, for a store that cannot append."""
+    """Uploads a series of immutable parts in order, for storage that cannot append."""
 
     gather_seconds = PART_SECONDS
 

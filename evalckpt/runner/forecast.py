@@ -1,4 +1,4 @@
-"""What the rest of a run will cost and how long it will take, judged from what has finished."""
+"""Estimating the cost and the time of the rest of a run from its finished results."""
 
 from collections.abc import Iterator
 
@@ -14,6 +14,7 @@ from evalckpt.text import amount, brief, count, duration
 
 
 def forecast(recorder: Recorder, planner: Planner, arguments: Arguments) -> Iterator[str]:
+    """Yield the sentences of the estimate that a dry run prints."""
     calls = planner.calls_left()
     if not any(calls.values()):
         return

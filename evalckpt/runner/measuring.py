@@ -1,4 +1,4 @@
-"""Working out a run's metrics once its results are saved, and storing them."""
+"""Computing a run's metrics once its results are saved, and storing them."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -12,20 +12,22 @@ from evalckpt.store.values import describe
 from evalckpt.store.write.recorder import Recorder
 from evalckpt.text import brief, duration
 
-# A function that gives the stored value, and the same for so many resamples, is taken to be the
-# stored one. That sees any edit which matters, wherever it was made.
+# A metric counts as unchanged if it gives the stored value and this many stored resamples.
+# That catches any edit that matters, wherever in the user's code it was made.
 _PROBES = 5
 _WORTH_SAYING_SECONDS = 10
 
 
 class Measurer:
+    """Computes metrics with their bootstrap resamples, and records them if they have changed."""
+
     def __init__(self, recorder: Recorder, stop: Stop, say: Callable[[str], None]) -> None:
         self._recorder = recorder
         self._stop = stop
         self._say = say
 
     def measure(self, metrics: Mapping[str, Metric], is_a_shard: bool) -> None:
-        """Of shards, the one that ends last does it."""
+        """Compute and store the metrics. In a sharded run, only the last shard to end does."""
         self._recorder.sync()
         view = self._recorder.view()
         if is_a_shard and not all(head.position for head in view.rows):

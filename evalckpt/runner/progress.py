@@ -1,4 +1,4 @@
-"""What a run says on stderr while it works."""
+"""The notes and the progress bar that a run shows on stderr."""
 
 import sys
 import threading
@@ -32,7 +32,10 @@ def _new_bar(total: int | None, restored: int, figures: Sequence[str] = ()) -> A
 
 
 class Display:
-    """`wanted` is True for a bar, False for silence, and None for notes and, if watched, a bar."""
+    """Shows notes and a bar. `wanted` is `True` for both and `False` for neither.
+
+    With `None`, notes are shown, and the bar only in a terminal or a notebook.
+    """
 
     def __init__(self, wanted: bool | None) -> None:
         self.is_shown = _is_watched() if wanted is None else bool(wanted)
@@ -48,7 +51,7 @@ class Display:
 
 
 class SuiteProgress(Display):
-    """One bar for all the runs. Those that have not begun are taken to be of the mean size."""
+    """One bar for a whole suite. Runs that have not begun are assumed to be of mean size."""
 
     def __init__(self, runs: int, wanted: bool | None) -> None:
         super().__init__(wanted)
@@ -64,7 +67,7 @@ class SuiteProgress(Display):
             total = round(sum(sizes) * self._runs / len(sizes)) if sizes == self._sizes else None
             if self._bar is None:
                 self._bar = _new_bar(total, restored)
-            else:  # What is restored must not pass for speed.
+            else:  # Restored results must not count towards the speed.
                 self._bar.total, self._bar.n = total, self._bar.n + restored
                 self._bar.initial += restored
                 self._bar.last_print_n += restored
@@ -74,8 +77,10 @@ class SuiteProgress(Display):
             if tally:
                 self._tallies[run] = tally
                 self._describe()
-            if self._bar is not None:
-                self._bar.update(more) if more else self._bar.refresh()
+            if self._bar is not None and more:
+                self._bar.update(more)
+            elif self._bar is not None:
+                self._bar.refresh()
 
     def end_run(self) -> None:
         with self._lock:
@@ -85,7 +90,10 @@ class SuiteProgress(Display):
     def _describe(self) -> None:
         failed, cost, batches = map(sum, zip((0, 0, 0), *self._tallies.values(), strict=True))
         parts = [f"{self._ended:,} of {count(self._runs, 'run')}", f"{failed:,} failed"]
-        parts += [amount(cost, MONEY)] * bool(cost) + [f"batches open: {batches:,}"] * bool(batches)
+        if cost:
+            parts.append(amount(cost, MONEY))
+        if batches:
+            parts.append(f"batches open: {batches:,}")
         if self._bar is not None:
             self._bar.figures = parts
 
@@ -97,6 +105,8 @@ class SuiteProgress(Display):
 
 
 class Progress(Display):
+    """The bar of a single run, with figures that are summed from the result table's rows."""
+
     def __init__(self, recorder: Recorder, planner: Planner, wanted: bool | None) -> None:
         super().__init__(wanted)
         self._recorder = recorder
@@ -106,7 +116,7 @@ class Progress(Display):
             planner.kept_rows = self._uncounted
         self._drawn = 0.0
         self._failed = self._given_up = 0
-        self._graded: set[str] = set()  # the scores that are more than yes or no
+        self._graded: set[str] = set()  # the scores that have other values than yes and no
         self._sums: dict[str, list[float]] = {}
         self._errors: set[tuple[str, str]] = set()
 
@@ -134,7 +144,7 @@ class Progress(Display):
                 self._count_scores(name, values, len(group.rows))
 
     def _count_scores(self, name: str, values: list[Any], rows: int) -> None:
-        """The values are those of each row, or one for all of them, which may be `None`."""
+        """Add one score of some rows. `values` has each row's value, or one for all."""
         if values[0] is not None:
             tally = self._sums.setdefault(name, [0, 0])
             tally[0] += sum(values) * (rows // len(values))
@@ -143,23 +153,23 @@ class Progress(Display):
                 self._graded.add(name)
 
     def _figures(self) -> list[str]:
-        """A narrow terminal shows the first ones."""
+        """Return the figures beside the bar. A narrow terminal shows only the first ones."""
         self._count()
-        scores = list(self._sums.items())[:_SHOWN_SCORES]
-        means = [
-            f"{brief(name, 24)} {number(total / (n + self._given_up * (name not in self._graded)))}"
-            for name, (total, n) in scores
-        ]
+        means = []
+        for name, (total, rows) in list(self._sums.items())[:_SHOWN_SCORES]:
+            given_up = 0 if name in self._graded else self._given_up
+            means.append(f"{brief(name, 24)} {number(total / (rows + given_up))}")
         parts, spending = [f"{self._failed:,} failed"], self._recorder.spending
         if (cost := spending.total().get(MONEY)) is not None:
-            parts.append(amount(cost, MONEY) + " and more" * bool(spending.unpriced_models()))
+            more = " and more" if spending.unpriced_models() else ""
+            parts.append(amount(cost, MONEY) + more)
         if batches := self._recorder.batches.open():
             which = "batch" if len(batches) == 1 else f"{len(batches):,} batches, the oldest"
             parts.append(f"{which} {batch_state(batches[0])}")
         return parts + means
 
     def refresh(self) -> None:
-        """While the run only waits."""
+        """Redraw the bar while the run is only waiting."""
         if self._bar is not None and time.monotonic() - self._drawn > 0.5:
             self._drawn = time.monotonic()
             self._bar.figures = self._figures()
@@ -173,10 +183,10 @@ class Progress(Display):
         if time.monotonic() - self._drawn > 0.05:
             self._drawn = time.monotonic()
             self._bar.figures = self._figures()
-        self._bar.update(self._new_rows())  # A stream's restored rows come as it is read.
+        self._bar.update(self._new_rows())  # This includes the restored rows of a stream.
 
     def error(self, who: str, job: Job, error: Error) -> None:
-        """Show the first of each kind at once: it may be worth stopping for."""
+        """Show the first error of each kind at once, since the user may want to stop."""
         if (who, error.type) not in self._errors and len(self._errors) < _SHOWN_ERRORS:
             self._errors.add((who, error.type))
             self.say(f"{who} failed on key {job.id.key!r:.60}: {brief(str(error), 300)}")
@@ -190,7 +200,7 @@ class Progress(Display):
 
 
 class MemberProgress(Progress):
-    """Of one run of a suite, which has no bar of its own."""
+    """The progress of one run in a suite, which is shown on the suite's bar."""
 
     def __init__(self, recorder: Recorder, planner: Planner, suite: SuiteProgress) -> None:
         super().__init__(recorder, planner, suite.is_shown)
@@ -205,7 +215,7 @@ class MemberProgress(Progress):
             self._suite.begin_run(total, self._new_rows())
 
     def _advance(self, more: int, seconds: float) -> None:
-        """Its failures and cost are added up again if that was last done so long ago."""
+        """Advance the suite's bar, with fresh figures if the last are `seconds` old."""
         tally = None
         if time.monotonic() - self._drawn >= seconds:
             self._drawn, recorder = time.monotonic(), self._recorder

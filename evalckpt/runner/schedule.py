@@ -1,4 +1,4 @@
-"""The run loop: it keeps an engine fed from the calling thread, and passes on what finishes."""
+"""The run loop, which feeds jobs to an engine from the calling thread and handles their results."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -18,6 +18,8 @@ _TICK_SECONDS = 0.05
 
 
 class Scheduler:
+    """Feeds an engine, and passes finished jobs to the result table, the bar and `on_result`."""
+
     def __init__(
         self,
         recorder: Recorder,
@@ -38,10 +40,11 @@ class Scheduler:
         self._on_result = on_result
         self._in_flight = 0
         # Results for `on_result`, each with the number of records that must be durable first, and
-        # its example if no other job is left for that example.
+        # its example if that example has no other job left.
         self._unsynced: deque[tuple[int, Result, ExampleId | None]] = deque()
 
     def run(self, jobs: Iterator[Job]) -> None:
+        """Run all jobs. Those suspected of causing crashes run last, one at a time."""
         suspects: list[Job] = []
         self._feed(self._without_suspects(jobs, suspects), self._engine.capacity)
         self._feed(iter(sorted(suspects, key=lambda job: job.deaths_alone)), 1)
@@ -89,7 +92,7 @@ class Scheduler:
         self._collect(0)
 
     def _collect(self, most: int) -> None:
-        """Take in what has finished, and wait until at most `most` jobs are in flight."""
+        """Handle the finished jobs, and wait until at most `most` jobs are in flight."""
         engine, finished = self._engine, self._engine.finished
         if not most:
             engine.flush()
@@ -121,11 +124,12 @@ class Scheduler:
         else:
             result = Result(recorder.rules, head, job.id.whole)
             self._unsynced.append((recorder.record_counts()[0], result, finished))
-            # The next call would hold this result back for as long as it takes.
+            # Otherwise this result would be held back until the next job has ended.
             if self._engine.is_inline and recorder.survives_kills:
                 recorder.sync()
 
     def _deliver(self) -> None:
+        """Call `on_result` with each result whose records have become durable."""
         _, saved = self._recorder.record_counts()
         while self._on_result and self._unsynced and self._unsynced[0][0] <= saved:
             _, result, finished = self._unsynced.popleft()

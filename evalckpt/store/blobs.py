@@ -1,6 +1,6 @@
-"""Large values, named by their SHA-256.
+"""Reading large values, each of which is named by its SHA-256.
 
-Each writer appends its own to a pack, and says in its log where they lie.
+A writer appends its blobs to a pack, and records in its log where each one lies.
 """
 
 import re
@@ -28,8 +28,10 @@ def compress(data: bytes) -> bytes:
 
 
 class Blobs:
+    """Reads and checks a run's blobs. `places` gives the `blob` records for a name."""
+
     def __init__(self, storage: Storage, places: Callable[[str], Sequence[BlobRecord]]) -> None:
-        self.sound: set[str] = set()  # those that are known to be
+        self.intact: set[str] = set()  # the blobs that are known to be intact
         self.bytes_read = 0
         self._storage = storage
         self._places = places
@@ -37,11 +39,11 @@ class Blobs:
 
     @property
     def damaged(self) -> list[Damage]:
-        """What has been met so far."""
+        """The damaged blobs that have been found so far."""
         return sorted(self._damaged.values(), key=lambda damage: (damage.file, damage.offset))
 
     def packed(self, place: BlobRecord) -> bytes | Damage:
-        """The bytes at one place, if they are those that were written."""
+        """Return the compressed bytes at one place, or the damage if they were altered."""
         file = f"{BLOBS}/{place.file}"
         try:
             data = self._storage.read(file, place.offset, place.size)
@@ -50,7 +52,7 @@ class Blobs:
         return data if zlib.crc32(data) == place.crc else Damage(file, place.offset, _ALTERED)
 
     def _load(self, name: str, unpacks: bool = True) -> bytes | Damage:
-        """The content, or what is wrong with it."""
+        """Return a blob's content or its damage. Without `unpacks`, only check the checksum."""
         file = f"{BLOBS}/{name}"
         if not isinstance(name, str) or not _NAME.fullmatch(name):
             return Damage(file, 0, "not a blob's name")
@@ -81,26 +83,26 @@ class Blobs:
         self.bytes_read += len(data)
         return data
 
-    def is_sound(self, name: str) -> bool:
-        if name not in self.sound and name not in self._damaged:
+    def is_intact(self, name: str) -> bool:
+        if name not in self.intact and name not in self._damaged:
             if isinstance(found := self._load(name, unpacks=False), Damage):
                 self._damaged[name] = found
             else:
-                self.sound.add(name)
-        return name in self.sound
+                self.intact.add(name)
+        return name in self.intact
 
     def are_sound(self, names: list[str] | None) -> bool:
-        return not names or all(map(self.is_sound, names))
+        return not names or all(map(self.is_intact, names))
 
     def is_stored(self, name: str) -> bool:
-        """Whether a writer need not store it. One that no record knows of costs no request."""
-        return name in self.sound or (bool(self._places(name)) and self.is_sound(name))
+        """Return whether the run has an intact copy. An unknown name costs no request."""
+        return name in self.intact or (bool(self._places(name)) and self.is_intact(name))
 
     def check(self, names: Iterable[str]) -> None:
-        """Like `is_sound`, for many at once."""
-        unknown = set(names) - self.sound - self._damaged.keys()
+        """Check many blobs in parallel, and remember which are intact."""
+        unknown = set(names) - self.intact - self._damaged.keys()
         if unknown:
-            for _ in read_ahead(self.is_sound, sorted(unknown)):
+            for _ in read_ahead(self.is_intact, sorted(unknown)):
                 pass
 
 

@@ -1,4 +1,4 @@
-"""Which example is meant: keys, repeats and shards. And copies of examples, for users' code."""
+"""Naming examples by key, repeat and shard, and copying examples for users' code."""
 
 import copy
 import operator
@@ -15,18 +15,18 @@ from evalckpt.records.tags import form_of
 from evalckpt.text import encodable
 
 Shard = tuple[int, int]
-Slot = (
-    Key | tuple[Key, int]
-)  # One repeat of one example. The first is the bare key, to save memory.
+# One repeat of one example. The first repeat is the bare key, which saves memory.
+Slot = Key | tuple[Key, int]
 
 _ATOMS = frozenset({str, int, float, bool, bytes, type(None)})
 LONGEST_KEY = 16_000
 
 
 class ExampleId(Struct, frozen=True, gc=False):
-    """Which example: its key, the hash of what the task is given, and the hash of all of it.
+    """An example's key, its input hash, and the hash of the whole example.
 
-    The hashes are empty for an output that was saved with no input.
+    The input hash covers what the task is given. Both hashes are empty for an output that was saved
+    with no input.
     """
 
     key: Key
@@ -35,7 +35,7 @@ class ExampleId(Struct, frozen=True, gc=False):
 
     @property
     def stored_whole(self) -> str:
-        """Records leave the second hash out where it is the same as the first."""
+        """The hash of the whole example as records have it: empty if it equals the input hash."""
         return "" if self.whole == self.hash else self.whole
 
 
@@ -83,7 +83,7 @@ def in_shard(key: Key, shard: Shard | None) -> bool:
 
 
 def clone(value: Any) -> Any:
-    """A copy that user code may change freely. What cannot be copied is shared."""
+    """Return a copy that user code may change freely. Parts that cannot be copied are shared."""
     kind = type(value)
     if kind in _ATOMS:
         return value
@@ -108,6 +108,6 @@ def _clone(value: Any, made: dict[int, Any]) -> Any:
     elif form_of(kind) or family_of(kind):
         try:
             made[id(value)] = copy.deepcopy(value)
-        except Exception:  # A class's own copying may refuse in any way.
+        except Exception:  # A user's class may raise any error when it is copied.
             return value
     return made.get(id(value), value)

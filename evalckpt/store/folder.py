@@ -1,4 +1,4 @@
-"""A run's folder: its layout, and the marker that says it is one."""
+"""A run's folder: its layout, the marker file that identifies it, and finding runs under a root."""
 
 from collections.abc import Collection, Iterator
 
@@ -46,7 +46,7 @@ def too_new(storage: Storage, what: str) -> UnsupportedFormat:
 
 
 def has_marker(storage: Storage) -> bool:
-    """Whether there is a sound marker. Refuses one of a later format."""
+    """Return whether the folder has a valid marker. A marker of a later format is refused."""
     try:
         marker = msgspec.json.decode(storage.read(MARKER, 0, 1 << 16), type=Marker)
     except (FileNotFoundError, *UNDECODABLE):
@@ -67,19 +67,19 @@ def is_run(storage: Storage) -> bool:
 def require_run(storage: Storage) -> None:
     listing = storage.list()
     if not (MARKER in listing.files and has_marker(storage)) and not has_log(storage):
-        found = "it has no sound marker and no log" if any(listing) else "there is nothing there"
+        found = "it has no valid marker and no log" if any(listing) else "there is nothing there"
         raise NotARun(f"{storage.label} is not a run: {found}. Check the path.")
 
 
 def needs_marker(storage: Storage) -> bool:
-    """Whether a writer must mark the folder. Refuses a folder that is in use for something else."""
+    """Return whether a writer must add the marker. A folder with other contents is refused."""
     listing = storage.list()
     if MARKER in listing.files and has_marker(storage):
         return False
     others = [n for n in (*listing.files, *listing.folders) if not n.startswith(_LITTER)]
     if others == [MARKER] and _MARKED.startswith(storage.read(MARKER, 0, 1 << 16)):
-        return True  # A kill cut it short, where files cannot be renamed into place.
-    # The marker is looked at again, since another shard may be starting just now.
+        return True  # A kill cut the marker short, on storage that cannot rename files.
+    # Look for the marker again, since another shard may be starting at this moment.
     if others and not has_log(storage) and not has_marker(storage):
         raise NotARun(
             f"{storage.label} is not a run, and holds other files (such as {min(others)!r}). "
@@ -93,7 +93,7 @@ def write_marker(storage: Storage) -> None:
 
 
 def walk(root: Storage) -> Iterator[tuple[Storage, Listing | None]]:
-    """Each folder with its listing, or None if it cannot be listed. Runs are not entered."""
+    """Yield each folder with its listing, or `None` if it has none. Runs are not entered."""
     waiting, seen = [root], set()
     while waiting:
         folder = waiting.pop()
@@ -120,11 +120,11 @@ def _is_marked(folder: Storage, listing: Listing, markers: Collection[str]) -> b
 
 
 def candidates(root: Storage, markers: Collection[str]) -> Iterator[Storage]:
-    """Folders with one of the markers, or with a log that has lost its marker."""
+    """Yield the folders that hold one of the markers, or a log that has lost its marker."""
     for folder, listing in walk(root):
         try:
             found = listing is None or _is_marked(folder, listing, markers)
         except EvalckptError:
-            found = True  # Opening it will give the reason.
+            found = True  # Opening the folder will report the cause.
         if found:
             yield folder

@@ -1,6 +1,6 @@
-"""The fields of a dataset that have few values, such as a task's name or a subject.
+"""Collecting the fields of a dataset that have few distinct values, such as a subject.
 
-They are recorded with the dataset, so that examples which have not run can be counted under them.
+They are recorded with the dataset, so that examples which have not run can be grouped by them.
 """
 
 import math
@@ -41,7 +41,7 @@ def _extend(column: list[Any], seen: dict[Any, Any], values: list[Any]) -> bool:
 
 
 class Groups:
-    """It is given the rows in turn, and lets go of a field as soon as that has too many values."""
+    """Collects fields from rows in turn, and drops a field once it has too many distinct values."""
 
     def __init__(self) -> None:
         self.is_open = True  # whether any field is left
@@ -59,6 +59,7 @@ class Groups:
         self.is_open = bool(self._columns)
 
     def columns(self) -> dict[str, list[Any]]:
+        """Return the values of the fields that have the fewest distinct values."""
         found = [
             (len(self._seen[name]), name, column) for name, column in (self._columns or {}).items()
         ]

@@ -1,4 +1,4 @@
-"""The ids of a dataset's examples, in order, held as the chunks in which they are recorded."""
+"""The ids of a dataset's examples in order, held in the chunks in which the log records them."""
 
 from collections.abc import Iterable, Iterator
 from hashlib import sha256
@@ -11,7 +11,7 @@ from evalckpt.records.schema import Chunk, ChunkExamples, Key, decode_chunk
 from evalckpt.store.examples import ExampleId
 
 CHUNK_SIZE = 1024
-_PLAIN_CHUNKS = 32  # The later ones are compressed: a million ids as objects take 130 MB.
+_PLAIN_CHUNKS = 32  # Later chunks are compressed, since a million ids as objects take 130 MB.
 
 PackedChunk = tuple[str, bytes]  # a chunk's name, and its compressed JSON
 
@@ -39,7 +39,7 @@ def _name_of(json: bytes) -> str:
 
 
 class Ids:
-    """Like a list that only grows, and is quickest when it is gone through in order."""
+    """A list of example ids that only grows. It is quickest when it is read in order."""
 
     def __init__(self, ids: Iterable[ExampleId] = ()) -> None:
         self._names: list[str] = []
@@ -56,7 +56,7 @@ class Ids:
             self._rest = []
 
     def extend(self, keys: list[Key], hashes: list[str]) -> None:
-        """With examples that the task is given whole."""
+        """Append examples whose input hash is also the hash of the whole example."""
         if self._rest or len(keys) != CHUNK_SIZE:
             for one in map(ExampleId, keys, hashes, hashes):
                 self.append(one)
@@ -83,7 +83,7 @@ class Ids:
         return self._chunk(number // CHUNK_SIZE)[number % CHUNK_SIZE]
 
     def pick(self, numbers: Iterable[int]) -> Iterator[ExampleId]:
-        """Of a list that has stopped growing."""
+        """Yield the ids at these places. The list must not grow meanwhile."""
         start, ids = 0, self._chunk(0)
         for number in numbers:
             if not start <= number < start + CHUNK_SIZE:
@@ -111,7 +111,7 @@ class Ids:
 
     @classmethod
     def from_packed(cls, chunks: list[PackedChunk]) -> "Ids":
-        """Make the list that `packed` gave these chunks for."""
+        """Rebuild a list from the chunks that `packed` gave."""
         ids, (*full, (_, rest)) = cls(), chunks
         ids._names, ids._full = [name for name, _ in full], [data for _, data in full]
         ids._rest = decode_ids(zstd().decompress(rest))
@@ -121,5 +121,6 @@ class Ids:
         return self._names + ([_name_of(self._json(len(self._full)))] if self._rest else [])
 
     def chunk(self, number: int) -> Chunk:
+        """Return the record of the chunk with this number."""
         json = self._json(number)
         return Chunk(_name_of(json), msgspec.Raw(json))

@@ -1,4 +1,4 @@
-"""One pass over a user's dataset, which gives each row its key and hashes."""
+"""One pass over a user's dataset, which gives each row its key and its hashes."""
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
@@ -14,11 +14,11 @@ from evalckpt.store.ids import CHUNK_SIZE, Ids
 from evalckpt.text import keyword
 
 KeyOption = str | Callable[[Any], Key] | None
-Place = Callable[[int], str]  # what a message calls the row with this number
+Place = Callable[[int], str]  # gives the name that a message uses for the row with a number
 
 
 class _FrameRows:
-    """A pandas DataFrame, row by row. Iterating the frame itself gives its column names."""
+    """The rows of a pandas DataFrame as dicts. Iterating a frame itself gives column names."""
 
     def __init__(self, frame: Any) -> None:
         if not frame.columns.is_unique:
@@ -60,7 +60,7 @@ def as_rows(examples: Any) -> Iterable[Any]:
 
 
 def is_sequence(rows: Iterable[Any]) -> bool:
-    """Whether the rows can be gone through once to check them, and again to run them."""
+    """Return whether the rows can be read twice: once to check them, and once to run them."""
     if not isinstance(rows, Sized) or isinstance(rows, Iterator):
         return False
     # A wrapper such as a progress bar has a length, but may hold a generator.
@@ -77,7 +77,7 @@ def member_of(example: Any, name: str) -> Any:
 
 
 class DatasetPass:
-    """A sequence is checked whole, at once. A stream is checked as it is read."""
+    """Identifies a dataset's rows: a sequence's all at once, and a stream's as they are read."""
 
     def __init__(
         self,
@@ -95,21 +95,22 @@ class DatasetPass:
         self.key_field = key if isinstance(key, str) else None
         self.is_frame = isinstance(self._rows, _FrameRows)
         self._respell: Callable[[ExampleId, Any], ExampleId] | None = None
-        self._own_ids: dict[int, ExampleId] = {}  # of rows that have been given another
+        # The original ids of rows that got an equivalent hash.
+        self._own_ids: dict[int, ExampleId] = {}
         self._place = place or "examples[{}]".format
-        self._seen: dict[Key, int] = {}  # each key's row; with no keys, each hash's count
+        self._seen: dict[Key, int] = {}  # each key's row number, or without keys each hash's count
         self.is_sequence = is_sequence(self._rows)
-        self.reuses_rows = type(self._rows) not in (list, tuple)  # It may refill the same dict.
+        self.reuses_rows = type(self._rows) not in (list, tuple)  # The source may refill one dict.
         if not self.reuses_rows:
             self._rows = tuple(self._rows)  # The task might change a list.
         self._groups = Groups()
-        self.ids = Ids()  # of the rows that have been read
+        self.ids = Ids()  # the ids of the rows that have been read
         if self.is_sequence:
             self._identify_all()
 
     def _identify_all(self) -> None:
         rows, keys = iter(self._rows), set[Key]()
-        # Rows that may be refilled are looked at one by one, before the next is made.
+        # A row that may be refilled must be hashed before the next row is made.
         size = 1 if self.reuses_rows else CHUNK_SIZE
         while some := list(islice(rows, size)):
             start = len(self.ids)
@@ -128,7 +129,10 @@ class DatasetPass:
         self._seen.clear()
 
     def _identify_flat(self, rows: list[Any]) -> tuple[list[Key], list[str]] | None:
-        """The keys and hashes of usual rows, at twice the speed of one row after another."""
+        """Return the keys and hashes of flat rows in bulk, which is twice as fast.
+
+        Returns `None` if the rows must be identified one by one.
+        """
         if self.inputs is not None or callable(self._key) or not (hashes := flat_digests(rows)):
             return None
         if self._key is None:
@@ -140,7 +144,7 @@ class DatasetPass:
         return None
 
     def rows(self, numbers: Sequence[int] | None = None) -> Iterator[tuple[ExampleId, Any]]:
-        """Each row with its id. Of a sequence, `numbers` picks some, in rising order."""
+        """Yield each row with its id. For a sequence, rising `numbers` pick some rows."""
         if not self.is_sequence:
             return self._stream()
         numbers = range(len(self.ids)) if numbers is None else numbers
@@ -150,10 +154,11 @@ class DatasetPass:
         return self._read_again(numbers)
 
     def columns(self) -> dict[str, list[Any]]:
-        """Of the fields that have few values."""
+        """Return the values of the fields that have few distinct values."""
         return self._groups.columns()
 
     def respell_with(self, respell: Callable[[ExampleId, Any], ExampleId]) -> None:
+        """Pass each id through a function that may replace its hashes by equivalent ones."""
         self._respell = respell
         if self.is_sequence:
             ids = Ids()
@@ -173,7 +178,7 @@ class DatasetPass:
             yield example, row
 
     def _read_again(self, numbers: Sequence[int]) -> Iterator[tuple[ExampleId, Any]]:
-        """A lazy sequence makes its rows anew, and might make them differently."""
+        """Read a lazy sequence a second time, and check that its rows are unchanged."""
         rows, last = enumerate(self._rows if numbers else ()), -1
         for number in numbers:
             known = self._own_ids.get(number, self.ids[number])

@@ -1,1 +1,1 @@
-"""What is left to do, worked out from the dataset and the saved results. Nothing is called."""
+"""Working out which jobs are left, from the dataset and the saved results. No user code runs."""

@@ -1,4 +1,4 @@
-"""What is left to do: a function of the dataset and the recovered state."""
+"""Deciding which job each slot needs, from the records that the run already has."""
 
 from array import array
 from collections import Counter
@@ -14,8 +14,8 @@ from evalckpt.store.read.rules import Rejection, Rules
 from evalckpt.store.write.outcomes import Assignment
 from evalckpt.text import brief, count
 
-SUSPECT_DEATHS = 2  # An example that was in flight at this many deaths runs last and alone.
-GUILTY_DEATHS = 2  # After this many more deaths while it ran alone, it is set aside.
+SUSPECT_DEATHS = 2  # An example that was in flight at this many crashes runs last and alone.
+GUILTY_DEATHS = 2  # After this many more crashes while it ran alone, it is set aside.
 
 _NEW = "new"
 
@@ -25,22 +25,24 @@ class Job(Assignment):
 
     scorers: tuple[str, ...] = ()
     head: Head | None = None  # the saved output, if the task need not be called
-    lacks_input: bool = False  # whether no record holds the example as it is now
-    failed_before: tuple[str, ...] = ()  # the scorers that did, or "" for the task
-    deaths: int = 0  # of a process that was at work on it: the driver, or a pool's worker
+    lacks_input: bool = False  # whether no record holds the example in its present form
+    # The names of the scorers that failed before, or "" for the task.
+    failed_before: tuple[str, ...] = ()
+    deaths: int = 0  # how often the driver or a pool's worker crashed during this job
     deaths_alone: int = 0
-    began: float = 0.0  # the time of its first call of the task
-    files: dict[str, dict[str, str]] | None = None  # its own that it has read, by their reader
+    began: float = 0.0  # when the task was first called for this job
+    # The files that only this example has read, by reader.
+    files: dict[str, dict[str, str]] | None = None
     example: Any = None
     row: Packed = NOTHING  # the example in its stored form
-    output: Packed | None = None  # that of `head`, where it is at hand
-    # By scorer's name, with "" for the task:
-    tries: dict[str, int] | None = None  # that have failed
+    output: Packed | None = None  # the stored output of `head`, if it is in memory
+    # The next three are by scorer name, with "" for the task.
+    tries: dict[str, int] | None = None  # how many attempts have failed
     awaited: dict[str, set[str]] | None = None  # the calls that batches have just replied to
-    refusals: dict[str, dict[str, BaseException]] | None = None  # those that failed there
+    refusals: dict[str, dict[str, BaseException]] | None = None  # the calls that failed in a batch
     # With several jobs for one example, they share the set of repeats that are not finished yet.
     unfinished: set[int] | None = None
-    copy: Any = clone  # or a quicker way, once the example is known to be flat
+    copy: Any = clone  # the function that copies the example; `dict` for a flat one
 
     @property
     def is_suspect(self) -> bool:
@@ -57,7 +59,7 @@ class Job(Assignment):
 
 
 class Planner:
-    """Turns examples into jobs, and keeps a tally of what it decided and why."""
+    """Turns examples into jobs, and counts what it decided and why."""
 
     def __init__(self, rules: Rules, scorers: Iterable[str], retry_errors: bool) -> None:
         # If this is an array, it is given the result table's row of each slot that needs no job.
@@ -167,12 +169,12 @@ class Planner:
         return Job(example, head.repeat, head.generation, False, scorers, head, lacks_input, failed)
 
     def calls_left(self) -> dict[str, int]:
-        """By scorer's name, with "" for the task."""
+        """Return how many calls are planned, by scorer name and under "" for the task."""
         calls = self._calls.total() + self._new
         return {"": calls} | {name: calls + self._scorings[name] for name in self.scorers}
 
     def describe(self) -> str:
-        """One line: what is reused, what will run, and why."""
+        """Say in one line what is reused, what will run, and why."""
         calls = self._calls + Counter({_NEW: self._new})
         reasons = ", ".join(f"{n:,} {reason}" for reason, n in calls.items())
         parts = [

@@ -1,4 +1,4 @@
-"""The dataset is recorded, narrowed to what is asked for, and made into jobs."""
+"""Recording the dataset, selecting the rows that were asked for, and turning them into jobs."""
 
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
@@ -26,22 +26,25 @@ def _link(jobs: list[Job]) -> None:
 
 
 class Source:
+    """The dataset of one call of `evaluate`, as a source of jobs."""
+
     def __init__(self, arguments: Arguments, place: Place | None, ignore: list[str]) -> None:
         self._ignore = ignore
         self._arguments = arguments
         self._only = arguments.wanted_repeats
         self.rows = DatasetPass(arguments.examples, arguments.key, arguments.input_names, place)
-        self._latest_row: Any = None  # of a stream
+        self._latest_row: Any = None  # the row that a stream gave last
         self._unrecorded = False
         scorers = arguments.named_scorers.items()
         self._checkers = {name: one._ready_made for name, one in scorers if one._ready_made}
-        # Whether every job is known before the first is run. A rerun is written down first.
+        # Whether every job is known before the first runs. A rerun must record its targets first.
         self.is_planned = self.rows.is_sequence or arguments.rerun or arguments.rescore
         self.continues_rerun = False
         if self.rows.is_sequence and (unknown := self._unknown_keys()):
             raise BadInput(f"{unknown} Keys keep their type: 1 is not '1'.")
-        self._checked: set[int] = set()  # the numbers of rows
-        if self.rows.is_sequence and self._checkers:  # Most slips show before the run is touched.
+        self._checked: set[int] = set()  # the numbers of the rows that were checked first
+        # Catch most mistakes before the run is opened.
+        if self.rows.is_sequence and self._checkers:
             first = list(islice(self._select(range(len(self._ids))), _CHECKED_FIRST))
             self._check_rows(first)
             self._checked.update(first)
@@ -54,12 +57,12 @@ class Source:
         named = [key for key, repeats in (self._only or {}).items() if repeats is None]
         known = {example.key for example in self._ids} if named else ()
         unknown = [key for key in named if key not in known][:5]
-        return f"{keyword('only')} names keys that the dataset lacks: {unknown!r:.200}." * bool(
-            unknown
-        )
+        if not unknown:
+            return ""
+        return f"{keyword('only')} names keys that the dataset lacks: {unknown!r:.200}."
 
     def _select(self, numbers: Iterable[int]) -> Iterable[int]:
-        """`only`, then `limit`, then `shard`, so that shards split the same selection."""
+        """Apply `only`, then `limit`, then `shard`, so that shards split the same selection."""
         only, shard, ids = self._only, self._arguments.shard, self._ids
         if only is not None:
             numbers = (n for n in numbers if ids[n].key in only)
@@ -71,6 +74,7 @@ class Source:
         return [repeat for repeat in repeats if repeat in wanted] if wanted else repeats
 
     def jobs(self, recorder: Recorder, planner: Planner) -> Iterator[Job]:
+        """Return the jobs. A sequence is planned at once, and a stream as it is read."""
         if self.rows.is_sequence:
             if not recorder.holds_dataset(self._ids):
                 recorder.recognise(self.rows)
@@ -136,7 +140,7 @@ class Source:
                 self._check(example, row)
 
     def _check(self, example: ExampleId, row: Any) -> None:
-        """No call is paid for whose output could never be scored."""
+        """Refuse an example that a scorer could never score, before any call is paid for."""
         for name, scorer in self._checkers.items():
             try:
                 scorer._check(row)
@@ -174,6 +178,7 @@ class Source:
                 yield job
 
     def _read(self, recorder: Recorder) -> Iterator[int]:
+        """Yield the number of each row of a stream, and record the dataset at its end."""
         for number, (example, row) in enumerate(self.rows.rows()):
             self._unrecorded = True
             recorder.notice(example, row, lenient=True)
@@ -214,7 +219,7 @@ class Source:
                 yield job
 
     def record(self, recorder: Recorder) -> None:
-        """Record as much of a stream as was read, if its end never came."""
+        """Record the part of a stream that was read, if its end was never reached."""
         if self._unrecorded:
             self._unrecorded = False
             recorder.record_dataset(self._ids, self.rows.columns(), ended=False, replaces=False)

@@ -1,7 +1,8 @@
-"""Many results at once, for tables.
+"""Reading the values of many results at once, for exports and data frames.
 
-Most outputs are plain JSON, and their own line has all but their scores, which the sheet has. Such
-a row is parsed once, straight from a shared read. Any other goes through its `Result`.
+Most outputs are plain JSON, and their line has everything except the scores, which the result table
+has. Such a line is decoded once, from a read that it shares with its neighbours. Any other row is
+read through its `Result`.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -16,14 +17,15 @@ from evalckpt.store.read.result import Result, read_fields
 from evalckpt.store.read.table import Rows
 from evalckpt.store.read.view import View
 
-Wanted = Mapping[str, Collection[str] | None]  # members of `Values`, and which of their fields
+# The members of `Values` to read, each with its fields or `None` for all.
+Wanted = Mapping[str, Collection[str] | None]
 
 _ROWS_AT_ONCE = 512
 _BLOB_BYTES_AT_ONCE = 8 << 20
 
 
 class Values(msgspec.Struct, gc=False):
-    """What a table may show of one result. `seconds` means nothing without `started`."""
+    """The values that a table can show for one result. `seconds` is valid only with `started`."""
 
     key: Key
     repeat: int = 0
@@ -33,13 +35,13 @@ class Values(msgspec.Struct, gc=False):
     usage: dict[str, int | float] | None = None
     seconds: float = 0.0
     started: Moment | None = None
-    # These are not in the line of an output:
+    # An output's line does not have the following members.
     status: str = "done"
     error: str | None = None
     score: Any = None
     score_error: Any = None
     explanation: Any = None
-    is_json: bool = True  # whether it surely holds only what strict JSON does
+    is_json: bool = True  # whether the values are known to be strict JSON
     damage: Any = None
 
 
@@ -47,6 +49,7 @@ _decode = msgspec.json.Decoder(Values).decode
 
 
 def values_of(result: Result, wanted: Wanted) -> Values:
+    """Read the wanted values of one result."""
     values = Values(result.key, result.repeat, status=result.status, is_json=False)
     for name, fields in wanted.items():
         if name in ("input", "output", "metadata"):
@@ -72,7 +75,7 @@ def values_of(result: Result, wanted: Wanted) -> Values:
 def read_values(
     view: View, sheet: Rows, head_at: Callable[[int], Head], wanted: Wanted
 ) -> Iterator[list[Values]]:
-    """The sheet's rows in order, a few megabytes at a time."""
+    """Yield the values of the rows in order, a few megabytes at a time."""
     index = view.rules.index
     is_plain = [
         shape.has_input and not shape.score_errors and "explanation" not in wanted
@@ -84,13 +87,13 @@ def read_values(
         codes = sheet.codes_of(rows)
         plain = [row for row in rows if is_plain[codes[row - start]]]
         lines: dict[int, bytes] = {}
-        with suppress(Damaged):  # The row that it concerns will say so.
+        with suppress(Damaged):  # The damaged row reports the error itself, below.
             lines.update(zip(plain, index.files.lines(sheet.positions_of(plain)), strict=True))
         batch: list[Values] = []
         limit = index.blobs.bytes_read + _BLOB_BYTES_AT_ONCE
         for row in rows:
             line, values = lines.get(row), None
-            if line and (0x24 not in line or b'"$"' not in line):  # It has no tag.
+            if line and (0x24 not in line or b'"$"' not in line):  # The line has no tagged value.
                 try:
                     values = _decode(line)
                 except UNDECODABLE:

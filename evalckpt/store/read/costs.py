@@ -1,4 +1,4 @@
-"""What a finished result has cost on average, from a sample of them."""
+"""What a run's work has cost: the mean result, one shard's share, and providers' batches."""
 
 from collections import defaultdict
 from random import Random
@@ -14,10 +14,12 @@ _SAMPLE = 1000
 
 
 class Costs(NamedTuple):
-    size: int  # of the sample
-    usage: dict[str, Usage]  # for each scorer that has run, by name, and under "" for the task
+    """The mean cost of a finished result."""
+
+    size: int  # how many results were sampled
+    usage: dict[str, Usage]  # by scorer name, and under "" for the task
     seconds: float
-    requests: float  # the task's steps, or 1 where it has none
+    requests: float  # the number of the task's steps, or 1 if it makes none
 
 
 def _mean(usages: list[Usage | None]) -> Usage:
@@ -28,7 +30,7 @@ def _mean(usages: list[Usage | None]) -> Usage:
 
 
 def sample_costs(rules: Rules) -> Costs:
-    """Of the present settings. If those have no results yet, of earlier ones."""
+    """Estimate from results of the present settings, or of earlier ones if there are none."""
     heads = [h for slot in rules.index.all.heads for h in rules.index.chain(slot) if is_final(h)]
     heads = [head for head in heads if identity_of(head) in rules.identities] or heads
     heads.sort(key=lambda head: rules.index.order(head.position))
@@ -50,7 +52,7 @@ def sample_costs(rules: Rules) -> Costs:
 
 
 def spent_by_shard(index: Index, shard: Shard | None) -> Usage:
-    """A shard's own spending, and an even part of what was spent with other shardings."""
+    """Return a shard's own spending, plus an even part of what other shardings spent."""
     spending = index.totals.spending
     if shard is None:
         return spending.total()
@@ -62,13 +64,13 @@ def spent_by_shard(index: Index, shard: Shard | None) -> Usage:
     return spent
 
 
-def batch_of(ticket: str) -> str:
-    """A request's ticket is `<its batch's name>-<its number>`."""
-    return ticket.partition("-")[0]
+def batch_of(request_id: str) -> str:
+    """Return the name of a request's batch. A request id is `<batch name>-<number>`."""
+    return request_id.partition("-")[0]
 
 
 def latest_batches(*indexes: Index) -> dict[str, BatchRecord]:
-    """By name. Whichever writer has got furthest with a batch knows best."""
+    """Return each batch's record by name, from the writer that got furthest with it."""
     latest: dict[str, BatchRecord] = {}
     for index in indexes:
         for _, batch in index.steering(BatchRecord):

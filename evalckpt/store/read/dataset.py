@@ -1,4 +1,4 @@
-"""The recorded dataset: keys and hashes in order, in chunks named by their content."""
+"""The dataset as the log has it: examples' keys and hashes, in chunks named by their content."""
 
 import struct
 from bisect import bisect_right
@@ -19,7 +19,7 @@ from evalckpt.store.read.index import Index
 Columns = Mapping[str, list[Any]]  # the values of fields, in the order of a dataset
 Known = dict[Key, ExampleId]
 
-_MOST_REORDERED = 10_000_000  # This keeps a record under the size limit.
+_MOST_REORDERED = 10_000_000  # A longer order would put its record over the size limit.
 
 
 def _sequence_format(size: int) -> str:
@@ -27,10 +27,10 @@ def _sequence_format(size: int) -> str:
 
 
 def add_fields(chunk: Chunk, number: int, columns: Columns) -> None:
-    """To the chunk with this number in its dataset."""
+    """Store a chunk's part of the columns in it. `number` is the chunk's place in its dataset."""
     fields = {}
     for name, values in columns.items():
-        codes: dict[tuple[type, Any], int] = {}  # 1 and True are two values.
+        codes: dict[tuple[type, Any], int] = {}  # The type keeps 1 and True apart.
         some = values[number * CHUNK_SIZE : (number + 1) * CHUNK_SIZE]
         numbers = [codes.setdefault((type(value), value), len(codes)) for value in some]
         fields[name] = [value for _, value in codes], numbers
@@ -39,18 +39,22 @@ def add_fields(chunk: Chunk, number: int, columns: Columns) -> None:
 
 
 def overlay(ids: Iterable[ExampleId], older: Known) -> Known:
-    """An unfinished pass saw the start of the dataset, and says nothing about the rest."""
+    """Return an unfinished pass's examples, followed by older ones that it did not reach."""
     merged = {one.key: one for one in ids}
     merged.update((key, one) for key, one in older.items() if key not in merged)
     return merged
 
 
 class RecordedDataset:
-    """The last whole dataset, with what later writers have seen laid over it."""
+    """The last complete dataset, updated with the examples that later writers have seen.
+
+    With `last_writer`, the records of writers after that one are ignored.
+    """
 
     def __init__(self, index: Index, last_writer: WriterId | None = None) -> None:
         self._index = index
-        self._layers: list[Dataset | WriterId] = []  # A writer stands for its loose records.
+        # A writer's id stands for the loose examples that the writer recorded.
+        self._layers: list[Dataset | WriterId] = []
         self.ended = False
         self._is_past = last_writer is not None
         loose = index.totals.loose
@@ -87,7 +91,7 @@ class RecordedDataset:
         return ids
 
     def reordering(self, ids: Ids) -> tuple[list[str], bytes] | None:
-        """If these are the last record's examples, its chunks, and their order in those."""
+        """If `ids` only reorders the last dataset, return that dataset's chunks and the order."""
         if self.has_gaps or not self.least_size == len(ids) <= _MOST_REORDERED:
             return None
         last = self._records[-1]
@@ -98,8 +102,8 @@ class RecordedDataset:
         is_in_order = places == sorted(places)
         return last.chunks, b"" if is_in_order else struct.pack(_sequence_format(len(ids)), *places)
 
-    def makeup(self) -> list[Any]:
-        """What it is made of. Unless it has gaps, the same makeup gives the same examples."""
+    def summary(self) -> list[Any]:
+        """Return a summary of the records. Without gaps, equal summaries mean equal datasets."""
         loose = self._index.totals.loose
         return [
             [layer.chunks, layer.sequence]
@@ -109,10 +113,10 @@ class RecordedDataset:
         ]
 
     def fields(self, wanted: Container[Key]) -> dict[ExampleId, dict[str, Any]]:
-        """What is on record of these examples, which may never have run."""
+        """Return the recorded fields of these examples, which may never have run."""
         found: dict[ExampleId, dict[str, Any]] = {}
         for name in self._index.chunks.places:
-            with suppress(*UNDECODABLE, IndexError):  # It has none, as in the first release.
+            with suppress(*UNDECODABLE, IndexError):  # A chunk need not have any fields.
                 json = self._index.chunks.record(name).fields
                 fields = msgspec.json.decode(json, type=ChunkFields).items()
                 for place, one in enumerate(self._chunk(name)):
@@ -121,7 +125,7 @@ class RecordedDataset:
         return found
 
     def chunk_names(self) -> list[str] | None:
-        """Where the dataset is the chunks of one sound record, in their order, and nothing more."""
+        """Return the chunks' names if the dataset is exactly those chunks in their order."""
         if len(self._layers) == 1 and not self.has_gaps and not self._records[0].sequence:
             return self._records[0].chunks
         return None
@@ -143,7 +147,7 @@ class RecordedDataset:
         return list(self)
 
     def at(self, places: Iterable[int]) -> Iterator[ExampleId]:
-        """The examples at these places."""
+        """Yield the examples at these places. Rising places are quickest."""
         start, ids = 0, self._listed if self._starts is None else []
         for place in places:
             if self._starts and not start <= place < start + len(ids):
@@ -153,6 +157,7 @@ class RecordedDataset:
             yield ids[place - start]
 
     def by_key(self) -> Known:
+        """Return every example by its key, in dataset order."""
         known: Known = {}
         index = self._index
         for layer in self._layers:
@@ -165,7 +170,8 @@ class RecordedDataset:
                 (key, self._bound(one)) for key, one in list(known.items()) if not one.hash
             )
         if self.has_gaps:
-            # A lost record must not hide results, so each speaks for its own example.
+            # A lost chunk must not hide results, so each result adds the example that it was made
+            # for.
             slots = index.all
             heads = [head for slot in slots.heads for head in slots.chain(slot)]
             heads.sort(key=lambda head: index.order(head.position))

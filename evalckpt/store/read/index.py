@@ -40,17 +40,21 @@ Sure = Container[WriterId | None]
 # By kind of record, the functions that add one to the totals and to the entries.
 _HANDLERS: dict[type, tuple[Any, Any]] = {kind: (COUNTERS[kind], ADDERS[kind]) for kind in ADDERS}
 _COUNT_STEP = COUNTERS[StepHead]
-_FEW_KEYS = 1000  # After so many and a tenth of all, reading the rest in order is quicker.
+# After loading this many keys plus a tenth of all, loading the rest at once is quicker.
+_FEW_KEYS = 1000
 
 
 class Index:
+    """Every intact record of one run. Writers hold `lock` while they add to it."""
+
     def __init__(
         self, storage: Storage, shard: Shard | None = None, reads_only: bool = False
     ) -> None:
+        """With `shard`, only that shard's entries are kept. `reads_only` rules out snapshots."""
         objects.look_again_for_classes()
         self.storage, self.shard = storage, shard
         self.files = Files(storage)
-        index = weakref.proxy(self)  # With no circle, a run's memory is freed as it is dropped.
+        index = weakref.proxy(self)  # Without a reference cycle, a dropped run is freed at once.
         self.blobs = Blobs(storage, lambda name: index.blob_records(name))
         self.chunks = Chunks(self.files, keeps=shard is None)
         self.user_files = FileTable()
@@ -58,16 +62,17 @@ class Index:
         self.directory = DictDirectory() if reads_only else Directory()
         self.table = ResultTable()  # A `Resolver` brings the table up to date.
         self.file_records: dict[tuple[WriterId, int], GeneralRecord] = {}
-        self.lost: Lost = {}  # blobs that a power cut took
+        self.lost: Lost = {}  # the blobs that a power cut destroyed
         self.lock = threading.RLock()
-        self.added = 0  # how many records no snapshot covers
-        self.is_spoiled = False  # whether an interrupt may have left it unlike the log
+        self.added = 0  # how many records are newer than the last snapshot
+        self.is_inconsistent = False  # whether an interrupt may have left the index unlike the log
         self._slots = Slots(set())
         # The keys whose records are in memory, each with its number if that has been looked up.
         self._loaded: dict[AnyKey, int | None] = {}
         self._has_all = shard is None  # whether every key that has records is loaded
         self._loads = 0
-        self._visitor: tuple[AnyKey, Slots] | None = None  # the last key asked for of another shard
+        # The last key of another shard that was looked up, and its entries.
+        self._foreign: tuple[AnyKey, Slots] | None = None
         self._steering: dict[tuple[WriterId, int], schema.Steering] = {}
         self._readers = [LogReader(self.files, COPIES), LogReader(self.files, LOG)]
         self._invalid: list[Damage] = []
@@ -75,7 +80,7 @@ class Index:
     # Reading the log
 
     def refresh(self, skip: WriterId | None = None) -> bool:
-        """Read what has been added since the last time, and say whether anything has."""
+        """Read what all writers except `skip` have added, and return whether there was anything."""
         changed = not (self.files.numbered or self.added) and self._restore()
         with self.changing():
             for reader in self._readers:
@@ -88,14 +93,16 @@ class Index:
 
     @contextmanager
     def changing(self) -> Iterator[None]:
+        """Hold the lock, and mark the index as inconsistent if the block is cut short."""
         with self.lock:
             try:
                 yield
             except BaseException:
-                self.is_spoiled = True
+                self.is_inconsistent = True
                 raise
 
     def add(self, writer: WriterId, lines: Lines) -> None:
+        """Decode lines that a writer has appended, and add their records."""
         decode, add = schema.decode_head, self.add_record
         for position, line in lines:
             try:
@@ -108,7 +115,7 @@ class Index:
     def add_record(
         self, writer: WriterId, record: Any, position: int, is_own: bool = False
     ) -> None:
-        """The position is 0 in a dry run."""
+        """Add one record. `is_own` says that this process wrote it. A dry run has no positions."""
         self.added += 1
         if (handlers := _HANDLERS.get(type(record))) is None:
             return self._add_general(writer, record, position)
@@ -118,7 +125,7 @@ class Index:
             if is_own or self._has_all or key in self._loaded or _is_of(key, self.shard):
                 self._load(key, number)
             else:
-                add, self._visitor = None, None
+                add, self._foreign = None, None
         if count is _COUNT_STEP and record.id and record.spent:
             self._spend_once(record)
         count(self.totals, writer, record)
@@ -128,12 +135,13 @@ class Index:
             self.directory.add_record(number, position)
 
     def _spend_once(self, step: StepHead) -> None:
-        """Two shards may both have saved the reply to one request of a batch."""
+        """Cancel a step's cost if another shard has already saved the same reply from a batch."""
         others = self.of(step.key).steps_like(step).get(slot_of(step.key, step.repeat), ())
         if any(other.id == step.id for other in others):
             step.spent = None
 
     def _add_general(self, writer: WriterId, record: Any, position: int) -> None:
+        """Add a record that concerns the whole run."""
         if type(record) is FileRecord:
             self.user_files.add(writer, record)
             self.file_records[writer, record.order] = writer, record
@@ -148,7 +156,7 @@ class Index:
             self._steering.setdefault((writer, record.order), record)
 
     def _reject(self, position: int, line: bytes, error: Exception) -> None:
-        """A line with a sound checksum that is no record of ours."""
+        """Deal with a line whose checksum holds but which is not a valid record."""
         try:
             envelope = msgspec.json.decode(line, type=schema.Envelope)
         except schema.UNDECODABLE:
@@ -172,16 +180,18 @@ class Index:
             raise too_new(self.storage, f"fingerprints of version {record.fingerprints}")
 
     def _check_last_blobs(self, own: WriterId | None) -> None:
+        """Find the blobs that a power cut destroyed, and forget the records that need them."""
         sure = {*self.ends(), own}
         lost = unsynced_blobs(self.totals, self.blobs, sure)
         lost |= unplaced_blobs(self.files, self._readers[1], self.directory, sure)
         if lost != self.lost:
             self.lost, self._slots = lost, Slots(set(lost))
-            self._loaded, self._has_all, self._visitor = {}, False, None
+            self._loaded, self._has_all, self._foreign = {}, False, None
 
     # The snapshot
 
     def _restore(self) -> bool:
+        """Load the snapshot if it matches the log, and return whether it did."""
         snapshot = read_snapshot(self.storage)
         if snapshot is None or not self._fits(snapshot.state):
             return False
@@ -199,7 +209,7 @@ class Index:
         return True
 
     def _fits(self, state: LogState) -> bool:
-        """Whether the files still begin with the very bytes that a snapshot was made from."""
+        """Return whether the log's files still begin with the bytes that a snapshot covers."""
         read = [bookmark for bookmark in state.bookmarks if bookmark.prefix.size]
         if not all(reader.can_resume(read) for reader in self._readers):
             return False
@@ -273,7 +283,7 @@ class Index:
                 if held:
                     batches = (list(filterfalse(held.__contains__, some)) for some in batches)
                 found: dict[AnyKey, int | None] = {}
-                self._slots.take_over(self._read(batches, found))
+                self._slots.add_all(self._read(batches, found))
                 self._loaded |= found
                 self._has_all, self._loads = True, 0
 
@@ -283,7 +293,7 @@ class Index:
         The directory's first `records` records must be readable from the storage.
         """
         with self.lock:
-            self._has_all, self._visitor = False, None
+            self._has_all, self._foreign = False, None
             loaded, newest, dropped = self._loaded, self.directory.newest, []
             for key in keys:
                 if (number := loaded.get(key)) is not None and newest[number] <= records:
@@ -293,16 +303,16 @@ class Index:
 
     def _look_up(self, key: AnyKey) -> Slots:
         with self.lock:
-            if key in self._loaded:  # Another thread has just loaded it.
+            if key in self._loaded:  # Another thread has just loaded the key.
                 return self._slots
-            if self._visitor and self._visitor[0] == key:
-                return self._visitor[1]
+            if self._foreign and self._foreign[0] == key:
+                return self._foreign[1]
             if (number := self.directory.number(key)) < 0:
                 return self._slots
             if self.shard and type(key) is not bytes and not _is_of(key, self.shard):
                 # A shard keeps only the last key that it has read of the other shards.
-                self._visitor = key, self._read([self.directory.positions(number)], {})
-                return self._visitor[1]
+                self._foreign = key, self._read([self.directory.positions(number)], {})
+                return self._foreign[1]
             self._load(key, number)
             return self._slots
 
@@ -312,7 +322,7 @@ class Index:
             if not self.shard and self._loads > _FEW_KEYS + len(self.directory.newest) // 10:
                 self.load_all()
             else:
-                self._slots.take_over(self._read([self.directory.positions(number)], {}))
+                self._slots.add_all(self._read([self.directory.positions(number)], {}))
         self._loaded[key] = number
 
     def _read(self, batches: Iterable[list[int]], found: dict[AnyKey, int | None]) -> Slots:
@@ -330,7 +340,7 @@ class Index:
         return slots
 
     def held_heads(self) -> Iterable[Head]:
-        """The newest of each slot that is in memory, as all are that this process has written."""
+        """Return each loaded slot's newest result. Results that are not durable are all loaded."""
         return self._slots.heads.values()
 
     def chain(self, slot: Slot) -> Iterator[Head]:
@@ -346,11 +356,11 @@ class Index:
             return self.of(slot).steps.get(slot, [])
 
     def order(self, position: int) -> tuple[WriterId, int]:
-        """Sorts records as the format does: by writer, and then by place in the file."""
+        """Return a sort key for a record: by writer, and then by place in the writer's file."""
         return self.files.writer(position), position
 
     def read(self, position: int) -> Any:
-        """The whole record at a position."""
+        """Read the full record at a position."""
         try:
             return schema.decode_full(self.files.line(position))
         except schema.UNDECODABLE as error:
@@ -360,7 +370,7 @@ class Index:
     # The whole run
 
     def damage(self) -> tuple[list[Damage], list[Damage]]:
-        """What is damaged, and the torn tails."""
+        """Return the damaged places, and the torn tails."""
         log_first = self._readers[::-1]
         damaged = [damage for reader in log_first for damage in reader.damaged]
         damaged += sorted(self._invalid, key=lambda damage: (damage.file, damage.offset))
@@ -372,7 +382,7 @@ class Index:
         return sorted(read | {writer for writer, _ in self._steering})
 
     def file_names(self, writer: WriterId) -> list[str]:
-        """Of those that it may have left unsynced."""
+        """Return the names of the files that a writer may have left unsynced."""
         packs = {f"{BLOBS}/{blob.file}" for blob in self.totals.unsynced.get(writer, ())}
         return [
             *packs,
@@ -380,16 +390,17 @@ class Index:
         ]
 
     def steering(self, kind: type[S]) -> list[tuple[WriterId, S]]:
-        """The steering records of one kind, oldest first."""
+        """Return the control records of one kind with their writers, oldest first."""
         ordered = sorted(self._steering.items(), key=lambda item: item[0])
         return [(writer, record) for (writer, _), record in ordered if isinstance(record, kind)]
 
     def identities_with_work(self) -> set[str]:
+        """Return the identities that have a saved step or a final result."""
         stamps = self.totals.stamps.values()
         return {stamp[: schema.IDENTITY_DIGITS] for some in stamps for stamp in some}
 
     def ends(self) -> dict[WriterId, schema.End]:
-        """The writers that closed the run. Any other has died, or is still at work."""
+        """Return the end record of each writer that closed the run."""
         return dict(self.steering(schema.End))
 
 
@@ -398,7 +409,11 @@ def _is_of(key: AnyKey, shard: Shard | None) -> bool:
 
 
 def unsynced_blobs(totals: Totals, blobs: Blobs, sure: Sure) -> Lost:
-    """Those whose bytes did not reach the disk."""
+    """Return the blobs whose bytes did not reach the disk before a power cut.
+
+    A record that names such a blob was never acknowledged, so it is void and does not count as
+    damage. Writers in `sure` are not checked: they closed the run, or are this process.
+    """
     return {
         (writer, blob.name): Damage(f"{BLOBS}/{blob.file}", blob.offset, UNFINISHED)
         for writer, last in totals.unsynced.items()
@@ -408,7 +423,7 @@ def unsynced_blobs(totals: Totals, blobs: Blobs, sure: Sure) -> Lost:
 
 
 def unplaced_blobs(files: Files, log: LogReader, directory: Directory, sure: Sure) -> Lost:
-    """Those whose own record was garbled. Only a damaged log with a pack is searched."""
+    """Return the blobs whose `blob` record a power cut garbled. Only damaged logs are searched."""
     damaged = {damage.file for damage in log.damaged}
     writers = {w for w, names in log.names.items() if w not in sure and damaged.intersection(names)}
     stored = files.storage.list(BLOBS).files if writers else {}
@@ -422,7 +437,7 @@ def unplaced_blobs(files: Files, log: LogReader, directory: Directory, sure: Sur
             writer, record = files.writer(position), schema.decode_head(line)
             named = (getattr(record, member, None) for member in ("blobs", "input_blobs"))
             for name in (name for names in named for name in names or () if name not in stored):
-                # A later writer's copy must not bring back a result that it has replaced.
+                # A later writer's copy of the blob must not revive a result that was replaced.
                 copies = directory.positions(directory.number(name.encode()))
                 if all(files.writer(copy) > writer for copy in copies):
                     lost[writer, name] = Damage(f"{BLOBS}/{packs[writer]}", 0, UNFINISHED)

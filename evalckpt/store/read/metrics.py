@@ -1,4 +1,4 @@
-"""Stored figures over a whole run, and whether its results are still those that they came from."""
+"""Finding a run's stored metrics, which count only while the run has the same results."""
 
 from hashlib import sha256
 from typing import Any
@@ -10,7 +10,7 @@ from evalckpt.store.read.view import View
 
 
 def key_order(key: Key) -> tuple[bool, Key]:
-    """An order that does not depend on the dataset's, for keys of both types."""
+    """Return a sort key that orders both integer and string keys."""
     return type(key) is str, key
 
 
@@ -24,7 +24,7 @@ def _facts(view: View, head: Head) -> list[Any]:
 
 
 def basis_of(view: View, rows: list[Head]) -> str:
-    """A hash of all that a metric is given. A record's id stands for its content."""
+    """Return a hash of everything that a metric is given. A record's id stands for its content."""
     found = sha256()
     for head in _finished(rows):
         found.update(msgspec.json.encode([head.id, *_facts(view, head)]))
@@ -37,6 +37,7 @@ def _records(view: View) -> list[MetricsRecord]:
 
 
 def stored_metrics(view: View, rows: list[Head] | None = None) -> dict[str, StoredMetric]:
+    """Return the stored metrics that were computed from exactly these rows, or all rows."""
     records = _records(view)
     if not records or not records[-1].metrics:
         return {}
@@ -45,12 +46,12 @@ def stored_metrics(view: View, rows: list[Head] | None = None) -> dict[str, Stor
 
 
 def last_metric_names(view: View) -> list[str]:
-    """Of those that were stored last, whatever results they were for."""
+    """Return the names of the metrics that were stored last, even if they are stale."""
     return [name for record in _records(view)[-1:] for name in record.metrics]
 
 
 def have_same_results(a: View, b: View) -> bool:
-    """By content, since a merge gives records new ids."""
+    """Return whether two runs have equal outputs and scores, whatever their record ids."""
 
     def content(view: View, head: Head) -> list[Any]:
         record = view.rules.read(head.position)

@@ -58,8 +58,8 @@ class Resolver:
 
     @cached_property
     def table(self) -> ResultTable:
-        index, rules_hash = self._index, _hash_of([self.rules.makeup(), self.width])
-        if self._last_writer or index.is_spoiled:
+        index, rules_hash = self._index, _hash_of([self.rules.summary(), self.width])
+        if self._last_writer or index.is_inconsistent:
             return ResultTable(rules_hash)
         if index.table.rules_hash != rules_hash:
             index.table = ResultTable(rules_hash)
@@ -193,7 +193,7 @@ class Resolver:
     def _dataset_hash(self) -> str:
         # Any record may add rows to a dataset with gaps, or to one with no set number of repeats.
         is_fixed = self.width and not self.dataset.has_gaps
-        return _hash_of([self.dataset.makeup(), is_fixed or self._index.directory.records])
+        return _hash_of([self.dataset.summary(), is_fixed or self._index.directory.records])
 
     def lay_out(self, fills: bool = False) -> None:
         """Put the rows in the order of the dataset, and mark those of edited examples as stale.

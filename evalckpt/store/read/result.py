@@ -1,4 +1,4 @@
-"""One repeat of one example, read from the log when it is asked for."""
+"""One slot's result and the steps that led to it, read from the log when they are asked for."""
 
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
@@ -28,24 +28,32 @@ from evalckpt.store.examples import Slot, slot_of
 from evalckpt.store.read.replays import Replays, Work
 from evalckpt.store.read.rules import STATUS, Rules, Scores, flatten, given_scores, identity_of
 
-Nested = list[tuple[StepRecord, int]]  # in the order in which they began, each with its depth
+Nested = list[tuple[StepRecord, int]]  # steps in the order in which they began, with their depths
 
 
 @dataclass(frozen=True)
 class Step:
-    """A saved call. For a `Chat`'s request, `output` is the assistant's message."""
+    """A saved call that a task or a scorer made.
+
+    For a `Chat`'s request, `messages` is what was sent and `output` is the assistant's message.
+    """
 
     name: str
     output: Any
-    usage: Usage  # with that of the steps inside it
+    usage: Usage  # including the usage of the steps inside this one
     seconds: float | None
-    messages: list[Message] | None = field(default=None, repr=False)  # what a `Chat` sent
+    # `None` unless a `Chat` made the call.
+    messages: list[Message] | None = field(default=None, repr=False)
     metadata: dict[str, Any] = field(default_factory=dict, repr=False)
-    depth: int = 0  # how many steps it was made inside
+    depth: int = 0  # how many other steps enclose this one
 
 
 def _nested(rules: Rules, calls: Iterable[str], steps: list[StepHead]) -> Nested:
-    """Each call is the last of the `steps` with its name. Those inside it were saved before it."""
+    """Return the steps of these calls, each followed by the steps that were made inside it.
+
+    A call stands for the last of the `steps` that has its id. Inner steps are saved before the step
+    that encloses them.
+    """
     order = rules.index.order
     by_call: dict[str, list[StepHead]] = {}
     for step in sorted(steps, key=lambda step: order(step.position), reverse=True):
@@ -62,6 +70,7 @@ def _nested(rules: Rules, calls: Iterable[str], steps: list[StepHead]) -> Nested
 
 
 def _saved_up_to(rules: Rules, record: Any, position: int, scorer: str) -> list[StepHead]:
+    """Return a record's slot's steps for one scorer, or the task, up to a position."""
     order = rules.index.order
     return [
         step
@@ -72,6 +81,7 @@ def _saved_up_to(rules: Rules, record: Any, position: int, scorer: str) -> list[
 
 
 def with_inner_steps(rules: Rules, step: StepHead) -> Nested:
+    """Return a step's record, followed by the records of the steps made inside it."""
     if not (record := rules.read(step.position)).inside:
         return [(record, 0)]
     steps = _saved_up_to(rules, step, step.position, step.scorer)
@@ -79,12 +89,13 @@ def with_inner_steps(rules: Rules, step: StepHead) -> Nested:
 
 
 def _outermost(rules: Rules, steps: list[StepHead]) -> Nested:
-    """For steps that no record lists, and whose order is therefore that of their ends."""
+    """Nest steps that no result lists. They come in the order in which they ended."""
     inner = {call for step in steps for call in rules.read(step.position).inside or ()}
     return _nested(rules, dict.fromkeys(s.call for s in steps if s.call not in inner), steps)
 
 
 def of_result(rules: Rules, head: Head) -> Nested:
+    """Return the task's steps that led to a result, or a pending slot's steps so far."""
     slot, order = slot_of(head.key, head.repeat), rules.index.order
     if not rules.index.steps(slot):
         return []
@@ -101,12 +112,17 @@ def of_result(rules: Rules, head: Head) -> Nested:
 
 
 def of_score(rules: Rules, head: Head, score: ScoreRecord, position: int) -> Nested:
+    """Return the steps that a scorer made for the score at a position."""
     steps = _saved_up_to(rules, head, position, score.scorer) if score.steps else []
     return _nested(rules, score.steps or (), [s for s in steps if s.given == score.given])
 
 
 def _conversations(rules: Rules, slot: Slot, records: list[StepRecord]) -> dict[str, list[Message]]:
-    """By call. Any record of a call has the same messages, so others fill in for a lost one."""
+    """Return each request's full messages, by call.
+
+    A request stores its messages as pieces of earlier requests. If one of those is lost, any other
+    record of the same call can stand in for it.
+    """
     known: dict[str, list[Message]] = {}
 
     def join(waiting: list[StepRecord]) -> bool:
@@ -120,12 +136,13 @@ def _conversations(rules: Rules, slot: Slot, records: list[StepRecord]) -> dict[
         return all(call in known for call, _ in left)
 
     if not join([record for record in records if record.messages != NULL]):
-        sound = (step for step in rules.index.steps(slot) if rules.are_sound(step.blobs))
-        join([r for step in sound if (r := rules.read(step.position)).messages != NULL])
+        intact = (step for step in rules.index.steps(slot) if rules.are_sound(step.blobs))
+        join([r for step in intact if (r := rules.read(step.position)).messages != NULL])
     return known
 
 
 def as_steps(rules: Rules, head: Head, nested: Nested) -> list[Step]:
+    """Decode step records into the `Step` objects that users are given."""
     records = [record for record, _ in nested]
     messages = _conversations(rules, slot_of(head.key, head.repeat), records)
     return [
@@ -143,7 +160,7 @@ def as_steps(rules: Rules, head: Head, nested: Nested) -> list[Step]:
 
 
 def with_new_messages(steps: list[Step]) -> Iterator[tuple[Step, list[Message] | None]]:
-    """Each request with only those of its messages that the one before did not have."""
+    """Yield each step with only those messages that the request before it lacked."""
     shown: list[Message] = []
     for step in steps:
         if step.messages is None:
@@ -156,7 +173,7 @@ def with_new_messages(steps: list[Step]) -> Iterator[tuple[Step, list[Message] |
 
 
 class _Detached(NamedTuple):
-    """What one result needs of its run. A pickled result reads from this, and needs no storage."""
+    """What one result needs from its run, so that a pickled result needs no storage."""
 
     records: dict[int, Any]
     verdicts: dict[str, Mark]
@@ -185,14 +202,19 @@ class _Detached(NamedTuple):
 
 
 class Result:
-    """What a run holds for one repeat of one example. A pending one has `None` for its output."""
+    """What a run holds for one repeat of one example.
 
-    __slots__ = ("_head", "_loaded", "_noes", "_run", "_whole")
+    Values are read from the run when they are first asked for. A pending result's output is `None`.
+    """
+
+    __slots__ = ("_given_up_scores", "_head", "_loaded", "_run", "_whole")
 
     def __init__(
-        self, run: Rules | _Detached, head: Head, whole: str, noes: Collection[str] = ()
+        self, run: Rules | _Detached, head: Head, whole: str, given_up_scores: Collection[str] = ()
     ) -> None:
-        self._noes = noes  # the scores that are "no" because the task gave up
+        self._given_up_scores = (
+            given_up_scores  # the names of the scores that are "no" because the task gave up
+        )
         self._run = run
         self._head = head
         self._whole = whole
@@ -222,40 +244,49 @@ class Result:
         with suppress(Damaged):
             steps = {"": self.steps, **self.score_steps}
         detached = _Detached(records, marks, self._json("input"), blobs, steps)
-        return Result, (detached, replace(head, marks=None, older=None), self._whole, self._noes)
+        return Result, (
+            detached,
+            replace(head, marks=None, older=None),
+            self._whole,
+            self._given_up_scores,
+        )
 
     @property
     def key(self) -> Key:
+        """The example's key."""
         return self._head.key
 
     @property
     def repeat(self) -> int:
+        """Which repeat of the example this is, counted from 0."""
         return self._head.repeat
 
     @property
     def status(self) -> str:
-        """`"done"`, `"failed"` or `"pending"`. A scorer's failure leaves an example done."""
+        """`"done"`, `"failed"` or `"pending"`. A result is done even if a scorer failed."""
         return STATUS[type(self._head)]
 
     @property
     def input(self) -> Any:
-        """The whole example, as it was given. `None` if no work on it has been saved."""
+        """The whole example as it was given, or `None` if no work on it has been saved."""
         return self._value("input")
 
     @property
     def output(self) -> Any:
+        """What the task returned, or `None` if the result is failed or pending."""
         return self._value("output")
 
     @property
     def error(self) -> Error | None:
-        """What the task raised: `type`, `message` and `traceback`."""
+        """What the task raised, with its `type`, `message` and `traceback`, or `None`."""
         error: Error | None = self._stored("error") if self.status == "failed" else None
         return error
 
     @property
     def scores(self) -> Scores:
-        if self._noes:
-            return dict.fromkeys(self._noes, False)
+        """The scores by name. A scorer that returns a dict gives `<scorer>.<member>` for each."""
+        if self._given_up_scores:
+            return dict.fromkeys(self._given_up_scores, False)
         return flatten(self._head, self._run.marks(self._head, self._whole), self._whole)
 
     def _score_records(self) -> list[Any]:
@@ -264,7 +295,7 @@ class Result:
 
     @property
     def explanations(self) -> dict[str, str]:
-        """By score name."""
+        """The explanations that scorers gave, by score name."""
         found = (
             dict(self._stored("explanations") or {})
             if given_scores(self._head, self._whole)
@@ -277,38 +308,41 @@ class Result:
 
     @property
     def score_errors(self) -> dict[str, Error]:
-        """What scorers raised, by scorer name."""
+        """The errors that scorers raised, by scorer name."""
         return {score.name: score.error for score in self._score_records() if score.error}
 
     @property
     def started(self) -> datetime | None:
+        """When the task's call began, in UTC, or `None` if that is unknown."""
         seconds = self._stored("started")
         return None if seconds is None else datetime.fromtimestamp(seconds, timezone.utc)
 
     @property
     def seconds(self) -> float | None:
+        """How long the task's call took, or `None` if that is unknown."""
         seconds: float | None = self._stored("seconds")
         return seconds if self._stored("started") is not None else None
 
     @property
     def usage(self) -> Usage:
-        """What this result's own try used. `Run.usage` also has failed and replaced tries."""
+        """What the attempt that gave this result used. `Run.usage` also counts other attempts."""
         return dict(self._stored("usage") or {})
 
     @property
     def metadata(self) -> dict[str, Any]:
+        """The metadata that the task attached to its output."""
         return self._value("metadata") or {}
 
     @property
     def steps(self) -> list[Step]:
-        """The task's, in the order in which they began. A pending result has those made so far."""
+        """The task's steps, in the order in which they began. If pending, those made so far."""
         if isinstance(self._run, _Detached):
             return self._run.all_steps()[""]
         return as_steps(self._run, self._head, of_result(self._run, self._head))
 
     @property
     def score_steps(self) -> dict[str, list[Step]]:
-        """Those of each scorer that made any, by its name."""
+        """The steps of each scorer that made any, by scorer name."""
         run, head = self._run, self._head
         if isinstance(run, _Detached):
             return {name: steps for name, steps in run.all_steps().items() if name}
@@ -322,7 +356,7 @@ class Result:
         return self.key, self.repeat, self.status, self.input, self.output, self.scores, error
 
     def __eq__(self, other: object) -> bool:
-        """Equal in all but times, usage and metadata."""
+        """Two results are equal if they differ at most in times, usage and metadata."""
         if not isinstance(other, Result):
             return NotImplemented
         return self._substance() == other._substance()
@@ -337,5 +371,5 @@ class Result:
 
 
 def read_fields(result: Result, name: str, fields: Collection[str] | None) -> Any:
-    """A result's input or output, with only these fields decoded where it is a dict."""
+    """Return a result's input, output or metadata. Of a dict, only `fields` are decoded."""
     return result._value(name, fields)

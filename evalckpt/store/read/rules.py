@@ -68,7 +68,7 @@ def identity_of(record: Any) -> str:
 
 
 def stamp_of(header: Header) -> str:
-    """What a writer puts on its records, to say which settings they were made with."""
+    """Return what a writer puts on its records to say which settings they were made with."""
     return f"{header.identity}.{header.variant}" if header.variant else header.identity
 
 
@@ -77,11 +77,12 @@ def has_given_up(head: Head) -> bool:
 
 
 def is_final(head: Head) -> bool:
-    """Whether it is an output, or a failure that is never to be tried again."""
+    """Return whether a result is an output, or a failure that is never attempted again."""
     return type(head) is OutputHead or has_given_up(head)
 
 
 def marks_of(head: Head) -> Iterator[Mark]:
+    """Yield every score that an output has had, the newest first."""
     mark = head.marks
     while mark is not None:
         yield mark
@@ -92,19 +93,19 @@ Scores = dict[str, ScoreValue]
 
 
 class Pending(Head):
-    """The row of a repeat that nothing answers yet."""
+    """Stands in for the result of a slot that no record answers yet."""
 
 
 STATUS: dict[type[Head], str] = {OutputHead: "done", ErrorHead: "failed", Pending: "pending"}
 
 
 def given_scores(head: Head, whole: str) -> Scores:
-    """Those given to `save` are void once the example, such as its right answer, has changed."""
+    """Return the scores that were given to `save`, unless the example was edited since."""
     return head.scores if head.scores and head.whole in ("", whole) else {}
 
 
 def flatten(head: Head, marks: dict[str, Mark], whole: str) -> Scores:
-    """Scores by name. A scorer's dict gives `<scorer>.<member>`; a failed scorer gives none."""
+    """Return an output's scores by name. A scorer's dict gives `<scorer>.<member>` for each."""
     scores = dict(given_scores(head, whole))
     for name, mark in marks.items():
         if isinstance(mark.value, dict):
@@ -153,7 +154,7 @@ class Rules:
             return Rejection.EDITED_FILE
         return None
 
-    def makeup(self) -> list[Any]:
+    def summary(self) -> list[Any]:
         """Return what decides which of an example's records count, apart from users' files."""
         header = self.header
         settings = [self.stamp, self.identities, header.scorers, header.repeats]
@@ -252,14 +253,14 @@ class Rules:
         return [head for head in self.index.chain(slot) if identity_of(head) in self.identities]
 
     def has_failed(self, slot: Slot, input_hash: str) -> bool:
-        """Whether the task has failed on this example under these settings, since any rerun."""
-        tries: list[Head | Attempt] = [h for h in self.index.chain(slot) if type(h) is ErrorHead]
+        """Return whether the task has failed on a slot under these settings, since any rerun."""
+        failures: list[Head | Attempt] = [h for h in self.index.chain(slot) if type(h) is ErrorHead]
         attempts = (attempt for attempt, _ in self.index.of(slot).attempts.get(slot, ()))
-        tries += (a for a in attempts if not a.scorer and (a.failed or not a.keep_steps))
-        return any(not self.rejection(one, input_hash, self.accepted(slot)) for one in tries)
+        failures += (a for a in attempts if not a.scorer and (a.failed or not a.keep_steps))
+        return any(not self.rejection(one, input_hash, self.accepted(slot)) for one in failures)
 
     def is_retried(self, head: Head) -> bool:
-        """Whether a result came only after a failed try."""
+        """Return whether a result came only after a failed attempt."""
         slot = slot_of(head.key, head.repeat)
         slots = self.index.of(slot)
         if slots.heads[slot].older is None and slot not in slots.attempts:
@@ -273,14 +274,14 @@ class Rules:
         return head.cut_off
 
     def files_read(self, slot: Slot) -> set[str]:
-        """The names of the files that the slot's outputs, scores and steps were made from."""
+        """Return the names of the files that a slot's results, scores and steps were made from."""
         records: list[Any] = [*self.history(slot), *self.index.of(slot).steps.get(slot, ())]
         for head in self.history(slot):
             records += marks_of(head)
         return {name for record in records for name in record.files or ()}
 
     def generation(self, slot: Slot) -> int:
-        """The generation that new work on a slot belongs to."""
+        """Return the generation that new work on a slot belongs to."""
         if not self.has_reruns and slot not in self.index.of(slot).heads:
             return 0
         return max([self.floor(slot), *(head.generation for head in self.index.chain(slot))])
@@ -288,6 +289,7 @@ class Rules:
     # Scores
 
     def score_generation(self, head: Head) -> int:
+        """Return the generation below which reruns have discarded an output's scores."""
         if not self.has_rescores:
             return 0
         slot = slot_of(head.key, head.repeat)
@@ -296,7 +298,10 @@ class Rules:
     def marks(
         self, head: Head, whole: str, scorers: Mapping[str, str] | None = None
     ) -> dict[str, Mark]:
-        """The verdicts on an output, for the example with the hash `whole`, by scorer name."""
+        """Return the scores of an output that count, by scorer name.
+
+        `whole` is the hash of the whole example. `scorers` replaces the header's scorers.
+        """
         found: dict[str, Mark] = {}
         scorers = scorers or self.header.scorers
         accepted = dict.fromkeys(scorers.items(), self.score_generation(head))
@@ -314,7 +319,7 @@ class Rules:
     # Inputs and blobs
 
     def input_record(self, head: Head, whole: str) -> Head | ExampleHead | None:
-        """The record that holds the example with the hash `whole`, if any does."""
+        """Return the record that holds the example whose hash is `whole`, if there is one."""
         with self.index.lock:
             examples = self.index.of(head.key).examples.get(head.key, [])
         for example in reversed(examples):
@@ -323,8 +328,8 @@ class Rules:
         return head if head.position and head.whole == whole else None
 
     def input_json(self, head: Head, whole: str, own: Raw) -> Raw:
-        """The stored example. `own` is what the head's own record has of it."""
-        # Only one repeat may hold the input, or a result that a rerun has replaced.
+        """Return a result's stored example. `own` is the input in the result's own record."""
+        # The input may be stored only with the first repeat, or with a result that was replaced.
         for holder in (head, *self.index.chain(head.key)):
             if (source := self.input_record(holder, whole)) and source.position:
                 json: Raw = own if source is head else self.read(source.position).input
@@ -333,12 +338,12 @@ class Rules:
         return NULL
 
     def blobs(self, head: Head, whole: str) -> list[str]:
-        """Those that a result is read from."""
+        """Return the names of the blobs that are needed to read a result."""
         holder = self.input_record(head, whole)
         return (head.blobs or []) + ((holder.input_blobs if holder else None) or [])
 
     def check_blobs(self, ids: Iterable[ExampleId], repeats: int) -> None:
-        """Check the blobs of these examples' results side by side, since a bucket is slow."""
+        """Check the blobs of these examples' results in parallel, since a bucket is slow."""
         if self.index.totals.has_blobs:
             self.index.blobs.check(
                 name
@@ -351,11 +356,11 @@ class Rules:
     # Unfinished work
 
     def open_flights(self, slot: Slot) -> list[Flight]:
-        """Work on the slot that a writer began, and died before it got any further."""
+        """Return the in-flight records of writers that crashed with no progress on a slot."""
         index = self.index
         if slot not in index.totals.flights:
             return []
-        # A writer that finished the example, or saved a step of it, was not killed by it.
+        # The example did not crash a writer if a later one finished it or saved a step of it.
         slots = index.of(slot)
         progress = [index.files.writer(step.position) for step in slots.steps.get(slot, ())]
         progress += [slots.landings[slot]] if slot in slots.landings else []
@@ -366,6 +371,6 @@ class Rules:
         ]
 
     def deaths(self, slot: Slot, input_hash: str) -> list[Flight]:
-        """The times that a process died with this example in flight, under these settings."""
+        """Return one in-flight record for each crash during a slot's work under these settings."""
         flights = self.open_flights(slot)
         return [one for one in flights if not self.rejection(one, input_hash, self.accepted(slot))]

@@ -1,7 +1,7 @@
-"""The records of single examples, kept in memory as heads and positions.
+"""The index entries of single examples: what stays in memory of their records.
 
-Writers at work side by side are read in any order, so no record removes another writer's here.
-`Rules` settles what counts.
+Writers that worked side by side may be read in any order, so no record replaces another here.
+`Rules` decides which records count.
 """
 
 from collections.abc import Callable, Iterator
@@ -31,15 +31,18 @@ _TABLES = "heads repeats examples steps requests attempts landings blobs _early"
 
 
 class Slots:
+    """The index entries of some or all keys, by slot or by key."""
+
     def __init__(self, lost: set[tuple[WriterId, str]]) -> None:
-        """`lost` are blobs that a power cut took. The records that name them are left out."""
-        self.heads: dict[Slot, Head] = {}  # the newest, linked to the older ones
-        self.repeats: dict[Key, int] = {}  # where above 1
+        """`lost` has the blobs that a power cut destroyed. Records that need them are left out."""
+        self.heads: dict[Slot, Head] = {}  # the newest result, which is linked to the older ones
+        self.repeats: dict[Key, int] = {}  # the number of repeats, for keys that have several
         self.examples: dict[Key, list[ExampleHead]] = {}
         self.steps: dict[Slot, list[StepHead]] = {}
         self.requests: dict[Slot, list[RequestHead]] = {}
-        self.attempts: dict[Slot, list[tuple[Attempt, int]]] = {}  # that failed or voided steps
-        self.landings: dict[Slot, WriterId] = {}  # the last writer whose flight ended
+        # The attempts that failed or voided steps, with their positions.
+        self.attempts: dict[Slot, list[tuple[Attempt, int]]] = {}
+        self.landings: dict[Slot, WriterId] = {}  # the last writer that ended its work on the slot
         self.blobs: dict[bytes, list[BlobRecord]] = {}
         self._lost = lost
         # Scores and examples that name an output which has not been read yet, by key and its id.
@@ -53,8 +56,8 @@ class Slots:
             yield head
             head = head.older
 
-    def take_over(self, other: "Slots") -> None:
-        """Add the records of other keys."""
+    def add_all(self, other: "Slots") -> None:
+        """Add the entries of other keys."""
         for name in _TABLES:
             getattr(self, name).update(getattr(other, name))
 
@@ -103,18 +106,19 @@ class Slots:
         if not (score.error or score.explanations or score.usage or score.files or score.steps):
             position = 0
             if type(score.value) is bool and not (score.whole or score.no_answer):
-                # Most outputs have one of a few sets of marks. Sharing them halves the memory.
+                # Most outputs have one of a few sets of scores. Sharing them halves the memory.
                 same = (score.name, score.scorer, score.generation, score.value, writer, id(rest))
                 if (mark := self._marks.get(same)) is None:
                     mark = self._mark(writer, score, 0, rest)
                     if mark.older is rest and len(self._marks) < _MOST_SHARED_MARKS:
-                        self._marks[same] = mark  # It keeps `rest` alive, and so its id its own.
+                        # This keeps `rest` alive, so its id is not reused.
+                        self._marks[same] = mark
                 head.marks = mark
                 return
         head.marks = self._mark(writer, score, position, rest)
 
     def _mark(self, writer: WriterId, score: ScoreRecord, position: int, rest: Mark | None) -> Mark:
-        """The marks `rest`, with the score among them at its writer's place."""
+        """Return the linked scores `rest` with a new score inserted in the order of writers."""
         if rest is not None and rest.writer > writer:
             return replace(rest, older=self._mark(writer, score, position, rest.older))
         return Mark(
@@ -139,6 +143,7 @@ class Slots:
         self._bind(writer, example)
 
     def _bind(self, writer: WriterId, example: ExampleHead) -> None:
+        """Give an example's input hash to the outputs that were saved with no input."""
         for repeat, output in example.binds:
             heads = [head for head in self.chain(slot_of(example.key, repeat)) if head.id == output]
             if not heads:
@@ -153,6 +158,7 @@ class Slots:
             self.steps_like(step).setdefault(slot_of(step.key, step.repeat), []).append(step)
 
     def steps_like(self, step: StepHead) -> dict[Slot, list[Any]]:
+        """Return the table in which this step, or this request, belongs."""
         return self.requests if type(step) is RequestHead else self.steps
 
     def _add_attempt(self, writer: WriterId, attempt: Attempt, position: int) -> None:
@@ -170,7 +176,7 @@ class Slots:
             self.blobs.setdefault(blob.key, []).append(blob)
 
 
-# By kind, what takes in a record that has a key, given its writer and its position.
+# By kind of record, the method that adds one, given its writer and its position.
 ADDERS: dict[type, Callable[[Slots, WriterId, Any, int], None]] = {
     **dict.fromkeys((OutputHead, ErrorHead), Slots._add_head),
     **dict.fromkeys((StepHead, RequestHead), Slots._add_step),

@@ -1,4 +1,7 @@
-"""What the records of single examples add up to for the whole run. Each is counted once."""
+"""What the records of single examples add up to: spending, time, and a few facts about the run.
+
+Each record is counted once, when it is first added to the index. Snapshots save the totals.
+"""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -29,8 +32,10 @@ _FLAGS = "has_work has_blobs has_repeats has_own_files highest_generation".split
 
 
 class Share(NamedTuple):
-    scorer: str = ""  # by name; empty for the task
-    model: str = ""  # where a `Chat` spent it
+    """What money and tokens were spent on."""
+
+    scorer: str = ""  # the scorer's name, or empty for the task
+    model: str = ""  # the model's name, if a `Chat` made the call
     is_unpriced: bool = False  # whether that model's price was unknown
 
 
@@ -42,7 +47,10 @@ def share_of(scorer: str, model: str, spent: Usage) -> Share:
 
 
 class Spending:
-    """Payers are writers' ids, so that a merge can tell copies from other work."""
+    """What a run has spent, by the writer that paid and by `Share`.
+
+    Payers are writers' ids, so that a merge can tell copied work from other work.
+    """
 
     def __init__(self) -> None:
         self.by_payer: dict[str, dict[Share, Usage]] = defaultdict(lambda: defaultdict(dict))
@@ -52,7 +60,7 @@ class Spending:
             add_usage(self.by_payer[payer][share], usage)
 
     def shares(self, payers: Iterable[str] | None = None) -> Iterator[tuple[Share, Usage]]:
-        """Copies, since other threads may be adding to them."""
+        """Yield what these payers, or all, have spent. It is copied, as threads may add to it."""
         for payer in sorted(self.by_payer.copy() if payers is None else payers):
             for share, usage in self.by_payer.get(payer, {}).copy().items():
                 yield share, usage.copy()
@@ -64,6 +72,7 @@ class Spending:
         return total
 
     def split(self) -> dict[str, Any]:
+        """Return the spending by task, by scorer and by model, as `Run.usage_by` has it."""
         found: dict[str, Any] = {"task": {}, "scorer": {}, "model": {}}
         sums: dict[Share, Usage] = defaultdict(dict)
         for share, usage in self.shares():
@@ -80,6 +89,8 @@ class Spending:
 
 
 class StoredTotals(Struct):
+    """`Totals` in the form that a snapshot stores."""
+
     flags: list[bool | int]
     stamps: list[tuple[WriterId, list[str]]]
     spending: list[tuple[str, Share, Usage]]
@@ -89,14 +100,18 @@ class StoredTotals(Struct):
 
 
 class Totals:
+    """The sums over all records of single examples, whether or not the records are loaded."""
+
     def __init__(self) -> None:
-        self.stamps: dict[WriterId, dict[str, None]] = defaultdict(dict)  # on work worth keeping
+        # By writer, the identities on its steps and final results.
+        self.stamps: dict[WriterId, dict[str, None]] = defaultdict(dict)
         self.spending = Spending()
-        self.seconds: dict[str, float] = defaultdict(float)  # by payer too
+        self.seconds: dict[str, float] = defaultdict(float)  # the time of task calls, by payer
         # The examples that each writer has saved work on while the recorded dataset lacked them.
         self.loose: dict[WriterId, Ids] = defaultdict(Ids)
-        self.flights: dict[Slot, dict[WriterId, Flight]] = {}  # work that began and never ended
-        # The last blobs of each writer, which a power cut may have taken and left their records.
+        # The in-flight records of work that began and never ended.
+        self.flights: dict[Slot, dict[WriterId, Flight]] = {}
+        # Each writer's last blobs. A power cut may have destroyed them but left their records.
         self.unsynced: dict[WriterId, deque[BlobRecord]] = defaultdict(deque)
         self.has_work = self.has_blobs = self.has_repeats = self.has_own_files = False
         self.highest_generation = 0  # of any score or step

@@ -1,4 +1,4 @@
-"""A run laid out for readers: one row for each repeat of each example, in dataset order."""
+"""A run as readers see it: one row for each repeat of each example, in dataset order."""
 
 import math
 from collections import Counter, defaultdict
@@ -43,7 +43,10 @@ from evalckpt.store.read.totals import Spending
 
 @dataclass(frozen=True)
 class Counts:
-    """Each repeat counts. `total` is `None` until a pass over the dataset has ended."""
+    """How many results a run has in each status. Each repeat counts as one.
+
+    `total` is `None` until a pass over the dataset has reached its end.
+    """
 
     total: int | None
     done: int
@@ -53,7 +56,11 @@ class Counts:
 
 @dataclass(frozen=True)
 class Recovery:
-    """What a recovery pass found. Torn tails are normal after a crash; damage is not."""
+    """What was found when the run was read.
+
+    `restored` counts the outputs that were already saved. `damaged` lists the damaged places, and
+    `torn` the unfinished last lines, which are normal after a crash.
+    """
 
     restored: int
     damaged: list[Damage]
@@ -69,10 +76,11 @@ def count_rows(sheet: Rows, total: int | None) -> Counts:
 
 
 class View:
-    """`own` is the writer whose results are fresh rather than restored.
+    """A run under one set of settings. A view is valid until its index takes in more records.
 
-    With `revision`, it is the run as it was when those settings were last in use. It holds until
-    its index takes in more records. Counts need only the `sheet`; `rows` reads all the records.
+    Counts and summaries need only `sheet`, whereas `rows` loads every record. Outputs of the writer
+    `own` count as fresh, not as restored. With `revision`, the view shows the run as it was when
+    those settings were last in use.
     """
 
     def __init__(
@@ -84,7 +92,7 @@ class View:
     ) -> None:
         self.revision = revision
         self.last_writer = revision and revision.last_writer
-        self.rules = rules  # for the store alone
+        self.rules = rules  # Only the store may use the rules.
         self.header, self.storage = rules.header, rules.index.storage
         self._index = rules.index
         self._is_live = is_live
@@ -110,32 +118,37 @@ class View:
 
     @property
     def total(self) -> int | None:
+        """How many rows the run has when it is complete, or `None` if that is unknown yet."""
         dataset = self._resolver.dataset
         least = dataset.least_size * (self.header.repeats or 1)
         return max(len(self.sheet), least) if dataset.ended else None
 
     @property
     def can_look_up(self) -> bool:
-        """Whether single rows are best had without `rows`."""
+        """Whether single rows are found more quickly without `rows`."""
         return self.width is not None and "rows" not in vars(self)
 
     def keys(self) -> Iterator[Key]:
         return (example.key for example in self._resolver.dataset)
 
     def head_at(self, row: int) -> Head:
+        """Return the record that answers one row."""
         if not (self.can_look_up and self.width):
             return self.rows[row]
         place, repeat = divmod(row, self.width)
         return self._resolver.head(next(self._resolver.dataset.at([place])), repeat)
 
     def look_up(self, key: Key) -> Head:
-        """An example's first row, where it `can_look_up`."""
+        """Return the record that answers an example's first repeat. Needs `can_look_up`."""
         if not self.sheet or (place := self._resolver.place_of(key)) < 0:
             raise KeyError(key)
         return self.head_at(place * (self.width or 1))
 
     def bookmark(self) -> Callable[[], "View"]:
-        """Makes this view again, without what has been written since. It holds no result."""
+        """Return a function that opens this view again, ignoring all later records.
+
+        The function holds no results, so it takes little memory.
+        """
         storage, header, is_live, own = self.storage, self.header, self._is_live, self._own
         revision, extent = self.revision, dict(self._index.files.sizes)
         for folder in (LOG, COPIES) if own else ():
@@ -165,10 +178,11 @@ class View:
         return revisions_of(self._index)
 
     def at(self, revision: Revision) -> "View":
+        """Return the view of another revision of the run."""
         return _view_at(self._index, revision, self._is_live)
 
     def changes(self) -> list[str]:
-        """How the settings differ from those of the revision before."""
+        """Describe how the settings differ from those of the revision before."""
         headers = [revision.header for revision in self.revisions()]
         return next(
             (
@@ -184,7 +198,7 @@ class View:
         return RecordedDataset(self._index).fields({h.key for h in self.rows if not h.position})
 
     def recorded_fields(self, head: Head) -> dict[str, Any]:
-        """Of an example that has not run, the fields that have few values in its dataset."""
+        """Return the fields that the dataset records for an example that has not run."""
         return self._pending_fields.get(ExampleId(head.key, head.hash, head.whole), {})
 
     def result(self, head: Head) -> Result:
@@ -198,17 +212,19 @@ class View:
 
     @cached_property
     def yes_or_no_scores(self) -> list[str]:
-        """The names of the scores whose values in the whole run are all yes or no, or 1 or 0."""
+        """The names of the scores that are only ever yes or no, or 1 or 0, in the whole run."""
         values: dict[str, set[ScoreValue]] = defaultdict(set)
         for group in self.sheet.groups:
             for name, some in self.sheet.scores(group):
                 values[name].update(some)
-        for scorer in self.header.scorers:  # If every example was given up, none has a value.
+        # If the task gave up on every example, no score has a value yet.
+        for scorer in self.header.scorers:
             if not any(f"{name}.".startswith(f"{scorer}.") for name in values):
                 values[scorer] = set()
         return [name for name, seen in values.items() if seen <= {0, 1, None}]
 
     def files(self, owner: str) -> dict[str, set[str]]:
+        """Return the files that an identity or a scorer depends on, with their hashes."""
         return self._index.user_files.files_of(owner)
 
     def marks(self, head: Head) -> dict[str, Mark]:
@@ -242,12 +258,12 @@ class View:
         return math.fsum(self._index.totals.seconds.values())
 
     def damage(self) -> tuple[list[Damage], list[Damage]]:
-        """What is damaged, and the torn tails."""
+        """Return the damaged places, and the torn tails."""
         return self._index.damage()
 
     @cached_property
     def restored(self) -> int:
-        """How many outputs other writers than its own have made."""
+        """How many outputs were made by other writers than `own`."""
         done = [rows for shape, rows in self.sheet.groups if shape.status == "done"]
         if self._own is None:
             return sum(map(len, done))
@@ -255,14 +271,14 @@ class View:
         return sum(writer != self._own for writer in writers)
 
     def verify(self) -> Recovery:
-        """Check every blob in use too, and count only the outputs that are sound."""
+        """Check every blob that is in use, and count only the outputs that are intact."""
         blobs, rows = self._index.blobs, self.rows
         blobs.check(name for head in rows for name in self.rules.blobs(head, self.whole(head)))
         saved = self._index.all.steps
         steps = (step for row in rows for step in saved.get(slot_of(row.key, row.repeat), ()))
         blobs.check(name for step in steps for name in step.blobs or ())
-        sound = sum(type(head) is OutputHead and blobs.are_sound(head.blobs) for head in rows)
-        return Recovery(sound, *self._index.damage())
+        intact = sum(type(head) is OutputHead and blobs.are_sound(head.blobs) for head in rows)
+        return Recovery(intact, *self._index.damage())
 
 
 def _view_at(index: Index, revision: Revision, is_live: bool | None) -> View:
@@ -280,11 +296,13 @@ def _differences(index_a: Index, a: Header, index_b: Index, b: Header) -> list[s
 
 
 def settings_differences(a: View, b: View) -> list[str]:
-    """How the settings of two runs differ, in their config, task and files."""
+    """Describe how two runs differ in their config, their task and its files."""
     return _differences(a.rules.index, a.header, b.rules.index, b.header)
 
 
 def changed_scorers(a: View, b: View) -> list[str]:
+    """Return the names of the scorers that both runs have, but in different versions."""
+
     def is_same(name: str) -> bool:
         files_a, files_b = a.files(a.header.scorers[name]), b.files(b.header.scorers[name])
         has_same_files = all(files_b.get(file, held) == held for file, held in files_a.items())
@@ -294,7 +312,7 @@ def changed_scorers(a: View, b: View) -> list[str]:
 
 
 def is_being_written(index: Index) -> bool | None:
-    """`None` where a writer that has not ended was on another machine."""
+    """Return whether a writer is at work, or `None` if one on another machine may be."""
     ended = index.ends()
     last_of_shard = {header.lock: (writer, header) for writer, header in index.steering(Header)}
     answers: list[bool | None] = []
@@ -302,14 +320,18 @@ def is_being_written(index: Index) -> bool | None:
         if writer not in ended and name.replace("-", "").isalnum():
             held = lock.is_held(index.storage, name)
             here = header.about.get("host") == system.host_name()
-            # A bucket's lock is a local file, which another container would not share.
+            # A bucket's lock is a local file, which a writer in another container would not share.
             sure = here and index.storage.lock_folder
             answers.append(held if held or sure else None)
     return True if True in answers else None if None in answers else False
 
 
 class RunReader:
-    """Reads a run, also while it is being written. Each call reads only what is new."""
+    """Reads a run, even while it is being written. Each call reads only what is new.
+
+    To follow a live run, keep `view().sheet.cursor`, and pass it to `changed_since` of a later
+    view's `sheet`.
+    """
 
     def __init__(self, storage: Storage, revision: int | None = None) -> None:
         require_run(storage)
@@ -317,7 +339,7 @@ class RunReader:
         self._index = Index(storage, reads_only=True)
 
     def headers(self) -> list[Header]:
-        """Up to the last of its revision."""
+        """Return the run's headers, up to the last header of the reader's revision."""
         self._index.refresh()
         headers = headers_of(self._index)
         if self._revision is not None:
@@ -331,9 +353,10 @@ class RunReader:
         return spent_by_shard(self._index, shard), list(latest_batches(self._index).values())
 
     def view(self) -> View:
+        """Return the run as it is at this moment. Earlier views must not be used any more."""
         index = self._index
         index.refresh()
-        # A writer that has let go of its lock may have written its last records just before.
+        # A writer may have written its last records just before it released its lock.
         while (is_live := is_being_written(index)) is False and index.refresh():
             pass
         if self._revision is not None:

@@ -1,4 +1,4 @@
-"""One writer's files: the sequence file, a second copy of its steering records, and its pack."""
+"""One writer's files: its sequence file, a copy of its control records, and its blob pack."""
 
 import sys
 import time
@@ -37,7 +37,7 @@ def _git_commit() -> str | None:
 
 
 def _about() -> dict[str, Any]:
-    """For people only: nothing is decided by it."""
+    """Return facts about this process for people to read. They decide nothing."""
     return {
         "evalckpt": VERSION,
         "python": sys.version.split()[0],
@@ -48,9 +48,10 @@ def _about() -> dict[str, Any]:
 
 
 class Journal:
-    """Makes its files at the first record, so a resume with nothing to do leaves no trace.
+    """Appends one writer's records to the log, and adds them to the index.
 
-    All that is appended also goes into the index. In a dry run it goes only there.
+    The files are created with the first record, so a resume with nothing to do leaves no trace. In
+    a dry run, records go only to the index.
     """
 
     def __init__(self, index: Index, *headers: Header, dry_run: bool = False) -> None:
@@ -64,13 +65,14 @@ class Journal:
         self._headers = headers
         self._dry_run = dry_run
         self._order = self._files = 0
-        self._stored_blobs: list[AnyKey] = []  # whose entries are still in memory
+        self._stored_blobs: list[AnyKey] = []  # the blobs whose index entries are still in memory
         # Keys that wait to be unloaded, in batches, each with the log's and the directory's size.
         self._unloading: deque[tuple[list[AnyKey], int, int]] = deque()
         self._has_begun = self._closed = False
-        self._lock = index.lock  # While it is held, the index has all that is in the log.
+        self._lock = index.lock  # Whoever holds the lock sees an index that matches the log.
 
     def begin(self) -> None:
+        """Create the files and write the headers, unless that has been done."""
         with self._lock:
             if self._order:
                 return
@@ -83,7 +85,7 @@ class Journal:
             self._has_begun = True
 
     def append(self, record: Record, awaited: bool = False) -> Any:
-        """Returns what stands for the record in the index. It is durable after `sync`."""
+        """Append a record, and return its index entry. The record is durable after `sync`."""
         body = schema.encode(record)
         if not self._has_begun:
             self.begin()
@@ -93,17 +95,17 @@ class Journal:
                 position = 0 if self.log is None else self.log.append(body, awaited)
                 self._index.add_record(self.writer, head, position, True)
             except BaseException:
-                self._index.is_spoiled = True
+                self._index.is_inconsistent = True
                 raise
         return head
 
     def store_blob(self, name: str, data: bytes) -> None:
-        """It is durable before any line that is appended after it."""
+        """Store a large value. It becomes durable before any line that is appended later."""
         blobs, packed = self._index.blobs, compress(data)
         checksum = crc32(packed)
         with self._lock:
             self.begin()
-            if self.log is None or name in blobs.sound:
+            if self.log is None or name in blobs.intact:
                 return
             if self._closed or self.failure:
                 raise self.failure or StorageError("The run has been closed. Open it again.")
@@ -112,10 +114,11 @@ class Journal:
                 self.log.follows = self._pack
             file, offset, _ = self._packs.locate(self._pack.append(packed))
             record = BlobRecord(name, file.partition("/")[2], offset, len(packed), checksum)
-            if self._index.storage.can_append:  # A bucket has a line only after its blob.
+            # A bucket gets a blob before the line that names it.
+            if self._index.storage.can_append:
                 record.unsynced = self._pack.appended - self._pack.saved
             self.append(record)
-            blobs.sound.add(name)
+            blobs.intact.add(name)
             self._stored_blobs.append(record.key)
 
     def unload_when_saved(self, keys: Iterable[AnyKey]) -> None:
@@ -130,7 +133,7 @@ class Journal:
                 self._index.unload(batch, records)
 
     def record_dataset(self, ids: Ids, columns: Columns, ended: bool, replaces: bool) -> None:
-        """With those of its chunks that the run lacks."""
+        """Record a dataset, together with the chunks that the run does not have yet."""
         names, new = ids.chunk_names(), []
         for number, name in enumerate(names):
             if name not in self._index.chunks:
@@ -142,7 +145,7 @@ class Journal:
         self.steer(*new, Dataset(0, names, len(ids), ended, replaces))
 
     def append_file(self, record: schema.FileRecord) -> None:
-        """It goes to both files, as a steering record does, but nothing waits for it."""
+        """Write a `file` record to both files like a control record, but without waiting."""
         with self._index.changing():
             self.begin()
             self._files += 1
@@ -152,7 +155,7 @@ class Journal:
             self.append(record)
 
     def steer(self, *records: schema.Steering | schema.Chunk) -> None:
-        """Write records twice, in two files, and wait until both are durable."""
+        """Write control records to both files, and wait until both copies are durable."""
         with self._index.changing():
             self.begin()
             bodies = []
@@ -188,11 +191,11 @@ class Journal:
         return not self._closed and self.failure is None
 
     def fail(self, error: EvalckptError) -> None:
-        """Take no new work after a failed write elsewhere. What is in flight is still saved."""
+        """Refuse new work after a write failed elsewhere. Work in flight is still saved."""
         self.refusal = self.refusal or error
 
     def check(self) -> None:
-        """Raise unless a result could be saved, and wait if the log lags."""
+        """Raise an error unless a result could be saved, and wait if the log lags behind."""
         self.begin()
         if self.log and not self.log.keeps_up():
             self.log.sync()
@@ -209,7 +212,7 @@ class Journal:
                 log.abandon()
 
     def close(self, end: End | None) -> None:
-        """Without an end record, the next writer takes this one to have died."""
+        """Close the files. Without an end record, the next writer assumes that this one crashed."""
         self._closed = True
         with ExitStack() as files:
             for log in (self._pack, self._copies, self.log):
@@ -218,5 +221,5 @@ class Journal:
             if end is None or self.failure:
                 return
             if self._order or end.finished:
-                self.sync()  # An end record vouches for all before it.
+                self.sync()  # An end record promises that all earlier records are durable.
                 self.steer(end)

@@ -56,7 +56,7 @@ class Snapshots:
         index, journal = self._index, self._journal
         with suppress(StorageError, Damaged):
             with index.lock:
-                if index.is_spoiled or journal.failure or journal.refusal:
+                if index.is_inconsistent or journal.failure or journal.refusal:
                     return
                 if is_last:
                     Resolver(Rules(index, current_header(index))).update()
