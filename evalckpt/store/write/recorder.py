@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from contextlib import closing
 from functools import cached_property
 from typing import Any
 
@@ -405,14 +406,14 @@ class Recorder:
         """Close the run. `stopped` says that its work was cut short."""
         end = None
         try:
-            self._snapshots.close()
             if not died and not self.failure:
                 if self._shard and not stopped and self.rules.open_reruns:
                     self._index.refresh(skip=self._journal.writer)  # Others share the rerun.
                 end = schema.End(0, [] if stopped else self._open_reruns().finished(), stopped)
         finally:
             try:
-                self._journal.close(end)
+                with closing(self._snapshots):
+                    self._journal.close(end)
                 if end and self._snapshots.is_behind and not self._dry_run:
                     if self._shard and not stopped:
                         self._index.refresh(skip=self._journal.writer)
