@@ -225,7 +225,7 @@ class Reconciliation:
             if has_work and (switched := changed_parts(match.switches, header.switches)):
                 names = brief(", ".join(switched), 200)
                 self.notes.append(
-                    f"A new value of {names} looks harmless, so the saved outputs are kept."
+                    f"The saved outputs are kept, since a new value of {names} looks harmless."
                 )
 
     def _has_work(self, header: Header) -> bool:
