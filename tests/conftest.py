@@ -1,14 +1,15 @@
 import gc
 import os
-import re
 import signal
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from evalckpt.fs import disk
 from evalckpt.integrations import openai_batches
 from evalckpt.runner.job import desk, retry
-from tests.rigs import gsm8k
+from tests.rigs import gsm8k, selection
 from tests.rigs.edited import Edited
 from tests.rigs.endpoint import Endpoint
 from tests.rigs.evals import Eval
@@ -36,15 +37,23 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# The tests of storage, kills and the command. Many others need fork, or programs built for Linux.
-FOR_WINDOWS = """
-    cli fs/test_buckets.py fs/test_systems.py log store
-    edits/test_files.py records/test_values.py runner/test_kills.py runner/test_shards.py
-""".split()
-# Under Wine these take minutes, and only repeat what others show about the system.
-TOO_LONG_FOR_WINDOWS = re.compile(
-    r"any_history|any_changed_byte|no_flipped_bit|\[40000|killed_five.*(made up|6b|finetuning)"
-)
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--what-can-differ",
+        action="store_true",
+        default=ON_WINDOWS,
+        help="run only the tests that can come out differently on this Python or system",
+    )
+
+
+def pytest_xdist_auto_num_workers():
+    """One worker more than there are cores, since many tests wait for a process or a server."""
+    # Under Wine, its server takes up any time that the workers leave.
+    if ON_WINDOWS or "PYTEST_XDIST_AUTO_NUM_WORKERS" in os.environ:
+        return None
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+    return cores + 1
 
 
 @pytest.hookimpl(wrapper=True)
@@ -60,16 +69,15 @@ def pytest_collection():
 
 
 def pytest_ignore_collect(collection_path, config):
-    if ON_WINDOWS and collection_path.name.startswith("test_") and not config.option.file_or_dir:
-        name = collection_path.relative_to(config.rootpath / "tests").as_posix()
-        return not {name, name.partition("/")[0]}.intersection(FOR_WINDOWS) or None
+    is_selecting = config.option.what_can_differ and collection_path.match("test_*.py")
+    if is_selecting and not selection.file_can_differ(collection_path.name, ON_WINDOWS):
+        return True
     return None
 
 
-def pytest_collection_modifyitems(items):
-    if ON_WINDOWS:
-        items[:] = [item for item in items if not item.get_closest_marker("posix")]
-        items[:] = [item for item in items if not TOO_LONG_FOR_WINDOWS.search(item.name)]
+def pytest_collection_modifyitems(config, items):
+    if config.option.what_can_differ:
+        items[:] = [item for item in items if selection.item_can_differ(item, ON_WINDOWS)]
 
 
 @pytest.fixture
@@ -115,6 +123,13 @@ def provider(monkeypatch):
 @pytest.fixture
 def short_pauses(monkeypatch):
     monkeypatch.setattr(retry, "FIRST_PAUSE_SECONDS", 0.001)
+
+
+@pytest.fixture
+def no_syncs(monkeypatch):
+    """For a test that makes thousands of runs, and cuts no power."""
+    monkeypatch.setattr(disk, "sync", lambda descriptor: None)
+    monkeypatch.setattr(disk, "sync_path", lambda path: None)
 
 
 @pytest.fixture(scope="module")

@@ -19,7 +19,7 @@ from evalckpt.store.read.view import RunReader
 from evalckpt.store.write import snapshots
 from evalckpt.store.write.merge import merge
 from tests.rigs.disk import ERRORS, FAULTS, POWER_CUTS, Disk
-from tests.rigs.evals import outputs
+from tests.rigs.evals import outputs, uninspected
 from tests.rigs.readings import check_snapshot
 
 KEYS = [0, 1, 2]
@@ -67,12 +67,12 @@ class Evaluate(Job):
         run = evalckpt.evaluate(
             self.path,
             KEYS,
-            lambda key: evalckpt.step("call", self.call, key),
+            uninspected(lambda key: evalckpt.step("call", self.call, key)),
             scorers={"long": lambda example, output: len(output)},
             key=int,
             version=1,
             progress=False,
-            on_result=acknowledge,
+            on_result=uninspected(acknowledge),
             **keywords,
         )
         self.acknowledged = outputs(run)
@@ -96,8 +96,8 @@ class Lists(Job):
             self.late_calls = min(self.late_calls, 1 + self.late_calls - len(keys))
             return outputs
 
-        keywords = {"batch_size": 2, "budget": {"calls": 99}, "on_result": acknowledge}
-        run = evalckpt.evaluate(self.path, KEYS, task, key=int, version=1, **keywords)
+        keywords = {"batch_size": 2, "budget": {"calls": 99}, "on_result": uninspected(acknowledge)}
+        run = evalckpt.evaluate(self.path, KEYS, uninspected(task), key=int, version=1, **keywords)
         self.acknowledged = outputs(run)
 
 
@@ -195,7 +195,7 @@ class Update(Job):
             assert result.scores == dict.fromkeys(["long", "same"], len(result.output))
             JOB.get().acknowledged[result.key] = result.output
 
-        self.acknowledged = outputs(self.evaluate("!", on_result=acknowledge))
+        self.acknowledged = outputs(self.evaluate("!", on_result=uninspected(acknowledge)))
         assert self.acknowledged == self.wanted and set(self.graded) <= {self.wanted[2]}
 
     def check(self):
@@ -258,7 +258,7 @@ class InASuite(Job):
             lambda config: ask if config["name"] == "asks" else str,
             config={"name": pg.oneof(names)},
             metrics={"size": evalckpt.Metric(len, resamples=2)},
-            on_result=self.acknowledge if names[1:] else None,
+            on_result=uninspected(self.acknowledge) if names[1:] else None,
             key=int,
             version=1,
             progress=False,
@@ -294,9 +294,8 @@ class Adopt(Job):
 
     def run(self):
         rows = [{"id": key, "asks": f"q{key}"} for key in KEYS]
-        run = evalckpt.evaluate(
-            self.path, rows, lambda row: self.call(row["id"]), key="id", version=1
-        )
+        task = uninspected(lambda row: self.call(row["id"]))
+        run = evalckpt.evaluate(self.path, rows, task, key="id", version=1)
         self.acknowledged = outputs(run)
         assert [len(self.made[key]) for key in KEYS[:2]] == [1, 1], "an imported one was paid for"
 

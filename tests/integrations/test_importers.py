@@ -288,7 +288,7 @@ def garbled(data, random):
 
 @pytest.mark.parametrize("rounds", [25, pytest.param(400, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", ["json", "eval", "harness", "table"])
-def test_any_garbled_log_gives_a_run_or_one_of_our_errors(tmp_path, kind, rounds):
+def test_any_garbled_log_gives_a_run_or_one_of_our_errors(tmp_path, kind, rounds, no_syncs):
     log = json.loads(sample("inspect/complete.json").read_text())
     log = {name: log[name] for name in ("status", "eval", "results")} | {
         "samples": [s | {"events": []} for s in log["samples"][5:8]]

@@ -63,7 +63,7 @@ def test_a_file_nested_beyond_the_limit_is_refused(depth):
         unpack(b"[" * depth + b'{"$":"tuple","v":[]}' + b"]" * depth)
 
 
-def test_mangled_records_with_sound_checksums_give_a_run_or_one_of_our_errors(path):
+def test_mangled_records_with_sound_checksums_give_a_run_or_one_of_our_errors(path, no_syncs):
     random = Random(0)
     logs = sorted((ROOT / "tests/golden/format-1/every-record/log").iterdir())
     records = [json.loads(line) for log in logs for line in log.read_bytes().splitlines()]

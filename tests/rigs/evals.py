@@ -1,6 +1,7 @@
 """A small eval whose calls are counted outside the library."""
 
 import json
+from contextvars import ContextVar
 
 import evalckpt
 
@@ -29,6 +30,17 @@ def snapshot(folder):
 def records(folder, kind=None):
     lines = [line for p in sorted(folder.glob("log/*")) for line in p.read_bytes().splitlines()]
     return [r for r in map(json.loads, lines) if kind in (None, r["kind"])]
+
+
+def uninspected(function):
+    """Hide from inspection a function whose code is no part of the run's identity.
+
+    That is a callback, or a task or scorer with a `version`. Inspection would still search all that
+    the function can reach, for credentials and state, at each of a long test's thousands of starts.
+    Inspection cannot see into a context variable.
+    """
+    holder = ContextVar("function", default=function)
+    return lambda *arguments: holder.get()(*arguments)
 
 
 class Eval:

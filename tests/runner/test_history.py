@@ -20,7 +20,7 @@ from evalckpt.fs import open_storage
 from evalckpt.store.examples import in_shard
 from evalckpt.store.read.view import RunReader
 from evalckpt.store.write.merge import merge
-from tests.rigs.evals import records
+from tests.rigs.evals import records, uninspected
 from tests.rigs.folds import fold
 from tests.rigs.histories import in_parts, run_histories
 from tests.rigs.readings import check_snapshot
@@ -119,8 +119,8 @@ class History(RuleBasedStateMachine):
         run = evalckpt.evaluate(
             model.path,
             (form if self.dataset else list)(self.dataset.values()),
-            take_list if keywords.get("batch_size") else task,
-            scorers={"s": evalckpt.Scorer(scorer, version=self.scorer)},
+            uninspected(take_list if keywords.get("batch_size") else task),
+            scorers={"s": evalckpt.Scorer(uninspected(scorer), version=self.scorer)},
             config=self.config,
             version=1,
             key="id",
@@ -311,5 +311,5 @@ def check_nothing_is_lost(part, other, merged):
 
 
 @in_parts(quick=6, slow=150)
-def test_any_history_ends_like_a_fresh_run(part, histories):
+def test_any_history_ends_like_a_fresh_run(part, histories, no_syncs):
     run_histories(History, part, histories, steps=30)

@@ -244,6 +244,6 @@ class History(RuleBasedStateMachine):
 
 
 @in_parts(quick=3, slow=70)
-def test_any_history_of_updates_ends_like_a_fresh_run(part, histories, monkeypatch):
+def test_any_history_of_updates_ends_like_a_fresh_run(part, histories, monkeypatch, no_syncs):
     monkeypatch.setattr(desk, "FIRST_POLL_SECONDS", 0)
     run_histories(History, part, histories, steps=15)

@@ -1,0 +1,96 @@
+"""Which tests run again on other Pythons and on Windows.
+
+`make test` runs every test. Another environment runs only the tests that can come out differently
+there, which are the tests that exercise:
+
+- on another Python: syntax trees, bytecode, asyncio, threads, signals, pickling, pathlib, another
+  part of the standard library that changes (argparse, csv, re, zipfile), or a dependency, since the
+  oldest Python has each dependency at its lowest version
+- on Windows: files, locks, paths, line ends, processes, Ctrl-C or the console
+
+Arithmetic is the same everywhere. So is a test that takes code which other tests reach through very
+many more inputs or histories. Other Pythons also leave out the tests that are marked `slow`.
+
+Files are named without their folders. A new file runs on other Pythons unless it is listed here,
+and on Windows only if it is listed here.
+"""
+
+FILES_THE_SAME_EVERYWHERE = {
+    "test_docs.py",
+    "test_history.py",
+    "test_history_of_updates.py",
+    "test_metrics.py",
+    "test_reader.py",
+    "test_statistics.py",
+    "test_writers.py",
+}
+TESTS_THE_SAME_EVERYWHERE = {
+    "test_a_gate_on_many_equal_scores_seldom_fails",
+    "test_a_log_cut_at_any_byte_restores_every_whole_output",
+    "test_a_record_inside_a_value_is_never_read_as_one_even_after_damage",
+    "test_a_small_value_with_a_huge_stored_form_is_refused",
+    "test_any_changed_byte_or_cut_of_the_snapshot_changes_nothing",
+    "test_any_history_of_edited_files_ends_like_a_fresh_run",
+    "test_no_flipped_bit_gives_a_wrong_value",
+    "test_the_harness_catches_a_removed_sync",
+}
+
+FILES_FOR_WINDOWS = {
+    "test_buckets.py",
+    "test_checkpointer.py",
+    "test_commands.py",
+    "test_files.py",
+    "test_golden.py",
+    "test_kills.py",
+    "test_recovery.py",
+    "test_run.py",
+    "test_safeguards.py",
+    "test_shards.py",
+    "test_systems.py",
+    "test_values.py",
+}
+# These files are mostly about which records count. Only the tests named here depend on the system.
+PARTS_FOR_WINDOWS = {
+    "test_merge.py": {
+        "test_a_damaged_run_merges_into_a_sound_one",
+        "test_a_merge_goes_only_into_a_new_folder",
+        "test_the_shards_of_separate_machines_join_into_the_whole_run",
+    },
+    "test_snapshot.py": {
+        "test_a_run_of_the_first_format_gets_one_at_its_next_resume",
+        "test_an_export_has_a_column_that_only_its_last_row_has",
+        "test_large_values_share_one_file",
+        "test_readers_write_no_snapshot_and_a_resume_does",
+    },
+    "test_table.py": {"test_a_reader_in_another_process_learns_which_rows_have_changed"},
+}
+# The other cases of these tests ask the same of the system.
+ONE_CASE_FOR_WINDOWS = {
+    "test_a_killed_run_resumes_from_any_folder_and_keeps_its_limit": "tasks.py",
+    "test_an_examples_own_file_costs_only_its_own_call": "1-list",
+    "test_an_export_has_a_column_that_only_its_last_row_has": "parquet",
+    "test_an_example_that_kills_the_process_is_set_aside_until_a_rerun": (
+        "os.kill(os.getpid(), 9)-8"
+    ),
+    "test_gsm8k_killed_five_times_gives_the_published_count": "published-175b_verification",
+}
+
+
+def file_can_differ(name, on_windows):
+    if on_windows:
+        return name in FILES_FOR_WINDOWS or name in PARTS_FOR_WINDOWS
+    return name not in FILES_THE_SAME_EVERYWHERE
+
+
+def item_can_differ(item, on_windows):
+    if item.originalname in TESTS_THE_SAME_EVERYWHERE:
+        return False
+    if not on_windows:
+        return True
+    if item.get_closest_marker("posix"):
+        return False
+    part = PARTS_FOR_WINDOWS.get(item.path.name)
+    if part and item.originalname not in part:
+        return False
+    case = ONE_CASE_FOR_WINDOWS.get(item.originalname)
+    return case is None or item.callspec.id == case
