@@ -5,6 +5,7 @@ They are recorded with the dataset, so that examples which have not run can be g
 
 import math
 from collections.abc import Mapping
+from operator import methodcaller
 from typing import Any
 
 from evalckpt.records import objects
@@ -49,12 +50,13 @@ class Groups:
         self._seen: dict[str, dict[Any, Any]] = {}
 
     def add(self, rows: list[Any]) -> None:
-        rows = [row if type(row) is dict else _fields_of(row) for row in rows]
+        if set(map(type, rows)) != {dict}:
+            rows = [row if type(row) is dict else _fields_of(row) for row in rows]
         if self._columns is None:
             self._columns = {name: [] for name in rows[0] if type(name) is str and _is_label(name)}
             self._seen = {name: {} for name in self._columns}
         for name, column in list(self._columns.items()):
-            if not _extend(column, self._seen[name], [row.get(name) for row in rows]):
+            if not _extend(column, self._seen[name], list(map(methodcaller("get", name), rows))):
                 del self._columns[name]
         self.is_open = bool(self._columns)
 

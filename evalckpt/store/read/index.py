@@ -122,7 +122,9 @@ class Index:
         count, add = handlers
         if (number := self._loaded.get(record.key)) is None:
             (number,) = self.directory.add_keys([key := record.key])
-            if is_own or self._has_all or key in self._loaded or _is_of(key, self.shard):
+            if self._has_all:
+                self._loaded[key] = number
+            elif is_own or key in self._loaded or _is_of(key, self.shard):
                 self._load(key, number)
             else:
                 add, self._foreign = None, None
@@ -254,6 +256,11 @@ class Index:
     def all(self) -> Slots:
         """Entries that include the records of every key."""
         self.load_all()
+        return self._slots
+
+    @property
+    def loaded_entries(self) -> Slots:
+        """The entries in memory. A key with a result for its first repeat there is fully loaded."""
         return self._slots
 
     def blob_records(self, name: str) -> list[schema.BlobRecord]:

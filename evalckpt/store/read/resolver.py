@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from hashlib import sha256
 from itertools import compress, count, filterfalse, islice
-from operator import ne
+from operator import attrgetter, ne
 from typing import Any
 from zlib import crc32
 
@@ -21,10 +21,10 @@ from evalckpt.store.examples import ExampleId
 from evalckpt.store.ids import CHUNK_SIZE
 from evalckpt.store.read.dataset import RecordedDataset
 from evalckpt.store.read.rules import STATUS, Pending, Rules, flatten, has_given_up
-from evalckpt.store.read.slots import Slots
 from evalckpt.store.read.table import STALE, ResultTable, Rows, Shape, split_scores
 
 _MOST_REMEMBERED = 20_000
+_KEY = attrgetter("key")
 
 
 def _hash_of(value: Any) -> str:
@@ -90,7 +90,7 @@ class Resolver:
 
     # One row
 
-    def _row(self, example: ExampleId, repeat: int, entries: Slots) -> tuple[int, int, list[float]]:
+    def _row(self, example: ExampleId, repeat: int) -> tuple[int, int, list[float]]:
         """Compute a slot's row: the code of its shape, its record's position, and its numbers."""
         rules, key = self.rules, example.key
         slot = (key, repeat) if repeat else key
@@ -100,11 +100,11 @@ class Resolver:
             self._may_remember
             and type(head) is OutputHead
             and head.whole == example.whole
-            and not (head.scores or head.blobs or head.input_blobs or key in entries.examples)
+            and not (
+                head.scores or head.blobs or head.input_blobs or key in self._index.of(key).examples
+            )
         ):
-            is_only_attempt = not (entries.attempts or entries.heads[slot].older)
-            is_retried = head.retried if is_only_attempt else rules.is_retried(head)
-            traits = id(head.marks), head.identity, is_retried, head.cut_off
+            traits = id(head.marks), head.identity, rules.is_retried(head), head.cut_off
             if known := self._remembered.get(traits):
                 return known[0], head.position, known[1]
         has_files = self._index.totals.has_own_files and bool(rules.files_read(slot))
@@ -146,7 +146,7 @@ class Resolver:
     def fill(self, examples: list[ExampleId]) -> None:
         """Compute the rows of these examples."""
         with self._index.changing():
-            self._fill(examples, self._index.numbers([example.key for example in examples]))
+            self._fill(examples, self._index.numbers(list(map(_KEY, examples))))
 
     def fill_slot(self, example: ExampleId, repeat: int) -> int:
         """Compute one slot's row, and return the row's number in the table."""
@@ -155,7 +155,7 @@ class Resolver:
             self._prepare([number])
             self.table.filled_at[number] = STALE  # The key's other rows may be out of date.
             row = self.table.rows_of(number)[repeat]
-            self.table.put(row, *self._row(example, repeat, self._index.of(example.key)))
+            self.table.put(row, *self._row(example, repeat))
             return row
 
     def _prepare(self, numbers: Sequence[int]) -> None:
@@ -171,15 +171,29 @@ class Resolver:
 
     def _fill(self, examples: Iterable[ExampleId], numbers: Sequence[int]) -> None:
         self._prepare(numbers)
-        table, index, repeats = self.table, self._index, self.width
-        newest = index.directory.newest
+        table, index, remembered = self.table, self._index, self._remembered
+        spans, newest, entries = table.spans, index.directory.newest, index.loaded_entries
+        is_simple = self._may_remember and self.width == 1 and not self.rules.has_reruns
+        heads = entries.heads if is_simple else {}
         for example, number in zip(examples, numbers, strict=True):
-            entries = index.of(example.key)
-            if repeats == 1:
-                table.put(table.spans[number] >> 32, *self._row(example, 0, entries))
+            # Nearly every example has one plain output, whose row `_row` has computed before.
+            head = heads.get(example.key)
+            if (
+                type(head) is OutputHead
+                and head.hash == example.hash
+                and head.whole == example.whole
+                and not (head.older or head.scores or head.blobs or head.input_blobs)
+                and not (example.key in entries.examples or example.key in entries.attempts)
+                and (
+                    known := remembered.get(
+                        (id(head.marks), head.identity, head.retried, head.cut_off)
+                    )
+                )
+            ):
+                table.put(spans[number] >> 32, known[0], head.position, known[1])
             else:
                 for repeat, row in enumerate(self._rows_for(example, number)):
-                    table.put(row, *self._row(example, repeat, entries))
+                    table.put(row, *self._row(example, repeat))
             table.example_hashes[number] = _example_hash(example)
             table.filled_at[number] = newest[number]
 
@@ -208,7 +222,7 @@ class Resolver:
                 return
             keys, order, examples = array("I"), array("I"), iter(self.dataset)
             while some := list(islice(examples, CHUNK_SIZE)):
-                numbers = self._index.numbers([example.key for example in some])
+                numbers = self._index.numbers(list(map(_KEY, some)))
                 table.grow(len(directory.newest))
                 table.allocate(list(filterfalse(table.spans.__getitem__, numbers)), self.width or 1)
                 stale = self._mark_stale(some, numbers)
@@ -228,9 +242,14 @@ class Resolver:
     def _mark_stale(self, examples: list[ExampleId], numbers: list[int]) -> list[int]:
         """Mark the examples that were edited or have new records, and return their indexes."""
         with_records = compress(count(), map(self._index.directory.newest.__getitem__, numbers))
-        stale = [i for i in with_records if not self._is_current(examples[i], numbers[i])]
+        filled_at = self.table.filled_at
+        stale = [
+            i
+            for i in with_records
+            if not (filled_at[numbers[i]] and self._is_current(examples[i], numbers[i]))
+        ]
         for index in stale:
-            self.table.filled_at[numbers[index]] = STALE
+            filled_at[numbers[index]] = STALE
         return stale
 
     def _is_current(self, example: ExampleId, number: int) -> bool:
