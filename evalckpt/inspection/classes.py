@@ -89,7 +89,10 @@ def describe(found: Findings, ref: Spot) -> None:
     value = ref.value.function if type(ref.value) is calls.Method else ref.value
     if type(value) is FunctionType or issubclass(type(value), type):
         text = value.__doc__ if type(value) is FunctionType else class_members(value).get("__doc__")
-        is_generated = str(text).startswith(f"{value.__name__}(")  # by `dataclass`
+        # `dataclass` generates a docstring. From Python 3.15 it is a descriptor, and not text.
+        is_generated = not isinstance(text, str | None) or str(text).startswith(
+            f"{value.__name__}("
+        )
         annotations = members.annotations_of(value).items()
         types = [[name, members.outline_of_type(kind, found.project)] for name, kind in annotations]
         # The docstring is split into words, since Python 3.13 strips its indentation.

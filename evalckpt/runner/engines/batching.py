@@ -3,10 +3,27 @@
 import threading
 
 from evalckpt.runner.engines.base import Engine
-from evalckpt.runner.job.lists import group_of
+from evalckpt.runner.job.calls import Caller
+from evalckpt.runner.job.lists import Group, group_of
+from evalckpt.runner.job.perform import RunJob
 from evalckpt.runner.plan.planner import Job
 
 _MOST_UNSCORED = 100_000  # Each unscored job holds its example and its output in memory.
+
+
+def handing_back(run: RunJob) -> RunJob:
+    """Wrap `run`, so that every job of a group is handed back once, however the call ends."""
+
+    async def run_and_hand_back(group: Group, caller: Caller) -> None:
+        take_back, left = group.on_done, {id(job): job for job in group.members}
+        group.on_done = lambda job: take_back(left.pop(id(job)))
+        try:
+            await run(group, caller)
+        finally:
+            for job in left.values():
+                take_back(job)
+
+    return run_and_hand_back
 
 
 class Batching(Engine):

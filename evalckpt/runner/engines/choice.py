@@ -5,13 +5,12 @@ from typing import TYPE_CHECKING
 from evalckpt.runner.arguments import Arguments
 from evalckpt.runner.commons import Commons
 from evalckpt.runner.engines.base import Engine
-from evalckpt.runner.engines.batching import Batching
+from evalckpt.runner.engines.batching import Batching, handing_back
 from evalckpt.runner.engines.calling_thread import CallingThread
 from evalckpt.runner.engines.event_loop import EventLoop, is_async
 from evalckpt.runner.engines.threads import Threads
-from evalckpt.runner.job.limits import WorkerSemaphore
 from evalckpt.runner.job.lists import ListRunner
-from evalckpt.runner.job.perform import JobRunner, RunJob
+from evalckpt.runner.job.perform import JobRunner
 from evalckpt.runner.job.tries import Attempts
 from evalckpt.runner.stop import Stop
 from evalckpt.store.write.recorder import Recorder
@@ -47,19 +46,21 @@ def engine_for(
     """`commons` is given if other runs of a suite may work at the same time as this one."""
     kind = _class_for(arguments, loop is not None or commons is not None)
 
-    def make(kind: type[Engine], run: RunJob, workers: WorkerSemaphore | None) -> Engine:
-        limited = jobs.within_limits(run, workers, is_list=run is not jobs.run)
-        engine = kind(limited, recorder, arguments, stop, loop)
-        if workers:
-            workers.size = max(workers.size, engine.workers)
-        return engine
-
+    workers = commons.workers if commons else None
     if arguments.batch_size is None:
-        return make(kind, jobs.run, commons.workers if commons else None)
-    lists = ListRunner(recorder, attempts, jobs.task, stop, arguments.max_errors is not None)
-    calls = make(kind, lists.run, commons.workers if commons else None)
-    scoring = make(Threads, jobs.run, commons.scoring_workers if commons else None)
-    scoring.workers = calls.workers
+        run = jobs.within_limits(jobs.run, workers, is_list=False)
+    else:
+        lists = ListRunner(recorder, attempts, jobs.task, stop, arguments.max_errors is not None)
+        run = handing_back(jobs.within_limits(lists.run, workers, is_list=True))
+    engine = kind(run, recorder, arguments, stop, loop)
     if commons:
-        commons.scoring_workers.size = commons.workers.size
-    return Batching(calls, scoring, arguments.batch_size)
+        size = max(commons.workers.size, engine.workers)
+        commons.workers.size = commons.scoring_workers.size = size
+    if arguments.batch_size is None:
+        return engine
+    score = jobs.within_limits(
+        jobs.run, commons.scoring_workers if commons else None, is_list=False
+    )
+    scoring = Threads(score, recorder, arguments, stop, loop)
+    scoring.workers = engine.workers
+    return Batching(engine, scoring, arguments.batch_size)

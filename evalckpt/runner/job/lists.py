@@ -27,7 +27,7 @@ class Group(Job):
     """The jobs of one call of the task. The group has the id of its first job."""
 
     members: list[Job] = []
-    on_done: Any = None  # is called with each job when the task is done with that job
+    on_done: Any = None  # to be called with each job as soon as its result is saved
 
 
 def group_of(members: list[Job]) -> Group:
@@ -120,20 +120,11 @@ class ListRunner:
         self._last_error, self._same_errors, self._has_worked = "", 0, False
 
     async def run(self, group: Group, caller: Caller) -> None:
-        left = {id(job): job for job in group.members}
-
-        def on_done(job: Job) -> None:
-            group.on_done(left.pop(id(job)))
-
-        try:
-            for job in group.members:  # before the task, so that a failure to store costs no call
-                job.row = pack(job.example, "the example", True)
-                if job.row.blobs:
-                    await caller.block(self._recorder.store_blobs, job.row)
-            await self._work(group.members, caller, on_done)
-        finally:
-            for job in list(left.values()):
-                on_done(job)
+        for job in group.members:  # before the task, so that a failure to store costs no call
+            job.row = pack(job.example, "the example", True)
+            if job.row.blobs:
+                await caller.block(self._recorder.store_blobs, job.row)
+        await self._work(group.members, caller, group.on_done)
 
     def _next(self, waiting: list[list[Job]]) -> list[Job]:
         """Pick the next list. After a single example has failed, try a distant one alone.
