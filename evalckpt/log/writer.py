@@ -5,9 +5,10 @@ import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from time import monotonic
+from weakref import WeakSet
 
 from evalckpt.errors import EvalckptError, StorageError, Unstorable
-from evalckpt.fs.system import wait_for
+from evalckpt.fs.system import after_fork, wait_for
 from evalckpt.log.files import LENGTH_BITS, Files, WriterId
 from evalckpt.log.lines import MAX_LINE, frame
 
@@ -44,6 +45,7 @@ class SequenceWriter(ABC):
         self._work = threading.Event()
         self._hurry = threading.Event()
         self._ended = threading.Event()  # set once the file is closed or has failed
+        _writers.add(self)
         threading.Thread(target=self._run, name="evalckpt-flush", daemon=True).start()
 
     @abstractmethod
@@ -180,6 +182,22 @@ class SequenceWriter(ABC):
             self._unsaved_since = started
             while self._waiters and self._waiters[0][0] <= saved:
                 self._waiters.popleft()[1].release()
+
+
+_writers: WeakSet[SequenceWriter] = WeakSet()
+
+
+def _refuse_writes_of_child() -> None:
+    """A forked child shares its parent's open files, and would damage them by appending."""
+    for writer in _writers:
+        writer._lock = threading.Lock()  # A thread that the child lacks may have held it.
+        writer.failure = StorageError(
+            "A forked process cannot write to a run that its parent has opened. Return the value "
+            "to the parent and save it there, or open the run in each process with its own shard."
+        )
+
+
+after_fork(_refuse_writes_of_child)
 
 
 class FileWriter(SequenceWriter):

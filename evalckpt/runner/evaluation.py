@@ -33,6 +33,7 @@ from evalckpt.runner.stop import Signals, Stop
 from evalckpt.store.read.result import Result
 from evalckpt.store.read.view import View
 from evalckpt.store.rows import Place
+from evalckpt.store.write.checkpointer import PerExampleCheckpointer
 from evalckpt.store.write.recorder import Recorder
 from evalckpt.text import count, print_out, tell
 
@@ -98,13 +99,14 @@ class Evaluation:
         with self._breakable(patient=False):
             ignore = [name for makeup in self._makeups.values() for name in makeup.ignore]
             source = Source(arguments, self._place, ignore)
-            recorder = Recorder(
+            checkpointer = PerExampleCheckpointer._open(
                 self._storage, self._settings, arguments.shard, arguments.dry_run, source.rows
             )
+        recorder = checkpointer._recorder
         self.stop.abandon_storage = recorder.abandon
         try:
             try:
-                self._plan_and_work(recorder, source)
+                self._plan_and_work(checkpointer, source)
             except BaseException as error:
                 self.stop.request(error)  # so that abandoned jobs make no more calls
                 self._close(recorder, source, error)
@@ -122,7 +124,8 @@ class Evaluation:
         is_on_main = self._loop is None and not self.is_on_own_thread
         return self.signals.breakable(patient) if is_on_main else nullcontext()
 
-    def _plan_and_work(self, recorder: Recorder, source: Source) -> None:
+    def _plan_and_work(self, checkpointer: PerExampleCheckpointer, source: Source) -> None:
+        recorder = checkpointer._recorder
         arguments, label = self._arguments, self._storage.label
         planner = Planner(recorder.rules, arguments.named_scorers, arguments.retry_errors)
         commons = self._commons
@@ -154,7 +157,7 @@ class Evaluation:
                 progress.say(note)
         progress.start(planner.selected if source.is_planned else None)
         with closing(progress), watching_opens(list(trackers.values())):
-            self._work(recorder, trackers, jobs, progress)
+            self._work(checkpointer, trackers, jobs, progress)
         if arguments.metrics is not None:
             with self._breakable(patient=False):
                 measurer = Measurer(recorder, self.stop, progress.say)
@@ -170,18 +173,18 @@ class Evaluation:
             plan += "; its other examples will run"
         if source.continues_rerun:
             plan += "; this finishes an interrupted rerun, and does not begin it again"
-        if damaged := recorder.damaged:
+        if damaged := len(recorder.damage()[0]):
             plan += f"; skipped damage in {count(damaged, 'place')}"
         return plan
 
     def _work(
         self,
-        recorder: Recorder,
+        checkpointer: PerExampleCheckpointer,
         trackers: dict[str, FileTracker],
         jobs: Iterator[Job],
         progress: Progress,
     ) -> None:
-        arguments, stop = self._arguments, self.stop
+        arguments, stop, recorder = self._arguments, self.stop, checkpointer._recorder
         commons = self._commons
         shared = SharedLimits(arguments.budget, arguments.rate, arguments.shard)
         shared = commons.limits if commons else shared
@@ -189,10 +192,10 @@ class Evaluation:
         limits = Limits(shared, stop, reported=recorder.spending.total())
         batches = BatchQueue(recorder, limits, progress.say)
         attempts = Attempts(recorder, limits, batches, arguments.retries, progress.error)
-        runner = JobRunner(recorder, arguments, self._inspection, trackers, limits, attempts)
+        runner = JobRunner(checkpointer, arguments, self._inspection, trackers, limits, attempts)
         engine = engine_for(
             arguments,
-            recorder,
+            checkpointer,
             runner,
             attempts,
             stop,

@@ -127,3 +127,28 @@ def test_a_bad_argument_to_save_is_refused(path, keywords):
         checkpointer.save("a", 1, **keywords)
     with pytest.raises(evalckpt.EvalckptError, match="closed"):
         checkpointer.save("a", 1)
+
+
+@pytest.mark.posix
+def test_a_forked_child_is_told_that_it_cannot_save(script):
+    script.write("""
+        with evalckpt.PerExampleCheckpointer("run") as checkpointer:
+            checkpointer.save("before", 1)
+            if os.fork() == 0:
+                try:
+                    checkpointer.save("child", 2)
+                except evalckpt.StorageError as error:
+                    print(error, flush=True)
+                os._exit(0)
+            os.wait()
+            checkpointer.save("after", 3)
+    """)
+    assert "A forked process cannot write" in script.run().stdout
+    run = evalckpt.open_run(script.folder / "run")
+    assert list(run) == ["before", "after"] and not run.recovery.damaged
+
+
+def test_the_checkpointer_has_only_its_documented_members(path):
+    with PerExampleCheckpointer(path) as checkpointer:
+        public = {name for name in dir(checkpointer) if not name.startswith("_")}
+    assert public == {"close", "pending", "recovery", "save"}

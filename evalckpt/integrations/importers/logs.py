@@ -18,8 +18,8 @@ from evalckpt.store.read.identity import Settings
 from evalckpt.store.read.metrics import basis_of
 from evalckpt.store.read.view import Damage
 from evalckpt.store.values import DescribedError, Score, as_usage, as_verdict, describe
+from evalckpt.store.write.checkpointer import PerExampleCheckpointer
 from evalckpt.store.write.outcomes import Assignment, Outcome
-from evalckpt.store.write.recorder import Recorder
 from evalckpt.text import brief, encodable
 
 _MAX_PENDING = 10_000_000  # A few bytes could otherwise ask for a run that no memory holds.
@@ -89,19 +89,19 @@ class Log:
             raise BadInput(f"{self.source} speaks of {size:,} results, which it cannot have had.")
 
 
-def _record(recorder: Recorder, example: ExampleId, sample: Sample) -> None:
+def _save(checkpointer: PerExampleCheckpointer, example: ExampleId, sample: Sample) -> None:
     outcome = Outcome(usage=as_usage(sample.usage), cut_off=sample.cut_off)
     outcome.spent, outcome.metadata = outcome.usage, pack(sample.metadata or None, "metadata", True)
     if sample.started is not None and 0 <= sample.started < 1e11 and 0 <= sample.seconds < 1e9:
         outcome.started, outcome.seconds = sample.started, sample.seconds
     verdict = None
     if sample.error:
-        outcome.error = describe(DescribedError(sample.error), recorder.secrets)
+        outcome.error = describe(DescribedError(sample.error), checkpointer._recorder.secrets)
     else:
         outcome.value = pack(sample.output, "output")
         scores = {n: Score(value, sample.explanations.get(n)) for n, value in sample.scores.items()}
         verdict = as_verdict(scores) if scores else None
-    recorder.record_result(
+    checkpointer._save_result(
         Assignment(example, sample.repeat), pack(sample.input, "input"), outcome, verdict
     )
 
@@ -127,11 +127,12 @@ def write(log: Log, path: str, options: StorageOptions) -> Imported:
     order = dict.fromkeys([*log.keys, *(sample.key for sample in log.samples)])
     settings = Settings(Project(), log.config, Makeup(), repeats=log.repeats, imported=log.tool)
     settings.lower_is_better = list(map(encodable, log.lower_is_better))
-    recorder, is_complete = Recorder(open_storage(path, options), settings, None), False
+    checkpointer = PerExampleCheckpointer._open(open_storage(path, options), settings)
+    recorder, is_complete = checkpointer._recorder, False
     try:
         recorder.record_dataset(Ids(ids[key] for key in order), {}, ended=True, replaces=True)
         for sample in log.samples:
-            _record(recorder, ids[sample.key], sample)
+            _save(checkpointer, ids[sample.key], sample)
         recorder.sync()
         view = recorder.view()
         if figures := _other_figures(log, Run(view)):

@@ -13,7 +13,7 @@ from evalckpt.runner.job.lists import ListRunner
 from evalckpt.runner.job.perform import JobRunner
 from evalckpt.runner.job.tries import Attempts
 from evalckpt.runner.stop import Stop
-from evalckpt.store.write.recorder import Recorder
+from evalckpt.store.write.checkpointer import PerExampleCheckpointer
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -36,7 +36,7 @@ def _class_for(arguments: Arguments, is_off_the_main_thread: bool) -> type[Engin
 
 def engine_for(
     arguments: Arguments,
-    recorder: Recorder,
+    checkpointer: PerExampleCheckpointer,
     jobs: JobRunner,
     attempts: Attempts,
     stop: Stop,
@@ -44,13 +44,16 @@ def engine_for(
     commons: Commons | None,
 ) -> Engine:
     """`commons` is given if other runs of a suite may work at the same time as this one."""
+    recorder = checkpointer._recorder
     kind = _class_for(arguments, loop is not None or commons is not None)
 
     workers = commons.workers if commons else None
     if arguments.batch_size is None:
         run = jobs.within_limits(jobs.run, workers, is_list=False)
     else:
-        lists = ListRunner(recorder, attempts, jobs.task, stop, arguments.max_errors is not None)
+        lists = ListRunner(
+            checkpointer, attempts, jobs.task, stop, arguments.max_errors is not None
+        )
         run = handing_back(jobs.within_limits(lists.run, workers, is_list=True))
     engine = kind(run, recorder, arguments, stop, loop)
     if commons:

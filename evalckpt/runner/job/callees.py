@@ -16,8 +16,8 @@ from evalckpt.runner.plan.planner import Job
 from evalckpt.store.examples import clone
 from evalckpt.store.rows import member_of
 from evalckpt.store.values import Verdict, as_verdict, is_cut_off
+from evalckpt.store.write.checkpointer import PerExampleCheckpointer
 from evalckpt.store.write.outcomes import Outcome
-from evalckpt.store.write.recorder import Recorder
 
 _YES_OR_NO = Verdict(False), Verdict(True)
 
@@ -72,7 +72,12 @@ class TaskCallee(Callee):
         return pack(returned if type(returned) is str else context._unwrap(returned), "output")
 
     async def save(
-        self, recorder: Recorder, caller: Caller, job: Job, outcome: Outcome, context: Current
+        self,
+        checkpointer: PerExampleCheckpointer,
+        caller: Caller,
+        job: Job,
+        outcome: Outcome,
+        context: Current,
     ) -> Head:
         if context.metadata:
             outcome.metadata = pack(dict(context.metadata), "metadata", True)
@@ -81,8 +86,8 @@ class TaskCallee(Callee):
             outcome.cut_off = True
         output = outcome.value or NOTHING
         if output.blobs or outcome.metadata.blobs:
-            await caller.block(recorder.store_blobs, output, outcome.metadata)
-        return recorder.record_result(job, job.row, outcome)
+            await caller.block(checkpointer._recorder.store_blobs, output, outcome.metadata)
+        return checkpointer._save_result(job, job.row, outcome)
 
 
 class ScorerCallee(Callee):

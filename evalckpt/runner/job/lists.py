@@ -15,8 +15,8 @@ from evalckpt.runner.job.tries import Attempts
 from evalckpt.runner.plan.planner import Job
 from evalckpt.runner.stop import Stop
 from evalckpt.store.values import Output, add_usage, as_usage, describe
+from evalckpt.store.write.checkpointer import PerExampleCheckpointer
 from evalckpt.store.write.outcomes import Outcome
-from evalckpt.store.write.recorder import Recorder
 
 # The run stops when this many examples, each called alone, have raised the very same error in a
 # row. It is twice as many once a call has worked.
@@ -109,9 +109,14 @@ class ListRunner:
     """If a call raises, its list is split in halves until the failing examples are alone."""
 
     def __init__(
-        self, recorder: Recorder, attempts: Attempts, task: TaskCallee, stop: Stop, has_limit: bool
+        self,
+        checkpointer: PerExampleCheckpointer,
+        attempts: Attempts,
+        task: TaskCallee,
+        stop: Stop,
+        has_limit: bool,
     ) -> None:
-        self._recorder = recorder
+        self._checkpointer, self._recorder = checkpointer, checkpointer._recorder
         self._attempts = attempts
         self._task = task
         self._callee = _ListCallee(task)
@@ -224,6 +229,6 @@ class ListRunner:
             wait = await self._attempts.after_error(error, has_returned, task, caller, job, outcome)
             if wait is not None:
                 return wait
-        job.head = await task.save(self._recorder, caller, job, outcome, own)
+        job.head = await task.save(self._checkpointer, caller, job, outcome, own)
         job.output, job.scorers = outcome.value, job.scorers if outcome.error is None else ()
         return None

@@ -18,7 +18,7 @@ from evalckpt.runner.job.steps import StepScope
 from evalckpt.runner.job.tries import Attempts
 from evalckpt.runner.plan.planner import Job
 from evalckpt.store.read.replays import Replays
-from evalckpt.store.write.recorder import Recorder
+from evalckpt.store.write.checkpointer import PerExampleCheckpointer
 
 RunJob = Callable[[Any, Caller], Awaitable[Head | None]]
 # If the last writer died before its first output, a bucket gets each in-flight record at once,
@@ -31,14 +31,15 @@ class JobRunner:
 
     def __init__(
         self,
-        recorder: Recorder,
+        checkpointer: PerExampleCheckpointer,
         arguments: Arguments,
         inspection: Inspection,
         trackers: dict[str, FileTracker],
         limits: Limits,
         attempts: Attempts,
     ) -> None:
-        self._recorder = recorder
+        self._checkpointer = checkpointer
+        self._recorder = recorder = checkpointer._recorder
         self._limits = limits
         self._attempts = attempts
         self._is_update = bool(recorder.rules.header.replays)
@@ -47,7 +48,7 @@ class JobRunner:
         for name in ["", *recorder.rules.header.scorers]:
             inspector = inspection.step_inspector(called.index(name)) if name in called else None
             scope = StepScope(limits, inspector, recorder.scorer_grounds.get(name, ""))
-            logs[name] = StepLog(recorder, replays, name, scope, trackers.get(name))
+            logs[name] = StepLog(checkpointer, replays, name, scope, trackers.get(name))
         self._step_logs = logs
         # A run keeps its earlier scorers if none are given. Their scores can still be inherited.
         self._absent_scorers = tuple(name for name in logs if name not in called)
@@ -115,7 +116,9 @@ class JobRunner:
             if (last := await run_attempts(self.task, caller, job, NOTHING)) is None:
                 return None
             outcome, context = last
-            job.head = head = await self.task.save(recorder, caller, job, outcome, context)
+            job.head = head = await self.task.save(
+                self._checkpointer, caller, job, outcome, context
+            )
             if outcome.error is not None:
                 return head
             job.output = output = outcome.value
@@ -124,7 +127,7 @@ class JobRunner:
         left: tuple[str, ...] = ()
         for name in job.scorers:
             if last := await run_attempts(self._scorers[name], caller, job, output):
-                recorder.record_score(job, head, name, last[0])
+                self._checkpointer._save_score(job, head, name, last[0])
             else:  # The other scorers go on, so that all judges' requests share one batch.
                 left += (name,)
         job.scorers = left

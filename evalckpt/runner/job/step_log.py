@@ -18,6 +18,7 @@ from evalckpt.store.read.replays import Replays, Work
 from evalckpt.store.read.result import of_score, with_inner_steps
 from evalckpt.store.read.rules import Rejection, identity_of
 from evalckpt.store.values import Verdict, add_usage
+from evalckpt.store.write.checkpointer import PerExampleCheckpointer
 from evalckpt.store.write.copying import inherited_step, read_score
 from evalckpt.store.write.inbox import Parcel
 from evalckpt.store.write.outcomes import Outcome, Trail
@@ -34,16 +35,18 @@ class StepLog:
 
     def __init__(
         self,
-        recorder: Recorder,
+        checkpointer: PerExampleCheckpointer,
         replays: Replays,
         name: str,
         scope: StepScope,
         files: FileTracker | None,
     ) -> None:
+        recorder = checkpointer._recorder
         self.name = name
         self.files = files  # None where a `version` stands in for them
         self.wait_until_ready = recorder.wait_until_ready
         self._recorder, self._rules = recorder, recorder.rules
+        self._checkpointer = checkpointer
         self._replays = replays
         self._scope = scope
         self._owner = owner_of(recorder, name)
@@ -162,7 +165,7 @@ class StepLog:
             outcome = Outcome(Verdict(score.value, score.explanations, None, score.no_answer))
             outcome.usage, outcome.files = score.usage, score.files
             outcome.trail = Trail(score.steps or [], given=score.given)
-            self._recorder.record_score(job, head, self.name, outcome)
+            self._checkpointer._save_score(job, head, self.name, outcome)
             return True
         return False
 

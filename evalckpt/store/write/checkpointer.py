@@ -1,4 +1,4 @@
-"""Checkpoints for people who keep their own loop."""
+"""`PerExampleCheckpointer`: saves each example's result, for the runner or a user's own loop."""
 
 import threading
 import time
@@ -6,11 +6,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from types import TracebackType
 from typing import Any
 
+from msgspec import Raw
+
 from evalckpt.errors import BadInput, GiveUp, StorageError
-from evalckpt.fs import PathLike, StorageOptions, open_storage
+from evalckpt.fs import PathLike, Storage, StorageOptions, open_storage
 from evalckpt.inspection.makeup import Makeup, version_part
 from evalckpt.inspection.project import Project
 from evalckpt.inspection.subjects import as_watched
+from evalckpt.records import schema
 from evalckpt.records.encoding import NOTHING, Packed, digest, pack
 from evalckpt.records.schema import MAX_REPEATS, Head, Key, OutputHead
 from evalckpt.store.examples import ExampleId, Shard, as_key, as_shard, in_shard, slot_of
@@ -20,12 +23,20 @@ from evalckpt.store.read.result import Result
 from evalckpt.store.read.rules import is_final
 from evalckpt.store.read.view import Recovery, View
 from evalckpt.store.rows import DatasetPass, KeyOption, as_inputs
-from evalckpt.store.values import Output, add_usage, as_usage, as_verdict, describe, is_cut_off
+from evalckpt.store.values import (
+    Output,
+    Verdict,
+    add_usage,
+    as_usage,
+    as_verdict,
+    describe,
+    is_cut_off,
+)
 from evalckpt.store.write.outcomes import Assignment, Outcome
 from evalckpt.store.write.recorder import Recorder
 
 
-class PerExampleCheckpointer(Recorder):
+class PerExampleCheckpointer:
     """Saves outputs one at a time, and says which examples are left. Safe across threads.
 
     `config` is all that the outputs depend on; `version` may stand for your code, and `watch`
@@ -47,42 +58,59 @@ class PerExampleCheckpointer(Recorder):
     ) -> None:
         task = Makeup({} if version is None else version_part(version), watch=as_watched(watch))
         settings = Settings(Project(), config, task, custom=custom, on_change=on_change)
-        super().__init__(open_storage(path, storage_options), settings, as_shard(shard))
-        self._restored = View(self.rules).restored
+        self._attach(Recorder(open_storage(path, storage_options), settings, as_shard(shard)))
+        self._restored = View(self._rules).restored
+
+    @classmethod
+    def _open(
+        cls,
+        storage: Storage,
+        settings: Settings,
+        shard: Shard | None = None,
+        dry_run: bool = False,
+        rows: DatasetPass | None = None,
+    ) -> "PerExampleCheckpointer":
+        """Open a run for the runner or an importer, which know more settings than a loop does."""
+        checkpointer = cls.__new__(cls)
+        checkpointer._attach(Recorder(storage, settings, shard, dry_run, rows))
+        return checkpointer
+
+    def _attach(self, recorder: Recorder) -> None:
+        self._recorder, self._rules = recorder, recorder.rules
         self._lock = threading.RLock()
-        self._dataset: dict[Key, ExampleId] = {}  # what this checkpointer has seen of it
-        self._handed_out: dict[Key, Packed] = {}  # examples as they were before the user had them
+        self._dataset: dict[Key, ExampleId] = {}  # the examples that this checkpointer has seen
+        self._handed_out: dict[Key, Packed] = {}  # examples as they were when `pending` gave them
         self._passes_begun = self._passes_ended = 0
         self._closed = False
 
     @property
     def recovery(self) -> Recovery:
-        """What was found on opening, and any damaged blobs met since."""
-        return Recovery(self._restored, *self._index.damage())
+        """What was found when the run was opened, and any damaged blobs that were met since."""
+        return Recovery(self._restored, *self._recorder.damage())
 
     def _id_of(self, key: Key) -> ExampleId:
         with self._lock:
-            return self._dataset.get(key) or self.known.get(key) or ExampleId(key, "", "")
+            return self._dataset.get(key) or self._recorder.known.get(key) or ExampleId(key, "", "")
 
     def _head(self, key: Key, repeat: int = 0) -> Head | None:
         with self._lock:
-            return self.rules.head(slot_of(key, repeat), self._id_of(key).hash)
+            return self._rules.head(slot_of(key, repeat), self._id_of(key).hash)
 
-    def _is_settled(self, key: Key, repeat: int) -> bool:
+    def _is_done(self, key: Key, repeat: int) -> bool:
         head = self._head(key, repeat)
-        return head is not None and is_final(head) and self.rules.are_sound(head.blobs)
+        return head is not None and is_final(head) and self._rules.are_sound(head.blobs)
 
     def __contains__(self, key: object) -> bool:
         """Whether the key has an output."""
         head = self._head(as_key(key))
-        return type(head) is OutputHead and self.rules.are_sound(head.blobs)
+        return type(head) is OutputHead and self._rules.are_sound(head.blobs)
 
     def __getitem__(self, key: Key) -> Result:
         head = self._head(as_key(key))
         if head is None:
             raise KeyError(key)
-        self.sync()  # Another thread may be in the middle of saving it.
-        return Result(self.rules, head, self._id_of(head.key).whole)
+        self._recorder.sync()  # Another thread may be in the middle of saving it.
+        return Result(self._rules, head, self._id_of(head.key).whole)
 
     def pending(
         self,
@@ -103,16 +131,16 @@ class PerExampleCheckpointer(Recorder):
         rows = DatasetPass(examples, key, None if inputs is None else as_inputs(inputs))
         with self._lock:
             self._check_open()
-            self.recognise(rows, is_loop=True)
+            self._recorder.recognise(rows, is_loop=True)
             self._passes_begun += 1
-        taken_in = self._take_in(rows)
+        registered = self._register(rows)
         if not rows.is_sequence:
-            return self._left(taken_in, repeat)
-        for _ in taken_in:  # The whole dataset is on record before the first call.
+            return self._not_done(registered, repeat)
+        for _ in registered:  # The whole dataset is on record before the first call.
             pass
-        return self._left(rows.rows(), repeat)
+        return self._not_done(rows.rows(), repeat)
 
-    def _take_in(self, rows: DatasetPass) -> Iterator[tuple[ExampleId, Any]]:
+    def _register(self, rows: DatasetPass) -> Iterator[tuple[ExampleId, Any]]:
         for example, row in rows.rows():
             with self._lock:
                 earlier = self._dataset.get(example.key, example)
@@ -122,24 +150,28 @@ class PerExampleCheckpointer(Recorder):
                         "different examples. Calls of pending() add up to one dataset, so make "
                         "the keys unique."
                     )
-                self.notice(example, row, lenient=rows.inputs is not None)
+                self._recorder.notice(example, row, lenient=rows.inputs is not None)
                 self._dataset[example.key] = example
-                if self.rules.header.adopts and in_shard(example.key, self._shard):
-                    self.adopter.offer(rows, example, row, None, loose=True)
+                if self._rules.header.adopts and in_shard(example.key, self._recorder.shard):
+                    self._recorder.adopter.offer(rows, example, row, None, loose=True)
             yield example, row
         with self._lock:
             ids = Ids(self._dataset.values())
             is_all = ids.chunk_names() == rows.ids.chunk_names()
-            self.record_dataset(ids, rows.columns() if is_all else {}, ended=True, replaces=False)
+            self._recorder.record_dataset(
+                ids, rows.columns() if is_all else {}, ended=True, replaces=False
+            )
             self._passes_ended += 1
 
-    def _left(
+    def _not_done(
         self, rows: Iterable[tuple[ExampleId, Any]], repeat: int
     ) -> Iterator[tuple[Key, Any]]:
         for example, row in rows:
-            if in_shard(example.key, self._shard) and not self._is_settled(example.key, repeat):
+            if in_shard(example.key, self._recorder.shard) and not self._is_done(
+                example.key, repeat
+            ):
                 self._check_open()
-                self._journal.begin()  # A folder that cannot be written costs no call.
+                self._recorder.begin()  # A folder that cannot be written costs no call.
                 self._handed_out[example.key] = pack(row, "the example", True)
                 yield example.key, row
 
@@ -174,7 +206,7 @@ class PerExampleCheckpointer(Recorder):
             outcome.metadata = pack(dict(output.metadata or {}) or None, "metadata", True)
             outcome.cut_off, output = is_cut_off(output.metadata), output.value
         if error is not None:
-            outcome.error = describe(error, self.secrets)
+            outcome.error = describe(error, self._recorder.secrets)
             outcome.gave_up = outcome.set_aside = isinstance(error, GiveUp)
         else:
             outcome.value = pack(output, "output")
@@ -192,29 +224,102 @@ class PerExampleCheckpointer(Recorder):
         packed, content = self._handed_out.get(key, NOTHING), ""
         if packed is NOTHING and input is not None:
             packed, content = pack(input, "input"), digest(input, "input")
-        self.store_blobs(packed, outcome.value or NOTHING, outcome.metadata)  # outside the lock
+        self._recorder.store_blobs(
+            packed, outcome.value or NOTHING, outcome.metadata
+        )  # outside the lock
         with self._lock:
             example = self._id_of(key)
             if content and content != example.whole:
                 example = ExampleId(key, content, content)
             slot = slot_of(key, repeat)
-            replaces = error is None and self.rules.head(slot, example.hash) is not None
+            replaces = error is None and self._rules.head(slot, example.hash) is not None
             generation, loose = (
-                self.rules.generation(slot) + replaces,
-                example != self.known.get(key),
+                self._rules.generation(slot) + replaces,
+                example != self._recorder.known.get(key),
             )
             assignment = Assignment(example, repeat, generation, loose)
-            self.record_result(assignment, packed, outcome, verdict, awaited=True)
-            self.known[key] = self._dataset[key] = example
+            self._save_result(assignment, packed, outcome, verdict, awaited=True)
+            self._recorder.known[key] = self._dataset[key] = example
             if error is None:
                 self._handed_out.pop(key, None)
-            if not self._index.totals.has_repeats:  # Otherwise more may be saved for this key.
-                self.finish_example(example)
-        self.sync()
-        self.keep_snapshot()
+            if not self._recorder.has_repeats:  # Otherwise more may be saved for this key.
+                self._recorder.finish_example(example)
+        self._recorder.sync()
+        self._recorder.keep_snapshot()
+
+    def _save_result(
+        self,
+        work: Assignment,
+        row: Packed,
+        outcome: Outcome,
+        scores: Verdict | None = None,
+        awaited: bool = False,
+    ) -> Head:
+        """Append an output or an error, for `save`, the runner and the importers alike.
+
+        `scores` go into the same record. `awaited` promises that a sync comes next.
+        """
+        recorder = self._recorder
+        example, value, metadata = work.id, outcome.value or NOTHING, outcome.metadata
+        record: Any = (schema.OutputRecord if outcome.error is None else schema.ErrorRecord)(
+            recorder.new_id(),
+            recorder.rules.stamp,
+            example.key,
+            example.hash,
+            work.repeat,
+            "" if example.whole is example.hash else example.stored_whole,
+            work.generation,
+            work.loose,
+            outcome.seconds,
+        )
+        record.started, record.input = outcome.started, Raw(row.json)
+        if outcome.error is None:
+            record.output, record.cut_off = Raw(value.json), outcome.cut_off
+        else:
+            record.error = outcome.error
+            record.set_aside, record.gave_up = outcome.set_aside, outcome.gave_up
+            record.keep_steps = bool(outcome.trail and outcome.trail.keep_steps)
+        if outcome.trail:
+            record.steps, record.retried = outcome.trail.calls or None, outcome.trail.retried
+        if scores:  # No scorer could make these again, so they must not be lost separately.
+            record.scores, record.explanations = scores.value, scores.explanations
+        if outcome.usage:
+            record.usage = outcome.usage
+            record.spent = None if outcome.spent == outcome.usage else outcome.spent
+        if outcome.files:
+            record.files = outcome.files
+        if metadata is not NOTHING:
+            record.metadata = Raw(metadata.json)
+        if row.blobs or value.blobs or metadata.blobs:
+            record.input_blobs = recorder.store_blobs(row)
+            record.blobs = recorder.store_blobs(value, metadata)
+        head: Head = recorder.append(record, awaited)
+        return head
+
+    def _save_score(self, work: Assignment, head: Head, name: str, outcome: Outcome) -> None:
+        """Append what the scorer `name` has said of an output, or its error."""
+        rules = self._recorder.rules
+        verdict: Verdict | None = outcome.value
+        fingerprint = rules.header.scorers[name]
+        record = schema.ScoreRecord(head.id, head.key, name, fingerprint, None, work.repeat)
+        if verdict is None:
+            record.error, record.set_aside = outcome.error, outcome.set_aside
+        else:
+            record.value, record.explanations = verdict.value, verdict.explanations
+            record.no_answer = verdict.no_answer
+        record.usage, record.files = outcome.usage, outcome.files
+        if outcome.usage and outcome.spent != outcome.usage:
+            record.spent = outcome.spent or {}
+        if outcome.trail and outcome.trail.calls:
+            record.steps, record.given = outcome.trail.calls, outcome.trail.given
+        if rules.has_rescores:
+            record.generation = rules.score_generation(head)
+        if work.id.whole != head.whole:
+            record.whole = work.id.whole
+        self._recorder.append(record)
 
     def _check_open(self) -> None:
-        if failure := self._journal.failure:
+        if failure := self._recorder.failure:
             raise failure
         if self._closed:
             raise StorageError("The checkpointer is closed. Open a new one to go on.")
@@ -228,13 +333,13 @@ class PerExampleCheckpointer(Recorder):
                 return
             self._closed = True
             try:
-                if self._passes_begun and not self._journal.failure:
+                if self._passes_begun and not self._recorder.failure:
                     whole = cleanly and self._passes_ended == self._passes_begun
-                    self.record_dataset(
+                    self._recorder.record_dataset(
                         Ids(self._dataset.values()), {}, ended=whole, replaces=whole
                     )
             finally:
-                self.finish(stopped=not cleanly)
+                self._recorder.finish(stopped=not cleanly)
 
     def __enter__(self) -> "PerExampleCheckpointer":
         return self

@@ -1,4 +1,4 @@
-"""A run that is open for writing. The runner, steps and `save` all make their records here."""
+"""A run that is open for writing: its lock, its settings, its dataset and its journal."""
 
 import itertools
 import os
@@ -11,8 +11,9 @@ from msgspec import Raw
 from evalckpt.errors import EvalckptError, StorageError
 from evalckpt.fs import Storage, StorageOptions
 from evalckpt.fs.lock import Lock
+from evalckpt.log.reader import Damage
 from evalckpt.records import schema
-from evalckpt.records.encoding import NOTHING, Packed, pack
+from evalckpt.records.encoding import Packed, pack
 from evalckpt.records.schema import Head, Header, OutputHead, Usage
 from evalckpt.store import folder
 from evalckpt.store.examples import ExampleId, Shard, lock_name_of, slot_of
@@ -33,7 +34,6 @@ from evalckpt.store.read.respelling import Respeller
 from evalckpt.store.read.rules import Rules
 from evalckpt.store.read.view import View, is_being_written
 from evalckpt.store.rows import DatasetPass
-from evalckpt.store.values import Verdict
 from evalckpt.store.write import reruns
 from evalckpt.store.write.adopter import Adopter
 from evalckpt.store.write.batches import Batches
@@ -48,7 +48,10 @@ FINISHED_AT_ONCE = 128  # Finished examples are dealt with in batches, which is 
 
 
 class Recorder:
-    """The core of `PerExampleCheckpointer`. A record is durable once `sync` has returned."""
+    """Opens a run for a `PerExampleCheckpointer`, and records all but results and scores.
+
+    A record is durable once `sync` has returned.
+    """
 
     def __init__(
         self,
@@ -58,20 +61,20 @@ class Recorder:
         dry_run: bool = False,
         rows: DatasetPass | None = None,
     ) -> None:
-        """With `rows`, an imported run that has none of them is refused."""
+        """If `rows` are given, an imported run that has none of them is refused."""
         self.storage = storage
         self.secrets = settings.secrets
-        self.survives_kills = storage.can_append  # whether a record does, before its sync
+        self.survives_kills = storage.can_append  # whether a record does before it is synced
         self.inbox = Inbox(storage)
-        self._shard = shard
+        self.shard = shard
         self._dry_run = dry_run
         self._index = index = Index(storage, shard)
         self.spending = index.totals.spending
         self._run_lock: Lock | None = None
         self._known: Known | None = None
         self._finished: list[ExampleId] = []
-        self._new_id = itertools.count(int.from_bytes(os.urandom(6), "big")).__next__
-        # Whatever can refuse comes before the first write.
+        self.new_id = itertools.count(int.from_bytes(os.urandom(6), "big")).__next__
+        # Every check that can refuse the run comes before the first write.
         unmarked = folder.needs_marker(storage)
         index.refresh()
         checker = FileChecker(index.user_files, settings.project, storage.address)
@@ -88,10 +91,11 @@ class Recorder:
             self.scorer_grounds = agreed.scorer_grounds
             header.lock = lock_name
             self.rules = Rules(index, header)
-            self._look_back(lock_name)
+            self._check_earlier_writers(lock_name)
             if agreed.warning:
                 warn(agreed.warning)
             self._journal = Journal(index, header, dry_run=dry_run)
+            self.append = self._journal.append
             self._snapshots = Snapshots(index, self._journal)
             self.keep_snapshot = self._snapshots.take_if_due
             self.user_files = UserFiles(self.rules, self._journal, checker)
@@ -99,7 +103,7 @@ class Recorder:
             self.adopter = Adopter(
                 self.rules,
                 self._journal,
-                self._new_id,
+                self.new_id,
                 self.store_blobs,
                 settings.on_change == "keep",
             )
@@ -117,12 +121,12 @@ class Recorder:
             self.finish(died=True)
             raise
 
-    def _look_back(self, lock_name: str) -> None:
-        """See how earlier writers ended, and make durable what a killed one left unsynced."""
+    def _check_earlier_writers(self, lock_name: str) -> None:
+        """Find out whether the last writer crashed, and sync the files that it left unsynced."""
         index = self._index
         ended, writers, headers = index.ends(), index.writers(), index.steering(Header)
         same_work = [writer for writer, header in headers if header.lock == lock_name]
-        # The other shards of the same count may well be at work, which is no death.
+        # Another shard of the same count that has not ended may simply be at work.
         count = lock_name.rpartition("-")[2]
         siblings = {writer for writer, header in headers if header.lock.endswith(f"-{count}")}
         last = max(same_work or set(writers) - siblings, default=None)
@@ -135,13 +139,16 @@ class Recorder:
         if names and not self._dry_run:
             index.storage.settle(*names, folder.LOG, folder.COPIES, folder.BLOBS, "")
 
+    def damage(self) -> tuple[list[Damage], list[Damage]]:
+        """Return the damage that has been met so far, and the unfinished writes."""
+        return self._index.damage()
+
     @property
-    def damaged(self) -> int:
-        """In how many places damage has been met."""
-        return len(self._index.damage()[0])
+    def has_repeats(self) -> bool:
+        return self._index.totals.has_repeats
 
     def spent_by_shard(self) -> Usage:
-        return spent_by_shard(self._index, self._shard)
+        return spent_by_shard(self._index, self.shard)
 
     # The dataset
 
@@ -163,12 +170,12 @@ class Recorder:
         return Resolver(self.rules)
 
     def recognise(self, rows: DatasetPass, is_loop: bool = False) -> None:
-        """Give rows the ids that the run has for them, where those are only spelled otherwise."""
+        """Give each unchanged row the id that the run has for it, even if its hash has changed."""
         if self.has_saved_work:
             rows.respell_with(Respeller(self.rules, self.known, rows, is_loop).respell)
 
     def record_dataset(self, ids: Ids, columns: Columns, *, ended: bool, replaces: bool) -> None:
-        """Writes nothing if a reader would see the same without it."""
+        """Record a pass over the dataset, unless a reader would see the same without it."""
         recorded = RecordedDataset(self._index)
         if recorded.ended or not ended:
             if recorded.chunk_names() == ids.chunk_names():
@@ -190,7 +197,7 @@ class Recorder:
         """Record that an example has changed, ahead of the record of the whole dataset."""
         key, before = example.key, self.known.get(example.key, example)
         if before != example:
-            # An output that was saved with no input answers the first content that its key has.
+            # An output that was saved with no input is bound to the first example with its key.
             slots = [
                 slot_of(key, repeat) for repeat in range(self._index.of(key).repeats.get(key, 1))
             ]
@@ -207,7 +214,7 @@ class Recorder:
         self._journal.append(record)
 
     def begin_rerun(self, targets: list[reruns.Target], scores_only: bool) -> bool:
-        """Set outputs or scores back to pending. Returns whether an open rerun already had."""
+        """Set outputs or scores back to pending. Return whether this continues an open rerun."""
         rules, index = self.rules, self._index
         begun = self._open_reruns().continued_by(set(targets), scores_only)
         targets = [target for target in targets if target not in begun]
@@ -223,12 +230,12 @@ class Recorder:
 
     def _open_reruns(self) -> reruns.OpenReruns:
         dataset = self.known if self.rules.open_reruns else {}
-        return reruns.OpenReruns(self.rules, dataset, self._shard)
+        return reruns.OpenReruns(self.rules, dataset, self.shard)
 
     # Work on one example
 
     def store_blobs(self, *values: Packed) -> list[str] | None:
-        """Store the values' blobs, as they must be before a record names them."""
+        """Store the values' blobs, and return their names. Only then may a record name them."""
         names: list[str] = []
         for value in values:
             for name, data in value.blobs.items():
@@ -236,85 +243,21 @@ class Recorder:
                     if not self._index.blobs.is_stored(name):
                         self._journal.store_blob(name, data)
                 except StorageError as error:
-                    self._journal.fail(error)  # It stops the run even if a task catches it.
+                    self._journal.fail(
+                        error
+                    )  # This stops the run even if a task catches the error.
                     raise
                 names.append(name)
         return names or None
 
-    def record_result(
-        self,
-        work: Assignment,
-        row: Packed,
-        outcome: Outcome,
-        scores: Any = None,
-        awaited: bool = False,
-    ) -> Head:
-        """`scores` is the `Verdict` given to `save`. `awaited` says that `sync` is next."""
-        example, value, metadata = work.id, outcome.value or NOTHING, outcome.metadata
-        record: Any = (schema.OutputRecord if outcome.error is None else schema.ErrorRecord)(
-            self._new_id(),
-            self.rules.stamp,
-            example.key,
-            example.hash,
-            work.repeat,
-            "" if example.whole is example.hash else example.stored_whole,
-            work.generation,
-            work.loose,
-            outcome.seconds,
-        )
-        record.started, record.input = outcome.started, Raw(row.json)
-        if outcome.error is None:
-            record.output, record.cut_off = Raw(value.json), outcome.cut_off
-        else:
-            record.error = outcome.error
-            record.set_aside, record.gave_up = outcome.set_aside, outcome.gave_up
-            record.keep_steps = bool(outcome.trail and outcome.trail.keep_steps)
-        if outcome.trail:
-            record.steps, record.retried = outcome.trail.calls or None, outcome.trail.retried
-        if scores:  # In the output's own record, since nothing would make them again.
-            record.scores, record.explanations = scores.value, scores.explanations
-        if outcome.usage:
-            record.usage = outcome.usage
-            record.spent = None if outcome.spent == outcome.usage else outcome.spent
-        if outcome.files:
-            record.files = outcome.files
-        if metadata is not NOTHING:
-            record.metadata = Raw(metadata.json)
-        if row.blobs or value.blobs or metadata.blobs:
-            record.input_blobs = self.store_blobs(row)
-            record.blobs = self.store_blobs(value, metadata)
-        head: Head = self._journal.append(record, awaited)
-        return head
-
-    def record_score(self, work: Assignment, head: Head, name: str, outcome: Outcome) -> None:
-        rules = self.rules
-        verdict: Verdict | None = outcome.value
-        fingerprint = rules.header.scorers[name]
-        record = schema.ScoreRecord(head.id, head.key, name, fingerprint, None, work.repeat)
-        if verdict is None:
-            record.error, record.set_aside = outcome.error, outcome.set_aside
-        else:
-            record.value, record.explanations = verdict.value, verdict.explanations
-            record.no_answer = verdict.no_answer
-        record.usage, record.files = outcome.usage, outcome.files
-        if outcome.usage and outcome.spent != outcome.usage:
-            record.spent = outcome.spent or {}
-        if outcome.trail and outcome.trail.calls:
-            record.steps, record.given = outcome.trail.calls, outcome.trail.given
-        if rules.has_rescores:
-            record.generation = rules.score_generation(head)
-        if work.id.whole != head.whole:
-            record.whole = work.id.whole
-        self._journal.append(record)
-
     def record_step(self, record: schema.StepRecord) -> None:
-        """Its blobs are stored already."""
+        """Append a step whose blobs are stored already."""
         self._journal.append(record)
 
     def record_attempt(
         self, work: Assignment, outcome: Outcome, name: str, is_blameless: bool = False
     ) -> None:
-        """What a try that gave no result has cost. It may come too late, and is then dropped.
+        """Record the cost of an attempt that gave no result, unless the run is closed by now.
 
         `name` is a scorer's, or empty for the task.
         """
@@ -363,13 +306,17 @@ class Recorder:
 
     @property
     def failure(self) -> EvalckptError | None:
-        """Why nothing more can be saved."""
+        """The error after which nothing more can be saved, if there has been one."""
         return self._journal.failure
 
     @property
     def refusal(self) -> EvalckptError | None:
-        """Why no new work should begin. What is in flight may still be saved."""
+        """The error after which no new work should begin. Work in flight may still be saved."""
         return self._journal.failure or self._journal.refusal
+
+    def begin(self) -> None:
+        """Create this writer's files, which otherwise happens at its first record."""
+        self._journal.begin()
 
     def is_ready(self) -> bool:
         """Whether `wait_until_ready` would return at once."""
@@ -407,15 +354,15 @@ class Recorder:
         end = None
         try:
             if not died and not self.failure:
-                if self._shard and not stopped and self.rules.open_reruns:
-                    self._index.refresh(skip=self._journal.writer)  # Others share the rerun.
+                if self.shard and not stopped and self.rules.open_reruns:
+                    self._index.refresh(skip=self._journal.writer)  # Other shards share the rerun.
                 end = schema.End(0, [] if stopped else self._open_reruns().finished(), stopped)
         finally:
             try:
                 with closing(self._snapshots):
                     self._journal.close(end)
                 if end and self._snapshots.is_behind and not self._dry_run:
-                    if self._shard and not stopped:
+                    if self.shard and not stopped:
                         self._index.refresh(skip=self._journal.writer)
                     self._snapshots.take(is_last=True)
             finally:
@@ -429,7 +376,7 @@ class Recorder:
     def view(self) -> View:
         """The run as it is now, with what other shards have written meanwhile."""
         rules, index, own = self.rules, self._index, self._journal.writer
-        if self._shard:
+        if self.shard:
             index.refresh(skip=own)
             rules = Rules(index, rules.header)
             if current_header(index).identity != rules.header.identity:
