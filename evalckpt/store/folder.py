@@ -18,6 +18,7 @@ COPIES = "copies"
 BLOBS = "blobs"
 INBOX = "inbox"
 SNAPSHOT = "snapshot"
+_LOCKS = "locks"
 _LITTER = (
     TEMPORARY,
     ".DS_Store",
@@ -77,6 +78,8 @@ def needs_marker(storage: Storage) -> bool:
     if MARKER in listing.files and has_marker(storage):
         return False
     others = [n for n in (*listing.files, *listing.folders) if not n.startswith(_LITTER)]
+    if _LOCKS in listing.folders:  # A power cut may take an unsynced marker and leave the locks.
+        others.remove(_LOCKS)
     if others == [MARKER] and _MARKED.startswith(storage.read(MARKER, 0, 1 << 16)):
         return True  # A kill cut the marker short, on storage that cannot rename files.
     # Look for the marker again, since another shard may be starting at this moment.

@@ -241,3 +241,8 @@ def test_jq_and_jsonlines_read_a_sequence_file_as_it_is(path):
     command = [needs.program("jq"), "-c", 'select(.kind == "output") | .output', log]
     printed = subprocess.run(command, capture_output=True, check=True).stdout.splitlines()
     assert list(map(json.loads, printed)) == [r["output"] for r in records(path, "output")]
+
+
+def test_a_folder_that_a_power_cut_left_with_only_its_locks_can_be_used(attempt, path):
+    (path / "locks").mkdir(parents=True)
+    assert attempt(rows(2)).counts.done == 2
