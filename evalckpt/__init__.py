@@ -11,6 +11,9 @@ from evalckpt.analysis.metrics import Metric
 from evalckpt.analysis.run import Run, open_run
 from evalckpt.analysis.suites import compare
 from evalckpt.analysis.summary import ScoreSummary
+from evalckpt.calls.context import current
+from evalckpt.calls.step import step
+from evalckpt.datasets import read_dataset
 from evalckpt.errors import (
     BadInput,
     ConfigMismatch,
@@ -25,20 +28,17 @@ from evalckpt.errors import (
     Unstorable,
     UnsupportedFormat,
 )
-from evalckpt.integrations.batch import Batch
-from evalckpt.integrations.chat import Chat
-from evalckpt.integrations.datasets import read_dataset
-from evalckpt.integrations.langfun import langfun_plugin
-from evalckpt.integrations.sweeps import sweep
-from evalckpt.integrations.verdicts.match import Match
+from evalckpt.langfun import langfun_plugin
+from evalckpt.models.batch import Batch
+from evalckpt.models.chat import Chat
 from evalckpt.records.tags import register_type
 from evalckpt.runner.arguments import Scorer
 from evalckpt.runner.evaluate import aevaluate, evaluate
-from evalckpt.runner.job.context import current
-from evalckpt.runner.job.functions import step
+from evalckpt.runner.sweeps import sweep
+from evalckpt.scorers.match import Match
+from evalckpt.store.checkpointer import PerExampleCheckpointer
 from evalckpt.store.read.result import Result, Step
 from evalckpt.store.values import Output, Score
-from evalckpt.store.write.checkpointer import PerExampleCheckpointer
 from evalckpt.version import VERSION
 
 __version__ = VERSION

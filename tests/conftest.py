@@ -7,8 +7,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from evalckpt.fs import disk
-from evalckpt.integrations import openai_batches
-from evalckpt.runner.job import desk, retry
+from evalckpt.models import openai_batches
+from evalckpt.runner.job import batch_queue, retry
 from tests.rigs import gsm8k, selection
 from tests.rigs.edited import Edited
 from tests.rigs.endpoint import Endpoint
@@ -113,7 +113,7 @@ def endpoint(monkeypatch):
 @pytest.fixture
 def provider(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-made-up")
-    monkeypatch.setattr(desk, "FIRST_POLL_SECONDS", 0.005)
+    monkeypatch.setattr(batch_queue, "FIRST_POLL_SECONDS", 0.005)
     monkeypatch.setattr(openai_batches, "SETTLING_SECONDS", 0.02)
     with Provider() as provider:
         yield provider

@@ -9,8 +9,8 @@ import typing
 import pytest
 
 import evalckpt
-from evalckpt.integrations.sweeps import SweepKeywords
 from evalckpt.runner.arguments import KEYWORDS
+from evalckpt.runner.sweeps import SweepKeywords
 from tests.rigs.needs import ROOT
 
 

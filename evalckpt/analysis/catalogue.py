@@ -9,7 +9,7 @@ from evalckpt.analysis.overview import Overview, Shown, number
 from evalckpt.analysis.plain import to_text
 from evalckpt.analysis.ranking import Ranking
 from evalckpt.analysis.run import Run
-from evalckpt.analysis.standing import ShelvedRun, flat, standing_of
+from evalckpt.analysis.run_summary import ShelvedRun, flat, standing_of
 from evalckpt.errors import EvalckptError
 from evalckpt.extras import require
 from evalckpt.fs import PathLike, Storage, StorageOptions, open_storage

@@ -9,7 +9,7 @@ from evalckpt.analysis.differences import Difference
 from evalckpt.analysis.metrics import Finished, Metric
 from evalckpt.analysis.overview import Overview, Shown, interval, number
 from evalckpt.analysis.run import Run, rows_of
-from evalckpt.analysis.standing import opened
+from evalckpt.analysis.run_summary import opened
 from evalckpt.analysis.summary import collect
 from evalckpt.analysis.verdict import Tolerance, regression, tolerance_by_name, verdict_sentence
 from evalckpt.errors import BadInput
@@ -21,7 +21,7 @@ from evalckpt.store.read.view import View, changed_scorers, settings_differences
 from evalckpt.text import brief, count
 
 if TYPE_CHECKING:
-    from evalckpt.analysis.report.book import Book
+    from evalckpt.analysis.report.model import Book
 
 _SHOWN_KEYS = 8
 TABLE_HEADING = ["score", "a", "b", "b - a", "95% interval", "p", "better", "worse", "n"]
@@ -244,7 +244,7 @@ class Comparison(Shown):
         write(self, path, storage_options, [])
 
     def _report(self, leading: Sequence[str] = (), name: str = "") -> "Book":
-        from evalckpt.analysis.report.book import Book, PairedResults
+        from evalckpt.analysis.report.model import Book, PairedResults
 
         sides = [opened(run)._side(self._options.failed) for run in (self.a, self.b)]
         paired = PairedResults(self.verdict, self.scores, self.metrics, self.edited)

@@ -18,7 +18,7 @@ from evalckpt.analysis.ranking import (
     Ranking,
     Row,
 )
-from evalckpt.analysis.standing import opened
+from evalckpt.analysis.run_summary import opened
 from evalckpt.errors import BadInput
 from evalckpt.extras import require
 from evalckpt.fs import PathLike, StorageOptions

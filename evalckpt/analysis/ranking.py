@@ -10,7 +10,7 @@ from evalckpt.analysis import differences, estimates
 from evalckpt.analysis.differences import Difference
 from evalckpt.analysis.plain import to_text
 from evalckpt.analysis.run import Run, rows_of
-from evalckpt.analysis.standing import Standing, flat, opened, standing_of
+from evalckpt.analysis.run_summary import Standing, flat, opened, standing_of
 from evalckpt.analysis.summary import collect
 from evalckpt.errors import BadInput
 from evalckpt.records.schema import Key, StoredMetric

@@ -13,17 +13,17 @@ from evalckpt.errors import BadInput
 from evalckpt.fs import PathLike, StorageOptions
 from evalckpt.records.decoding import decode
 from evalckpt.records.schema import ErrorHead, Head, Key, Usage
+from evalckpt.store.index.table import Rows
 from evalckpt.store.read.bulk import Values, Wanted, read_values, values_of
 from evalckpt.store.read.metrics import last_metric_names, stored_metrics
 from evalckpt.store.read.result import Result
 from evalckpt.store.read.revisions import locate
-from evalckpt.store.read.table import Rows
 from evalckpt.store.read.view import Counts, Recovery, RunReader, View, count_rows
 
 if TYPE_CHECKING:
     import pandas
 
-    from evalckpt.analysis.report.book import Book, Side
+    from evalckpt.analysis.report.model import Book, Side
 
 Summary = dict[str, ScoreSummary]
 Field = str | Callable[[Result], Hashable]
@@ -296,7 +296,7 @@ class Run(overview.Shown, Mapping[Key, Result]):
             export.write_table(self._read, columns, export.suffix_of(path), target)
 
     def _side(self, failed: float | None = None) -> "Side":
-        from evalckpt.analysis.report.book import Side
+        from evalckpt.analysis.report.model import Side
 
         settings = {"config": self.config, "custom": self.custom}
         tables = {
@@ -311,7 +311,7 @@ class Run(overview.Shown, Mapping[Key, Result]):
         return Side(self.path, self._view, self._rows, samples, *figures, settings, shown)
 
     def _book(self, name: str = "") -> "Book":
-        from evalckpt.analysis.report.book import Book
+        from evalckpt.analysis.report.model import Book
 
         return Book(self._overview(), [self._side()], name=name)
 

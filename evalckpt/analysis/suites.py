@@ -20,7 +20,7 @@ from evalckpt.analysis.metrics import MetricFunction, as_metrics
 from evalckpt.analysis.overview import Overview, Shown
 from evalckpt.analysis.plain import to_text
 from evalckpt.analysis.run import Run
-from evalckpt.analysis.standing import flat
+from evalckpt.analysis.run_summary import flat
 from evalckpt.analysis.verdict import Tolerance, tolerance_by_name, verdict_sentence
 from evalckpt.errors import BadInput
 from evalckpt.fs import PathLike, StorageOptions

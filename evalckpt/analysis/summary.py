@@ -9,7 +9,7 @@ from typing import Any
 from evalckpt.analysis import estimates
 from evalckpt.errors import BadInput
 from evalckpt.records.schema import Head, Key
-from evalckpt.store.read.table import Rows
+from evalckpt.store.index.table import Rows
 from evalckpt.store.read.view import Counts, View
 from evalckpt.store.values import as_verdict
 

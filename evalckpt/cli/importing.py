@@ -41,8 +41,8 @@ def importing(arguments: argparse.Namespace) -> int:
 
     It needs none of those tools, and executes nothing.
     """
-    from evalckpt.integrations.importers import import_results
-    from evalckpt.integrations.importers.tables import Layout
+    from evalckpt.importers import import_results
+    from evalckpt.importers.tables import Layout
 
     given = [getattr(arguments, name) for name in ("key", "output", "score", "error", "repeat")]
     if any(given) and not all(given[:2]):

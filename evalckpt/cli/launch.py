@@ -13,16 +13,16 @@ from typing import Any
 from evalckpt.analysis.metrics import Metric, as_metrics
 from evalckpt.analysis.run import Run
 from evalckpt.cli.settings import RunSettings
+from evalckpt.datasets import DataFile, read_data_file
+from evalckpt.datasets.encodings import decode_text
+from evalckpt.datasets.fields import has_root, root_of
 from evalckpt.errors import BadInput
 from evalckpt.fs import StorageOptions, read_file
-from evalckpt.integrations.chat import Chat
-from evalckpt.integrations.datasets import DataFile, read_data_file
-from evalckpt.integrations.datasets.encodings import decode_text
-from evalckpt.integrations.fields import has_root, root_of
-from evalckpt.integrations.prompts import as_text_advice
-from evalckpt.integrations.verdicts.match import METHODS, Match
+from evalckpt.models.chat import Chat
+from evalckpt.models.prompts import as_text_advice
 from evalckpt.runner.arguments import Arguments, Scorer
 from evalckpt.runner.evaluation import Evaluation, Start
+from evalckpt.scorers.match import METHODS, Match
 from evalckpt.text import print_out
 
 _ENDPOINT_RETRIES = 4

@@ -6,9 +6,9 @@ from evalckpt.analysis.run import Run, open_run
 from evalckpt.cli.command import EXIT_FAILURE, EXIT_OK, Commands, add_command, print_result
 from evalckpt.cli.status import run_as_json
 from evalckpt.fs import open_storage
+from evalckpt.store.merge import merging as merging
 from evalckpt.store.read.revisions import locate
 from evalckpt.store.read.view import RunReader
-from evalckpt.store.write import merge as merging
 from evalckpt.text import count, tell
 
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import pydantic
 
+from evalckpt.datasets.encodings import decode_text
 from evalckpt.errors import BadInput
 from evalckpt.fs import read_file
 from evalckpt.fs.storage import without_password
-from evalckpt.integrations.datasets.encodings import decode_text
 from evalckpt.runner.arguments import FLAGS
 
 if sys.version_info >= (3, 11):

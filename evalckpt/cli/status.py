@@ -9,7 +9,7 @@ from evalckpt import text
 from evalckpt.analysis import overview
 from evalckpt.analysis.catalogue import Runs, scan
 from evalckpt.analysis.run import Run, revision_facts, view_of
-from evalckpt.analysis.standing import ShelvedRun, has_errors, opened
+from evalckpt.analysis.run_summary import ShelvedRun, has_errors, opened
 from evalckpt.cli.command import EXIT_FAILURE, EXIT_OK, Commands, add_command, print_result
 from evalckpt.errors import BadInput, NotARun
 from evalckpt.records.schema import MONEY

@@ -12,7 +12,7 @@ from typing import Any
 
 from evalckpt.analysis.catalogue import Runs
 from evalckpt.analysis.run import Run, open_run
-from evalckpt.analysis.standing import ShelvedRun
+from evalckpt.analysis.run_summary import ShelvedRun
 from evalckpt.cli.command import EXIT_FAILURE, EXIT_OK, EXIT_REFUSED, print_result
 from evalckpt.cli.launch import prepare
 from evalckpt.cli.settings import SUITE_AXES, RunSettings, checked, overridden
@@ -21,12 +21,12 @@ from evalckpt.errors import BadInput, EvalckptError, RunStopped
 from evalckpt.fs import Storage, StorageOptions, open_storage
 from evalckpt.fs.storage import without_password
 from evalckpt.fs.system import quoted, slashed
-from evalckpt.integrations.sweeps import places
 from evalckpt.records.decoding import decode
 from evalckpt.records.encoding import Encoder
 from evalckpt.records.secrets import environment_secrets
 from evalckpt.runner.arguments import FLAGS, Arguments
 from evalckpt.runner.suite import Member, Suite
+from evalckpt.runner.sweeps import places
 from evalckpt.store.folder import SUITE, is_run
 from evalckpt.text import tell
 

@@ -15,7 +15,7 @@ from functools import lru_cache
 from types import CodeType
 from typing import Any
 
-from evalckpt.inspection.bytecode import bytecode_hash, constant_text
+from evalckpt.dependencies.bytecode import bytecode_hash, constant_text
 from evalckpt.records.encoding import digest
 from evalckpt.records.secrets import is_secret_name
 

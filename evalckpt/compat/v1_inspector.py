@@ -13,8 +13,8 @@ from typing import Any
 
 from evalckpt.compat import v1_code
 from evalckpt.compat.v1_values import digest_without_secrets
-from evalckpt.inspection.makeup import SETTINGS, VERSION, Declared, Makeup
-from evalckpt.inspection.uses import with_nested
+from evalckpt.dependencies.fingerprints import SETTINGS, VERSION, Declared, Makeup
+from evalckpt.dependencies.uses import with_nested
 from evalckpt.records.encoding import digest
 from evalckpt.records.secrets import is_secret_name, is_secret_value
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from copy import copy
 from typing import Any
 
-from evalckpt.inspection.makeup import Declared
+from evalckpt.dependencies.fingerprints import Declared
 
 _START_OF_INDEX = re.compile(r"(\{\w(?:[\w .-]*\w)?)\[")
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from evalckpt.compat.v1_inspector import Fingerprints, fingerprints_of
 from evalckpt.compat.v1_values import digest_without_secrets
-from evalckpt.inspection.makeup import Declared, Makeup, changed_parts, matches, portable
+from evalckpt.dependencies.fingerprints import Declared, Makeup, changed_parts, matches, portable
 from evalckpt.records.encoding import digest
 from evalckpt.records.schema import Header
 from evalckpt.text import keyword

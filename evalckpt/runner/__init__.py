@@ -1,5 +1,5 @@
-"""Running an eval: `plan` says what is left, `job` does one piece of it, and `engines` say where.
+"""Runs an eval: `plan` says what is left, `job` does one piece of that, and `engines` say where.
 
-The runner makes no record itself, and reads no file. It asks the store's `Rules` what is saved,
-and hands each outcome to its `Recorder`.
+`evaluation` holds one call of `evaluate` together. It opens a `PerExampleCheckpointer`, and every
+output and score is saved through that. `suite` runs many evaluations side by side.
 """

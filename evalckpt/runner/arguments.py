@@ -13,17 +13,17 @@ from evalckpt.analysis.metrics import Metric, MetricFunction, as_metrics
 from evalckpt.analysis.plain import members
 from evalckpt.analysis.run import Run
 from evalckpt.compat.v1_prompts import chat_without_indexes
+from evalckpt.dependencies.fingerprints import Declared
+from evalckpt.dependencies.project import Project
+from evalckpt.dependencies.subjects import Inspection, Subject, as_names, as_watched
 from evalckpt.errors import BadInput
 from evalckpt.fs import PathLike, StorageOptions
-from evalckpt.inspection.makeup import Declared
-from evalckpt.inspection.project import Project
-from evalckpt.inspection.subjects import Inspection, Subject, as_names, as_watched
 from evalckpt.records.schema import MAX_REPEATS, Key
 from evalckpt.records.secrets import environment_secrets
 from evalckpt.store.examples import Shard, as_key, as_shard
-from evalckpt.store.read.identity import OnChange, Settings, config_hash
 from evalckpt.store.read.result import Result
 from evalckpt.store.rows import KeyOption, as_inputs, as_rows, is_sequence
+from evalckpt.store.settings.reconciliation import OnChange, Settings, config_hash
 from evalckpt.text import encodable, keyword
 
 if TYPE_CHECKING:

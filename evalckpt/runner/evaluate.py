@@ -5,10 +5,10 @@ from collections.abc import Callable, Coroutine
 from typing import Any, ParamSpec
 
 from evalckpt.analysis.run import Run
+from evalckpt.calls.context import ACTIVE
 from evalckpt.runner.arguments import KEYWORDS, Arguments
 from evalckpt.runner.engines.event_loop import on_a_thread
 from evalckpt.runner.evaluation import Evaluation, Start
-from evalckpt.runner.job.context import ACTIVE
 
 P = ParamSpec("P")
 

@@ -7,33 +7,33 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from evalckpt.analysis.run import Run
+from evalckpt.dependencies.project import Project
 from evalckpt.errors import RunStopped
 from evalckpt.fs import open_storage
 from evalckpt.fs.system import quoted
-from evalckpt.inspection.project import Project
+from evalckpt.limits.limiter import Limits, SharedLimits
+from evalckpt.limits.stop import Stop
 from evalckpt.runner.arguments import Arguments
-from evalckpt.runner.commons import Commons
-from evalckpt.runner.dry_run import describe_all
-from evalckpt.runner.engines.calling_thread import call_and_wait
+from evalckpt.runner.dry_run import describe_all, forecast
 from evalckpt.runner.engines.choice import engine_for
-from evalckpt.runner.forecast import forecast
-from evalckpt.runner.job.desk import BatchQueue
-from evalckpt.runner.job.files import FileTracker, trackers_for
-from evalckpt.runner.job.limits import Limits, SharedLimits
-from evalckpt.runner.job.opens import watching_opens
-from evalckpt.runner.job.perform import JobRunner
+from evalckpt.runner.engines.threads import call_and_wait
+from evalckpt.runner.files.open_hooks import watching_opens
+from evalckpt.runner.files.tracker import FileTracker, trackers_for
+from evalckpt.runner.job.attempts import Attempts
+from evalckpt.runner.job.batch_queue import BatchQueue
+from evalckpt.runner.job.job_runner import JobRunner
 from evalckpt.runner.job.step_log import empty_inbox
-from evalckpt.runner.job.tries import Attempts
-from evalckpt.runner.measuring import Measurer
 from evalckpt.runner.plan.planner import Job, Planner
 from evalckpt.runner.plan.source import Source
 from evalckpt.runner.progress import MemberProgress, Progress
+from evalckpt.runner.save_metrics import Measurer
 from evalckpt.runner.schedule import Scheduler
-from evalckpt.runner.stop import Signals, Stop
+from evalckpt.runner.signals import Signals
+from evalckpt.runner.suite_context import Commons
+from evalckpt.store.checkpointer import PerExampleCheckpointer
 from evalckpt.store.read.result import Result
 from evalckpt.store.read.view import View
 from evalckpt.store.rows import Place
-from evalckpt.store.write.checkpointer import PerExampleCheckpointer
 from evalckpt.store.write.recorder import Recorder
 from evalckpt.text import count, print_out, tell
 

@@ -10,7 +10,7 @@ from typing import Any
 from evalckpt.analysis.overview import batch_state, number
 from evalckpt.records.schema import MONEY, Error
 from evalckpt.runner.plan.planner import Job, Planner
-from evalckpt.store.read.table import Rows
+from evalckpt.store.index.table import Rows
 from evalckpt.store.write.recorder import Recorder
 from evalckpt.text import amount, brief, count, tell
 

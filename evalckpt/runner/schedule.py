@@ -4,12 +4,12 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from queue import Empty
 
+from evalckpt.limits.stop import Stop
 from evalckpt.records.schema import Head
 from evalckpt.runner.engines.base import Engine
-from evalckpt.runner.job.desk import BatchQueue
+from evalckpt.runner.job.batch_queue import BatchQueue
 from evalckpt.runner.plan.planner import Job
 from evalckpt.runner.progress import Progress
-from evalckpt.runner.stop import Stop
 from evalckpt.store.examples import ExampleId
 from evalckpt.store.read.result import Result
 from evalckpt.store.write.recorder import Recorder

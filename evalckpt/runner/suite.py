@@ -14,15 +14,16 @@ from queue import Empty
 from typing import NamedTuple
 
 from evalckpt.analysis.run import Run
-from evalckpt.analysis.standing import ShelvedRun
+from evalckpt.analysis.run_summary import ShelvedRun
 from evalckpt.errors import EvalckptError, RunStopped
 from evalckpt.fs import open_storage
+from evalckpt.limits.limiter import SharedLimits
+from evalckpt.limits.stop import LAST_SAVE_SECONDS, Stop
 from evalckpt.runner.arguments import Arguments
-from evalckpt.runner.commons import Commons
 from evalckpt.runner.evaluation import Evaluation, Start
-from evalckpt.runner.job.limits import SharedLimits
 from evalckpt.runner.progress import SuiteProgress
-from evalckpt.runner.stop import LAST_SAVE_SECONDS, Signals, Stop
+from evalckpt.runner.signals import Signals
+from evalckpt.runner.suite_context import Commons
 from evalckpt.store.read.view import RunReader
 from evalckpt.text import brief, count, tell
 

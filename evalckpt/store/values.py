@@ -163,4 +163,4 @@ def describe(error: BaseException | str, secrets: Iterable[str] = ()) -> Error:
 
 
 def _is_runner_module(namespace: dict[str, Any]) -> bool:
-    return str(namespace.get("__name__")).startswith("evalckpt.runner.")
+    return str(namespace.get("__name__")).startswith(("evalckpt.runner.", "evalckpt.calls."))

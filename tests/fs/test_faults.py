@@ -15,9 +15,9 @@ import evalckpt
 from evalckpt.cli.main import main
 from evalckpt.errors import NotARun, StorageError
 from evalckpt.fs import open_storage
+from evalckpt.store.merge.merging import merge
 from evalckpt.store.read.view import RunReader
 from evalckpt.store.write import snapshots
-from evalckpt.store.write.merge import merge
 from tests.rigs.disk import ERRORS, FAULTS, POWER_CUTS, Disk
 from tests.rigs.evals import outputs, uninspected
 from tests.rigs.readings import check_snapshot

@@ -6,8 +6,8 @@ from evalckpt import Run
 from evalckpt.fs import open_storage
 from evalckpt.log.reader import LogReader
 from evalckpt.store.examples import slot_of
+from evalckpt.store.index.index import Index
 from evalckpt.store.read.headers import current_header
-from evalckpt.store.read.index import Index
 from evalckpt.store.read.replays import Replays, Work
 from evalckpt.store.read.rules import Rules
 from evalckpt.store.read.view import View

@@ -3,7 +3,7 @@
 from unittest import mock
 
 import evalckpt
-from evalckpt.store.read import index
+from evalckpt.store.index import index
 
 
 def reading(path, **keywords):

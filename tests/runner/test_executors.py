@@ -83,7 +83,7 @@ def test_a_worker_and_then_the_driver_are_killed(script, engine):
 
 INTERRUPTED = """
     import concurrent.futures, multiprocessing
-    import evalckpt.runner.stop
+    import evalckpt.limits.stop
 
     def wait(n):
         note(n)
@@ -91,7 +91,7 @@ INTERRUPTED = """
             time.sleep(0.01)
 
     if __name__ == "__main__":
-        evalckpt.runner.stop.GRACE_SECONDS = 9999
+        evalckpt.limits.stop.GRACE_SECONDS = 9999
         context = multiprocessing.get_context(sys.argv[1])
         with concurrent.futures.ProcessPoolExecutor(3, context) as pool:
             if sys.argv[2:]:

@@ -18,8 +18,8 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 import evalckpt
 from evalckpt.fs import open_storage
 from evalckpt.store.examples import in_shard
+from evalckpt.store.merge.merging import merge
 from evalckpt.store.read.view import RunReader
-from evalckpt.store.write.merge import merge
 from tests.rigs.evals import records, uninspected
 from tests.rigs.folds import fold
 from tests.rigs.histories import in_parts, run_histories

@@ -14,9 +14,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
 import evalckpt
 from evalckpt.fs import open_storage
-from evalckpt.runner.job import desk
+from evalckpt.runner.job import batch_queue
+from evalckpt.store.merge.merging import merge
 from evalckpt.store.read.view import RunReader
-from evalckpt.store.write.merge import merge
 from tests.rigs.folds import fold
 from tests.rigs.histories import in_parts, run_histories
 from tests.rigs.readings import check_snapshot
@@ -245,5 +245,5 @@ class History(RuleBasedStateMachine):
 
 @in_parts(quick=3, slow=70)
 def test_any_history_of_updates_ends_like_a_fresh_run(part, histories, monkeypatch, no_syncs):
-    monkeypatch.setattr(desk, "FIRST_POLL_SECONDS", 0)
+    monkeypatch.setattr(batch_queue, "FIRST_POLL_SECONDS", 0)
     run_histories(History, part, histories, steps=15)

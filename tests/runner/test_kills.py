@@ -112,7 +112,7 @@ def test_a_signal_stops_new_calls_and_saves_those_in_flight(script, workers, how
 
 @ways
 def test_a_second_ctrl_c_leaves_without_the_grace(script, workers, how):
-    script.write("import evalckpt.runner.stop as s; s.GRACE_SECONDS = 9999", "patient.py")
+    script.write("import evalckpt.limits.stop as s; s.GRACE_SECONDS = 9999", "patient.py")
     script.write("    import patient" + WAITING)
     child = script.start(workers, how)
     script.wait_for_calls(child, 2 + workers)

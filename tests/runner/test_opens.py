@@ -14,7 +14,7 @@ import cloudpickle
 import pytest
 
 import evalckpt
-from evalckpt.inspection.project import Project
+from evalckpt.dependencies.project import Project
 from evalckpt.store.write.user_files import UserFiles
 
 PLACES = [(builtins, "open"), (os, "open"), (os, "replace"), (os, "rename")]

@@ -7,7 +7,7 @@ import pytest
 
 import evalckpt
 from evalckpt.records import schema
-from evalckpt.store.read import snapshot as snapshot_file
+from evalckpt.store.index import snapshot as snapshot_file
 from evalckpt.store.write import snapshots
 from tests.golden import make
 from tests.rigs import evals

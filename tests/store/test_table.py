@@ -8,10 +8,10 @@ import pytest
 import evalckpt
 from evalckpt.fs import open_storage
 from evalckpt.records import schema
-from evalckpt.store.read import index
+from evalckpt.store.index import index
+from evalckpt.store.index.slots import Slots
+from evalckpt.store.index.snapshot import SnapshotWriter
 from evalckpt.store.read.replays import Replays, Work
-from evalckpt.store.read.slots import Slots
-from evalckpt.store.read.snapshot import SnapshotWriter
 from evalckpt.store.read.view import RunReader
 from evalckpt.store.write import recorder, snapshots
 from tests.rigs.evals import is_correct, outputs, rows

@@ -18,7 +18,7 @@ from typing import BinaryIO
 from evalckpt.analysis.overview import Overview, pass_rates
 from evalckpt.analysis.plain import to_plain
 from evalckpt.analysis.report import capacity, charts, images
-from evalckpt.analysis.report.book import Book
+from evalckpt.analysis.report.model import Book
 from evalckpt.analysis.report.packing import Contents, pack
 from evalckpt.text import printable
 

@@ -8,7 +8,7 @@ from urllib.parse import urlencode
 from evalckpt.analysis.differences import Difference
 from evalckpt.analysis.metrics import MetricValue
 from evalckpt.analysis.overview import figure, interval, left_out, number, percent, score_text
-from evalckpt.analysis.report.book import Book
+from evalckpt.analysis.report.model import Book
 from evalckpt.analysis.summary import ScoreSummary
 from evalckpt.text import brief, count, encodable
 

@@ -7,7 +7,7 @@ from typing import Any
 from evalckpt.analysis import overview
 from evalckpt.analysis.plain import members, to_text
 from evalckpt.analysis.report.conversations import Box, Parts, turn
-from evalckpt.analysis.report.values import Node, Presenter
+from evalckpt.analysis.report.nodes import Node, Presenter
 from evalckpt.errors import Damaged, MissingExtra
 from evalckpt.records.schema import MONEY, Error, Head
 from evalckpt.store.read.result import Result, Step, with_new_messages

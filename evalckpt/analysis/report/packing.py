@@ -15,12 +15,12 @@ import msgspec
 
 from evalckpt.analysis.plain import to_text
 from evalckpt.analysis.report import selections
-from evalckpt.analysis.report.book import Book
 from evalckpt.analysis.report.capacity import Capacity, fair_share
 from evalckpt.analysis.report.examples import Example
 from evalckpt.analysis.report.images import ImageStore, Picture
+from evalckpt.analysis.report.model import Book
+from evalckpt.analysis.report.nodes import Presenter
 from evalckpt.analysis.report.selections import FAILURES, Selection
-from evalckpt.analysis.report.values import Presenter
 from evalckpt.records.schema import Key
 from evalckpt.text import brief, count, printable
 

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 from evalckpt.analysis import differences
 from evalckpt.analysis.overview import figure, number, score_text
 from evalckpt.analysis.plain import members, to_text
-from evalckpt.analysis.report.book import Book, Side
+from evalckpt.analysis.report.model import Book, Side
 from evalckpt.analysis.summary import collect_from, summarise
 from evalckpt.errors import EvalckptError
 from evalckpt.records.schema import Head, Key
+from evalckpt.store.index.table import Shape
 from evalckpt.store.read.result import read_fields
-from evalckpt.store.read.table import Shape
 from evalckpt.store.read.view import count_rows
 from evalckpt.text import brief
 

@@ -8,11 +8,11 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
 from evalckpt.fs import system
+from evalckpt.limits.stop import Stop
 from evalckpt.records.schema import Head
 from evalckpt.runner.arguments import Arguments
-from evalckpt.runner.job.calls import Caller, Function, T, WrappedExit
+from evalckpt.runner.job.caller import Caller, Function, T, WrappedExit
 from evalckpt.runner.plan.planner import Job
-from evalckpt.runner.stop import Stop
 from evalckpt.store.write.recorder import Recorder
 
 if TYPE_CHECKING:

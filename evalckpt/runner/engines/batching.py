@@ -3,9 +3,9 @@
 import threading
 
 from evalckpt.runner.engines.base import Engine
-from evalckpt.runner.job.calls import Caller
+from evalckpt.runner.job.caller import Caller
+from evalckpt.runner.job.job_runner import RunJob
 from evalckpt.runner.job.lists import Group, group_of
-from evalckpt.runner.job.perform import RunJob
 from evalckpt.runner.plan.planner import Job
 
 _MOST_UNSCORED = 100_000  # Each unscored job holds its example and its output in memory.

@@ -2,18 +2,17 @@
 
 from typing import TYPE_CHECKING
 
+from evalckpt.limits.stop import Stop
 from evalckpt.runner.arguments import Arguments
-from evalckpt.runner.commons import Commons
 from evalckpt.runner.engines.base import Engine
 from evalckpt.runner.engines.batching import Batching, handing_back
-from evalckpt.runner.engines.calling_thread import CallingThread
 from evalckpt.runner.engines.event_loop import EventLoop, is_async
-from evalckpt.runner.engines.threads import Threads
+from evalckpt.runner.engines.threads import CallingThread, Threads
+from evalckpt.runner.job.attempts import Attempts
+from evalckpt.runner.job.job_runner import JobRunner
 from evalckpt.runner.job.lists import ListRunner
-from evalckpt.runner.job.perform import JobRunner
-from evalckpt.runner.job.tries import Attempts
-from evalckpt.runner.stop import Stop
-from evalckpt.store.write.checkpointer import PerExampleCheckpointer
+from evalckpt.runner.suite_context import Commons
+from evalckpt.store.checkpointer import PerExampleCheckpointer
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop

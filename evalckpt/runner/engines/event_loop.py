@@ -9,10 +9,10 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
+from evalckpt.calls.errors import TIME_LIMIT, TimedOut, TimeLimit
 from evalckpt.runner.arguments import Arguments
 from evalckpt.runner.engines.base import Engine, background_loop, start_thread, wrapping_exits
-from evalckpt.runner.job.call_errors import TIME_LIMIT, TimedOut, TimeLimit
-from evalckpt.runner.job.calls import Cancelled, Function, T
+from evalckpt.runner.job.caller import Cancelled, Function, T
 from evalckpt.runner.plan.planner import Job
 
 _QUICK_SECONDS = 0.001

@@ -7,11 +7,12 @@ import pickle
 import threading
 from typing import Any
 
+from evalckpt.calls.context import ACTIVE, Charge, Current, outside_attempt
+from evalckpt.calls.errors import TimedOut
+from evalckpt.dependencies.file_hashes import signature_of
 from evalckpt.errors import BadInput, RunStopped
-from evalckpt.inspection.files import signature_of
 from evalckpt.runner.arguments import Arguments
-from evalckpt.runner.engines.calling_thread import call_and_wait
-from evalckpt.runner.engines.threads import Threads
+from evalckpt.runner.engines.threads import Threads, call_and_wait
 from evalckpt.runner.engines.worker import (
     Reply,
     Request,
@@ -21,10 +22,8 @@ from evalckpt.runner.engines.worker import (
     dumps,
     serve,
 )
-from evalckpt.runner.job.call_errors import TimedOut
-from evalckpt.runner.job.calls import Abandoned, Function
-from evalckpt.runner.job.context import ACTIVE, Charge, Current, outside_attempt
-from evalckpt.runner.job.opens import RAW, WRITTEN
+from evalckpt.runner.files.open_hooks import RAW, WRITTEN
+from evalckpt.runner.job.caller import Abandoned, Function
 from evalckpt.runner.job.step_log import StepLog
 from evalckpt.runner.plan.planner import Job
 from evalckpt.store.values import DescribedError

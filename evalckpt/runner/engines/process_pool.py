@@ -18,11 +18,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from evalckpt.calls.errors import TimedOut
 from evalckpt.runner.arguments import Arguments
 from evalckpt.runner.engines.executor import OnExecutor
 from evalckpt.runner.engines.worker import Reply, Request, serve
-from evalckpt.runner.job.call_errors import TimedOut
-from evalckpt.runner.job.calls import WorkerDied
+from evalckpt.runner.job.caller import WorkerDied
 from evalckpt.runner.plan.planner import Job
 
 _REGISTERING_SECONDS = 2.0  # how long the first worker waits for the others

@@ -10,25 +10,25 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
+from evalckpt.calls.attempt_steps import AttemptSteps, StepScope, end_steps
+from evalckpt.calls.cache import ANY_FUNCTION, SavedStep, StepCache, StepHistory
+from evalckpt.calls.context import ACTIVE, Current
+from evalckpt.calls.errors import Advised
+from evalckpt.dependencies.findings import Shared
+from evalckpt.dependencies.project import Project
+from evalckpt.dependencies.step_fingerprints import StepInspector
+from evalckpt.dependencies.subjects import Inspection, Subject
 from evalckpt.errors import EvalckptError, GiveUp, Unstorable
-from evalckpt.inspection.findings import Shared
-from evalckpt.inspection.project import Project
-from evalckpt.inspection.steps import StepInspector
-from evalckpt.inspection.subjects import Inspection, Subject
+from evalckpt.limits.limiter import Limits, SharedLimits
+from evalckpt.limits.stop import Stop
 from evalckpt.records.encoding import pack
 from evalckpt.records.schema import Error, Key, StepRecord, Usage
 from evalckpt.records.secrets import environment_secrets
-from evalckpt.runner.engines.calling_thread import call_and_wait
-from evalckpt.runner.job.cache import ANY_FUNCTION, SavedStep, StepCache, StepHistory
-from evalckpt.runner.job.call_errors import Advised
-from evalckpt.runner.job.calls import ends_the_program
-from evalckpt.runner.job.context import ACTIVE, Current
-from evalckpt.runner.job.limits import Limits, SharedLimits
+from evalckpt.runner.engines.threads import call_and_wait
+from evalckpt.runner.files.open_hooks import watching_opens
+from evalckpt.runner.job.caller import ends_the_program
 from evalckpt.runner.job.lists import as_list
-from evalckpt.runner.job.opens import watching_opens
 from evalckpt.runner.job.retry import has_given_up
-from evalckpt.runner.job.steps import AttemptSteps, StepScope, end_steps
-from evalckpt.runner.stop import Stop
 from evalckpt.store.values import DescribedError, describe
 from evalckpt.store.write.inbox import Address, Inbox, Parcel
 from evalckpt.store.write.outcomes import Trail

@@ -4,19 +4,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from evalckpt.calls.context import Current
+from evalckpt.limits.reservations import CostEstimator
 from evalckpt.records.decoding import reopen
 from evalckpt.records.encoding import NOTHING, Packed, pack
 from evalckpt.records.schema import Head
-from evalckpt.runner.job.calls import Caller
-from evalckpt.runner.job.context import Current
-from evalckpt.runner.job.reservations import CostEstimator
+from evalckpt.runner.job.caller import Caller
 from evalckpt.runner.job.retry import CircuitBreaker
 from evalckpt.runner.job.step_log import StepLog
 from evalckpt.runner.plan.planner import Job
+from evalckpt.store.checkpointer import PerExampleCheckpointer
 from evalckpt.store.examples import clone
 from evalckpt.store.rows import member_of
 from evalckpt.store.values import Verdict, as_verdict, is_cut_off
-from evalckpt.store.write.checkpointer import PerExampleCheckpointer
 from evalckpt.store.write.outcomes import Outcome
 
 _YES_OR_NO = Verdict(False), Verdict(True)

@@ -4,18 +4,18 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from evalckpt.calls.context import Current
+from evalckpt.calls.errors import Advised
+from evalckpt.limits.stop import Stop
 from evalckpt.records.encoding import NOTHING, Packed, pack
 from evalckpt.records.schema import Usage
 from evalckpt.runner.job import retry
-from evalckpt.runner.job.call_errors import Advised
+from evalckpt.runner.job.attempts import Attempts
 from evalckpt.runner.job.callees import Callee, TaskCallee
-from evalckpt.runner.job.calls import Caller, ends_the_program
-from evalckpt.runner.job.context import Current
-from evalckpt.runner.job.tries import Attempts
+from evalckpt.runner.job.caller import Caller, ends_the_program
 from evalckpt.runner.plan.planner import Job
-from evalckpt.runner.stop import Stop
+from evalckpt.store.checkpointer import PerExampleCheckpointer
 from evalckpt.store.values import Output, add_usage, as_usage, describe
-from evalckpt.store.write.checkpointer import PerExampleCheckpointer
 from evalckpt.store.write.outcomes import Outcome
 
 # The run stops when this many examples, each called alone, have raised the very same error in a

@@ -2,9 +2,9 @@
 
 import random
 
+from evalckpt.calls.errors import Advised
 from evalckpt.errors import GiveUp, RunStopped, Unstorable
 from evalckpt.records.schema import Error
-from evalckpt.runner.job.call_errors import Advised
 from evalckpt.store.values import DescribedError
 from evalckpt.text import brief, count, keyword
 

@@ -4,21 +4,21 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from evalckpt.calls.attempt_steps import AttemptSteps, StepScope
+from evalckpt.calls.cache import ANY_FUNCTION, NO_HISTORY, SavedStep, StepCache, StepHistory
+from evalckpt.calls.context import Current
+from evalckpt.dependencies.step_fingerprints import ANY_FILE
 from evalckpt.errors import Damaged
-from evalckpt.inspection.steps import ANY_FILE
 from evalckpt.records.encoding import NOTHING, Packed, digest
 from evalckpt.records.schema import Head, StepHead, StepRecord, Usage
-from evalckpt.runner.job.cache import ANY_FUNCTION, NO_HISTORY, SavedStep, StepCache, StepHistory
-from evalckpt.runner.job.context import Current
-from evalckpt.runner.job.files import FileTracker, owner_of
-from evalckpt.runner.job.steps import AttemptSteps, StepScope
+from evalckpt.runner.files.tracker import FileTracker, owner_of
 from evalckpt.runner.plan.planner import Job
+from evalckpt.store.checkpointer import PerExampleCheckpointer
 from evalckpt.store.examples import Shard, in_shard, slot_of
 from evalckpt.store.read.replays import Replays, Work
 from evalckpt.store.read.result import of_score, with_inner_steps
 from evalckpt.store.read.rules import Rejection, identity_of
 from evalckpt.store.values import Verdict, add_usage
-from evalckpt.store.write.checkpointer import PerExampleCheckpointer
 from evalckpt.store.write.copying import inherited_step, read_score
 from evalckpt.store.write.inbox import Parcel
 from evalckpt.store.write.outcomes import Outcome, Trail

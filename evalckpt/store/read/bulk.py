@@ -13,8 +13,8 @@ import msgspec
 
 from evalckpt.errors import Damaged
 from evalckpt.records.schema import UNDECODABLE, Head, Key, Moment
+from evalckpt.store.index.table import Rows
 from evalckpt.store.read.result import Result, read_fields
-from evalckpt.store.read.table import Rows
 from evalckpt.store.read.view import View
 
 # The members of `Values` to read, each with its fields or `None` for all.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from evalckpt.records.schema import BatchRecord, Header, Usage
 from evalckpt.store.examples import Shard, lock_name_of
-from evalckpt.store.read.index import Index
+from evalckpt.store.index.index import Index
 from evalckpt.store.read.rules import Rules, identity_of, is_final, marks_of
 from evalckpt.store.values import add_usage
 

@@ -14,7 +14,7 @@ from evalckpt.log.files import WriterId
 from evalckpt.records.schema import UNDECODABLE, Chunk, ChunkFields, Dataset, Key
 from evalckpt.store.examples import ExampleId, id_of
 from evalckpt.store.ids import CHUNK_SIZE, Ids
-from evalckpt.store.read.index import Index
+from evalckpt.store.index.index import Index
 
 Columns = Mapping[str, list[Any]]  # the values of fields, in the order of a dataset
 Known = dict[Key, ExampleId]

@@ -5,12 +5,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from evalckpt.compat import v1_settings
-from evalckpt.inspection.makeup import ROOTS, SETTINGS, changed_parts, matches
+from evalckpt.dependencies.fingerprints import ROOTS, SETTINGS, changed_parts, matches
 from evalckpt.records.decoding import decode
 from evalckpt.records.encoding import TAG, digest_tree
 from evalckpt.records.schema import FINGERPRINTS, FORMAT, Header
 from evalckpt.records.secrets import without_url_password
-from evalckpt.store.read.index import Index
+from evalckpt.store.index.index import Index
 from evalckpt.text import brief
 
 UNKNOWN = ""  # the config hash of a run whose headers are all lost

@@ -19,9 +19,9 @@ from evalckpt.log.files import WriterId
 from evalckpt.records.schema import Head, Key, OutputHead
 from evalckpt.store.examples import ExampleId
 from evalckpt.store.ids import CHUNK_SIZE
+from evalckpt.store.index.table import STALE, ResultTable, Rows, Shape, split_scores
 from evalckpt.store.read.dataset import RecordedDataset
 from evalckpt.store.read.rules import STATUS, Pending, Rules, flatten, has_given_up
-from evalckpt.store.read.table import STALE, ResultTable, Rows, Shape, split_scores
 
 _MOST_REMEMBERED = 20_000
 _KEY = attrgetter("key")

@@ -9,8 +9,8 @@ from evalckpt.fs import PathLike, Storage, StorageOptions, open_storage
 from evalckpt.log.files import WriterId
 from evalckpt.records.schema import Header
 from evalckpt.store.folder import is_run
+from evalckpt.store.index.index import Index
 from evalckpt.store.read.headers import headers_of
-from evalckpt.store.read.index import Index
 from evalckpt.text import count
 
 

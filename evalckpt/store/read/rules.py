@@ -24,7 +24,7 @@ from evalckpt.records.schema import (
     ScoreValue,
 )
 from evalckpt.store.examples import ExampleId, Slot, slot_of
-from evalckpt.store.read.index import Index
+from evalckpt.store.index.index import Index
 
 # Whose records are accepted, and from which generation on. A key is an identity, or for scores
 # the pair of a scorer's name and fingerprint.

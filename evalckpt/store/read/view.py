@@ -23,6 +23,9 @@ from evalckpt.records.schema import (
 )
 from evalckpt.store.examples import ExampleId, Shard, slot_of
 from evalckpt.store.folder import COPIES, LOG, require_run
+from evalckpt.store.index.index import Index
+from evalckpt.store.index.table import Rows
+from evalckpt.store.index.totals import Spending
 from evalckpt.store.read.costs import latest_batches, spent_by_shard
 from evalckpt.store.read.dataset import RecordedDataset
 from evalckpt.store.read.headers import (
@@ -32,13 +35,10 @@ from evalckpt.store.read.headers import (
     is_same_scorer,
     task_changes,
 )
-from evalckpt.store.read.index import Index
 from evalckpt.store.read.resolver import Resolver
 from evalckpt.store.read.result import Result
 from evalckpt.store.read.revisions import Revision, revision_of, revisions_of
 from evalckpt.store.read.rules import Rules, Scores, flatten, has_given_up
-from evalckpt.store.read.table import Rows
-from evalckpt.store.read.totals import Spending
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from evalckpt.records.schema import Attempt, BatchRecord, RequestHead, RequestRecord
 from evalckpt.store.examples import Shard, in_shard, slot_of
+from evalckpt.store.index.index import Index
 from evalckpt.store.read.costs import batch_of, latest_batches
-from evalckpt.store.read.index import Index
 from evalckpt.store.write.journal import Journal
 
 

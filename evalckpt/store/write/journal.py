@@ -19,9 +19,9 @@ from evalckpt.records.schema import BlobRecord, Dataset, End, Header, Record, Sc
 from evalckpt.store.blobs import compress
 from evalckpt.store.folder import BLOBS, COPIES, LOG
 from evalckpt.store.ids import Ids
+from evalckpt.store.index.directory import AnyKey
+from evalckpt.store.index.index import Index
 from evalckpt.store.read.dataset import Columns, add_fields
-from evalckpt.store.read.directory import AnyKey
-from evalckpt.store.read.index import Index
 from evalckpt.version import VERSION
 
 _CHUNKS_AT_ONCE = 128

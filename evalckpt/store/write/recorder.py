@@ -18,6 +18,8 @@ from evalckpt.records.schema import Head, Header, OutputHead, Usage
 from evalckpt.store import folder
 from evalckpt.store.examples import ExampleId, Shard, lock_name_of, slot_of
 from evalckpt.store.ids import Ids
+from evalckpt.store.index.file_table import FileChecker
+from evalckpt.store.index.index import Index
 from evalckpt.store.read.costs import spent_by_shard
 from evalckpt.store.read.dataset import (
     Columns,
@@ -25,15 +27,13 @@ from evalckpt.store.read.dataset import (
     RecordedDataset,
     overlay,
 )
-from evalckpt.store.read.files import FileChecker
 from evalckpt.store.read.headers import current_header
-from evalckpt.store.read.identity import Reconciliation, Settings
-from evalckpt.store.read.index import Index
 from evalckpt.store.read.resolver import Resolver
-from evalckpt.store.read.respelling import Respeller
 from evalckpt.store.read.rules import Rules
 from evalckpt.store.read.view import View, is_being_written
 from evalckpt.store.rows import DatasetPass
+from evalckpt.store.settings.equivalent_hashes import Respeller
+from evalckpt.store.settings.reconciliation import Reconciliation, Settings
 from evalckpt.store.write import reruns
 from evalckpt.store.write.adopter import Adopter
 from evalckpt.store.write.batches import Batches

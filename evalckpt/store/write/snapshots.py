@@ -7,11 +7,11 @@ from time import monotonic
 
 from evalckpt.errors import Damaged, StorageError
 from evalckpt.store.folder import SNAPSHOT
+from evalckpt.store.index.index import Index
+from evalckpt.store.index.snapshot import SnapshotWriter
 from evalckpt.store.read.headers import current_header
-from evalckpt.store.read.index import Index
 from evalckpt.store.read.resolver import Resolver
 from evalckpt.store.read.rules import Rules
-from evalckpt.store.read.snapshot import SnapshotWriter
 from evalckpt.store.write.journal import Journal
 
 LEAST_RECORDS = 1000  # A reader gets through fewer records than this in no time.

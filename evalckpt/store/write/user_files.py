@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-from evalckpt.inspection.makeup import is_ignored
+from evalckpt.dependencies.fingerprints import is_ignored
 from evalckpt.records.schema import FileRecord
 from evalckpt.store.examples import Slot
-from evalckpt.store.read.files import FileChecker
+from evalckpt.store.index.file_table import FileChecker
 from evalckpt.store.read.rules import Rules
 from evalckpt.store.write.journal import Journal
 

@@ -1,0 +1,121 @@
+"""The step cache: where one attempt looks for saved steps, and puts new ones."""
+
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, Protocol
+
+from msgspec import Raw, Struct
+from msgspec.structs import replace
+
+from evalckpt.calls.errors import AttemptEnded
+from evalckpt.records.encoding import NOTHING, Packed
+from evalckpt.records.schema import StepRecord
+from evalckpt.store.write.inbox import Parcel
+
+# In place of a fingerprint, for what was saved for the very same work, as before a crash. The
+# code is then known to be the same.
+ANY_FUNCTION = "*"
+NEW_CALL = "new or changed arguments"
+
+
+class SavedStep(NamedTuple):
+    """A step that can be replayed."""
+
+    records: list[StepRecord]  # the step, followed by the steps that were made inside it
+    blobs: dict[str, bytes]
+    inherited_from: str = ""  # the other revision or scorer that saved it, if any did
+    read: tuple[str, ...] = ()  # the paths of the files that it depends on
+
+
+class StepHistory(Struct):
+    """What earlier attempts have left for this one. Pairs are a call's id and a fingerprint."""
+
+    # The candidates for each call, the best first. The driver reads them only when they are needed.
+    saved: dict[tuple[str, str], Iterable[SavedStep]] = {}
+    miss_reasons: dict[str, str] = {}  # by call id: why a saved step cannot be replayed
+    request_ids: dict[tuple[str, str], str] = {}  # of the requests that are in open batches
+    batch_errors: dict[str, BaseException] = {}  # by call id: the requests that a batch has failed
+    has_batch_requests: bool = False  # whether the example has ever had a request in a batch
+
+    def loaded(self) -> "StepHistory":
+        """Return a copy that can be sent to a worker, which may be unable to read the log."""
+        best = {key: next(iter(candidates), None) for key, candidates in self.saved.items()}
+        return replace(self, saved={key: [step] for key, step in best.items() if step})
+
+
+NO_HISTORY = StepHistory()
+
+
+class StepWriter(Protocol):
+    """Where new steps go: to the log in the driver, and to the inbox in a worker."""
+
+    def wait_until_ready(self) -> None:
+        """Wait if the storage lags, and raise if a new step could not be saved."""
+
+    def prepare(self, step: Parcel, job: Any) -> None:
+        """Store what must be durable before the record is. This may take long."""
+
+    def append(self, step: Parcel) -> None: ...
+
+
+class StepCache:
+    """`template` is a record with the members that all steps of this attempt share."""
+
+    __slots__ = ("_job", "history", "is_closed", "lock", "template", "writer")
+
+    def __init__(
+        self, template: StepRecord, history: StepHistory, writer: StepWriter, job: Any = None
+    ) -> None:
+        self.template = template
+        self.history = history
+        self.writer = writer
+        self.lock = threading.Lock()
+        self.is_closed = False  # set with the lock held, before the attempt's result is saved
+        self._job = job
+
+    def get(self, call: str, function: str) -> SavedStep | None:
+        """Return the step that may be replayed for a call, if there is one."""
+        for key in ((call, ANY_FUNCTION), (call, function)):
+            for step in self.history.saved.get(key, ()):
+                return step
+        return None
+
+    def put(self, step: Parcel, on_save: Callable[[StepRecord], None] | None = None) -> None:
+        """Save a step. `on_save` can complete the record, and runs only if it is to be saved."""
+        self.writer.prepare(step, self._job)
+        with self.lock:
+            if self.is_closed:
+                raise AttemptEnded
+            if on_save:
+                on_save(step.record)
+            self.writer.append(step)
+
+    def miss_reason(self, call: str) -> str:
+        """Say why `get` has found nothing, in a phrase for users."""
+        return self.history.miss_reasons.get(call, NEW_CALL)
+
+    def request_id(self, call: str, function: str) -> str:
+        """Return the id that the call has in an open batch, or "" if it is in none."""
+        ids = self.history.request_ids
+        return ids.get((call, ANY_FUNCTION)) or ids.get((call, function), "")
+
+
+def pending_step(record: StepRecord, value: Packed, metadata: Packed) -> Parcel:
+    """Complete a step's record with what the call has returned."""
+    record.output, record.metadata = Raw(value.json), Raw(metadata.json)
+    step = Parcel(record)
+    if value.blobs or metadata.blobs:
+        _add_blobs(step, value.blobs | metadata.blobs)
+    return step
+
+
+def add_request(step: Parcel, request: Packed) -> None:
+    """Store what was sent along with the step, if its adapter keeps that."""
+    if request is not NOTHING:
+        step.record.messages = Raw(request.json)
+        _add_blobs(step, request.blobs)
+
+
+def _add_blobs(step: Parcel, blobs: dict[str, bytes]) -> None:
+    step.blobs |= blobs
+    step.record.blobs = list(dict.fromkeys([*(step.record.blobs or ()), *blobs])) or None

@@ -1,0 +1,92 @@
+"""The interface of a provider that answers requests in batches."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from evalckpt.calls.errors import Advised
+from evalckpt.records.schema import BatchRecord, Usage
+from evalckpt.store.write.inbox import Parcel
+
+
+class Answer(NamedTuple):
+    """What a provider has answered to one request."""
+
+    value: Any  # for a `Chat`, the assistant's message
+    details: dict[str, Any]  # such as why the reply ended
+    usage: Usage
+
+
+class Refusal(NamedTuple):
+    """A request that failed. It may have been paid for all the same."""
+
+    error: BaseException
+    usage: Usage | None = None
+
+
+class BatchStatus(NamedTuple):
+    state: str  # in the provider's own words
+    # By request id, or None until the batch has ended. A request with no reply is sent again.
+    replies: Iterable[tuple[str, Answer | Refusal]] | None = None
+    finished: int = 0
+    is_too_large: bool = False  # whether it was rejected because the provider's queue is full
+    problem: str = ""  # why it was rejected, if sending it again would not help
+
+
+class NotAccepted(Advised):
+    """The provider has certainly not taken the batch."""
+
+
+class Provider(ABC):
+    """A batch API. Its methods raise `Advised` to say whether a failure is worth a retry."""
+
+    service: str  # names it in messages. Requests to one service are expected to cost the same.
+    group: Hashable  # Requests whose providers have an equal group may share a batch.
+    model: str = ""
+    most_requests: int
+    most_bytes: int
+
+    @abstractmethod
+    def size_of(self, payload: Any) -> int: ...
+
+    def step_fingerprint(self, sender: str) -> str:
+        """Return the fingerprint of an answer's step, given that of the code that asked for it."""
+        return sender
+
+    def prepare(self, payloads: Mapping[str, Any]) -> Any:
+        """Do what is harmless to repeat, such as an upload. `submit` is given the result."""
+        return payloads
+
+    @abstractmethod
+    def submit(self, name: str, prepared: Any) -> str:
+        """Return the provider's id. After any error but `NotAccepted`, the batch may exist."""
+
+    @abstractmethod
+    def find(self, batch: BatchRecord, request_ids: list[str]) -> str | None:
+        """Return the id of a batch that may have been submitted, or None if it is not there."""
+
+    def would_list(self, seconds: float) -> bool:
+        """Whether `find` is sure to see a batch that was submitted this many seconds ago."""
+        return True
+
+    @abstractmethod
+    def poll(self, batch_id: str) -> BatchStatus: ...
+
+
+@dataclass(eq=False)
+class BatchRequest:
+    """A request whose answer an attempt needs before it can go on."""
+
+    step: Parcel  # with no value yet. If it is in a batch already, its record has an `id`.
+    provider: Provider
+    payload: Any
+
+
+def outside_a_task() -> Advised:
+    return Advised(
+        "A request can wait for a batch only inside a task or a scorer that evaluate() runs "
+        "for one example. In a thread that the task starts, run the function with "
+        "contextvars.copy_context().run.",
+        fatal=True,
+    )

@@ -1,0 +1,225 @@
+"""The working state of a walk: what has been found, and what is still queued."""
+
+import os
+from collections import deque
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from evalckpt.dependencies import operational
+from evalckpt.dependencies.fingerprints import ROOTS, Makeup, is_ignored
+from evalckpt.dependencies.members import is_data
+from evalckpt.dependencies.origins import GLOBAL, MEMBER, Origins
+from evalckpt.dependencies.project import Project, library_version, namespace_of
+from evalckpt.records.encoding import digest
+from evalckpt.records.secrets import is_secret_value, texts_in
+
+WRITTEN = "the task writes it"
+SCALARS = (str, int, float, bool, bytes, type(None))
+
+
+class Spot(NamedTuple):
+    """A reference to a value: the value, and the path by which the walk reached it."""
+
+    value: Any
+    key: str  # The path, the same at each start. Empty for a literal or a library's value.
+    name: str = ""  # shown in messages
+    where: str = ""  # the file that defines the value
+    word: str = ""  # the last name in the path, by which operational values are recognised
+    kind: str = MEMBER
+    homes: tuple[dict[str, Any], ...] = ()  # the globals of the modules that may have created it
+    holders: tuple[int, ...] = ()  # the ids of the objects that contain it
+    line: int = 0  # for a closure variable, a line inside the function that created it
+    wrappers: int = 0  # how many decorators and partials have been unwrapped
+
+    def member(self, value: Any, word: str, spelling: str) -> "Spot":
+        """A reference to an attribute or item of this value. `spelling` extends the path."""
+        name, holders = (self.name or "self") + spelling, (*self.holders, id(self.value))
+        key = self.key and self.key + spelling
+        return Spot(value, key, name, self.where, word, MEMBER, self.homes, holders)
+
+    def item(self, value: Any, key: Any) -> "Spot":
+        is_text = type(key) is str
+        return self.member(
+            value, key if is_text else self.word, f'["{key}"]' if is_text else f"[{key}]"
+        )
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} in {self.where}" if self.where else self.name
+
+
+class Reading(NamedTuple):
+    """A queued value that is to be fingerprinted whole."""
+
+    ref: Spot
+    is_looked_up: bool  # whether entries are only read by key, so adding one changes nothing
+    is_described: bool  # whether docstrings and annotations reach the model, as a tool's do
+    is_callee: bool
+
+
+class Visit(NamedTuple):
+    """A queued function, with the arguments that are known to be passed to it."""
+
+    function: Any
+    ref: Spot
+    given: dict[str, Spot]
+    wrapped: Any = None  # the function that this decorator wraps, which is visited separately
+
+
+@dataclass
+class Shared:
+    """What the walks of a run's task and scorers share, and keep from one pass to the next."""
+
+    project: Project
+    keys: list[str]  # credentials, which may be embedded in any string
+    origins: Origins = field(default_factory=Origins)
+    # State is what the code writes, and is excluded from fingerprints. It has three forms:
+    places: set[tuple[int, Any]] = field(default_factory=set)  # assigned: (holder's id, name)
+    containers: set[int] = field(default_factory=set)  # the ids of mutated containers
+    counters: set[str] = field(default_factory=set)  # attributes that `+=` changes, on any object
+    analyses: dict[Any, Any] = field(default_factory=dict)  # cached, by code and file name
+    hashes: dict[int, Any] = field(default_factory=dict)  # of large values, cached by id
+    excluded: set[Any] = field(default_factory=set)  # strings and numbers excluded at the start
+    reached: dict[int, Any] = field(default_factory=dict)  # objects and closure cells, by id
+    is_for_steps: bool = False
+
+    def note_reached(self, value: Any) -> None:
+        if not self.is_for_steps and type(value) not in SCALARS:
+            self.reached[id(value)] = value
+
+    def may_pass_over(self, value: Any) -> bool:
+        """Whether a value that looks operational may be excluded.
+
+        For a step, a string or number is excluded only if it was excluded at the start of the run.
+        A URL that an attempt built, or a time that it read, may be what the step is about.
+        """
+        if type(value) not in (str, int, float):
+            return True
+        if not self.is_for_steps:
+            self.excluded.add(value)
+        return value in self.excluded
+
+    @property
+    def state_size(self) -> int:
+        return len(self.places) + len(self.containers) + len(self.counters)
+
+
+class Findings:
+    """The dependencies that one walk has found, and its queues of work."""
+
+    def __init__(self, shared: Shared, attributes: set[str], ignore: list[str]) -> None:
+        self.shared = shared
+        self.project = shared.project
+        self.makeup = Makeup(ignore=ignore)
+        self.visits: deque[Visit] = deque()
+        self.readings: deque[Reading] = deque()
+        # Followed in place of values that differ at each start, such as `time()`.
+        self.expressions: list[tuple[Any, dict[str, Any], Spot]] = []
+        # Attribute names accessed on unknown objects, and so possibly on any object.
+        self.attributes = attributes
+        self.not_taken: set[str] = set()  # names skipped because `attributes` lacked them then
+        self.wants_values = True  # If false, large values are not hashed.
+        self.home: dict[str, Any] | None = None  # the globals of the first function visited
+        self._read: set[tuple[Any, ...]] = set()
+        self._first_keys: dict[int, tuple[str, Any]] = {}
+
+    def add(self, key: str, label: str, fingerprint: str) -> None:
+        """Record a dependency, unless it has no key or the user ignores it."""
+        if not key:
+            return
+        if key not in ROOTS and is_ignored(label, self.makeup.ignore):
+            self.makeup.passed_over[label] = "it is ignored"
+            return
+        short = key if key in ROOTS else digest(key)[:10]
+        self.makeup.parts.setdefault(short, fingerprint)
+        self.makeup.labels.setdefault(short, label)
+        if not (label.startswith("code of ") or key.startswith("import ")):
+            self.makeup.in_memory.add(short)
+
+    def read(
+        self,
+        ref: Spot,
+        is_looked_up: bool = False,
+        is_described: bool = False,
+        is_callee: bool = False,
+    ) -> None:
+        """Queue a value to be fingerprinted whole, unless it is a repeat or contains itself."""
+        reading = Reading(ref, is_looked_up, is_described, is_callee)
+        if (
+            ref.key
+            and id(ref.value) not in ref.holders
+            and (ref.key, *reading[1:]) not in self._read
+        ):
+            self._read.add((ref.key, *reading[1:]))
+            self.readings.append(reading)
+
+    def may_be_accessed(self, attribute: str) -> bool:
+        """Whether code accesses this attribute on an unknown object, as far as is known yet."""
+        if attribute not in self.attributes:
+            self.not_taken.add(attribute)
+        return attribute in self.attributes
+
+    def in_module(self, module: Spot, name: str) -> Spot | None:
+        """Return a global of one of the project's modules, or None if it is state or missing."""
+        namespace = namespace_of(module.value)
+        home = self.shared.origins.home_of(namespace, name)[0]
+        ref = module.member(namespace.get(name), name, f".{name}")._replace(holders=())
+        ref = ref._replace(where=self.project.file_of(home), kind=GLOBAL, homes=(namespace, home))
+        if (id(namespace), name) in self.shared.places:
+            self.exclude(ref.label, WRITTEN)
+            return None
+        return ref if name in namespace else None
+
+    def is_excluded(self, ref: Spot) -> bool:
+        """Whether a value is a credential, state or operational. If so, the reason is recorded."""
+        value, kind = ref.value, type(ref.value)
+        self.shared.note_reached(value)
+        why = operational.why_harmless(ref.word, value)
+        if is_secret_value(value):
+            why = operational.CREDENTIAL
+        elif id(value) in self.shared.containers:
+            why = WRITTEN
+        elif not is_data(kind) and not callable(value) and kind is not ModuleType:
+            names = ref.word, kind.__name__
+            if any(map(operational.is_limiter_or_logger, names)):
+                why = "it only limits the rate or logs"
+        if why and not self.shared.may_pass_over(value):
+            return False
+        if why and ref.key:
+            self.exclude(ref.label, why, value)
+        return bool(why)
+
+    def first_key(self, ref: Spot) -> str:
+        """The key under which the object was first reached. Each object is followed only once."""
+        return self._first_keys.setdefault(id(ref.value), (ref.key, ref.value))[0]
+
+    def exclude(self, label: str, why: str, value: Any = None) -> None:
+        """Record why a value is excluded. A number or flag is hashed, so a change gets a note."""
+        self.makeup.passed_over.setdefault(label, why)
+        if why == operational.CREDENTIAL:
+            self.makeup.secrets += texts_in(value)
+        elif type(value) in (int, bool, float) and why != "a rank":
+            self.makeup.switches.setdefault(label.partition(" in ")[0], digest(value)[:8])
+
+    def note_unfollowed(self, label: str, why: str, is_loud: bool = False) -> None:
+        """Record something that cannot be followed. If `is_loud`, each start warns of it."""
+        if not is_ignored(label, self.makeup.ignore):
+            self.makeup.unseen.setdefault(label, why)
+            if is_loud:
+                self.makeup.loud.append(f"{label} is not followed: {why}.")
+
+    def add_variable(self, name: str) -> None:
+        """Record an environment variable as a dependency, unless it is operational."""
+        value = os.environ.get(name)
+        if why := operational.why_variable_is_operational(name):
+            self.shared.may_pass_over(value)
+            self.exclude(f"${name}", why, value)
+        else:
+            text = self.project.name_of(value) if value and os.path.isabs(value) else value
+            self.add(f"${name}", f"${name}", f"{digest(value)[:16]}/{digest(text)[:16]}")
+
+    def note_library(self, module: object) -> None:
+        name = str(module).partition(".")[0]
+        if name not in self.makeup.libraries:
+            self.makeup.libraries[name] = library_version(name) or ""

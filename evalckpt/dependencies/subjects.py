@@ -1,0 +1,164 @@
+"""The entry point of inspection, which finds the dependencies of a run's task and scorers."""
+
+import gc
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from copy import copy
+from functools import partial
+from types import FunctionType, MethodType
+from typing import Any, NamedTuple
+
+from evalckpt.dependencies.findings import WRITTEN, Findings, Shared
+from evalckpt.dependencies.fingerprints import CODE, ROOTS, Makeup, changed_parts, version_part
+from evalckpt.dependencies.project import Project
+from evalckpt.dependencies.step_fingerprints import StepInspector
+from evalckpt.dependencies.walk import Walk
+from evalckpt.errors import BadInput
+
+# The keys of the values that runs in this process have changed, by the fingerprint of the code of
+# the task or scorer that depends on them.
+_changed_by_runs: dict[str, set[str]] = defaultdict(set)
+
+
+class Subject(NamedTuple):
+    """A function to inspect, with the user's options for it."""
+
+    function: Callable[..., Any]
+    version: object = None
+    watch: Sequence[str] = ()
+    ignore: Sequence[str] = ()
+
+
+def as_names(keyword: str, given: Any) -> list[str]:
+    """Check the argument of a keyword such as `ignore`, and return it as a list of strings."""
+    names = [given] if isinstance(given, str | os.PathLike) else () if given is None else given
+    names = list(names) if isinstance(names, Iterable) else [names]
+    if not all(isinstance(name, str | os.PathLike) and os.fspath(name) for name in names):
+        raise BadInput(f"{keyword} must be a list of names or paths, not {given!r:.60}.")
+    return [os.fsdecode(name) for name in names]
+
+
+def as_watched(given: Any) -> list[str]:
+    paths = as_names("watch", given)
+    for path in paths:
+        if not os.path.exists(os.path.expanduser(path)):
+            raise BadInput(f"There is no file or folder {path} to watch. It must be on a disk.")
+    return [os.path.abspath(os.path.expanduser(path)) for path in paths]
+
+
+def _installed_package(function: Any) -> str | None:
+    """Return the package that defines a function, unless it is evalckpt or the standard library.
+
+    A task may be installed with its project. That package then counts as the user's own code.
+    """
+    while isinstance(function, partial | MethodType):
+        function = function.func if isinstance(function, partial) else function.__func__
+    while type(function) is FunctionType and "__wrapped__" in vars(function):
+        function = vars(function)["__wrapped__"]
+    is_function = type(function) is FunctionType
+    module = str((function if is_function else type(function)).__module__)
+    top = module.partition(".")[0]
+    if top == "evalckpt" or top in sys.stdlib_module_names:
+        return None
+    return top if is_function else module
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Pause the garbage collector, which would waste time on the many nodes of syntax trees."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+class Inspection:
+    """Inspects all the functions of one run together.
+
+    A value that any of the functions writes is state, and is a dependency of none of them.
+    """
+
+    def __init__(self, subjects: Sequence[Subject], project: Project, secrets: list[str]) -> None:
+        project.packages.update(filter(None, (_installed_package(s.function) for s in subjects)))
+        self._subjects = subjects
+        # A dummy key such as "ollama" may also be a word in a prompt, so it is not hidden.
+        self.shared = Shared(project, [s for s in secrets if s[6:] and not s.isalpha()])
+        self._attributes: list[set[str]] = [set() for _ in subjects]
+        self.makeups = list(map(_finalise, subjects, self._walk()))
+        self._at_start = [dict(makeup.parts) for makeup in self.makeups]
+
+    @_without_collecting()
+    def _walk(self) -> list[Makeup]:
+        """Walk all the functions again and again, until a pass learns nothing new.
+
+        A pass learns what is state, and which attributes are read from objects that it could not
+        identify.
+        """
+        while True:
+            state_size, found = self.shared.state_size, []
+            for subject, attributes in zip(self._subjects, self._attributes, strict=True):
+                found.append(findings := Findings(self.shared, attributes, list(subject.ignore)))
+                findings.wants_values = subject.version is None
+                Walk(findings).run(subject.function)
+            is_settled = all(f.attributes.isdisjoint(f.not_taken) for f in found)
+            if is_settled and self.shared.state_size == state_size:
+                return [findings.makeup for findings in found]
+
+    def step_inspector(self, number: int) -> StepInspector | None:
+        """Return an inspector for one subject's steps, or None if the subject has a version."""
+        subject = self._subjects[number]
+        is_followed = subject.version is None
+        return StepInspector(lambda: self.shared, list(subject.ignore)) if is_followed else None
+
+    def aside(self) -> "Inspection":
+        """Return a copy that can walk during the run, while steps are using this inspection."""
+        duplicate = copy(self)
+        duplicate.shared = Shared(self.shared.project, self.shared.keys)
+        duplicate._attributes = [set(names) for names in self._attributes]
+        return duplicate
+
+    def learn_state(self) -> None:
+        """Mark every value that the run has changed as state, even if no write was seen in code.
+
+        A notebook's next run would otherwise take the change for an edit.
+        """
+        if any(subject.version is None for subject in self._subjects):
+            for before, makeup in zip(self._at_start, self._walk(), strict=True):
+                changed = set(changed_parts(before, makeup.parts)) - set(ROOTS)
+                if in_memory := changed & makeup.in_memory:
+                    _changed_by_runs[before.get(CODE, "")] |= in_memory
+
+
+def _finalise(subject: Subject, makeup: Makeup) -> Makeup:
+    if subject.version is not None:  # Credentials must still be kept out of error messages.
+        makeup = Makeup(version_part(subject.version), ignore=makeup.ignore, secrets=makeup.secrets)
+    if makeup.parts.keys().isdisjoint(ROOTS):
+        makeup.parts[CODE] = "unknown"
+    for key in _changed_by_runs.get(makeup.parts.get(CODE, "none"), set()) & makeup.parts.keys():
+        del makeup.parts[key]
+        makeup.passed_over[makeup.labels.pop(key)] = WRITTEN
+    followed = set(makeup.labels.values())
+    makeup.passed_over = {n: why for n, why in makeup.passed_over.items() if n not in followed}
+    makeup.libraries = {name: version for name, version in makeup.libraries.items() if version}
+    makeup.watch = list(subject.watch)
+    makeup.function = subject.function
+    return makeup
+
+
+def written_and_read(writers: Sequence[Any], readers: Sequence[Any]) -> list[str]:
+    """Return the labels of the values, such as globals, that `writers` set and `readers` read."""
+    subjects = list(map(Subject, readers))
+    alone = Inspection(subjects, Project(), [])
+    both = Inspection([*subjects, *(Subject(one, 0) for one in writers)], Project(), [])
+    # A reader may be defined inside a writer, so leave out what the readers themselves write.
+    own = alone.shared.containers | {holder for holder, _ in alone.shared.places}
+    if both.shared.containers <= own and both.shared.places <= alone.shared.places:
+        return []
+    pairs = zip(alone.makeups, both.makeups, strict=False)
+    return [label for a, b in pairs for key, label in a.labels.items() if key not in b.parts]

@@ -1,0 +1,117 @@
+"""The budget: a cap on what a whole run or suite spends."""
+
+import math
+from collections.abc import Mapping
+
+from evalckpt.errors import RunStopped
+from evalckpt.limits.reservations import POLL_SECONDS, Kind, Limit, Reservation
+from evalckpt.records.schema import Usage
+from evalckpt.store.examples import Shard
+from evalckpt.store.values import add_usage
+from evalckpt.text import amount, keyword
+
+_ROUNDING = 1e-9  # Ten calls of 0.1 have used up a budget of 1.
+
+
+class BudgetUsedUp(Exception):
+    """The budget has no room for a call, and waiting for the calls in flight would not help."""
+
+    def __init__(self, error: RunStopped, has_open_batches: bool) -> None:
+        self.error = error  # what to tell the user
+        self.has_open_batches = has_open_batches  # whether paid batches are yet to be collected
+
+
+class Budget(Limit):
+    """Each of n shards gets an nth of the caps, so the shards need not talk to each other."""
+
+    def __init__(self, caps: Mapping[str, float], shard: Shard | None) -> None:
+        self._shards = shard[1] if shard else 1
+        self.caps = {name: cap / self._shards for name, cap in caps.items()}
+        self._spent: Usage = {}
+        self._reserved: dict[Reservation, Usage] = {}
+        # The sums of `_reserved`. Calls settle soon, so they can be waited for. Batches take hours.
+        self._for_calls: Usage = {}
+        self._for_batches: Usage = {}
+        self._first_attempts: set[Reservation] = set()  # in flight, of tasks with no estimate yet
+
+    def add_spent(self, usage: Usage) -> None:
+        add_usage(self._spent, usage)
+
+    def left(self, name: str, reserved: float = 0) -> float:
+        """What remains after the open batches and a further `reserved` amount. At least 0."""
+        cap = self.caps[name]
+        left = cap - self._spent.get(name, 0) - self._for_batches.get(name, 0) - reserved
+        return left if left > cap * _ROUNDING else 0
+
+    def _free(self, name: str) -> float:
+        return self.left(name, self._for_calls.get(name, 0))
+
+    def try_reserve(self, reservation: Reservation) -> float:
+        estimator = reservation.estimator
+        # In a suite, one run at a time finds out what its task costs.
+        is_first = estimator.kind is Kind.TASK and not estimator.finished
+        if is_first and any(other.estimator is not estimator for other in self._first_attempts):
+            return POLL_SECONDS
+        if reservation.size > 1:
+            reservation.size = self._affordable_size(reservation)
+        expected = reservation.estimate()
+        is_unknown = estimator.may_cost and not estimator.finished and not reservation.is_prepaid
+        for name in self.caps:
+            if (expected.get(name) or is_unknown) and not self._free(name):
+                # A step must not wait for the calls in flight, since they may be waiting for it.
+                if not self.left(name) or estimator.kind in (Kind.STEP, Kind.REQUEST):
+                    raise self._used_up(name)
+                return POLL_SECONDS
+        self.reserve(reservation)
+        return 0
+
+    def _affordable_size(self, reservation: Reservation) -> int:
+        """The first call is for one example, to show the cost. The last example may overshoot."""
+        if not reservation.estimator.finished:
+            return 1
+        size = reservation.size
+        for name, each in reservation.estimator.estimate().items():
+            if name in self.caps:
+                size = min(size, math.ceil(self._free(name) / each * (1 - _ROUNDING)))
+        return max(size, 1)
+
+    def _total_for(self, reservation: Reservation) -> Usage:
+        return self._for_batches if reservation.estimator.kind is Kind.BATCH else self._for_calls
+
+    def reserve(self, reservation: Reservation) -> None:
+        """Reserve whether or not there is room, as for a batch that is already submitted."""
+        self._reserved[reservation] = expected = reservation.estimate()
+        add_usage(self._total_for(reservation), expected)
+        if reservation.estimator.kind is Kind.TASK and not reservation.estimator.finished:
+            self._first_attempts.add(reservation)
+
+    def settle(self, reservation: Reservation, cost: Usage) -> None:
+        expected = self._reserved.pop(reservation, {})
+        add_usage(self._total_for(reservation), {name: -n for name, n in expected.items()})
+        self._first_attempts.discard(reservation)
+        self.add_spent(cost)
+
+    def _used_up(self, name: str) -> BudgetUsedUp:
+        whose = "The budget" if self._shards == 1 else "This shard's part of the budget"
+        error = RunStopped(
+            f"{whose}, {amount(self.caps[name], name)}, is used up. What had finished is saved. "
+            f"To go on, run again with a higher {keyword('budget').rstrip('=')}."
+        )
+        return BudgetUsedUp(error, self._for_batches.get(name, 0) > self.caps[name] * _ROUNDING)
+
+
+class RoomToFinish(Limit):
+    """Holds back a new job while the jobs in flight may need all that is left of the budget."""
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
+
+    def try_reserve(self, reservation: Reservation) -> float:
+        jobs = reservation.estimator
+        if not jobs.in_flight:
+            return 0
+        if not jobs.finished:
+            return POLL_SECONDS
+        needed = jobs.estimate(jobs.in_flight)
+        has_room = all(self._budget.left(name, needed.get(name, 0)) for name in self._budget.caps)
+        return 0 if has_room else POLL_SECONDS

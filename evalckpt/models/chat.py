@@ -1,0 +1,183 @@
+"""A model at any OpenAI-compatible chat endpoint: as a ready task, and for agents and judges."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from evalckpt.calls.context import ACTIVE
+from evalckpt.datasets.fields import field_of
+from evalckpt.dependencies.fingerprints import Declared
+from evalckpt.errors import BadInput
+from evalckpt.models.chat_request import ChatRequest
+from evalckpt.models.endpoint import OPTIONS, Body, Endpoint, text_of
+from evalckpt.models.http_errors import EndpointError
+from evalckpt.models.prices import as_price
+from evalckpt.models.prompts import JinjaPrompt, Prompt
+from evalckpt.records.conversation import Message
+from evalckpt.store.values import Output
+
+_NOTED = ("refusal", "reasoning_content", "reasoning", "tool_calls", "function_call")
+
+
+def _as_json(value: Any) -> Any:
+    """Convert what JSON has no form for, such as the SDK's messages and a frame's arrays."""
+    if hasattr(value, "model_dump") and not isinstance(value, type):
+        return value.model_dump(mode="json", exclude_none=True)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(
+        f"JSON has no form for a {type(value).__qualname__}. Write it as the API has it; an image "
+        'is {"type": "image_url", "image_url": {"url": "data:image/png;base64,..."}}'
+    )
+
+
+def _flattened(given: Mapping[str, Any], key_name: str) -> dict[str, Any]:
+    """Return the settings with those of `extra_body` among them, as the SDK sends them."""
+    settings = dict(given)
+    settings |= settings.pop("extra_body", None) or {}
+    if "api_key" in settings:
+        raise BadInput(f"The key is read from the environment. Set {key_name}.")
+    if refused := settings.keys() & {"n", "stream", "messages"}:
+        raise BadInput(f"{min(refused)} cannot be set: one request is one reply. See repeats=.")
+    return settings
+
+
+class Chat(Declared):
+    """A model. As a task, it fills `prompt` from the example and returns the reply.
+
+    Inside a task or a scorer, each of its requests is a step, and its usage is counted.
+
+    The model, the prompts and `sampling` (`temperature`, `max_tokens`, anything that the server
+    takes) are part of a run's identity. The address and the key are not. The key is read from
+    the environment variable `api_key_env`. Each call makes one request, so pass `retries=` to
+    `evaluate`, which then waits as long as the server asks.
+
+    `price` is in dollars for a million tokens: `{"input": 2, "output": 8}`, and `"cached"` if that
+    differs. With `batch`, requests go through the provider's batch API. Both may change between
+    starts.
+    With `jinja`, the prompts are Jinja templates. `extra_body`, `extra_headers` and `extra_query`
+    are as in OpenAI's SDK.
+    """
+
+    def __init__(
+        self,
+        model: str,
+        prompt: str | None = None,
+        *,
+        system: str | None = None,
+        base_url: str | None = None,
+        api_key_env: str = "OPENAI_API_KEY",
+        price: Mapping[str, float] | None = None,
+        batch: bool = False,
+        jinja: bool = False,
+        **sampling: Any,
+    ) -> None:
+        if base_url is not None and not re.match(r"https?://[^/@]+(/|$)", base_url):
+            raise BadInput(
+                "The base URL must look like http://localhost:8000/v1, with no password in it."
+            )
+        self._model, self._texts = model, {"prompt": prompt, "system": system}
+        kind = JinjaPrompt if jinja else Prompt
+        self._prompt, self._system = (None if t is None else kind(t) for t in (prompt, system))
+        self._uses_batches, self._is_jinja = batch, jinja
+        options = {name: sampling.pop(name) for name in OPTIONS if name in sampling}
+        self._endpoint = Endpoint(base_url, api_key_env, as_price(price), options)
+        sampling = _flattened(sampling, api_key_env)
+        self._sampling = {name: value for name, value in sampling.items() if value is not None}
+
+    def settings(self) -> dict[str, Any]:
+        given: dict[str, Any] = {n: text for n, text in self._texts.items() if text is not None}
+        if self._is_jinja or any(one.was_filled_otherwise for one in self._prompts):
+            given["template"] = "Jinja" if self._is_jinja else "with paths, letters and LaTeX"
+        return {"model": self._model, **given, **self._sampling}
+
+    @property
+    def _prompts(self) -> list[Prompt | JinjaPrompt]:
+        return [one for one in (self._system, self._prompt) if one is not None]
+
+    def _fields_among(self, known: list[str] | None) -> list[str]:
+        names = [name for one in self._prompts for name in one.fields(known)]
+        return list(dict.fromkeys(names + ["messages"] * (self._prompt is None)))
+
+    @property
+    def fields(self) -> list[str]:
+        """The fields that the prompts name, to pass as `inputs=`."""
+        return self._fields_among(None)
+
+    def messages(self, example: Any) -> list[Message]:
+        """Return the conversation that is sent for an example.
+
+        With no prompt, the example is itself the conversation, or has it in its field `messages`.
+        """
+        if self._prompt is not None:
+            return self._with_system(self._prompt.fill(example), example)
+        is_conversation = isinstance(example, str | list | tuple)
+        return self._with_system(
+            example if is_conversation else field_of(example, "messages"), example
+        )
+
+    def _with_system(self, given: Any, example: Any) -> list[Message]:
+        """Put the system prompt first. With no example to fill it from, it is used as it is."""
+        if isinstance(given, Mapping) or not isinstance(given, Iterable):
+            raise BadInput(f"A conversation is a list of messages, or a text, not {given!r:.60}.")
+        messages = [{"role": "user", "content": given}] if isinstance(given, str) else list(given)
+        has_own = any(isinstance(m, Mapping) and m.get("role") == "system" for m in messages[:1])
+        if self._system is None or has_own:
+            return messages
+        system = self._texts["system"] if example is None else self._system.fill(example)
+        return [{"role": "system", "content": system}, *messages]
+
+    def connect(self) -> Any:
+        """Return the SDK's client, without sending anything. Raise if no request could succeed."""
+        return self._endpoint.connect()
+
+    def _body(self, messages: list[Message], settings: Mapping[str, Any]) -> Body:
+        """Build the request's body. It is a copy, so the caller may go on changing `messages`."""
+        settings = _flattened(settings, self._endpoint.key_name)
+        body = {"model": self._model, "messages": messages, **self._sampling, **settings}
+        if (context := ACTIVE.get(None)) and type(body.get("seed")) is int:
+            body["seed"] += context.repeat  # Otherwise every repeat would be the same sample.
+        form: Any = body.get("response_format")
+        if hasattr(form, "model_json_schema"):
+            schema = {"name": form.__name__, "schema": form.model_json_schema()}
+            body["response_format"] = {"type": "json_schema", "json_schema": schema}
+        try:
+            body = json.loads(json.dumps(body, default=_as_json, allow_nan=False))
+        except (TypeError, ValueError) as error:
+            raise EndpointError(f"The request cannot be sent: {error}.", retry=False) from None
+        if not messages or not all(type(m) is dict and "role" in m for m in body["messages"]):
+            raise EndpointError(
+                'A conversation needs messages such as {"role": "user", "content": "Hello"}, not '
+                f"{body['messages']!r:.80}.",
+                retry=False,
+            )
+        return {name: value for name, value in body.items() if value is not None}
+
+    def _request(self, body: Body, is_async: bool = False) -> ChatRequest:
+        return ChatRequest(self._endpoint, body, self._uses_batches, is_async)
+
+    def complete(self, messages: Iterable[Any], **settings: Any) -> Message:
+        """The assistant's next message, as a plain dict that can be appended to `messages`.
+
+        `settings`, such as `tools` or `response_format`, override the `Chat`'s own.
+        """
+        body = self._body(self._with_system(messages, None), settings)
+        return dict(self._request(body).ask().value)
+
+    async def acomplete(self, messages: Iterable[Any], **settings: Any) -> Message:
+        """The async form of `complete`."""
+        body = self._body(self._with_system(messages, None), settings)
+        return dict((await self._request(body, is_async=True).ask()).value)
+
+    def __call__(self, example: Any) -> Output:
+        try:
+            body = self._body(self.messages(example), {})
+        except BadInput as error:
+            raise EndpointError(str(error), retry=False) from None
+        request = self._request(body)
+        message, details, usage = request.ask()
+        metadata = {name: message[name] for name in _NOTED if name in message} | details
+        return request.as_output(text_of(message) or "", usage, metadata)

@@ -1,0 +1,273 @@
+"""The one loop of attempts, for the task and the scorers. Its caller saves the outcome."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable
+from time import monotonic, perf_counter, time
+
+from evalckpt.calls.attempt_steps import end_steps
+from evalckpt.calls.context import ACTIVE, Current
+from evalckpt.calls.errors import Advised
+from evalckpt.limits.limiter import Halted, Limits
+from evalckpt.limits.reservations import Kind, Reservation
+from evalckpt.records.encoding import Packed
+from evalckpt.records.schema import Error
+from evalckpt.runner.files.tracker import FileTracker
+from evalckpt.runner.job import retry
+from evalckpt.runner.job.batch_queue import BatchQueue
+from evalckpt.runner.job.callees import Callee
+from evalckpt.runner.job.caller import Abandoned, Caller, WorkerDied, ends_the_program
+from evalckpt.runner.plan.planner import GUILTY_DEATHS, Job
+from evalckpt.store.values import Output, add_usage, as_usage, describe
+from evalckpt.store.write.outcomes import Outcome, Trail
+from evalckpt.store.write.recorder import Recorder
+from evalckpt.text import count, keyword
+
+OnError = Callable[[str, Job, Error], None]
+
+
+class ProcessDied(Advised):
+    def __init__(self) -> None:
+        super().__init__(
+            "The process died each time this example ran, also when it ran alone. It is set "
+            f"aside; {keyword('rerun', 'True')} with {keyword('only', '[its key]', 'KEY')} tries "
+            "it again.",
+            retry=False,
+        )
+
+
+class CallCounts:
+    """How many calls this start has replayed and made, and why it could not replay more."""
+
+    def __init__(self) -> None:
+        self.replayed = self.made = 0
+        self._reasons: Counter[str] = Counter()
+        self._lock = threading.Lock()
+
+    def add(self, replayed: int, made: int, reasons: list[str]) -> None:
+        with self._lock:
+            self.replayed += replayed
+            self.made += made
+            for reason in reasons:
+                self._reasons[reason] += 1
+
+    def describe(self, is_update: bool) -> list[str]:
+        lines = []
+        if is_update and self._reasons:
+            reasons = (f"{n:,} ({reason})" for reason, n in self._reasons.most_common())
+            lines.append(f"Not replayed: {', '.join(reasons)}.")
+        if self.replayed or (self.made and is_update):
+            lines.append(f"{count(self.replayed, 'call')} replayed, {self.made:,} made.")
+        return lines
+
+
+class Attempts:
+    """Calls the task or a scorer until it succeeds or has no retries left."""
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        limits: Limits,
+        batches: BatchQueue,
+        retries: int,
+        on_error: OnError,
+    ) -> None:
+        self.counts = CallCounts()
+        self.has_left_work = False  # whether a stop or the budget has kept a call from being made
+        self._recorder = recorder
+        self._limits, self._stop = limits, limits.stop
+        self._batches = batches
+        self._retries = retries
+        self._on_error = on_error
+        self._is_update = bool(recorder.rules.header.replays)
+
+    async def wait_to_begin(
+        self, caller: Caller, kind: Kind, reservation: Reservation | None, pause: float = 0
+    ) -> bool:
+        """Wait for a retry's pause, the storage and the limits. Return whether to go ahead."""
+        limits, until = self._limits, monotonic() + pause
+        while not limits.is_stopping(kind) and (left := until - monotonic()) > 0:
+            await caller.sleep(min(left, 0.1))
+        try:
+            if not (limits.is_stopping(kind) or self._recorder.is_ready()):
+                await caller.block(self._recorder.wait_until_ready)
+            if limits.is_stopping(kind):
+                raise Halted
+            for seconds in limits.reserve(reservation) if reservation else ():
+                await caller.sleep(seconds)
+        except Halted:
+            self.has_left_work = True
+            return False
+        return True
+
+    async def run(
+        self, callee: Callee, caller: Caller, job: Job, output: Packed, pause: float = 0
+    ) -> tuple[Outcome, Current] | None:
+        """Return the last attempt's outcome and context.
+
+        Return None if there is nothing to save: the job waits for a batch, or the run is stopping.
+        """
+        stop, files, is_task, reservation = self._stop, callee.files, not callee.name, None
+        while True:
+            if self._limits.limits_calls:
+                reservation = self._reservation(callee, job)
+            if pause or reservation or stop.cause is not None or not self._recorder.is_ready():
+                if not await self.wait_to_begin(caller, callee.estimator.kind, reservation, pause):
+                    return None
+                if reservation:
+                    callee.shrink(job, reservation.size)
+
+            outcome, error, has_returned = Outcome(), None, False
+            context = Current(
+                job.id.key,
+                job.repeat,
+                callee.open_steps,
+                job,
+                output,
+                callee.note_file,
+                reservation,
+            )
+            if is_task:
+                outcome.started, clock = time() * 1e3 // 1 / 1e3, perf_counter()
+                job.began = job.began or outcome.started
+            if files:
+                files.in_flight[id(job)] = job
+            token = ACTIVE.set(context)
+            try:
+                if job.deaths_alone >= GUILTY_DEATHS:
+                    raise ProcessDied
+                returned = await callee.call(caller, job, output)
+                if stop.interrupted and stop.is_overdue:
+                    raise Abandoned  # The code may have returned only by catching the interrupt.
+                has_returned = True
+                outcome.value = callee.stored_form(returned, context)
+            except BaseException as raised:
+                error = raised
+            ACTIVE.reset(token)
+            if is_task:
+                outcome.seconds = (perf_counter() - clock) * 1e6 // 1 / 1e6
+
+            summary = outcome.trail = end_steps(context, error)
+            if files:
+                del files.in_flight[id(job)]
+                if summary and summary.files:
+                    files.add_to(job, summary.files)
+                if files.has_seen_files:
+                    outcome.files = await self._files_of(files, caller, job, error)
+            if context._charges:
+                outcome.usage, outcome.spent = context._take_usage()
+            if reservation:
+                self._settle(reservation, outcome, error)
+            if summary and not (error and ends_the_program(error)):
+                if summary.is_halted:
+                    error, outcome.value = self._after_halt(callee, job, outcome, summary), None
+                    if error is None:
+                        return None
+                self._batches.forget(job, callee.name)
+            if summary:
+                self.counts.add(summary.replayed, summary.made, summary.miss_reasons)
+            elif self._is_update and is_task:
+                self.counts.add(0, callee.size_of(job), [])
+
+            if error is None:
+                if callee.breaker.awaits_success:
+                    callee.breaker.success()
+                job.deaths_alone = 0  # Whatever crashes the process, it was not this call.
+                return outcome, context
+            wait = await self.after_error(error, has_returned, callee, caller, job, outcome)
+            if wait is None:
+                return outcome, context
+            pause = wait
+
+    def _reservation(self, callee: Callee, job: Job) -> Reservation:
+        reservation = self._limits.for_call(callee.estimator, id(job), callee.size_of(job))
+        reservation.is_prepaid = self._recorder.batches.has_requests(job.id.key, job.repeat)
+        return reservation
+
+    def _settle(
+        self, reservation: Reservation, outcome: Outcome, error: BaseException | None
+    ) -> None:
+        cost, summary = dict(outcome.spent or {}), outcome.trail
+        if summary and summary.spent_in_worker is not None:  # No limit has seen those steps.
+            add_usage(cost, summary.spent_in_worker)
+            reservation.worker_requests = summary.made
+        for output in outcome.value if type(outcome.value) is list else ():
+            if isinstance(output, Output):
+                add_usage(cost, as_usage(output.usage))
+        waits_for_batch = bool(summary and summary.batch_requests)
+        has_finished = error is None or waits_for_batch or retry.has_given_up(error)
+        self._limits.settle(reservation, cost, has_finished)
+
+    def _after_halt(
+        self, callee: Callee, job: Job, outcome: Outcome, summary: Trail
+    ) -> BaseException | None:
+        """Leave the job pending, or have it wait for a batch. Return an error if it cannot."""
+        if not summary.batch_requests:
+            self.has_left_work = True
+        elif error := self._batches.add(job, callee.name, summary):
+            return error
+        self.counts.add(0, summary.made - summary.collected, summary.miss_reasons)
+        if outcome.spent:
+            self._recorder.record_attempt(job, outcome, callee.name, is_blameless=True)
+        return None
+
+    async def _files_of(
+        self, files: FileTracker, caller: Caller, job: Job, error: BaseException | None
+    ) -> dict[str, str] | None:
+        if error and (ends_the_program(error) or caller.is_closing):
+            return None
+        return await caller.block(files.settle, job) if files.has_unrecorded else files.settle(job)
+
+    async def after_error(
+        self,
+        error: BaseException,
+        has_returned: bool,
+        callee: Callee,
+        caller: Caller,
+        job: Job,
+        outcome: Outcome,
+    ) -> float | None:
+        """Handle a failed attempt. Return the pause before the next, or None if it was the last."""
+        recorder, summary = self._recorder, outcome.trail
+        failures = job.count_try(callee.name, not isinstance(error, WorkerDied))
+        # If the function returned something that cannot be stored, asking again cannot help.
+        wait = None if has_returned else retry.pause_after(error, failures, self._retries)
+        is_blameless = self._is_blameless(error, job) or caller.is_closing
+        if retry.has_given_up(error) and not caller.is_closing:
+            outcome.error = describe(error, recorder.secrets)
+            outcome.gave_up = outcome.set_aside = True
+            callee.breaker.success()  # The model has failed, but the run is healthy.
+            return None
+        if wait is None and not is_blameless:
+            self._fail(callee, job, outcome, error)
+            # An error record cannot list dropped steps, and a score record cannot void any.
+            if summary and (summary.drops or (callee.name and not summary.keep_steps)):
+                recorder.record_attempt(job, Outcome(trail=summary), callee.name)
+            return None
+        recorder.record_attempt(job, outcome, callee.name, is_blameless)
+        if ends_the_program(error) or caller.is_closing:
+            raise error
+        if summary and self._stop.cause is None and not recorder.survives_kills:
+            await caller.block(recorder.sync)  # The next attempt reads its steps from the storage.
+        return 0 if is_blameless else wait or 0
+
+    def _is_blameless(self, error: BaseException, job: Job) -> bool:
+        """Whether the error says nothing about the example, which then stays pending."""
+        if isinstance(error, WorkerDied):
+            job.count_death(alone=job.is_suspect)
+        if refusal := self._recorder.refusal:
+            self._stop.request(refusal)
+        # An error after an interrupt is probably its effect: a child process got the signal too.
+        is_run_over = self._stop.interrupted or refusal is not None or ends_the_program(error)
+        return is_run_over or isinstance(error, Abandoned | WorkerDied)
+
+    def _fail(self, callee: Callee, job: Job, outcome: Outcome, raised: BaseException) -> None:
+        outcome.error = error = describe(raised, self._recorder.secrets)
+        outcome.set_aside, job.deaths_alone = isinstance(raised, ProcessDied), 0
+        who = f"scorer {callee.name!r}" if callee.name else "task"
+        self._on_error(f"The {who}", job, error)
+        why = callee.breaker.failure(failed_before=callee.name in job.failed_before)
+        if retry.is_fatal(raised):
+            why = "no example can succeed like this"
+        if why:
+            self._stop.request(retry.stopped(f"in the {who}, {why}", error))

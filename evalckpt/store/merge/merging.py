@@ -1,0 +1,117 @@
+"""Makes a new run from all that still counts in other runs, its *parts*, which are only read.
+
+Every revision reads as it did in the parts, and resuming the new run repeats no call that a part
+has paid for. What a rerun has replaced is left out. The order of the parts changes nothing.
+"""
+
+from collections.abc import Sequence
+
+from evalckpt.errors import BadInput
+from evalckpt.fs import Storage
+from evalckpt.fs.lock import Lock
+from evalckpt.log.files import WriterId
+from evalckpt.records.schema import End, Header, MetricsRecord
+from evalckpt.store import folder
+from evalckpt.store.ids import Ids
+from evalckpt.store.index.index import Index
+from evalckpt.store.merge.copier import Copier
+from evalckpt.store.merge.plan import MergedRevision, MergePlan, check_same_settings
+from evalckpt.store.read.metrics import (
+    basis_of,
+    have_same_results,
+    last_metric_names,
+    stored_metrics,
+)
+from evalckpt.store.read.revisions import Revision
+from evalckpt.store.read.rules import Rules
+from evalckpt.store.read.view import View
+from evalckpt.store.write.journal import Journal
+from evalckpt.store.write.snapshots import Snapshots
+
+
+def merge(out: Storage, runs: Sequence[View]) -> None:
+    check_same_settings(runs)
+    plan = MergePlan(runs)
+    plan.present.check_same_examples()
+    is_inside = any(f"{out.address}/".startswith(f"{run.storage.address}/") for run in runs)
+    if is_inside or any(out.list()):
+        raise BadInput(f"{out.label} is in use. Merge into a new folder, outside the runs.")
+    for run in runs:
+        run.verify()  # This reads the blobs concurrently, which matters on a slow bucket.
+    folder.write_marker(out)
+    lock = Lock(out, plan.present.header.lock)
+    try:
+        _MergeWriter(out, plan).write()
+    finally:
+        lock.release()
+
+
+class _MergeWriter:
+    """Writes a merged run, with one writer for each revision.
+
+    A revision reads with the dataset, the metrics and the end record of its last writer, so each
+    needs a writer. The present revision's writer holds all the work. It has the highest epoch but
+    is written first, so that a merge which fails never leaves an earlier revision as the present.
+    """
+
+    def __init__(self, out: Storage, plan: MergePlan) -> None:
+        self._plan = plan
+        self._index = Index(out)
+        self._journal = Journal(self._index, plan.present.header)
+        self._journal.writer = WriterId.after(len(plan.revisions) - 1)
+
+    def write(self) -> None:
+        plan, journal, end = self._plan, self._journal, None
+        try:
+            self._write_dataset(journal, plan.present)
+            Copier(self._index, journal, plan).copy_all()
+            journal.sync_all()
+            self._write_earlier_revisions()
+            self._write_metrics(journal, plan.present)
+            ends = [old for part in plan.parts for old in part.index.ends().values()]
+            finished = sorted({rerun for old in ends for rerun in old.finished})
+            end = End(0, finished, plan.present.was_interrupted)
+        finally:
+            journal.close(end)
+        Snapshots(self._index, journal).take()
+
+    def _write_earlier_revisions(self) -> None:
+        plan = self._plan
+        earlier = [revision for revision in plan.revisions if revision is not plan.present]
+        # Once a writer has seen the end of a dataset, all later writers' totals count as known.
+        earlier.sort(key=lambda revision: revision.has_ended)
+        # Revisions are numbered by their first headers. If the writers are in another order, the
+        # first writer lists all the headers.
+        numbering: list[Header] = []
+        if [*earlier, plan.present] != plan.revisions:
+            numbering = [revision.header for revision in plan.revisions]
+        # An index takes only one writer as its own, and reads the files of all others.
+        index = Index(self._index.storage)
+        for revision in earlier:
+            journal, end = Journal(index, *numbering, revision.header), None
+            try:
+                self._write_dataset(journal, revision)
+                self._index.refresh(skip=self._journal.writer)
+                self._write_metrics(journal, revision)
+                end = End(0, stopped=revision.was_interrupted)
+            finally:
+                journal.close(end)
+            self._index.refresh(skip=self._journal.writer)
+            numbering = []
+
+    def _write_dataset(self, journal: Journal, revision: MergedRevision) -> None:
+        # An earlier revision must not make the present one's total pass for known.
+        ended = revision.has_ended and self._plan.present.has_ended
+        ids = Ids(list(revision.examples.values()))
+        journal.record_dataset(ids, revision.columns(), ended, replaces=True)
+
+    def _write_metrics(self, journal: Journal, revision: MergedRevision) -> None:
+        """Copy the metrics of a part whose results are exactly those of the merged revision."""
+        header = revision.header
+        merged = View(Rules(self._index, header), revision=Revision(0, header, journal.writer))
+        for view in revision.views.values():
+            if (metrics := stored_metrics(view, view.rows)) and have_same_results(view, merged):
+                journal.steer(MetricsRecord(0, basis_of(merged, merged.rows), metrics))
+                return
+        if last_metric_names(merged):  # Those of an earlier writer must not show in this revision.
+            journal.steer(MetricsRecord(0, "", {}))
