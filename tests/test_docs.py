@@ -59,15 +59,15 @@ def test_the_reference_has_every_public_name_keyword_and_credential():
 
 def test_the_format_has_every_kind_member_and_tag():
     kinds = [*schema.Indexed.__args__, *schema.Full.__args__]
-    members = {name for kind in kinds for name in kind.__struct_fields__}
-    stored = members - {"position", "marks", "older"}
+    members = {name for kind in kinds for name in kind.__struct_encode_fields__}
+    stored = members - {"position", "score_entries", "older"}
     tags = [tag for tag in REBUILDERS if not tag.startswith("type:")]  # Tests register some.
     assert {*schema.KINDS, *stored, *tags, *FAMILIES} <= quoted("format")
 
 
 def test_the_format_has_a_sound_example_line_of_each_kind():
     lines = re.findall(rb"^```jsonl\n(.*)\n", PAGES["format"].read_bytes(), re.M)
-    kinds = [type(schema.decode_head(line)).__struct_config__.tag for line in lines]
+    kinds = [type(schema.decode_entry(line)).__struct_config__.tag for line in lines]
     assert all(map(is_whole, lines)) and sorted(kinds) == sorted(schema.KINDS)
 
 

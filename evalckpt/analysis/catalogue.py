@@ -9,7 +9,7 @@ from evalckpt.analysis.overview import Overview, Shown, number
 from evalckpt.analysis.plain import to_text
 from evalckpt.analysis.ranking import Ranking
 from evalckpt.analysis.run import Run
-from evalckpt.analysis.run_summary import ShelvedRun, flat, standing_of
+from evalckpt.analysis.run_summary import UnloadedRun, flat, summary_of
 from evalckpt.errors import EvalckptError
 from evalckpt.extras import require
 from evalckpt.fs import PathLike, Storage, StorageOptions, open_storage
@@ -81,12 +81,12 @@ class Runs(Shown, list[Run]):
             row += [_with_error(s and (s.mean, s.stderr)) for s in map(summary.get, scores)]
             row += [_with_error(m and (m.value, m.stderr)) for m in map(run.metrics.get, metrics)]
             table.append(row)
-            doubts = {
+            staleness_notes = {
                 "unscored": max((score.unscored for score in summary.values()), default=0),
                 "from earlier settings": run.earlier_outputs,
-                "damaged": standing_of(run).damaged,
+                "damaged": summary_of(run).damaged,
             }
-            notes += [f"{name}: {n:,} {doubt}" for doubt, n in doubts.items() if n]
+            notes += [f"{name}: {n:,} {doubt}" for doubt, n in staleness_notes.items() if n]
         notes += self._problems()
         return Overview(
             f"{self._root}: {text.count(len(self), 'run')}", table if self else [], notes
@@ -105,7 +105,7 @@ def scan(
             if readers is not None and run.state in ("running", "unknown"):
                 readers[folder.address] = reader
             else:
-                run = ShelvedRun(run)
+                run = UnloadedRun(run)
             runs.append(run)
         except EvalckptError as error:
             unreadable[folder.label] = str(error)

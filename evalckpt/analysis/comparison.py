@@ -14,19 +14,19 @@ from evalckpt.analysis.summary import collect
 from evalckpt.analysis.verdict import Tolerance, regression, tolerance_by_name, verdict_sentence
 from evalckpt.errors import BadInput
 from evalckpt.fs import PathLike, StorageOptions
-from evalckpt.records.schema import ErrorHead, Head, Key, OutputHead, StoredMetric
+from evalckpt.records.schema import ErrorEntry, Key, OutputEntry, ResultEntry, StoredMetric
 from evalckpt.store.read.metrics import stored_metrics
 from evalckpt.store.read.rules import is_final
 from evalckpt.store.read.view import View, changed_scorers, settings_differences
 from evalckpt.text import brief, count
 
 if TYPE_CHECKING:
-    from evalckpt.analysis.report.model import Book
+    from evalckpt.analysis.report.model import Report
 
 _SHOWN_KEYS = 8
 TABLE_HEADING = ["score", "a", "b", "b - a", "95% interval", "p", "better", "worse", "n"]
 
-Rows = tuple[View, list[Head]]
+Rows = tuple[View, list[ResultEntry]]
 
 
 class CompareOptions(NamedTuple):
@@ -60,8 +60,8 @@ def table_row(name: str, diff: Difference) -> list[str]:
     return [name, *figures, interval(diff.low, diff.high, "+"), p_value, *sizes, f"{diff.n:,}"]
 
 
-def _done_keys(rows: list[Head]) -> set[Key]:
-    return {head.key for head in rows if type(head) is OutputHead}
+def _done_keys(rows: list[ResultEntry]) -> set[Key]:
+    return {entry.key for entry in rows if type(entry) is OutputEntry}
 
 
 def _metric_differences(a: Rows, b: Rows, given: Mapping[str, Metric]) -> dict[str, Difference]:
@@ -92,21 +92,23 @@ def _shortfalls(a: Rows, b: Rows) -> tuple[list[Key], list[Key], dict[str, list[
     The unscored examples are grouped by scorer.
     """
     (view_a, rows_a), (view_b, rows_b) = a, b
-    theirs = {(head.key, head.repeat): head for head in rows_b}
-    keys = {head.key for head in rows_b}
+    theirs = {(entry.key, entry.repeat): entry for entry in rows_b}
+    keys = {entry.key for entry in rows_b}
     failed, lacking = dict[Key, None](), dict[Key, None]()
     unscored: dict[str, dict[Key, None]] = {}
-    for head in filter(is_final, rows_a):
-        other = theirs.get((head.key, head.repeat))
-        if other is None and head.key in keys:
+    for entry in filter(is_final, rows_a):
+        other = theirs.get((entry.key, entry.repeat))
+        if other is None and entry.key in keys:
             continue  # b has fewer repeats.
         if other is None or not is_final(other):
-            (failed if type(other) is ErrorHead else lacking)[head.key] = None
-        elif type(head) is type(other) is OutputHead:
-            answered = {name for name, entry in view_b.marks(other).items() if not entry.failed}
-            for name, entry in view_a.marks(head).items():
-                if not entry.failed and name not in answered and name in view_b.header.scorers:
-                    unscored.setdefault(name, {})[head.key] = None
+            (failed if type(other) is ErrorEntry else lacking)[entry.key] = None
+        elif type(entry) is type(other) is OutputEntry:
+            answered = {
+                name for name, score in view_b.score_entries(other).items() if not score.failed
+            }
+            for name, score in view_a.score_entries(entry).items():
+                if not score.failed and name not in answered and name in view_b.header.scorers:
+                    unscored.setdefault(name, {})[entry.key] = None
     return list(failed), list(lacking), {name: list(keys) for name, keys in unscored.items()}
 
 
@@ -124,8 +126,8 @@ class Comparison(Shown):
         runs = opened(a), opened(b)
         sides = (view_a, rows_a), (view_b, rows_b) = rows_of(runs[0]), rows_of(runs[1])
         self._progress = [run._progress() for run in runs]
-        hashes_a = {head.key: view_a.whole(head) for head in rows_a}
-        hashes_b = {head.key: view_b.whole(head) for head in rows_b}
+        hashes_a = {entry.key: view_a.whole(entry) for entry in rows_a}
+        hashes_b = {entry.key: view_b.whole(entry) for entry in rows_b}
         shared = [key for key in hashes_a if key in hashes_b]
         self.only_in_a = [key for key in hashes_a if key not in hashes_b]
         self.only_in_b = [key for key in hashes_b if key not in hashes_a]
@@ -243,12 +245,12 @@ class Comparison(Shown):
         """Write an `.html` report with the outputs side by side, or Markdown (`.md`)."""
         write(self, path, storage_options, [])
 
-    def _report(self, leading: Sequence[str] = (), name: str = "") -> "Book":
-        from evalckpt.analysis.report.model import Book, PairedResults
+    def _report(self, leading: Sequence[str] = (), name: str = "") -> "Report":
+        from evalckpt.analysis.report.model import PairedResults, Report
 
         sides = [opened(run)._side(self._options.failed) for run in (self.a, self.b)]
         paired = PairedResults(self.verdict, self.scores, self.metrics, self.edited)
-        return Book(
+        return Report(
             with_leading_notes(leading, self._overview(with_keys=False)), sides, paired, name
         )
 

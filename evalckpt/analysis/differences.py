@@ -71,8 +71,8 @@ def of_scores(
         p_value, test = estimates.mcnemar_test(len(higher), len(lower)), "McNemar"
         if low is None or high is None:
             # Every pair changed equally, but some fraction of unseen examples might not.
-            unseen = estimates.wilson_interval(0, len(keys))[1]
-            low, high = mean - unseen * (1 + mean), mean + unseen * (1 - mean)
+            unfollowed = estimates.wilson_interval(0, len(keys))[1]
+            low, high = mean - unfollowed * (1 + mean), mean + unfollowed * (1 - mean)
         low, high = max(low, -1.0), min(high, 1.0)
     figures = estimates.mean_of(before), estimates.mean_of(after), mean, stderr, low, high
     better, worse = (lower, higher) if lower_is_better else (higher, lower)

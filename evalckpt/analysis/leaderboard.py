@@ -170,7 +170,7 @@ class Leaderboard(Shown):
             for column, name in enumerate(self._ranking.columns, 1)
             if name in line.cells
         }
-        ordered = sorted(entries.values(), key=lambda entry: entry.standing.counts.done)
+        ordered = sorted(entries.values(), key=lambda entry: entry.run_summary.counts.done)
         reports = [partial(_report_of, entry) for entry in ordered]
         write_suite(file, self._overview(), {at: one.name for at, one in entries.items()}, reports)
 
@@ -193,9 +193,9 @@ class Leaderboard(Shown):
 
 
 def _report_of(entry: RankedRun) -> Any:
-    return opened(entry.run)._book(entry.name)
+    return opened(entry.run)._report(entry.name)
 
 
 def _cell_as_json(cell: Cell) -> dict[str, Any]:
     figures = {"value": cell.value, "stderr": cell.stderr, "yes": cell.yes, "n": cell.n}
-    return {"path": cell.entry.standing.path, **figures, "marks": cell.marks}
+    return {"path": cell.entry.run_summary.path, **figures, "marks": cell.marks}

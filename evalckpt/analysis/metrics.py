@@ -11,7 +11,7 @@ from typing import Any
 from evalckpt.analysis import estimates
 from evalckpt.analysis.summary import Fields
 from evalckpt.errors import BadInput
-from evalckpt.records.schema import Head, Key, OutputHead, StoredMetric
+from evalckpt.records.schema import Key, OutputEntry, ResultEntry, StoredMetric
 from evalckpt.store.read.metrics import key_order
 from evalckpt.store.read.result import Result
 from evalckpt.store.read.view import View
@@ -106,8 +106,8 @@ class _CachingResult(Result):
 class Finished:
     """The results that have an output, on which metrics are computed."""
 
-    def __init__(self, view: View, rows: Sequence[Head]) -> None:
-        done = (head for head in rows if type(head) is OutputHead)
+    def __init__(self, view: View, rows: Sequence[ResultEntry]) -> None:
+        done = (entry for entry in rows if type(entry) is OutputEntry)
         self.results: list[Result] = [_CachingResult(view.rules, h, view.whole(h)) for h in done]
         by_key: dict[Key, list[Result]] = defaultdict(list)
         for result in self.results:

@@ -193,7 +193,7 @@ def commonest_errors(errors: Mapping[str, list[Result]]) -> list[str]:
     return notes
 
 
-def doubts(earlier_outputs: int, damaged: int) -> list[str]:
+def staleness_notes(earlier_outputs: int, damaged: int) -> list[str]:
     """Notes on outputs from earlier settings, and on damage."""
     notes = []
     if earlier_outputs:
@@ -205,7 +205,7 @@ def doubts(earlier_outputs: int, damaged: int) -> list[str]:
     return notes
 
 
-def silences(cut_off: int, no_answers: Mapping[str, int]) -> list[str]:
+def no_answer_notes(cut_off: int, no_answers: Mapping[str, int]) -> list[str]:
     """Notes on outputs that were cut off, or that state no answer."""
     notes = [f"The token limit cut off {text.count(cut_off, 'output')}."] if cut_off else []
     for name, n in no_answers.items():
@@ -214,7 +214,7 @@ def silences(cut_off: int, no_answers: Mapping[str, int]) -> list[str]:
     return notes
 
 
-def luck(given_up: int, retried: int) -> list[str]:
+def retry_notes(given_up: int, retried: int) -> list[str]:
     """Notes on examples that the task gave up on, and on outputs that needed a retry."""
     notes = []
     if given_up:

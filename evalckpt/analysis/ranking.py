@@ -10,7 +10,7 @@ from evalckpt.analysis import differences, estimates
 from evalckpt.analysis.differences import Difference
 from evalckpt.analysis.plain import to_text
 from evalckpt.analysis.run import Run, rows_of
-from evalckpt.analysis.run_summary import Standing, flat, opened, standing_of
+from evalckpt.analysis.run_summary import RunSummary, flat, opened, summary_of
 from evalckpt.analysis.summary import collect
 from evalckpt.errors import BadInput
 from evalckpt.records.schema import Key, StoredMetric
@@ -26,7 +26,7 @@ class RankedRun(NamedTuple):
 
     name: str  # the run's path, relative to the root folder
     run: Run
-    standing: Standing
+    run_summary: RunSummary
 
 
 @dataclass
@@ -64,7 +64,7 @@ class Column(NamedTuple):
 
 def _labels(entries: Sequence[RankedRun], name: str) -> list[str] | None:
     """Each run's value for a config field, or None if no run has that default field."""
-    configs = [flat(entry.standing.config) for entry in entries]
+    configs = [flat(entry.run_summary.config) for entry in entries]
     dotted = f"config.{name.removeprefix('config.')}"
     values = [{n: v for n, v in c.items() if f"{n}.".startswith(f"{dotted}.")} for c in configs]
     if any(values):
@@ -82,7 +82,7 @@ def _unique_row_labels(
 
     The differing settings are tried first, then the runs' folders, and then their names.
     """
-    configs = [{n: to_text(v) for n, v in flat(e.standing.config).items()} for e in entries]
+    configs = [{n: to_text(v) for n, v in flat(e.run_summary.config).items()} for e in entries]
     sharing = defaultdict(list)
     for row, column, config in zip(rows, columns, configs, strict=True):
         sharing[row, column].append(config)
@@ -104,33 +104,33 @@ def _unique_row_labels(
 
 def _fill_column(cells: list[Cell], wanted: str | None) -> Column:
     """Fill in a column's cells. By default it shows the score that most of its runs list first."""
-    standings = [cell.entry.standing for cell in cells]
-    firsts = Counter(name for s in standings for name in [*s.summary, *s.metrics][:1])
+    run_summaries = [cell.entry.run_summary for cell in cells]
+    firsts = Counter(name for s in run_summaries for name in [*s.summary, *s.metrics][:1])
     score = wanted or max(firsts, key=firsts.__getitem__, default="")
-    datasets = Counter(s.dataset for s in standings)
-    usual = max(standings, key=lambda s: (datasets[s.dataset], s.tried[0]))
+    datasets = Counter(s.dataset for s in run_summaries)
+    usual = max(run_summaries, key=lambda s: (datasets[s.dataset], s.tried[0]))
     lower_is_better = False
-    for cell, standing in zip(cells, standings, strict=True):
+    for cell, run_summary in zip(cells, run_summaries, strict=True):
         unscored = 0
-        if summary := standing.summary.get(score):
+        if summary := run_summary.summary.get(score):
             cell.value, cell.stderr = summary.mean, summary.stderr
             cell.yes, cell.n = summary.yes, summary.n
             unscored = summary.unscored
-            lower_is_better |= score in standing.lower_is_better
-        elif metric := standing.metrics.get(score):
+            lower_is_better |= score in run_summary.lower_is_better
+        elif metric := run_summary.metrics.get(score):
             cell.value, cell.stderr, cell.n = metric.value, metric.stderr, metric.n
             lower_is_better |= metric.lower_is_better
-        counts = standing.counts
+        counts = run_summary.counts
         marks = {
             UNFINISHED: counts.pending
             or counts.total is None
-            or (unscored and standing.state != "complete"),
+            or (unscored and run_summary.state != "complete"),
             FAILURES: (summary.failed if summary else counts.failed)
-            or (unscored and standing.has_errors),
-            OTHER_EXAMPLES: standing.dataset != usual.dataset,
+            or (unscored and run_summary.has_errors),
+            OTHER_EXAMPLES: run_summary.dataset != usual.dataset,
         }
         cell.marks = [mark for mark, applies in marks.items() if applies]
-        cell.is_comparable = cell.value is not None and standing.tried == usual.tried
+        cell.is_comparable = cell.value is not None and run_summary.tried == usual.tried
     is_share = all(cell.yes is not None for cell in cells if cell.value is not None)
     return Column(score, lower_is_better, is_share)
 
@@ -138,7 +138,7 @@ def _fill_column(cells: list[Cell], wanted: str | None) -> Column:
 def _test_data(cell: Cell, score: str) -> dict[Key, float] | StoredMetric:
     """What a paired test needs: a score's mean for each example, or a metric's resamples."""
     view, rows = rows_of(opened(cell.entry.run))
-    if score in cell.entry.standing.summary:
+    if score in cell.entry.run_summary.summary:
         return collect(view, rows)[score].means()
     return stored_metrics(view, rows)[score]
 
@@ -162,9 +162,9 @@ class Ranking:
     def __init__(
         self, runs: Sequence[tuple[str, Run]], rows: str, columns: str, score: str | None
     ) -> None:
-        entries = [RankedRun(name, run, standing_of(run)) for name, run in runs]
+        entries = [RankedRun(name, run, summary_of(run)) for name, run in runs]
         known = dict.fromkeys(
-            n for e in entries for n in [*e.standing.summary, *e.standing.metrics]
+            n for e in entries for n in [*e.run_summary.summary, *e.run_summary.metrics]
         )
         if not entries or (score is not None and score not in known):
             problem = f"No run has {score!r:.60}. They have: {brief(', '.join(known), 200)}."
@@ -210,10 +210,12 @@ class Ranking:
                     row_parts.append(differences.of_scores(best, other, column.is_share, False))
                 elif isinstance(best, StoredMetric) and isinstance(other, StoredMetric):
                     are_paired = not (
-                        top.entry.standing.counts.failed or cell.entry.standing.counts.failed
+                        top.entry.run_summary.counts.failed or cell.entry.run_summary.counts.failed
                     )
                     row_parts.append(
-                        differences.of_metrics(best, other, top.entry.standing.tried[0], are_paired)
+                        differences.of_metrics(
+                            best, other, top.entry.run_summary.tried[0], are_paired
+                        )
                     )
                 else:
                     row_parts.append(Difference(0))

@@ -12,7 +12,7 @@ from evalckpt.analysis.summary import ScoreSummary, collect, collect_from, summa
 from evalckpt.errors import BadInput
 from evalckpt.fs import PathLike, StorageOptions
 from evalckpt.records.decoding import decode
-from evalckpt.records.schema import ErrorHead, Head, Key, Usage
+from evalckpt.records.schema import ErrorEntry, Key, ResultEntry, Usage
 from evalckpt.store.index.table import Rows
 from evalckpt.store.read.bulk import Values, Wanted, read_values, values_of
 from evalckpt.store.read.metrics import last_metric_names, stored_metrics
@@ -23,7 +23,7 @@ from evalckpt.store.read.view import Counts, Recovery, RunReader, View, count_ro
 if TYPE_CHECKING:
     import pandas
 
-    from evalckpt.analysis.report.model import Book, Side
+    from evalckpt.analysis.report.model import Report, Side
 
 Summary = dict[str, ScoreSummary]
 Field = str | Callable[[Result], Hashable]
@@ -36,34 +36,38 @@ class Run(overview.Shown, Mapping[Key, Result]):
     `open_run` and `evaluate` return one.
     """
 
-    def __init__(self, view: View, rows: list[Head] | None = None) -> None:
+    def __init__(self, view: View, rows: list[ResultEntry] | None = None) -> None:
         self._view = view
         self._selection = rows
 
     @property
-    def _rows(self) -> list[Head]:
-        """The record of each row. For a whole run this loads every record, so prefer `_sheet`."""
+    def _rows(self) -> list[ResultEntry]:
+        """The record of each row. For a whole run this loads every record, so prefer `_result_table`."""
         return self._view.rows if self._selection is None else self._selection
 
     @cached_property
-    def _sheet(self) -> Rows:
-        return self._view.sheet if self._selection is None else self._view.sheet_of(self._selection)
+    def _result_table(self) -> Rows:
+        return (
+            self._view.result_table
+            if self._selection is None
+            else self._view.select(self._selection)
+        )
 
     @property
     def _can_look_up(self) -> bool:
         return self._selection is None and self._view.can_look_up
 
-    def _head_at(self, row: int) -> Head:
-        return self._view.head_at(row) if self._selection is None else self._selection[row]
+    def _entry_at(self, row: int) -> ResultEntry:
+        return self._view.entry_at(row) if self._selection is None else self._selection[row]
 
-    def _result(self, head: Head) -> Result:
-        return self._view.result(head)
+    def _result(self, entry: ResultEntry) -> Result:
+        return self._view.result(entry)
 
     @cached_property
-    def _first(self) -> dict[Key, Head]:
-        first: dict[Key, Head] = {}
-        for head in self._rows:
-            first.setdefault(head.key, head)
+    def _first(self) -> dict[Key, ResultEntry]:
+        first: dict[Key, ResultEntry] = {}
+        for entry in self._rows:
+            first.setdefault(entry.key, entry)
         return first
 
     def __getitem__(self, key: Key) -> Result:
@@ -76,7 +80,9 @@ class Run(overview.Shown, Mapping[Key, Result]):
 
     def __len__(self) -> int:
         return (
-            len(self._sheet) // (self._view.width or 1) if self._can_look_up else len(self._first)
+            len(self._result_table) // (self._view.width or 1)
+            if self._can_look_up
+            else len(self._first)
         )
 
     def results(self) -> Iterator[Result]:
@@ -85,7 +91,7 @@ class Run(overview.Shown, Mapping[Key, Result]):
 
     def filter(self, predicate: Callable[[Result], object]) -> "Run":
         """Return a run of the results that match. Pass it as `only=` to select just those."""
-        return Run(self._view, [head for head in self._rows if predicate(self._result(head))])
+        return Run(self._view, [entry for entry in self._rows if predicate(self._result(entry))])
 
     @property
     def path(self) -> str:
@@ -116,7 +122,7 @@ class Run(overview.Shown, Mapping[Key, Result]):
     def counts(self) -> Counts:
         """How many results are done, failed and pending, and how many there are in all."""
         total = self._view.total if self._selection is None else len(self._selection)
-        return count_rows(self._sheet, total)
+        return count_rows(self._result_table, total)
 
     @property
     def recovery(self) -> Recovery:
@@ -145,22 +151,22 @@ class Run(overview.Shown, Mapping[Key, Result]):
     @property
     def earlier_outputs(self) -> int:
         """How many outputs were kept from earlier settings."""
-        return self._sheet.count("is_earlier")
+        return self._result_table.count("is_earlier")
 
     @property
     def retried_outputs(self) -> int:
         """How many outputs came only after a failed attempt."""
-        return self._sheet.count("retried")
+        return self._result_table.count("retried")
 
     @property
     def cut_off(self) -> int:
         """How many outputs had their last reply ended by the token limit."""
-        return self._sheet.count("cut_off")
+        return self._result_table.count("cut_off")
 
     @property
     def no_answers(self) -> dict[str, int]:
         """How many outputs state no answer, by the name of each `Match` scorer."""
-        return self._sheet.no_answers()
+        return self._result_table.no_answers()
 
     @property
     def state(self) -> str:
@@ -215,7 +221,10 @@ class Run(overview.Shown, Mapping[Key, Result]):
         needs_keys = clusters is not None or not self._can_look_up
         rows = self._rows if needs_keys else []
         samples = collect_from(
-            view, self._sheet, lambda row: rows[row].key if needs_keys else row // width, failed
+            view,
+            self._result_table,
+            lambda row: rows[row].key if needs_keys else row // width,
+            failed,
         )
         return {
             n: summarise(s, self.counts, view.has_repeats, clusters) for n, s in samples.items()
@@ -224,10 +233,10 @@ class Run(overview.Shown, Mapping[Key, Result]):
     def _clusters(self, field: Field) -> dict[Key, int]:
         """Number each example's cluster. An example with no value forms its own cluster."""
         groups = self._groups(field)
-        alone = {head.key: -1 - n for n, head in enumerate(groups.pop(None, ()))}
-        return alone | {head.key: n for n, rows in enumerate(groups.values()) for head in rows}
+        alone = {entry.key: -1 - n for n, entry in enumerate(groups.pop(None, ()))}
+        return alone | {entry.key: n for n, rows in enumerate(groups.values()) for entry in rows}
 
-    def _groups(self, by: Field) -> dict[Any, list[Head]]:
+    def _groups(self, by: Field) -> dict[Any, list[ResultEntry]]:
         if callable(by):
             return self._grouped(map(by, self.results()))
         for column in table.columns_meant_by(str(by)):
@@ -237,26 +246,28 @@ class Run(overview.Shown, Mapping[Key, Result]):
         if not self.counts.done:
             return groups
         columns = table.Columns(["input", "output", "metadata"])
-        sample = next(self._result(head) for head in self._rows if head.position)
+        sample = next(self._result(entry) for entry in self._rows if entry.position)
         names = ", ".join(columns.slice([values_of(sample, columns.wanted)]).columns)
         raise BadInput(f"No result has a field {by!r:.60}. The first one has: {names}.")
 
     def _read(self, wanted: Wanted) -> Iterator[list[Values]]:
-        return read_values(self._view, self._sheet, self._head_at, wanted)
+        return read_values(self._view, self._result_table, self._entry_at, wanted)
 
     def _column(self, name: str) -> Iterator[Any]:
-        heads, slices = self._rows, table.Columns([name]).slices(self._read)
-        for head, value in zip(heads, (v for one in slices for v in one.column(name)), strict=True):
-            if value is None and not head.position and name.startswith("input."):
-                value = self._view.recorded_fields(head).get(name.removeprefix("input."))
+        entries, slices = self._rows, table.Columns([name]).slices(self._read)
+        for entry, value in zip(
+            entries, (v for one in slices for v in one.column(name)), strict=True
+        ):
+            if value is None and not entry.position and name.startswith("input."):
+                value = self._view.recorded_fields(entry).get(name.removeprefix("input."))
             yield value
 
-    def _grouped(self, values: Iterable[Any]) -> dict[Any, list[Head]]:
+    def _grouped(self, values: Iterable[Any]) -> dict[Any, list[ResultEntry]]:
         groups = defaultdict(list)
-        for head, value in zip(self._rows, values, strict=True):
+        for entry, value in zip(self._rows, values, strict=True):
             if isinstance(value, float) and value != value:
                 value = None  # No two NaNs are equal.
-            groups[value if isinstance(value, Hashable) else to_text(value)].append(head)
+            groups[value if isinstance(value, Hashable) else to_text(value)].append(entry)
         return dict(groups)
 
     def errors(self) -> dict[str, list[Result]]:
@@ -265,12 +276,12 @@ class Run(overview.Shown, Mapping[Key, Result]):
         A scorer's errors are listed as `<type> in scorer <name>`.
         """
         kinds = defaultdict(list)
-        for head in map(self._head_at, self._sheet.with_errors()):
-            result = self._result(head)  # This one caches its record, so fresh ones are returned.
-            if type(head) is ErrorHead:
-                kinds[result.error.type if result.error else "Error"].append(self._result(head))
+        for entry in map(self._entry_at, self._result_table.with_errors()):
+            result = self._result(entry)  # This one caches its record, so fresh ones are returned.
+            if type(entry) is ErrorEntry:
+                kinds[result.error.type if result.error else "Error"].append(self._result(entry))
             for name, error in result.score_errors.items():
-                kinds[f"{error.type} in scorer {name}"].append(self._result(head))
+                kinds[f"{error.type} in scorer {name}"].append(self._result(entry))
         return dict(sorted(kinds.items(), key=lambda item: -len(item[1])))
 
     def to_pandas(self, columns: Sequence[str] | None = None) -> "pandas.DataFrame":
@@ -291,7 +302,7 @@ class Run(overview.Shown, Mapping[Key, Result]):
             from evalckpt.analysis.report import write_page
 
             with target() as file:
-                write_page(file, self._book())
+                write_page(file, self._report())
         else:
             export.write_table(self._read, columns, export.suffix_of(path), target)
 
@@ -310,18 +321,18 @@ class Run(overview.Shown, Mapping[Key, Result]):
         figures = self.summary(failed=failed), self.metrics
         return Side(self.path, self._view, self._rows, samples, *figures, settings, shown)
 
-    def _book(self, name: str = "") -> "Book":
-        from evalckpt.analysis.report.model import Book
+    def _report(self, name: str = "") -> "Report":
+        from evalckpt.analysis.report.model import Report
 
-        return Book(self._overview(), [self._side()], name=name)
+        return Report(self._overview(), [self._side()], name=name)
 
     def _progress(self) -> str:
-        words, size = overview.progress(self.counts), len(self._view.sheet)
-        is_whole = len(self._sheet) == size
+        words, size = overview.progress(self.counts), len(self._view.result_table)
+        is_whole = len(self._result_table) == size
         return (
             words
             if is_whole
-            else f"a selection of {len(self._sheet):,} of its {size:,} results; {words}"
+            else f"a selection of {len(self._result_table):,} of its {size:,} results; {words}"
         )
 
     def _overview(self) -> overview.Overview:
@@ -333,10 +344,10 @@ class Run(overview.Shown, Mapping[Key, Result]):
         notes += overview.directions(
             lower + [n for n, m in self.metrics.items() if m.lower_is_better]
         )
-        notes += overview.silences(self.cut_off, self.no_answers)
-        notes += overview.luck(self._sheet.count("gave_up"), self.retried_outputs)
+        notes += overview.no_answer_notes(self.cut_off, self.no_answers)
+        notes += overview.retry_notes(self._result_table.count("gave_up"), self.retried_outputs)
         notes += [f"changed: {line}" for line in self.changes] if self._view.revision else []
-        notes += overview.doubts(self.earlier_outputs, len(self._view.damage()[0]))
+        notes += overview.staleness_notes(self.earlier_outputs, len(self._view.damage()[0]))
         notes += overview.spending(self.usage, self.seconds, self._view.spending.unpriced_models())
         notes += overview.batches(self._view.open_batches())
         title = f"{self.path}: {self._progress()}"
@@ -356,12 +367,12 @@ def view_of(run: Run) -> View:
     return run._view
 
 
-def sheet_of(run: Run) -> Rows:
+def select(run: Run) -> Rows:
     """Return a run's rows of the result table."""
-    return run._sheet
+    return run._result_table
 
 
-def rows_of(run: Run) -> tuple[View, list[Head]]:
+def rows_of(run: Run) -> tuple[View, list[ResultEntry]]:
     """Return a run's view, and the record of each row that the run has selected."""
     return run._view, run._rows
 

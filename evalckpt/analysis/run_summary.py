@@ -9,14 +9,14 @@ import msgspec
 
 from evalckpt.analysis.metrics import MetricValue
 from evalckpt.analysis.plain import members
-from evalckpt.analysis.run import Run, Summary, rows_of, sheet_of, view_of
+from evalckpt.analysis.run import Run, Summary, rows_of, select, view_of
 from evalckpt.store.examples import clone
 from evalckpt.store.read.metrics import key_order
 from evalckpt.store.read.view import Counts, View
 
 
 @dataclass(frozen=True)
-class Standing:
+class RunSummary:
     """Everything that a list or a leaderboard needs to know about one run."""
 
     path: str
@@ -48,19 +48,19 @@ def _hash(examples: dict[Any, str]) -> str:
 
 def has_errors(run: Run) -> bool:
     """Return whether a task or a scorer failed, apart from examples that were given up."""
-    sheet = sheet_of(run)
-    return len(sheet.with_errors()) > sheet.count("gave_up")
+    result_table = select(run)
+    return len(result_table.with_errors()) > result_table.count("gave_up")
 
 
-def standing_of(run: Run) -> Standing:
-    if isinstance(run, ShelvedRun):
-        return run.standing
+def summary_of(run: Run) -> RunSummary:
+    if isinstance(run, UnloadedRun):
+        return run.run_summary
     (view, rows), summary = rows_of(run), run.summary()
-    examples = {head.key: view.whole(head) for head in rows}
-    pending = {head.key for head in rows if not head.position} if run.counts.pending else ()
+    examples = {entry.key: view.whole(entry) for entry in rows}
+    pending = {entry.key for entry in rows if not entry.position} if run.counts.pending else ()
     tried = {key: whole for key, whole in examples.items() if key not in pending}
     dataset = _hash(examples)
-    return Standing(
+    return RunSummary(
         run.path,
         run.config,
         run.state,
@@ -76,13 +76,13 @@ def standing_of(run: Run) -> Standing:
     )
 
 
-class ShelvedRun(Run):
+class UnloadedRun(Run):
     """A run of which only the summary is in memory. It is reopened if more is asked for."""
 
     def __init__(self, run: Run) -> None:
         self._selection = None
-        self.standing = standing_of(run)
-        self.counts, self.metrics = self.standing.counts, self.standing.metrics
+        self.run_summary = summary_of(run)
+        self.counts, self.metrics = self.run_summary.counts, self.run_summary.metrics
         self.reopen = view_of(run).bookmark()
 
     @cached_property
@@ -91,27 +91,27 @@ class ShelvedRun(Run):
 
     @property
     def path(self) -> str:
-        return self.standing.path
+        return self.run_summary.path
 
     @property
     def config(self) -> Any:
-        return clone(self.standing.config)
+        return clone(self.run_summary.config)
 
     @property
     def state(self) -> str:
-        return self.standing.state
+        return self.run_summary.state
 
     @property
     def earlier_outputs(self) -> int:
-        return self.standing.earlier_outputs
+        return self.run_summary.earlier_outputs
 
     def _summary(self, failed: float | None, clusters: Any) -> Summary:
         if failed is None and clusters is None:
-            return dict(self.standing.summary)
+            return dict(self.run_summary.summary)
         return opened(self)._summarise(failed, clusters)
 
 
 def opened(run: Run) -> Run:
     """Return the run in full for brief use. An unloaded run itself stays unloaded."""
-    is_small = isinstance(run, ShelvedRun) and "_view" not in vars(run)
-    return Run(run.reopen()) if isinstance(run, ShelvedRun) and is_small else run
+    is_small = isinstance(run, UnloadedRun) and "_view" not in vars(run)
+    return Run(run.reopen()) if isinstance(run, UnloadedRun) and is_small else run

@@ -8,7 +8,7 @@ from typing import Any
 
 from evalckpt.analysis import estimates
 from evalckpt.errors import BadInput
-from evalckpt.records.schema import Head, Key
+from evalckpt.records.schema import Key, ResultEntry
 from evalckpt.store.index.table import Rows
 from evalckpt.store.read.view import Counts, View
 from evalckpt.store.values import as_verdict
@@ -93,13 +93,13 @@ class Samples:
         return {key: estimates.mean_of(values) for key, values in self.by_example().items()}
 
 
-def collect(view: View, rows: list[Head], failed: float | None = None) -> dict[str, Samples]:
+def collect(view: View, rows: list[ResultEntry], failed: float | None = None) -> dict[str, Samples]:
     """Return the values of each score. With `failed`, a failed result gets that value."""
-    return collect_from(view, view.sheet_of(rows), lambda row: rows[row].key, failed)
+    return collect_from(view, view.select(rows), lambda row: rows[row].key, failed)
 
 
 def collect_from(
-    view: View, sheet: Rows, key_of: Callable[[int], Key], failed: float | None
+    view: View, result_table: Rows, key_of: Callable[[int], Key], failed: float | None
 ) -> dict[str, Samples]:
     """Like `collect`, for rows of the result table. `key_of` gives a row's example."""
     if failed is not None:
@@ -110,12 +110,12 @@ def collect_from(
     found: dict[str, Samples] = defaultdict(lambda: Samples(key_of))
     answered: Counter[str] = Counter()
     done, given_up, others = 0, list[int](), list[int]()
-    for group in sheet.groups:
+    for group in result_table.groups:
         shape, rows = group
         if shape.status == "done":
             done += len(rows)
         answered.update(dict.fromkeys(shape.answered, len(rows)))
-        for name, values in sheet.scores(group):
+        for name, values in result_table.scores(group):
             samples = found[name]
             if values[0] is not None:
                 samples.add(rows, values)

@@ -10,17 +10,17 @@ from evalckpt.calls.cache import StepCache
 from evalckpt.calls.context import ACTIVE, STEP_PATH, Call, Current, outside_attempt
 from evalckpt.calls.errors import AttemptEnded, TimedOut
 from evalckpt.calls.providers import BatchRequest
-from evalckpt.dependencies.step_fingerprints import StepInspector, StepPrint
+from evalckpt.dependencies.step_fingerprints import StepFingerprint, StepInspector
 from evalckpt.limits.limiter import Halted, Limits
 from evalckpt.limits.reservations import POLL_SECONDS, CostEstimator, Kind
 from evalckpt.records.encoding import TAG, digest, digest_tree
-from evalckpt.store.write.outcomes import Trail
+from evalckpt.store.write.outcomes import StepSummary
 from evalckpt.text import encodable
 
-_NOT_INSPECTED = StepPrint("", "")
+_NOT_INSPECTED = StepFingerprint("", "")
 _opening = threading.Lock()
 # The summary of the attempt for which `Halted` has been raised in this thread or asyncio task.
-_HALT_SEEN: ContextVar[Trail | None] = ContextVar("evalckpt_halt_seen", default=None)
+_HALT_SEEN: ContextVar[StepSummary | None] = ContextVar("evalckpt_halt_seen", default=None)
 
 
 class StepScope:
@@ -34,7 +34,7 @@ class StepScope:
         self._cache_salt = cache_salt  # keeps the steps of different scorers apart
         self._salted: dict[str, str] = {}
 
-    def fingerprint(self, function: Any, arguments: Any) -> StepPrint:
+    def fingerprint(self, function: Any, arguments: Any) -> StepFingerprint:
         """Return the fingerprint of a user's function, without the salt."""
         if self._inspector is None:
             return _NOT_INSPECTED
@@ -56,7 +56,7 @@ class AttemptSteps:
         self.context = context
         self.scope = scope
         self.cache = cache
-        self.summary = Trail(given=cache.template.given)
+        self.summary = StepSummary(given=cache.template.given)
         self.adapter_state: dict[str, Any] = {}  # for what an adapter keeps from call to call
         self._calls: list[Call] = []
         self._occurrences: dict[str, int] = {}
@@ -162,7 +162,7 @@ class AttemptSteps:
 
     # The end
 
-    def end(self, error: BaseException | None) -> Trail:
+    def end(self, error: BaseException | None) -> StepSummary:
         """Take no more steps, and decide which of them the next attempt may replay."""
         with self.cache.lock:
             self.cache.is_closed = True
@@ -240,9 +240,9 @@ def stop_saving() -> None:
             steps.cache.is_closed = True
 
 
-def end_steps(context: Current, error: BaseException | None) -> Trail | None:
+def end_steps(context: Current, error: BaseException | None) -> StepSummary | None:
     """End an attempt, and return the summary of its steps if it had any."""
     context._has_ended = True
     steps, context._steps = context._steps, None  # With no cycle, both are freed at once.
-    summary: Trail | None = steps.end(error) if steps else context._summary
+    summary: StepSummary | None = steps.end(error) if steps else context._summary
     return summary

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from evalckpt.calls.errors import AttemptEnded
 from evalckpt.records.encoding import NOTHING, Packed
 from evalckpt.records.schema import StepRecord
-from evalckpt.store.write.inbox import Parcel
+from evalckpt.store.write.inbox import PendingStep
 
 # In place of a fingerprint, for what was saved for the very same work, as before a crash. The
 # code is then known to be the same.
@@ -52,10 +52,10 @@ class StepWriter(Protocol):
     def wait_until_ready(self) -> None:
         """Wait if the storage lags, and raise if a new step could not be saved."""
 
-    def prepare(self, step: Parcel, job: Any) -> None:
+    def prepare(self, step: PendingStep, job: Any) -> None:
         """Store what must be durable before the record is. This may take long."""
 
-    def append(self, step: Parcel) -> None: ...
+    def append(self, step: PendingStep) -> None: ...
 
 
 class StepCache:
@@ -80,7 +80,7 @@ class StepCache:
                 return step
         return None
 
-    def put(self, step: Parcel, on_save: Callable[[StepRecord], None] | None = None) -> None:
+    def put(self, step: PendingStep, on_save: Callable[[StepRecord], None] | None = None) -> None:
         """Save a step. `on_save` can complete the record, and runs only if it is to be saved."""
         self.writer.prepare(step, self._job)
         with self.lock:
@@ -100,22 +100,22 @@ class StepCache:
         return ids.get((call, ANY_FUNCTION)) or ids.get((call, function), "")
 
 
-def pending_step(record: StepRecord, value: Packed, metadata: Packed) -> Parcel:
+def pending_step(record: StepRecord, value: Packed, metadata: Packed) -> PendingStep:
     """Complete a step's record with what the call has returned."""
     record.output, record.metadata = Raw(value.json), Raw(metadata.json)
-    step = Parcel(record)
+    step = PendingStep(record)
     if value.blobs or metadata.blobs:
         _add_blobs(step, value.blobs | metadata.blobs)
     return step
 
 
-def add_request(step: Parcel, request: Packed) -> None:
+def add_request(step: PendingStep, request: Packed) -> None:
     """Store what was sent along with the step, if its adapter keeps that."""
     if request is not NOTHING:
         step.record.messages = Raw(request.json)
         _add_blobs(step, request.blobs)
 
 
-def _add_blobs(step: Parcel, blobs: dict[str, bytes]) -> None:
+def _add_blobs(step: PendingStep, blobs: dict[str, bytes]) -> None:
     step.blobs |= blobs
     step.record.blobs = list(dict.fromkeys([*(step.record.blobs or ()), *blobs])) or None

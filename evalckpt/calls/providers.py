@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from evalckpt.calls.errors import Advised
 from evalckpt.records.schema import BatchRecord, Usage
-from evalckpt.store.write.inbox import Parcel
+from evalckpt.store.write.inbox import PendingStep
 
 
 class Answer(NamedTuple):
@@ -78,7 +78,7 @@ class Provider(ABC):
 class BatchRequest:
     """A request whose answer an attempt needs before it can go on."""
 
-    step: Parcel  # with no value yet. If it is in a batch already, its record has an `id`.
+    step: PendingStep  # with no value yet. If it is in a batch already, its record has an `id`.
     provider: Provider
     payload: Any
 

@@ -26,7 +26,7 @@ from evalckpt.records.encoding import NOTHING, Packed
 from evalckpt.records.schema import StepRecord, Usage
 from evalckpt.store.values import add_usage
 from evalckpt.store.write.copying import inherited_step
-from evalckpt.store.write.inbox import Parcel
+from evalckpt.store.write.inbox import PendingStep
 
 
 class Adapter(ABC):
@@ -188,7 +188,7 @@ def _request_from_batch(steps: AttemptSteps, call: Call, adapter: Adapter) -> bo
     request_id = cache.request_id(call.id, adapter.sender)
     if not (request_id or adapter.needs_batch):
         return False
-    step = Parcel(_new_record(steps, call, adapter))
+    step = PendingStep(_new_record(steps, call, adapter))
     step.record.id, step.record.function = request_id, adapter.sender
     add_request(step, adapter.pack_request())
     steps.add_batch_request(BatchRequest(step, *adapter.for_batch()), adapter.arguments)
@@ -300,7 +300,9 @@ def _replay(steps: AttemptSteps, call: Call, adapter: Adapter, saved: SavedStep)
 def _save_copies(steps: AttemptSteps, adapter: Adapter, saved: SavedStep) -> None:
     """Save an inherited step again, so that each revision can be read and merged by itself."""
     copies = [
-        Parcel(inherited_step(record, steps.cache.template), inherited_from=saved.inherited_from)
+        PendingStep(
+            inherited_step(record, steps.cache.template), inherited_from=saved.inherited_from
+        )
         for record in saved.records
     ]
     add_request(copies[0], adapter.pack_request())  # The stored one may refer to other steps.

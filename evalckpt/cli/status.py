@@ -9,7 +9,7 @@ from evalckpt import text
 from evalckpt.analysis import overview
 from evalckpt.analysis.catalogue import Runs, scan
 from evalckpt.analysis.run import Run, revision_facts, view_of
-from evalckpt.analysis.run_summary import ShelvedRun, has_errors, opened
+from evalckpt.analysis.run_summary import UnloadedRun, has_errors, opened
 from evalckpt.cli.command import EXIT_FAILURE, EXIT_OK, Commands, add_command, print_result
 from evalckpt.errors import BadInput, NotARun
 from evalckpt.records.schema import MONEY
@@ -65,8 +65,8 @@ def run_as_json(run: Run) -> dict[str, Any]:
 def exit_status(*runs: Run) -> int:
     """Fail if any run has errors or damage. An example that the task gave up on is no error."""
     for run in runs:
-        if isinstance(run, ShelvedRun):
-            if run.standing.has_errors or run.standing.damaged:
+        if isinstance(run, UnloadedRun):
+            if run.run_summary.has_errors or run.run_summary.damaged:
                 return EXIT_FAILURE
         elif has_errors(run) or run.recovery.damaged:
             return EXIT_FAILURE

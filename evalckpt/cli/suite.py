@@ -12,7 +12,7 @@ from typing import Any
 
 from evalckpt.analysis.catalogue import Runs
 from evalckpt.analysis.run import Run, open_run
-from evalckpt.analysis.run_summary import ShelvedRun
+from evalckpt.analysis.run_summary import UnloadedRun
 from evalckpt.cli.command import EXIT_FAILURE, EXIT_OK, EXIT_REFUSED, print_result
 from evalckpt.cli.launch import prepare
 from evalckpt.cli.settings import SUITE_AXES, RunSettings, checked, overridden
@@ -196,4 +196,4 @@ def _runs(suite: Suite, paths: Iterable[str], options: StorageOptions) -> Iterat
         if path in suite.runs:
             yield suite.runs[path]
         elif isinstance(suite.problems.get(path), RunStopped):
-            yield ShelvedRun(open_run(path, storage_options=options))
+            yield UnloadedRun(open_run(path, storage_options=options))

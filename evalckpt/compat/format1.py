@@ -6,7 +6,14 @@ from typing import Any, TypeVar
 
 from evalckpt.fs import Storage
 from evalckpt.records.encoding import MAX_BYTES
-from evalckpt.records.schema import IDENTITY_DIGITS, Attempt, Head, Header, OutputRecord, StepHead
+from evalckpt.records.schema import (
+    IDENTITY_DIGITS,
+    Attempt,
+    Header,
+    OutputRecord,
+    ResultEntry,
+    StepEntry,
+)
 
 Writer = TypeVar("Writer")
 
@@ -41,11 +48,11 @@ def is_cut_off(output: OutputRecord) -> bool:
 
 
 def steps_of_result(
-    result: Head,
-    steps: list[StepHead],
-    endings: Iterable[tuple[Head | Attempt, int]],
+    result: ResultEntry,
+    steps: list[StepEntry],
+    endings: Iterable[tuple[ResultEntry | Attempt, int]],
     order: Callable[[int], Any],
-) -> list[StepHead]:
+) -> list[StepEntry]:
     """Pick a result's steps, which format 1 does not list, from the steps saved before the result.
 
     They are the steps since the task last started afresh. `endings` has the slot's results and

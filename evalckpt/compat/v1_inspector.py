@@ -13,7 +13,7 @@ from typing import Any
 
 from evalckpt.compat import v1_code
 from evalckpt.compat.v1_values import digest_without_secrets
-from evalckpt.dependencies.fingerprints import SETTINGS, VERSION, Declared, Makeup
+from evalckpt.dependencies.fingerprints import SETTINGS, VERSION, Declared, Dependencies
 from evalckpt.dependencies.uses import with_nested
 from evalckpt.records.encoding import digest
 from evalckpt.records.secrets import is_secret_name, is_secret_value
@@ -38,7 +38,7 @@ class Fingerprints:
         return f"{portable[:12]}/{loaded[:12]}"
 
 
-def fingerprints_of(found: Makeup) -> Fingerprints:
+def fingerprints_of(found: Dependencies) -> Fingerprints:
     """Inspect a task or a scorer again, given what today's inspection found."""
     if VERSION in found.parts:
         return Fingerprints({VERSION: found.parts[VERSION]})

@@ -9,7 +9,13 @@ from typing import Any
 
 from evalckpt.compat.v1_inspector import Fingerprints, fingerprints_of
 from evalckpt.compat.v1_values import digest_without_secrets
-from evalckpt.dependencies.fingerprints import Declared, Makeup, changed_parts, matches, portable
+from evalckpt.dependencies.fingerprints import (
+    Declared,
+    Dependencies,
+    changed_dependencies,
+    matches,
+    portable,
+)
 from evalckpt.records.encoding import digest
 from evalckpt.records.schema import Header
 from evalckpt.text import keyword
@@ -18,7 +24,7 @@ from evalckpt.text import keyword
 class Version1Settings:
     """A task and a config as version 1 saw them. Nothing is hashed until it is needed."""
 
-    def __init__(self, task: Makeup, config: Any) -> None:
+    def __init__(self, task: Dependencies, config: Any) -> None:
         self._task = task
         self._config = config
 
@@ -41,7 +47,7 @@ class Version1Settings:
     def task_changes(self, old: Header, new: Header) -> dict[str, str]:
         """Say how the task, whose header is `new`, differs from the task in an old header."""
         changes = _changes(old.task or {}, self._fingerprints.parts)
-        return changes | dict.fromkeys(changed_parts(old.watched, new.watched), "changed")
+        return changes | dict.fromkeys(changed_dependencies(old.watched, new.watched), "changed")
 
     def variant(self) -> str:
         """Return the hash of the task's integers, flags and URLs, which its records carry."""
@@ -50,7 +56,7 @@ class Version1Settings:
 
     def warning(self, old: Header, label: str) -> str:
         """Return a warning if a value that version 1 ignored has changed, and otherwise ""."""
-        switched = changed_parts(old.switches, self._fingerprints.switches)
+        switched = changed_dependencies(old.switches, self._fingerprints.switches)
         if not switched:
             return ""
         return (
@@ -60,7 +66,7 @@ class Version1Settings:
         )
 
 
-def scorer_changes(old_id: str, scorer: Makeup, config: Any) -> dict[str, str]:
+def scorer_changes(old_id: str, scorer: Dependencies, config: Any) -> dict[str, str]:
     """Say whether a scorer differs from an old one, whose id is its only fingerprint."""
     fingerprints = fingerprints_of(scorer)
     if config is not None:

@@ -7,7 +7,7 @@ from functools import cached_property, partial, partialmethod
 from types import FunctionType, MethodType
 from typing import Any
 
-from evalckpt.dependencies.findings import WRITTEN, Findings, Spot, Visit
+from evalckpt.dependencies.findings import WRITTEN, Findings, Reference, Visit
 from evalckpt.dependencies.fingerprints import Declared
 from evalckpt.dependencies.members import (
     bases_of,
@@ -20,7 +20,7 @@ from evalckpt.dependencies.members import (
 from evalckpt.dependencies.origins import MEMBER
 from evalckpt.dependencies.project import namespace_of
 
-Arguments = list[tuple[int | str | None, Spot]]  # each with its position or keyword, if known
+Arguments = list[tuple[int | str | None, Reference]]  # each with its position or keyword, if known
 
 _MAX_WRAPPERS = 30
 # The docstrings of functions and classes passed under these keywords reach the model.
@@ -32,7 +32,7 @@ class Method:
     """A function with the object that it is bound to."""
 
     function: Any
-    owner: Spot
+    owner: Reference
 
 
 def is_function(value: Any) -> bool:
@@ -41,8 +41,8 @@ def is_function(value: Any) -> bool:
 
 
 def attribute(
-    found: Findings, ref: Spot, name: str, bases: tuple[type, ...] | None = None
-) -> Spot | None:
+    found: Findings, ref: Reference, name: str, bases: tuple[type, ...] | None = None
+) -> Reference | None:
     """Resolve an attribute as Python would, looking only in `bases` if they are given.
 
     Returns None if the attribute is state, or is a property, whose getter is then queued.
@@ -76,7 +76,7 @@ def attribute(
     return member._replace(value=Method(value, ref)) if is_method and not is_class else member
 
 
-def call(found: Findings, ref: Spot, given: Arguments) -> None:
+def call(found: Findings, ref: Reference, given: Arguments) -> None:
     """Unwrap methods, partials and decorators, and queue the functions that a call will run."""
     value, kind = ref.value, type(ref.value)
     inner = ref._replace(wrappers=ref.wrappers + 1)
@@ -116,7 +116,7 @@ def read_arguments(found: Findings, given: Arguments) -> None:
         found.read(argument, is_described=name in _SCHEMA_KEYWORDS)
 
 
-def _project_call_method(found: Findings, ref: Spot) -> Any:
+def _project_call_method(found: Findings, ref: Reference) -> Any:
     """The object's `__call__`, if the project defines it."""
     kind = type(ref.value)
     method = inherited(bases_of(kind), "__call__")
@@ -124,12 +124,12 @@ def _project_call_method(found: Findings, ref: Spot) -> Any:
     return method if is_own and not issubclass(kind, type | Declared) else None
 
 
-def _partial_argument(ref: Spot, name: str, value: Any) -> Spot:
+def _partial_argument(ref: Reference, name: str, value: Any) -> Reference:
     key = f"{ref.key}({name})"
-    return Spot(value, key, f"argument {name}", ref.where, name, homes=ref.homes)
+    return Reference(value, key, f"argument {name}", ref.where, name, homes=ref.homes)
 
 
-def _prepend(first: list[Spot], given: Arguments) -> Arguments:
+def _prepend(first: list[Reference], given: Arguments) -> Arguments:
     """Put positional arguments in front of `given`, shifting its positions."""
     moved: Arguments = [(n + len(first) if isinstance(n, int) else n, ref) for n, ref in given]
     return [*enumerate(first), *moved]
@@ -144,7 +144,7 @@ def _decorated(function: FunctionType) -> Any:
     return held[0] if len(held) == 1 and held[0] is not function else None
 
 
-def _queue_visit(found: Findings, ref: Spot, given: Arguments) -> None:
+def _queue_visit(found: Findings, ref: Reference, given: Arguments) -> None:
     code, inside = ref.value.__code__, _decorated(ref.value)
     if inside is not None:
         call(found, ref._replace(value=inside, wrappers=ref.wrappers + 1), given)

@@ -6,7 +6,7 @@ from types import FunctionType
 from typing import Any
 
 from evalckpt.dependencies import calls, members
-from evalckpt.dependencies.findings import Findings, Spot
+from evalckpt.dependencies.findings import Findings, Reference
 from evalckpt.dependencies.fingerprints import CODE
 from evalckpt.dependencies.members import bases_of, class_members
 from evalckpt.dependencies.project import is_installed
@@ -17,7 +17,7 @@ _NOT_BEHAVIOUR = frozenset({"__del__", "__repr__", "__annotate__", "__annotate_f
 _UNSET = ("NoneType", "_MISSING_TYPE", "PydanticUndefinedType", "mappingproxy")
 
 
-def read_members(found: Findings, ref: Spot, cls: type, is_described: bool = False) -> None:
+def read_members(found: Findings, ref: Reference, cls: type, is_described: bool = False) -> None:
     """Queue the members of a project class, or of its instance, that some code may use."""
     if not found.project.has_class(cls):
         return
@@ -50,7 +50,7 @@ def read_members(found: Findings, ref: Spot, cls: type, is_described: bool = Fal
     found.add(f"{ref.key}()", ref.label or CODE, digest(sorted(implicit)))
 
 
-def read_class(found: Findings, ref: Spot, is_described: bool) -> None:
+def read_class(found: Findings, ref: Reference, is_described: bool) -> None:
     """Fingerprint a class: a library's by its name, the project's by its fields and members."""
     cls, project = ref.value, found.project
     if not project.has_class(cls):
@@ -84,7 +84,7 @@ def _field_facts(found: Findings, field: Any) -> Any:
     return facts[0] if len(facts) == 1 else facts
 
 
-def describe(found: Findings, ref: Spot) -> None:
+def describe(found: Findings, ref: Reference) -> None:
     """Fingerprint what a model is told of a function or class: name, docstring and annotations."""
     value = ref.value.function if type(ref.value) is calls.Method else ref.value
     if type(value) is FunctionType or issubclass(type(value), type):

@@ -53,7 +53,7 @@ class DataHash:
         self._items = 0
         self._found = found
         self._keys = found.shared.keys
-        self._may_pass_over = found.shared.may_pass_over
+        self._may_exclude = found.shared.may_exclude
         self._written = found.shared.containers | {holder for holder, _ in found.shared.places}
         self._classes: set[type] = set()
         self._hash = sha256()
@@ -132,7 +132,7 @@ class DataHash:
                 self._paths.append(text)
                 text = "/"
             text = scrub(text, self._keys) if self._keys else text
-            if (bare := operational.without_location(text)) != text and self._may_pass_over(text):
+            if (bare := operational.without_location(text)) != text and self._may_exclude(text):
                 text = bare
         self._write(text)
 
@@ -146,10 +146,10 @@ class DataHash:
             self._count_items(len(items := items_of(value)))
             self._write("{")
             for key, member in items:
-                why = operational.why_harmless(key, member) if type(key) is str else None
+                why = operational.why_operational(key, member) if type(key) is str else None
                 if why == operational.CREDENTIAL:
-                    self._found.makeup.secrets += texts_in(member)
-                elif not (why and self._may_pass_over(member)):
+                    self._found.dependencies.secrets += texts_in(member)
+                elif not (why and self._may_exclude(member)):
                     self._add(key, place)
                     self._add(
                         member, (*place, key if type(key) in (str, int) else len(self.others))

@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from evalckpt.dependencies import operational
-from evalckpt.dependencies.fingerprints import ROOTS, Makeup, is_ignored
+from evalckpt.dependencies.fingerprints import ROOTS, Dependencies, is_ignored
 from evalckpt.dependencies.members import is_data
 from evalckpt.dependencies.origins import GLOBAL, MEMBER, Origins
 from evalckpt.dependencies.project import Project, library_version, namespace_of
@@ -18,7 +18,7 @@ WRITTEN = "the task writes it"
 SCALARS = (str, int, float, bool, bytes, type(None))
 
 
-class Spot(NamedTuple):
+class Reference(NamedTuple):
     """A reference to a value: the value, and the path by which the walk reached it."""
 
     value: Any
@@ -32,13 +32,13 @@ class Spot(NamedTuple):
     line: int = 0  # for a closure variable, a line inside the function that created it
     wrappers: int = 0  # how many decorators and partials have been unwrapped
 
-    def member(self, value: Any, word: str, spelling: str) -> "Spot":
+    def member(self, value: Any, word: str, spelling: str) -> "Reference":
         """A reference to an attribute or item of this value. `spelling` extends the path."""
         name, holders = (self.name or "self") + spelling, (*self.holders, id(self.value))
         key = self.key and self.key + spelling
-        return Spot(value, key, name, self.where, word, MEMBER, self.homes, holders)
+        return Reference(value, key, name, self.where, word, MEMBER, self.homes, holders)
 
-    def item(self, value: Any, key: Any) -> "Spot":
+    def item(self, value: Any, key: Any) -> "Reference":
         is_text = type(key) is str
         return self.member(
             value, key if is_text else self.word, f'["{key}"]' if is_text else f"[{key}]"
@@ -52,7 +52,7 @@ class Spot(NamedTuple):
 class Reading(NamedTuple):
     """A queued value that is to be fingerprinted whole."""
 
-    ref: Spot
+    ref: Reference
     is_looked_up: bool  # whether entries are only read by key, so adding one changes nothing
     is_described: bool  # whether docstrings and annotations reach the model, as a tool's do
     is_callee: bool
@@ -62,8 +62,8 @@ class Visit(NamedTuple):
     """A queued function, with the arguments that are known to be passed to it."""
 
     function: Any
-    ref: Spot
-    given: dict[str, Spot]
+    ref: Reference
+    given: dict[str, Reference]
     wrapped: Any = None  # the function that this decorator wraps, which is visited separately
 
 
@@ -88,7 +88,7 @@ class Shared:
         if not self.is_for_steps and type(value) not in SCALARS:
             self.reached[id(value)] = value
 
-    def may_pass_over(self, value: Any) -> bool:
+    def may_exclude(self, value: Any) -> bool:
         """Whether a value that looks operational may be excluded.
 
         For a step, a string or number is excluded only if it was excluded at the start of the run.
@@ -111,15 +111,17 @@ class Findings:
     def __init__(self, shared: Shared, attributes: set[str], ignore: list[str]) -> None:
         self.shared = shared
         self.project = shared.project
-        self.makeup = Makeup(ignore=ignore)
+        self.dependencies = Dependencies(ignore=ignore)
         self.visits: deque[Visit] = deque()
         self.readings: deque[Reading] = deque()
         # Followed in place of values that differ at each start, such as `time()`.
-        self.expressions: list[tuple[Any, dict[str, Any], Spot]] = []
+        self.expressions: list[tuple[Any, dict[str, Any], Reference]] = []
         # Attribute names accessed on unknown objects, and so possibly on any object.
         self.attributes = attributes
-        self.not_taken: set[str] = set()  # names skipped because `attributes` lacked them then
-        self.wants_values = True  # If false, large values are not hashed.
+        self.skipped_attributes: set[str] = (
+            set()
+        )  # names skipped because `attributes` lacked them then
+        self.hashes_large_values = True  # If false, large values are not hashed.
         self.home: dict[str, Any] | None = None  # the globals of the first function visited
         self._read: set[tuple[Any, ...]] = set()
         self._first_keys: dict[int, tuple[str, Any]] = {}
@@ -128,18 +130,18 @@ class Findings:
         """Record a dependency, unless it has no key or the user ignores it."""
         if not key:
             return
-        if key not in ROOTS and is_ignored(label, self.makeup.ignore):
-            self.makeup.passed_over[label] = "it is ignored"
+        if key not in ROOTS and is_ignored(label, self.dependencies.ignore):
+            self.dependencies.excluded[label] = "it is ignored"
             return
         short = key if key in ROOTS else digest(key)[:10]
-        self.makeup.parts.setdefault(short, fingerprint)
-        self.makeup.labels.setdefault(short, label)
+        self.dependencies.parts.setdefault(short, fingerprint)
+        self.dependencies.labels.setdefault(short, label)
         if not (label.startswith("code of ") or key.startswith("import ")):
-            self.makeup.in_memory.add(short)
+            self.dependencies.in_memory.add(short)
 
     def read(
         self,
-        ref: Spot,
+        ref: Reference,
         is_looked_up: bool = False,
         is_described: bool = False,
         is_callee: bool = False,
@@ -157,10 +159,10 @@ class Findings:
     def may_be_accessed(self, attribute: str) -> bool:
         """Whether code accesses this attribute on an unknown object, as far as is known yet."""
         if attribute not in self.attributes:
-            self.not_taken.add(attribute)
+            self.skipped_attributes.add(attribute)
         return attribute in self.attributes
 
-    def in_module(self, module: Spot, name: str) -> Spot | None:
+    def in_module(self, module: Reference, name: str) -> Reference | None:
         """Return a global of one of the project's modules, or None if it is state or missing."""
         namespace = namespace_of(module.value)
         home = self.shared.origins.home_of(namespace, name)[0]
@@ -171,11 +173,11 @@ class Findings:
             return None
         return ref if name in namespace else None
 
-    def is_excluded(self, ref: Spot) -> bool:
+    def is_excluded(self, ref: Reference) -> bool:
         """Whether a value is a credential, state or operational. If so, the reason is recorded."""
         value, kind = ref.value, type(ref.value)
         self.shared.note_reached(value)
-        why = operational.why_harmless(ref.word, value)
+        why = operational.why_operational(ref.word, value)
         if is_secret_value(value):
             why = operational.CREDENTIAL
         elif id(value) in self.shared.containers:
@@ -184,36 +186,36 @@ class Findings:
             names = ref.word, kind.__name__
             if any(map(operational.is_limiter_or_logger, names)):
                 why = "it only limits the rate or logs"
-        if why and not self.shared.may_pass_over(value):
+        if why and not self.shared.may_exclude(value):
             return False
         if why and ref.key:
             self.exclude(ref.label, why, value)
         return bool(why)
 
-    def first_key(self, ref: Spot) -> str:
+    def first_key(self, ref: Reference) -> str:
         """The key under which the object was first reached. Each object is followed only once."""
         return self._first_keys.setdefault(id(ref.value), (ref.key, ref.value))[0]
 
     def exclude(self, label: str, why: str, value: Any = None) -> None:
         """Record why a value is excluded. A number or flag is hashed, so a change gets a note."""
-        self.makeup.passed_over.setdefault(label, why)
+        self.dependencies.excluded.setdefault(label, why)
         if why == operational.CREDENTIAL:
-            self.makeup.secrets += texts_in(value)
+            self.dependencies.secrets += texts_in(value)
         elif type(value) in (int, bool, float) and why != "a rank":
-            self.makeup.switches.setdefault(label.partition(" in ")[0], digest(value)[:8])
+            self.dependencies.switches.setdefault(label.partition(" in ")[0], digest(value)[:8])
 
     def note_unfollowed(self, label: str, why: str, is_loud: bool = False) -> None:
         """Record something that cannot be followed. If `is_loud`, each start warns of it."""
-        if not is_ignored(label, self.makeup.ignore):
-            self.makeup.unseen.setdefault(label, why)
+        if not is_ignored(label, self.dependencies.ignore):
+            self.dependencies.unfollowed.setdefault(label, why)
             if is_loud:
-                self.makeup.loud.append(f"{label} is not followed: {why}.")
+                self.dependencies.loud.append(f"{label} is not followed: {why}.")
 
     def add_variable(self, name: str) -> None:
         """Record an environment variable as a dependency, unless it is operational."""
         value = os.environ.get(name)
         if why := operational.why_variable_is_operational(name):
-            self.shared.may_pass_over(value)
+            self.shared.may_exclude(value)
             self.exclude(f"${name}", why, value)
         else:
             text = self.project.name_of(value) if value and os.path.isabs(value) else value
@@ -221,5 +223,5 @@ class Findings:
 
     def note_library(self, module: object) -> None:
         name = str(module).partition(".")[0]
-        if name not in self.makeup.libraries:
-            self.makeup.libraries[name] = library_version(name) or ""
+        if name not in self.dependencies.libraries:
+            self.dependencies.libraries[name] = library_version(name) or ""

@@ -37,7 +37,7 @@ class Declared(ABC):
 
 
 @dataclass
-class Makeup:
+class Dependencies:
     """The functions, values and files that one task or scorer depends on.
 
     A dependency's key is a hash of the path by which the code reaches it. Its label is the name
@@ -51,8 +51,8 @@ class Makeup:
     files: list[str] = field(default_factory=list)  # files that the code is seen to read
     watch: list[str] = field(default_factory=list)
     ignore: list[str] = field(default_factory=list)
-    passed_over: dict[str, str] = field(default_factory=dict)  # label: why
-    unseen: dict[str, str] = field(default_factory=dict)  # label: why
+    excluded: dict[str, str] = field(default_factory=dict)  # label: why
+    unfollowed: dict[str, str] = field(default_factory=dict)  # label: why
     in_memory: set[str] = field(default_factory=set)  # keys of values that a run can change
     loud: list[str] = field(default_factory=list)  # what could not be seen, to report at start
     secrets: list[str] = field(default_factory=list)
@@ -79,7 +79,7 @@ def portable(parts: Mapping[str, str]) -> dict[str, str]:
     return {key: part.split("/")[0] or part for key, part in parts.items()}
 
 
-def changed_parts(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
+def changed_dependencies(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
     """Return the keys of the dependencies that differ.
 
     A dependency that only one side has is not a change. An edit that adds a dependency also changes

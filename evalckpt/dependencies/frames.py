@@ -8,7 +8,7 @@ from typing import Any
 
 from evalckpt.dependencies import calls, members
 from evalckpt.dependencies.constants import constant
-from evalckpt.dependencies.findings import WRITTEN, Findings, Spot, Visit
+from evalckpt.dependencies.findings import WRITTEN, Findings, Reference, Visit
 from evalckpt.dependencies.members import ABSENT
 from evalckpt.dependencies.origins import GLOBAL, LOCAL
 from evalckpt.dependencies.uses import Uses, with_nested
@@ -34,13 +34,13 @@ class Frame:
             return id(function.__closure__[names.index(name)]), name
         return id(self.namespace), name
 
-    def outer(self, name: str) -> Spot | None:
+    def outer(self, name: str) -> Reference | None:
         """Resolve a global or closure variable.
 
         Returns None for state, a builtin or an unbound name.
         """
         found, namespace, visit = self.found, self.namespace, self.visit
-        ref = Spot(ABSENT, f"{self.key}>{name}", name, word=name, homes=(namespace,))
+        ref = Reference(ABSENT, f"{self.key}>{name}", name, word=name, homes=(namespace,))
         if visit and name in visit.function.__code__.co_freevars:
             value, home = members.closure_of(visit.function).get(name, ABSENT), namespace
             if value is not visit.wrapped or value is None:
@@ -58,7 +58,7 @@ class Frame:
             return None
         return ref
 
-    def parameter(self, name: str) -> Spot | None:
+    def parameter(self, name: str) -> Reference | None:
         """Resolve a parameter to the argument that the call is known to pass, or to its default."""
         if self.visit is None or name in self.visit.given:
             return self.visit and self.visit.given[name]
@@ -69,9 +69,9 @@ class Frame:
         if name not in defaults:
             return None
         where = self.found.project.file_of(self.namespace)
-        return Spot(defaults[name], f"{self.key}({name})", f"argument {name}", where, name)
+        return Reference(defaults[name], f"{self.key}({name})", f"argument {name}", where, name)
 
-    def inherited(self, name: str) -> Spot | None:
+    def inherited(self, name: str) -> Reference | None:
         """Resolve `super().name`, if the object is known."""
         if self.visit is None:
             return None

@@ -6,7 +6,7 @@ from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 from evalckpt.dependencies import members
-from evalckpt.dependencies.findings import Findings, Spot
+from evalckpt.dependencies.findings import Findings, Reference
 from evalckpt.dependencies.members import is_data
 from evalckpt.dependencies.uses import with_nested
 from evalckpt.records.encoding import digest
@@ -20,25 +20,25 @@ def _is_from_project(value: Any, found: Findings) -> bool:
     return found.project.has_class(value if issubclass(type(value), type) else type(value))
 
 
-def _read_template(ref: Spot, found: Findings) -> None:
+def _read_template(ref: Reference, found: Findings) -> None:
     """Depend on a Jinja template's file or, as it keeps no source, on its compiled code."""
     template = ref.value
     if template.name and template.filename != "<template>":
-        found.makeup.files.append(template.filename)
+        found.dependencies.files.append(template.filename)
         return
     functions = [template.root_render_func, *template.blocks.values()]
     codes = [code for function in functions for code in with_nested(function.__code__)]
     texts = {c for code in codes for c in code.co_consts if type(c) is str and "<locals>" not in c}
     found.add(f"{ref.key}:text", ref.label, digest(sorted(texts))[:16])
     # Bytecode is comparable only between the same versions of Python and Jinja.
-    versions = sys.version_info[:2], found.makeup.libraries.get("jinja2")
+    versions = sys.version_info[:2], found.dependencies.libraries.get("jinja2")
     plain = [
         [c.co_code, c.co_names, [k for k in c.co_consts if type(k) in _SCALARS]] for c in codes
     ]
     found.add(f"{ref.key}:{versions}", ref.label, digest(plain, lenient=True)[:16])
 
 
-def look_into(ref: Spot, found: Findings) -> Iterator[Spot]:
+def look_into(ref: Reference, found: Findings) -> Iterator[Reference]:
     """Record the object's type, and yield the settings and project code that it holds."""
     value, kind = ref.value, type(ref.value)
     is_routine = kind.__module__ == "builtins" and callable(value)
@@ -59,7 +59,7 @@ def look_into(ref: Spot, found: Findings) -> Iterator[Spot]:
         yield ref.member(value.environment, "", ".environment")
     elif "jinja2.environment.Environment" in classes:
         loaded = [template.filename for template in list((value.cache or {}).values())]
-        found.makeup.files += [name for name in loaded if name and name != "<template>"]
+        found.dependencies.files += [name for name in loaded if name and name != "<template>"]
         yield ref.member(getattr(value.loader, "mapping", None), "", ".loader")
     elif fields := members.fields_of(kind):  # a record of settings, such as sampling parameters
         plain = [name for name in fields if type(held.get(name, ...)) in _SCALARS]

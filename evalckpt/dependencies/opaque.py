@@ -242,7 +242,7 @@ def _without_incidentals(named: dict[str, Any]) -> dict[str, Any]:
     return {
         name: value
         for name, value in named.items()
-        if operational.why_harmless(name, value) != operational.CREDENTIAL
+        if operational.why_operational(name, value) != operational.CREDENTIAL
         and name.rpartition("_")[2] not in _LOGIN_NAMES
         and not looks_volatile(value)
     }

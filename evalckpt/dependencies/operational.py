@@ -104,7 +104,7 @@ def _fits(rule: _Rule, value: Any) -> bool:
     return value is None or kind in (bool, int, float) or (kind is bytes and rule.why == CREDENTIAL)
 
 
-def why_harmless(name: str, value: Any = UNKNOWN) -> str | None:
+def why_operational(name: str, value: Any = UNKNOWN) -> str | None:
     """Return what kind of operational value this is, such as "an address", or None."""
     for rule in _rules_for(name):
         if _fits(rule, value):
@@ -123,7 +123,7 @@ def is_limiter_or_logger(name: str) -> bool:
 
 
 def why_variable_is_operational(name: str) -> str | None:
-    """Like `why_harmless`, for an environment variable."""
+    """Like `why_operational`, for an environment variable."""
     value = os.environ.get(name)
     if _MACHINE_VARIABLE.fullmatch(name):
         return "a fact of the machine"
@@ -131,7 +131,7 @@ def why_variable_is_operational(name: str) -> str | None:
         "(EOS|BOS|PAD|STOP|ANSWER)_", name
     ):
         return CREDENTIAL
-    return why_harmless(name, value)
+    return why_operational(name, value)
 
 
 def without_location(text: str) -> str:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from evalckpt.dependencies.operational import UNKNOWN, why_harmless, without_location
+from evalckpt.dependencies.operational import UNKNOWN, why_operational, without_location
 from evalckpt.records.encoding import digest
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
@@ -69,7 +69,7 @@ def _appends_to_a_log(node: ast.With) -> bool:
 def why_setting_is_dropped(name: object, value: ast.AST) -> str | None:
     """Why `name=value` in a call, or `name: value` in a dict, is operational, if it is."""
     given = value.value if isinstance(value, ast.Constant) else UNKNOWN
-    return why_harmless(name, given) if isinstance(name, str) else None
+    return why_operational(name, given) if isinstance(name, str) else None
 
 
 def why_dropped(node: Any) -> str | None:

@@ -13,10 +13,10 @@ from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from evalckpt.dependencies import file_hashes, opaque
-from evalckpt.dependencies.findings import SCALARS, Findings, Shared, Spot
-from evalckpt.dependencies.fingerprints import CODE, Makeup, is_ignored, portable
+from evalckpt.dependencies.findings import SCALARS, Findings, Reference, Shared
+from evalckpt.dependencies.fingerprints import CODE, Dependencies, is_ignored, portable
 from evalckpt.dependencies.members import closure_of, own_attributes
-from evalckpt.dependencies.operational import why_harmless
+from evalckpt.dependencies.operational import why_operational
 from evalckpt.dependencies.walk import FAILED, Walk
 from evalckpt.records.encoding import digest
 from evalckpt.records.objects import family_of
@@ -27,7 +27,7 @@ _EMPTY = CellType()
 _MAX_DEPTH = 12
 
 
-class StepPrint(NamedTuple):
+class StepFingerprint(NamedTuple):
     """The fingerprint of one step."""
 
     function: str  # empty if the inspection failed
@@ -61,9 +61,9 @@ class _RetainingFindings(Findings):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._retained: list[Spot] = []
+        self._retained: list[Reference] = []
 
-    def read(self, ref: Spot, *args: Any, **kwargs: Any) -> None:
+    def read(self, ref: Reference, *args: Any, **kwargs: Any) -> None:
         self._retained.append(ref)
         super().read(ref, *args, **kwargs)
 
@@ -77,7 +77,7 @@ class StepInspector:
     def __init__(self, start: Callable[[], Shared], ignore: list[str]) -> None:
         self._start = start
         self._ignore = ignore
-        self._fingerprints: dict[tuple[Any, ...], StepPrint] = {}
+        self._fingerprints: dict[tuple[Any, ...], StepFingerprint] = {}
         self._hashes: dict[tuple[str, str], str] = {}
 
     @cached_property
@@ -88,7 +88,7 @@ class StepInspector:
             start, places=places, containers=containers, counters=_IgnoringSet(), is_for_steps=True
         )
 
-    def fingerprint(self, function: Any, arguments: Any) -> StepPrint:
+    def fingerprint(self, function: Any, arguments: Any) -> StepFingerprint:
         """Return a step's fingerprint. It is cached if all its code existed at the run's start."""
         kinds: set[type] = set()
         self._add_classes(arguments, kinds, set())
@@ -133,8 +133,8 @@ class StepInspector:
                 cells.append(cell)
                 continue
             cells.append(_EMPTY)
-            is_harmless = type(value) in SCALARS and why_harmless(name, value)
-            if not (is_harmless and self._shared.may_pass_over(value)):
+            is_operational = type(value) in SCALARS and why_operational(name, value)
+            if not (is_operational and self._shared.may_exclude(value)):
                 data[name] = value
         bare = FunctionType(
             function.__code__, function.__globals__, None, function.__defaults__, tuple(cells)
@@ -188,7 +188,7 @@ class StepInspector:
             if type(member) is not str:
                 self._add_classes(member, classes, seen, is_in_record)
 
-    def _walk(self, function: Any, classes: set[type], passed: list[Any]) -> Makeup:
+    def _walk(self, function: Any, classes: set[type], passed: list[Any]) -> Dependencies:
         # The hashes of large values are not kept, since the attempt may change those values.
         hashes: Any = ChainMap({}, self._shared.hashes)
         shared, attributes = replace(self._shared, hashes=hashes), set[str]()
@@ -196,28 +196,28 @@ class StepInspector:
             # Stored steps that have no opaque argument must keep their fingerprints.
             found = (_RetainingFindings if passed else Findings)(shared, attributes, self._ignore)
             for cls in sorted(classes, key=lambda cls: cls.__qualname__):
-                found.read(Spot(cls, f"class {cls.__qualname__}", cls.__name__))
+                found.read(Reference(cls, f"class {cls.__qualname__}", cls.__name__))
             for number, value in enumerate(passed):
                 name = value.__name__ if isinstance(value, type | FunctionType) else "an argument"
-                found.read(Spot(value, f"argument {number}", name), is_described=True)
+                found.read(Reference(value, f"argument {number}", name), is_described=True)
             Walk(found).run(function)
-            if attributes.isdisjoint(found.not_taken):
-                return found.makeup
+            if attributes.isdisjoint(found.skipped_attributes):
+                return found.dependencies
 
-    def _compute(self, function: Any, classes: set[type], passed: list[Any]) -> StepPrint:
-        makeup = self._walk(function, classes, passed)
-        parts = portable(makeup.parts)
-        reader = ANY_FILE if makeup.readers else digest(parts.get(CODE))[:8]
-        if any(why.startswith(FAILED) for why in makeup.unseen.values()):
-            return StepPrint("", reader)
-        names = {self._shared.project.name_of(path): path for path in makeup.files}
+    def _compute(self, function: Any, classes: set[type], passed: list[Any]) -> StepFingerprint:
+        dependencies = self._walk(function, classes, passed)
+        parts = portable(dependencies.parts)
+        reader = ANY_FILE if dependencies.readers else digest(parts.get(CODE))[:8]
+        if any(why.startswith(FAILED) for why in dependencies.unfollowed.values()):
+            return StepFingerprint("", reader)
+        names = {self._shared.project.name_of(path): path for path in dependencies.files}
         read = {
             name: self._file_hash(path)
             for name, path in names.items()
             if not (is_ignored(name, self._ignore) or file_hashes.looks_like_scratch(name))
             and not file_hashes.is_foreign(path, self._shared.project)
         }
-        return StepPrint(digest([parts, read]), reader)
+        return StepFingerprint(digest([parts, read]), reader)
 
     def _file_hash(self, path: str) -> str:
         place = path, file_hashes.signature_of(path)

@@ -12,7 +12,13 @@ from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from evalckpt.dependencies.findings import WRITTEN, Findings, Shared
-from evalckpt.dependencies.fingerprints import CODE, ROOTS, Makeup, changed_parts, version_part
+from evalckpt.dependencies.fingerprints import (
+    CODE,
+    ROOTS,
+    Dependencies,
+    changed_dependencies,
+    version_part,
+)
 from evalckpt.dependencies.project import Project
 from evalckpt.dependencies.step_fingerprints import StepInspector
 from evalckpt.dependencies.walk import Walk
@@ -90,11 +96,11 @@ class Inspection:
         # A dummy key such as "ollama" may also be a word in a prompt, so it is not hidden.
         self.shared = Shared(project, [s for s in secrets if s[6:] and not s.isalpha()])
         self._attributes: list[set[str]] = [set() for _ in subjects]
-        self.makeups = list(map(_finalise, subjects, self._walk()))
-        self._at_start = [dict(makeup.parts) for makeup in self.makeups]
+        self.all_dependencies = list(map(_finalise, subjects, self._walk()))
+        self._at_start = [dict(dependencies.parts) for dependencies in self.all_dependencies]
 
     @_without_collecting()
-    def _walk(self) -> list[Makeup]:
+    def _walk(self) -> list[Dependencies]:
         """Walk all the functions again and again, until a pass learns nothing new.
 
         A pass learns what is state, and which attributes are read from objects that it could not
@@ -104,11 +110,11 @@ class Inspection:
             state_size, found = self.shared.state_size, []
             for subject, attributes in zip(self._subjects, self._attributes, strict=True):
                 found.append(findings := Findings(self.shared, attributes, list(subject.ignore)))
-                findings.wants_values = subject.version is None
+                findings.hashes_large_values = subject.version is None
                 Walk(findings).run(subject.function)
-            is_settled = all(f.attributes.isdisjoint(f.not_taken) for f in found)
+            is_settled = all(f.attributes.isdisjoint(f.skipped_attributes) for f in found)
             if is_settled and self.shared.state_size == state_size:
-                return [findings.makeup for findings in found]
+                return [findings.dependencies for findings in found]
 
     def step_inspector(self, number: int) -> StepInspector | None:
         """Return an inspector for one subject's steps, or None if the subject has a version."""
@@ -129,26 +135,35 @@ class Inspection:
         A notebook's next run would otherwise take the change for an edit.
         """
         if any(subject.version is None for subject in self._subjects):
-            for before, makeup in zip(self._at_start, self._walk(), strict=True):
-                changed = set(changed_parts(before, makeup.parts)) - set(ROOTS)
-                if in_memory := changed & makeup.in_memory:
+            for before, dependencies in zip(self._at_start, self._walk(), strict=True):
+                changed = set(changed_dependencies(before, dependencies.parts)) - set(ROOTS)
+                if in_memory := changed & dependencies.in_memory:
                     _changed_by_runs[before.get(CODE, "")] |= in_memory
 
 
-def _finalise(subject: Subject, makeup: Makeup) -> Makeup:
+def _finalise(subject: Subject, dependencies: Dependencies) -> Dependencies:
     if subject.version is not None:  # Credentials must still be kept out of error messages.
-        makeup = Makeup(version_part(subject.version), ignore=makeup.ignore, secrets=makeup.secrets)
-    if makeup.parts.keys().isdisjoint(ROOTS):
-        makeup.parts[CODE] = "unknown"
-    for key in _changed_by_runs.get(makeup.parts.get(CODE, "none"), set()) & makeup.parts.keys():
-        del makeup.parts[key]
-        makeup.passed_over[makeup.labels.pop(key)] = WRITTEN
-    followed = set(makeup.labels.values())
-    makeup.passed_over = {n: why for n, why in makeup.passed_over.items() if n not in followed}
-    makeup.libraries = {name: version for name, version in makeup.libraries.items() if version}
-    makeup.watch = list(subject.watch)
-    makeup.function = subject.function
-    return makeup
+        dependencies = Dependencies(
+            version_part(subject.version), ignore=dependencies.ignore, secrets=dependencies.secrets
+        )
+    if dependencies.parts.keys().isdisjoint(ROOTS):
+        dependencies.parts[CODE] = "unknown"
+    for key in (
+        _changed_by_runs.get(dependencies.parts.get(CODE, "none"), set())
+        & dependencies.parts.keys()
+    ):
+        del dependencies.parts[key]
+        dependencies.excluded[dependencies.labels.pop(key)] = WRITTEN
+    followed = set(dependencies.labels.values())
+    dependencies.excluded = {
+        n: why for n, why in dependencies.excluded.items() if n not in followed
+    }
+    dependencies.libraries = {
+        name: version for name, version in dependencies.libraries.items() if version
+    }
+    dependencies.watch = list(subject.watch)
+    dependencies.function = subject.function
+    return dependencies
 
 
 def written_and_read(writers: Sequence[Any], readers: Sequence[Any]) -> list[str]:
@@ -160,5 +175,5 @@ def written_and_read(writers: Sequence[Any], readers: Sequence[Any]) -> list[str
     own = alone.shared.containers | {holder for holder, _ in alone.shared.places}
     if both.shared.containers <= own and both.shared.places <= alone.shared.places:
         return []
-    pairs = zip(alone.makeups, both.makeups, strict=False)
+    pairs = zip(alone.all_dependencies, both.all_dependencies, strict=False)
     return [label for a, b in pairs for key, label in a.labels.items() if key not in b.parts]

@@ -12,7 +12,7 @@ from uuid import UUID
 
 from evalckpt.dependencies import calls, classes, libraries, members, outline
 from evalckpt.dependencies.data import DataHash, NotFollowed
-from evalckpt.dependencies.findings import Findings, Reading, Spot
+from evalckpt.dependencies.findings import Findings, Reading, Reference
 from evalckpt.dependencies.fingerprints import CODE, SETTINGS, Declared
 from evalckpt.dependencies.members import MAPPINGS, is_data, items_of
 from evalckpt.dependencies.origins import looks_volatile
@@ -56,7 +56,7 @@ def read(found: Findings, reading: Reading) -> None:
     elif issubclass(kind, type):
         classes.read_class(found, ref, is_described)
     elif issubclass(kind, Declared):
-        encoder = Encoder(canonical=True, lenient=True, secrets=found.makeup.secrets)
+        encoder = Encoder(canonical=True, lenient=True, secrets=found.dependencies.secrets)
         fingerprint = digest_tree(encoder.encode(value.settings(), "the settings"))
         found.add(SETTINGS if ref.key == CODE else ref.key, ref.label or SETTINGS, fingerprint)
         classes.read_members(found, ref, kind)
@@ -73,7 +73,7 @@ def read(found: Findings, reading: Reading) -> None:
             found.read(member, is_described=is_described or callable(member.value))
 
 
-def _read_entries(found: Findings, ref: Spot, is_looked_up: bool, is_described: bool) -> bool:
+def _read_entries(found: Findings, ref: Reference, is_looked_up: bool, is_described: bool) -> bool:
     """Fingerprint a small mapping entry by entry. Returns False for any other value."""
     value, limit = ref.value, _MAX_LOOKED_UP_ENTRIES if is_looked_up else _MAX_NAMED_ENTRIES
     if not issubclass(type(value), MAPPINGS) or len(ref.holders) > 3:
@@ -92,19 +92,19 @@ def _read_entries(found: Findings, ref: Spot, is_looked_up: bool, is_described: 
     return True
 
 
-def _read_volatile(found: Findings, ref: Spot) -> bool:
+def _read_volatile(found: Findings, ref: Reference) -> bool:
     """Fingerprint a value that differs at each start by the expression that created it.
 
     Returns False for any other value.
     """
     value = ref.value
-    is_from_an_attempt = found.shared.is_for_steps and not found.shared.may_pass_over(value)
+    is_from_an_attempt = found.shared.is_for_steps and not found.shared.may_exclude(value)
     if is_from_an_attempt or not issubclass(type(value), _MAY_BE_VOLATILE):
         return False
     origin = found.shared.origins.volatile_expression(
         ref.homes, ref.kind, ref.word, value, ref.line
     )
-    if not ((origin or looks_volatile(value)) and found.shared.may_pass_over(value)):
+    if not ((origin or looks_volatile(value)) and found.shared.may_exclude(value)):
         return False
     if origin:
         # The stable parts of the value still count, such as the words around a date.
@@ -116,9 +116,9 @@ def _read_volatile(found: Findings, ref: Spot) -> bool:
     return True
 
 
-def _hash(found: Findings, ref: Spot, is_described: bool) -> None:
+def _hash(found: Findings, ref: Reference, is_described: bool) -> None:
     value, shared = ref.value, found.shared
-    if not found.wants_values and sys.getsizeof(value) > _LARGE:
+    if not found.hashes_large_values and sys.getsizeof(value) > _LARGE:
         return
     hashed: Any = shared.hashes.get(id(value), [None])[0]
     try:
@@ -135,7 +135,7 @@ def _hash(found: Findings, ref: Spot, is_described: bool) -> None:
         found.read(ref.member(other, "", place), is_described=is_described)
 
 
-def _read_module(found: Findings, ref: Spot) -> None:
+def _read_module(found: Findings, ref: Reference) -> None:
     namespace = namespace_of(ref.value)
     if not found.project.has_namespace(namespace):
         found.note_library(namespace.get("__name__"))
@@ -146,7 +146,7 @@ def _read_module(found: Findings, ref: Spot) -> None:
             found.read(variable)
 
 
-def _read_instance(found: Findings, ref: Spot, is_described: bool) -> None:
+def _read_instance(found: Findings, ref: Reference, is_described: bool) -> None:
     kind = type(ref.value)
     taken = (calls.attribute(found, ref, name) for name in members.own_attributes(ref.value))
     held = [member for member in taken if member and not found.is_excluded(member)]

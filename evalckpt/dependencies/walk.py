@@ -14,7 +14,7 @@ from typing import Any
 
 from evalckpt.dependencies import calls, members, source, value_fingerprints
 from evalckpt.dependencies.calls import Arguments
-from evalckpt.dependencies.findings import WRITTEN, Findings, Spot, Visit
+from evalckpt.dependencies.findings import WRITTEN, Findings, Reference, Visit
 from evalckpt.dependencies.fingerprints import CODE
 from evalckpt.dependencies.frames import Frame
 from evalckpt.dependencies.lazy_imports import LazyImports
@@ -67,7 +67,7 @@ class Walk:
         """Start at `function`, and work until no function or value is left in the queues."""
         found, script = self._found, namespace_of(sys.modules.get("__main__"))
         with self._guarded(CODE):
-            calls.call(found, Spot(function, CODE, homes=(script,)), [])
+            calls.call(found, Reference(function, CODE, homes=(script,)), [])
         while found.readings or found.visits or found.expressions or self._imports:
             if found.readings:
                 reading = found.readings.popleft()
@@ -112,7 +112,7 @@ class Walk:
             self._shared.note_reached(cell)
         label = CODE if ref.key == CODE else f"code of {self._name_of(function, ref)}"
         found.add(ref.key, label, fingerprint)
-        found.makeup.codes.update(with_nested(code))
+        found.dependencies.codes.update(with_nested(code))
         if not has_source:
             found.note_unfollowed(label, "it has no source, so only its bytecode is known")
         # Record which references share an object, since an edit may split one object into two.
@@ -132,7 +132,7 @@ class Walk:
             visited.add(arguments)
             self._follow_uses(Frame(found, found.first_key(ref), label, namespace, uses, visit))
 
-    def _name_of(self, function: FunctionType, ref: Spot) -> str:
+    def _name_of(self, function: FunctionType, ref: Reference) -> str:
         """The name that messages give a function, such as `ask in llm.py`."""
         name, namespace = ref.name, function.__globals__
         if (
@@ -156,7 +156,9 @@ class Walk:
                 self._found.is_excluded(ref)
                 self._found.exclude(ref.label, why)
 
-    def _start(self, frame: Frame, use: Use, is_loaded: bool) -> tuple[Spot | None, list[Access]]:
+    def _start(
+        self, frame: Frame, use: Use, is_loaded: bool
+    ) -> tuple[Reference | None, list[Access]]:
         """Return the value at which a chain starts, if known, and the accesses left to follow."""
         accesses = list(use.accesses)
         if use.scope == OUTER:
@@ -171,12 +173,12 @@ class Walk:
             if not is_loaded and self._lazy_imports.follow(name, names):
                 self._imports.append((frame, use._replace(arguments=())))
             elif name in sys.modules:
-                return Spot(
+                return Reference(
                     sys.modules[name], f"{frame.key}>import {name}", name, word=name
                 ), accesses
         return None, accesses
 
-    def _follow_use(self, frame: Frame, use: Use, is_loaded: bool = False) -> Spot | None:
+    def _follow_use(self, frame: Frame, use: Use, is_loaded: bool = False) -> Reference | None:
         """Follow a chain, then read, write or call its target as the use's role says.
 
         Returns the target, or None if the chain cannot be followed to its end. A use with an empty
@@ -200,7 +202,7 @@ class Walk:
             self._read(frame, ref)
         return ref
 
-    def _can_read(self, frame: Frame, ref: Spot) -> bool:
+    def _can_read(self, frame: Frame, ref: Reference) -> bool:
         """Whether a value can be fingerprinted whole. If it cannot, the reason is recorded."""
         if ref.value is os.environ or ref.value is os.getenv:
             frame.follow_likely_variables()
@@ -210,13 +212,13 @@ class Walk:
             return True
         return False
 
-    def _read(self, frame: Frame, ref: Spot, is_looked_up: bool = False) -> None:
+    def _read(self, frame: Frame, ref: Reference, is_looked_up: bool = False) -> None:
         if self._can_read(frame, ref):
             self._found.read(ref, is_looked_up)
 
     def _follow_access(
-        self, frame: Frame, ref: Spot, accesses: list[Access], use: Use
-    ) -> Spot | None:
+        self, frame: Frame, ref: Reference, accesses: list[Access], use: Use
+    ) -> Reference | None:
         """Follow the first access. Returns None if the chain cannot be followed further."""
         value, kind, (name, key_node) = ref.value, type(ref.value), accesses[0]
         is_last = not accesses[1:]
@@ -265,18 +267,18 @@ class Walk:
         is_plain = kind.__name__.endswith("Namespace") or kind is FunctionType
         return is_plain or bool(members.fields_of(kind)) or self._found.project.has_class(kind)
 
-    def _in_module(self, frame: Frame, ref: Spot, name: str) -> Spot | None:
+    def _in_module(self, frame: Frame, ref: Reference, name: str) -> Reference | None:
         namespace = namespace_of(ref.value)
         if not self._found.project.has_namespace(namespace):
             self._found.note_library(namespace.get("__name__"))
             if ref.value is sys and name == "argv":
                 self._found.note_unfollowed(frame.label, "it reads sys.argv")
-            return Spot(namespace[name], "") if name in namespace else None
+            return Reference(namespace[name], "") if name in namespace else None
         return self._found.in_module(ref, name)
 
     def _follow_item(
-        self, frame: Frame, ref: Spot, node: Any, accesses: list[Access], use: Use
-    ) -> Spot | None:
+        self, frame: Frame, ref: Reference, node: Any, accesses: list[Access], use: Use
+    ) -> Reference | None:
         """Follow `value[key]`, where `node` is the key's expression."""
         value, kind, key = ref.value, type(ref.value), frame.constant(node)
         is_known = type(key) in (str, int)
@@ -311,7 +313,7 @@ class Walk:
             self._read(frame, ref, use.role in (LOOK_UP, CALL) and not accesses[0].name)
         return None
 
-    def _call(self, frame: Frame, use: Use, callee: Spot | None) -> None:
+    def _call(self, frame: Frame, use: Use, callee: Reference | None) -> None:
         """Follow a call: into the callee if it is known, and otherwise only to the arguments."""
         call: Any = use.call
         given: Arguments = []
@@ -335,7 +337,7 @@ class Walk:
             # The callee may use a string literal as a dict key or an environment variable's name.
             for place, node in [*enumerate(call.args), *((k.arg, k.value) for k in call.keywords)]:
                 if type(text := getattr(node, "value", None)) is str and _NAME_LIKE.fullmatch(text):
-                    given.append((place, Spot(text, "")))
+                    given.append((place, Reference(text, "")))
             calls.call(self._found, callee, given)
         else:
             readable = [(place, ref) for place, ref in given if self._can_read(frame, ref)]
@@ -369,8 +371,8 @@ class Walk:
             receiver = frame.constant(getattr(call.func, "value", None))
             path = first if receiver is None else receiver
             if path is not None and type(path) is not int and os.path.isfile(path):
-                self._found.makeup.files.append(os.path.abspath(path))
+                self._found.dependencies.files.append(os.path.abspath(path))
             elif frame.visit and (
                 frame.visit.ref.wrappers or any(u.role == WRITE for u in frame.uses.chains)
             ):
-                self._found.makeup.readers.add(frame.visit.function.__code__)
+                self._found.dependencies.readers.add(frame.visit.function.__code__)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from evalckpt.analysis.run import Run
-from evalckpt.dependencies.fingerprints import Makeup
+from evalckpt.dependencies.fingerprints import Dependencies
 from evalckpt.dependencies.project import Project
 from evalckpt.errors import BadInput
 from evalckpt.fs import StorageOptions, open_storage
@@ -125,7 +125,9 @@ def write(log: Log, path: str, options: StorageOptions) -> Imported:
         content = digest(sample.input, "input")
         ids[sample.key] = ExampleId(sample.key, content, content)
     order = dict.fromkeys([*log.keys, *(sample.key for sample in log.samples)])
-    settings = Settings(Project(), log.config, Makeup(), repeats=log.repeats, imported=log.tool)
+    settings = Settings(
+        Project(), log.config, Dependencies(), repeats=log.repeats, imported=log.tool
+    )
     settings.lower_is_better = list(map(encodable, log.lower_is_better))
     checkpointer = PerExampleCheckpointer._open(open_storage(path, options), settings)
     recorder, is_complete = checkpointer._recorder, False

@@ -18,13 +18,13 @@ class Stop:
         self._deadline = float("inf")
         self._followers: tuple[Stop, ...] = ()  # the stops of a suite's active runs
 
-    def lead(self, other: "Stop") -> None:
+    def add_follower(self, other: "Stop") -> None:
         """Pass every stop on to `other`, including a stop that has begun already."""
         self._followers += (other,)
         if self.cause is not None and other.cause is None:
             (other.interrupt if self.interrupted else other.request)(self.cause)
 
-    def let_go(self, other: "Stop") -> None:
+    def remove_follower(self, other: "Stop") -> None:
         self._followers = tuple(one for one in self._followers if one is not other)
 
     def request(self, cause: BaseException) -> None:

@@ -15,9 +15,9 @@ from evalckpt.calls.providers import Answer
 from evalckpt.calls.saved_call import check_still_wanted
 from evalckpt.errors import BadInput
 from evalckpt.extras import require
-from evalckpt.models.http_errors import EndpointError, refusal_of
+from evalckpt.models.http_errors import EndpointError, error_from_reply
 from evalckpt.models.prices import Price, cost_of
-from evalckpt.models.throttle import turn_at
+from evalckpt.models.throttle import throttled_request
 from evalckpt.records.schema import MONEY, Usage
 from evalckpt.records.secrets import scrub
 from evalckpt.store.values import as_usage
@@ -114,7 +114,7 @@ class Endpoint:
             yield client
         except openai.APIStatusError as error:
             text, headers = scrub(error.response.text, self._secrets), error.response.headers
-            raise refusal_of(error.status_code, text, headers, self.key_name) from None
+            raise error_from_reply(error.status_code, text, headers, self.key_name) from None
         except openai.APIConnectionError as error:
             if (limit := TIME_LIMIT.get()) and limit.left < 2 * _EARLY_SECONDS:
                 raise TimedOut(limit.seconds) from None
@@ -168,7 +168,7 @@ class Endpoint:
                 raise
 
     def send(self, body: Body, on_usage: OnUsage) -> Answer:
-        with turn_at((self._address, self.key_name, str(body["model"]))) as turn:
+        with throttled_request((self._address, self.key_name, str(body["model"]))) as turn:
             while True:
                 for pause in turn.waits():
                     time.sleep(pause)
@@ -179,7 +179,7 @@ class Endpoint:
     async def asend(self, body: Body, on_usage: OnUsage) -> Answer:
         import asyncio
 
-        with turn_at((self._address, self.key_name, str(body["model"]))) as turn:
+        with throttled_request((self._address, self.key_name, str(body["model"]))) as turn:
             while True:
                 for pause in turn.waits():
                     await asyncio.sleep(pause)
@@ -201,7 +201,7 @@ class Endpoint:
                 code = error.get("code") if isinstance(error, dict) else None
                 status = code if type(code) is int and 400 <= code < 600 else 502
                 text = scrub(json.dumps({"error": error}), self._secrets)
-                raise refusal_of(status, text, {}, self.key_name)
+                raise error_from_reply(status, text, {}, self.key_name)
 
     def read(self, text: str, model: str, on_usage: OnUsage, in_batch: bool = False) -> Answer:
         try:

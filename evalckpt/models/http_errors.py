@@ -63,7 +63,9 @@ def _advice_on(status: int, text: str, key_name: str) -> str | None:
     return "The model does not take one of the settings." if is_unsupported else None
 
 
-def refusal_of(status: int, text: str, headers: Mapping[str, str], key_name: str) -> EndpointError:
+def error_from_reply(
+    status: int, text: str, headers: Mapping[str, str], key_name: str
+) -> EndpointError:
     """Turn an HTTP error reply into an exception that says whether and when to retry."""
     message, after = f"HTTP {status}: {text[:1000]}", _retry_after(headers)
     is_transient = (

@@ -7,7 +7,7 @@ from typing import Any
 
 from evalckpt.calls.providers import Answer, BatchStatus, NotAccepted, Provider, Refusal
 from evalckpt.models.endpoint import Body, Endpoint
-from evalckpt.models.http_errors import EndpointError, refusal_of
+from evalckpt.models.http_errors import EndpointError, error_from_reply
 from evalckpt.records.schema import BatchRecord, Usage
 
 MOST_REQUESTS = 50_000
@@ -138,7 +138,7 @@ class OpenAIBatches(Provider):
             return Refusal(EndpointError(f"{error.get('code')}: {error.get('message')}"))
         body, status = response.get("body"), response.get("status_code") or 200
         if status != 200:
-            refusal = refusal_of(status, json.dumps(body), {}, self._endpoint.key_name)
+            refusal = error_from_reply(status, json.dumps(body), {}, self._endpoint.key_name)
             return None if self._endpoint.learns_from(refusal, self.model) else Refusal(refusal)
         paid: list[Usage] = []
         try:

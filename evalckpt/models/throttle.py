@@ -173,7 +173,7 @@ system.after_fork(_throttles.clear)
 
 
 @contextmanager
-def turn_at(model: Hashable) -> Iterator[ThrottledRequest]:
+def throttled_request(model: Hashable) -> Iterator[ThrottledRequest]:
     """Register one request with the model's throttle, which all `Chat`s in a process share."""
     throttle = _throttles.get(model) or _throttles.setdefault(model, Throttle())
     request = ThrottledRequest(throttle)

@@ -68,7 +68,8 @@ class Header(Record, tag="run"):
     switches: dict[str, str] = {}  # hashes of values whose change is only noted
     accepts: list[str] = []  # other identities whose outputs were kept
     replays: list[str] = []  # identities to inherit steps and scores from, the latest first
-    ground: str = ""  # the cache salt: a hash of the config, the version and the watched files
+    # A hash of the config, the version and the watched files. No step is inherited across a change.
+    cache_salt: str = msgspec.field(default="", name="ground")
     scorers: dict[str, str] = {}  # each scorer's id, by its name
     scorer_parts: dict[str, dict[str, str]] = {}
     given_config_hash: str = ""  # the hash without a `Chat`'s settings, if `config` has those
@@ -199,7 +200,7 @@ class FileRecord(Record, tag="file"):
 # `files` has the hashes of the files that belong to that example alone.
 
 
-class Mark(Struct, frozen=True, gc=False):
+class ScoreEntry(Struct, frozen=True, gc=False):
     """The index entry of a score. An output's score entries form a linked list, newest first."""
 
     name: str
@@ -212,11 +213,11 @@ class Mark(Struct, frozen=True, gc=False):
     position: int  # 0 if the record holds nothing beyond this entry
     files: dict[str, str] | None
     writer: tuple[int, str]
-    older: "Mark | None"
+    older: "ScoreEntry | None"
     no_answer: bool = False
 
 
-class Head(Record):
+class ResultEntry(Record):
     """The index entry of a result, which is an output or an error."""
 
     id: int
@@ -238,21 +239,21 @@ class Head(Record):
     cut_off: bool = False  # The token limit ended the last reply.
     # Set by the index, never stored:
     position: int = 0
-    marks: _Unstored = None
+    score_entries: _Unstored = None
     older: _Unstored = None
 
 
-class OutputHead(Head, tag="output"):
+class OutputEntry(ResultEntry, tag="output"):
     pass
 
 
-class ErrorHead(Head, tag="error"):
+class ErrorEntry(ResultEntry, tag="error"):
     set_aside: bool = False
     keep_steps: bool = False
     gave_up: bool = False
 
 
-class OutputRecord(OutputHead, tag="output"):
+class OutputRecord(OutputEntry, tag="output"):
     started: Moment | None = None
     input: Raw = NULL
     output: Raw = NULL
@@ -261,7 +262,7 @@ class OutputRecord(OutputHead, tag="output"):
     steps: list[str] | None = None  # the calls of its outermost steps, in order
 
 
-class ErrorRecord(ErrorHead, tag="error"):
+class ErrorRecord(ErrorEntry, tag="error"):
     started: Moment | None = None
     input: Raw = NULL
     metadata: Raw = NULL
@@ -291,7 +292,7 @@ class ScoreRecord(Record, tag="score"):
     no_answer: bool = False
 
 
-class ExampleHead(Record, tag="example"):
+class ExampleEntry(Record, tag="example"):
     """The present content of an example, if no result holds that content."""
 
     key: Key
@@ -303,11 +304,11 @@ class ExampleHead(Record, tag="example"):
     position: int = 0
 
 
-class ExampleRecord(ExampleHead, tag="example"):
+class ExampleRecord(ExampleEntry, tag="example"):
     input: Raw = NULL
 
 
-class StepHead(Record, tag="step"):
+class StepEntry(Record, tag="step"):
     """The index entry of a step, which is a saved call inside a task or a scorer."""
 
     identity: str
@@ -330,7 +331,7 @@ class StepHead(Record, tag="step"):
     position: int = 0
 
 
-class StepRecord(StepHead, tag="step"):
+class StepRecord(StepEntry, tag="step"):
     name: str = ""
     awaited: bool = False
     seconds: float | None = None
@@ -344,11 +345,11 @@ class StepRecord(StepHead, tag="step"):
     metadata: Raw = NULL
 
 
-class RequestHead(StepHead, tag="request"):
+class RequestEntry(StepEntry, tag="request"):
     """A step that is in a provider's batch, and has no value yet."""
 
 
-class RequestRecord(RequestHead, tag="request"):
+class RequestRecord(RequestEntry, tag="request"):
     name: str = ""
     retried: bool = False
     messages: Raw = NULL
@@ -374,7 +375,7 @@ class Attempt(Record, tag="attempt"):
     model: str = ""
 
 
-class Flight(Record, tag="flight"):
+class InFlight(Record, tag="flight"):
     """Says that work on an example began or ended. Written after a crash, to find its cause."""
 
     identity: str
@@ -386,18 +387,18 @@ class Flight(Record, tag="flight"):
     alone: bool = False
 
 
-Steering = Header | Dataset | Rerun | End | BatchRecord | MetricsRecord
+ControlRecord = Header | Dataset | Rerun | End | BatchRecord | MetricsRecord
 Indexed = (
-    Steering
+    ControlRecord
     | Chunk
-    | OutputHead
-    | ErrorHead
+    | OutputEntry
+    | ErrorEntry
     | ScoreRecord
-    | ExampleHead
-    | StepHead
-    | RequestHead
+    | ExampleEntry
+    | StepEntry
+    | RequestEntry
     | Attempt
-    | Flight
+    | InFlight
     | FileRecord
     | BlobRecord
 )
@@ -414,24 +415,24 @@ class Envelope(Struct):
 
 
 _encode = msgspec.json.Encoder().encode
-decode_head: Callable[[bytes], Any] = msgspec.json.Decoder(Indexed).decode
+decode_entry: Callable[[bytes], Any] = msgspec.json.Decoder(Indexed).decode
 decode_chunk = msgspec.json.Decoder(ChunkExamples).decode
 decode_full = msgspec.json.Decoder(Full).decode
 # ValueError covers msgspec's own errors and bad UTF-8.
 UNDECODABLE = (msgspec.DecodeError, ValueError, RecursionError)
 
 
-_HEADS: dict[type, tuple[type, int]] = {
-    full: (head, len(head.__struct_fields__))
+_ENTRY_TYPES: dict[type, tuple[type, int]] = {
+    full: (entry, len(entry.__struct_fields__))
     for full in Full.__args__
-    for head in full.__bases__
-    if head is not Record
+    for entry in full.__bases__
+    if entry is not Record
 }
 
 
-def head_of(record: Record) -> Any:
-    """Return a record's index entry, as `decode_head` would for its line."""
-    if found := _HEADS.get(type(record)):
+def entry_of(record: Record) -> Any:
+    """Return a record's index entry, as `decode_entry` would for its line."""
+    if found := _ENTRY_TYPES.get(type(record)):
         return found[0](*astuple(record)[: found[1]])
     return record
 

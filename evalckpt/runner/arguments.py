@@ -327,9 +327,9 @@ class Arguments:
         return Inspection(subjects, project, secrets)
 
     def settings(self, project: Project, inspection: Inspection, launch: Any) -> Settings:
-        task, *makeups = inspection.makeups
-        named = zip(self.named_scorers.items(), makeups, strict=False)
-        scorers = {name: (makeup, scorer.config) for (name, scorer), makeup in named}
+        task, *all_dependencies = inspection.all_dependencies
+        named = zip(self.named_scorers.items(), all_dependencies, strict=False)
+        scorers = {name: (dependencies, scorer.config) for (name, scorer), dependencies in named}
         task.function = self._plain_chat or self.task
         return Settings(
             project,

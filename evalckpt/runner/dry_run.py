@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from evalckpt.dependencies.fingerprints import CODE, VERSION, Makeup
+from evalckpt.dependencies.fingerprints import CODE, VERSION, Dependencies
 from evalckpt.limits.budget import Budget
 from evalckpt.limits.rate import REQUESTS
 from evalckpt.records.schema import Usage
@@ -32,29 +32,34 @@ def _most_specific(labels: list[str]) -> list[str]:
     return [label for label, name in names.items() if name not in holders]
 
 
-def describe_all(makeups: Mapping[str, Makeup], recorder: Recorder) -> Iterator[str]:
-    """Yield the lines to print. `makeups` is by scorer name, with "" for the task."""
-    for name, makeup in makeups.items():
+def describe_all(all_dependencies: Mapping[str, Dependencies], recorder: Recorder) -> Iterator[str]:
+    """Yield the lines to print. `all_dependencies` is by scorer name, with "" for the task."""
+    for name, dependencies in all_dependencies.items():
         yield f"The scorer {name!r}" if name else "The task"
         descriptions = {CODE: "its own code", VERSION: "its version, in place of everything else"}
-        labels = [descriptions.get(label, label) for label in makeup.labels.values() or [VERSION]]
+        labels = [
+            descriptions.get(label, label) for label in dependencies.labels.values() or [VERSION]
+        ]
         labels += recorder.user_files.owned_by(owner_of(recorder, name))
         labels += [
             f"{recorder.user_files.checker.project.name_of(path)} (watched)"
-            for path in makeup.watch
+            for path in dependencies.watch
         ]
         labels += [
-            f"the version of {library} (a change gives a note)" for library in makeup.libraries
+            f"the version of {library} (a change gives a note)"
+            for library in dependencies.libraries
         ]
         yield from _section(
-            "followed", _most_specific([n for n in labels if n not in makeup.unseen])
+            "followed", _most_specific([n for n in labels if n not in dependencies.unfollowed])
         )
-        yield from _section("passed over", [f"{n}: {why}" for n, why in makeup.passed_over.items()])
+        yield from _section(
+            "passed over", [f"{n}: {why}" for n, why in dependencies.excluded.items()]
+        )
         yield from _section(
             "cannot be seen",
-            [f"{descriptions.get(n, n)}: {why}" for n, why in makeup.unseen.items()],
+            [f"{descriptions.get(n, n)}: {why}" for n, why in dependencies.unfollowed.items()],
         )
-    if any(makeup.follows_files for makeup in makeups.values()):
+    if any(dependencies.follows_files for dependencies in all_dependencies.values()):
         yield (
             "Other files are followed once a call has read them. Those that native code or another "
             f"process reads cannot be seen: name them in {keyword('watch')}."

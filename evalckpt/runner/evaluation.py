@@ -29,7 +29,7 @@ from evalckpt.runner.progress import MemberProgress, Progress
 from evalckpt.runner.save_metrics import Measurer
 from evalckpt.runner.schedule import Scheduler
 from evalckpt.runner.signals import Signals
-from evalckpt.runner.suite_context import Commons
+from evalckpt.runner.suite_context import SuiteContext
 from evalckpt.store.checkpointer import PerExampleCheckpointer
 from evalckpt.store.read.result import Result
 from evalckpt.store.read.view import View
@@ -51,15 +51,15 @@ class Start(NamedTuple):
 
 
 class Evaluation:
-    """Opens a run, does the work that is left, and closes it. A suite passes `commons`."""
+    """Opens a run, does the work that is left, and closes it. A suite passes `suite`."""
 
-    def __init__(self, start: Start, commons: Commons | None = None) -> None:
+    def __init__(self, start: Start, suite: SuiteContext | None = None) -> None:
         arguments, launch, place, may_overlap = start
         self.stop = Stop()
-        self.signals = commons.signals if commons else Signals(self.stop)
+        self.signals = suite.signals if suite else Signals(self.stop)
         # A single worker has nothing to overlap with, so its run stays on the caller's thread.
-        self.is_on_own_thread = bool(commons and may_overlap and arguments.has_workers_to_spare)
-        self._commons = commons
+        self.is_on_own_thread = bool(suite and may_overlap and arguments.has_workers_to_spare)
+        self._suite = suite
         self._scheduler: Scheduler | None = None
         self._storage = open_storage(arguments.path, arguments.storage_options)
         self._arguments = arguments
@@ -68,7 +68,7 @@ class Evaluation:
         self._inspection = arguments.inspect(project)
         self._settings = arguments.settings(project, self._inspection, launch)
         scorers = self._settings.scorers or {}
-        self._makeups = {"": self._settings.task} | {
+        self._all_dependencies = {"": self._settings.task} | {
             name: pair[0] for name, pair in scorers.items()
         }
         self._has_worked = False
@@ -97,7 +97,11 @@ class Evaluation:
         """Run async functions on `loop`, if it is given. Call this from another thread then."""
         arguments, self._loop = self._arguments, loop
         with self._breakable(patient=False):
-            ignore = [name for makeup in self._makeups.values() for name in makeup.ignore]
+            ignore = [
+                name
+                for dependencies in self._all_dependencies.values()
+                for name in dependencies.ignore
+            ]
             source = Source(arguments, self._place, ignore)
             checkpointer = PerExampleCheckpointer._open(
                 self._storage, self._settings, arguments.shard, arguments.dry_run, source.rows
@@ -128,30 +132,32 @@ class Evaluation:
         recorder = checkpointer._recorder
         arguments, label = self._arguments, self._storage.label
         planner = Planner(recorder.rules, arguments.named_scorers, arguments.retry_errors)
-        commons = self._commons
+        suite = self._suite
         progress = (
-            MemberProgress(recorder, planner, commons.progress)
-            if commons
+            MemberProgress(recorder, planner, suite.progress)
+            if suite
             else Progress(recorder, planner, arguments.progress)
         )
         with self._breakable(patient=False):
-            trackers = trackers_for(recorder, self._makeups, self._started)
+            trackers = trackers_for(recorder, self._all_dependencies, self._started)
             if not arguments.dry_run:
                 empty_inbox(recorder, trackers.get(""), arguments.shard)
             jobs = source.jobs(recorder, planner)
             if arguments.dry_run:
                 for _ in () if source.is_planned else jobs:
                     pass
-                lines = [*describe_all(self._makeups, recorder), *recorder.notes]
+                lines = [*describe_all(self._all_dependencies, recorder), *recorder.notes]
                 lines += forecast(recorder, planner, arguments)
                 print_out("\n".join([*lines, f"Dry run of {label}: {planner.describe()}."]))
                 return
-        for gap in dict.fromkeys(gap for makeup in self._makeups.values() for gap in makeup.loud):
+        for gap in dict.fromkeys(
+            gap for dependencies in self._all_dependencies.values() for gap in dependencies.loud
+        ):
             progress.say(gap)
         if recorder.has_saved_work:
             if adopted := recorder.adopter.adopted:
                 progress.say(f"Took over {count(adopted, 'imported output')}.")
-            if not (commons and source.is_planned) or any(planner.calls_left().values()):
+            if not (suite and source.is_planned) or any(planner.calls_left().values()):
                 progress.say(f"Resuming {label}: {self._describe_plan(recorder, source, planner)}.")
             for note in recorder.notes:
                 progress.say(note)
@@ -185,9 +191,9 @@ class Evaluation:
         progress: Progress,
     ) -> None:
         arguments, stop, recorder = self._arguments, self.stop, checkpointer._recorder
-        commons = self._commons
+        suite = self._suite
         shared = SharedLimits(arguments.budget, arguments.rate, arguments.shard)
-        shared = commons.limits if commons else shared
+        shared = suite.limits if suite else shared
         shared.add_run(self._storage.address, recorder.spent_by_shard())
         limits = Limits(shared, stop, reported=recorder.spending.total())
         batches = BatchQueue(recorder, limits, progress.say)
@@ -200,7 +206,7 @@ class Evaluation:
             attempts,
             stop,
             self._loop,
-            commons if self.is_on_own_thread else None,
+            suite if self.is_on_own_thread else None,
         )
         on_result = arguments.on_result and self._call_back
         scheduler = Scheduler(recorder, engine, batches, stop, progress, on_result)
@@ -226,10 +232,10 @@ class Evaluation:
     def _call_back(self, result: Result) -> None:
         callback: Any = self._arguments.on_result
         call = partial(call_and_wait, callback, [result], None, self._loop)
-        if self._commons is None:
+        if self._suite is None:
             call()
         else:
-            self._commons.call_back(call, self.is_on_own_thread)
+            self._suite.call_back(call, self.is_on_own_thread)
 
     def _close(self, recorder: Recorder, source: Source, error: BaseException | None) -> None:
         # A task that calls exit() has killed the process, as far as a resume can tell.
@@ -251,7 +257,7 @@ class Evaluation:
         if unsaved := recorder.unsaved_outputs():
             saved = f"{count(unsaved, 'finished output')} could not be saved in {label}, and will "
             saved += "be made again. The rest is saved."
-        if self._commons:  # The suite says how to resume.
+        if self._suite:  # The suite says how to resume.
             return tell(saved) if unsaved else None
         hint = "To resume, run the same code again."
         if self._settings.launch is not None:

@@ -30,7 +30,7 @@ class Measurer:
         """Compute and store the metrics. In a sharded run, only the last shard to end does."""
         self._recorder.sync()
         view = self._recorder.view()
-        if is_a_shard and not all(head.position for head in view.rows):
+        if is_a_shard and not all(entry.position for entry in view.rows):
             return
         stored = stored_metrics(view, view.rows)
         finished = Finished(view, view.rows if metrics else [])

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from queue import Empty
 
 from evalckpt.limits.stop import Stop
-from evalckpt.records.schema import Head
+from evalckpt.records.schema import ResultEntry
 from evalckpt.runner.engines.base import Engine
 from evalckpt.runner.job.batch_queue import BatchQueue
 from evalckpt.runner.plan.planner import Job
@@ -47,7 +47,7 @@ class Scheduler:
         """Run all jobs. Those suspected of causing crashes run last, one at a time."""
         suspects: list[Job] = []
         self._feed(self._without_suspects(jobs, suspects), self._engine.capacity)
-        self._feed(iter(sorted(suspects, key=lambda job: job.deaths_alone)), 1)
+        self._feed(iter(sorted(suspects, key=lambda job: job.crashes_alone)), 1)
         while self._batches.waiting and self._stop.cause is None:
             self._feed(iter(self._batches.next_jobs(self._tick)), self._engine.capacity)
         self.has_skipped = self.has_skipped or bool(self._batches.waiting)
@@ -58,7 +58,7 @@ class Scheduler:
 
     def _without_suspects(self, jobs: Iterator[Job], suspects: list[Job]) -> Iterator[Job]:
         for job in jobs:
-            if not (job.deaths and job.is_suspect):
+            if not (job.crashes and job.is_suspect):
                 yield job
             else:
                 suspects.append(job)
@@ -75,8 +75,8 @@ class Scheduler:
                     break
                 self.has_fed = True
                 if skips_queue:
-                    if (head := engine.do(job)) is not None:
-                        self._finished(job, head)
+                    if (entry := engine.do(job)) is not None:
+                        self._finished(job, entry)
                 else:
                     self._in_flight += 1
                     engine.submit(job)
@@ -98,7 +98,7 @@ class Scheduler:
             engine.flush()
         while self._in_flight > most or not finished.empty() or engine.is_full:
             try:
-                job, head = finished.get(True, _TICK_SECONDS)
+                job, entry = finished.get(True, _TICK_SECONDS)
             except Empty:
                 if failure := self._recorder.failure:  # Nothing more could be saved.
                     self._stop.request(failure)
@@ -106,12 +106,12 @@ class Scheduler:
                     return
             else:
                 self._in_flight -= 1
-                if head is not None:
-                    self._finished(job, head)
+                if entry is not None:
+                    self._finished(job, entry)
             if self._unsynced:
                 self._deliver()
 
-    def _finished(self, job: Job, head: Head) -> None:
+    def _finished(self, job: Job, entry: ResultEntry) -> None:
         recorder = self._recorder
         if job.unfinished:
             job.unfinished.discard(job.repeat)
@@ -122,7 +122,7 @@ class Scheduler:
             if finished:
                 recorder.finish_example(finished)
         else:
-            result = Result(recorder.rules, head, job.id.whole)
+            result = Result(recorder.rules, entry, job.id.whole)
             self._unsynced.append((recorder.record_counts()[0], result, finished))
             # Otherwise this result would be held back until the next job has ended.
             if self._engine.is_inline and recorder.survives_kills:

@@ -14,7 +14,7 @@ from queue import Empty
 from typing import NamedTuple
 
 from evalckpt.analysis.run import Run
-from evalckpt.analysis.run_summary import ShelvedRun
+from evalckpt.analysis.run_summary import UnloadedRun
 from evalckpt.errors import EvalckptError, RunStopped
 from evalckpt.fs import open_storage
 from evalckpt.limits.limiter import SharedLimits
@@ -23,7 +23,7 @@ from evalckpt.runner.arguments import Arguments
 from evalckpt.runner.evaluation import Evaluation, Start
 from evalckpt.runner.progress import SuiteProgress
 from evalckpt.runner.signals import Signals
-from evalckpt.runner.suite_context import Commons
+from evalckpt.runner.suite_context import SuiteContext
 from evalckpt.store.read.view import RunReader
 from evalckpt.text import brief, count, tell
 
@@ -49,12 +49,12 @@ class Suite:
         self._active: dict[str, Evaluation] = {}
         progress = SuiteProgress(len(members), False if shared.dry_run else shared.progress)
         limits = SharedLimits(shared.budget, shared.rate, shared.shard)
-        self._commons = Commons(self._stop, Signals(self._stop), limits, progress)
+        self._suite = SuiteContext(self._stop, Signals(self._stop), limits, progress)
 
     def run(self) -> None:
-        stop, signals = self._stop, self._commons.signals
+        stop, signals = self._stop, self._suite.signals
         with signals.handled():
-            with closing(self._commons.progress):
+            with closing(self._suite.progress):
                 try:
                     with signals.breakable(patient=False):
                         self._count_earlier_spending()
@@ -84,33 +84,31 @@ class Suite:
 
     def _count_earlier_spending(self) -> None:
         """Count what every run has spent before any begins, so that none spends it again."""
-        limits, shard = self._commons.limits, self._shared.shard
+        limits, shard = self._suite.limits, self._shared.shard
         shards = shard[1] if shard else 1
         for member in self._members if limits.budget else ():
             with suppress(EvalckptError):  # The run is new, or opening it will say what is wrong.
                 storage = open_storage(member.path, self._shared.storage_options)
                 reader = RunReader(storage)
                 reader.headers()
-                spent, batches = reader.outlay(shard)
+                spent, batches = reader.spending(shard)
                 sizes = {b.name: math.ceil(b.size / shards) for b in batches if not b.is_closed}
                 limits.add_run(storage.address, spent)
                 limits.reserve_open_batches(storage.address, batches, sizes)
 
     def _has_room(self) -> bool:
         active = self._active.values()
-        is_busy = self._commons.workers.has_queue or not all(
-            one.has_submitted_all for one in active
-        )
+        is_busy = self._suite.workers.has_queue or not all(one.has_submitted_all for one in active)
         return (
             self._stop.cause is not None or not active or not (is_busy or len(active) >= _MOST_OPEN)
         )
 
     def _wait(self, is_over: Callable[[], bool]) -> None:
         """Wait, and meanwhile call the callbacks that the runs' threads have queued."""
-        callbacks, overdue_since = self._commons.callbacks, 0.0
+        callbacks, overdue_since = self._suite.callbacks, 0.0
         while not (is_over() and callbacks.empty()):
             try:
-                with self._commons.signals.breakable():
+                with self._suite.signals.breakable():
                     callbacks.get(timeout=_TICK_SECONDS)()
             except Empty:
                 pass
@@ -129,18 +127,18 @@ class Suite:
 
     def _begin(self, member: Member) -> None:
         try:
-            with self._commons.signals.breakable(patient=False):
+            with self._suite.signals.breakable(patient=False):
                 for other in self._active.values():
                     other.learn_state_so_far()
                 start = member.prepare()
-                evaluation = Evaluation(start, self._commons)
+                evaluation = Evaluation(start, self._suite)
         except Exception as error:
             self._ended(member, error)
             return
         if not evaluation.is_on_own_thread:
             self._wait(lambda: not self._active)
         self._active[member.path] = evaluation
-        self._stop.lead(evaluation.stop)
+        self._stop.add_follower(evaluation.stop)
         if evaluation.is_on_own_thread:
             work = contextvars.copy_context().run, self._work, member, evaluation
             threading.Thread(
@@ -153,15 +151,15 @@ class Suite:
         outcome: Run | BaseException
         try:
             outcome = evaluation.run_with(None)
-            outcome = outcome if self._shared.dry_run else ShelvedRun(outcome)
+            outcome = outcome if self._shared.dry_run else UnloadedRun(outcome)
         except BaseException as error:
             outcome = error
-        self._commons.callbacks.put(lambda: self._ended(member, outcome))
+        self._suite.callbacks.put(lambda: self._ended(member, outcome))
 
     def _ended(self, member: Member, outcome: Run | BaseException) -> None:
         if evaluation := self._active.pop(member.path, None):
-            self._stop.let_go(evaluation.stop)
-        self._commons.progress.end_run()
+            self._stop.remove_follower(evaluation.stop)
+        self._suite.progress.end_run()
         if isinstance(outcome, Run):
             self.runs[member.path] = outcome
         elif not isinstance(outcome, Exception):
@@ -169,5 +167,5 @@ class Suite:
         elif outcome is not self._stop.cause:
             if str(outcome) not in map(str, self.problems.values()):
                 kind = "" if isinstance(outcome, EvalckptError) else f"{type(outcome).__name__}: "
-                self._commons.progress.say(f"{member.path} has stopped. {kind}{outcome}")
+                self._suite.progress.say(f"{member.path} has stopped. {kind}{outcome}")
             self.problems[member.path] = outcome

@@ -11,7 +11,7 @@ from evalckpt.runner.signals import Signals
 
 
 @dataclass
-class Commons:
+class SuiteContext:
     stop: Stop
     signals: Signals
     limits: SharedLimits

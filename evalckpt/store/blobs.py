@@ -94,7 +94,7 @@ class Blobs:
                 self.intact.add(name)
         return name in self.intact
 
-    def are_sound(self, names: list[str] | None) -> bool:
+    def are_intact(self, names: list[str] | None) -> bool:
         return not names or all(map(self.is_intact, names))
 
     def is_stored(self, name: str) -> bool:

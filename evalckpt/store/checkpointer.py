@@ -8,14 +8,14 @@ from typing import Any
 
 from msgspec import Raw
 
-from evalckpt.dependencies.fingerprints import Makeup, version_part
+from evalckpt.dependencies.fingerprints import Dependencies, version_part
 from evalckpt.dependencies.project import Project
 from evalckpt.dependencies.subjects import as_watched
 from evalckpt.errors import BadInput, GiveUp, StorageError
 from evalckpt.fs import PathLike, Storage, StorageOptions, open_storage
 from evalckpt.records import schema
 from evalckpt.records.encoding import NOTHING, Packed, digest, pack
-from evalckpt.records.schema import MAX_REPEATS, Head, Key, OutputHead
+from evalckpt.records.schema import MAX_REPEATS, Key, OutputEntry, ResultEntry
 from evalckpt.store.examples import ExampleId, Shard, as_key, as_shard, in_shard, slot_of
 from evalckpt.store.ids import Ids
 from evalckpt.store.read.result import Result
@@ -56,7 +56,9 @@ class PerExampleCheckpointer:
         watch: Iterable[PathLike] | None = None,
         storage_options: StorageOptions = None,
     ) -> None:
-        task = Makeup({} if version is None else version_part(version), watch=as_watched(watch))
+        task = Dependencies(
+            {} if version is None else version_part(version), watch=as_watched(watch)
+        )
         settings = Settings(Project(), config, task, custom=custom, on_change=on_change)
         self._attach(Recorder(open_storage(path, storage_options), settings, as_shard(shard)))
         self._restored = View(self._rules).restored
@@ -92,25 +94,25 @@ class PerExampleCheckpointer:
         with self._lock:
             return self._dataset.get(key) or self._recorder.known.get(key) or ExampleId(key, "", "")
 
-    def _head(self, key: Key, repeat: int = 0) -> Head | None:
+    def _entry(self, key: Key, repeat: int = 0) -> ResultEntry | None:
         with self._lock:
-            return self._rules.head(slot_of(key, repeat), self._id_of(key).hash)
+            return self._rules.entry(slot_of(key, repeat), self._id_of(key).hash)
 
     def _is_done(self, key: Key, repeat: int) -> bool:
-        head = self._head(key, repeat)
-        return head is not None and is_final(head) and self._rules.are_sound(head.blobs)
+        entry = self._entry(key, repeat)
+        return entry is not None and is_final(entry) and self._rules.are_intact(entry.blobs)
 
     def __contains__(self, key: object) -> bool:
         """Whether the key has an output."""
-        head = self._head(as_key(key))
-        return type(head) is OutputHead and self._rules.are_sound(head.blobs)
+        entry = self._entry(as_key(key))
+        return type(entry) is OutputEntry and self._rules.are_intact(entry.blobs)
 
     def __getitem__(self, key: Key) -> Result:
-        head = self._head(as_key(key))
-        if head is None:
+        entry = self._entry(as_key(key))
+        if entry is None:
             raise KeyError(key)
         self._recorder.sync()  # Another thread may be in the middle of saving it.
-        return Result(self._rules, head, self._id_of(head.key).whole)
+        return Result(self._rules, entry, self._id_of(entry.key).whole)
 
     def pending(
         self,
@@ -232,7 +234,7 @@ class PerExampleCheckpointer:
             if content and content != example.whole:
                 example = ExampleId(key, content, content)
             slot = slot_of(key, repeat)
-            replaces = error is None and self._rules.head(slot, example.hash) is not None
+            replaces = error is None and self._rules.entry(slot, example.hash) is not None
             generation, loose = (
                 self._rules.generation(slot) + replaces,
                 example != self._recorder.known.get(key),
@@ -254,7 +256,7 @@ class PerExampleCheckpointer:
         outcome: Outcome,
         scores: Verdict | None = None,
         awaited: bool = False,
-    ) -> Head:
+    ) -> ResultEntry:
         """Append an output or an error, for `save`, the runner and the importers alike.
 
         `scores` go into the same record. `awaited` promises that a sync comes next.
@@ -278,9 +280,12 @@ class PerExampleCheckpointer:
         else:
             record.error = outcome.error
             record.set_aside, record.gave_up = outcome.set_aside, outcome.gave_up
-            record.keep_steps = bool(outcome.trail and outcome.trail.keep_steps)
-        if outcome.trail:
-            record.steps, record.retried = outcome.trail.calls or None, outcome.trail.retried
+            record.keep_steps = bool(outcome.step_summary and outcome.step_summary.keep_steps)
+        if outcome.step_summary:
+            record.steps, record.retried = (
+                outcome.step_summary.calls or None,
+                outcome.step_summary.retried,
+            )
         if scores:  # No scorer could make these again, so they must not be lost separately.
             record.scores, record.explanations = scores.value, scores.explanations
         if outcome.usage:
@@ -293,15 +298,17 @@ class PerExampleCheckpointer:
         if row.blobs or value.blobs or metadata.blobs:
             record.input_blobs = recorder.store_blobs(row)
             record.blobs = recorder.store_blobs(value, metadata)
-        head: Head = recorder.append(record, awaited)
-        return head
+        entry: ResultEntry = recorder.append(record, awaited)
+        return entry
 
-    def _save_score(self, work: Assignment, head: Head, name: str, outcome: Outcome) -> None:
+    def _save_score(
+        self, work: Assignment, entry: ResultEntry, name: str, outcome: Outcome
+    ) -> None:
         """Append what the scorer `name` has said of an output, or its error."""
         rules = self._recorder.rules
         verdict: Verdict | None = outcome.value
         fingerprint = rules.header.scorers[name]
-        record = schema.ScoreRecord(head.id, head.key, name, fingerprint, None, work.repeat)
+        record = schema.ScoreRecord(entry.id, entry.key, name, fingerprint, None, work.repeat)
         if verdict is None:
             record.error, record.set_aside = outcome.error, outcome.set_aside
         else:
@@ -310,11 +317,11 @@ class PerExampleCheckpointer:
         record.usage, record.files = outcome.usage, outcome.files
         if outcome.usage and outcome.spent != outcome.usage:
             record.spent = outcome.spent or {}
-        if outcome.trail and outcome.trail.calls:
-            record.steps, record.given = outcome.trail.calls, outcome.trail.given
+        if outcome.step_summary and outcome.step_summary.calls:
+            record.steps, record.given = outcome.step_summary.calls, outcome.step_summary.given
         if rules.has_rescores:
-            record.generation = rules.score_generation(head)
-        if work.id.whole != head.whole:
+            record.generation = rules.score_generation(entry)
+        if work.id.whole != entry.whole:
             record.whole = work.id.whole
         self._recorder.append(record)
 

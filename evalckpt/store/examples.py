@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from evalckpt.errors import BadInput
 from evalckpt.records.objects import family_of
-from evalckpt.records.schema import ExampleHead, Head, Key
+from evalckpt.records.schema import ExampleEntry, Key, ResultEntry
 from evalckpt.records.tags import form_of
 from evalckpt.text import encodable
 
@@ -39,7 +39,7 @@ class ExampleId(Struct, frozen=True, gc=False):
         return "" if self.whole == self.hash else self.whole
 
 
-def id_of(record: Head | ExampleHead) -> ExampleId:
+def id_of(record: ResultEntry | ExampleEntry) -> ExampleId:
     """Return the example that a record was made for."""
     return ExampleId(record.key, record.hash, record.whole or record.hash)
 

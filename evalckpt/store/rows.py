@@ -94,7 +94,7 @@ class DatasetPass:
         self.has_keys = key is not None
         self.key_field = key if isinstance(key, str) else None
         self.is_frame = isinstance(self._rows, _FrameRows)
-        self._respell: Callable[[ExampleId, Any], ExampleId] | None = None
+        self._known_id: Callable[[ExampleId, Any], ExampleId] | None = None
         # The original ids of rows that got an equivalent hash.
         self._own_ids: dict[int, ExampleId] = {}
         self._place = place or "examples[{}]".format
@@ -157,13 +157,13 @@ class DatasetPass:
         """Return the values of the fields that have few distinct values."""
         return self._groups.columns()
 
-    def respell_with(self, respell: Callable[[ExampleId, Any], ExampleId]) -> None:
+    def use_known_ids(self, known_id: Callable[[ExampleId, Any], ExampleId]) -> None:
         """Pass each id through a function that may replace its hashes by equivalent ones."""
-        self._respell = respell
+        self._known_id = known_id
         if self.is_sequence:
             ids = Ids()
             for number, (own, row) in enumerate(self.rows()):
-                ids.append(other := respell(own, row))
+                ids.append(other := known_id(own, row))
                 if other is not own:
                     self._own_ids[number] = own
             self.ids = ids
@@ -173,7 +173,7 @@ class DatasetPass:
             example = self._identify(row, number)
             if self.has_keys:
                 self._check_unique(example.key, number)
-            example = self._respell(example, row) if self._respell else example
+            example = self._known_id(example, row) if self._known_id else example
             self.ids.append(example)
             yield example, row
 

@@ -302,7 +302,9 @@ def test_a_value_that_is_too_large_is_reported_and_many_objects_all_count(path, 
 
     shots, huge = [Shot(str(n)) for n in range(5000)], [0] * 3_000_000
     evalckpt.evaluate(path, [1], lambda n: len(shots) + len(huge))
-    assert "huge in tests/dependencies/test_inspection.py is not followed" in capsys.readouterr().err
+    assert (
+        "huge in tests/dependencies/test_inspection.py is not followed" in capsys.readouterr().err
+    )
     assert len(records(path, "run")[0]["task"]) < 400
     shots[-1].text = "edited"
     with pytest.raises(ConfigMismatch, match="shots"):

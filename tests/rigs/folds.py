@@ -32,7 +32,7 @@ def fold(path, seed=None):
         index.add(writer, [next(queues[writer])])
     rules = Rules(index, current_header(index))
     view = View(rules)
-    slots = [(slot_of(head.key, head.repeat), head.hash) for head in view.rows]
+    slots = [(slot_of(entry.key, entry.repeat), entry.hash) for entry in view.rows]
     return [
         [(result, result.metadata, result.explanations) for result in Run(view).results()],
         [

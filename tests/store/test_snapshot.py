@@ -19,8 +19,8 @@ from tests.rigs.readings import check_snapshot, from_the_log, reading
 @pytest.fixture
 def decoded(monkeypatch):
     """The lines whose records have been decoded."""
-    lines, decode = [], schema.decode_head
-    monkeypatch.setattr(schema, "decode_head", lambda line: lines.append(line) or decode(line))
+    lines, decode = [], schema.decode_entry
+    monkeypatch.setattr(schema, "decode_entry", lambda line: lines.append(line) or decode(line))
     return lines
 
 

@@ -9,7 +9,7 @@ import evalckpt
 from evalckpt.fs import open_storage
 from evalckpt.records import schema
 from evalckpt.store.index import index
-from evalckpt.store.index.slots import Slots
+from evalckpt.store.index.slots import SlotEntries
 from evalckpt.store.index.snapshot import SnapshotWriter
 from evalckpt.store.read.replays import Replays, Work
 from evalckpt.store.read.view import RunReader
@@ -24,14 +24,14 @@ PATIENCE = 120  # seconds, after which a wait counts as a deadlock
 @pytest.fixture
 def decoded(monkeypatch):
     """The lines of outputs and scores that have been decoded for the index."""
-    lines, decode = [], schema.decode_head
+    lines, decode = [], schema.decode_entry
 
     def counting(line):
         if b'"kind":"output"' in line or b'"kind":"score"' in line:
             lines.append(line)
         return decode(line)
 
-    monkeypatch.setattr(schema, "decode_head", counting)
+    monkeypatch.setattr(schema, "decode_entry", counting)
     return lines
 
 
@@ -62,8 +62,8 @@ class HeldSnapshot:
         monkeypatch.setattr(snapshots, "LEAST_RECORDS", 10)
 
 
-@pytest.mark.parametrize("source", [list, iter])
-@pytest.mark.parametrize("keywords", [{}, {"workers": 4, "repeats": 2}])
+@pytest.score.parametrize("source", [list, iter])
+@pytest.score.parametrize("keywords", [{}, {"workers": 4, "repeats": 2}])
 def test_work_goes_on_while_a_snapshot_is_held_up(path, monkeypatch, source, keywords):
     def task(example):
         if example["id"] == 80:
@@ -102,7 +102,7 @@ def test_saves_and_look_ups_go_on_while_a_snapshot_is_held_up(path, monkeypatch,
     check_snapshot(path)
 
 
-@pytest.mark.parametrize("source", [list, iter])
+@pytest.score.parametrize("source", [list, iter])
 def test_no_record_is_read_back_to_end_a_run_or_to_add_an_example(
     attempt, path, decoded, unloads_at_once, source
 ):
@@ -130,12 +130,14 @@ def test_an_edited_example_does_not_keep_its_row(attempt, path):
 
 def test_finished_examples_leave_memory(path, monkeypatch, unloads_at_once):
     entries, most = [], 0
-    init = Slots.__init__
-    monkeypatch.setattr(Slots, "__init__", lambda *args: entries.append(args[0]) or init(*args))
+    init = SlotEntries.__init__
+    monkeypatch.setattr(
+        SlotEntries, "__init__", lambda *args: entries.append(args[0]) or init(*args)
+    )
 
     def on_result(result):
         nonlocal most
-        tables = [table for one in entries for table in (one.heads, one.steps, one.blobs)]
+        tables = [table for one in entries for table in (one.results, one.steps, one.blobs)]
         most = max(most, *map(len, tables))
 
     def task(n):
@@ -169,7 +171,7 @@ def test_a_writer_on_a_bucket_loads_every_key_while_its_last_lines_wait(bucket, 
     assert evalckpt.evaluate(url, iter(range(30)), str, **keywords).counts.done == 30
 
 
-@pytest.mark.parametrize("source", ["list", "iter"])
+@pytest.score.parametrize("source", ["list", "iter"])
 def test_a_reader_in_another_process_learns_which_rows_have_changed(script, source):
     script.write(f"""
         def task(n):
@@ -184,26 +186,26 @@ def test_a_reader_in_another_process_learns_which_rows_have_changed(script, sour
     process = script.start()
     wait_until(lambda: "2" in script.calls)
     reader = RunReader(open_storage(script.folder / "run"))
-    cursor = reader.view().sheet.cursor
-    assert reader.view().sheet.changed_since(cursor) == []
+    cursor = reader.view().result_table.cursor
+    assert reader.view().result_table.changed_since(cursor) == []
     (script.folder / "go-2").touch()
     wait_until(lambda: "5" in script.calls)
-    table = reader.view().sheet
+    table = reader.view().result_table
     assert table.changed_since(cursor) == [2, 3, 4]
     (script.folder / "go-5").touch()
     assert process.wait(PATIENCE) == 0
-    assert reader.view().sheet.changed_since(table.cursor) == [5]
-    assert reader.view().sheet.changed_since(cursor) == [2, 3, 4, 5]
+    assert reader.view().result_table.changed_since(table.cursor) == [5]
+    assert reader.view().result_table.changed_since(cursor) == [2, 3, 4, 5]
 
 
 def test_rows_that_move_or_come_under_other_rules_count_as_changed(attempt, path):
     attempt(examples := rows(4))
     reader = RunReader(open_storage(path))
-    cursor = reader.view().sheet.cursor
+    cursor = reader.view().result_table.cursor
     attempt([examples[n] for n in (0, 2, 1, 3)])
-    assert reader.view().sheet.changed_since(cursor) == [1, 2]
+    assert reader.view().result_table.changed_since(cursor) == [1, 2]
     attempt(examples, scorers={"long": lambda example, output: len(output)})
-    assert reader.view().sheet.changed_since(cursor) == [0, 1, 2, 3]
+    assert reader.view().result_table.changed_since(cursor) == [0, 1, 2, 3]
 
 
 def test_a_step_that_cannot_be_replayed_says_why(path):

@@ -18,7 +18,7 @@ from typing import BinaryIO
 from evalckpt.analysis.overview import Overview, pass_rates
 from evalckpt.analysis.plain import to_plain
 from evalckpt.analysis.report import capacity, charts, images
-from evalckpt.analysis.report.model import Book
+from evalckpt.analysis.report.model import Report
 from evalckpt.analysis.report.packing import Contents, pack
 from evalckpt.text import printable
 
@@ -63,7 +63,7 @@ def _folded(title: str, html: str) -> str:
     return f"<details><summary>{_text(title)}</summary>{html}</details>"
 
 
-def _heading(report: Book, contents: Contents) -> str:
+def _heading(report: Report, contents: Contents) -> str:
     """The part of a report above its list of examples: title, charts, notes and tables."""
     title, table, notes = report.overview
     verdict = [report.paired.verdict] if report.paired else []
@@ -87,7 +87,7 @@ def _heading(report: Book, contents: Contents) -> str:
 
 
 def _write_report(
-    file: BinaryIO, number: int, report: Book, its_capacity: capacity.Capacity
+    file: BinaryIO, number: int, report: Report, its_capacity: capacity.Capacity
 ) -> int:
     """Write a report's heading and data blocks. Returns the bytes of capacity that it used."""
 
@@ -111,7 +111,7 @@ def _write_report(
     return contents.stored
 
 
-def _write(file: BinaryIO, title: str, front: str, reports: Sequence[Callable[[], Book]]) -> None:
+def _write(file: BinaryIO, title: str, front: str, reports: Sequence[Callable[[], Report]]) -> None:
     script, left = _script(), capacity.PAGE_CAPACITY
     start, end = _asset("page.html").split("$reports")
     digest = b64encode(sha256(script.encode()).digest()).decode()
@@ -128,13 +128,13 @@ def _write(file: BinaryIO, title: str, front: str, reports: Sequence[Callable[[]
     file.write(Template(end).substitute(script=script).encode())
 
 
-def write_page(file: BinaryIO, report: Book) -> None:
+def write_page(file: BinaryIO, report: Report) -> None:
     """Write the page for one run or one comparison."""
     _write(file, report.overview.title, "", [lambda: report])
 
 
 def write_suite(
-    file: BinaryIO, front: Overview, links: Links, reports: Sequence[Callable[[], Book]]
+    file: BinaryIO, front: Overview, links: Links, reports: Sequence[Callable[[], Report]]
 ) -> None:
     """Write a suite's page: the `front` table, whose `links` lead to one report for each run.
 

@@ -8,7 +8,7 @@ from urllib.parse import urlencode
 from evalckpt.analysis.differences import Difference
 from evalckpt.analysis.metrics import MetricValue
 from evalckpt.analysis.overview import figure, interval, left_out, number, percent, score_text
-from evalckpt.analysis.report.model import Book
+from evalckpt.analysis.report.model import Report
 from evalckpt.analysis.summary import ScoreSummary
 from evalckpt.text import brief, count, encodable
 
@@ -58,7 +58,7 @@ def _trimmed(value: float) -> str:
     return text.rstrip("0").rstrip(".") if "." in text and "e" not in text else text
 
 
-def _score(report: Book, name: str, score: ScoreSummary) -> str:
+def _score(report: Report, name: str, score: ScoreSummary) -> str:
     if score.mean is None:
         return "<p>no scores yet</p>"
     omitted = "" if left_out(score) == "none" else f"; left out: {left_out(score)}"
@@ -86,7 +86,7 @@ def _metric(metric: MetricValue) -> str:
     return f'<p class="big">{_trimmed(metric.value)}</p><p>over {metric.n:,} results{span}</p>'
 
 
-def _difference(report: Book, name: str, diff: Difference, is_a_score: bool) -> str:
+def _difference(report: Report, name: str, diff: Difference, is_a_score: bool) -> str:
     if diff.a is None or diff.b is None:
         return "<p>no example has it in both runs</p>"
     chart = _bar(diff.a, 0) + _bar(diff.b, 1) if diff.is_share else ""
@@ -108,7 +108,7 @@ def _difference(report: Book, name: str, diff: Difference, is_a_score: bool) -> 
     )
 
 
-def _cards(report: Book) -> Iterator[tuple[str, str]]:
+def _cards(report: Report) -> Iterator[tuple[str, str]]:
     if paired := report.paired:
         yield from (
             (name, _difference(report, name, diff, True)) for name, diff in paired.scores.items()
@@ -122,7 +122,7 @@ def _cards(report: Book) -> Iterator[tuple[str, str]]:
         yield from ((name, _metric(metric)) for name, metric in side.metrics.items())
 
 
-def draw(report: Book, seconds: list[float]) -> str:
+def draw(report: Report, seconds: list[float]) -> str:
     """All the cards of a report. `seconds` has the time that each example took."""
     cards = list(_cards(report))
     if more := len(cards[_MAX_CARDS:]):

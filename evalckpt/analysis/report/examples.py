@@ -9,7 +9,7 @@ from evalckpt.analysis.plain import members, to_text
 from evalckpt.analysis.report.conversations import Box, Parts, turn
 from evalckpt.analysis.report.nodes import Node, Presenter
 from evalckpt.errors import Damaged, MissingExtra
-from evalckpt.records.schema import MONEY, Error, Head
+from evalckpt.records.schema import MONEY, Error, ResultEntry
 from evalckpt.store.read.result import Result, Step, with_new_messages
 from evalckpt.store.read.view import View
 from evalckpt.text import brief, printable
@@ -50,16 +50,16 @@ def _target(example: Any) -> list[str] | None:
 
 
 class Example:
-    """One example of a report. `heads` has its repeats' index entries in each run."""
+    """One example of a report. `entries` has its repeats' index entries in each run."""
 
     def __init__(
-        self, presenter: Presenter, views: Sequence[View], heads: Sequence[list[Head]]
+        self, presenter: Presenter, views: Sequence[View], entries: Sequence[list[ResultEntry]]
     ) -> None:
         self.is_damaged = False
         self.amounts = {"seconds": 0.0, "cost": 0.0}  # summed over the repeats
         self._presenter = presenter
         self._views = views
-        self._heads = heads
+        self._entries = entries
 
     def _read(self, read: Callable[[], Any]) -> Any:
         """Call `read`, or return an error box if the value is damaged or needs a package."""
@@ -71,9 +71,9 @@ class Example:
                 "error", "damaged" if isinstance(error, Damaged) else "not shown", str(error)
             )
 
-    def _input(self, view: View, results: list[Result], heads: list[Head]) -> Any:
+    def _input(self, view: View, results: list[Result], entries: list[ResultEntry]) -> Any:
         found = self._read(lambda: next((v for r in results if (v := r.input) is not None), None))
-        return view.recorded_fields(heads[0]) or None if found is None and heads else found
+        return view.recorded_fields(entries[0]) or None if found is None and entries else found
 
     def _error(self, error: Error) -> Node:
         return {
@@ -91,7 +91,7 @@ class Example:
         for name, error in result.score_errors.items():
             yield {"name": brief(name, 200), "error": self._error(error)}
 
-    def _repeat(self, view: View, head: Head, result: Result) -> dict[str, Any]:
+    def _repeat(self, view: View, entry: ResultEntry, result: Result) -> dict[str, Any]:
         value, read = self._presenter.value, self._read
         self.amounts["seconds"] += result.seconds or 0
         self.amounts["cost"] += result.usage.get(MONEY, 0)
@@ -106,7 +106,7 @@ class Example:
             found["status"] = (
                 "damaged" if isinstance(output, Box) and output.heading == "damaged" else "done"
             )
-            found["is_cut_off"] = view.rules.is_cut_off(head)
+            found["is_cut_off"] = view.rules.is_cut_off(entry)
         if result.error:
             found["error"] = self._error(result.error)
         if steps := read(lambda: _steps(result.steps)):
@@ -121,11 +121,11 @@ class Example:
 
     def to_json(self, is_edited: bool) -> dict[str, Any]:
         inputs, sides = list[Any](), []
-        for view, heads in zip(self._views, self._heads, strict=True):
-            results = list(map(view.result, heads))
+        for view, entries in zip(self._views, self._entries, strict=True):
+            results = list(map(view.result, entries))
             if is_edited or not any(one is not None for one in inputs):
-                inputs.append(self._input(view, results, heads))
-            sides.append([self._repeat(view, *pair) for pair in zip(heads, results, strict=True)])
+                inputs.append(self._input(view, results, entries))
+            sides.append([self._repeat(view, *pair) for pair in zip(entries, results, strict=True)])
         inputs = inputs if is_edited else inputs[-1:]
         return {
             "inputs": [None if one is None else self._presenter.value(one) for one in inputs],

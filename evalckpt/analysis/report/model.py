@@ -10,7 +10,7 @@ from evalckpt.analysis.differences import Difference
 from evalckpt.analysis.metrics import MetricValue
 from evalckpt.analysis.overview import Overview
 from evalckpt.analysis.summary import Samples, ScoreSummary
-from evalckpt.records.schema import Head, Key
+from evalckpt.records.schema import Key, ResultEntry
 from evalckpt.store.read.view import View
 
 
@@ -20,7 +20,7 @@ class Side:
 
     path: str
     view: View
-    rows: list[Head]
+    rows: list[ResultEntry]
     samples: dict[str, Samples]
     summary: dict[str, ScoreSummary]
     metrics: dict[str, MetricValue]
@@ -28,11 +28,11 @@ class Side:
     tables: dict[str, list[list[str]]]  # such as its cost and its revisions, by title
 
     @cached_property
-    def heads(self) -> dict[Key, list[Head]]:
+    def entries(self) -> dict[Key, list[ResultEntry]]:
         """The index entries of each example's repeats, by key."""
         found = defaultdict(list)
-        for head in self.rows:
-            found[head.key].append(head)
+        for entry in self.rows:
+            found[entry.key].append(entry)
         return dict(found)
 
     @cached_property
@@ -51,7 +51,7 @@ class PairedResults(NamedTuple):
 
 
 @dataclass
-class Book:
+class Report:
     """The report on one run or one comparison."""
 
     overview: Overview
@@ -69,4 +69,4 @@ class Book:
 
     @cached_property
     def keys(self) -> list[Key]:
-        return list(dict.fromkeys(key for side in self.sides for key in side.heads))
+        return list(dict.fromkeys(key for side in self.sides for key in side.entries))

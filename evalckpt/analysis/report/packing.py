@@ -18,7 +18,7 @@ from evalckpt.analysis.report import selections
 from evalckpt.analysis.report.capacity import Capacity, fair_share
 from evalckpt.analysis.report.examples import Example
 from evalckpt.analysis.report.images import ImageStore, Picture
-from evalckpt.analysis.report.model import Book
+from evalckpt.analysis.report.model import Report
 from evalckpt.analysis.report.nodes import Presenter
 from evalckpt.analysis.report.selections import FAILURES, Selection
 from evalckpt.records.schema import Key
@@ -54,7 +54,7 @@ class Contents:
 
 
 def _fill(
-    report: Book, contents: Contents, presenter: Presenter, failures: set[Key], capacity: Capacity
+    report: Report, contents: Contents, presenter: Presenter, failures: set[Key], capacity: Capacity
 ) -> int:
     """Pack the examples into blocks, and return how many characters of text went in.
 
@@ -66,7 +66,7 @@ def _fill(
     longest, size, stored, packed = presenter.longest, 0, 0, 0
     for number, key in enumerate(contents.keys, 1):
         presenter.longest = longest and longest * (_FAILURE_LENGTH_FACTOR if key in failures else 1)
-        example = Example(presenter, views, [side.heads.get(key, []) for side in report.sides])
+        example = Example(presenter, views, [side.entries.get(key, []) for side in report.sides])
         shown = example.to_json(key in edited)
         if example.is_damaged:
             contents.damaged.add(key)
@@ -96,7 +96,7 @@ def _chosen(keys: list[Key], most: int, failures: set[Key], notable: set[Key]) -
     return [key for key in keys if key in kept]
 
 
-def _fitted(report: Book, capacity: Capacity, failures: set[Key], notable: set[Key]) -> Contents:
+def _fitted(report: Report, capacity: Capacity, failures: set[Key], notable: set[Key]) -> Contents:
     """Pack repeatedly, with shorter texts and then with fewer examples, until everything fits."""
     most, longest = capacity.examples, None
     while True:
@@ -128,7 +128,7 @@ def _fitted(report: Book, capacity: Capacity, failures: set[Key], notable: set[K
         longest = max(_SHORTEST_CUT, min(share, (longest or 1 << 62) // 2))
 
 
-def _note_omissions(report: Book, contents: Contents, cuts: int) -> None:
+def _note_omissions(report: Report, contents: Contents, cuts: int) -> None:
     if len(contents.keys) < len(report.keys):
         contents.omissions.append(
             f"The list has {len(contents.keys):,} of the {len(report.keys):,} examples: all "
@@ -176,7 +176,7 @@ def _labels(url_keys: list[str]) -> list[tuple[int, str]]:
     return list(labels.items())
 
 
-def _index(report: Book, contents: Contents, named: dict[str, Selection]) -> dict[str, Any]:
+def _index(report: Report, contents: Contents, named: dict[str, Selection]) -> dict[str, Any]:
     """The columns that the page's script filters and sorts by."""
     keys, url_keys = contents.keys, _url_keys(contents.keys)
     places = {key: number for number, key in enumerate(keys)}
@@ -218,7 +218,7 @@ def _natural_order(value: str) -> tuple[int, str]:
     return len(value) if value.isdigit() else _LONGEST_LABEL, value
 
 
-def pack(report: Book, capacity: Capacity) -> Contents:
+def pack(report: Report, capacity: Capacity) -> Contents:
     named = selections.selections(report)
     failures = {key for name in FAILURES if name in named for key in named[name].keys}
     notable = {

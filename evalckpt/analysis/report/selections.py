@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from evalckpt.analysis import differences
 from evalckpt.analysis.overview import figure, number, score_text
 from evalckpt.analysis.plain import members, to_text
-from evalckpt.analysis.report.model import Book, Side
+from evalckpt.analysis.report.model import Report, Side
 from evalckpt.analysis.summary import collect_from, summarise
 from evalckpt.errors import EvalckptError
-from evalckpt.records.schema import Head, Key
+from evalckpt.records.schema import Key, ResultEntry
 from evalckpt.store.index.table import Shape
 from evalckpt.store.read.result import read_fields
 from evalckpt.store.read.view import count_rows
@@ -32,11 +32,11 @@ class Selection(NamedTuple):
     keys: set[Key]
 
 
-def _of_side(side: Side) -> Iterator[tuple[str, str, list[Head]]]:
+def _of_side(side: Side) -> Iterator[tuple[str, str, list[ResultEntry]]]:
     """Yield the name, label and index entries of each selection that one run has."""
-    rows, groups = side.rows, side.view.sheet_of(side.rows).groups
+    rows, groups = side.rows, side.view.select(side.rows).groups
 
-    def having(test: Callable[[Shape], object]) -> list[Head]:
+    def having(test: Callable[[Shape], object]) -> list[ResultEntry]:
         return [rows[row] for group in groups if test(group.shape) for row in group.rows]
 
     done = having(lambda shape: shape.status == "done")
@@ -46,11 +46,11 @@ def _of_side(side: Side) -> Iterator[tuple[str, str, list[Head]]]:
     yield "cut-off", "the output was cut off", having(lambda shape: shape.cut_off)
     yield "no-answer", "the output states no answer", having(lambda shape: shape.no_answers)
     yield "retried", "done after a retry", having(lambda shape: shape.retried)
-    yield "pending", "pending", [head for head in rows if not head.position]
+    yield "pending", "pending", [entry for entry in rows if not entry.position]
     yield "done", "done", done if len(done) < len(rows) else []
 
 
-def selections(report: Book) -> dict[str, Selection]:
+def selections(report: Report) -> dict[str, Selection]:
     """The report's non-empty selections, by the name that the URL uses."""
     found: dict[str, Selection] = {}
 
@@ -61,8 +61,8 @@ def selections(report: Book) -> dict[str, Selection]:
         for way in ("worse", "better"):
             add(f"{way}:{name}", f"{name} got {way}", one[way])
     for side in report.sides:
-        for name, label, heads in _of_side(side):
-            add(name, label, (head.key for head in heads))
+        for name, label, entries in _of_side(side):
+            add(name, label, (entry.key for entry in entries))
         for name, samples in side.samples.items() if side.view.has_repeats else ():
             groups = samples.by_example().items()
             add(
@@ -71,7 +71,7 @@ def selections(report: Book) -> dict[str, Selection]:
                 (k for k, v in groups if len(set(v)) > 1),
             )
     if report.paired:
-        a, b = (side.heads.keys() for side in report.sides)
+        a, b = (side.entries.keys() for side in report.sides)
         add("edited", "the example was edited", report.paired.edited)
         add("only-a", "only in a", a - b)
         add("only-b", "only in b", b - a)
@@ -86,17 +86,17 @@ def _scalars(example: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield prefix + name, value
 
 
-def _fields(report: Book, key: Key, names: set[str] | None) -> dict[str, Any]:
+def _fields(report: Report, key: Key, names: set[str] | None) -> dict[str, Any]:
     for side in reversed(report.sides):
-        for head in side.heads.get(key, ())[:1]:
+        for entry in side.entries.get(key, ())[:1]:
             with suppress(EvalckptError):  # The page shows the example as damaged.
-                example = read_fields(side.view.result(head), "input", names)
-                if found := dict(_scalars(example)) or side.view.recorded_fields(head):
+                example = read_fields(side.view.result(entry), "input", names)
+                if found := dict(_scalars(example)) or side.view.recorded_fields(entry):
                     return found
     return {}
 
 
-def facets(report: Book) -> dict[str, dict[str, list[Key]]]:
+def facets(report: Report) -> dict[str, dict[str, list[Key]]]:
     """Group the keys by input field and value. Reading stops early if no field has few values."""
     found: dict[str, dict[str, list[Key]]] = defaultdict(lambda: defaultdict(list))
     dropped: set[str] = set()
@@ -122,7 +122,7 @@ def facets(report: Book) -> dict[str, dict[str, list[Key]]]:
     return dict(sorted(few.items(), key=lambda item: len(item[1]))[:_MAX_FIELDS])
 
 
-def _figures(report: Book, keys: list[Key]) -> Iterator[str]:
+def _figures(report: Report, keys: list[Key]) -> Iterator[str]:
     """Yield each score's value on a subset of the keys, computed as for the whole run."""
     if report.paired:
         for name, whole in list(report.paired.scores.items())[:_MAX_SCORES]:
@@ -133,16 +133,16 @@ def _figures(report: Book, keys: list[Key]) -> Iterator[str]:
             yield f"{figure(diff.a, diff.is_share)} → {figure(diff.b, diff.is_share)}"
         return
     (side,) = report.sides
-    rows = [head for key in keys for head in side.heads[key]]
-    sheet = side.view.sheet_of(rows)
-    samples = collect_from(side.view, sheet, lambda row: rows[row].key, None)
-    counts = count_rows(sheet, len(rows))
+    rows = [entry for key in keys for entry in side.entries[key]]
+    result_table = side.view.select(rows)
+    samples = collect_from(side.view, result_table, lambda row: rows[row].key, None)
+    counts = count_rows(result_table, len(rows))
     for name, is_share in list(report.scores.items())[:_MAX_SCORES]:
         score = summarise(samples[name], counts, side.view.has_repeats) if name in samples else None
         yield "-" if score is None else score_text(score) if is_share else number(score.mean)
 
 
-def breakdown(report: Book, field: str, groups: dict[str, list[Key]]) -> list[list[str]]:
+def breakdown(report: Report, field: str, groups: dict[str, list[Key]]) -> list[list[str]]:
     """A table of the scores for each value of a field."""
     names = list(report.paired.scores if report.paired else report.scores)[:_MAX_SCORES]
     rows = [[value, f"{len(keys):,}", *_figures(report, keys)] for value, keys in groups.items()]

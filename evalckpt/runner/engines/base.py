@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from evalckpt.fs import system
 from evalckpt.limits.stop import Stop
-from evalckpt.records.schema import Head
+from evalckpt.records.schema import ResultEntry
 from evalckpt.runner.arguments import Arguments
 from evalckpt.runner.job.caller import Caller, Function, T, WrappedExit
 from evalckpt.runner.plan.planner import Job
@@ -38,7 +38,7 @@ class Engine(ABC):
         stop: Stop,
         loop: "AbstractEventLoop | None",
     ) -> None:
-        self.finished: SimpleQueue[tuple[Job, Head | None]] = SimpleQueue()
+        self.finished: SimpleQueue[tuple[Job, ResultEntry | None]] = SimpleQueue()
         self._run_job = run_job
         self._recorder = recorder
         self._stop = stop
@@ -61,7 +61,7 @@ class Engine(ABC):
     def flush(self) -> None:  # noqa: B027
         """Start the jobs that are being held back for others to join them."""
 
-    def do(self, job: Job) -> Head | None:
+    def do(self, job: Job) -> ResultEntry | None:
         """Run a job in the calling thread. Only an inline engine has to implement this."""
         raise NotImplementedError
 

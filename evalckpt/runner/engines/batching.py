@@ -45,7 +45,7 @@ class Batching(Engine):
         self.is_full = self._calling >= self._size * self._calls.capacity
 
     def submit(self, job: Job) -> None:
-        if job.head is not None:
+        if job.entry is not None:
             with self._lock:
                 self._scoring.submit(job)
             return
@@ -66,7 +66,7 @@ class Batching(Engine):
     def _take_back(self, job: Job) -> None:
         with self._lock:
             self._count(-1)
-            if job.head is None:
+            if job.entry is None:
                 self.finished.put((job, None))
             else:
                 self._scoring.submit(job)

@@ -11,7 +11,7 @@ from evalckpt.runner.engines.threads import CallingThread, Threads
 from evalckpt.runner.job.attempts import Attempts
 from evalckpt.runner.job.job_runner import JobRunner
 from evalckpt.runner.job.lists import ListRunner
-from evalckpt.runner.suite_context import Commons
+from evalckpt.runner.suite_context import SuiteContext
 from evalckpt.store.checkpointer import PerExampleCheckpointer
 
 if TYPE_CHECKING:
@@ -40,13 +40,13 @@ def engine_for(
     attempts: Attempts,
     stop: Stop,
     loop: "AbstractEventLoop | None",
-    commons: Commons | None,
+    suite: SuiteContext | None,
 ) -> Engine:
-    """`commons` is given if other runs of a suite may work at the same time as this one."""
+    """`suite` is given if other runs of a suite may work at the same time as this one."""
     recorder = checkpointer._recorder
-    kind = _class_for(arguments, loop is not None or commons is not None)
+    kind = _class_for(arguments, loop is not None or suite is not None)
 
-    workers = commons.workers if commons else None
+    workers = suite.workers if suite else None
     if arguments.batch_size is None:
         run = jobs.within_limits(jobs.run, workers, is_list=False)
     else:
@@ -55,14 +55,12 @@ def engine_for(
         )
         run = handing_back(jobs.within_limits(lists.run, workers, is_list=True))
     engine = kind(run, recorder, arguments, stop, loop)
-    if commons:
-        size = max(commons.workers.size, engine.workers)
-        commons.workers.size = commons.scoring_workers.size = size
+    if suite:
+        size = max(suite.workers.size, engine.workers)
+        suite.workers.size = suite.scoring_workers.size = size
     if arguments.batch_size is None:
         return engine
-    score = jobs.within_limits(
-        jobs.run, commons.scoring_workers if commons else None, is_list=False
-    )
+    score = jobs.within_limits(jobs.run, suite.scoring_workers if suite else None, is_list=False)
     scoring = Threads(score, recorder, arguments, stop, loop)
     scoring.workers = engine.workers
     return Batching(engine, scoring, arguments.batch_size)

@@ -102,14 +102,14 @@ class EventLoop(Engine):
                     self._serving -= 1
                     return
                 job = self._waiting.popleft()
-            head = None
+            entry = None
             try:
-                head = await self._run_job(job, self)
+                entry = await self._run_job(job, self)
             except BaseException as error:
                 if self.is_closing:
                     return
                 self._stop_for(error)
-            self.finished.put((job, head))
+            self.finished.put((job, entry))
 
     def close(self) -> None:
         self.is_closing = True

@@ -27,8 +27,8 @@ from evalckpt.runner.job.caller import Abandoned, Function
 from evalckpt.runner.job.step_log import StepLog
 from evalckpt.runner.plan.planner import Job
 from evalckpt.store.values import DescribedError
-from evalckpt.store.write.inbox import Parcel
-from evalckpt.store.write.outcomes import Trail
+from evalckpt.store.write.inbox import PendingStep
+from evalckpt.store.write.outcomes import StepSummary
 
 _SMALL_SETUP = 16 << 10  # A larger setup is sent only to a worker that asks for it.
 
@@ -115,10 +115,10 @@ class OnExecutor(Threads):
     ) -> None:
         """No reply has come, but the worker may have finished some steps."""
         found = list(self._recorder.inbox.of_attempt(attempt))
-        steps: list[Parcel] = list(filter(None, found))
+        steps: list[PendingStep] = list(filter(None, found))
         for step in steps:
             self._note_files(context, step.opened)
-        context._summary = Trail(
+        context._summary = StepSummary(
             keep_steps=not isinstance(error, TimedOut),
             made=sum(not (step.inherited_from or step.record.inside) for step in steps),
             spent_in_worker=log.append_from_worker(context._job, attempt, found),

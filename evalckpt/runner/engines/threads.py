@@ -11,7 +11,7 @@ from typing import Any
 from evalckpt.calls.attempt_steps import stop_saving
 from evalckpt.calls.errors import TIME_LIMIT, TimedOut, TimeLimit
 from evalckpt.fs.system import wait_for
-from evalckpt.records.schema import Head
+from evalckpt.records.schema import ResultEntry
 from evalckpt.runner.arguments import Arguments
 from evalckpt.runner.engines.base import Engine, background_loop, start_thread, wrapping_exits
 from evalckpt.runner.job.caller import Cancelled, Function, T
@@ -68,13 +68,13 @@ class CallingThread(Engine):
     def submit(self, job: Job) -> None:
         self.finished.put((job, self.do(job)))
 
-    def do(self, job: Job) -> Head | None:
+    def do(self, job: Job) -> ResultEntry | None:
         """A job is a coroutine, but nothing here suspends it, so one `send` runs it to its end."""
         try:
             self._run_job(job, self).send(None)
         except StopIteration as finished:
-            head: Head | None = finished.value
-            return head
+            entry: ResultEntry | None = finished.value
+            return entry
         except BaseException as error:
             self._stop_for(error)
         return None

@@ -30,8 +30,8 @@ from evalckpt.runner.job.caller import ends_the_program
 from evalckpt.runner.job.lists import as_list
 from evalckpt.runner.job.retry import has_given_up
 from evalckpt.store.values import DescribedError, describe
-from evalckpt.store.write.inbox import Address, Inbox, Parcel
-from evalckpt.store.write.outcomes import Trail
+from evalckpt.store.write.inbox import Address, Inbox, PendingStep
+from evalckpt.store.write.outcomes import StepSummary
 
 _CACHED_TASKS = 2
 
@@ -67,8 +67,8 @@ class Request(NamedTuple):
 
 
 class NewSteps(NamedTuple):
-    summary: Trail
-    steps: list[Parcel]
+    summary: StepSummary
+    steps: list[PendingStep]
     batch_requests: bytes  # apart from the summary, since they may need cloudpickle
 
 
@@ -113,7 +113,7 @@ class _InboxWriter:
     """Keeps an attempt's new steps for the reply, and at once puts them in the inbox if it can."""
 
     def __init__(self, loaded: _Loaded, cache: SentCache, opened: list[tuple[str, str]]) -> None:
-        self.steps: list[Parcel] = []
+        self.steps: list[PendingStep] = []
         self._loaded = loaded
         self._cache = cache
         self._opened = opened
@@ -137,10 +137,10 @@ class _InboxWriter:
     def wait_until_ready(self) -> None:
         pass
 
-    def prepare(self, step: Parcel, job: Any) -> None:
+    def prepare(self, step: PendingStep, job: Any) -> None:
         step.record.id, step.opened = os.urandom(8).hex(), list(dict.fromkeys(self._opened))
 
-    def append(self, step: Parcel) -> None:
+    def append(self, step: PendingStep) -> None:
         self.steps.append(step)
         try:
             if self._inbox:

@@ -26,7 +26,7 @@ _ALIASES = ("open", "io_open", "bltn_open")  # IPython's `open` calls one of the
 
 
 class Listener(Protocol):
-    def hear(self, path: str, signature: str, frame: FrameType) -> None:
+    def note_from_thread(self, path: str, signature: str, frame: FrameType) -> None:
         """Report a file that was opened on a user's thread, where the example is not known."""
 
 
@@ -49,7 +49,7 @@ def _note(file: Any, is_written: bool, is_raw: bool = False) -> None:
         signature = WRITTEN if is_written else RAW * is_raw + signature_of(path)
         if context is None:
             for listener in _listeners:
-                listener.hear(path, signature, sys._getframe())
+                listener.note_from_thread(path, signature, sys._getframe())
         elif context._note_file:
             context._note_file(path, signature, context._job)
             for call in STEP_PATH.get():

@@ -20,7 +20,7 @@ from weakref import WeakKeyDictionary
 from msgspec.structs import replace
 
 from evalckpt.dependencies import file_hashes
-from evalckpt.dependencies.fingerprints import Makeup, is_ignored
+from evalckpt.dependencies.fingerprints import Dependencies, is_ignored
 from evalckpt.fs.system import CLOCK_TICK, slashed
 from evalckpt.records import objects
 from evalckpt.records.schema import FileRecord
@@ -63,12 +63,14 @@ class FileTracker:
     on are recorded under that owner.
     """
 
-    def __init__(self, recorder: Recorder, makeup: Makeup, owner: str, started: float) -> None:
+    def __init__(
+        self, recorder: Recorder, dependencies: Dependencies, owner: str, started: float
+    ) -> None:
         self.in_flight: dict[int, Job] = {}
         self.has_seen_files = False
         self._files = recorder.user_files
         self._checker = recorder.user_files.checker
-        self._makeup = makeup
+        self._dependencies = dependencies
         self._owner = owner
         self._started = started
         self._lock = threading.Lock()
@@ -88,8 +90,8 @@ class FileTracker:
         self._inherited: set[tuple[str, str]] = set()  # source and heir
         self._source_paths: dict[str, tuple[str, ...]] = {}
         self._changed: dict[str, bool] = {}  # whether any file has changed, by owner
-        cached = [path for code in makeup.readers for path in _read_before.get(code, ())]
-        for path in map(os.path.abspath, [*makeup.files, *cached]):
+        cached = [path for code in dependencies.readers for path in _read_before.get(code, ())]
+        for path in map(os.path.abspath, [*dependencies.files, *cached]):
             name = self._checker.project.name_of(path)
             if self._may_count(path, name) and not file_hashes.looks_like_scratch(name):
                 recorder.user_files.record(replace(self._checker.at(path), owner=owner))
@@ -100,13 +102,13 @@ class FileTracker:
             self._opened.append((path, signature, list(jobs)))
             self.has_seen_files = True
 
-    def hear(self, path: str, signature: str, frame: FrameType) -> None:
+    def note_from_thread(self, path: str, signature: str, frame: FrameType) -> None:
         """Queue a file that was opened on a user's thread, if it seems to be for a running job."""
         codes = [outer.f_code for outer, _ in traceback.walk_stack(frame)]
         is_pooled = any(slashed(code.co_filename).endswith("futures/thread.py") for code in codes)
         is_near = is_pooled and path.startswith(self._checker.project.folder + os.sep)
         jobs = list(self.in_flight.values())
-        if jobs and (is_near or not self._makeup.codes.isdisjoint(codes)):
+        if jobs and (is_near or not self._dependencies.codes.isdisjoint(codes)):
             if path not in self._from_threads:
                 self._names_from_threads.append(self._checker.project.name_of(path))
                 self._from_threads.add(path)
@@ -159,7 +161,7 @@ class FileTracker:
 
     def have_changed(self, owner: str) -> bool:
         if owner not in self._changed:
-            self._changed[owner] = bool(self._checker.changes(owner, self._makeup.ignore))
+            self._changed[owner] = bool(self._checker.changes(owner, self._dependencies.ignore))
         return self._changed[owner]
 
     def paths_of(self, owner: str) -> tuple[str, ...]:
@@ -190,7 +192,7 @@ class FileTracker:
         return not (
             path.startswith(self._checker.run_folder + os.sep)
             or file_hashes.is_foreign(path, self._checker.project)
-            or is_ignored(name, self._makeup.ignore)
+            or is_ignored(name, self._dependencies.ignore)
             or self._files.is_written_by_calls(name)
         )
 
@@ -242,7 +244,7 @@ class FileTracker:
         if path in self._from_threads:
             self._names_from_threads.append(record.path)
         self._settled[path] = signature
-        for code in self._makeup.readers:
+        for code in self._dependencies.readers:
             _read_before.setdefault(code, set()).add(path)
         if self._shared.setdefault(path, record.hash) != record.hash:
             warn(f"{record.path} was edited while calls read it, so the next start is refused.")
@@ -255,12 +257,12 @@ def owner_of(recorder: Recorder, name: str) -> str:
 
 
 def trackers_for(
-    recorder: Recorder, makeups: Mapping[str, Makeup], started: float
+    recorder: Recorder, all_dependencies: Mapping[str, Dependencies], started: float
 ) -> dict[str, FileTracker]:
     trackers = {
-        name: FileTracker(recorder, makeup, owner_of(recorder, name), started)
-        for name, makeup in makeups.items()
-        if makeup.follows_files
+        name: FileTracker(recorder, dependencies, owner_of(recorder, name), started)
+        for name, dependencies in all_dependencies.items()
+        if dependencies.follows_files
     }
     if trackers:  # A file that the first call writes must have a later time than the run's start.
         time.sleep(min(max(0, started + CLOCK_TICK - time.time()), CLOCK_TICK))

@@ -17,9 +17,9 @@ from evalckpt.runner.job import retry
 from evalckpt.runner.job.batch_queue import BatchQueue
 from evalckpt.runner.job.callees import Callee
 from evalckpt.runner.job.caller import Abandoned, Caller, WorkerDied, ends_the_program
-from evalckpt.runner.plan.planner import GUILTY_DEATHS, Job
+from evalckpt.runner.plan.planner import CRASHES_TO_SET_ASIDE, Job
 from evalckpt.store.values import Output, add_usage, as_usage, describe
-from evalckpt.store.write.outcomes import Outcome, Trail
+from evalckpt.store.write.outcomes import Outcome, StepSummary
 from evalckpt.store.write.recorder import Recorder
 from evalckpt.text import count, keyword
 
@@ -134,7 +134,7 @@ class Attempts:
                 files.in_flight[id(job)] = job
             token = ACTIVE.set(context)
             try:
-                if job.deaths_alone >= GUILTY_DEATHS:
+                if job.crashes_alone >= CRASHES_TO_SET_ASIDE:
                     raise ProcessDied
                 returned = await callee.call(caller, job, output)
                 if stop.interrupted and stop.is_overdue:
@@ -147,7 +147,7 @@ class Attempts:
             if is_task:
                 outcome.seconds = (perf_counter() - clock) * 1e6 // 1 / 1e6
 
-            summary = outcome.trail = end_steps(context, error)
+            summary = outcome.step_summary = end_steps(context, error)
             if files:
                 del files.in_flight[id(job)]
                 if summary and summary.files:
@@ -172,7 +172,7 @@ class Attempts:
             if error is None:
                 if callee.breaker.awaits_success:
                     callee.breaker.success()
-                job.deaths_alone = 0  # Whatever crashes the process, it was not this call.
+                job.crashes_alone = 0  # Whatever crashes the process, it was not this call.
                 return outcome, context
             wait = await self.after_error(error, has_returned, callee, caller, job, outcome)
             if wait is None:
@@ -187,7 +187,7 @@ class Attempts:
     def _settle(
         self, reservation: Reservation, outcome: Outcome, error: BaseException | None
     ) -> None:
-        cost, summary = dict(outcome.spent or {}), outcome.trail
+        cost, summary = dict(outcome.spent or {}), outcome.step_summary
         if summary and summary.spent_in_worker is not None:  # No limit has seen those steps.
             add_usage(cost, summary.spent_in_worker)
             reservation.worker_requests = summary.made
@@ -199,7 +199,7 @@ class Attempts:
         self._limits.settle(reservation, cost, has_finished)
 
     def _after_halt(
-        self, callee: Callee, job: Job, outcome: Outcome, summary: Trail
+        self, callee: Callee, job: Job, outcome: Outcome, summary: StepSummary
     ) -> BaseException | None:
         """Leave the job pending, or have it wait for a batch. Return an error if it cannot."""
         if not summary.batch_requests:
@@ -228,8 +228,8 @@ class Attempts:
         outcome: Outcome,
     ) -> float | None:
         """Handle a failed attempt. Return the pause before the next, or None if it was the last."""
-        recorder, summary = self._recorder, outcome.trail
-        failures = job.count_try(callee.name, not isinstance(error, WorkerDied))
+        recorder, summary = self._recorder, outcome.step_summary
+        failures = job.count_failure(callee.name, not isinstance(error, WorkerDied))
         # If the function returned something that cannot be stored, asking again cannot help.
         wait = None if has_returned else retry.pause_after(error, failures, self._retries)
         is_blameless = self._is_blameless(error, job) or caller.is_closing
@@ -242,7 +242,7 @@ class Attempts:
             self._fail(callee, job, outcome, error)
             # An error record cannot list dropped steps, and a score record cannot void any.
             if summary and (summary.drops or (callee.name and not summary.keep_steps)):
-                recorder.record_attempt(job, Outcome(trail=summary), callee.name)
+                recorder.record_attempt(job, Outcome(step_summary=summary), callee.name)
             return None
         recorder.record_attempt(job, outcome, callee.name, is_blameless)
         if ends_the_program(error) or caller.is_closing:
@@ -254,7 +254,7 @@ class Attempts:
     def _is_blameless(self, error: BaseException, job: Job) -> bool:
         """Whether the error says nothing about the example, which then stays pending."""
         if isinstance(error, WorkerDied):
-            job.count_death(alone=job.is_suspect)
+            job.count_crash(alone=job.is_suspect)
         if refusal := self._recorder.refusal:
             self._stop.request(refusal)
         # An error after an interrupt is probably its effect: a child process got the signal too.
@@ -263,7 +263,7 @@ class Attempts:
 
     def _fail(self, callee: Callee, job: Job, outcome: Outcome, raised: BaseException) -> None:
         outcome.error = error = describe(raised, self._recorder.secrets)
-        outcome.set_aside, job.deaths_alone = isinstance(raised, ProcessDied), 0
+        outcome.set_aside, job.crashes_alone = isinstance(raised, ProcessDied), 0
         who = f"scorer {callee.name!r}" if callee.name else "task"
         self._on_error(f"The {who}", job, error)
         why = callee.breaker.failure(failed_before=callee.name in job.failed_before)

@@ -33,11 +33,11 @@ from evalckpt.limits.budget import BudgetUsedUp
 from evalckpt.limits.limiter import Limits
 from evalckpt.limits.reservations import CostEstimator, Kind, Reservation, batch_estimator
 from evalckpt.records.encoding import Packed, pack
-from evalckpt.records.schema import Attempt, BatchRecord, RequestHead, RequestRecord, StepRecord
+from evalckpt.records.schema import Attempt, BatchRecord, RequestEntry, RequestRecord, StepRecord
 from evalckpt.runner.plan.planner import Job
 from evalckpt.store.read.costs import batch_of
 from evalckpt.store.values import add_usage, describe, is_cut_off
-from evalckpt.store.write.outcomes import Trail
+from evalckpt.store.write.outcomes import StepSummary
 from evalckpt.store.write.recorder import Recorder
 from evalckpt.text import brief, count
 
@@ -79,7 +79,7 @@ class BatchQueue:
 
     # Jobs
 
-    def add(self, job: Job, name: str, summary: Trail) -> BaseException | None:
+    def add(self, job: Job, name: str, summary: StepSummary) -> BaseException | None:
         """Make a job wait for its requests. Return an error if it would wait for ever."""
         if (answered := (job.awaited or {}).pop(name, None)) and answered.isdisjoint(summary.asked):
             return Advised(
@@ -303,7 +303,7 @@ class BatchQueue:
             self._say(f"The batch {brief(batch.id)} ended as {batch.state}, and {again}.")
 
     def _save_reply(
-        self, request: RequestHead, reply: Answer | Refusal, provider: Provider, batch: BatchRecord
+        self, request: RequestEntry, reply: Answer | Refusal, provider: Provider, batch: BatchRecord
     ) -> Refusal | None:
         """Save an answer for the example and settings that asked for it, or a refusal's cost."""
         if self._recorder.has_step(request):  # An earlier start died while it was collecting.
@@ -324,7 +324,7 @@ class BatchQueue:
         return refusal
 
     def _save_answer(
-        self, request: RequestHead, answer: Answer, provider: Provider, batch: BatchRecord
+        self, request: RequestEntry, answer: Answer, provider: Provider, batch: BatchRecord
     ) -> None:
         record = StepRecord(**asdict(self._recorder.rules.read(request.position)), batched=True)
         record.function = provider.step_fingerprint(record.function)

@@ -8,7 +8,7 @@ from evalckpt.calls.context import Current
 from evalckpt.limits.reservations import CostEstimator
 from evalckpt.records.decoding import reopen
 from evalckpt.records.encoding import NOTHING, Packed, pack
-from evalckpt.records.schema import Head
+from evalckpt.records.schema import ResultEntry
 from evalckpt.runner.job.caller import Caller
 from evalckpt.runner.job.retry import CircuitBreaker
 from evalckpt.runner.job.step_log import StepLog
@@ -78,11 +78,11 @@ class TaskCallee(Callee):
         job: Job,
         outcome: Outcome,
         context: Current,
-    ) -> Head:
+    ) -> ResultEntry:
         if context.metadata:
             outcome.metadata = pack(dict(context.metadata), "metadata", True)
             outcome.cut_off = is_cut_off(context.metadata)
-        if outcome.trail and outcome.trail.cut_off:
+        if outcome.step_summary and outcome.step_summary.cut_off:
             outcome.cut_off = True
         output = outcome.value or NOTHING
         if output.blobs or outcome.metadata.blobs:

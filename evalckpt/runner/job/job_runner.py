@@ -9,7 +9,7 @@ from evalckpt.dependencies.subjects import Inspection
 from evalckpt.limits.limiter import Limits, WorkerSemaphore
 from evalckpt.limits.reservations import CostEstimator, Kind
 from evalckpt.records.encoding import NOTHING, Packed, pack
-from evalckpt.records.schema import Head, OutputHead
+from evalckpt.records.schema import OutputEntry, ResultEntry
 from evalckpt.runner.arguments import Arguments
 from evalckpt.runner.files.tracker import FileTracker
 from evalckpt.runner.job.attempts import Attempts
@@ -20,7 +20,7 @@ from evalckpt.runner.plan.planner import Job
 from evalckpt.store.checkpointer import PerExampleCheckpointer
 from evalckpt.store.read.replays import Replays
 
-RunJob = Callable[[Any, Caller], Awaitable[Head | None]]
+RunJob = Callable[[Any, Caller], Awaitable[ResultEntry | None]]
 # If the last writer died before its first output, a bucket gets each in-flight record at once,
 # for this long. Otherwise the record might die with the process.
 _CAUTIOUS_SECONDS = 5.0
@@ -47,7 +47,7 @@ class JobRunner:
         called = ["", *arguments.named_scorers]
         for name in ["", *recorder.rules.header.scorers]:
             inspector = inspection.step_inspector(called.index(name)) if name in called else None
-            scope = StepScope(limits, inspector, recorder.scorer_grounds.get(name, ""))
+            scope = StepScope(limits, inspector, recorder.scorer_salts.get(name, ""))
             logs[name] = StepLog(checkpointer, replays, name, scope, trackers.get(name))
         self._step_logs = logs
         # A run keeps its earlier scorers if none are given. Their scores can still be inherited.
@@ -59,9 +59,9 @@ class JobRunner:
             name: ScorerCallee(scorer._explained, max_errors, logs[name], self._estimator(name))
             for name, scorer in arguments.named_scorers.items()
         }
-        self._cautious_until = time.monotonic() + _CAUTIOUS_SECONDS * recorder.follows_early_death
+        self._cautious_until = time.monotonic() + _CAUTIOUS_SECONDS * recorder.follows_early_crash
         # In-flight records double the number of records, so they are written only after a crash.
-        self.run: RunJob = self._run_with_flight_records if recorder.follows_death else self._run
+        self.run: RunJob = self._run_with_flight_records if recorder.follows_crash else self._run
 
     def _estimator(self, name: str) -> CostEstimator:
         shares = self._recorder.spending.shares()
@@ -76,37 +76,37 @@ class JobRunner:
         if workers is None and not limits.limits_calls:
             return run
 
-        async def run_within_limits(job: Job, caller: Caller) -> Head | None:
+        async def run_within_limits(job: Job, caller: Caller) -> ResultEntry | None:
             # A job that may be crashing the process takes all workers, so no other is blamed.
             size = workers.size if workers and job.is_suspect else 1
-            reservation = limits.for_job(id(job), not (is_list or job.head), workers, size)
+            reservation = limits.for_job(id(job), not (is_list or job.entry), workers, size)
             if not await self._attempts.wait_to_begin(caller, Kind.JOB, reservation):
                 return None
-            head = None
+            entry = None
             try:
-                head = await run(job, caller)
+                entry = await run(job, caller)
             finally:
-                limits.settle_job(reservation, bool(job.began) and type(head) is OutputHead)
-            return head
+                limits.settle_job(reservation, bool(job.began) and type(entry) is OutputEntry)
+            return entry
 
         return run_within_limits
 
-    async def _run_with_flight_records(self, job: Job, caller: Caller) -> Head | None:
+    async def _run_with_flight_records(self, job: Job, caller: Caller) -> ResultEntry | None:
         recorder = self._recorder
-        if not (job.head or await self._attempts.wait_to_begin(caller, Kind.TASK, None)):
+        if not (job.entry or await self._attempts.wait_to_begin(caller, Kind.TASK, None)):
             return None
-        recorder.record_flight(job, began=True, alone=job.is_suspect)
-        if not recorder.survives_kills and (job.deaths or time.monotonic() < self._cautious_until):
+        recorder.record_in_flight(job, began=True, alone=job.is_suspect)
+        if not recorder.survives_kills and (job.crashes or time.monotonic() < self._cautious_until):
             await caller.block(recorder.sync)
-        head = await self._run(job, caller)
-        recorder.record_flight(job, began=False)
-        return head
+        entry = await self._run(job, caller)
+        recorder.record_in_flight(job, began=False)
+        return entry
 
-    async def _run(self, job: Job, caller: Caller) -> Head | None:
+    async def _run(self, job: Job, caller: Caller) -> ResultEntry | None:
         """Return the job's result, or None if it waits for a batch or the run stops first."""
-        recorder, head, run_attempts = self._recorder, job.head, self._attempts.run
-        if head is not None:
-            output = job.output or await caller.block(self._restore, job, head)
+        recorder, entry, run_attempts = self._recorder, job.entry, self._attempts.run
+        if entry is not None:
+            output = job.output or await caller.block(self._restore, job, entry)
         else:
             job.row = row = pack(job.example, "the example", True)
             if row.is_flat and type(job.example) is dict:
@@ -116,32 +116,32 @@ class JobRunner:
             if (last := await run_attempts(self.task, caller, job, NOTHING)) is None:
                 return None
             outcome, context = last
-            job.head = head = await self.task.save(
+            job.entry = entry = await self.task.save(
                 self._checkpointer, caller, job, outcome, context
             )
             if outcome.error is not None:
-                return head
+                return entry
             job.output = output = outcome.value
         if self._is_update:
-            await caller.block(self._inherit_scores, job, head, output)
+            await caller.block(self._inherit_scores, job, entry, output)
         left: tuple[str, ...] = ()
         for name in job.scorers:
             if last := await run_attempts(self._scorers[name], caller, job, output):
-                self._checkpointer._save_score(job, head, name, last[0])
+                self._checkpointer._save_score(job, entry, name, last[0])
             else:  # The other scorers go on, so that all judges' requests share one batch.
                 left += (name,)
         job.scorers = left
-        return None if left else head
+        return None if left else entry
 
-    def _inherit_scores(self, job: Job, head: Head, output: Packed) -> None:
+    def _inherit_scores(self, job: Job, entry: ResultEntry, output: Packed) -> None:
         """An output that has come out the same in an update keeps the scores that it had."""
         names = job.scorers
-        if job.began and type(head) is OutputHead:
+        if job.began and type(entry) is OutputEntry:
             names += self._absent_scorers
-        kept = [name for name in names if self._step_logs[name].inherit_score(job, head, output)]
+        kept = [name for name in names if self._step_logs[name].inherit_score(job, entry, output)]
         job.scorers = tuple(name for name in job.scorers if name not in kept)
 
-    def _restore(self, job: Job, head: Head) -> Packed:
+    def _restore(self, job: Job, entry: ResultEntry) -> Packed:
         """Read a saved output for the scorers, and save the example if the log lacks it."""
         rules = self._recorder.rules
         if job.lacks_input:
@@ -149,5 +149,5 @@ class JobRunner:
             job.lacks_input = False
         if not job.scorers:
             return NOTHING
-        blobs = {name: rules.read_blob(name) for name in head.blobs or ()}
-        return Packed(bytes(rules.read(head.position).output), blobs)
+        blobs = {name: rules.read_blob(name) for name in entry.blobs or ()}
+        return Packed(bytes(rules.read(entry.position).output), blobs)

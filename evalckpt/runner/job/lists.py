@@ -34,7 +34,7 @@ def group_of(members: list[Job]) -> Group:
     first = members[0]
     group = Group(first.id, first.repeat, first.generation, members=members)
     if len(members) == 1:
-        group.deaths, group.deaths_alone = first.deaths, first.deaths_alone
+        group.crashes, group.crashes_alone = first.crashes, first.crashes_alone
     return group
 
 
@@ -180,14 +180,14 @@ class ListRunner:
     async def _call(
         self, jobs: list[Job], caller: Caller, pause: float
     ) -> tuple[Outcome, Current] | None:
-        recorder, follows_death = self._recorder, self._recorder.follows_death
-        for job in jobs if follows_death else ():
-            recorder.record_flight(job, began=True, alone=job.is_suspect)
-        if follows_death and not recorder.survives_kills:
+        recorder, follows_crash = self._recorder, self._recorder.follows_crash
+        for job in jobs if follows_crash else ():
+            recorder.record_in_flight(job, began=True, alone=job.is_suspect)
+        if follows_crash and not recorder.survives_kills:
             await caller.block(recorder.sync)
         last = await self._attempts.run(self._callee, caller, group_of(jobs), NOTHING, pause)
-        for job in jobs if follows_death else ():
-            recorder.record_flight(job, began=False)
+        for job in jobs if follows_crash else ():
+            recorder.record_in_flight(job, began=False)
         return last
 
     def _note_success(self, outputs: list[Any]) -> None:
@@ -229,6 +229,6 @@ class ListRunner:
             wait = await self._attempts.after_error(error, has_returned, task, caller, job, outcome)
             if wait is not None:
                 return wait
-        job.head = await task.save(self._checkpointer, caller, job, outcome, own)
+        job.entry = await task.save(self._checkpointer, caller, job, outcome, own)
         job.output, job.scorers = outcome.value, job.scorers if outcome.error is None else ()
         return None

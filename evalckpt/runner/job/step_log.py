@@ -10,7 +10,7 @@ from evalckpt.calls.context import Current
 from evalckpt.dependencies.step_fingerprints import ANY_FILE
 from evalckpt.errors import Damaged
 from evalckpt.records.encoding import NOTHING, Packed, digest
-from evalckpt.records.schema import Head, StepHead, StepRecord, Usage
+from evalckpt.records.schema import ResultEntry, StepEntry, StepRecord, Usage
 from evalckpt.runner.files.tracker import FileTracker, owner_of
 from evalckpt.runner.plan.planner import Job
 from evalckpt.store.checkpointer import PerExampleCheckpointer
@@ -20,8 +20,8 @@ from evalckpt.store.read.result import of_score, with_inner_steps
 from evalckpt.store.read.rules import Rejection, identity_of
 from evalckpt.store.values import Verdict, add_usage
 from evalckpt.store.write.copying import inherited_step, read_score
-from evalckpt.store.write.inbox import Parcel
-from evalckpt.store.write.outcomes import Outcome, Trail
+from evalckpt.store.write.inbox import PendingStep
+from evalckpt.store.write.outcomes import Outcome, StepSummary
 from evalckpt.store.write.recorder import Recorder
 
 
@@ -65,7 +65,7 @@ class StepLog:
         if self._scorer:
             template.scorer, template.scorer_name = self._scorer, self.name
             template.given = digest([job.id.whole, output.json])[:16]
-        is_first_attempt = job.tries is None and job.awaited is None
+        is_first_attempt = job.failures is None and job.awaited is None
         if is_first_attempt and self._recorder.is_first_writer:
             return StepCache(template, NO_HISTORY, self, job)
         work = Work(slot_of(job.id.key, job.repeat), job.id.hash, self._scorer, template.given)
@@ -76,7 +76,7 @@ class StepLog:
     def _history(self, job: Job, work: Work) -> StepHistory:
         history = StepHistory(batch_errors=(job.refusals or {}).get(self.name, {}))
         own, inherited = self._replays.usable(work)
-        candidates: dict[tuple[str, str], list[StepHead]] = defaultdict(list)
+        candidates: dict[tuple[str, str], list[StepEntry]] = defaultdict(list)
         for step in reversed(inherited):
             candidates[step.call, step.function].append(step)
         candidates.update(((step.call, ANY_FUNCTION), [step]) for step in own)
@@ -98,7 +98,7 @@ class StepLog:
         }
 
     def _load(
-        self, steps: list[StepHead], is_inherited: bool, history: StepHistory
+        self, steps: list[StepEntry], is_inherited: bool, history: StepHistory
     ) -> Iterator[SavedStep]:
         """Read the steps that can be replayed, each only when it is asked for."""
         rules = self._rules
@@ -120,7 +120,7 @@ class StepLog:
 
     # Writing
 
-    def prepare(self, step: Parcel, job: Any) -> None:
+    def prepare(self, step: PendingStep, job: Any) -> None:
         record, files = step.record, self.files
         if step.blobs:
             self._recorder.store_blobs(Packed(b"", step.blobs))
@@ -135,10 +135,12 @@ class StepLog:
         record.files = files.settle(job)
         files.give_to_steps(owner, step.read)
 
-    def append(self, step: Parcel) -> None:
+    def append(self, step: PendingStep) -> None:
         self._recorder.record_step(step.record)
 
-    def append_from_worker(self, job: Job, attempt: str, steps: Sequence[Parcel | None]) -> Usage:
+    def append_from_worker(
+        self, job: Job, attempt: str, steps: Sequence[PendingStep | None]
+    ) -> Usage:
         """Move one attempt's steps from the inbox to the log, and return what they have spent."""
         spent = Usage()
         for step in filter(None, steps):
@@ -151,21 +153,21 @@ class StepLog:
             self._recorder.inbox.remove(f"{attempt}-{number}")
         return spent
 
-    def inherit_score(self, job: Job, head: Head, output: Packed) -> bool:
+    def inherit_score(self, job: Job, entry: ResultEntry, output: Packed) -> bool:
         """Copy this scorer's score of an equal output from an earlier revision, if there is one."""
         rules = self._rules
-        for earlier, entry in self._replays.earlier_scores(head, job.id.whole, self.name):
+        for earlier, score_entry in self._replays.earlier_scores(entry, job.id.whole, self.name):
             if bytes(rules.read(earlier.position).output) != output.json:
                 continue
-            score = read_score(rules, earlier, entry)
-            if steps := of_score(rules, earlier, score, entry.position):
+            score = read_score(rules, earlier, score_entry)
+            if steps := of_score(rules, earlier, score, score_entry.position):
                 template = self.open_cache(job, output).template
                 for record, _ in reversed(steps):
                     self._recorder.record_step(inherited_step(record, template))
             outcome = Outcome(Verdict(score.value, score.explanations, None, score.no_answer))
             outcome.usage, outcome.files = score.usage, score.files
-            outcome.trail = Trail(score.steps or [], given=score.given)
-            self._checkpointer._save_score(job, head, self.name, outcome)
+            outcome.step_summary = StepSummary(score.steps or [], given=score.given)
+            self._checkpointer._save_score(job, entry, self.name, outcome)
             return True
         return False
 

@@ -7,15 +7,15 @@ from itertools import filterfalse
 from typing import Any
 
 from evalckpt.records.encoding import NOTHING, Packed
-from evalckpt.records.schema import ErrorHead, Head
+from evalckpt.records.schema import ErrorEntry, ResultEntry
 from evalckpt.store.examples import ExampleId, Slot, clone
 from evalckpt.store.read.resolver import Resolver
 from evalckpt.store.read.rules import Rejection, Rules
 from evalckpt.store.write.outcomes import Assignment
 from evalckpt.text import brief, count
 
-SUSPECT_DEATHS = 2  # An example that was in flight at this many crashes runs last and alone.
-GUILTY_DEATHS = 2  # After this many more crashes while it ran alone, it is set aside.
+CRASHES_TO_RUN_ALONE = 2  # An example that was in flight at this many crashes runs last and alone.
+CRASHES_TO_SET_ASIDE = 2  # After this many more crashes while it ran alone, it is set aside.
 
 _NEW = "new"
 
@@ -24,20 +24,20 @@ class Job(Assignment):
     """The work that one repeat of one example needs."""
 
     scorers: tuple[str, ...] = ()
-    head: Head | None = None  # the saved output, if the task need not be called
+    entry: ResultEntry | None = None  # the saved output, if the task need not be called
     lacks_input: bool = False  # whether no record holds the example in its present form
     # The names of the scorers that failed before, or "" for the task.
     failed_before: tuple[str, ...] = ()
-    deaths: int = 0  # how often the driver or a pool's worker crashed during this job
-    deaths_alone: int = 0
+    crashes: int = 0  # how often the driver or a pool's worker crashed during this job
+    crashes_alone: int = 0
     began: float = 0.0  # when the task was first called for this job
     # The files that only this example has read, by reader.
     files: dict[str, dict[str, str]] | None = None
     example: Any = None
     row: Packed = NOTHING  # the example in its stored form
-    output: Packed | None = None  # the stored output of `head`, if it is in memory
+    output: Packed | None = None  # the stored output of `entry`, if it is in memory
     # The next three are by scorer name, with "" for the task.
-    tries: dict[str, int] | None = None  # how many attempts have failed
+    failures: dict[str, int] | None = None  # how many attempts have failed
     awaited: dict[str, set[str]] | None = None  # the calls that batches have just replied to
     refusals: dict[str, dict[str, BaseException]] | None = None  # the calls that failed in a batch
     # With several jobs for one example, they share the set of repeats that are not finished yet.
@@ -46,16 +46,16 @@ class Job(Assignment):
 
     @property
     def is_suspect(self) -> bool:
-        return self.deaths >= SUSPECT_DEATHS
+        return self.crashes >= CRASHES_TO_RUN_ALONE
 
-    def count_try(self, name: str, has_failed: bool) -> int:
-        self.tries = self.tries or {}
-        self.tries[name] = self.tries.get(name, 0) + has_failed
-        return self.tries[name]
+    def count_failure(self, name: str, has_failed: bool) -> int:
+        self.failures = self.failures or {}
+        self.failures[name] = self.failures.get(name, 0) + has_failed
+        return self.failures[name]
 
-    def count_death(self, alone: bool) -> None:
-        self.deaths += 1
-        self.deaths_alone += alone
+    def count_crash(self, alone: bool) -> None:
+        self.crashes += 1
+        self.crashes_alone += alone
 
 
 class Planner:
@@ -115,23 +115,23 @@ class Planner:
         if rules.is_untouched(slot):
             self._new += 1
             return Job(example, repeat, 0, False, self.scorers)
-        head = rules.head(slot, example.hash)
+        entry = rules.entry(slot, example.hash)
         job = None
-        if head is None:
+        if entry is None:
             job = self._call(example, repeat, slot, self._why_unanswered(slot, example.hash))
-        elif isinstance(head, ErrorHead) and self._retry_errors and not head.set_aside:
+        elif isinstance(entry, ErrorEntry) and self._retry_errors and not entry.set_aside:
             job = self._call(example, repeat, slot, "failed before")
             job.failed_before = ("",)
-        elif isinstance(head, ErrorHead):
+        elif isinstance(entry, ErrorEntry):
             self._left_failed += 1
-        elif not rules.are_sound(head.blobs):
+        elif not rules.are_intact(entry.blobs):
             job = self._call(example, repeat, slot, "damaged")
             job.generation += 1  # Otherwise the first output would still win.
         else:
-            job = self._scoring(example, head)
+            job = self._scoring(example, entry)
         if job is not None:
-            for flight in rules.deaths(slot, example.hash):
-                job.count_death(flight.alone)
+            for flight in rules.crashes(slot, example.hash):
+                job.count_crash(flight.alone)
         return job
 
     def _why_unanswered(self, slot: Slot, input_hash: str) -> str:
@@ -151,22 +151,24 @@ class Planner:
         self._calls[reason] += 1
         return Job(example, repeat, self._rules.generation(slot), False, self.scorers)
 
-    def _scoring(self, example: ExampleId, head: Head) -> Job | None:
+    def _scoring(self, example: ExampleId, entry: ResultEntry) -> Job | None:
         self._reused += 1
-        marks = self._rules.marks(head, example.whole)
+        score_entries = self._rules.score_entries(entry, example.whole)
         scorers = tuple(
             name
             for name in self.scorers
-            if (mark := marks.get(name)) is None
-            or (mark.failed and self._retry_errors and not mark.set_aside)
+            if (score := score_entries.get(name)) is None
+            or (score.failed and self._retry_errors and not score.set_aside)
         )
-        holder = self._rules.input_record(head, example.whole)
-        lacks_input = holder is None or not self._rules.are_sound(holder.input_blobs)
+        holder = self._rules.input_record(entry, example.whole)
+        lacks_input = holder is None or not self._rules.are_intact(holder.input_blobs)
         if not scorers and not lacks_input:
             return None
         self._scorings.update(scorers)
-        failed = tuple(name for name in scorers if name in marks)
-        return Job(example, head.repeat, head.generation, False, scorers, head, lacks_input, failed)
+        failed = tuple(name for name in scorers if name in score_entries)
+        return Job(
+            example, entry.repeat, entry.generation, False, scorers, entry, lacks_input, failed
+        )
 
     def calls_left(self) -> dict[str, int]:
         """Return how many calls are planned, by scorer name and under "" for the task."""

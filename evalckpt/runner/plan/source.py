@@ -118,7 +118,7 @@ class Source:
                 # The directory knows neither of reruns nor of what a dry run pretends to write.
                 if not (recorder.rules.has_reruns or arguments.dry_run):
                     with_history = recorder.resolver.places_with_records(selected)
-        for number in with_history if recorder.user_files.has_examples_own else ():
+        for number in with_history if recorder.user_files.has_example_files else ():
             self._check_files(recorder, ids[number].key)
         if is_rerun:
             targets = [(ids[n].key, r) for n in selected for r in self._repeats(ids[n].key)]
@@ -208,7 +208,7 @@ class Source:
                 and planner.skips(example, recorder.resolver)
             ):
                 continue
-            if recorder.user_files.has_examples_own:
+            if recorder.user_files.has_example_files:
                 self._check_files(recorder, example.key)
             jobs = planner.jobs(example, self._repeats(example.key), recorder.resolver)
             if len(jobs) > 1:

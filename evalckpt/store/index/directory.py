@@ -143,7 +143,7 @@ class Chunks:
                 self._kept[chunk.id] = chunk
 
     def record(self, name: str) -> Chunk:
-        chunk: Chunk = self._kept.get(name) or schema.decode_head(
+        chunk: Chunk = self._kept.get(name) or schema.decode_entry(
             self._files.lines([self.places[name][0]], may_be_kept=True)[0]
         )
         return chunk

@@ -25,15 +25,9 @@ class FileTable:
         self.written: set[str] = set()
         self.raw: set[str] = set()
         self._orders: dict[str, tuple[Any, int]] = {}
-        self._records: dict[tuple[Any, int], FileRecord] = {}
-
-    def records(self) -> list[tuple[Any, FileRecord]]:
-        """Return every record that was added, with its writer."""
-        return [(writer, record) for (writer, _), record in self._records.items()]
 
     def add(self, writer: Any, record: FileRecord) -> None:
         name, order = record.path, (writer, record.order)
-        self._records[order] = record
         if record.written:
             self.written.add(name)
             return

@@ -22,13 +22,13 @@ from evalckpt.log.prefixes import Prefix, check_prefixes
 from evalckpt.log.reader import UNFINISHED, Bookmark, Damage, Lines, LogReader
 from evalckpt.log.writer import PACK_SUFFIX
 from evalckpt.records import objects, schema
-from evalckpt.records.schema import Chunk, FileRecord, Head, Header, Key, StepHead
+from evalckpt.records.schema import Chunk, FileRecord, Header, Key, ResultEntry, StepEntry
 from evalckpt.store.blobs import Blobs
 from evalckpt.store.examples import Shard, Slot, in_shard, slot_of
 from evalckpt.store.folder import BLOBS, COPIES, LOG, too_new
 from evalckpt.store.index.directory import AnyKey, Chunks, DictDirectory, Directory
 from evalckpt.store.index.file_table import FileTable
-from evalckpt.store.index.slots import ADDERS, Slots
+from evalckpt.store.index.slots import ADDERS, SlotEntries
 from evalckpt.store.index.snapshot import GeneralRecord, LogState, Snapshot, read_snapshot
 from evalckpt.store.index.table import ResultTable
 from evalckpt.store.index.totals import COUNTERS, Totals
@@ -39,7 +39,7 @@ Sure = Container[WriterId | None]
 
 # By kind of record, the functions that add one to the totals and to the entries.
 _HANDLERS: dict[type, tuple[Any, Any]] = {kind: (COUNTERS[kind], ADDERS[kind]) for kind in ADDERS}
-_COUNT_STEP = COUNTERS[StepHead]
+_COUNT_STEP = COUNTERS[StepEntry]
 # After loading this many keys plus a tenth of all, loading the rest at once is quicker.
 _FEW_KEYS = 1000
 
@@ -66,14 +66,14 @@ class Index:
         self.lock = threading.RLock()
         self.added = 0  # how many records are newer than the last snapshot
         self.is_inconsistent = False  # whether an interrupt may have left the index unlike the log
-        self._slots = Slots(set())
+        self._slots = SlotEntries(set())
         # The keys whose records are in memory, each with its number if that has been looked up.
         self._loaded: dict[AnyKey, int | None] = {}
         self._has_all = shard is None  # whether every key that has records is loaded
         self._loads = 0
         # The last key of another shard that was looked up, and its entries.
-        self._foreign: tuple[AnyKey, Slots] | None = None
-        self._steering: dict[tuple[WriterId, int], schema.Steering] = {}
+        self._foreign: tuple[AnyKey, SlotEntries] | None = None
+        self._control_records: dict[tuple[WriterId, int], schema.ControlRecord] = {}
         self._readers = [LogReader(self.files, COPIES), LogReader(self.files, LOG)]
         self._invalid: list[Damage] = []
 
@@ -103,7 +103,7 @@ class Index:
 
     def add(self, writer: WriterId, lines: Lines) -> None:
         """Decode lines that a writer has appended, and add their records."""
-        decode, add = schema.decode_head, self.add_record
+        decode, add = schema.decode_entry, self.add_record
         for position, line in lines:
             try:
                 record = decode(line)
@@ -136,7 +136,7 @@ class Index:
         if position:
             self.directory.add_record(number, position)
 
-    def _spend_once(self, step: StepHead) -> None:
+    def _spend_once(self, step: StepEntry) -> None:
         """Cancel a step's cost if another shard has already saved the same reply from a batch."""
         others = self.of(step.key).steps_like(step).get(slot_of(step.key, step.repeat), ())
         if any(other.id == step.id for other in others):
@@ -155,7 +155,7 @@ class Index:
         else:
             if type(record) is Header:
                 self._check_versions(record)
-            self._steering.setdefault((writer, record.order), record)
+            self._control_records.setdefault((writer, record.order), record)
 
     def _reject(self, position: int, line: bytes, error: Exception) -> None:
         """Deal with a line whose checksum holds but which is not a valid record."""
@@ -187,7 +187,7 @@ class Index:
         lost = unsynced_blobs(self.totals, self.blobs, sure)
         lost |= unplaced_blobs(self.files, self._readers[1], self.directory, sure)
         if lost != self.lost:
-            self.lost, self._slots = lost, Slots(set(lost))
+            self.lost, self._slots = lost, SlotEntries(set(lost))
             self._loaded, self._has_all, self._foreign = {}, False, None
 
     # The snapshot
@@ -234,14 +234,16 @@ class Index:
                 reader.fill_in(bookmark)
             bookmarks.append(bookmark)
         state = LogState(bookmarks, self.chunks.places, self._invalid, self.totals.stored())
-        records: list[GeneralRecord] = [(w, record) for (w, _), record in self._steering.items()]
+        records: list[GeneralRecord] = [
+            (w, record) for (w, _), record in self._control_records.items()
+        ]
         records += self.file_records.values()
         loose = {writer: ids.copy() for writer, ids in self.totals.loose.items()}
         return Snapshot(state, records, loose, self.directory, self.table)
 
     # The records of single examples
 
-    def of(self, key: Any) -> Slots:
+    def of(self, key: Any) -> SlotEntries:
         """Return entries that include all records of this key, or of this slot's key.
 
         A finished example's entries may be unloaded at any moment, so hold the lock to read them.
@@ -253,13 +255,13 @@ class Index:
         return self._slots
 
     @property
-    def all(self) -> Slots:
+    def all(self) -> SlotEntries:
         """Entries that include the records of every key."""
         self.load_all()
         return self._slots
 
     @property
-    def loaded_entries(self) -> Slots:
+    def loaded_entries(self) -> SlotEntries:
         """The entries in memory. A key with a result for its first repeat there is fully loaded."""
         return self._slots
 
@@ -308,7 +310,7 @@ class Index:
                     dropped.append(key)
             self._slots.drop(dropped)
 
-    def _look_up(self, key: AnyKey) -> Slots:
+    def _look_up(self, key: AnyKey) -> SlotEntries:
         with self.lock:
             if key in self._loaded:  # Another thread has just loaded the key.
                 return self._slots
@@ -332,33 +334,33 @@ class Index:
                 self._slots.add_all(self._read([self.directory.positions(number)], {}))
         self._loaded[key] = number
 
-    def _read(self, batches: Iterable[list[int]], found: dict[AnyKey, int | None]) -> Slots:
+    def _read(self, batches: Iterable[list[int]], found: dict[AnyKey, int | None]) -> SlotEntries:
         """Read the records of keys that are not loaded, and add those keys to `found`.
 
         The records go into new entries, so that an error leaves no key half loaded.
         """
-        slots, writer_of, loaded = Slots(set(self.lost)), self.files.writer, self._loaded
+        slots, writer_of, loaded = SlotEntries(set(self.lost)), self.files.writer, self._loaded
         for positions in batches:
-            records = map(schema.decode_head, self.files.lines(positions, may_be_kept=True))
+            records = map(schema.decode_entry, self.files.lines(positions, may_be_kept=True))
             for position, record in zip(positions, records, strict=True):
                 if record.key not in loaded:
                     found[record.key] = None
                     ADDERS[type(record)](slots, writer_of(position), record, position)
         return slots
 
-    def held_heads(self) -> Iterable[Head]:
+    def loaded_results(self) -> Iterable[ResultEntry]:
         """Return each loaded slot's newest result. Results that are not durable are all loaded."""
-        return self._slots.heads.values()
+        return self._slots.results.values()
 
-    def chain(self, slot: Slot) -> Iterator[Head]:
+    def chain(self, slot: Slot) -> Iterator[ResultEntry]:
         """Yield a slot's outputs and errors, the newest first."""
         with self.lock:
-            head = self.of(slot).heads.get(slot)
-        while head is not None:
-            yield head
-            head = head.older
+            entry = self.of(slot).results.get(slot)
+        while entry is not None:
+            yield entry
+            entry = entry.older
 
-    def steps(self, slot: Slot) -> list[StepHead]:
+    def steps(self, slot: Slot) -> list[StepEntry]:
         with self.lock:
             return self.of(slot).steps.get(slot, [])
 
@@ -386,7 +388,7 @@ class Index:
 
     def writers(self) -> list[WriterId]:
         read = {writer for reader in self._readers for writer in reader.names}
-        return sorted(read | {writer for writer, _ in self._steering})
+        return sorted(read | {writer for writer, _ in self._control_records})
 
     def file_names(self, writer: WriterId) -> list[str]:
         """Return the names of the files that a writer may have left unsynced."""
@@ -396,9 +398,9 @@ class Index:
             *(name for reader in self._readers for name in reader.names.get(writer, ())),
         ]
 
-    def steering(self, kind: type[S]) -> list[tuple[WriterId, S]]:
+    def control_records(self, kind: type[S]) -> list[tuple[WriterId, S]]:
         """Return the control records of one kind with their writers, oldest first."""
-        ordered = sorted(self._steering.items(), key=lambda item: item[0])
+        ordered = sorted(self._control_records.items(), key=lambda item: item[0])
         return [(writer, record) for (writer, _), record in ordered if isinstance(record, kind)]
 
     def identities_with_work(self) -> set[str]:
@@ -408,7 +410,7 @@ class Index:
 
     def ends(self) -> dict[WriterId, schema.End]:
         """Return the end record of each writer that closed the run."""
-        return dict(self.steering(schema.End))
+        return dict(self.control_records(schema.End))
 
 
 def _is_of(key: AnyKey, shard: Shard | None) -> bool:
@@ -441,7 +443,7 @@ def unplaced_blobs(files: Files, log: LogReader, directory: Directory, sure: Sur
     for positions in directory.all_positions():
         theirs = [position for position in positions if files.writer(position) in packs]
         for position, line in zip(theirs, files.lines(theirs), strict=True):
-            writer, record = files.writer(position), schema.decode_head(line)
+            writer, record = files.writer(position), schema.decode_entry(line)
             named = (getattr(record, member, None) for member in ("blobs", "input_blobs"))
             for name in (name for names in named for name in names or () if name not in stored):
                 # A later writer's copy of the blob must not revive a result that was replaced.

@@ -17,7 +17,7 @@ from evalckpt.errors import StorageError
 from evalckpt.fs import Storage
 from evalckpt.log.files import POSITION_BYTES, WriterId
 from evalckpt.log.reader import Bookmark, Damage
-from evalckpt.records.schema import UNDECODABLE, FileRecord, Steering
+from evalckpt.records.schema import UNDECODABLE, ControlRecord, FileRecord
 from evalckpt.store.folder import SNAPSHOT
 from evalckpt.store.ids import Ids, PackedChunk
 from evalckpt.store.index.directory import Directory
@@ -31,7 +31,7 @@ _SIZE, _CHECKSUM = struct.Struct("<Q"), struct.Struct("<I")
 _READ_BYTES = 1 << 20
 _SLICE_ITEMS = 1 << 15  # Copying so many holds the GIL for well under a millisecond.
 
-GeneralRecord = tuple[WriterId, Steering | FileRecord]
+GeneralRecord = tuple[WriterId, ControlRecord | FileRecord]
 
 
 class LogState(msgspec.Struct):

@@ -14,14 +14,14 @@ from evalckpt.records.schema import (
     MONEY,
     Attempt,
     BlobRecord,
-    ErrorHead,
-    ExampleHead,
-    Flight,
-    Head,
-    OutputHead,
-    RequestHead,
+    ErrorEntry,
+    ExampleEntry,
+    InFlight,
+    OutputEntry,
+    RequestEntry,
+    ResultEntry,
     ScoreRecord,
-    StepHead,
+    StepEntry,
     Usage,
 )
 from evalckpt.store.examples import Slot, id_of, slot_of
@@ -95,7 +95,7 @@ class StoredTotals(Struct):
     stamps: list[tuple[WriterId, list[str]]]
     spending: list[tuple[str, Share, Usage]]
     seconds: dict[str, float]
-    flights: list[tuple[WriterId, Flight]]
+    flights: list[tuple[WriterId, InFlight]]
     unsynced: list[tuple[WriterId, list[BlobRecord]]]
 
 
@@ -110,7 +110,7 @@ class Totals:
         # The examples that each writer has saved work on while the recorded dataset lacked them.
         self.loose: dict[WriterId, Ids] = defaultdict(Ids)
         # The in-flight records of work that began and never ended.
-        self.flights: dict[Slot, dict[WriterId, Flight]] = {}
+        self.flights: dict[Slot, dict[WriterId, InFlight]] = {}
         # Each writer's last blobs. A power cut may have destroyed them but left their records.
         self.unsynced: dict[WriterId, deque[BlobRecord]] = defaultdict(deque)
         self.has_work = self.has_blobs = self.has_repeats = self.has_own_files = False
@@ -137,22 +137,22 @@ class Totals:
             self._count_flight(*flight)
         self.unsynced.update((writer, deque(blobs)) for writer, blobs in stored.unsynced)
 
-    def _count_head(self, writer: WriterId, head: Any) -> None:
+    def _count_result(self, writer: WriterId, entry: Any) -> None:
         self.has_work = True
-        if type(head) is OutputHead or head.gave_up:
-            self.stamps[writer][head.identity] = None
-        self.seconds[writer.id] += head.seconds
-        if head.usage:
-            self.spending.add(writer.id, TASK, head.usage if head.spent is None else head.spent)
-        if head.repeat or head.blobs or head.input_blobs or head.files or head.loose:
-            self._count_what_is_rare(writer, head)
+        if type(entry) is OutputEntry or entry.gave_up:
+            self.stamps[writer][entry.identity] = None
+        self.seconds[writer.id] += entry.seconds
+        if entry.usage:
+            self.spending.add(writer.id, TASK, entry.usage if entry.spent is None else entry.spent)
+        if entry.repeat or entry.blobs or entry.input_blobs or entry.files or entry.loose:
+            self._count_what_is_rare(writer, entry)
 
-    def _count_what_is_rare(self, writer: WriterId, head: Head) -> None:
-        self.has_repeats |= bool(head.repeat)
-        self.has_blobs |= bool(head.blobs or head.input_blobs)
-        self.has_own_files |= bool(head.files)
-        if head.loose:
-            self.loose[writer].append(id_of(head))
+    def _count_what_is_rare(self, writer: WriterId, entry: ResultEntry) -> None:
+        self.has_repeats |= bool(entry.repeat)
+        self.has_blobs |= bool(entry.blobs or entry.input_blobs)
+        self.has_own_files |= bool(entry.files)
+        if entry.loose:
+            self.loose[writer].append(id_of(entry))
 
     def _count_score(self, writer: WriterId, score: ScoreRecord) -> None:
         if score.usage:
@@ -163,11 +163,11 @@ class Totals:
         if score.files:
             self.has_own_files = True
 
-    def _count_example(self, writer: WriterId, example: ExampleHead) -> None:
+    def _count_example(self, writer: WriterId, example: ExampleEntry) -> None:
         if example.loose:
             self.loose[writer].append(id_of(example))
 
-    def _count_step(self, writer: WriterId, step: StepHead) -> None:
+    def _count_step(self, writer: WriterId, step: StepEntry) -> None:
         if step.spent:
             share = share_of(step.scorer_name, step.model, step.spent)
             self.spending.add(writer.id, share, step.spent)
@@ -180,7 +180,7 @@ class Totals:
         self.spending.add(attempt.payer or writer.id, share, attempt.spent)
         self.seconds[attempt.payer or writer.id] += attempt.seconds
 
-    def _count_flight(self, writer: WriterId, flight: Flight) -> None:
+    def _count_flight(self, writer: WriterId, flight: InFlight) -> None:
         slot = slot_of(flight.key, flight.repeat)
         flights = self.flights.setdefault(slot, {})
         flights[writer] = flight
@@ -197,11 +197,11 @@ class Totals:
 
 
 COUNTERS: dict[type, Callable[[Totals, WriterId, Any], None]] = {
-    **dict.fromkeys((OutputHead, ErrorHead), Totals._count_head),
-    **dict.fromkeys((StepHead, RequestHead), Totals._count_step),
+    **dict.fromkeys((OutputEntry, ErrorEntry), Totals._count_result),
+    **dict.fromkeys((StepEntry, RequestEntry), Totals._count_step),
     ScoreRecord: Totals._count_score,
-    ExampleHead: Totals._count_example,
+    ExampleEntry: Totals._count_example,
     Attempt: Totals._count_attempt,
-    Flight: Totals._count_flight,
+    InFlight: Totals._count_flight,
     BlobRecord: Totals._count_blob,
 }

@@ -7,11 +7,11 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from evalckpt.records.schema import Head, Mark, Rerun, StepHead, StepRecord
+from evalckpt.records.schema import Rerun, ResultEntry, ScoreEntry, StepEntry, StepRecord
 from evalckpt.store.examples import Slot
 from evalckpt.store.merge.plan import Part
 from evalckpt.store.read.replays import Replays, Work
-from evalckpt.store.read.rules import Rejection, Rules, identity_of, is_final, marks_of
+from evalckpt.store.read.rules import Rejection, Rules, identity_of, is_final, score_entries_of
 
 MERGED = "merged"  # the id of a rerun record that stands for the reruns of a merged run's parts
 
@@ -23,7 +23,7 @@ class Source:
         self.part = part
         self.rules = rules
         self.replays = Replays(rules)
-        is_merged = any(rerun.id == MERGED for _, rerun in part.index.steering(Rerun))
+        is_merged = any(rerun.id == MERGED for _, rerun in part.index.control_records(Rerun))
         # Whether the part may lack some of the records that its reruns replaced.
         self.has_gaps = is_merged or bool(part.index.damage()[0])
 
@@ -32,7 +32,7 @@ class Candidate(NamedTuple):
     """A part's result, with its entry in that part's index and its whole record."""
 
     source: Source
-    entry: Head
+    entry: ResultEntry
     record: Any
 
 
@@ -68,9 +68,11 @@ class Replaced:
     def __init__(self, sources: Sequence[Source], slot: Slot, of_scores: bool) -> None:
         self.contents: set[Hashable] = set()
         self.kept_generations: list[int] = []
-        floors = {source: source.rules.floor(slot, of_scores) for source in sources}
-        self._highest = max(floors.values())
-        self._all_void_below = max((n for s, n in floors.items() if s.has_gaps), default=0)
+        min_generations = {
+            source: source.rules.highest_min_generation(slot, of_scores) for source in sources
+        }
+        self._highest = max(min_generations.values())
+        self._all_void_below = max((n for s, n in min_generations.items() if s.has_gaps), default=0)
 
     def covers(self, content: Hashable, generation: int) -> bool:
         return generation < self._all_void_below or content in self.contents
@@ -114,13 +116,13 @@ class Choice:
                 record = rules.read(entry.position)
                 record.hash = entry.hash  # A result that was saved with no input stores none.
                 rejection = rules.rejection(entry, entry.hash, rules.accepted(slot))
-                winner = None if rejection else rules.head(slot, entry.hash)
+                winner = None if rejection else rules.entry(slot, entry.hash)
                 # A later generation shows a rerun even if the rerun's own record is lost.
                 if rejection is Rejection.RERUN or (
                     winner and winner.generation > entry.generation
                 ):
                     replaced.contents.add(_content(record))
-                elif winner and winner.position == entry.position and rules.are_sound(entry.blobs):
+                elif winner and winner.position == entry.position and rules.are_intact(entry.blobs):
                     found.setdefault(entry.hash, []).append(Candidate(source, entry, record))
         return {
             input_hash: [c for c in some if not self._is_replaced(c.record)]
@@ -133,25 +135,27 @@ class Choice:
     def best(self, candidates: list[Candidate], whole: str) -> Candidate:
         def rank(candidate: Candidate) -> tuple[bool, int, int]:
             source, entry, _ = candidate
-            scores = sum(not score.failed for score in source.rules.marks(entry, whole).values())
+            scores = sum(
+                not score.failed for score in source.rules.score_entries(entry, whole).values()
+            )
             return is_final(entry), entry.generation, scores
 
         best = max(candidates, key=rank)
         self.replaced_work.kept_generations.append(best.entry.generation)
         return best
 
-    def scores(self, equal: list[Candidate]) -> Iterator[tuple[ScoreKind, Candidate, Mark]]:
+    def scores(self, equal: list[Candidate]) -> Iterator[tuple[ScoreKind, Candidate, ScoreEntry]]:
         """Yield the best score of each kind, from parts whose outputs are all equal."""
         replaced = self.replaced_scores
-        found: dict[ScoreKind, list[tuple[Candidate, Mark]]] = defaultdict(list)
+        found: dict[ScoreKind, list[tuple[Candidate, ScoreEntry]]] = defaultdict(list)
         for candidate in equal:
             source, entry, _ = candidate
             rules = source.rules
-            for score in marks_of(entry):
+            for score in score_entries_of(entry):
                 whole = score.whole or entry.whole
                 kind = ScoreKind(score.name, source.part.merged_id(score.scorer), whole)
                 accepted = {(score.name, score.scorer): rules.score_generation(entry)}
-                if score in rules.marks(entry, whole, {score.name: score.scorer}).values():
+                if score in rules.score_entries(entry, whole, {score.name: score.scorer}).values():
                     found[kind].append((candidate, score))
                 elif rules.rejection(score, whole, accepted, entry) is Rejection.RERUN:
                     replaced.contents.add((kind, score.generation))
@@ -178,7 +182,7 @@ class Choice:
             void = set(map(_content, saved)) - set(map(_content, usable[source]))
             self.replaced_work.contents |= void
         for source, records in usable.items():
-            intact = [record for record in records if source.rules.are_sound(record.blobs)]
+            intact = [record for record in records if source.rules.are_intact(record.blobs)]
             records[:] = [record for record in intact if not self._is_replaced(record)]
         fullest = max(usable, key=lambda source: len(usable[source]))
         self.replaced_work.kept_generations += [record.generation for record in usable[fullest]]
@@ -187,7 +191,9 @@ class Choice:
     def unfinished_scorings(self, input_hash: str) -> dict[Work, SavedSteps]:
         """Return the usable steps of each scorer's attempt, from the part that has the most."""
         slot, fullest = self._slot, dict[Work, SavedSteps]()
-        min_generation = max(source.replays.own_floor(slot, True) for source in self._sources)
+        min_generation = max(
+            source.replays.highest_min_generation(slot, True) for source in self._sources
+        )
         for source in self._sources:
             saved = [step for step in self._steps(source, input_hash) if step.scorer]
             for work in dict.fromkeys(Work(slot, input_hash, s.scorer, s.given) for s in saved):
@@ -200,10 +206,10 @@ class Choice:
                     fullest[merged_work] = SavedSteps(source, records)
         return fullest
 
-    def _all_steps(self, source: Source) -> Sequence[StepHead]:
+    def _all_steps(self, source: Source) -> Sequence[StepEntry]:
         return source.part.index.of(self._slot).steps.get(self._slot, ())
 
-    def _steps(self, source: Source, input_hash: str) -> list[StepHead]:
+    def _steps(self, source: Source, input_hash: str) -> list[StepEntry]:
         """Return the source's steps for this input, whether or not they are usable."""
         return [
             step

@@ -12,15 +12,15 @@ from evalckpt.records.schema import (
     IDENTITY_DIGITS,
     NULL,
     Attempt,
-    ExampleHead,
+    ExampleEntry,
     ExampleRecord,
     FileRecord,
-    Head,
     Key,
-    OutputHead,
+    OutputEntry,
     Rerun,
+    ResultEntry,
     ScoreRecord,
-    StepHead,
+    StepEntry,
 )
 from evalckpt.store.examples import ExampleId, Slot, slot_of
 from evalckpt.store.index.index import Index
@@ -83,7 +83,7 @@ class Copier:
         slots: dict[Slot, None] = {}
         for source in sources:
             saved = source.part.index.all
-            slots |= dict.fromkeys([*saved.heads, *saved.steps, *source.rules.voided_slots()])
+            slots |= dict.fromkeys([*saved.results, *saved.steps, *source.rules.voided_slots()])
         # The slots that reruns have set back, by minimum generation and whether only for scores.
         voided: dict[tuple[int, bool], list[Any]] = defaultdict(list)
         for slot in slots:
@@ -105,7 +105,9 @@ class Copier:
             for rerun in open_reruns.values()
         ]
         if records:
-            self._journal.steer(*(piece for record in records for piece in reruns.split(record)))
+            self._journal.append_control(
+                *(piece for record in records for piece in reruns.split(record))
+            )
 
     def _copy_slot(
         self,
@@ -149,11 +151,11 @@ class Copier:
         revision = source.part.revisions.get(source.rules.header.identity)
         rules = revision.rules if revision else source.rules
         record.id, record.loose = next(self._result_ids), False
-        if type(entry) is OutputHead:  # The records that these were read from are not copied.
+        if type(entry) is OutputEntry:  # The records that these were read from are not copied.
             record.cut_off, record.retried = rules.is_cut_off(entry), rules.is_retried(entry)
         if not entry.whole and whole != entry.hash:  # It was saved with no input.
             record.whole = whole
-        if not rules.are_sound(record.input_blobs):
+        if not rules.are_intact(record.input_blobs):
             # A resume will see that no record holds the example, and will save it again.
             record.input, record.input_blobs, record.whole = NULL, None, "unknown"
         if record.input != NULL and not record.repeat:
@@ -164,7 +166,7 @@ class Copier:
         self, choice: Choice, best: Candidate, candidates: list[Candidate], steps: StepCopier
     ) -> list[ScoreRecord]:
         """Copy the scores that any part has for an output equal to the best, with their steps."""
-        if type(best.entry) is not OutputHead:
+        if type(best.entry) is not OutputEntry:
             return []
         equal = [c for c in candidates if getattr(c.record, "output", None) == best.record.output]
         copies = []
@@ -183,7 +185,7 @@ class Copier:
             record.identity = f"{identity}.{made_by[:8]}"
         else:
             record.identity = source.part.merged_id(made_by) + variant
-        if isinstance(record, StepHead):
+        if isinstance(record, StepEntry):
             record.scorer = source.part.merged_id(record.scorer)
         self._records.append(record, source.rules.read_blob)
 
@@ -195,16 +197,18 @@ class Copier:
             rules = part.view.rules
             for holder in self._holders(part, example):
                 stored = rules.read(holder.position).input
-                if stored != NULL and rules.are_sound(holder.input_blobs):
+                if stored != NULL and rules.are_intact(holder.input_blobs):
                     record = ExampleRecord(example.key, example.hash, example.whole)
                     record.input, record.input_blobs = stored, holder.input_blobs
                     self._records.copy_blobs(record.input_blobs, rules.read_blob)
                     self._journal.append(record)
                     return
 
-    def _holders(self, part: Part, example: ExampleId) -> Iterator[Head | ExampleHead]:
+    def _holders(self, part: Part, example: ExampleId) -> Iterator[ResultEntry | ExampleEntry]:
         key, rules = example.key, part.view.rules
-        entries = [Head(0, "", key, example.hash)]  # An entry with no record finds only examples.
+        entries = [
+            ResultEntry(0, "", key, example.hash)
+        ]  # An entry with no record finds only examples.
         if (key, example.whole) not in self._copied_inputs:
             entries += part.index.chain(key)
         return filter(None, (rules.input_record(entry, example.whole) for entry in entries))
@@ -214,7 +218,7 @@ class Copier:
         parts = self._plan.parts
         latest = latest_batches(*(part.index for part in parts))
         batches = {name: replace(batch) for name, batch in latest.items() if not batch.is_closed}
-        requests: dict[str, tuple[Source, StepHead]] = {}
+        requests: dict[str, tuple[Source, StepEntry]] = {}
         for part in parts:
             source = Source(part, Rules(part.index, replace(part.view.header, accepts=[])))
             for entries in part.index.all.requests.values():
@@ -228,20 +232,20 @@ class Copier:
                 request.call = ""
             self._append(self._plan.present.identity, source, request)
         if batches:
-            self._journal.steer(*batches.values())
+            self._journal.append_control(*batches.values())
 
     def _copy_limits_on_inheritance(self) -> None:
         """Keep a revision from inheriting, from another revision, what a rerun has thrown away."""
         limits = {}
         for part in self._plan.parts:
-            for _, rerun in part.index.steering(Rerun):
+            for _, rerun in part.index.control_records(Rerun):
                 if rerun.scores_of:
                     limit = replace(rerun, order=0, id=MERGED, identities=[""])
                     limit.steps_of = part.merged_ids(rerun.steps_of)
                     limit.scores_of = part.merged_ids(rerun.scores_of)
                     limits[repr(limit)] = limit
         if limits:
-            self._journal.steer(*limits.values())
+            self._journal.append_control(*limits.values())
 
     def _copy_spending(self) -> None:
         """Carry over what each writer paid, once, even if several parts hold copies of its work."""

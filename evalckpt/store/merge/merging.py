@@ -111,7 +111,7 @@ class _MergeWriter:
         merged = View(Rules(self._index, header), revision=Revision(0, header, journal.writer))
         for view in revision.views.values():
             if (metrics := stored_metrics(view, view.rows)) and have_same_results(view, merged):
-                journal.steer(MetricsRecord(0, basis_of(merged, merged.rows), metrics))
+                journal.append_control(MetricsRecord(0, basis_of(merged, merged.rows), metrics))
                 return
         if last_metric_names(merged):  # Those of an earlier writer must not show in this revision.
-            journal.steer(MetricsRecord(0, "", {}))
+            journal.append_control(MetricsRecord(0, "", {}))

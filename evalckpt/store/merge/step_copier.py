@@ -30,7 +30,7 @@ class StepCopier:
     def copy(self, source: Source, records: list[StepRecord]) -> None:
         for record in records:
             name = source.part.merged_id(record.scorer), record.given, record.call
-            if name not in self._copied and source.rules.are_sound(record.blobs):
+            if name not in self._copied and source.rules.are_intact(record.blobs):
                 self._copied[name] = source, record
                 self._append(source, record)
 

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from evalckpt.errors import Damaged
-from evalckpt.records.schema import UNDECODABLE, Head, Key, Moment
+from evalckpt.records.schema import UNDECODABLE, Key, Moment, ResultEntry
 from evalckpt.store.index.table import Rows
 from evalckpt.store.read.result import Result, read_fields
 from evalckpt.store.read.view import View
@@ -73,22 +73,24 @@ def values_of(result: Result, wanted: Wanted) -> Values:
 
 
 def read_values(
-    view: View, sheet: Rows, head_at: Callable[[int], Head], wanted: Wanted
+    view: View, result_table: Rows, entry_at: Callable[[int], ResultEntry], wanted: Wanted
 ) -> Iterator[list[Values]]:
     """Yield the values of the rows in order, a few megabytes at a time."""
     index = view.rules.index
     is_plain = [
         shape.has_input and not shape.score_errors and "explanation" not in wanted
-        for shape in sheet.shapes
+        for shape in result_table.shapes
     ]
-    scores = [None if shape.has_numbers else dict(shape.scores) for shape in sheet.shapes]
-    for start in range(0, len(sheet), _ROWS_AT_ONCE):
-        rows = range(start, min(start + _ROWS_AT_ONCE, len(sheet)))
-        codes = sheet.codes_of(rows)
+    scores = [None if shape.has_numbers else dict(shape.scores) for shape in result_table.shapes]
+    for start in range(0, len(result_table), _ROWS_AT_ONCE):
+        rows = range(start, min(start + _ROWS_AT_ONCE, len(result_table)))
+        codes = result_table.codes_of(rows)
         plain = [row for row in rows if is_plain[codes[row - start]]]
         lines: dict[int, bytes] = {}
         with suppress(Damaged):  # The damaged row reports the error itself, below.
-            lines.update(zip(plain, index.files.lines(sheet.positions_of(plain)), strict=True))
+            lines.update(
+                zip(plain, index.files.lines(result_table.positions_of(plain)), strict=True)
+            )
         batch: list[Values] = []
         limit = index.blobs.bytes_read + _BLOB_BYTES_AT_ONCE
         for row in rows:
@@ -99,10 +101,10 @@ def read_values(
                 except UNDECODABLE:
                     values = None
             if values and values.input is not None:
-                values.score = scores[codes[row - start]] or sheet.scores_of(row)
+                values.score = scores[codes[row - start]] or result_table.scores_of(row)
                 batch.append(values)
                 continue
-            batch.append(values_of(view.result(head_at(row)), wanted))
+            batch.append(values_of(view.result(entry_at(row)), wanted))
             if index.blobs.bytes_read > limit:
                 yield batch
                 batch, limit = [], index.blobs.bytes_read + _BLOB_BYTES_AT_ONCE

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from evalckpt.records.schema import BatchRecord, Header, Usage
 from evalckpt.store.examples import Shard, lock_name_of
 from evalckpt.store.index.index import Index
-from evalckpt.store.read.rules import Rules, identity_of, is_final, marks_of
+from evalckpt.store.read.rules import Rules, identity_of, is_final, score_entries_of
 from evalckpt.store.values import add_usage
 
 _SAMPLE = 1000
@@ -31,17 +31,23 @@ def _mean(usages: list[Usage | None]) -> Usage:
 
 def sample_costs(rules: Rules) -> Costs:
     """Estimate from results of the present settings, or of earlier ones if there are none."""
-    heads = [h for slot in rules.index.all.heads for h in rules.index.chain(slot) if is_final(h)]
-    heads = [head for head in heads if identity_of(head) in rules.identities] or heads
-    heads.sort(key=lambda head: rules.index.order(head.position))
-    heads = Random(0).sample(heads, min(len(heads), _SAMPLE))
-    records = [rules.read(head.position) for head in heads]
+    entries = [
+        h for slot in rules.index.all.results for h in rules.index.chain(slot) if is_final(h)
+    ]
+    entries = [entry for entry in entries if identity_of(entry) in rules.identities] or entries
+    entries.sort(key=lambda entry: rules.index.order(entry.position))
+    entries = Random(0).sample(entries, min(len(entries), _SAMPLE))
+    records = [rules.read(entry.position) for entry in entries]
     usages: dict[str, list[Usage | None]] = defaultdict(list)
     usages[""] = [record.usage for record in records]
-    for head in heads:
-        newest = {mark.name: mark for mark in reversed(list(marks_of(head))) if not mark.failed}
-        for name, mark in newest.items():
-            usages[name].append(rules.read(mark.position).usage if mark.position else None)
+    for entry in entries:
+        newest = {
+            score.name: score
+            for score in reversed(list(score_entries_of(entry)))
+            if not score.failed
+        }
+        for name, score in newest.items():
+            usages[name].append(rules.read(score.position).usage if score.position else None)
     size = len(records) or 1
     return Costs(
         len(records),
@@ -56,7 +62,7 @@ def spent_by_shard(index: Index, shard: Shard | None) -> Usage:
     spending = index.totals.spending
     if shard is None:
         return spending.total()
-    locks = {writer.id: header.lock for writer, header in index.steering(Header)}
+    locks = {writer.id: header.lock for writer, header in index.control_records(Header)}
     payers = list(spending.by_payer)
     shared = [p for p in payers if not locks.get(p, "").endswith(f"-of-{shard[1]}")]
     spent = spending.total(payer for payer in payers if locks.get(payer) == lock_name_of(shard))
@@ -73,7 +79,7 @@ def latest_batches(*indexes: Index) -> dict[str, BatchRecord]:
     """Return each batch's record by name, from the writer that got furthest with it."""
     latest: dict[str, BatchRecord] = {}
     for index in indexes:
-        for _, batch in index.steering(BatchRecord):
+        for _, batch in index.control_records(BatchRecord):
             known = latest.setdefault(batch.name, batch)
             if (bool(batch.id), batch.is_closed) >= (bool(known.id), known.is_closed):
                 latest[batch.name] = batch

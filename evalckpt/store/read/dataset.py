@@ -59,7 +59,7 @@ class RecordedDataset:
         self._is_past = last_writer is not None
         loose = index.totals.loose
         records: dict[WriterId, list[Dataset]] = {writer: [] for writer in loose}
-        for writer, record in index.steering(Dataset):
+        for writer, record in index.control_records(Dataset):
             records.setdefault(writer, []).append(record)
         for writer in sorted(w for w in records if last_writer is None or w <= last_writer):
             if writer in loose:
@@ -173,10 +173,10 @@ class RecordedDataset:
             # A lost chunk must not hide results, so each result adds the example that it was made
             # for.
             slots = index.all
-            heads = [head for slot in slots.heads for head in slots.chain(slot)]
-            heads.sort(key=lambda head: index.order(head.position))
-            for key, head in {head.key: head for head in heads}.items():
-                known.setdefault(key, id_of(head))
+            entries = [entry for slot in slots.results for entry in slots.chain(slot)]
+            entries.sort(key=lambda entry: index.order(entry.position))
+            for key, entry in {entry.key: entry for entry in entries}.items():
+                known.setdefault(key, id_of(entry))
         return known
 
     def _bound(self, example: ExampleId) -> ExampleId:

@@ -5,7 +5,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from evalckpt.compat import v1_settings
-from evalckpt.dependencies.fingerprints import ROOTS, SETTINGS, changed_parts, matches
+from evalckpt.dependencies.fingerprints import ROOTS, SETTINGS, changed_dependencies, matches
 from evalckpt.records.decoding import decode
 from evalckpt.records.encoding import TAG, digest_tree
 from evalckpt.records.schema import FINGERPRINTS, FORMAT, Header
@@ -20,7 +20,7 @@ _MOST_NAMES = 12
 
 def headers_of(index: Index) -> list[Header]:
     """Return every writer's headers, oldest first."""
-    headers = index.steering(Header)
+    headers = index.control_records(Header)
     for writer in sorted(index.totals.stamps.keys() - dict(headers).keys()):
         for stamp in index.totals.stamps[writer]:
             # Both copies of this writer's header are lost, but its results name their identity.
@@ -67,12 +67,12 @@ def task_changes(old: Header, new: Header) -> dict[str, str]:
 
     A user's own loop has no task, so only its watched files are compared.
     """
-    changes = dict.fromkeys(changed_parts(old.watched, new.watched), "changed")
+    changes = dict.fromkeys(changed_dependencies(old.watched, new.watched), "changed")
     if old.task is None or new.task is None:
         return changes
     if min(old.fingerprints, new.fingerprints) < FINGERPRINTS:
         return v1_settings.changes_between(old, new, changes)
-    keys = changed_parts(old.task, new.task)
+    keys = changed_dependencies(old.task, new.task)
     return {new.labels.get(key, key): "changed" for key in keys} | changes
 
 
@@ -102,5 +102,5 @@ def differences(old: Header, new: Header, changes: dict[str, str] | None = None)
 
 def is_same_scorer(a: Header, b: Header, name: str) -> bool:
     if name in a.scorer_parts and name in b.scorer_parts:
-        return not changed_parts(a.scorer_parts[name], b.scorer_parts[name])
+        return not changed_dependencies(a.scorer_parts[name], b.scorer_parts[name])
     return matches(a.scorers[name], b.scorers[name])

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from evalckpt.records.schema import Head, Key, MetricsRecord, OutputHead, StoredMetric
+from evalckpt.records.schema import Key, MetricsRecord, OutputEntry, ResultEntry, StoredMetric
 from evalckpt.store.read.view import View
 
 
@@ -14,29 +14,29 @@ def key_order(key: Key) -> tuple[bool, Key]:
     return type(key) is str, key
 
 
-def _finished(rows: list[Head]) -> list[Head]:
-    heads = [head for head in rows if type(head) is OutputHead]
-    return sorted(heads, key=lambda head: key_order(head.key))
+def _finished(rows: list[ResultEntry]) -> list[ResultEntry]:
+    entries = [entry for entry in rows if type(entry) is OutputEntry]
+    return sorted(entries, key=lambda entry: key_order(entry.key))
 
 
-def _facts(view: View, head: Head) -> list[Any]:
-    return [str(head.key), head.repeat, view.whole(head), sorted(view.scores(head).items())]
+def _facts(view: View, entry: ResultEntry) -> list[Any]:
+    return [str(entry.key), entry.repeat, view.whole(entry), sorted(view.scores(entry).items())]
 
 
-def basis_of(view: View, rows: list[Head]) -> str:
+def basis_of(view: View, rows: list[ResultEntry]) -> str:
     """Return a hash of everything that a metric is given. A record's id stands for its content."""
     found = sha256()
-    for head in _finished(rows):
-        found.update(msgspec.json.encode([head.id, *_facts(view, head)]))
+    for entry in _finished(rows):
+        found.update(msgspec.json.encode([entry.id, *_facts(view, entry)]))
     return found.hexdigest()[:24]
 
 
 def _records(view: View) -> list[MetricsRecord]:
-    last, records = view.last_writer, view.rules.index.steering(MetricsRecord)
+    last, records = view.last_writer, view.rules.index.control_records(MetricsRecord)
     return [record for writer, record in records if last is None or writer <= last]
 
 
-def stored_metrics(view: View, rows: list[Head] | None = None) -> dict[str, StoredMetric]:
+def stored_metrics(view: View, rows: list[ResultEntry] | None = None) -> dict[str, StoredMetric]:
     """Return the stored metrics that were computed from exactly these rows, or all rows."""
     records = _records(view)
     if not records or not records[-1].metrics:
@@ -53,9 +53,9 @@ def last_metric_names(view: View) -> list[str]:
 def have_same_results(a: View, b: View) -> bool:
     """Return whether two runs have equal outputs and scores, whatever their record ids."""
 
-    def content(view: View, head: Head) -> list[Any]:
-        record = view.rules.read(head.position)
-        return [*_facts(view, head), record.output, record.metadata, record.started]
+    def content(view: View, entry: ResultEntry) -> list[Any]:
+        record = view.rules.read(entry.position)
+        return [*_facts(view, entry), record.output, record.metadata, record.started]
 
     first, second = _finished(a.rows), _finished(b.rows)
     pairs = zip(first, second, strict=True)

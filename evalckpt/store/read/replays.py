@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from evalckpt.records.schema import Head, Header, Mark, OutputHead, StepHead
+from evalckpt.records.schema import Header, OutputEntry, ResultEntry, ScoreEntry, StepEntry
 from evalckpt.store.examples import Slot, slot_of
-from evalckpt.store.read.rules import Discarded, Rejection, Rules, identity_of, marks_of
+from evalckpt.store.read.rules import Discarded, Rejection, Rules, identity_of, score_entries_of
 
 
 class Work(NamedTuple):
@@ -34,30 +34,34 @@ class Replays:
         self._index = rules.index
 
     @cached_property
-    def lenders(self) -> list[str]:
+    def step_sources(self) -> list[str]:
         """The identities whose steps may be inherited, in order of preference."""
         header = self._rules.header
-        alike = {h.identity for _, h in self._index.steering(Header) if h.ground == header.ground}
+        alike = {
+            h.identity
+            for _, h in self._index.control_records(Header)
+            if h.cache_salt == header.cache_salt
+        }
         return [*self._rules.identities, *(name for name in header.replays if name in alike)]
 
-    def floor(self, identity: str, slot: Slot, of_scorers: bool) -> int:
+    def min_generation(self, identity: str, slot: Slot, of_scorers: bool) -> int:
         """Return the generation below which reruns have discarded an identity's steps."""
         work = Discarded.SCORER_STEPS if of_scorers else Discarded.TASK_STEPS
         return self._rules.min_generation(identity, slot, work)
 
-    def own_floor(self, slot: Slot, of_scorers: bool) -> int:
+    def highest_min_generation(self, slot: Slot, of_scorers: bool) -> int:
         """Return the highest such generation among the identities of the present settings."""
-        return max(self.floor(name, slot, of_scorers) for name in self._rules.identities)
+        return max(self.min_generation(name, slot, of_scorers) for name in self._rules.identities)
 
-    def _has_not_ended(self, work: Work) -> Callable[[StepHead], bool]:
+    def _has_not_ended(self, work: Work) -> Callable[[StepEntry], bool]:
         """Return a test of whether the attempt that made a step is still unfinished.
 
         A later result ends an attempt, and so does a failure that the steps may have caused.
         """
         rules, order = self._rules, self._index.order
-        heads = [] if work.scorer else rules.history(work.slot)
+        entries = [] if work.scorer else rules.history(work.slot)
         endings: list[tuple[Any, int]] = [
-            (head, head.position) for head in heads if not getattr(head, "keep_steps", False)
+            (entry, entry.position) for entry in entries if not getattr(entry, "keep_steps", False)
         ]
         endings += [
             (attempt, position)
@@ -66,7 +70,7 @@ class Replays:
             and (attempt.drops or not attempt.keep_steps)
         ]
 
-        def has_not_ended(step: StepHead) -> bool:
+        def has_not_ended(step: StepEntry) -> bool:
             concerned = identity_of(step) if identity_of(step) in rules.identities else ""
             return not any(
                 ending.hash == work.hash
@@ -86,12 +90,12 @@ class Replays:
         return generation
 
     def _judged(
-        self, work: Work, saved: list[StepHead]
-    ) -> Iterator[tuple[StepHead, Rejection | None]]:
+        self, work: Work, saved: list[StepEntry]
+    ) -> Iterator[tuple[StepEntry, Rejection | None]]:
         """Yield the task's steps, or the scorers', each with the reason not to replay it."""
         rules, slot, of_scorers = self._rules, work.slot, bool(work.scorer)
-        accepted = {name: self.floor(name, slot, of_scorers) for name in self.lenders}
-        lowest = self.own_floor(slot, of_scorers)
+        accepted = {name: self.min_generation(name, slot, of_scorers) for name in self.step_sources}
+        lowest = self.highest_min_generation(slot, of_scorers)
         inheritable = {name: max(generation, lowest) for name, generation in accepted.items()}
         has_not_ended = self._has_not_ended(work)
         # Steps of kept settings are replayed only until the present settings have a result.
@@ -110,11 +114,13 @@ class Replays:
                 reason = Rejection.ATTEMPT_ENDED
             yield step, reason
 
-    def _is_same_work(self, step: StepHead, work: Work) -> bool:
+    def _is_same_work(self, step: StepEntry, work: Work) -> bool:
         has_same_settings = identity_of(step) in self._rules.identities
         return has_same_settings and (step.scorer, step.given) == (work.scorer, work.given)
 
-    def usable(self, work: Work, in_batches: bool = False) -> tuple[list[StepHead], list[StepHead]]:
+    def usable(
+        self, work: Work, in_batches: bool = False
+    ) -> tuple[list[StepEntry], list[StepEntry]]:
         """Return the steps that were saved for this work, and the steps that it may inherit.
 
         If a list has two steps for one call, the later one wins. With `in_batches`, the lists hold
@@ -125,12 +131,12 @@ class Replays:
         if not saved:
             return [], []
         steps = [step for step, reason in self._judged(work, saved) if reason is None]
-        rank, order = self.lenders.index, self._index.order
+        rank, order = self.step_sources.index, self._index.order
         steps.sort(key=lambda step: (-rank(identity_of(step)), order(step.position)))
         same_work = [step for step in steps if self._is_same_work(step, work)]
         return same_work, [step for step in steps if not self._is_same_work(step, work)]
 
-    def rejected(self, work: Work) -> list[tuple[StepHead, str]]:
+    def rejected(self, work: Work) -> list[tuple[StepEntry, str]]:
         """Return the slot's steps that this work cannot replay, each with a reason for users.
 
         A task's work is given only the task's steps, and a scorer's work only scorers' steps.
@@ -139,23 +145,27 @@ class Replays:
             return []
         return [(step, reason.value) for step, reason in self._judged(work, saved) if reason]
 
-    def earlier_scores(self, head: Head, whole: str, name: str) -> Iterator[tuple[Head, Mark]]:
+    def earlier_scores(
+        self, entry: ResultEntry, whole: str, name: str
+    ) -> Iterator[tuple[ResultEntry, ScoreEntry]]:
         """Yield the example's outputs in earlier revisions, each with its score by this scorer."""
-        rules, slot = self._rules, slot_of(head.key, head.repeat)
+        rules, slot = self._rules, slot_of(entry.key, entry.repeat)
         scorer = name, rules.header.scorers[name]
         outputs = [
             other
             for other in self._index.chain(slot)
-            if type(other) is OutputHead and other.hash == head.hash
+            if type(other) is OutputEntry and other.hash == entry.hash
         ]
         for identity in rules.header.replays:
-            lowest = max(self.floor(identity, slot, True), self.own_floor(slot, True))
+            lowest = max(
+                self.min_generation(identity, slot, True), self.highest_min_generation(slot, True)
+            )
             for output in (other for other in outputs if identity_of(other) == identity):
                 # Every score of an output that was made after the rerun is also newer than it.
                 accepted = {scorer: 0 if output.generation >= lowest else lowest}
                 scores = [
                     score
-                    for score in marks_of(output)
+                    for score in score_entries_of(output)
                     if not score.failed and not rules.rejection(score, whole, accepted, output)
                 ]
                 if scores:

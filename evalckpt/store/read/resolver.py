@@ -16,7 +16,7 @@ from zlib import crc32
 import msgspec
 
 from evalckpt.log.files import WriterId
-from evalckpt.records.schema import Head, Key, OutputHead
+from evalckpt.records.schema import Key, OutputEntry, ResultEntry
 from evalckpt.store.examples import ExampleId
 from evalckpt.store.ids import CHUNK_SIZE
 from evalckpt.store.index.table import STALE, ResultTable, Rows, Shape, split_scores
@@ -67,23 +67,23 @@ class Resolver:
 
     # The record that answers a slot
 
-    def head(self, example: ExampleId, repeat: int) -> Head:
+    def entry(self, example: ExampleId, repeat: int) -> ResultEntry:
         key = example.key
-        head = self.rules.head((key, repeat) if repeat else key, example.hash)
-        if head is None:
+        entry = self.rules.entry((key, repeat) if repeat else key, example.hash)
+        if entry is None:
             return Pending(0, "", key, example.hash, repeat, example.whole)
-        if head.whole != example.whole:
+        if entry.whole != example.whole:
             self._edited[key] = example.whole
-        return head
+        return entry
 
-    def heads(self) -> list[Head]:
+    def entries(self) -> list[ResultEntry]:
         """Return the record that answers each slot of the dataset. This loads every record."""
         self._index.load_all()
-        return [self.head(one, r) for one in self.dataset for r in range(self._repeats(one.key))]
+        return [self.entry(one, r) for one in self.dataset for r in range(self._repeats(one.key))]
 
-    def whole(self, head: Head) -> str:
+    def whole(self, entry: ResultEntry) -> str:
         """Return the hash of a record's whole example, as the dataset has the example."""
-        return self._edited.get(head.key, head.whole)
+        return self._edited.get(entry.key, entry.whole)
 
     def _repeats(self, key: Key) -> int:
         return self.width or self._index.of(key).repeats.get(key, 1)
@@ -94,49 +94,54 @@ class Resolver:
         """Compute a slot's row: the code of its shape, its record's position, and its numbers."""
         rules, key = self.rules, example.key
         slot = (key, repeat) if repeat else key
-        head, traits = rules.head(slot, example.hash), None
+        entry, traits = rules.entry(slot, example.hash), None
         # The shape of a plain output depends on little but its scores, which many outputs share.
         if (
             self._may_remember
-            and type(head) is OutputHead
-            and head.whole == example.whole
+            and type(entry) is OutputEntry
+            and entry.whole == example.whole
             and not (
-                head.scores or head.blobs or head.input_blobs or key in self._index.of(key).examples
+                entry.scores
+                or entry.blobs
+                or entry.input_blobs
+                or key in self._index.of(key).examples
             )
         ):
-            traits = id(head.marks), head.identity, rules.is_retried(head), head.cut_off
+            traits = id(entry.score_entries), entry.identity, rules.is_retried(entry), entry.cut_off
             if known := self._remembered.get(traits):
-                return known[0], head.position, known[1]
+                return known[0], entry.position, known[1]
         has_files = self._index.totals.has_own_files and bool(rules.files_read(slot))
-        shape, numbers = self._shape(head, example.whole, has_files)
+        shape, numbers = self._shape(entry, example.whole, has_files)
         code = self.table.code_of(shape)
-        if head is None:
+        if entry is None:
             return code, 0, numbers
         if traits and len(self._remembered) < _MOST_REMEMBERED:
             # The scores are kept alive so that no other object can take their id.
-            self._remembered[traits] = code, numbers, head.marks
-        return code, head.position, numbers
+            self._remembered[traits] = code, numbers, entry.score_entries
+        return code, entry.position, numbers
 
-    def _shape(self, head: Head | None, whole: str, has_files: bool) -> tuple[Shape, list[float]]:
+    def _shape(
+        self, entry: ResultEntry | None, whole: str, has_files: bool
+    ) -> tuple[Shape, list[float]]:
         rules = self.rules
-        if head is None:
+        if entry is None:
             return Shape("pending", has_files=has_files), []
-        if type(head) is not OutputHead:
-            return Shape(STATUS[type(head)], gave_up=has_given_up(head), has_files=has_files), []
-        marks, holder = rules.marks(head, whole), rules.input_record(head, whole)
-        scores, numbers = split_scores(flatten(head, marks, whole))
-        answered = tuple(name for name, mark in marks.items() if not mark.failed)
-        needs_check = holder is None or bool(head.blobs or holder.input_blobs or has_files)
+        if type(entry) is not OutputEntry:
+            return Shape(STATUS[type(entry)], gave_up=has_given_up(entry), has_files=has_files), []
+        score_entries, holder = rules.score_entries(entry, whole), rules.input_record(entry, whole)
+        scores, numbers = split_scores(flatten(entry, score_entries, whole))
+        answered = tuple(name for name, score in score_entries.items() if not score.failed)
+        needs_check = holder is None or bool(entry.blobs or holder.input_blobs or has_files)
         return Shape(
             "done",
             scores,
             answered,
-            tuple(name for name, mark in marks.items() if mark.no_answer),
-            len(marks) - len(answered),
-            cut_off=rules.is_cut_off(head),
-            retried=rules.is_retried(head),
-            is_earlier=head.identity != rules.stamp,
-            has_input=holder is not None and holder.position == head.position,
+            tuple(name for name, score in score_entries.items() if score.no_answer),
+            len(score_entries) - len(answered),
+            cut_off=rules.is_cut_off(entry),
+            retried=rules.is_retried(entry),
+            is_earlier=entry.identity != rules.stamp,
+            has_input=holder is not None and holder.position == entry.position,
             has_files=has_files,
             is_settled=not needs_check and len(answered) == len(rules.header.scorers),
         ), numbers
@@ -174,23 +179,23 @@ class Resolver:
         table, index, remembered = self.table, self._index, self._remembered
         spans, newest, entries = table.spans, index.directory.newest, index.loaded_entries
         is_simple = self._may_remember and self.width == 1 and not self.rules.has_reruns
-        heads = entries.heads if is_simple else {}
+        results = entries.results if is_simple else {}
         for example, number in zip(examples, numbers, strict=True):
             # Nearly every example has one plain output, whose row `_row` has computed before.
-            head = heads.get(example.key)
+            entry = results.get(example.key)
             if (
-                type(head) is OutputHead
-                and head.hash == example.hash
-                and head.whole == example.whole
-                and not (head.older or head.scores or head.blobs or head.input_blobs)
+                type(entry) is OutputEntry
+                and entry.hash == example.hash
+                and entry.whole == example.whole
+                and not (entry.older or entry.scores or entry.blobs or entry.input_blobs)
                 and not (example.key in entries.examples or example.key in entries.attempts)
                 and (
                     known := remembered.get(
-                        (id(head.marks), head.identity, head.retried, head.cut_off)
+                        (id(entry.score_entries), entry.identity, entry.retried, entry.cut_off)
                     )
                 )
             ):
-                table.put(spans[number] >> 32, known[0], head.position, known[1])
+                table.put(spans[number] >> 32, known[0], entry.position, known[1])
             else:
                 for repeat, row in enumerate(self._rows_for(example, number)):
                     table.put(row, *self._row(example, repeat))
@@ -282,11 +287,11 @@ class Resolver:
 
     # Finding rows
 
-    def select(self, heads: list[Head]) -> Rows:
+    def select(self, entries: list[ResultEntry]) -> Rows:
         """Return the rows of these records' slots. The table must be up to date."""
-        spans, numbers = self.table.spans, self._index.numbers([head.key for head in heads])
-        pairs = zip(heads, numbers, strict=True)
-        return Rows(self.table, [(spans[number] >> 32) + head.repeat for head, number in pairs])
+        spans, numbers = self.table.spans, self._index.numbers([entry.key for entry in entries])
+        pairs = zip(entries, numbers, strict=True)
+        return Rows(self.table, [(spans[number] >> 32) + entry.repeat for entry, number in pairs])
 
     def place_of(self, key: Key) -> int:
         """Return a key's place in the laid-out dataset, or -1 if the dataset lacks the key."""

@@ -16,11 +16,11 @@ from evalckpt.records.decoding import unpack
 from evalckpt.records.schema import (
     NULL,
     Error,
-    Head,
     Key,
-    Mark,
+    ResultEntry,
+    ScoreEntry,
     ScoreRecord,
-    StepHead,
+    StepEntry,
     StepRecord,
     Usage,
 )
@@ -48,14 +48,14 @@ class Step:
     depth: int = 0  # how many other steps enclose this one
 
 
-def _nested(rules: Rules, calls: Iterable[str], steps: list[StepHead]) -> Nested:
+def _nested(rules: Rules, calls: Iterable[str], steps: list[StepEntry]) -> Nested:
     """Return the steps of these calls, each followed by the steps that were made inside it.
 
     A call stands for the last of the `steps` that has its id. Inner steps are saved before the step
     that encloses them.
     """
     order = rules.index.order
-    by_call: dict[str, list[StepHead]] = {}
+    by_call: dict[str, list[StepEntry]] = {}
     for step in sorted(steps, key=lambda step: order(step.position), reverse=True):
         by_call.setdefault(step.call, []).append(step)
     found: Nested = []
@@ -63,13 +63,13 @@ def _nested(rules: Rules, calls: Iterable[str], steps: list[StepHead]) -> Nested
     while waiting:
         call, depth, outer = waiting.pop()
         earlier = (s for s in by_call.get(call, ()) if not outer or order(s.position) < outer)
-        if head := next(earlier, None):
-            found.append((record := rules.read(head.position), depth))
-            waiting += [(c, depth + 1, order(head.position)) for c in record.inside or ()][::-1]
+        if entry := next(earlier, None):
+            found.append((record := rules.read(entry.position), depth))
+            waiting += [(c, depth + 1, order(entry.position)) for c in record.inside or ()][::-1]
     return found
 
 
-def _saved_up_to(rules: Rules, record: Any, position: int, scorer: str) -> list[StepHead]:
+def _saved_up_to(rules: Rules, record: Any, position: int, scorer: str) -> list[StepEntry]:
     """Return a record's slot's steps for one scorer, or the task, up to a position."""
     order = rules.index.order
     return [
@@ -80,7 +80,7 @@ def _saved_up_to(rules: Rules, record: Any, position: int, scorer: str) -> list[
     ]
 
 
-def with_inner_steps(rules: Rules, step: StepHead) -> Nested:
+def with_inner_steps(rules: Rules, step: StepEntry) -> Nested:
     """Return a step's record, followed by the records of the steps made inside it."""
     if not (record := rules.read(step.position)).inside:
         return [(record, 0)]
@@ -88,32 +88,32 @@ def with_inner_steps(rules: Rules, step: StepHead) -> Nested:
     return _nested(rules, [step.call], [s for s in steps if identity_of(s) == identity_of(step)])
 
 
-def _outermost(rules: Rules, steps: list[StepHead]) -> Nested:
+def _outermost(rules: Rules, steps: list[StepEntry]) -> Nested:
     """Nest steps that no result lists. They come in the order in which they ended."""
     inner = {call for step in steps for call in rules.read(step.position).inside or ()}
     return _nested(rules, dict.fromkeys(s.call for s in steps if s.call not in inner), steps)
 
 
-def of_result(rules: Rules, head: Head) -> Nested:
+def of_result(rules: Rules, entry: ResultEntry) -> Nested:
     """Return the task's steps that led to a result, or a pending slot's steps so far."""
-    slot, order = slot_of(head.key, head.repeat), rules.index.order
+    slot, order = slot_of(entry.key, entry.repeat), rules.index.order
     if not rules.index.steps(slot):
         return []
-    if not head.position:
-        return _outermost(rules, Replays(rules).usable(Work(slot, head.hash))[0])
-    steps = _saved_up_to(rules, head, head.position, "")
-    steps = [step for step in steps if identity_of(step) == identity_of(head)]
-    if calls := rules.read(head.position).steps:
+    if not entry.position:
+        return _outermost(rules, Replays(rules).usable(Work(slot, entry.hash))[0])
+    steps = _saved_up_to(rules, entry, entry.position, "")
+    steps = [step for step in steps if identity_of(step) == identity_of(entry)]
+    if calls := rules.read(entry.position).steps:
         return _nested(rules, calls, steps)
     endings: list[Any] = [(other, other.position) for other in rules.index.chain(slot)]
     with rules.index.lock:
         endings += rules.index.of(slot).attempts.get(slot, ())
-    return _outermost(rules, format1.steps_of_result(head, steps, endings, order))
+    return _outermost(rules, format1.steps_of_result(entry, steps, endings, order))
 
 
-def of_score(rules: Rules, head: Head, score: ScoreRecord, position: int) -> Nested:
+def of_score(rules: Rules, entry: ResultEntry, score: ScoreRecord, position: int) -> Nested:
     """Return the steps that a scorer made for the score at a position."""
-    steps = _saved_up_to(rules, head, position, score.scorer) if score.steps else []
+    steps = _saved_up_to(rules, entry, position, score.scorer) if score.steps else []
     return _nested(rules, score.steps or (), [s for s in steps if s.given == score.given])
 
 
@@ -136,15 +136,15 @@ def _conversations(rules: Rules, slot: Slot, records: list[StepRecord]) -> dict[
         return all(call in known for call, _ in left)
 
     if not join([record for record in records if record.messages != NULL]):
-        intact = (step for step in rules.index.steps(slot) if rules.are_sound(step.blobs))
+        intact = (step for step in rules.index.steps(slot) if rules.are_intact(step.blobs))
         join([r for step in intact if (r := rules.read(step.position)).messages != NULL])
     return known
 
 
-def as_steps(rules: Rules, head: Head, nested: Nested) -> list[Step]:
+def as_steps(rules: Rules, entry: ResultEntry, nested: Nested) -> list[Step]:
     """Decode step records into the `Step` objects that users are given."""
     records = [record for record, _ in nested]
-    messages = _conversations(rules, slot_of(head.key, head.repeat), records)
+    messages = _conversations(rules, slot_of(entry.key, entry.repeat), records)
     return [
         Step(
             record.name,
@@ -176,7 +176,7 @@ class _Detached(NamedTuple):
     """What one result needs from its run, so that a pickled result needs no storage."""
 
     records: dict[int, Any]
-    verdicts: dict[str, Mark]
+    verdicts: dict[str, ScoreEntry]
     example: Raw
     blobs: dict[str, bytes]
     steps: dict[str, list[Step]] | None  # by scorer, with "" for the task; None if damaged
@@ -184,7 +184,7 @@ class _Detached(NamedTuple):
     def read(self, position: int) -> Any:
         return self.records[position]
 
-    def marks(self, *_: Any) -> dict[str, Mark]:
+    def score_entries(self, *_: Any) -> dict[str, ScoreEntry]:
         return self.verdicts
 
     def input_json(self, *_: Any) -> Raw:
@@ -207,46 +207,55 @@ class Result:
     Values are read from the run when they are first asked for. A pending result's output is `None`.
     """
 
-    __slots__ = ("_given_up_scores", "_head", "_loaded", "_run", "_whole")
+    __slots__ = ("_entry", "_given_up_scores", "_loaded", "_run", "_whole")
 
     def __init__(
-        self, run: Rules | _Detached, head: Head, whole: str, given_up_scores: Collection[str] = ()
+        self,
+        run: Rules | _Detached,
+        entry: ResultEntry,
+        whole: str,
+        given_up_scores: Collection[str] = (),
     ) -> None:
         self._given_up_scores = (
             given_up_scores  # the names of the scores that are "no" because the task gave up
         )
         self._run = run
-        self._head = head
+        self._entry = entry
         self._whole = whole
         self._loaded: Any = None
 
     def _stored(self, name: str, default: Any = None) -> Any:
-        if self._loaded is None and self._head.position:
-            self._loaded = self._run.read(self._head.position)
+        if self._loaded is None and self._entry.position:
+            self._loaded = self._run.read(self._entry.position)
         return getattr(self._loaded, name, default)
 
     def _json(self, name: str) -> Any:
         json = self._stored(name, NULL)
-        return self._run.input_json(self._head, self._whole, json) if name == "input" else json
+        return self._run.input_json(self._entry, self._whole, json) if name == "input" else json
 
     def _value(self, name: str, fields: Collection[str] | None = None) -> Any:
         return unpack(self._json(name), self._run.read_blob, fields)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        run, head = self._run, self._head
+        run, entry = self._run, self._entry
         blobs: dict[str, bytes] = {}
         for name in ("input", "output", "metadata"):
             with suppress(Damaged):
                 unpack(self._json(name), lambda blob: blobs.setdefault(blob, run.read_blob(blob)))
-        marks = {n: replace(mark, older=None) for n, mark in run.marks(head, self._whole).items()}
-        positions = filter(None, [head.position, *(mark.position for mark in marks.values())])
+        score_entries = {
+            n: replace(score, older=None)
+            for n, score in run.score_entries(entry, self._whole).items()
+        }
+        positions = filter(
+            None, [entry.position, *(score.position for score in score_entries.values())]
+        )
         records, steps = {position: run.read(position) for position in positions}, None
         with suppress(Damaged):
             steps = {"": self.steps, **self.score_steps}
-        detached = _Detached(records, marks, self._json("input"), blobs, steps)
+        detached = _Detached(records, score_entries, self._json("input"), blobs, steps)
         return Result, (
             detached,
-            replace(head, marks=None, older=None),
+            replace(entry, score_entries=None, older=None),
             self._whole,
             self._given_up_scores,
         )
@@ -254,17 +263,17 @@ class Result:
     @property
     def key(self) -> Key:
         """The example's key."""
-        return self._head.key
+        return self._entry.key
 
     @property
     def repeat(self) -> int:
         """Which repeat of the example this is, counted from 0."""
-        return self._head.repeat
+        return self._entry.repeat
 
     @property
     def status(self) -> str:
         """`"done"`, `"failed"` or `"pending"`. A result is done even if a scorer failed."""
-        return STATUS[type(self._head)]
+        return STATUS[type(self._entry)]
 
     @property
     def input(self) -> Any:
@@ -287,18 +296,18 @@ class Result:
         """The scores by name. A scorer that returns a dict gives `<scorer>.<member>` for each."""
         if self._given_up_scores:
             return dict.fromkeys(self._given_up_scores, False)
-        return flatten(self._head, self._run.marks(self._head, self._whole), self._whole)
+        return flatten(self._entry, self._run.score_entries(self._entry, self._whole), self._whole)
 
     def _score_records(self) -> list[Any]:
-        marks = self._run.marks(self._head, self._whole).values()
-        return [self._run.read(mark.position) for mark in marks if mark.position]
+        score_entries = self._run.score_entries(self._entry, self._whole).values()
+        return [self._run.read(score.position) for score in score_entries if score.position]
 
     @property
     def explanations(self) -> dict[str, str]:
         """The explanations that scorers gave, by score name."""
         found = (
             dict(self._stored("explanations") or {})
-            if given_scores(self._head, self._whole)
+            if given_scores(self._entry, self._whole)
             else {}
         )
         for score in self._score_records():
@@ -338,18 +347,20 @@ class Result:
         """The task's steps, in the order in which they began. If pending, those made so far."""
         if isinstance(self._run, _Detached):
             return self._run.all_steps()[""]
-        return as_steps(self._run, self._head, of_result(self._run, self._head))
+        return as_steps(self._run, self._entry, of_result(self._run, self._entry))
 
     @property
     def score_steps(self) -> dict[str, list[Step]]:
         """The steps of each scorer that made any, by scorer name."""
-        run, head = self._run, self._head
+        run, entry = self._run, self._entry
         if isinstance(run, _Detached):
             return {name: steps for name, steps in run.all_steps().items() if name}
-        marks = run.marks(head, self._whole)
-        positions = {name: mark.position for name, mark in marks.items() if mark.position}
-        found = {name: of_score(run, head, run.read(p), p) for name, p in positions.items()}
-        return {name: as_steps(run, head, nested) for name, nested in found.items() if nested}
+        score_entries = run.score_entries(entry, self._whole)
+        positions = {
+            name: score.position for name, score in score_entries.items() if score.position
+        }
+        found = {name: of_score(run, entry, run.read(p), p) for name, p in positions.items()}
+        return {name: as_steps(run, entry, nested) for name, nested in found.items() if nested}
 
     def _substance(self) -> tuple[object, ...]:
         error = self.error and str(self.error)

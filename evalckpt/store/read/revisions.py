@@ -22,7 +22,7 @@ class Revision(NamedTuple):
 
 def revisions_of(index: Index) -> list[Revision]:
     headers = headers_of(index)
-    writers = {header.identity: writer for writer, header in index.steering(Header)}
+    writers = {header.identity: writer for writer, header in index.control_records(Header)}
     return [
         Revision(number, header, None if header is headers[-1] else writers.get(identity))
         for number, (identity, header) in enumerate({h.identity: h for h in headers}.items(), 1)

@@ -13,14 +13,14 @@ from evalckpt.records.schema import (
     IDENTITY_DIGITS,
     NULL,
     Attempt,
-    ErrorHead,
-    ExampleHead,
-    Flight,
-    Head,
+    ErrorEntry,
+    ExampleEntry,
     Header,
-    Mark,
-    OutputHead,
+    InFlight,
+    OutputEntry,
     Rerun,
+    ResultEntry,
+    ScoreEntry,
     ScoreValue,
 )
 from evalckpt.store.examples import ExampleId, Slot, slot_of
@@ -72,46 +72,50 @@ def stamp_of(header: Header) -> str:
     return f"{header.identity}.{header.variant}" if header.variant else header.identity
 
 
-def has_given_up(head: Head) -> bool:
-    return type(head) is ErrorHead and head.gave_up
+def has_given_up(entry: ResultEntry) -> bool:
+    return type(entry) is ErrorEntry and entry.gave_up
 
 
-def is_final(head: Head) -> bool:
+def is_final(entry: ResultEntry) -> bool:
     """Return whether a result is an output, or a failure that is never attempted again."""
-    return type(head) is OutputHead or has_given_up(head)
+    return type(entry) is OutputEntry or has_given_up(entry)
 
 
-def marks_of(head: Head) -> Iterator[Mark]:
+def score_entries_of(entry: ResultEntry) -> Iterator[ScoreEntry]:
     """Yield every score that an output has had, the newest first."""
-    mark = head.marks
-    while mark is not None:
-        yield mark
-        mark = mark.older
+    score = entry.score_entries
+    while score is not None:
+        yield score
+        score = score.older
 
 
 Scores = dict[str, ScoreValue]
 
 
-class Pending(Head):
+class Pending(ResultEntry):
     """Stands in for the result of a slot that no record answers yet."""
 
 
-STATUS: dict[type[Head], str] = {OutputHead: "done", ErrorHead: "failed", Pending: "pending"}
+STATUS: dict[type[ResultEntry], str] = {
+    OutputEntry: "done",
+    ErrorEntry: "failed",
+    Pending: "pending",
+}
 
 
-def given_scores(head: Head, whole: str) -> Scores:
+def given_scores(entry: ResultEntry, whole: str) -> Scores:
     """Return the scores that were given to `save`, unless the example was edited since."""
-    return head.scores if head.scores and head.whole in ("", whole) else {}
+    return entry.scores if entry.scores and entry.whole in ("", whole) else {}
 
 
-def flatten(head: Head, marks: dict[str, Mark], whole: str) -> Scores:
+def flatten(entry: ResultEntry, score_entries: dict[str, ScoreEntry], whole: str) -> Scores:
     """Return an output's scores by name. A scorer's dict gives `<scorer>.<member>` for each."""
-    scores = dict(given_scores(head, whole))
-    for name, mark in marks.items():
-        if isinstance(mark.value, dict):
-            scores.update((f"{name}.{member}", value) for member, value in mark.value.items())
-        elif not mark.failed:
-            scores[name] = mark.value
+    scores = dict(given_scores(entry, whole))
+    for name, score in score_entries.items():
+        if isinstance(score.value, dict):
+            scores.update((f"{name}.{member}", value) for member, value in score.value.items())
+        elif not score.failed:
+            scores[name] = score.value
     return scores
 
 
@@ -122,16 +126,16 @@ class Rules:
         self.index = index  # Only the store may use the index.
         self.header = header
         self.read, self.read_blob = index.read, index.blobs.read
-        self.are_sound = index.blobs.are_sound
+        self.are_intact = index.blobs.are_intact
         self.stamp = stamp_of(header)
         self.identities = [header.identity, *header.accepts]  # in order of preference
         self._without_reruns = dict.fromkeys(self.identities, 0)
         self._ended = index.ends()
-        self.first_chats = format1.chat_writers(index.steering(Header))
+        self.first_chats = format1.chat_writers(index.control_records(Header))
         self.load_reruns()
 
     def rejection(
-        self, record: Any, wanted_hash: str, accepted: Accepted, output: Head | None = None
+        self, record: Any, wanted_hash: str, accepted: Accepted, output: ResultEntry | None = None
     ) -> Rejection | None:
         """Return why a record does not count, or `None` if it does.
 
@@ -165,7 +169,7 @@ class Rules:
 
     def load_reruns(self) -> None:
         """Take in the reruns that are on record. Call this again after recording another."""
-        self._reruns = self.index.steering(Rerun)
+        self._reruns = self.index.control_records(Rerun)
         vars(self).pop("_reruns_by_slot", None)
         finished = {name for end in self._ended.values() for name in end.finished}
         ours = [r for _, r in self._reruns if not set(r.identities).isdisjoint(self.identities)]
@@ -196,14 +200,14 @@ class Rules:
                 generation = rerun.generation
         return generation
 
-    def floor(self, slot: Slot, of_scores: bool = False) -> int:
+    def highest_min_generation(self, slot: Slot, of_scores: bool = False) -> int:
         """Return the highest `min_generation` of a slot's results, or scores, in these settings."""
         work = Discarded.SCORES if of_scores else Discarded.RESULTS
         return max(self.min_generation(identity, slot, work) for identity in self.identities)
 
     def voided_slots(self) -> list[Slot]:
         """Return the slots whose results a rerun has discarded."""
-        return [slot for slot in self._reruns_by_slot if self.floor(slot)]
+        return [slot for slot in self._reruns_by_slot if self.highest_min_generation(slot)]
 
     # Outputs and errors
 
@@ -217,130 +221,139 @@ class Rules:
     def is_untouched(self, slot: Slot) -> bool:
         """Return whether a slot has no result, crash or rerun that planning must consider."""
         index = self.index
-        return not (slot in index.of(slot).heads or slot in index.totals.flights or self.has_reruns)
+        return not (
+            slot in index.of(slot).results or slot in index.totals.flights or self.has_reruns
+        )
 
-    def head(self, slot: Slot, input_hash: str) -> Head | None:
+    def entry(self, slot: Slot, input_hash: str) -> ResultEntry | None:
         """Return the output or error that answers a slot of the example with this input hash."""
         valid, accepted = [], self.accepted(slot)
-        head = self.index.of(slot).heads.get(slot)
-        while head is not None:
-            if self.rejection(head, input_hash, accepted) is None:
-                valid.append(head)
-            head = head.older
+        entry = self.index.of(slot).results.get(slot)
+        while entry is not None:
+            if self.rejection(entry, input_hash, accepted) is None:
+                valid.append(entry)
+            entry = entry.older
         if len(valid) > 1:
             return self._best(valid)
         return valid[0] if valid else None
 
-    def _best(self, results: list[Head]) -> Head:
-        best: dict[str, Head] = {}
-        for head in sorted(results, key=lambda head: self.index.order(head.position)):
-            rival = best.setdefault(identity_of(head), head)
+    def _best(self, results: list[ResultEntry]) -> ResultEntry:
+        best: dict[str, ResultEntry] = {}
+        for entry in sorted(results, key=lambda entry: self.index.order(entry.position)):
+            rival = best.setdefault(identity_of(entry), entry)
             # A later generation wins. Within one, the first final result does, or the last error.
-            if head.generation > rival.generation or (
-                head.generation == rival.generation and not is_final(rival)
+            if entry.generation > rival.generation or (
+                entry.generation == rival.generation and not is_final(rival)
             ):
-                best[identity_of(head)] = head
+                best[identity_of(entry)] = entry
         ranked = [best[identity] for identity in self.identities if identity in best]
         return next(filter(is_final, ranked), ranked[0])
 
     def rejections(self, slot: Slot, input_hash: str) -> list[Rejection | None]:
         """Return why each of a slot's outputs and errors does not count, the newest first."""
         accepted = self.accepted(slot)
-        return [self.rejection(head, input_hash, accepted) for head in self.index.chain(slot)]
+        return [self.rejection(entry, input_hash, accepted) for entry in self.index.chain(slot)]
 
-    def history(self, slot: Slot) -> list[Head]:
+    def history(self, slot: Slot) -> list[ResultEntry]:
         """Return a slot's outputs and errors under these settings, whether or not they count."""
-        return [head for head in self.index.chain(slot) if identity_of(head) in self.identities]
+        return [entry for entry in self.index.chain(slot) if identity_of(entry) in self.identities]
 
     def has_failed(self, slot: Slot, input_hash: str) -> bool:
         """Return whether the task has failed on a slot under these settings, since any rerun."""
-        failures: list[Head | Attempt] = [h for h in self.index.chain(slot) if type(h) is ErrorHead]
+        failures: list[ResultEntry | Attempt] = [
+            h for h in self.index.chain(slot) if type(h) is ErrorEntry
+        ]
         attempts = (attempt for attempt, _ in self.index.of(slot).attempts.get(slot, ()))
         failures += (a for a in attempts if not a.scorer and (a.failed or not a.keep_steps))
         return any(not self.rejection(one, input_hash, self.accepted(slot)) for one in failures)
 
-    def is_retried(self, head: Head) -> bool:
+    def is_retried(self, entry: ResultEntry) -> bool:
         """Return whether a result came only after a failed attempt."""
-        slot = slot_of(head.key, head.repeat)
+        slot = slot_of(entry.key, entry.repeat)
         slots = self.index.of(slot)
-        if slots.heads[slot].older is None and slot not in slots.attempts:
-            return head.retried
-        return head.retried or self.has_failed(slot, head.hash)
+        if slots.results[slot].older is None and slot not in slots.attempts:
+            return entry.retried
+        return entry.retried or self.has_failed(slot, entry.hash)
 
-    def is_cut_off(self, head: Head) -> bool:
+    def is_cut_off(self, entry: ResultEntry) -> bool:
         """Return whether the token limit ended an output's last reply."""
-        if self.first_chats and self.index.files.writer(head.position) in self.first_chats:
-            return format1.is_cut_off(self.read(head.position))
-        return head.cut_off
+        if self.first_chats and self.index.files.writer(entry.position) in self.first_chats:
+            return format1.is_cut_off(self.read(entry.position))
+        return entry.cut_off
 
     def files_read(self, slot: Slot) -> set[str]:
         """Return the names of the files that a slot's results, scores and steps were made from."""
         records: list[Any] = [*self.history(slot), *self.index.of(slot).steps.get(slot, ())]
-        for head in self.history(slot):
-            records += marks_of(head)
+        for entry in self.history(slot):
+            records += score_entries_of(entry)
         return {name for record in records for name in record.files or ()}
 
     def generation(self, slot: Slot) -> int:
         """Return the generation that new work on a slot belongs to."""
-        if not self.has_reruns and slot not in self.index.of(slot).heads:
+        if not self.has_reruns and slot not in self.index.of(slot).results:
             return 0
-        return max([self.floor(slot), *(head.generation for head in self.index.chain(slot))])
+        return max(
+            [
+                self.highest_min_generation(slot),
+                *(entry.generation for entry in self.index.chain(slot)),
+            ]
+        )
 
     # Scores
 
-    def score_generation(self, head: Head) -> int:
+    def score_generation(self, entry: ResultEntry) -> int:
         """Return the generation below which reruns have discarded an output's scores."""
         if not self.has_rescores:
             return 0
-        slot = slot_of(head.key, head.repeat)
-        return self.min_generation(identity_of(head), slot, Discarded.SCORES)
+        slot = slot_of(entry.key, entry.repeat)
+        return self.min_generation(identity_of(entry), slot, Discarded.SCORES)
 
-    def marks(
-        self, head: Head, whole: str, scorers: Mapping[str, str] | None = None
-    ) -> dict[str, Mark]:
+    def score_entries(
+        self, entry: ResultEntry, whole: str, scorers: Mapping[str, str] | None = None
+    ) -> dict[str, ScoreEntry]:
         """Return the scores of an output that count, by scorer name.
 
         `whole` is the hash of the whole example. `scorers` replaces the header's scorers.
         """
-        found: dict[str, Mark] = {}
+        found: dict[str, ScoreEntry] = {}
         scorers = scorers or self.header.scorers
-        accepted = dict.fromkeys(scorers.items(), self.score_generation(head))
-        mark = head.marks
-        while mark is not None:
-            if self.rejection(mark, whole, accepted, head) is None:
-                newer = found.get(mark.name)
+        accepted = dict.fromkeys(scorers.items(), self.score_generation(entry))
+        score = entry.score_entries
+        while score is not None:
+            if self.rejection(score, whole, accepted, entry) is None:
+                newer = found.get(score.name)
                 if newer is None or (
-                    not mark.failed and (newer.failed or mark.generation >= newer.generation)
+                    not score.failed and (newer.failed or score.generation >= newer.generation)
                 ):
-                    found[mark.name] = mark
-            mark = mark.older
+                    found[score.name] = score
+            score = score.older
         return {name: found[name] for name in scorers if name in found} if len(found) > 1 else found
 
     # Inputs and blobs
 
-    def input_record(self, head: Head, whole: str) -> Head | ExampleHead | None:
+    def input_record(self, entry: ResultEntry, whole: str) -> ResultEntry | ExampleEntry | None:
         """Return the record that holds the example whose hash is `whole`, if there is one."""
         with self.index.lock:
-            examples = self.index.of(head.key).examples.get(head.key, [])
+            examples = self.index.of(entry.key).examples.get(entry.key, [])
         for example in reversed(examples):
             if example.whole == whole:
                 return example
-        return head if head.position and head.whole == whole else None
+        return entry if entry.position and entry.whole == whole else None
 
-    def input_json(self, head: Head, whole: str, own: Raw) -> Raw:
+    def input_json(self, entry: ResultEntry, whole: str, own: Raw) -> Raw:
         """Return a result's stored example. `own` is the input in the result's own record."""
         # The input may be stored only with the first repeat, or with a result that was replaced.
-        for holder in (head, *self.index.chain(head.key)):
+        for holder in (entry, *self.index.chain(entry.key)):
             if (source := self.input_record(holder, whole)) and source.position:
-                json: Raw = own if source is head else self.read(source.position).input
+                json: Raw = own if source is entry else self.read(source.position).input
                 if json != NULL:
                     return json
         return NULL
 
-    def blobs(self, head: Head, whole: str) -> list[str]:
+    def blobs(self, entry: ResultEntry, whole: str) -> list[str]:
         """Return the names of the blobs that are needed to read a result."""
-        holder = self.input_record(head, whole)
-        return (head.blobs or []) + ((holder.input_blobs if holder else None) or [])
+        holder = self.input_record(entry, whole)
+        return (entry.blobs or []) + ((holder.input_blobs if holder else None) or [])
 
     def check_blobs(self, ids: Iterable[ExampleId], repeats: int) -> None:
         """Check the blobs of these examples' results in parallel, since a bucket is slow."""
@@ -349,13 +362,13 @@ class Rules:
                 name
                 for one in ids
                 for repeat in range(repeats)
-                if (head := self.head(slot_of(one.key, repeat), one.hash))
-                for name in self.blobs(head, one.whole)
+                if (entry := self.entry(slot_of(one.key, repeat), one.hash))
+                for name in self.blobs(entry, one.whole)
             )
 
     # Unfinished work
 
-    def open_flights(self, slot: Slot) -> list[Flight]:
+    def in_flight_records(self, slot: Slot) -> list[InFlight]:
         """Return the in-flight records of writers that crashed with no progress on a slot."""
         index = self.index
         if slot not in index.totals.flights:
@@ -363,14 +376,14 @@ class Rules:
         # The example did not crash a writer if a later one finished it or saved a step of it.
         slots = index.of(slot)
         progress = [index.files.writer(step.position) for step in slots.steps.get(slot, ())]
-        progress += [slots.landings[slot]] if slot in slots.landings else []
+        progress += [slots.last_finishers[slot]] if slot in slots.last_finishers else []
         return [
             flight
             for writer, flight in index.totals.flights[slot].items()
             if writer not in self._ended and all(writer > other for other in progress)
         ]
 
-    def deaths(self, slot: Slot, input_hash: str) -> list[Flight]:
+    def crashes(self, slot: Slot, input_hash: str) -> list[InFlight]:
         """Return one in-flight record for each crash during a slot's work under these settings."""
-        flights = self.open_flights(slot)
+        flights = self.in_flight_records(slot)
         return [one for one in flights if not self.rejection(one, input_hash, self.accepted(slot))]

@@ -13,11 +13,11 @@ from evalckpt.log.files import WriterId
 from evalckpt.log.reader import Damage as Damage
 from evalckpt.records.schema import (
     BatchRecord,
-    Head,
     Header,
     Key,
-    Mark,
-    OutputHead,
+    OutputEntry,
+    ResultEntry,
+    ScoreEntry,
     ScoreValue,
     Usage,
 )
@@ -67,18 +67,18 @@ class Recovery:
     torn: list[Damage]
 
 
-def count_rows(sheet: Rows, total: int | None) -> Counts:
+def count_rows(result_table: Rows, total: int | None) -> Counts:
     found: Counter[str] = Counter()
-    for shape, rows in sheet.groups:
+    for shape, rows in result_table.groups:
         found[shape.status] += len(rows)
     done, failed = found["done"], found["failed"]
-    return Counts(total, done, failed, (total or len(sheet)) - done - failed)
+    return Counts(total, done, failed, (total or len(result_table)) - done - failed)
 
 
 class View:
     """A run under one set of settings. A view is valid until its index takes in more records.
 
-    Counts and summaries need only `sheet`, whereas `rows` loads every record. Outputs of the writer
+    Counts and summaries need only `result_table`, whereas `rows` loads every record. Outputs of the writer
     `own` count as fresh, not as restored. With `revision`, the view shows the run as it was when
     those settings were last in use.
     """
@@ -102,18 +102,18 @@ class View:
         self.width = self._resolver.width
 
     @cached_property
-    def rows(self) -> list[Head]:
+    def rows(self) -> list[ResultEntry]:
         """The record that answers each slot, in dataset order. This loads every record."""
-        return self._resolver.heads()
+        return self._resolver.entries()
 
     @cached_property
-    def sheet(self) -> Rows:
+    def result_table(self) -> Rows:
         """The result table's rows in dataset order. They have a `cursor` and `changed_since`."""
         return self._resolver.update()
 
-    def sheet_of(self, rows: list[Head]) -> Rows:
+    def select(self, rows: list[ResultEntry]) -> Rows:
         """Return the result table's rows for some of the records in `rows`."""
-        every_row = self.sheet
+        every_row = self.result_table
         return every_row if rows is vars(self).get("rows") else self._resolver.select(rows)
 
     @property
@@ -121,7 +121,7 @@ class View:
         """How many rows the run has when it is complete, or `None` if that is unknown yet."""
         dataset = self._resolver.dataset
         least = dataset.least_size * (self.header.repeats or 1)
-        return max(len(self.sheet), least) if dataset.ended else None
+        return max(len(self.result_table), least) if dataset.ended else None
 
     @property
     def can_look_up(self) -> bool:
@@ -131,18 +131,18 @@ class View:
     def keys(self) -> Iterator[Key]:
         return (example.key for example in self._resolver.dataset)
 
-    def head_at(self, row: int) -> Head:
+    def entry_at(self, row: int) -> ResultEntry:
         """Return the record that answers one row."""
         if not (self.can_look_up and self.width):
             return self.rows[row]
         place, repeat = divmod(row, self.width)
-        return self._resolver.head(next(self._resolver.dataset.at([place])), repeat)
+        return self._resolver.entry(next(self._resolver.dataset.at([place])), repeat)
 
-    def look_up(self, key: Key) -> Head:
+    def look_up(self, key: Key) -> ResultEntry:
         """Return the record that answers an example's first repeat. Needs `can_look_up`."""
-        if not self.sheet or (place := self._resolver.place_of(key)) < 0:
+        if not self.result_table or (place := self._resolver.place_of(key)) < 0:
             raise KeyError(key)
-        return self.head_at(place * (self.width or 1))
+        return self.entry_at(place * (self.width or 1))
 
     def bookmark(self) -> Callable[[], "View"]:
         """Return a function that opens this view again, ignoring all later records.
@@ -197,25 +197,25 @@ class View:
     def _pending_fields(self) -> dict[ExampleId, dict[str, Any]]:
         return RecordedDataset(self._index).fields({h.key for h in self.rows if not h.position})
 
-    def recorded_fields(self, head: Head) -> dict[str, Any]:
+    def recorded_fields(self, entry: ResultEntry) -> dict[str, Any]:
         """Return the fields that the dataset records for an example that has not run."""
-        return self._pending_fields.get(ExampleId(head.key, head.hash, head.whole), {})
+        return self._pending_fields.get(ExampleId(entry.key, entry.hash, entry.whole), {})
 
-    def result(self, head: Head) -> Result:
-        names = self.yes_or_no_scores if has_given_up(head) else ()
-        return Result(self.rules, head, self.whole(head), names)
+    def result(self, entry: ResultEntry) -> Result:
+        names = self.yes_or_no_scores if has_given_up(entry) else ()
+        return Result(self.rules, entry, self.whole(entry), names)
 
-    def scores(self, head: Head) -> Scores:
-        if has_given_up(head):
+    def scores(self, entry: ResultEntry) -> Scores:
+        if has_given_up(entry):
             return dict.fromkeys(self.yes_or_no_scores, False)
-        return flatten(head, self.marks(head), self.whole(head))
+        return flatten(entry, self.score_entries(entry), self.whole(entry))
 
     @cached_property
     def yes_or_no_scores(self) -> list[str]:
         """The names of the scores that are only ever yes or no, or 1 or 0, in the whole run."""
         values: dict[str, set[ScoreValue]] = defaultdict(set)
-        for group in self.sheet.groups:
-            for name, some in self.sheet.scores(group):
+        for group in self.result_table.groups:
+            for name, some in self.result_table.scores(group):
                 values[name].update(some)
         # If the task gave up on every example, no score has a value yet.
         for scorer in self.header.scorers:
@@ -227,8 +227,8 @@ class View:
         """Return the files that an identity or a scorer depends on, with their hashes."""
         return self._index.user_files.files_of(owner)
 
-    def marks(self, head: Head) -> dict[str, Mark]:
-        return self.rules.marks(head, self.whole(head))
+    def score_entries(self, entry: ResultEntry) -> dict[str, ScoreEntry]:
+        return self.rules.score_entries(entry, self.whole(entry))
 
     @property
     def has_repeats(self) -> bool:
@@ -237,8 +237,8 @@ class View:
     def state(self) -> str:
         if self._is_live:
             return "running"
-        if self.total is not None and not count_rows(self.sheet, self.total).pending:
-            done = (shape for shape, _ in self.sheet.groups if shape.status == "done")
+        if self.total is not None and not count_rows(self.result_table, self.total).pending:
+            done = (shape for shape, _ in self.result_table.groups if shape.status == "done")
             if all(len(s.answered) + s.score_errors == len(self.header.scorers) for s in done):
                 return "complete"
         if self._is_live is None:
@@ -264,20 +264,20 @@ class View:
     @cached_property
     def restored(self) -> int:
         """How many outputs were made by other writers than `own`."""
-        done = [rows for shape, rows in self.sheet.groups if shape.status == "done"]
+        done = [rows for shape, rows in self.result_table.groups if shape.status == "done"]
         if self._own is None:
             return sum(map(len, done))
-        writers = map(self._index.files.writer, self.sheet.positions_of(chain(*done)))
+        writers = map(self._index.files.writer, self.result_table.positions_of(chain(*done)))
         return sum(writer != self._own for writer in writers)
 
     def verify(self) -> Recovery:
         """Check every blob that is in use, and count only the outputs that are intact."""
         blobs, rows = self._index.blobs, self.rows
-        blobs.check(name for head in rows for name in self.rules.blobs(head, self.whole(head)))
+        blobs.check(name for entry in rows for name in self.rules.blobs(entry, self.whole(entry)))
         saved = self._index.all.steps
         steps = (step for row in rows for step in saved.get(slot_of(row.key, row.repeat), ()))
         blobs.check(name for step in steps for name in step.blobs or ())
-        intact = sum(type(head) is OutputHead and blobs.are_sound(head.blobs) for head in rows)
+        intact = sum(type(entry) is OutputEntry and blobs.are_intact(entry.blobs) for entry in rows)
         return Recovery(intact, *self._index.damage())
 
 
@@ -314,7 +314,9 @@ def changed_scorers(a: View, b: View) -> list[str]:
 def is_being_written(index: Index) -> bool | None:
     """Return whether a writer is at work, or `None` if one on another machine may be."""
     ended = index.ends()
-    last_of_shard = {header.lock: (writer, header) for writer, header in index.steering(Header)}
+    last_of_shard = {
+        header.lock: (writer, header) for writer, header in index.control_records(Header)
+    }
     answers: list[bool | None] = []
     for name, (writer, header) in last_of_shard.items():
         if writer not in ended and name.replace("-", "").isalnum():
@@ -330,7 +332,7 @@ class RunReader:
     """Reads a run, even while it is being written. Each call reads only what is new.
 
     To follow a live run, keep `view().sheet.cursor`, and pass it to `changed_since` of a later
-    view's `sheet`.
+    view's `result_table`.
     """
 
     def __init__(self, storage: Storage, revision: int | None = None) -> None:
@@ -348,7 +350,7 @@ class RunReader:
                 headers.pop()
         return headers
 
-    def outlay(self, shard: Shard | None) -> tuple[Usage, list[BatchRecord]]:
+    def spending(self, shard: Shard | None) -> tuple[Usage, list[BatchRecord]]:
         """Return what a shard has spent, and the run's batches, of which some may be open."""
         return spent_by_shard(self._index, shard), list(latest_batches(self._index).values())
 

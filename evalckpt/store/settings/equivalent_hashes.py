@@ -15,7 +15,7 @@ from typing import Any
 from evalckpt.compat import v1_values
 from evalckpt.errors import EvalckptError
 from evalckpt.records.encoding import digest
-from evalckpt.records.schema import IDENTITY_DIGITS, Header, OutputHead
+from evalckpt.records.schema import IDENTITY_DIGITS, Header, OutputEntry
 from evalckpt.store.examples import ExampleId
 from evalckpt.store.read.dataset import Known
 from evalckpt.store.read.result import Result
@@ -50,7 +50,7 @@ def _equivalent_rows(row: dict[Any, Any]) -> Iterator[dict[Any, Any]]:
         yield dict(zip(row, cells, strict=True))
 
 
-class Respeller:
+class EquivalentHashes:
     """Tries the equivalent hashes of each row whose own hash the run does not have."""
 
     def __init__(self, rules: Rules, known: Known, rows: DatasetPass, is_loop: bool) -> None:
@@ -58,7 +58,7 @@ class Respeller:
         self._known = dict(known)
         self._rows = rows
         self._is_loop = is_loop
-        headers = rules.index.steering(Header)
+        headers = rules.index.control_records(Header)
         self._loop_writers = {writer for writer, header in headers if header.task is None}
 
     def _input_hash(self, row: Any, hash_of: Callable[[Any], str] = _digest) -> str:
@@ -74,7 +74,7 @@ class Respeller:
         )
         return self._known.get(key)
 
-    def respell(self, example: ExampleId, row: Any) -> ExampleId:
+    def known_id(self, example: ExampleId, row: Any) -> ExampleId:
         """Return the id that the run has for this row, or `example` if the row is new or edited."""
         if self._known.get(example.key) == example or (
             self._rows.has_keys and example.key not in self._known
@@ -92,21 +92,21 @@ class Respeller:
     def _match_whole_example(self, example: ExampleId) -> ExampleId:
         """Match an output that was saved for the whole example, before `inputs` was given."""
         saved, rules = self._saved_id(example, example.whole), self._rules
-        head = saved and rules.head(saved.key, saved.hash)
-        if not saved or type(head) is not OutputHead or head.hash != head.whole:
+        entry = saved and rules.entry(saved.key, saved.hash)
+        if not saved or type(entry) is not OutputEntry or entry.hash != entry.whole:
             return example
         # If this very task made the output, it may have used the fields outside `inputs`. For the
         # output of a loop or of kept settings, `inputs` is the user's word that they were not used.
-        is_kept = head.identity[:IDENTITY_DIGITS] != rules.header.identity
+        is_kept = entry.identity[:IDENTITY_DIGITS] != rules.header.identity
         if (
             self._is_loop
             or is_kept
-            or rules.index.files.writer(head.position) in self._loop_writers
+            or rules.index.files.writer(entry.position) in self._loop_writers
         ):
             with suppress(EvalckptError, LookupError, AttributeError):
                 if (
-                    head.whole == example.whole
-                    or self._input_hash(Result(rules, head, head.whole).input) == example.hash
+                    entry.whole == example.whole
+                    or self._input_hash(Result(rules, entry, entry.whole).input) == example.hash
                 ):
                     return ExampleId(saved.key, saved.hash, example.whole)
         return example

@@ -5,7 +5,7 @@ from itertools import chain
 from evalckpt.dependencies.fingerprints import ROOTS, SETTINGS
 from evalckpt.errors import ConfigMismatch
 from evalckpt.fs.system import quoted
-from evalckpt.records.schema import FINGERPRINTS, Header, OutputHead
+from evalckpt.records.schema import FINGERPRINTS, Header, OutputEntry
 from evalckpt.store.index.index import Index
 from evalckpt.store.read.headers import differences, headers_of
 from evalckpt.store.read.rules import Rules, identity_of
@@ -20,7 +20,7 @@ def _could_replay(index: Index, new: Header, is_a_chat: bool) -> bool:
     sources = {
         old.identity
         for old in headers_of(index)
-        if old.ground == new.ground
+        if old.cache_salt == new.cache_salt
         and not (is_a_chat and SETTINGS in (old.task or ()) and old.config != new.config)
     }
     steps = chain(*index.all.steps.values(), *index.all.requests.values())
@@ -31,7 +31,9 @@ def mismatch(
     index: Index, old: Header, new: Header, changes: dict[str, str], is_a_chat: bool
 ) -> ConfigMismatch:
     rules = Rules(index, old)
-    saved = sum(any(type(h) is OutputHead for h in rules.history(slot)) for slot in index.all.heads)
+    saved = sum(
+        any(type(h) is OutputEntry for h in rules.history(slot)) for slot in index.all.results
+    )
     lines = "".join(f"  {line}\n" for line in differences(old, new, changes))
     what = f"{count(saved, 'saved output')} {'is' if saved == 1 else 'are'}"
     update, restart, keep = (

@@ -6,7 +6,13 @@ from itertools import zip_longest
 from typing import Any, Literal, get_args
 
 from evalckpt.compat import v1_settings
-from evalckpt.dependencies.fingerprints import SETTINGS, VERSION, Makeup, changed_parts, portable
+from evalckpt.dependencies.fingerprints import (
+    SETTINGS,
+    VERSION,
+    Dependencies,
+    changed_dependencies,
+    portable,
+)
 from evalckpt.dependencies.project import Project
 from evalckpt.errors import BadInput
 from evalckpt.records.encoding import Encoder, digest, digest_tree
@@ -32,8 +38,8 @@ class Settings:
 
     project: Project
     config: Any
-    task: Makeup  # A user's own loop has no dependencies, unless it gives a version.
-    scorers: dict[str, tuple[Makeup, Any]] | None = None  # each scorer with its config
+    task: Dependencies  # A user's own loop has no dependencies, unless it gives a version.
+    scorers: dict[str, tuple[Dependencies, Any]] | None = None  # each scorer with its config
     repeats: int | None = None
     custom: Any = None
     launch: Any = None
@@ -70,7 +76,7 @@ def config_hash(config: Any, secrets: list[str]) -> str:
     return digest_tree(Encoder(canonical=True, secrets=secrets).encode(config, "config"))
 
 
-def _cache_salt(config: str, dependencies: Makeup, watched: Mapping[str, str]) -> str:
+def _cache_salt(config: str, dependencies: Dependencies, watched: Mapping[str, str]) -> str:
     """Hash the config, the version and the watched files, which stand for unseen dependencies.
 
     No step is replayed across a change of this hash.
@@ -126,7 +132,7 @@ class Reconciliation:
         self.notes: list[str] = []
         self.warning = ""
         self.inherited: list[FileRecord] = []  # the files that new identities and scorers take over
-        self.scorer_grounds: dict[str, str] = {}  # each scorer's cache salt, by its name
+        self.scorer_salts: dict[str, str] = {}  # each scorer's cache salt, by its name
 
         self.header = self._new_header()
         last = self._headers[-1] if self._headers else None
@@ -152,7 +158,7 @@ class Reconciliation:
         header.task, header.labels, header.switches = task.parts or None, task.labels, task.switches
         header.watched = self._files.watched(task.watch, task.ignore)
         header.libraries = dict(task.libraries)
-        header.ground = _cache_salt(settings.given_config_hash, task, header.watched)
+        header.cache_salt = _cache_salt(settings.given_config_hash, task, header.watched)
         header.repeats, header.imported = settings.repeats, settings.imported
         header.custom, header.launch = settings.custom, settings.launch or None
         if settings.given_config_hash != settings.config_hash:
@@ -222,7 +228,7 @@ class Reconciliation:
         else:
             header.task = _join_fingerprints(match.task, header.task)
             header.labels = match.labels | header.labels
-            if has_work and (switched := changed_parts(match.switches, header.switches)):
+            if has_work and (switched := changed_dependencies(match.switches, header.switches)):
                 names = brief(", ".join(switched), 200)
                 self.notes.append(
                     f"The saved outputs are kept, since a new value of {names} looks harmless."
@@ -305,12 +311,14 @@ class Reconciliation:
         ]
         header.lower_is_better = sorted({*kept, *settings.lower_is_better})
 
-    def _add_scorer(self, name: str, scorer: Makeup, config: Any, before: Header | None) -> None:
+    def _add_scorer(
+        self, name: str, scorer: Dependencies, config: Any, before: Header | None
+    ) -> None:
         """Give a scorer the id that it has had before, or a new id if it has changed."""
         header = self.header
         watched = self._files.watched(scorer.watch, scorer.ignore)
         scorer.parts |= watched
-        self.scorer_grounds[name] = _cache_salt(scorer.parts["config"], scorer, watched) + name
+        self.scorer_salts[name] = _cache_salt(scorer.parts["config"], scorer, watched) + name
         header.libraries |= scorer.libraries
         candidates = _latest_of_each(self._headers, lambda old: old.scorers.get(name))
         for old in candidates:
@@ -325,7 +333,7 @@ class Reconciliation:
             if SETTINGS in scorer.parts and not scorer.codes:
                 why = "its settings, or evalckpt's rules for it. That costs no call"
             self.notes.append(f"The scorer {name!r} has changed, and scores again: {why}.")
-            if not changed_parts(before.scorer_parts.get(name, {}), scorer.parts):
+            if not changed_dependencies(before.scorer_parts.get(name, {}), scorer.parts):
                 files = self._current_files(before.scorers[name], scorer.ignore)
         facts = [name, portable(scorer.parts), *([file.path, file.hash] for file in files)]
         header.scorers[name] = _new_id(facts, {old.scorers[name] for old in candidates})
@@ -333,18 +341,18 @@ class Reconciliation:
         self._inherit_files(header.scorers[name], files)
 
     def _scorer_changes(
-        self, old: Header, name: str, scorer: Makeup, config: Any
+        self, old: Header, name: str, scorer: Dependencies, config: Any
     ) -> dict[str, str]:
         if name not in old.scorer_parts:
             return v1_settings.scorer_changes(old.scorers[name], scorer, config)
-        keys = changed_parts(old.scorer_parts[name], scorer.parts)
+        keys = changed_dependencies(old.scorer_parts[name], scorer.parts)
         changes = {scorer.labels.get(key, key): "changed" for key in keys}
         return changes | self._files.changes(old.scorers[name], scorer.ignore)
 
     def _note_library_changes(self, before: Header | None) -> None:
         if before is None:
             return
-        for name in changed_parts(before.libraries, self.header.libraries):
+        for name in changed_dependencies(before.libraries, self.header.libraries):
             versions = f"{before.libraries[name]} to {self.header.libraries[name]}"
             self.notes.append(f"{name} has gone from {versions}. Saved results are kept.")
         self.header.libraries = before.libraries | self.header.libraries

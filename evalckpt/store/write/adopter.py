@@ -18,7 +18,7 @@ from evalckpt.errors import BadInput, Damaged
 from evalckpt.records import objects
 from evalckpt.records.decoding import unpack
 from evalckpt.records.encoding import Packed, pack
-from evalckpt.records.schema import Head, Header, Key, OutputHead
+from evalckpt.records.schema import Header, Key, OutputEntry, ResultEntry
 from evalckpt.store.examples import ExampleId, slot_of
 from evalckpt.store.read.rules import Rules
 from evalckpt.store.rows import DatasetPass
@@ -58,7 +58,7 @@ class ImportedExample:
     """An imported example, with its outputs by repeat."""
 
     fields: Mapping[Any, Any]
-    outputs: dict[int, Head] = field(default_factory=dict)
+    outputs: dict[int, ResultEntry] = field(default_factory=dict)
     owner: Key | None = None  # the key of the user's row that it was matched to
 
 
@@ -82,24 +82,24 @@ class Adopter:
 
     @cached_property
     def _is_from_inspect(self) -> bool:
-        headers = (header for _, header in self._rules.index.steering(Header))
+        headers = (header for _, header in self._rules.index.control_records(Header))
         return any(header.imported == INSPECT for header in headers)
 
     @cached_property
     def _by_key(self) -> dict[str, ImportedExample]:
         """The imported examples by key. Keys are text, since tools differ on 1 and "1"."""
         rules, found = self._rules, {}
-        for slot in list(rules.index.all.heads):
-            for head in rules.index.chain(slot):
-                if type(head) is not OutputHead or head.identity not in rules.header.adopts:
+        for slot in list(rules.index.all.results):
+            for entry in rules.index.chain(slot):
+                if type(entry) is not OutputEntry or entry.identity not in rules.header.adopts:
                     continue
-                if (name := str(head.key)) not in found:
+                if (name := str(entry.key)) not in found:
                     try:
-                        example = unpack(rules.read(head.position).input, rules.read_blob)
+                        example = unpack(rules.read(entry.position).input, rules.read_blob)
                     except Damaged:
                         continue
                     found[name] = ImportedExample(_fields(example or {}))
-                found[name].outputs[head.repeat] = head
+                found[name].outputs[entry.repeat] = entry
         return found
 
     @cached_property
@@ -180,18 +180,18 @@ class Adopter:
         rules, imported = self._rules, self._match(rows, example, row)
         if imported is None:
             return
-        for repeat, head in imported.outputs.items():
+        for repeat, entry in imported.outputs.items():
             slot = slot_of(example.key, repeat)
-            is_new = not rules.history(slot) and not rules.floor(slot)
+            is_new = not rules.history(slot) and not rules.highest_min_generation(slot)
             is_wanted = not repeats or repeat < repeats
-            if is_new and is_wanted and rules.are_sound(head.blobs):
-                self._copy(head, example, row, self._has_same_target(rows, imported, row), loose)
+            if is_new and is_wanted and rules.are_intact(entry.blobs):
+                self._copy(entry, example, row, self._has_same_target(rows, imported, row), loose)
 
     def _copy(
-        self, head: Head, example: ExampleId, row: Any, keeps_scores: bool, loose: bool
+        self, entry: ResultEntry, example: ExampleId, row: Any, keeps_scores: bool, loose: bool
     ) -> None:
         rules, packed = self._rules, pack(row, "the example", True)
-        record = rules.read(head.position)
+        record = rules.read(entry.position)
         record.id, record.identity, record.loose = self._new_id(), rules.stamp, loose
         record.key, record.hash, record.whole = example.key, example.hash, example.stored_whole
         record.input, record.input_blobs = Raw(packed.json), self._store_blobs(packed)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from evalckpt.records.schema import Attempt, BatchRecord, RequestHead, RequestRecord
+from evalckpt.records.schema import Attempt, BatchRecord, RequestEntry, RequestRecord
 from evalckpt.store.examples import Shard, in_shard, slot_of
 from evalckpt.store.index.index import Index
 from evalckpt.store.read.costs import batch_of, latest_batches
@@ -18,7 +18,7 @@ class Batches:
         self._index = index
         self._journal = journal
         self._shard = shard
-        self._requests: dict[str, dict[str, RequestHead]] = defaultdict(dict)  # by batch and id
+        self._requests: dict[str, dict[str, RequestEntry]] = defaultdict(dict)  # by batch and id
         requests = index.all.requests.values() if self.open() else ()
         for request in (request for some in requests for request in some):
             if self.is_open(request.id):
@@ -31,7 +31,7 @@ class Batches:
         batch = self.latest.get(batch_of(request_id))
         return batch is not None and not batch.is_closed
 
-    def request(self, request_id: str) -> RequestHead | None:
+    def request(self, request_id: str) -> RequestEntry | None:
         return self._requests.get(batch_of(request_id), {}).get(request_id)
 
     def request_ids(self, batch: BatchRecord) -> list[str]:
@@ -57,7 +57,7 @@ class Batches:
         """Save a batch's new state, unless only its count of finished requests has changed."""
         known = self.latest.get(batch.name)
         if known is None or replace(known, finished=batch.finished, order=batch.order) != batch:
-            self._journal.steer(replace(batch))
+            self._journal.append_control(replace(batch))
         self.latest[batch.name] = batch
         if batch.is_closed:
             self._requests.pop(batch.name, None)

@@ -10,22 +10,29 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from evalckpt.records.schema import Attempt, Head, Mark, ScoreRecord, StepHead, StepRecord
+from evalckpt.records.schema import (
+    Attempt,
+    ResultEntry,
+    ScoreEntry,
+    ScoreRecord,
+    StepEntry,
+    StepRecord,
+)
 from evalckpt.store.blobs import Blobs
 from evalckpt.store.read.rules import Rules
 from evalckpt.store.write.journal import Journal
 
-R = TypeVar("R", bound=Head | ScoreRecord | StepHead)
+R = TypeVar("R", bound=ResultEntry | ScoreRecord | StepEntry)
 
 
 def unpaid_copy(record: R, **changes: Any) -> R:
     """Return a copy of a result, score or step that has spent nothing, with the given changes."""
     # A result or a score whose `spent` is missing counts with its whole `usage`.
-    needs_explicit_zero = bool(record.usage) and not isinstance(record, StepHead)
+    needs_explicit_zero = bool(record.usage) and not isinstance(record, StepEntry)
     return replace(record, spent={} if needs_explicit_zero else None, **changes)
 
 
-def inherited_step(step: StepRecord, template: StepHead) -> StepRecord:
+def inherited_step(step: StepRecord, template: StepEntry) -> StepRecord:
     """Return a copy of a step for the attempt that replays it.
 
     `template` has the fields that all steps of that attempt share.
@@ -42,7 +49,7 @@ def inherited_step(step: StepRecord, template: StepHead) -> StepRecord:
     )
 
 
-def read_score(rules: Rules, output: Head, entry: Mark) -> ScoreRecord:
+def read_score(rules: Rules, output: ResultEntry, entry: ScoreEntry) -> ScoreRecord:
     """Return the record of a score. A plain score is rebuilt from its entry in the index."""
     if entry.position:
         record: ScoreRecord = rules.read(entry.position)
@@ -55,7 +62,7 @@ def read_score(rules: Rules, output: Head, entry: Mark) -> ScoreRecord:
     return record
 
 
-def score_for(output: Head, score: ScoreRecord, whole: str, **changes: Any) -> ScoreRecord:
+def score_for(output: ResultEntry, score: ScoreRecord, whole: str, **changes: Any) -> ScoreRecord:
     """Return a copy of a score for another, equal output.
 
     `whole` is the hash of the whole example that the score was given for.
@@ -78,7 +85,7 @@ class RecordCopier:
         for field in ("blobs", "input_blobs"):
             self.copy_blobs(getattr(copy, field, None), read_blob)
         self._journal.append(copy)
-        if isinstance(copy, Head):
+        if isinstance(copy, ResultEntry):
             self._copied_seconds += copy.seconds
 
     def copy_blobs(self, names: list[str] | None, read_blob: Callable[[str], bytes]) -> None:

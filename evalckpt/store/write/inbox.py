@@ -19,7 +19,7 @@ from evalckpt.records.schema import UNDECODABLE, StepRecord
 from evalckpt.store.folder import COPIES, INBOX
 
 
-class Parcel(msgspec.Struct):
+class PendingStep(msgspec.Struct):
     """A step that is not in the log yet, with the blobs and files that must be recorded first."""
 
     record: StepRecord
@@ -50,22 +50,22 @@ class Inbox:
                 return cls(storage)
         return None
 
-    def put(self, name: str, parcel: Parcel) -> None:
+    def put(self, name: str, parcel: PendingStep) -> None:
         self._storage.put(f"{INBOX}/{name}", frame(0, msgspec.json.encode(parcel)))
 
-    def _read(self, name: str) -> Parcel | None:
+    def _read(self, name: str) -> PendingStep | None:
         line = self._storage.read(f"{INBOX}/{name}").rstrip()
         with suppress(*UNDECODABLE):
-            return msgspec.json.decode(line, type=Parcel) if is_whole(line) else None
+            return msgspec.json.decode(line, type=PendingStep) if is_whole(line) else None
         return None
 
-    def of_attempt(self, name: str) -> Iterator[Parcel | None]:
+    def of_attempt(self, name: str) -> Iterator[PendingStep | None]:
         """Yield an attempt's steps in order, with None for a damaged one."""
         with suppress(FileNotFoundError):
             for number in count():
                 yield self._read(f"{name}-{number}")
 
-    def everything(self) -> Iterator[tuple[str, Parcel | None]]:
+    def everything(self) -> Iterator[tuple[str, PendingStep | None]]:
         names = [name for name in self._storage.list(INBOX).files if not name.startswith(TEMPORARY)]
         for name in sorted(names, key=lambda name: (len(name), name)):
             with suppress(FileNotFoundError):  # Another shard's driver has taken it.

@@ -81,7 +81,7 @@ class Journal:
                 self._copies = open_writer(self._index.files, COPIES, self.writer)
             self._order = 1
             about = {} if self._dry_run else _about()
-            self.steer(*(replace(header, about=about) for header in self._headers))
+            self.append_control(*(replace(header, about=about) for header in self._headers))
             self._has_begun = True
 
     def append(self, record: Record, awaited: bool = False) -> Any:
@@ -89,15 +89,15 @@ class Journal:
         body = schema.encode(record)
         if not self._has_begun:
             self.begin()
-        head = record if type(record) is ScoreRecord else schema.head_of(record)
+        entry = record if type(record) is ScoreRecord else schema.entry_of(record)
         with self._lock:
             try:
                 position = 0 if self.log is None else self.log.append(body, awaited)
-                self._index.add_record(self.writer, head, position, True)
+                self._index.add_record(self.writer, entry, position, True)
             except BaseException:
                 self._index.is_inconsistent = True
                 raise
-        return head
+        return entry
 
     def store_blob(self, name: str, data: bytes) -> None:
         """Store a large value. It becomes durable before any line that is appended later."""
@@ -140,9 +140,9 @@ class Journal:
                 new.append(chunk := ids.chunk(number))
                 add_fields(chunk, number, columns)
             if len(new) == _CHUNKS_AT_ONCE:
-                self.steer(*new)
+                self.append_control(*new)
                 new = []
-        self.steer(*new, Dataset(0, names, len(ids), ended, replaces))
+        self.append_control(*new, Dataset(0, names, len(ids), ended, replaces))
 
     def append_file(self, record: schema.FileRecord) -> None:
         """Write a `file` record to both files like a control record, but without waiting."""
@@ -154,7 +154,7 @@ class Journal:
                 self._copies.append(schema.encode(record))
             self.append(record)
 
-    def steer(self, *records: schema.Steering | schema.Chunk) -> None:
+    def append_control(self, *records: schema.ControlRecord | schema.Chunk) -> None:
         """Write control records to both files, and wait until both copies are durable."""
         with self._index.changing():
             self.begin()
@@ -222,4 +222,4 @@ class Journal:
                 return
             if self._order or end.finished:
                 self.sync()  # An end record promises that all earlier records are durable.
-                self.steer(end)
+                self.append_control(end)

@@ -18,7 +18,7 @@ class Assignment(Struct, gc=False):
     loose: bool = False  # whether the recorded dataset lacks the example
 
 
-class Trail(Struct):
+class StepSummary(Struct):
     """What an attempt's steps amount to, for its record and for the runner."""
 
     calls: list[str] = []  # the ids of the outermost steps that were saved
@@ -51,5 +51,5 @@ class Outcome(Struct, gc=False):
     set_aside: bool = False  # whether only a rerun may try it again
     gave_up: bool = False
     cut_off: bool = False
-    trail: Trail | None = None  # None if it had no steps
+    step_summary: StepSummary | None = None  # None if it had no steps
     files: dict[str, str] | None = None  # the files that were read for this example alone

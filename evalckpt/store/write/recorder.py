@@ -14,7 +14,7 @@ from evalckpt.fs.lock import Lock
 from evalckpt.log.reader import Damage
 from evalckpt.records import schema
 from evalckpt.records.encoding import Packed, pack
-from evalckpt.records.schema import Head, Header, OutputHead, Usage
+from evalckpt.records.schema import Header, OutputEntry, ResultEntry, Usage
 from evalckpt.store import folder
 from evalckpt.store.examples import ExampleId, Shard, lock_name_of, slot_of
 from evalckpt.store.ids import Ids
@@ -32,7 +32,7 @@ from evalckpt.store.read.resolver import Resolver
 from evalckpt.store.read.rules import Rules
 from evalckpt.store.read.view import View, is_being_written
 from evalckpt.store.rows import DatasetPass
-from evalckpt.store.settings.equivalent_hashes import Respeller
+from evalckpt.store.settings.equivalent_hashes import EquivalentHashes
 from evalckpt.store.settings.reconciliation import Reconciliation, Settings
 from evalckpt.store.write import reruns
 from evalckpt.store.write.adopter import Adopter
@@ -88,7 +88,7 @@ class Recorder:
             if not dry_run and index.refresh():  # The lock's last holder may have just finished.
                 agreed = Reconciliation(index, settings, checker)
             header, self.notes = agreed.header, agreed.notes
-            self.scorer_grounds = agreed.scorer_grounds
+            self.scorer_salts = agreed.scorer_salts
             header.lock = lock_name
             self.rules = Rules(index, header)
             self._check_earlier_writers(lock_name)
@@ -124,7 +124,7 @@ class Recorder:
     def _check_earlier_writers(self, lock_name: str) -> None:
         """Find out whether the last writer crashed, and sync the files that it left unsynced."""
         index = self._index
-        ended, writers, headers = index.ends(), index.writers(), index.steering(Header)
+        ended, writers, headers = index.ends(), index.writers(), index.control_records(Header)
         same_work = [writer for writer, header in headers if header.lock == lock_name]
         # Another shard of the same count that has not ended may simply be at work.
         count = lock_name.rpartition("-")[2]
@@ -133,8 +133,10 @@ class Recorder:
         has_died = last is not None and last not in ended
         self.is_first_writer = not writers
         self.has_saved_work = index.totals.has_work
-        self.follows_death = has_died or any(map(self.rules.open_flights, index.totals.flights))
-        self.follows_early_death = has_died and last not in index.totals.stamps  # before any output
+        self.follows_crash = has_died or any(
+            map(self.rules.in_flight_records, index.totals.flights)
+        )
+        self.follows_early_crash = has_died and last not in index.totals.stamps  # before any output
         names = [name for w in writers if w not in ended for name in index.file_names(w)]
         if names and not self._dry_run:
             index.storage.settle(*names, folder.LOG, folder.COPIES, folder.BLOBS, "")
@@ -172,7 +174,7 @@ class Recorder:
     def recognise(self, rows: DatasetPass, is_loop: bool = False) -> None:
         """Give each unchanged row the id that the run has for it, even if its hash has changed."""
         if self.has_saved_work:
-            rows.respell_with(Respeller(self.rules, self.known, rows, is_loop).respell)
+            rows.use_known_ids(EquivalentHashes(self.rules, self.known, rows, is_loop).known_id)
 
     def record_dataset(self, ids: Ids, columns: Columns, *, ended: bool, replaces: bool) -> None:
         """Record a pass over the dataset, unless a reader would see the same without it."""
@@ -188,7 +190,9 @@ class Recorder:
                 return
         if reordering := recorded.reordering(ids):
             names, sequence = reordering
-            self._journal.steer(schema.Dataset(0, names, len(ids), ended, replaces, sequence))
+            self._journal.append_control(
+                schema.Dataset(0, names, len(ids), ended, replaces, sequence)
+            )
         else:
             self._journal.record_dataset(ids, columns, ended, replaces)
         self._known = None
@@ -201,15 +205,19 @@ class Recorder:
             slots = [
                 slot_of(key, repeat) for repeat in range(self._index.of(key).repeats.get(key, 1))
             ]
-            unbound = [h for slot in slots if not before.hash and (h := self.rules.head(slot, ""))]
+            unbound = [h for slot in slots if not before.hash and (h := self.rules.entry(slot, ""))]
             self.record_example(example, pack(row, "the example", lenient), True, unbound)
             self.known[key] = example
 
     def record_example(
-        self, example: ExampleId, row: Packed, loose: bool = False, binds: list[Head] | None = None
+        self,
+        example: ExampleId,
+        row: Packed,
+        loose: bool = False,
+        binds: list[ResultEntry] | None = None,
     ) -> None:
         record = schema.ExampleRecord(example.key, example.hash, example.whole, loose)
-        record.binds = [(head.repeat, head.id) for head in binds or ()]
+        record.binds = [(entry.repeat, entry.id) for entry in binds or ()]
         record.input, record.input_blobs = Raw(row.json), self.store_blobs(row)
         self._journal.append(record)
 
@@ -218,13 +226,13 @@ class Recorder:
         rules, index = self.rules, self._index
         begun = self._open_reruns().continued_by(set(targets), scores_only)
         targets = [target for target in targets if target not in begun]
-        generations = [rerun.generation for _, rerun in index.steering(schema.Rerun)]
+        generations = [rerun.generation for _, rerun in index.control_records(schema.Rerun)]
         generations += (rules.generation(slot_of(*target)) for target in targets)
         generation = 1 + max([index.totals.highest_generation, *generations])
         name = f"{self._journal.writer.id}-{generation}"
         if targets:
             rerun = reruns.new_rerun(rules, name, generation, scores_only, targets)
-            self._journal.steer(*reruns.split(rerun))
+            self._journal.append_control(*reruns.split(rerun))
             rules.load_reruns()
         return bool(begun)
 
@@ -265,17 +273,17 @@ class Recorder:
         record.seconds, record.spent = outcome.seconds, outcome.spent or None
         record.generation, record.failed = work.generation, not (name or is_blameless)
         record.keep_steps, record.scorer_name = is_blameless or bool(name), name
-        if (trail := outcome.trail) and not is_blameless:
-            record.keep_steps, record.drops = trail.keep_steps, trail.drops
+        if (step_summary := outcome.step_summary) and not is_blameless:
+            record.keep_steps, record.drops = step_summary.keep_steps, step_summary.drops
             if name:
-                record.scorer, record.given = self.rules.header.scorers[name], trail.given
+                record.scorer, record.given = self.rules.header.scorers[name], step_summary.given
         if self._journal.is_open:
             self._journal.append(record)
 
-    def record_flight(self, work: Assignment, began: bool, alone: bool = False) -> None:
+    def record_in_flight(self, work: Assignment, began: bool, alone: bool = False) -> None:
         example, stamp = work.id, self.rules.stamp
         self._journal.append(
-            schema.Flight(
+            schema.InFlight(
                 stamp, example.key, example.hash, began, work.repeat, work.generation, alone
             )
         )
@@ -289,7 +297,7 @@ class Recorder:
             self._journal.unload_when_saved([example.key for example in examples])
 
     def record_metrics(self, basis: str, metrics: dict[str, schema.StoredMetric]) -> None:
-        self._journal.steer(schema.MetricsRecord(0, basis, metrics))
+        self._journal.append_control(schema.MetricsRecord(0, basis, metrics))
 
     # Workers' steps
 
@@ -298,7 +306,7 @@ class Recorder:
         storage = self._index.storage
         return Address(storage.address, options, self._journal.writer.id)
 
-    def has_step(self, step: schema.StepHead) -> bool:
+    def has_step(self, step: schema.StepEntry) -> bool:
         saved = self._index.of(step.key).steps.get(slot_of(step.key, step.repeat), ())
         return any(other.id == step.id for other in saved)
 
@@ -344,8 +352,10 @@ class Recorder:
         index, own, log = self._index, self._journal.writer, self._journal.log
         if log is None or log.saved == log.appended:
             return 0
-        heads = [head for head in list(index.held_heads()) if type(head) is OutputHead]
-        return sum(index.order(head.position) > (own, log.last_saved_position) for head in heads)
+        entries = [entry for entry in list(index.loaded_results()) if type(entry) is OutputEntry]
+        return sum(
+            index.order(entry.position) > (own, log.last_saved_position) for entry in entries
+        )
 
     # The end
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from evalckpt.records.schema import Header, Key, OutputHead, Rerun
+from evalckpt.records.schema import Header, Key, OutputEntry, Rerun
 from evalckpt.store.examples import Shard, in_shard, slot_of
 from evalckpt.store.read.dataset import Known
 from evalckpt.store.read.rules import Rules
@@ -33,11 +33,11 @@ def new_rerun(
     throws away. The record names those revisions, so that nothing is inherited back from them.
     """
     rerun = Rerun(0, name, rules.identities, generation, scores_only, targets)
-    headers = [*(header for _, header in rules.index.steering(Header)), rules.header]
+    headers = [*(header for _, header in rules.index.control_records(Header)), rules.header]
     sharing = {name for h in headers if h.replays for name in (h.identity, *h.replays)}
     if not sharing.isdisjoint(rules.identities):
         rerun.scores_of = sorted(sharing - set(rules.identities))
-        same_salt = {h.identity for h in headers if h.ground == rules.header.ground}
+        same_salt = {h.identity for h in headers if h.cache_salt == rules.header.cache_salt}
         rerun.steps_of = [] if scores_only else sorted(same_salt.intersection(rerun.scores_of))
     return rerun
 
@@ -61,10 +61,10 @@ class OpenReruns:
 
     def _is_unfinished(self, target: Target) -> bool:
         example, rules = self._dataset[target[0]], self._rules
-        head = rules.head(slot_of(*target), example.hash)
-        if type(head) is OutputHead:
-            return len(rules.marks(head, example.whole)) < len(rules.header.scorers)
-        return head is None
+        entry = rules.entry(slot_of(*target), example.hash)
+        if type(entry) is OutputEntry:
+            return len(rules.score_entries(entry, example.whole)) < len(rules.header.scorers)
+        return entry is None
 
     def continued_by(self, wanted: set[Target], scores_only: bool) -> set[Target]:
         """Return the targets of the open reruns that a request for `wanted` continues.

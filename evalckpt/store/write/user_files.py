@@ -18,7 +18,7 @@ class UserFiles:
         self._journal = journal
 
     @property
-    def has_examples_own(self) -> bool:
+    def has_example_files(self) -> bool:
         """Whether any file belongs to a single example, and not to the task as a whole."""
         return self._rules.index.totals.has_own_files
 
