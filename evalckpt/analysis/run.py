@@ -42,7 +42,7 @@ class Run(overview.Shown, Mapping[Key, Result]):
 
     @property
     def _rows(self) -> list[ResultEntry]:
-        """The record of each row. For a whole run this loads every record, so prefer `_result_table`."""
+        """The record of each row. This loads every record, so prefer `_result_table`."""
         return self._view.rows if self._selection is None else self._selection
 
     @cached_property

@@ -107,7 +107,7 @@ class Attempts:
 
         Return None if there is nothing to save: the job waits for a batch, or the run is stopping.
         """
-        stop, files, is_task, reservation = self._stop, callee.files, not callee.name, None
+        stop, files, reservation = self._stop, callee.files, None
         while True:
             if self._limits.limits_calls:
                 reservation = self._reservation(callee, job)
@@ -127,7 +127,7 @@ class Attempts:
                 callee.note_file,
                 reservation,
             )
-            if is_task:
+            if is_task := not callee.name:
                 outcome.started, clock = time() * 1e3 // 1 / 1e3, perf_counter()
                 job.began = job.began or outcome.started
             if files:
@@ -147,24 +147,24 @@ class Attempts:
             if is_task:
                 outcome.seconds = (perf_counter() - clock) * 1e6 // 1 / 1e6
 
-            summary = outcome.step_summary = end_steps(context, error)
+            context._has_ended = True
+            if context._steps or context._summary:
+                outcome.step_summary = end_steps(context, error)
             if files:
                 del files.in_flight[id(job)]
-                if summary and summary.files:
-                    files.add_to(job, summary.files)
-                if files.has_seen_files:
-                    outcome.files = await self._files_of(files, caller, job, error)
+                if files.has_seen_files or outcome.step_summary:
+                    await self._record_files(files, caller, job, outcome, error)
             if context._charges:
                 outcome.usage, outcome.spent = context._take_usage()
             if reservation:
                 self._settle(reservation, outcome, error)
-            if summary and not (error and ends_the_program(error)):
-                if summary.is_halted:
+            if summary := outcome.step_summary:
+                if summary.is_halted and not (error and ends_the_program(error)):
                     error, outcome.value = self._after_halt(callee, job, outcome, summary), None
                     if error is None:
                         return None
-                self._batches.forget(job, callee.name)
-            if summary:
+                if job.awaited or job.refusals:
+                    self._batches.forget(job, callee.name)
                 self.counts.add(summary.replayed, summary.made, summary.miss_reasons)
             elif self._is_update and is_task:
                 self.counts.add(0, callee.size_of(job), [])
@@ -211,12 +211,23 @@ class Attempts:
             self._recorder.record_attempt(job, outcome, callee.name, is_blameless=True)
         return None
 
-    async def _files_of(
-        self, files: FileTracker, caller: Caller, job: Job, error: BaseException | None
-    ) -> dict[str, str] | None:
+    async def _record_files(
+        self,
+        files: FileTracker,
+        caller: Caller,
+        job: Job,
+        outcome: Outcome,
+        error: BaseException | None,
+    ) -> None:
+        """Record the files that have been opened, and give the outcome those of its example."""
+        if outcome.step_summary and outcome.step_summary.files:
+            files.add_to(job, outcome.step_summary.files)
         if error and (ends_the_program(error) or caller.is_closing):
-            return None
-        return await caller.block(files.settle, job) if files.has_unrecorded else files.settle(job)
+            return
+        if files.has_unrecorded:
+            outcome.files = await caller.block(files.settle, job)
+        else:
+            outcome.files = files.settle(job)
 
     async def after_error(
         self,

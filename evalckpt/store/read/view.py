@@ -78,9 +78,9 @@ def count_rows(result_table: Rows, total: int | None) -> Counts:
 class View:
     """A run under one set of settings. A view is valid until its index takes in more records.
 
-    Counts and summaries need only `result_table`, whereas `rows` loads every record. Outputs of the writer
-    `own` count as fresh, not as restored. With `revision`, the view shows the run as it was when
-    those settings were last in use.
+    Counts and summaries need only `result_table`, whereas `rows` loads every record. Outputs of the
+    writer `own` count as fresh, not as restored. With `revision`, the view shows the run as it was
+    when those settings were last in use.
     """
 
     def __init__(
