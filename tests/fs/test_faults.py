@@ -59,6 +59,9 @@ class Job:
 
 
 class Evaluate(Job):
+    def task(self, key):
+        return evalckpt.step("call", self.call, key)
+
     def run(self, **keywords):
         def acknowledge(result):
             assert result.scores == {"long": len(result.output)}, result.error
@@ -67,7 +70,7 @@ class Evaluate(Job):
         run = evalckpt.evaluate(
             self.path,
             KEYS,
-            uninspected(lambda key: evalckpt.step("call", self.call, key)),
+            uninspected(lambda key: self.task(key)),
             scorers={"long": lambda example, output: len(output)},
             key=int,
             version=1,
@@ -76,6 +79,16 @@ class Evaluate(Job):
             **keywords,
         )
         self.acknowledged = outputs(run)
+
+
+class Swallowing(Evaluate):
+    """The task catches every error of its step, and returns something in its place."""
+
+    def task(self, key):
+        try:
+            return super().task(key)
+        except Exception:
+            return "no answer"
 
 
 class ManySnapshots(Evaluate):
@@ -354,6 +367,12 @@ def test_no_fault_loses_an_acknowledged_record_or_gives_a_wrong_one(
     tmp_path, monkeypatch, kind, fault
 ):
     assert explore(tmp_path, monkeypatch, kind, fault) > 25
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["short write"])
+def test_no_fault_that_a_task_swallows_gives_a_wrong_result(tmp_path, monkeypatch, fault):
+    assert explore(tmp_path, monkeypatch, Swallowing, fault) > 25
 
 
 @pytest.mark.slow

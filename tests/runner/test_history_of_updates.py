@@ -65,7 +65,16 @@ def ask(prompt, sample):
 
 
 def twice():
-    return [ask("first", n) for n in range(2)]
+    """It swallows a halt for the budget or a batch, as a bare `except` in a user's code would."""
+    replies = []
+    for n in range(2):
+        try:
+            replies.append(ask("first", n))
+        except Crash:
+            raise
+        except BaseException:
+            continue
+    return replies
 
 
 def task_with(prompt, parser):
