@@ -5,5 +5,5 @@ kind of call is an `Adapter` over that function. This package guarantees:
 
 - A call is saved before its value reaches the user's code.
 - The first call and a replay return the same, since both are read from the stored form.
-- An attempt that was halted has no result, and saves no step that could have seen the halt.
+- An attempt that was halted has no result, and a step around the halted call is not saved.
 """

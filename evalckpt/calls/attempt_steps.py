@@ -18,7 +18,7 @@ from evalckpt.store.write.outcomes import StepSummary
 from evalckpt.text import encodable
 
 _NOT_INSPECTED = StepFingerprint("", "")
-_opening = threading.Lock()
+_open_steps_lock = threading.Lock()
 # The summary of the attempt for which `Halted` has been raised in this thread or asyncio task.
 _HALT_SEEN: ContextVar[StepSummary | None] = ContextVar("evalckpt_halt_seen", default=None)
 
@@ -41,7 +41,7 @@ class StepScope:
         return outside_attempt(self._inspector.fingerprint, function, arguments)
 
     def salted(self, fingerprint: str) -> str:
-        """An empty fingerprint stays empty, which means that the step cannot be inherited."""
+        """Add the cache salt. An empty fingerprint stays empty: its step cannot be inherited."""
         if fingerprint and fingerprint not in self._salted:
             self._salted = {} if len(self._salted) > 100 else self._salted
             self._salted[fingerprint] = salted = digest(self._cache_salt + fingerprint)[:16]
@@ -103,7 +103,10 @@ class AttemptSteps:
     # Halting
 
     def check_may_pay(self, call: Call) -> None:
-        """Raise unless a new call may be made. After a halt, its arguments cannot be trusted."""
+        """Raise if the attempt has ended or is unwinding from a halt.
+
+        Code that has caught `Halted` lacks a value, so its next call's arguments may be wrong.
+        """
         if self.cache.is_closed:
             raise AttemptEnded
         if self._is_unwinding:
@@ -138,13 +141,13 @@ class AttemptSteps:
 
     def wait_for_other_calls(self, call: Call) -> Iterator[float]:
         """Yield pauses until the calls beside a halted one are saved, since they are paid for."""
-        # A step like one around this call has no cost of its own yet, and may be waiting for a
-        # lock that the halted code holds.
-        like_outer = {outer.reader or outer.name for outer in call.outer}
+        # Do not wait for another call of an enclosing step's function. Such a call has paid for
+        # nothing yet, and may be waiting for a lock that the halted code holds.
+        enclosing = {outer.reader or outer.name for outer in call.outer}
         yield 0  # so that the calls that were started together have begun
         while not self.cache.is_closed and any(
             other.is_in_flight
-            and not (other.inside or other.is_halted or (other.reader or other.name) in like_outer)
+            and not (other.inside or other.is_halted or (other.reader or other.name) in enclosing)
             for other in self._calls[:]
         ):
             yield POLL_SECONDS
@@ -152,8 +155,8 @@ class AttemptSteps:
     def add_batch_request(self, request: BatchRequest, arguments: str) -> None:
         """Have the request submitted when the attempt has ended, unless it only repeats one.
 
-        After a halt, an equal request is taken for a retry. If it is another sample, the next
-        attempt asks for it again.
+        After a halt, a request that equals an earlier one is assumed to be the user's retry, and
+        is dropped. If it was meant as a second sample, the next attempt asks for it again.
         """
         with self.cache.lock:
             if not (self._is_unwinding and arguments in self._batched_arguments):
@@ -167,7 +170,7 @@ class AttemptSteps:
         with self.cache.lock:
             self.cache.is_closed = True
         summary, calls = self.summary, self._calls
-        if self.scope.limits.limits_calls:
+        if self.scope.limits.has_call_limits:
             for call in calls:
                 if call.reservation:
                     self.scope.limits.release(call.reservation)
@@ -198,7 +201,7 @@ class AttemptSteps:
 
 
 def _saved(calls: list[Call]) -> list[Call]:
-    """Return the saved calls. For one that never finished, list those that finished inside it."""
+    """Return the saved calls. Replace each unfinished call by the saved calls inside it."""
     return [one for call in calls for one in ([call] if call.is_saved else _saved(call.inside))]
 
 
@@ -207,7 +210,7 @@ def saved_ids(calls: list[Call]) -> list[str]:
 
 
 def _causes_of(error: BaseException) -> set[int]:
-    """Return the ids of an error and of all errors that it was raised from or groups."""
+    """Return the ids of an error, its causes and, for a group, its members, recursively."""
     waiting: list[BaseException | None] = [error]
     seen = set()
     while waiting:
@@ -222,9 +225,9 @@ def active_steps() -> AttemptSteps | None:
     context = ACTIVE.get(None)
     if context is None or context._open_steps is None:
         return None
-    if context._steps is None and not context._has_ended:  # Many attempts never need them.
+    if context._steps is None and not context._has_ended:  # Many attempts make no step.
         opened = outside_attempt(context._open_steps, context)
-        with _opening:
+        with _open_steps_lock:
             context._steps = context._steps or opened
     steps: AttemptSteps = context._steps
     if context._has_ended:
@@ -243,6 +246,6 @@ def stop_saving() -> None:
 def end_steps(context: Current, error: BaseException | None) -> StepSummary | None:
     """End an attempt, and return the summary of its steps if it had any."""
     context._has_ended = True
-    steps, context._steps = context._steps, None  # With no cycle, both are freed at once.
+    steps, context._steps = context._steps, None  # This breaks a reference cycle.
     summary: StepSummary | None = steps.end(error) if steps else context._summary
     return summary

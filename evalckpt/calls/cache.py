@@ -12,8 +12,8 @@ from evalckpt.records.encoding import NOTHING, Packed
 from evalckpt.records.schema import StepRecord
 from evalckpt.store.write.inbox import PendingStep
 
-# In place of a fingerprint, for what was saved for the very same work, as before a crash. The
-# code is then known to be the same.
+# Stands in for the fingerprint of a step that was saved under the present settings, for example
+# before a crash. The code is then known to be the same, so no fingerprint is compared.
 ANY_FUNCTION = "*"
 NEW_CALL = "new or changed arguments"
 
@@ -28,7 +28,7 @@ class SavedStep(NamedTuple):
 
 
 class StepHistory(Struct):
-    """What earlier attempts have left for this one. Pairs are a call's id and a fingerprint."""
+    """What earlier attempts have left for this one. A tuple key is (call id, fingerprint)."""
 
     # The candidates for each call, the best first. The driver reads them only when they are needed.
     saved: dict[tuple[str, str], Iterable[SavedStep]] = {}
@@ -59,7 +59,10 @@ class StepWriter(Protocol):
 
 
 class StepCache:
-    """`template` is a record with the members that all steps of this attempt share."""
+    """Finds the saved steps of one attempt, and saves its new ones.
+
+    `template` is a record with the members that all steps of this attempt share.
+    """
 
     __slots__ = ("_job", "history", "is_closed", "lock", "template", "writer")
 
@@ -70,7 +73,7 @@ class StepCache:
         self.history = history
         self.writer = writer
         self.lock = threading.Lock()
-        self.is_closed = False  # set with the lock held, before the attempt's result is saved
+        self.is_closed = False  # Once this is set, `put` saves nothing more.
         self._job = job
 
     def get(self, call: str, function: str) -> SavedStep | None:

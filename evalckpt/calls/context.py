@@ -42,7 +42,7 @@ class Charge(Struct):
     path: tuple[Call, ...]  # the steps inside which it was reported
     usage: Usage
     is_saved: bool = False  # whether a step's record has counted it as spent
-    offered: Usage | None = None  # the part that the task has seen, and might report again by hand
+    offered: Usage | None = None  # the usage that the task has read, so may report again by hand
 
 
 class Current(Struct, eq=False):
@@ -141,10 +141,10 @@ def outside_attempt(function: Callable[..., T], *args: Any) -> T:
         ACTIVE.reset(token)
 
 
-def _stop_saving_steps() -> None:
+def _forget_steps_after_fork() -> None:
     """A process that a task has forked must not write to its parent's log."""
     if (context := ACTIVE.get(None)) is not None:
         context._open_steps = context._steps = None
 
 
-system.after_fork(_stop_saving_steps)
+system.after_fork(_forget_steps_after_fork)

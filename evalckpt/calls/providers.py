@@ -41,7 +41,7 @@ class NotAccepted(Advised):
 class Provider(ABC):
     """A batch API. Its methods raise `Advised` to say whether a failure is worth a retry."""
 
-    service: str  # names it in messages. Requests to one service are expected to cost the same.
+    service: str  # stored with each batch. Requests to one service share one cost estimate.
     group: Hashable  # Requests whose providers have an equal group may share a batch.
     model: str = ""
     most_requests: int
@@ -51,7 +51,7 @@ class Provider(ABC):
     def size_of(self, payload: Any) -> int: ...
 
     def step_fingerprint(self, sender: str) -> str:
-        """Return the fingerprint of an answer's step, given that of the code that asked for it."""
+        """Return the fingerprint of an answer's step, given its adapter's `sender`."""
         return sender
 
     def prepare(self, payloads: Mapping[str, Any]) -> Any:

@@ -63,7 +63,7 @@ class Adapter(ABC):
 
     @property
     def sender(self) -> str:
-        """The fingerprint of the code that submits a request, without the code that reads it."""
+        """The fingerprint of the code that submits a request, but not of the answer's reader."""
         return self.function
 
     def for_batch(self) -> tuple[Provider, Any]:
@@ -143,7 +143,7 @@ def _waits_when_awaited(steps: AttemptSteps, call: Call, adapter: Adapter) -> bo
     """Whether to wait for the limits in the awaitable, where waiting does not block a loop."""
     if call.is_request:
         return adapter.is_async()
-    if not steps.scope.limits.limits_calls:
+    if not steps.scope.limits.has_call_limits:
         return False
     return steps.estimator(call, adapter.model).is_async or adapter.is_async()
 
@@ -161,7 +161,7 @@ def _admit(steps: AttemptSteps, call: Call, adapter: Adapter, is_async: bool) ->
         can_wait = is_async
     else:
         steps.check_may_pay(call)
-        if call.reservation or not limits.limits_calls:
+        if call.reservation or not limits.has_call_limits:
             return
         can_wait = is_async or not _is_on_event_loop()
         estimator = steps.estimator(call, adapter.model)
@@ -236,7 +236,7 @@ def _save(
     steps.check_may_save(call)
     record = _new_record(steps, call, adapter)
     record.seconds = round(time.perf_counter() - call.began, 6)
-    record.awaited = was_awaited and not call.is_request  # A request is the same either way.
+    record.awaited = was_awaited and not call.is_request  # Only `step` replays by this.
     if call.inside:
         record.inside = saved_ids(call.inside) or None
     if call.reader and steps.summary.files:
@@ -270,7 +270,7 @@ def _count_saved(steps: AttemptSteps, call: Call, adapter: Adapter, record: Step
         summary.miss_reasons.append(steps.cache.miss_reason(call.id))
     if record.model:
         summary.cut_off = record.cut_off
-    if limits.limits_calls:
+    if limits.has_call_limits:
         estimator = steps.estimator(call, adapter.model)
         reservation = call.reservation or limits.for_call(estimator, id(context._job))
         limits.settle(reservation, record.spent or {}, has_finished=True)
@@ -305,7 +305,7 @@ def _save_copies(steps: AttemptSteps, adapter: Adapter, saved: SavedStep) -> Non
         )
         for record in saved.records
     ]
-    add_request(copies[0], adapter.pack_request())  # The stored one may refer to other steps.
+    add_request(copies[0], adapter.pack_request())  # Its stored messages may cite other steps.
     for copy in reversed(copies):  # In the log, inner steps come before their outer step.
         outside_attempt(steps.cache.put, copy)
 

@@ -33,7 +33,7 @@ def step(name: str, function: Callable[..., T], /, *args: Any, **kwargs: Any) ->
 
 
 class _FunctionCall(Adapter):
-    """What the function changes in `current().metadata` is saved and replayed with its value."""
+    """A call of a user's function. Its changes to `current().metadata` are saved and replayed."""
 
     def __init__(
         self, steps: AttemptSteps, name: str, function: Callable[..., Any], args: Any, kwargs: Any

@@ -6,7 +6,7 @@ from evalckpt.analysis.run import Run, open_run
 from evalckpt.cli.command import EXIT_FAILURE, EXIT_OK, Commands, add_command, print_result
 from evalckpt.cli.status import run_as_json
 from evalckpt.fs import open_storage
-from evalckpt.store.merge import merging as merging
+from evalckpt.store.merge import merging
 from evalckpt.store.read.revisions import locate
 from evalckpt.store.read.view import RunReader
 from evalckpt.text import count, tell

@@ -31,7 +31,7 @@ _FLAGS = {keyword.name: keyword.metadata["flag"] for keyword in FLAGS}
 
 
 class RunSettings(pydantic.BaseModel):
-    """The command's settings. `_WITH_FLAGS` adds a field for each keyword of `evaluate`."""
+    """The command's settings. `_WITH_FLAGS` adds each `evaluate` keyword that has a `Flag`."""
 
     model_config = pydantic.ConfigDict(extra="forbid", strict=True, hide_input_in_errors=True)
 
@@ -86,7 +86,7 @@ class RunSettings(pydantic.BaseModel):
         return self
 
     def to_record(self) -> dict[str, Any]:
-        """The settings for a later resume. A limit is kept, so a resume pays for no more."""
+        """The settings for a later resume. `limit` is kept, so a resume does not go past it."""
         once = {"shard", *(name for name, flag in _FLAGS.items() if not flag.is_remembered)}
         data = without_password(self.data)
         return self.model_dump(exclude=once, exclude_defaults=True) | {"data": data}
@@ -198,6 +198,6 @@ def overridden(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]
     tables = [
         n
         for n in DICT_SETTINGS
-        if all(isinstance(singular.get(n), dict) for singular in (earlier, later))
+        if all(isinstance(given.get(n), dict) for given in (earlier, later))
     ]
     return earlier | later | {name: earlier[name] | later[name] for name in tables}

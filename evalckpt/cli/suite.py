@@ -154,8 +154,10 @@ def run_suite(
     if is_run(root):
         raise BadInput(f"{root.label} is one run. Give a suite a folder of its own.")
     first = members[0][1]
-    whole = {name: value for name, value in first.keywords.items() if name in _SUITE_WIDE}
-    shared = Arguments(path, [], repr, shard=first.shard_pair, storage_options=options, **whole)
+    suite_wide = {name: value for name, value in first.keywords.items() if name in _SUITE_WIDE}
+    shared = Arguments(
+        path, [], repr, shard=first.shard_pair, storage_options=options, **suite_wide
+    )
     if not shared.dry_run:
         _save_settings(root, settings, flags, folder)
     if os.path.isdir(folder):

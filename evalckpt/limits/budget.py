@@ -22,7 +22,7 @@ class BudgetUsedUp(Exception):
 
 
 class Budget(Limit):
-    """Each of n shards gets an nth of the caps, so the shards need not talk to each other."""
+    """Caps total usage. Each of n shards gets an nth, so shards need not talk to each other."""
 
     def __init__(self, caps: Mapping[str, float], shard: Shard | None) -> None:
         self._shards = shard[1] if shard else 1
@@ -66,7 +66,7 @@ class Budget(Limit):
         return 0
 
     def _affordable_size(self, reservation: Reservation) -> int:
-        """The first call is for one example, to show the cost. The last example may overshoot."""
+        """How many examples the budget can pay for, rounded up. It is 1 until a cost is known."""
         if not reservation.estimator.finished:
             return 1
         size = reservation.size

@@ -64,7 +64,7 @@ class WorkerSemaphore(Limit):
 
 
 class _SlowStart(Limit):
-    """Until calls of one kind have shown a cost, only one more may run than have finished."""
+    """While the cost of similar calls is unknown, lets n + 1 run at once if n have finished."""
 
     def __init__(self, names: set[str]) -> None:
         self._names = names  # the kinds of usage that are limited
@@ -94,7 +94,8 @@ class SharedLimits:
         names = {*(budget or ()), *(name for name in rate or () if name != REQUESTS)}
         limits = (_SlowStart(names) if names else None, self.budget, self.rate)
         self.for_calls: list[Limit] = [limit for limit in limits if limit is not None]
-        self._open_batches: dict[str, list[Reservation]] = {}  # by the address of their run
+        # By the address of their run. A run with an entry has had its earlier spending counted.
+        self._open_batches: dict[str, list[Reservation]] = {}
 
     def add_run(self, run: str, spent: Usage) -> None:
         """Count what a run had spent before this start, unless that is counted already."""
@@ -109,7 +110,7 @@ class SharedLimits:
     ) -> None:
         """Reserve for a run's open batches, in place of what was reserved for them before.
 
-        `batches` are all that the run has had. `sizes` has the requests of each open one, by name.
+        `batches` includes the closed ones. `sizes` counts each open batch's requests, by its name.
         """
         if (budget := self.budget) is None:
             return
@@ -132,7 +133,7 @@ class Limits:
     def __init__(self, shared: SharedLimits, stop: Stop, reported: Iterable[str] = ()) -> None:
         self.shared = shared
         self.stop = stop
-        self.limits_calls = bool(shared.for_calls)
+        self.has_call_limits = bool(shared.for_calls)
         # The run is over its budget, but it stops only once its paid batches are collected.
         self.delayed_stop: BaseException | None = None
         self._budget_stop: BaseException | None = None
@@ -217,7 +218,7 @@ class Limits:
     # Settling
 
     def release(self, reservation: Reservation) -> None:
-        """Give back a reservation whose call has cost nothing."""
+        """Give back the reservation of a call that has not finished, and count no cost for it."""
         if reservation.is_held:
             self.settle(reservation, {}, has_finished=False)
 
@@ -263,10 +264,10 @@ class Limits:
 
 def _never_reported(name: str, reported: set[str]) -> BadInput:
     known = ", ".join(map(brief, sorted(reported)))
-    mend = "Give Chat a price=, or report it" if name == MONEY else "Report it"
+    advice = "Give Chat a price=, or report it" if name == MONEY else "Report it"
     return BadInput(
         f"The budget is on {name!r:.60}, but the first result came and nothing has "
-        f"reported that{f', only {known}' if known else ''}. The result is saved. {mend} "
+        f"reported that{f', only {known}' if known else ''}. The result is saved. {advice} "
         "with current().add_usage(), or choose another name."
     )
 

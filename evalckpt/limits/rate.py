@@ -58,7 +58,7 @@ class Pace:
         self._queue.pop(caller, None)
 
     def correct(self, amounts: Mapping[str, float]) -> None:
-        """Make up for a call that used these amounts more than expected (less, if negative)."""
+        """Move the next call's time, given each real amount minus the amount that was expected."""
         for name, seconds in self._seconds(amounts).items():
             self._due[name] += seconds
 
@@ -74,7 +74,7 @@ class RateLimit(Limit):
         self._pace = Pace(per_minute)
         self._reserved: dict[Reservation, Usage] = {}
         self._has_seen_usage = False
-        self._last_attempt: Reservation | None = None  # the last to begin, of those with steps
+        self._last_attempt: Reservation | None = None  # the latest attempt that makes steps
         self._last_attempt_began = 0.0
 
     def try_reserve(self, reservation: Reservation) -> float:

@@ -12,7 +12,7 @@ class Stop:
     """Records whether a run is stopping, and why. It has no locks, as a signal handler uses it."""
 
     def __init__(self) -> None:
-        self.cause: BaseException | None = None  # Once it is set, no new call is made.
+        self.cause: BaseException | None = None  # Once it is set, no new job calls the task.
         self.interrupted = False
         self.abandon_storage: Callable[[], None] = lambda: None
         self._deadline = float("inf")
@@ -28,7 +28,7 @@ class Stop:
         self._followers = tuple(one for one in self._followers if one is not other)
 
     def request(self, cause: BaseException) -> None:
-        """Stop making new calls. Calls in flight are waited for, since they are paid for."""
+        """Begin no new work. Calls in flight are waited for, since they are paid for."""
         if self.cause is None:
             self.cause = cause
         for follower in self._followers:

@@ -59,7 +59,7 @@ class Batch(Declared):
             raise BadInput("Batch takes plain functions: submit(requests) and collect(batch_id).")
         if not all(type(most) is int and most > 0 for most in (max_requests, max_bytes)):
             raise BadInput("max_requests and max_bytes must be whole numbers, at least 1.")
-        self._queue = _Queue(submit, collect, find, dict(lost or {}))
+        self._queue = _UserProvider(submit, collect, find, dict(lost or {}))
         self._queue.most_requests, self._queue.most_bytes = max_requests, max_bytes
 
     def settings(self) -> dict[str, Any]:
@@ -80,7 +80,7 @@ class _BatchCall(Adapter):
     name = "batch"
     is_request = needs_batch = True
 
-    def __init__(self, steps: AttemptSteps, queue: "_Queue", request: Any) -> None:
+    def __init__(self, steps: AttemptSteps, queue: "_UserProvider", request: Any) -> None:
         scope = steps.scope
         self._sender = scope.salted(scope.fingerprint(queue.submit_all, request).function)
         self._queue = queue.for_code(self._sender, scope.fingerprint(queue.collect, ()).function)
@@ -102,7 +102,7 @@ class _BatchCall(Adapter):
         return reopen(value)
 
 
-class _Queue(Provider):
+class _UserProvider(Provider):
     """The user's functions as a provider."""
 
     def __init__(
@@ -115,7 +115,7 @@ class _Queue(Provider):
         self._lost = lost
         self._collector = ""  # the fingerprint of `collect`
 
-    def for_code(self, sender: str, collector: str) -> "_Queue":
+    def for_code(self, sender: str, collector: str) -> "_UserProvider":
         """Return a copy for these fingerprints. `Batch` objects with equal code share batches."""
         queue = copy(self)
         queue._collector = collector

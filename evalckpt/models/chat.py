@@ -58,6 +58,7 @@ class Chat(Declared):
     `price` is in dollars for a million tokens: `{"input": 2, "output": 8}`, and `"cached"` if that
     differs. With `batch`, requests go through the provider's batch API. Both may change between
     starts.
+
     With `jinja`, the prompts are Jinja templates. `extra_body`, `extra_headers` and `extra_query`
     are as in OpenAI's SDK.
     """

@@ -33,14 +33,15 @@ OPTIONS = ("extra_headers", "extra_query")  # sent with a request, but not part 
 _CONNECT_SECONDS = 10.0
 _EARLY_SECONDS = 0.02  # A request is closed this long before its attempt times out.
 _OPENAI = "https://api.openai.com/v1"
-_making = threading.Lock()
-_refuse_max_tokens: set[tuple[Any, str]] = set()  # each an address and a model
+_clients_lock = threading.Lock()
+_refuse_max_tokens: set[tuple[Any, str]] = set()  # (address, model) pairs that have refused it
 
 Body = dict[str, Any]
 OnUsage = Callable[[Usage], None]
 
 
 def text_of(message: Mapping[str, Any]) -> Any:
+    """Return the content, or else the refusal. With neither, keep the content's "" or None."""
     content = message.get("content") or message.get("refusal") or message.get("content")
     if isinstance(content, list):
         return "".join(part["text"] for part in content if part.get("type") == "text")
@@ -77,13 +78,13 @@ class Endpoint:
         return [self._key, *map(str, (self._options.get("extra_headers") or {}).values())]
 
     @property
-    def place(self) -> tuple[Any, ...]:
+    def batch_group(self) -> tuple[Any, ...]:
         """A key that is equal for endpoints whose requests can share a batch."""
         return self._address, self.key_name, repr(self._options), repr(self._price)
 
     def connect(self, loop: Any = None) -> Any:
         """Return the SDK's client, without sending anything. Raise if no request could succeed."""
-        with _making:
+        with _clients_lock:
             if loop not in self._clients:
                 openai = require("openai", "A model endpoint")
                 if not self._key and not self._address:
@@ -122,12 +123,12 @@ class Endpoint:
             raise EndpointError(f"No answer from {client.base_url}: {cause}") from None
 
     def renames_max_tokens(self, model: str) -> bool:
-        """Reasoning models take only `max_completion_tokens`, and many servers only the other."""
+        """Reasoning models take only `max_completion_tokens`, many servers only `max_tokens`."""
         host = "".join((self._address or _OPENAI).split("/")[2:3]).partition(":")[0]
         return host.endswith("openai.com") or (self._address, model) in _refuse_max_tokens
 
-    def learns_from(self, error: BaseException, model: str) -> bool:
-        """Whether the error refuses `max_tokens`, which is then sent under its other name."""
+    def note_max_tokens_refusal(self, error: BaseException, model: str) -> bool:
+        """Return whether the error refuses `max_tokens`. If so, later requests rename it."""
         if is_refused := getattr(error, "status", 0) == 400 and bool(_RENAMING.search(str(error))):
             _refuse_max_tokens.add((self._address, model))
         return is_refused
@@ -164,7 +165,7 @@ class Endpoint:
                     **{name: body[name] for name in OPTIONS if name in body},
                 )
         except EndpointError as error:
-            if not ("max_tokens" in rest and self.learns_from(error, model)):
+            if not ("max_tokens" in rest and self.note_max_tokens_refusal(error, model)):
                 raise
 
     def send(self, body: Body, on_usage: OnUsage) -> Answer:

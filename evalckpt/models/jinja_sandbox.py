@@ -18,7 +18,7 @@ from jinja2.visitor import NodeTransformer
 MAX_ITERATIONS = 1_000_000  # of all loops together
 MAX_SIZE = 50_000_000  # the characters or items of the prompt, and of each value on the way
 MAX_SECONDS = 5  # of processor time, for recursion and whatever else the counts miss
-_MAX_BITS = 100_000  # Python refuses to print a far smaller integer.
+_MAX_BITS = 100_000  # generous, since Python refuses to print far smaller integers
 _SEQUENCES = (str, bytes, list, tuple)
 # The filters, methods and functions that take the size of their result as an argument.
 _PADDING = frozenset("batch center expandtabs indent ljust rjust slice to_bytes zfill".split())

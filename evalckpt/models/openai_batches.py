@@ -25,7 +25,8 @@ class OpenAIBatches(Provider):
     """The batch API of one model at one endpoint. A payload is a request's body, as JSON."""
 
     def __init__(self, endpoint: Endpoint, model: str) -> None:
-        self.service, self.model, self.group = f"OpenAI {model}", model, (*endpoint.place, model)
+        self.service, self.model = f"OpenAI {model}", model
+        self.group = (*endpoint.batch_group, model)
         self.most_requests, self.most_bytes = MOST_REQUESTS, MOST_BYTES
         self._endpoint = endpoint
 
@@ -40,7 +41,8 @@ class OpenAIBatches(Provider):
 
     def prepare(self, payloads: Mapping[str, bytes]) -> str:
         line = b'{"custom_id":"%b","method":"POST","url":"%b","body":%b}\n'
-        if self._endpoint.renames_max_tokens(self.model):  # A reply may have just shown that.
+        # The server may have refused `max_tokens` since these payloads were built.
+        if self._endpoint.renames_max_tokens(self.model):
             payloads = {name: self.payload_of(json.loads(body)) for name, body in payloads.items()}
         lines = (line % (name.encode(), _URL.encode(), body) for name, body in payloads.items())
         with self._endpoint.client() as client:
@@ -117,7 +119,7 @@ class OpenAIBatches(Provider):
             return list(filter(bytes.strip, client.files.content(file).content.split(b"\n")))
 
     def _replies(self, batch: Any, completed: int) -> Iterator[tuple[str, Answer | Refusal]]:
-        """Yield the replies. Raise if one is missing, or its request would be paid for again."""
+        """Yield the replies. Raise if one is missing, since its request would be paid for twice."""
         files = filter(None, (batch.output_file_id, batch.error_file_id))
         for line in (line for file in files for line in self._lines(file, batch.id)):
             try:
@@ -139,7 +141,8 @@ class OpenAIBatches(Provider):
         body, status = response.get("body"), response.get("status_code") or 200
         if status != 200:
             refusal = error_from_reply(status, json.dumps(body), {}, self._endpoint.key_name)
-            return None if self._endpoint.learns_from(refusal, self.model) else Refusal(refusal)
+            should_resend = self._endpoint.note_max_tokens_refusal(refusal, self.model)
+            return None if should_resend else Refusal(refusal)
         paid: list[Usage] = []
         try:
             return self._endpoint.read(json.dumps(body), self.model, paid.append, in_batch=True)

@@ -17,7 +17,7 @@ from evalckpt.fs import system
 from evalckpt.limits.rate import LONGEST_PAUSE, REQUESTS, Pace
 from evalckpt.models.http_errors import EndpointError
 
-# For this long, a success shows that the server works. Rate limits are usually per minute.
+# A 429 uses up no retry if any request has succeeded this recently. Limits are usually per minute.
 PATIENCE_SECONDS = 65.0
 # A request that is refused this often, while others succeed, is itself at fault.
 _MAX_LONE_REFUSALS = 5

@@ -77,7 +77,8 @@ class Evaluation:
     @property
     def has_submitted_all(self) -> bool:
         return (
-            bool(self._scheduler and self._scheduler.is_in_its_tail) or self.stop.cause is not None
+            bool(self._scheduler and self._scheduler.has_submitted_all)
+            or self.stop.cause is not None
         )
 
     def learn_state_so_far(self) -> None:
@@ -94,7 +95,7 @@ class Evaluation:
         return run
 
     def run_with(self, loop: "AbstractEventLoop | None") -> Run:
-        """Run async functions on `loop`, if it is given. Call this from another thread then."""
+        """Run the evaluation. Async functions run on `loop`, which must be another thread's."""
         arguments, self._loop = self._arguments, loop
         with self._breakable(patient=False):
             ignore = [
@@ -192,8 +193,10 @@ class Evaluation:
     ) -> None:
         arguments, stop, recorder = self._arguments, self.stop, checkpointer._recorder
         suite = self._suite
-        shared = SharedLimits(arguments.budget, arguments.rate, arguments.shard)
-        shared = suite.limits if suite else shared
+        if suite:
+            shared = suite.limits
+        else:
+            shared = SharedLimits(arguments.budget, arguments.rate, arguments.shard)
         shared.add_run(self._storage.address, recorder.spent_by_shard())
         limits = Limits(shared, stop, reported=recorder.spending.total())
         batches = BatchQueue(recorder, limits, progress.say)

@@ -111,7 +111,8 @@ class Progress(Display):
         super().__init__(wanted)
         self._recorder = recorder
         self._uncounted = array("I")  # rows of the result table that the figures do not include yet
-        self._counted = self._shown = 0  # how many rows the figures include, and the bar
+        self._counted = 0  # how many rows the figures include
+        self._shown = 0  # how many rows the bar has advanced by
         if self.is_shown:
             planner.kept_rows = self._uncounted
         self._drawn = 0.0

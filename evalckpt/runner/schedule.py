@@ -31,7 +31,7 @@ class Scheduler:
     ) -> None:
         self.has_skipped = False  # whether a stop has left a job undone
         self.has_fed = False  # whether there was any job
-        self.is_in_its_tail = False  # whether every job has been handed out once
+        self.has_submitted_all = False  # except for suspects, and jobs that return from a batch
         self._recorder = recorder
         self._engine = engine
         self._batches = batches
@@ -62,7 +62,7 @@ class Scheduler:
                 yield job
             else:
                 suspects.append(job)
-        self.is_in_its_tail = True
+        self.has_submitted_all = True
 
     def _feed(self, jobs: Iterator[Job], capacity: int) -> None:
         stop, engine, batches = self._stop, self._engine, self._batches

@@ -46,7 +46,7 @@ class _Handler:
             raise innermost._stop.cause or cause from None
 
     def _pass_on(self, number: int, frame: Any) -> None:
-        """Act as the previous handler, for a forked child or a program that has restored ours."""
+        """Act as the previous handler, in a forked child or if ours has outlived its runs."""
         if callable(self.previous):
             self.previous(number, frame)
         else:

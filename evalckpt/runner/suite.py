@@ -1,7 +1,8 @@
 """Runs a suite: many runs with one set of workers, one budget and one progress bar.
 
-The caller's thread prepares each run, and calls `on_result`. Each run works on a thread of its
-own. The next run begins once all jobs of the earlier runs have been given a worker.
+The caller's thread prepares each run, and calls `on_result`. A run that may overlap with others
+works on a thread of its own, and any other run on the caller's. The next run begins once all jobs
+of the earlier runs have been given a worker.
 """
 
 import contextvars

@@ -26,7 +26,7 @@ from evalckpt.runner.job.caller import WorkerDied
 from evalckpt.runner.plan.planner import Job
 
 _REGISTERING_SECONDS = 2.0  # how long the first worker waits for the others
-_STUCK_SECONDS = 2.0  # A worker that has not reported its timeout this long after it is killed.
+_STUCK_SECONDS = 2.0  # A worker that is still busy this long after its timeout is killed.
 
 _joining = threading.Lock()
 _users: dict[Any, list["ProcessPool"]] = {}  # the engines that use each pool

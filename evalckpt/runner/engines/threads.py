@@ -83,9 +83,8 @@ class CallingThread(Engine):
         if self._timeout is not None:
             return call_and_wait(function, args, self._timeout, self._loop)
         returned = function(*args)
-        if (
-            type(returned) is str or type(returned) is bool
-        ):  # the usual types, which skip a slow test
+        # The usual types skip `inspect.isawaitable`, which is slow.
+        if type(returned) is str or type(returned) is bool:
             return returned
         return _result_of(returned, self._loop, None, 0)
 

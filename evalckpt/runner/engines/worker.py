@@ -97,7 +97,7 @@ class _Loaded:
     def __init__(self, setup: Setup) -> None:
         self.task = setup.task
         inspector = StepInspector(self._inspect, setup.ignore) if setup.is_followed else None
-        self.scope = StepScope(Limits(SharedLimits(), Stop()), inspector)  # The driver has limits.
+        self.scope = StepScope(Limits(SharedLimits(), Stop()), inspector)  # Only the driver limits.
         self._setup = setup
 
     def _inspect(self) -> Shared:

@@ -2,8 +2,8 @@
 
 A cache in the user's code may hide every read of a file but the first. So all examples depend on a
 file, unless the example that read the file contains its name. In that case the file belongs to each
-example that contains the name, whether or not that example opens the file. For the same reason,
-every file that any call has opened is recorded before any call's result is.
+example that contains the name, whether or not that example opens the file. Also because of such
+caches, every file that any call has opened is recorded before any call's result is.
 """
 
 import os
@@ -31,7 +31,7 @@ from evalckpt.text import warn
 
 # A word that matches more files, such as the name of a folder, does not tell examples apart.
 _MAX_FILES_PER_WORD = 200
-# The files that caching functions read in this process's earlier runs, and may not open again.
+# By cached function: the files that it read in this process's earlier runs, and may not reopen.
 _read_before: WeakKeyDictionary[CodeType, set[str]] = WeakKeyDictionary()
 
 
@@ -87,7 +87,7 @@ class FileTracker:
         # examples. `_names_given` counts how many of the names each step function has been given.
         self._names_from_threads: list[str] = []
         self._names_given: dict[str, int] = {}
-        self._inherited: set[tuple[str, str]] = set()  # source and heir
+        self._inherited: set[tuple[str, str]] = set()  # the old and the new owner
         self._source_paths: dict[str, tuple[str, ...]] = {}
         self._changed: dict[str, bool] = {}  # whether any file has changed, by owner
         cached = [path for code in dependencies.readers for path in _read_before.get(code, ())]
@@ -171,12 +171,12 @@ class FileTracker:
                 self._source_paths[owner] = paths
         return paths
 
-    def inherit(self, lender: str, owner: str) -> None:
+    def inherit(self, source: str, owner: str) -> None:
         """Take over the files of an inherited step, which opens nothing when it is replayed."""
         for heir in (self._owner, owner):
-            if (lender, heir) not in self._inherited:
-                self._files.share(lender, heir)
-                self._inherited.add((lender, heir))
+            if (source, heir) not in self._inherited:
+                self._files.share(source, heir)
+                self._inherited.add((source, heir))
 
     def as_they_were(self, opened: list[tuple[str, str]]) -> dict[str, str] | None:
         """Return the hashes of the files that a worker opened for a step whose driver crashed."""

@@ -109,7 +109,7 @@ class Attempts:
         """
         stop, files, reservation = self._stop, callee.files, None
         while True:
-            if self._limits.limits_calls:
+            if self._limits.has_call_limits:
                 reservation = self._reservation(callee, job)
             if pause or reservation or stop.cause is not None or not self._recorder.is_ready():
                 if not await self.wait_to_begin(caller, callee.estimator.kind, reservation, pause):
@@ -251,7 +251,8 @@ class Attempts:
             return None
         if wait is None and not is_blameless:
             self._fail(callee, job, outcome, error)
-            # An error record cannot list dropped steps, and a score record cannot void any.
+            # An error record cannot name steps to drop, and a failed score's record discards no
+            # steps at all. So an extra attempt record, with no cost, discards them.
             if summary and (summary.drops or (callee.name and not summary.keep_steps)):
                 recorder.record_attempt(job, Outcome(step_summary=summary), callee.name)
             return None

@@ -4,7 +4,7 @@ An attempt that needs an answer from a batch is halted, and its job waits here. 
 can run, the requests are submitted. Their answers are saved as steps, and the job is run again.
 
 Nothing is submitted twice, because a batch and its requests are saved before the provider hears of
-them. If a saved batch has no provider's id, the provider is searched for it.
+them. If a saved batch lacks the provider's id, the batch is looked for at the provider.
 """
 
 import math
@@ -103,7 +103,7 @@ class BatchQueue:
         return None
 
     def forget(self, job: Job, name: str) -> None:
-        """An attempt has run to its end, so the next one sends a failed request again."""
+        """Drop the batch errors that an attempt has seen, so a retry submits the requests anew."""
         (job.awaited or {}).pop(name, None)
         (job.refusals or {}).pop(name, None)
 

@@ -21,8 +21,8 @@ from evalckpt.store.checkpointer import PerExampleCheckpointer
 from evalckpt.store.read.replays import Replays
 
 RunJob = Callable[[Any, Caller], Awaitable[ResultEntry | None]]
-# If the last writer died before its first output, a bucket gets each in-flight record at once,
-# for this long. Otherwise the record might die with the process.
+# If the last writer died before its first output, then for this long each in-flight record is
+# uploaded to a bucket before its job begins. Otherwise the record might die with the process.
 _CAUTIOUS_SECONDS = 5.0
 
 
@@ -73,7 +73,7 @@ class JobRunner:
     def within_limits(self, run: RunJob, workers: WorkerSemaphore | None, is_list: bool) -> RunJob:
         """Wrap `run`, so that each job reserves a suite's worker and the budget to finish."""
         limits = self._limits
-        if workers is None and not limits.limits_calls:
+        if workers is None and not limits.has_call_limits:
             return run
 
         async def run_within_limits(job: Job, caller: Caller) -> ResultEntry | None:

@@ -18,8 +18,8 @@ from evalckpt.store.checkpointer import PerExampleCheckpointer
 from evalckpt.store.values import Output, add_usage, as_usage, describe
 from evalckpt.store.write.outcomes import Outcome
 
-# The run stops when this many examples, each called alone, have raised the very same error in a
-# row. It is twice as many once a call has worked.
+# The run stops when this many examples in a row, each called alone, have raised the same error.
+# The limit doubles once any call has succeeded.
 SAME_FAILURES = 8
 
 
@@ -39,7 +39,7 @@ def group_of(members: list[Job]) -> Group:
 
 
 def as_list(returned: Any, size: int, context: Current) -> list[Any]:
-    """Return the outputs. None of a list of the wrong length can be matched to an example."""
+    """Return the outputs as a list, or raise if they cannot be matched to the examples."""
     if isinstance(returned, str | bytes | Mapping | set) or not isinstance(returned, Iterable):
         found = f"a {type(returned).__name__}"
     elif hasattr(returned, "columns"):
@@ -98,7 +98,7 @@ class _ListCallee(Callee):
 
 
 def _part_of(usage: Usage, number: int, size: int) -> Usage:
-    """Return one example's even share of a call's usage. Whole numbers stay shared."""
+    """Return one example's even share of a call's usage. Whole numbers stay whole."""
     return {
         name: n // size + (number < n % size) if type(n) is int else n / size
         for name, n in usage.items()
@@ -114,14 +114,14 @@ class ListRunner:
         attempts: Attempts,
         task: TaskCallee,
         stop: Stop,
-        has_limit: bool,
+        has_max_errors: bool,
     ) -> None:
         self._checkpointer, self._recorder = checkpointer, checkpointer._recorder
         self._attempts = attempts
         self._task = task
         self._callee = _ListCallee(task)
         self._stop = stop
-        self._stops_early = not has_limit  # `max_errors` replaces the rule
+        self._stops_early = not has_max_errors  # `max_errors` replaces `SAME_FAILURES`
         self._last_error, self._same_errors, self._has_worked = "", 0, False
 
     async def run(self, group: Group, caller: Caller) -> None:

@@ -1,1 +1,1 @@
-"""Working out which jobs are left, from the dataset and the saved results. No user code runs."""
+"""Works out which jobs are left, from the dataset and the saved results. It calls no task."""

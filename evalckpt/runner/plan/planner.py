@@ -31,7 +31,7 @@ class Job(Assignment):
     crashes: int = 0  # how often the driver or a pool's worker crashed during this job
     crashes_alone: int = 0
     began: float = 0.0  # when the task was first called for this job
-    # The files that only this example has read, by reader.
+    # The files that only this example has read, by the owner that `FileTracker` names.
     files: dict[str, dict[str, str]] | None = None
     example: Any = None
     row: Packed = NOTHING  # the example in its stored form
@@ -62,7 +62,7 @@ class Planner:
     """Turns examples into jobs, and counts what it decided and why."""
 
     def __init__(self, rules: Rules, scorers: Iterable[str], retry_errors: bool) -> None:
-        # If this is an array, it is given the result table's row of each slot that needs no job.
+        # `Progress` may put an array here, to collect the table row of each slot that needs no job.
         self.kept_rows: array[int] | None = None
         self.selected = 0
         self._rules = rules

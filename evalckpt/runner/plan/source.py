@@ -106,7 +106,7 @@ class Source:
     ) -> tuple[Sequence[int], dict[int, list[Job]]]:
         """Return the numbers of the rows that need work, and their jobs by number.
 
-        Rows that have no records are left out of the jobs, which would take much memory.
+        A row with no records gets its jobs later, since making them all now would fill memory.
         """
         arguments, ids = self._arguments, self._ids
         is_rerun = arguments.rerun or arguments.rescore
@@ -115,7 +115,7 @@ class Source:
             recorder.resolver.lay_out()
             if not self._only:
                 with_history = selected = planner.without_settled(selected, recorder.resolver)
-                # The directory knows neither of reruns nor of what a dry run pretends to write.
+                # The index's directory omits reruns, and what a dry run pretends to write.
                 if not (recorder.rules.has_reruns or arguments.dry_run):
                     with_history = recorder.resolver.places_with_records(selected)
         for number in with_history if recorder.user_files.has_example_files else ():
