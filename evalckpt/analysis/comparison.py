@@ -76,7 +76,7 @@ def _metric_differences(a: Rows, b: Rows, given: Mapping[str, Metric]) -> dict[s
         if name in second
     }
     if given and both:
-        sides = [Finished(view, [h for h in rows if h.key in both]) for view, rows in (a, b)]
+        sides = [Finished(view, [e for e in rows if e.key in both]) for view, rows in (a, b)]
         for name, metric in given.items():
             x, y = (
                 StoredMetric(s.value(metric), 0, list(s.resamples(metric)), metric.lower_is_better)

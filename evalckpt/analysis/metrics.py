@@ -108,7 +108,7 @@ class Finished:
 
     def __init__(self, view: View, rows: Sequence[ResultEntry]) -> None:
         done = (entry for entry in rows if type(entry) is OutputEntry)
-        self.results: list[Result] = [_CachingResult(view.rules, h, view.whole(h)) for h in done]
+        self.results: list[Result] = [_CachingResult(view.rules, e, view.whole(e)) for e in done]
         by_key: dict[Key, list[Result]] = defaultdict(list)
         for result in self.results:
             by_key[result.key].append(result)

@@ -277,7 +277,7 @@ class Run(overview.Shown, Mapping[Key, Result]):
         """
         kinds = defaultdict(list)
         for entry in map(self._entry_at, self._result_table.with_errors()):
-            result = self._result(entry)  # This one caches its record, so fresh ones are returned.
+            result = self._result(entry)  # `result` caches its record, so list fresh ones.
             if type(entry) is ErrorEntry:
                 kinds[result.error.type if result.error else "Error"].append(self._result(entry))
             for name, error in result.score_errors.items():

@@ -118,10 +118,9 @@ class Findings:
         self.expressions: list[tuple[Any, dict[str, Any], Reference]] = []
         # Attribute names accessed on unknown objects, and so possibly on any object.
         self.attributes = attributes
-        self.skipped_attributes: set[str] = (
-            set()
-        )  # names skipped because `attributes` lacked them then
-        self.hashes_large_values = True  # If false, large values are not hashed.
+        # The names that were skipped because `attributes` did not have them yet.
+        self.skipped_attributes: set[str] = set()
+        self.hashes_large_values = True
         self.home: dict[str, Any] | None = None  # the globals of the first function visited
         self._read: set[tuple[Any, ...]] = set()
         self._first_keys: dict[int, tuple[str, Any]] = {}

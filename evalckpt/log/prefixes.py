@@ -34,7 +34,7 @@ class Prefix(Struct):
 def check_prefixes(storage: Storage, prefixes: Mapping[str, Prefix]) -> dict[str, bytes] | None:
     """Return `None` unless every file still begins with its prefix.
 
-    Otherwise return the prefixes' bytes by file name, or empty bytes if they are large.
+    Otherwise return the prefixes' bytes by file name, or empty bytes if their total is large.
     """
     is_small = sum(prefix.size for prefix in prefixes.values()) <= _KEPT_BYTES
     block = _STRETCH if storage.has_slow_requests or is_small else _BLOCK

@@ -29,7 +29,7 @@ class SequenceWriter(ABC):
 
     def __init__(self, is_pack: bool) -> None:
         """With `is_pack`, the file holds the given bytes as they are, and not as lines."""
-        # A file whose bytes must be durable before these lines are.
+        # The blob pack, whose bytes must be durable before this file's lines are.
         self.follows: SequenceWriter | None = None
         self._is_pack = is_pack
         self.appended = 0

@@ -100,7 +100,7 @@ def _url(value: Any) -> list[str]:
 
 def _from_url(parts: list[str]) -> Any:
     cls = vars(require("pydantic.networks", "Reading a saved URL")).get(parts[0])
-    is_url = callable(cls) and parts[0].endswith(("Url", "Dsn"))  # a class only since 2.10
+    is_url = callable(cls) and parts[0].endswith(("Url", "Dsn"))  # classes only since pydantic 2.10
     return cls(parts[1]) if cls and is_url else parts[1]
 
 

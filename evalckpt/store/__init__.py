@@ -1,5 +1,6 @@
 """A run on storage: reading what its records add up to (`read`), and adding records (`write`).
 
-The log is the only truth, and reading never writes. The journal, the index and the log are private.
-Other packages read through `RunReader`, `View` and `Rules`, and write through `Recorder`.
+`index` finds the records, `settings` checks a new writer against the run, and `merge` joins runs.
+The log is the only truth, and reading never writes. Other packages never touch the `Index` or the
+`Journal`. They read through `read`, and write through `PerExampleCheckpointer` and its `Recorder`.
 """

@@ -125,7 +125,7 @@ class PerExampleCheckpointer:
         """Yield `(key, example)` for each example that is new, edited or failed.
 
         With `inputs`, only an edit to those fields makes an example pending. An edit to another
-        keeps its output, and voids the scores that were saved with it.
+        field keeps the output, and voids the scores that were saved with it.
 
         Several calls add up to one dataset. Examples that none of them had leave the run when
         the checkpointer is closed without an error.
@@ -173,7 +173,7 @@ class PerExampleCheckpointer:
                 example.key, repeat
             ):
                 self._check_open()
-                self._recorder.begin()  # A folder that cannot be written costs no call.
+                self._recorder.begin()  # If the folder is read-only, fail before any paid call.
                 self._handed_out[example.key] = pack(row, "the example", True)
                 yield example.key, row
 
@@ -226,19 +226,16 @@ class PerExampleCheckpointer:
         packed, content = self._handed_out.get(key, NOTHING), ""
         if packed is NOTHING and input is not None:
             packed, content = pack(input, "input"), digest(input, "input")
-        self._recorder.store_blobs(
-            packed, outcome.value or NOTHING, outcome.metadata
-        )  # outside the lock
+        # Blobs are compressed outside the lock, so that other threads need not wait.
+        self._recorder.store_blobs(packed, outcome.value or NOTHING, outcome.metadata)
         with self._lock:
             example = self._id_of(key)
             if content and content != example.whole:
                 example = ExampleId(key, content, content)
             slot = slot_of(key, repeat)
             replaces = error is None and self._rules.entry(slot, example.hash) is not None
-            generation, loose = (
-                self._rules.generation(slot) + replaces,
-                example != self._recorder.known.get(key),
-            )
+            generation = self._rules.generation(slot) + replaces
+            loose = example != self._recorder.known.get(key)
             assignment = Assignment(example, repeat, generation, loose)
             self._save_result(assignment, packed, outcome, verdict, awaited=True)
             self._recorder.known[key] = self._dataset[key] = example
@@ -282,10 +279,8 @@ class PerExampleCheckpointer:
             record.set_aside, record.gave_up = outcome.set_aside, outcome.gave_up
             record.keep_steps = bool(outcome.step_summary and outcome.step_summary.keep_steps)
         if outcome.step_summary:
-            record.steps, record.retried = (
-                outcome.step_summary.calls or None,
-                outcome.step_summary.retried,
-            )
+            record.steps = outcome.step_summary.calls or None
+            record.retried = outcome.step_summary.retried
         if scores:  # No scorer could make these again, so they must not be lost separately.
             record.scores, record.explanations = scores.value, scores.explanations
         if outcome.usage:

@@ -96,7 +96,7 @@ def write_marker(storage: Storage) -> None:
 
 
 def walk(root: Storage) -> Iterator[tuple[Storage, Listing | None]]:
-    """Yield each folder with its listing, or `None` if it has none. Runs are not entered."""
+    """Yield each folder with its listing, or `None` if listing fails. Runs are not entered."""
     waiting, seen = [root], set()
     while waiting:
         folder = waiting.pop()

@@ -30,7 +30,7 @@ def _fields_of(row: Any) -> Mapping[Any, Any]:
 
 
 def _extend(column: list[Any], seen: dict[Any, Any], values: list[Any]) -> bool:
-    """Add values to a column. Return false if a value is no label, or there are too many kinds."""
+    """Add values to a column. Return false if a value is not a label, or too many differ."""
     is_text = set(map(type, values)) == {str}
     for value in dict.fromkeys(values) if is_text else values:
         if type(value) is not str or value not in seen:

@@ -14,7 +14,7 @@ from evalckpt.store.ids import CHUNK_SIZE, Ids
 from evalckpt.text import keyword
 
 KeyOption = str | Callable[[Any], Key] | None
-Place = Callable[[int], str]  # gives the name that a message uses for the row with a number
+Place = Callable[[int], str]  # from a row's number to what messages call the row
 
 
 class _FrameRows:

@@ -21,8 +21,8 @@ AnyKey = Key | bytes  # A blob's records are filed under its name, as bytes.
 LINK_BYTES = POSITION_BYTES + 4
 _LINKS_AT_ONCE = 4096
 _BUCKETS = 1 << 13
-_SPLIT = struct.Struct("<8sH").unpack_from  # a hash: the part that is kept, and the bucket's part
-_ENTRY = struct.Struct("<8sI")  # the kept part of a key's hash, and the key's number
+_SPLIT = struct.Struct("<8sH").unpack_from  # splits a hash: 8 bytes to store, 2 to pick a bucket
+_ENTRY = struct.Struct("<8sI")  # the stored part of a key's hash, and the key's number
 
 
 def _as_bytes(key: Any) -> bytes:

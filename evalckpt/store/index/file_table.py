@@ -52,7 +52,7 @@ class FileTable:
         return is_owned and is_signed and latest is not None and latest.hash == record.hash
 
     def holds(self, read: Mapping[str, str] | None) -> bool:
-        """Whether the files that a record was made from had these hashes when last checked."""
+        """Whether each file in `read` still had the hash given there when it was last checked."""
         return not read or all(
             name in self.written or name not in self.latest or self.latest[name].hash == content
             for name, content in read.items()

@@ -35,7 +35,7 @@ from evalckpt.store.index.totals import COUNTERS, Totals
 
 S = TypeVar("S")
 Lost = dict[tuple[WriterId, str], Damage]  # by the writer and the blob's name
-Sure = Container[WriterId | None]
+Writers = Container[WriterId | None]
 
 # By kind of record, the functions that add one to the totals and to the entries.
 _HANDLERS: dict[type, tuple[Any, Any]] = {kind: (COUNTERS[kind], ADDERS[kind]) for kind in ADDERS}
@@ -45,12 +45,15 @@ _FEW_KEYS = 1000
 
 
 class Index:
-    """Every intact record of one run. Writers hold `lock` while they add to it."""
+    """Every intact record of one run. A thread holds `lock` while it changes the index."""
 
     def __init__(
         self, storage: Storage, shard: Shard | None = None, reads_only: bool = False
     ) -> None:
-        """With `shard`, only that shard's entries are kept. `reads_only` rules out snapshots."""
+        """With `shard`, only that shard's entries are kept.
+
+        An index that `reads_only` loads a snapshot like any other, but cannot be saved as one.
+        """
         objects.look_again_for_classes()
         self.storage, self.shard = storage, shard
         self.files = Files(storage)
@@ -65,7 +68,7 @@ class Index:
         self.lost: Lost = {}  # the blobs that a power cut destroyed
         self.lock = threading.RLock()
         self.added = 0  # how many records are newer than the last snapshot
-        self.is_inconsistent = False  # whether an interrupt may have left the index unlike the log
+        self.is_inconsistent = False  # whether an error may have left the index unlike the log
         self._slots = SlotEntries(set())
         # The keys whose records are in memory, each with its number if that has been looked up.
         self._loaded: dict[AnyKey, int | None] = {}
@@ -183,9 +186,9 @@ class Index:
 
     def _check_last_blobs(self, own: WriterId | None) -> None:
         """Find the blobs that a power cut destroyed, and forget the records that need them."""
-        sure = {*self.ends(), own}
-        lost = unsynced_blobs(self.totals, self.blobs, sure)
-        lost |= unplaced_blobs(self.files, self._readers[1], self.directory, sure)
+        synced = {*self.ends(), own}
+        lost = unsynced_blobs(self.totals, self.blobs, synced)
+        lost |= unplaced_blobs(self.files, self._readers[1], self.directory, synced)
         if lost != self.lost:
             self.lost, self._slots = lost, SlotEntries(set(lost))
             self._loaded, self._has_all, self._foreign = {}, False, None
@@ -297,9 +300,9 @@ class Index:
                 self._has_all, self._loads = True, 0
 
     def unload(self, keys: list[AnyKey], records: int) -> None:
-        """Drop these keys' entries from memory, except for keys with records that are too new.
+        """Drop these keys' entries from memory, unless a key has a record that is not saved yet.
 
-        The directory's first `records` records must be readable from the storage.
+        Only the directory's first `records` records are known to be readable from the storage.
         """
         with self.lock:
             self._has_all, self._foreign = False, None
@@ -417,24 +420,26 @@ def _is_of(key: AnyKey, shard: Shard | None) -> bool:
     return shard is None or (not isinstance(key, bytes) and in_shard(key, shard))
 
 
-def unsynced_blobs(totals: Totals, blobs: Blobs, sure: Sure) -> Lost:
+def unsynced_blobs(totals: Totals, blobs: Blobs, synced: Writers) -> Lost:
     """Return the blobs whose bytes did not reach the disk before a power cut.
 
     A record that names such a blob was never acknowledged, so it is void and does not count as
-    damage. Writers in `sure` are not checked: they closed the run, or are this process.
+    damage. Writers in `synced` are not checked: they closed the run, or are this process.
     """
     return {
         (writer, blob.name): Damage(f"{BLOBS}/{blob.file}", blob.offset, UNFINISHED)
         for writer, last in totals.unsynced.items()
-        for blob in (() if writer in sure else last)
+        for blob in (() if writer in synced else last)
         if isinstance(blobs.packed(blob), Damage)
     }
 
 
-def unplaced_blobs(files: Files, log: LogReader, directory: Directory, sure: Sure) -> Lost:
+def unplaced_blobs(files: Files, log: LogReader, directory: Directory, synced: Writers) -> Lost:
     """Return the blobs whose `blob` record a power cut garbled. Only damaged logs are searched."""
     damaged = {damage.file for damage in log.damaged}
-    writers = {w for w, names in log.names.items() if w not in sure and damaged.intersection(names)}
+    writers = {
+        w for w, names in log.names.items() if w not in synced and damaged.intersection(names)
+    }
     stored = files.storage.list(BLOBS).files if writers else {}
     packs = {w: pack for w in writers if (pack := w.file_name(None, PACK_SUFFIX)) in stored}
     if not packs:

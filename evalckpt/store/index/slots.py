@@ -35,21 +35,19 @@ class SlotEntries:
 
     def __init__(self, lost: set[tuple[WriterId, str]]) -> None:
         """`lost` has the blobs that a power cut destroyed. Records that need them are left out."""
-        self.results: dict[
-            Slot, ResultEntry
-        ] = {}  # the newest result, which is linked to the older ones
+        # Each slot's newest result, which is linked to the older ones.
+        self.results: dict[Slot, ResultEntry] = {}
         self.repeats: dict[Key, int] = {}  # the number of repeats, for keys that have several
         self.examples: dict[Key, list[ExampleEntry]] = {}
         self.steps: dict[Slot, list[StepEntry]] = {}
         self.requests: dict[Slot, list[RequestEntry]] = {}
         # The attempts that failed or voided steps, with their positions.
         self.attempts: dict[Slot, list[tuple[Attempt, int]]] = {}
-        self.last_finishers: dict[
-            Slot, WriterId
-        ] = {}  # the last writer that ended its work on the slot
+        # The last writer that ended its work on each slot.
+        self.last_finishers: dict[Slot, WriterId] = {}
         self.blobs: dict[bytes, list[BlobRecord]] = {}
         self._lost = lost
-        # Scores and examples that name an output which has not been read yet, by key and its id.
+        # Scores and examples that name an output not read yet, by the output's key and id.
         self._early: dict[tuple[Key, int], list[tuple[WriterId, Any, int]]] = {}
         self._strings: dict[str, str] = {}
         self._score_entries: dict[tuple[Any, ...], ScoreEntry] = {}

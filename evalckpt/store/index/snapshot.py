@@ -29,7 +29,7 @@ from evalckpt.version import VERSION
 _KIND = f"evalckpt {VERSION} snapshot 2 {sys.byteorder}\n".encode()
 _SIZE, _CHECKSUM = struct.Struct("<Q"), struct.Struct("<I")
 _READ_BYTES = 1 << 20
-_SLICE_ITEMS = 1 << 15  # Copying so many holds the GIL for well under a millisecond.
+_SLICE_ITEMS = 1 << 15  # Copying this many items holds the GIL for well under a millisecond.
 
 GeneralRecord = tuple[WriterId, ControlRecord | FileRecord]
 
@@ -46,7 +46,7 @@ class LogState(msgspec.Struct):
 class Snapshot(NamedTuple):
     state: LogState
     records: list[GeneralRecord]  # the records that concern the whole run
-    loose: dict[WriterId, Ids]
+    loose: dict[WriterId, Ids]  # the examples that each writer saved outside the recorded dataset
     directory: Directory
     table: ResultTable
 

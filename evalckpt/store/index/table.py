@@ -36,7 +36,7 @@ class Shape(Struct, frozen=True, omit_defaults=True):
     retried: bool = False
     is_earlier: bool = False  # whether the output was made with settings that have changed since
     has_input: bool = False  # whether the output's record also holds the example
-    has_files: bool = False  # whether the row depends on files that only its example reads
+    has_files: bool = False  # whether the row depends on files that belong to its example alone
     is_settled: bool = False  # whether a resume has nothing to do or to check for the row
 
     @property
@@ -62,7 +62,7 @@ class ResultTable:
 
     def __init__(self, rules_hash: str = "") -> None:
         self.rules_hash = rules_hash  # Rows that were computed by other rules are of no use.
-        self.file_records = 0  # how many `file` records there were at the last full update
+        self.file_records = 0  # how many `file` records the rows have been checked against
         self.shapes = [Shape("pending")]
         self._codes = {shape: code for code, shape in enumerate(self.shapes)}
         # By row:
@@ -136,8 +136,8 @@ class Cursor(NamedTuple):
     """A moment in a table's history. It is meaningful only to the reader that gave it."""
 
     table: ResultTable
-    changes: int
-    stored: Sequence[int]
+    changes: int  # the length of `table.changes`
+    stored: Sequence[int]  # the table's number for each row of the selection
 
 
 class Rows:

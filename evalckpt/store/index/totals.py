@@ -145,9 +145,9 @@ class Totals:
         if entry.usage:
             self.spending.add(writer.id, TASK, entry.usage if entry.spent is None else entry.spent)
         if entry.repeat or entry.blobs or entry.input_blobs or entry.files or entry.loose:
-            self._count_what_is_rare(writer, entry)
+            self._count_rare_members(writer, entry)
 
-    def _count_what_is_rare(self, writer: WriterId, entry: ResultEntry) -> None:
+    def _count_rare_members(self, writer: WriterId, entry: ResultEntry) -> None:
         self.has_repeats |= bool(entry.repeat)
         self.has_blobs |= bool(entry.blobs or entry.input_blobs)
         self.has_own_files |= bool(entry.files)

@@ -96,7 +96,7 @@ class Copier:
             ):
                 if generation := replaced.min_generation():
                     voided[generation, of_scores].append(slot if type(slot) is tuple else (slot, 0))
-        # A rerun is open only for its first identity, so the empty one keeps these closed.
+        # A rerun is open only for its first identity, so putting "" first keeps these closed.
         records = [Rerun(0, MERGED, ["", identity], *kind, some) for kind, some in voided.items()]
         # An open rerun stays open, so that asking for it again finishes it. It voids nothing more.
         open_reruns = {repr(rerun): rerun for one in sources for rerun in one.rules.open_reruns}
@@ -151,7 +151,7 @@ class Copier:
         revision = source.part.revisions.get(source.rules.header.identity)
         rules = revision.rules if revision else source.rules
         record.id, record.loose = next(self._result_ids), False
-        if type(entry) is OutputEntry:  # The records that these were read from are not copied.
+        if type(entry) is OutputEntry:  # Both may come from records that are not copied.
             record.cut_off, record.retried = rules.is_cut_off(entry), rules.is_retried(entry)
         if not entry.whole and whole != entry.hash:  # It was saved with no input.
             record.whole = whole
@@ -206,9 +206,8 @@ class Copier:
 
     def _holders(self, part: Part, example: ExampleId) -> Iterator[ResultEntry | ExampleEntry]:
         key, rules = example.key, part.view.rules
-        entries = [
-            ResultEntry(0, "", key, example.hash)
-        ]  # An entry with no record finds only examples.
+        # Given an entry that has no record, `input_record` looks only at `example` records.
+        entries = [ResultEntry(0, "", key, example.hash)]
         if (key, example.whole) not in self._copied_inputs:
             entries += part.index.chain(key)
         return filter(None, (rules.input_record(entry, example.whole) for entry in entries))

@@ -100,7 +100,7 @@ class _MergeWriter:
             numbering = []
 
     def _write_dataset(self, journal: Journal, revision: MergedRevision) -> None:
-        # An earlier revision must not make the present one's total pass for known.
+        # If an earlier revision said `ended`, the present one's total would count as known too.
         ended = revision.has_ended and self._plan.present.has_ended
         ids = Ids(list(revision.examples.values()))
         journal.record_dataset(ids, revision.columns(), ended, replaces=True)
@@ -113,5 +113,5 @@ class _MergeWriter:
             if (metrics := stored_metrics(view, view.rows)) and have_same_results(view, merged):
                 journal.append_control(MetricsRecord(0, basis_of(merged, merged.rows), metrics))
                 return
-        if last_metric_names(merged):  # Those of an earlier writer must not show in this revision.
+        if last_metric_names(merged):  # An earlier writer's metrics must not show here.
             journal.append_control(MetricsRecord(0, "", {}))

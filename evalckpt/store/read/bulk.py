@@ -1,8 +1,8 @@
 """Reading the values of many results at once, for exports and data frames.
 
 Most outputs are plain JSON, and their line has everything except the scores, which the result table
-has. Such a line is decoded once, from a read that it shares with its neighbours. Any other row is
-read through its `Result`.
+has. Such lines are fetched many at a time, and each is decoded once. Any other row is read through
+its `Result`.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -95,7 +95,8 @@ def read_values(
         limit = index.blobs.bytes_read + _BLOB_BYTES_AT_ONCE
         for row in rows:
             line, values = lines.get(row), None
-            if line and (0x24 not in line or b'"$"' not in line):  # The line has no tagged value.
+            # The line must have no tagged value. Looking for the single byte `$` first is quicker.
+            if line and (0x24 not in line or b'"$"' not in line):
                 try:
                     values = _decode(line)
                 except UNDECODABLE:

@@ -32,7 +32,10 @@ def _mean(usages: list[Usage | None]) -> Usage:
 def sample_costs(rules: Rules) -> Costs:
     """Estimate from results of the present settings, or of earlier ones if there are none."""
     entries = [
-        h for slot in rules.index.all.results for h in rules.index.chain(slot) if is_final(h)
+        entry
+        for slot in rules.index.all.results
+        for entry in rules.index.chain(slot)
+        if is_final(entry)
     ]
     entries = [entry for entry in entries if identity_of(entry) in rules.identities] or entries
     entries.sort(key=lambda entry: rules.index.order(entry.position))
@@ -58,7 +61,7 @@ def sample_costs(rules: Rules) -> Costs:
 
 
 def spent_by_shard(index: Index, shard: Shard | None) -> Usage:
-    """Return a shard's own spending, plus an even part of what other shardings spent."""
+    """Return a shard's own spending, plus an equal part of what other shard counts spent."""
     spending = index.totals.spending
     if shard is None:
         return spending.total()

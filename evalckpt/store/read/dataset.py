@@ -53,7 +53,7 @@ class RecordedDataset:
 
     def __init__(self, index: Index, last_writer: WriterId | None = None) -> None:
         self._index = index
-        # A writer's id stands for the loose examples that the writer recorded.
+        # A writer's id stands for its loose examples: those that no dataset record had yet.
         self._layers: list[Dataset | WriterId] = []
         self.ended = False
         self._is_past = last_writer is not None
@@ -170,8 +170,7 @@ class RecordedDataset:
                 (key, self._bound(one)) for key, one in list(known.items()) if not one.hash
             )
         if self.has_gaps:
-            # A lost chunk must not hide results, so each result adds the example that it was made
-            # for.
+            # A lost chunk must not hide results, so each result adds its own example.
             slots = index.all
             entries = [entry for slot in slots.results for entry in slots.chain(slot)]
             entries.sort(key=lambda entry: index.order(entry.position))

@@ -86,8 +86,7 @@ def describe_changes(changes: dict[str, str]) -> list[str]:
 def differences(old: Header, new: Header, changes: dict[str, str] | None = None) -> list[str]:
     """Return lines that say how the config and the task differ between two headers.
 
-    A caller that knows more than the headers do, such as changed files, passes the task's
-    `changes`.
+    A caller that also knows of changed files passes the task's `changes`.
     """
     if UNKNOWN in (old.config_hash, new.config_hash):
         if old.identity == new.identity:

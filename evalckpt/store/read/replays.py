@@ -37,12 +37,12 @@ class Replays:
     def step_sources(self) -> list[str]:
         """The identities whose steps may be inherited, in order of preference."""
         header = self._rules.header
-        alike = {
+        same_salt = {
             h.identity
             for _, h in self._index.control_records(Header)
             if h.cache_salt == header.cache_salt
         }
-        return [*self._rules.identities, *(name for name in header.replays if name in alike)]
+        return [*self._rules.identities, *(name for name in header.replays if name in same_salt)]
 
     def min_generation(self, identity: str, slot: Slot, of_scorers: bool) -> int:
         """Return the generation below which reruns have discarded an identity's steps."""
@@ -50,7 +50,7 @@ class Replays:
         return self._rules.min_generation(identity, slot, work)
 
     def highest_min_generation(self, slot: Slot, of_scorers: bool) -> int:
-        """Return the highest such generation among the identities of the present settings."""
+        """Return the highest `min_generation` among the identities of the present settings."""
         return max(self.min_generation(name, slot, of_scorers) for name in self._rules.identities)
 
     def _has_not_ended(self, work: Work) -> Callable[[StepEntry], bool]:

@@ -33,7 +33,7 @@ def _hash_of(value: Any) -> str:
 
 def _example_hash(example: ExampleId) -> int:
     hashes = (example.hash + example.whole).encode()
-    return crc32(hashes) << 32 | crc32(hashes[::-1])  # As the input is random, so is the result.
+    return crc32(hashes) << 32 | crc32(hashes[::-1])  # CRCs will do, as the input is hashes.
 
 
 class Resolver:
@@ -50,6 +50,7 @@ class Resolver:
         self._last_writer = last_writer
         self._edited: dict[Key, str] = {}  # examples that changed outside the task's inputs
         self._may_remember = False
+        # Rows that `_row` has computed, by the few traits that a plain output's row depends on.
         self._remembered: dict[tuple[int, str, bool, bool], tuple[int, list[float], Any]] = {}
 
     @cached_property
@@ -172,7 +173,7 @@ class Resolver:
         )
         table.changes.extend(numbers)
         has_files = self._index.totals.has_own_files
-        self._may_remember = not (has_files or rules.has_rescores or rules.first_chats)
+        self._may_remember = not (has_files or rules.has_rescores or rules.format1_chat_writers)
 
     def _fill(self, examples: Iterable[ExampleId], numbers: Sequence[int]) -> None:
         self._prepare(numbers)
@@ -181,7 +182,7 @@ class Resolver:
         is_simple = self._may_remember and self.width == 1 and not self.rules.has_reruns
         results = entries.results if is_simple else {}
         for example, number in zip(examples, numbers, strict=True):
-            # Nearly every example has one plain output, whose row `_row` has computed before.
+            # Nearly every example has one plain output, and `_row` has computed a row just like it.
             entry = results.get(example.key)
             if (
                 type(entry) is OutputEntry

@@ -70,7 +70,7 @@ def _nested(rules: Rules, calls: Iterable[str], steps: list[StepEntry]) -> Neste
 
 
 def _saved_up_to(rules: Rules, record: Any, position: int, scorer: str) -> list[StepEntry]:
-    """Return a record's slot's steps for one scorer, or the task, up to a position."""
+    """Return the steps of one scorer, or of the task, in a record's slot up to a position."""
     order = rules.index.order
     return [
         step
@@ -160,7 +160,7 @@ def as_steps(rules: Rules, entry: ResultEntry, nested: Nested) -> list[Step]:
 
 
 def with_new_messages(steps: list[Step]) -> Iterator[tuple[Step, list[Message] | None]]:
-    """Yield each step with only those messages that the request before it lacked."""
+    """Yield each step with only the messages that the previous request and its reply lacked."""
     shown: list[Message] = []
     for step in steps:
         if step.messages is None:
@@ -216,9 +216,8 @@ class Result:
         whole: str,
         given_up_scores: Collection[str] = (),
     ) -> None:
-        self._given_up_scores = (
-            given_up_scores  # the names of the scores that are "no" because the task gave up
-        )
+        # The names of the scores that are "no" because the task gave up.
+        self._given_up_scores = given_up_scores
         self._run = run
         self._entry = entry
         self._whole = whole

@@ -131,7 +131,7 @@ class Rules:
         self.identities = [header.identity, *header.accepts]  # in order of preference
         self._without_reruns = dict.fromkeys(self.identities, 0)
         self._ended = index.ends()
-        self.first_chats = format1.chat_writers(index.control_records(Header))
+        self.format1_chat_writers = format1.chat_writers(index.control_records(Header))
         self.load_reruns()
 
     def rejection(
@@ -159,11 +159,11 @@ class Rules:
         return None
 
     def summary(self) -> list[Any]:
-        """Return what decides which of an example's records count, apart from users' files."""
+        """Return all that the result table's rows depend on, except examples and users' files."""
         header = self.header
         settings = [self.stamp, self.identities, header.scorers, header.repeats]
         reruns = [(writer, rerun.order) for writer, rerun in self._reruns]
-        return [*settings, reruns, sorted(self.index.lost), sorted(self.first_chats)]
+        return [*settings, reruns, sorted(self.index.lost), sorted(self.format1_chat_writers)]
 
     # Reruns
 
@@ -212,7 +212,7 @@ class Rules:
     # Outputs and errors
 
     def accepted(self, slot: Slot) -> Accepted:
-        """Return whose results, attempts and in-flight records count for a slot."""
+        """Return the identities whose work on a slot counts, each with its lowest generation."""
         if not self.has_reruns:
             return self._without_reruns
         work = Discarded.RESULTS
@@ -261,7 +261,7 @@ class Rules:
     def has_failed(self, slot: Slot, input_hash: str) -> bool:
         """Return whether the task has failed on a slot under these settings, since any rerun."""
         failures: list[ResultEntry | Attempt] = [
-            h for h in self.index.chain(slot) if type(h) is ErrorEntry
+            entry for entry in self.index.chain(slot) if type(entry) is ErrorEntry
         ]
         attempts = (attempt for attempt, _ in self.index.of(slot).attempts.get(slot, ()))
         failures += (a for a in attempts if not a.scorer and (a.failed or not a.keep_steps))
@@ -277,7 +277,10 @@ class Rules:
 
     def is_cut_off(self, entry: ResultEntry) -> bool:
         """Return whether the token limit ended an output's last reply."""
-        if self.first_chats and self.index.files.writer(entry.position) in self.first_chats:
+        if (
+            self.format1_chat_writers
+            and self.index.files.writer(entry.position) in self.format1_chat_writers
+        ):
             return format1.is_cut_off(self.read(entry.position))
         return entry.cut_off
 

@@ -92,7 +92,7 @@ class View:
     ) -> None:
         self.revision = revision
         self.last_writer = revision and revision.last_writer
-        self.rules = rules  # Only the store may use the rules.
+        self.rules = rules
         self.header, self.storage = rules.header, rules.index.storage
         self._index = rules.index
         self._is_live = is_live
@@ -195,7 +195,7 @@ class View:
 
     @cached_property
     def _pending_fields(self) -> dict[ExampleId, dict[str, Any]]:
-        return RecordedDataset(self._index).fields({h.key for h in self.rows if not h.position})
+        return RecordedDataset(self._index).fields({e.key for e in self.rows if not e.position})
 
     def recorded_fields(self, entry: ResultEntry) -> dict[str, Any]:
         """Return the fields that the dataset records for an example that has not run."""
@@ -290,7 +290,7 @@ def _differences(index_a: Index, a: Header, index_b: Index, b: Header) -> list[s
     changes = task_changes(a, b)
     files_a, files_b = (i.user_files.files_of(h.identity) for i, h in [(index_a, a), (index_b, b)])
     changes |= {
-        name: "changed" for name, held in files_a.items() if files_b.get(name, held) != held
+        name: "changed" for name, hashes in files_a.items() if files_b.get(name, hashes) != hashes
     }
     return differences(a, b, changes)
 
@@ -305,7 +305,9 @@ def changed_scorers(a: View, b: View) -> list[str]:
 
     def is_same(name: str) -> bool:
         files_a, files_b = a.files(a.header.scorers[name]), b.files(b.header.scorers[name])
-        has_same_files = all(files_b.get(file, held) == held for file, held in files_a.items())
+        has_same_files = all(
+            files_b.get(file, hashes) == hashes for file, hashes in files_a.items()
+        )
         return has_same_files and is_same_scorer(a.header, b.header, name)
 
     return [name for name in a.header.scorers if name in b.header.scorers and not is_same(name)]
@@ -329,10 +331,10 @@ def is_being_written(index: Index) -> bool | None:
 
 
 class RunReader:
-    """Reads a run, even while it is being written. Each call reads only what is new.
+    """Reads a run, even while it is being written. Each `view` reads only what is new.
 
-    To follow a live run, keep `view().sheet.cursor`, and pass it to `changed_since` of a later
-    view's `result_table`.
+    To follow a live run, keep `view().result_table.cursor`, and pass it to `changed_since` of a
+    later view's `result_table`.
     """
 
     def __init__(self, storage: Storage, revision: int | None = None) -> None:
@@ -351,7 +353,7 @@ class RunReader:
         return headers
 
     def spending(self, shard: Shard | None) -> tuple[Usage, list[BatchRecord]]:
-        """Return what a shard has spent, and the run's batches, of which some may be open."""
+        """Return a shard's spending and the run's batches, as of the last `headers` or `view`."""
         return spent_by_shard(self._index, shard), list(latest_batches(self._index).values())
 
     def view(self) -> View:

@@ -32,7 +32,8 @@ def mismatch(
 ) -> ConfigMismatch:
     rules = Rules(index, old)
     saved = sum(
-        any(type(h) is OutputEntry for h in rules.history(slot)) for slot in index.all.results
+        any(type(entry) is OutputEntry for entry in rules.history(slot))
+        for slot in index.all.results
     )
     lines = "".join(f"  {line}\n" for line in differences(old, new, changes))
     what = f"{count(saved, 'saved output')} {'is' if saved == 1 else 'are'}"

@@ -101,7 +101,7 @@ def _new_id(facts: list[Any], taken: Container[str]) -> str:
 
 
 def _latest_of_each(headers: list[Header], id_of: Callable[[Header], str | None]) -> list[Header]:
-    """Return the last header for each id, newest first. The last has the most fingerprints."""
+    """Return each id's latest header, which has the most fingerprints. The newest comes first."""
     found: dict[str, Header] = {}
     for header in reversed(headers):
         if name := id_of(header):
@@ -289,7 +289,7 @@ class Reconciliation:
         return [self._files.seen[name] for name in sorted(names)]
 
     def _inherit_files(self, owner: str, files: list[FileRecord]) -> None:
-        """Make a new owner depend on these files, which its calls may never be made to read."""
+        """Make a new owner depend on these files. It may reuse work, and never open them."""
         self.inherited += [
             FileRecord(0, f.path, f.hash, f.other, f.signature, owner, raw=f.raw) for f in files
         ]

@@ -50,8 +50,8 @@ class Inbox:
                 return cls(storage)
         return None
 
-    def put(self, name: str, parcel: PendingStep) -> None:
-        self._storage.put(f"{INBOX}/{name}", frame(0, msgspec.json.encode(parcel)))
+    def put(self, name: str, step: PendingStep) -> None:
+        self._storage.put(f"{INBOX}/{name}", frame(0, msgspec.json.encode(step)))
 
     def _read(self, name: str) -> PendingStep | None:
         line = self._storage.read(f"{INBOX}/{name}").rstrip()

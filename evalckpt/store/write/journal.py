@@ -37,7 +37,7 @@ def _git_commit() -> str | None:
 
 
 def _about() -> dict[str, Any]:
-    """Return facts about this process for people to read. They decide nothing."""
+    """Return facts about this process. They are for people, and `host` also for lock checks."""
     return {
         "evalckpt": VERSION,
         "python": sys.version.split()[0],
@@ -66,7 +66,7 @@ class Journal:
         self._dry_run = dry_run
         self._order = self._files = 0
         self._stored_blobs: list[AnyKey] = []  # the blobs whose index entries are still in memory
-        # Keys that wait to be unloaded, in batches, each with the log's and the directory's size.
+        # Batches of keys to unload, each with how many records the log and the directory had then.
         self._unloading: deque[tuple[list[AnyKey], int, int]] = deque()
         self._has_begun = self._closed = False
         self._lock = index.lock  # Whoever holds the lock sees an index that matches the log.

@@ -23,7 +23,7 @@ class StepSummary(Struct):
 
     calls: list[str] = []  # the ids of the outermost steps that were saved
     keep_steps: bool = False  # whether the next attempt may replay the steps
-    drops: list[str] = []  # the steps that it may not replay, even with `keep_steps`
+    drops: list[str] = []  # the steps that may not be replayed, even with `keep_steps`
     given: str = ""  # for a scorer, the hash of the example and the output
     retried: bool = False  # whether a replayed step was made after a failed attempt
     cut_off: bool = False  # whether the token limit ended the last reply
@@ -34,8 +34,8 @@ class StepSummary(Struct):
     miss_reasons: list[str] = []  # why each call that was made could not be replayed
     spent_in_worker: Usage | None = None  # None if the attempt ran in the driver
     is_halted: bool = False  # whether a call was not made, so that the attempt has no result
-    batch_requests: list[Any] = []  # the requests whose answers it needs from batches
-    asked: list[str] = []  # if it has such requests, the ids of all calls that it began
+    batch_requests: list[Any] = []  # the requests that batches must answer first
+    asked: list[str] = []  # with `batch_requests`, the ids of all calls that the attempt began
 
 
 class Outcome(Struct, gc=False):

@@ -61,10 +61,10 @@ class Recorder:
         dry_run: bool = False,
         rows: DatasetPass | None = None,
     ) -> None:
-        """If `rows` are given, an imported run that has none of them is refused."""
+        """With `rows`, an imported run is refused if none of its examples is among them."""
         self.storage = storage
         self.secrets = settings.secrets
-        self.survives_kills = storage.can_append  # whether a record does before it is synced
+        self.survives_kills = storage.can_append  # whether an unsynced record survives a kill
         self.inbox = Inbox(storage)
         self.shard = shard
         self._dry_run = dry_run
@@ -168,7 +168,7 @@ class Recorder:
 
     @cached_property
     def resolver(self) -> Resolver:
-        """Fills the result table. Ask for it only once the dataset and any rerun are on record."""
+        """Fills the result table. Record any rerun first, and the dataset before `lay_out`."""
         return Resolver(self.rules)
 
     def recognise(self, rows: DatasetPass, is_loop: bool = False) -> None:
@@ -205,7 +205,7 @@ class Recorder:
             slots = [
                 slot_of(key, repeat) for repeat in range(self._index.of(key).repeats.get(key, 1))
             ]
-            unbound = [h for slot in slots if not before.hash and (h := self.rules.entry(slot, ""))]
+            unbound = [e for slot in slots if not before.hash and (e := self.rules.entry(slot, ""))]
             self.record_example(example, pack(row, "the example", lenient), True, unbound)
             self.known[key] = example
 
@@ -251,9 +251,8 @@ class Recorder:
                     if not self._index.blobs.is_stored(name):
                         self._journal.store_blob(name, data)
                 except StorageError as error:
-                    self._journal.fail(
-                        error
-                    )  # This stops the run even if a task catches the error.
+                    # This stops the run even if a task catches the error.
+                    self._journal.fail(error)
                     raise
                 names.append(name)
         return names or None
@@ -289,7 +288,7 @@ class Recorder:
         )
 
     def finish_example(self, example: ExampleId) -> None:
-        """Say that no job is left for an example. Its rows are computed, and it leaves memory."""
+        """Say that no job is left for an example. Later its rows are filled and it is unloaded."""
         self._finished.append(example)
         if len(self._finished) >= FINISHED_AT_ONCE:
             examples, self._finished = self._finished, []

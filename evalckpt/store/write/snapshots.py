@@ -14,7 +14,7 @@ from evalckpt.store.read.resolver import Resolver
 from evalckpt.store.read.rules import Rules
 from evalckpt.store.write.journal import Journal
 
-LEAST_RECORDS = 1000  # A reader gets through fewer records than this in no time.
+LEAST_RECORDS = 1000  # Fewer new records than this are quick to parse, and need no snapshot.
 LEAST_SECONDS = 5.0
 _PATIENCE = 50  # The pause after a snapshot is at least this many times as long as the snapshot.
 _POLL_SECONDS = 0.1
@@ -75,7 +75,7 @@ class Snapshots:
 
     @property
     def is_behind(self) -> bool:
-        """Whether a last snapshot would differ from the one that the run has."""
+        """Whether there are new records, or a background snapshot may have left stale rows."""
         return bool(self._index.added or self._thread)
 
     def abandon(self) -> None:
