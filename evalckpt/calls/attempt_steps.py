@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextvars import ContextVar
+from functools import lru_cache
 from time import perf_counter
 from typing import Any, NoReturn
 
@@ -23,6 +24,11 @@ _open_steps_lock = threading.Lock()
 _HALT_SEEN: ContextVar[StepSummary | None] = ContextVar("evalckpt_halt_seen", default=None)
 
 
+@lru_cache(256)
+def _salted(salt: str, fingerprint: str) -> str:
+    return digest(salt + fingerprint)[:16]
+
+
 class StepScope:
     """What the steps of all attempts of the task, or of one scorer, have in common."""
 
@@ -32,7 +38,6 @@ class StepScope:
         self.limits = limits
         self._inspector = inspector  # None where a `version` stands in for the code
         self._cache_salt = cache_salt  # keeps the steps of different scorers apart
-        self._salted: dict[str, str] = {}
 
     def fingerprint(self, function: Any, arguments: Any) -> StepFingerprint:
         """Return the fingerprint of a user's function, without the salt."""
@@ -42,11 +47,7 @@ class StepScope:
 
     def salted(self, fingerprint: str) -> str:
         """Add the cache salt. An empty fingerprint stays empty: its step cannot be inherited."""
-        if fingerprint and fingerprint not in self._salted:
-            self._salted = {} if len(self._salted) > 100 else self._salted
-            self._salted[fingerprint] = salted = digest(self._cache_salt + fingerprint)[:16]
-            return salted
-        return self._salted.get(fingerprint, "")
+        return fingerprint and _salted(self._cache_salt, fingerprint)
 
 
 class AttemptSteps:
@@ -146,8 +147,7 @@ class AttemptSteps:
         enclosing = {outer.reader or outer.name for outer in call.outer}
         yield 0  # so that the calls that were started together have begun
         while not self.cache.is_closed and any(
-            other.is_in_flight
-            and not (other.inside or other.is_halted or (other.reader or other.name) in enclosing)
+            _is_being_paid_for(other) and (other.reader or other.name) not in enclosing
             for other in self._calls[:]
         ):
             yield POLL_SECONDS
@@ -198,6 +198,12 @@ class AttemptSteps:
         for call in failed:
             if not any(inner in failed for inner in call.inside):
                 self.summary.drops += [one.id for one in _saved(call.inside) if one.is_request]
+
+
+def _is_being_paid_for(call: Call) -> bool:
+    """Whether a call is running, and is not waiting for a limit or for the calls inside it."""
+    is_admitted = not call.reservation or call.reservation.is_held or call.is_request
+    return call.is_in_flight and is_admitted and not (call.inside or call.is_halted)
 
 
 def _saved(calls: list[Call]) -> list[Call]:

@@ -94,8 +94,7 @@ def saved_call(steps: AttemptSteps, adapter: Adapter) -> Any:
         returned = adapter.make()
         if type(returned) is not str and inspect.isawaitable(returned):
             return _save_when_done(steps, call, adapter, returned)
-        value, metadata = adapter.pack(returned)
-    return _save(steps, call, adapter, value, metadata, was_awaited=False)
+        return _save(steps, call, adapter, returned, was_awaited=False)
 
 
 async def _save_when_done(
@@ -113,8 +112,7 @@ async def _save_when_done(
             raise
         if call.reservation and not call.is_request:
             call.reservation.estimator.is_async = True
-        value, metadata = adapter.pack(await pending)
-    return _save(steps, call, adapter, value, metadata, was_awaited=True)
+        return _save(steps, call, adapter, await pending, was_awaited=True)
 
 
 class _Running:
@@ -229,10 +227,10 @@ def _save(
     steps: AttemptSteps,
     call: Call,
     adapter: Adapter,
-    value: Packed,
-    metadata: Packed,
+    returned: Any,
     was_awaited: bool,
 ) -> Any:
+    value, metadata = adapter.pack(returned)
     steps.check_may_save(call)
     record = _new_record(steps, call, adapter)
     record.seconds = round(time.perf_counter() - call.began, 6)

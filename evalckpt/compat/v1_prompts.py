@@ -13,6 +13,15 @@ from typing import Any
 from evalckpt.dependencies.fingerprints import Declared
 
 _START_OF_INDEX = re.compile(r"(\{\w(?:[\w .-]*\w)?)\[")
+_TOKEN = re.compile(r"\{\{|\}\}|\{(\w(?:[\w .-]*\w)?)\}")
+
+
+def with_fields_marked(template: str) -> str:
+    """Return a template as version 1 read it, with each field's name between two NULs."""
+    has_doubles = "{{" in template
+    return _TOKEN.sub(
+        lambda m: f"\0{m[1]}\0" if m[1] else m[0][: 1 if has_doubles else 2], template
+    )
 
 
 def chat_without_indexes(task: Any, field_names: Iterable[tuple[str, ...]]) -> Declared | None:

@@ -231,7 +231,7 @@ class Limits:
             for limit in reservation.limits:
                 limit.settle(reservation, cost)
             if has_finished:
-                estimator.learn(cost, reservation.size)
+                estimator.learn(cost, 1 if estimator.kind is Kind.JOB else reservation.size)
                 estimator.requests = reservation.worker_requests or estimator.requests
             if estimator.kind is not Kind.JOB:
                 self._note_cost(reservation, cost, has_finished)

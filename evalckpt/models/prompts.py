@@ -8,12 +8,12 @@ from string import ascii_uppercase
 from typing import Any, NamedTuple
 
 from evalckpt.analysis.plain import members, to_text
+from evalckpt.compat.v1_prompts import with_fields_marked
 from evalckpt.datasets.fields import as_list, field_of, has_root, resolve, root_of
 from evalckpt.errors import BadInput
 from evalckpt.extras import require
 
 _NAME = r"\w(?:[\w .-]*\w)?"
-_VERSION_1_TOKEN = re.compile(rf"\{{\{{|\}}\}}|\{{({_NAME})\}}")
 _TOKEN = re.compile(
     rf"\{{\{{|\{{(?P<path>{_NAME}(?:\[[^\[\]{{}}\n]{{1,80}}\](?:\.{_NAME})?)*)(?P<letters>:letters)?\}}"
     r"|[{}]"
@@ -83,15 +83,11 @@ class Prompt:
     @property
     def was_filled_otherwise(self) -> bool:
         """Whether version 1, which knew only plain names, filled this template differently."""
-        has_doubles = "{{" in self._template
-        before = _VERSION_1_TOKEN.sub(
-            lambda m: f"\0{m[1]}\0" if m[1] else m[0][: 1 if has_doubles else 2], self._template
-        )
         now = (
             f"\0{p.path}{'!' * p.is_lettered}\0" if isinstance(p, Field) else p
             for p in self._pieces
         )
-        return before != "".join(now)
+        return with_fields_marked(self._template) != "".join(now)
 
     def fields(self, known: Iterable[str] | None = None) -> list[str]:
         """Return the fields that the template uses. Without `known`, dotted names stay whole."""

@@ -61,7 +61,11 @@ class PerExampleCheckpointer:
         )
         settings = Settings(Project(), config, task, custom=custom, on_change=on_change)
         self._attach(Recorder(open_storage(path, storage_options), settings, as_shard(shard)))
-        self._restored = View(self._rules).restored
+        try:
+            self._restored = View(self._rules).restored
+        except BaseException:
+            self._close(cleanly=False)
+            raise
 
     @classmethod
     def _open(

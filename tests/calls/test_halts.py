@@ -3,6 +3,8 @@
 import asyncio
 import contextvars
 import signal
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,6 +12,7 @@ import pytest
 import evalckpt
 from evalckpt import Batch, Chat, Output, RunStopped, StorageError, step
 from evalckpt.fs import disk
+from evalckpt.store.write.recorder import Recorder
 from tests.rigs.evals import records
 from tests.rigs.processes import INTERRUPTED, send
 
@@ -318,3 +321,51 @@ def test_a_forked_child_only_calls_its_steps(script, has_a_step_already):
     """)
     script.run()
     assert evalckpt.open_run(script.folder / "run").recovery.damaged == []
+
+
+def test_steps_that_wait_for_each_others_limits_do_not_hold_up_a_batch(path, provider):
+    chat = Chat("m", base_url=provider.url, batch=True, price={"input": 1, "output": 1})
+
+    async def ask(text):
+        await asyncio.sleep(0.05)
+        return await chat.acomplete(text)
+
+    async def after(seconds, name, n):
+        await asyncio.sleep(seconds)
+        return await step(name, ask, f"{name}{n}")
+
+    async def task(n):
+        return await asyncio.gather(
+            after(0.02 * (n % 2), "a", n), after(0.02 * (1 - n % 2), "b", n)
+        )
+
+    assert evaluate(path, task, range(6), workers=4, budget={"usd": 10}).counts.done == 6
+
+
+def test_a_halt_waits_until_the_call_beside_it_is_saved(path, monkeypatch):
+    model, is_saving, store_blobs = Model(), threading.Event(), Recorder.store_blobs
+
+    def slowly(self, *values):
+        is_saving.set()
+        time.sleep(0.2)
+        return store_blobs(self, *values)
+
+    def ask(n):
+        return Output("x" * 20_000 * (n == 1), usage=model.ask(n).usage)
+
+    def late():
+        assert is_saving.wait(60)
+        return step("ask", ask, 2)
+
+    def task(example):
+        step("ask", ask, 0)
+        pool = ThreadPoolExecutor(2)
+        halted = pool.submit(contextvars.copy_context().run, late)
+        saving = pool.submit(contextvars.copy_context().run, step, "ask", ask, 1)
+        pool.shutdown(wait=False)
+        return len(halted.result() + saving.result())
+
+    monkeypatch.setattr(Recorder, "store_blobs", slowly)
+    with pytest.raises(RunStopped):
+        evaluate(path, task, budget={"usd": 2})
+    assert evaluate(path, task)[0].output == 20_000 and model.calls == [0, 1, 2]

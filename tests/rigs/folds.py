@@ -39,6 +39,6 @@ def fold(path, seed=None):
             [[s.position for s in some] for some in Replays(rules).usable(Work(*slot))]
             for slot in slots
         ],
-        [len(rules.deaths(*slot)) for slot in slots],
+        [len(rules.crashes(*slot)) for slot in slots],
         view.spending.split(),
     ]

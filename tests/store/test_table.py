@@ -6,6 +6,7 @@ import threading
 import pytest
 
 import evalckpt
+from evalckpt.cli.main import main
 from evalckpt.fs import open_storage
 from evalckpt.records import schema
 from evalckpt.store.index import index
@@ -62,8 +63,8 @@ class HeldSnapshot:
         monkeypatch.setattr(snapshots, "LEAST_RECORDS", 10)
 
 
-@pytest.score.parametrize("source", [list, iter])
-@pytest.score.parametrize("keywords", [{}, {"workers": 4, "repeats": 2}])
+@pytest.mark.parametrize("source", [list, iter])
+@pytest.mark.parametrize("keywords", [{}, {"workers": 4, "repeats": 2}])
 def test_work_goes_on_while_a_snapshot_is_held_up(path, monkeypatch, source, keywords):
     def task(example):
         if example["id"] == 80:
@@ -102,7 +103,7 @@ def test_saves_and_look_ups_go_on_while_a_snapshot_is_held_up(path, monkeypatch,
     check_snapshot(path)
 
 
-@pytest.score.parametrize("source", [list, iter])
+@pytest.mark.parametrize("source", [list, iter])
 def test_no_record_is_read_back_to_end_a_run_or_to_add_an_example(
     attempt, path, decoded, unloads_at_once, source
 ):
@@ -171,7 +172,7 @@ def test_a_writer_on_a_bucket_loads_every_key_while_its_last_lines_wait(bucket, 
     assert evalckpt.evaluate(url, iter(range(30)), str, **keywords).counts.done == 30
 
 
-@pytest.score.parametrize("source", ["list", "iter"])
+@pytest.mark.parametrize("source", ["list", "iter"])
 def test_a_reader_in_another_process_learns_which_rows_have_changed(script, source):
     script.write(f"""
         def task(n):
@@ -228,3 +229,38 @@ def test_a_step_that_cannot_be_replayed_says_why(path):
     assert reasons(1) == ["discarded by a rerun"]
     evalckpt.evaluate(path, examples, str, key=examples.index, version=2, on_change="restart")
     assert reasons(1) == ["made with other settings"]
+
+
+def test_rows_of_a_stream_that_was_killed_do_not_pass_for_the_earlier_dataset(script):
+    script.write("""
+        from evalckpt.store.write import snapshots
+
+        def saved():
+            return os.stat("run/snapshot").st_mtime_ns
+
+        def task(example):
+            if example == {"id": 399, "value": 1}:
+                while saved() == before:
+                    time.sleep(0.01)
+                os._exit(3)
+            return example["value"]
+
+        examples = [{"id": n, "value": int(sys.argv[1])} for n in range(400)]
+        if sys.argv[1] == "1":
+            snapshots.LEAST_RECORDS, snapshots.LEAST_SECONDS = 600, 0
+            examples, before = iter(examples), saved()
+        scorers = {"value": lambda example, output: output}
+        run = evalckpt.evaluate("run", examples, task, key="id", scorers=scorers, version=1)
+        assert run.summary()["value"].mean == 0
+    """)
+    script.run("0")
+    script.run("1", status=3)
+    script.run("0")
+    check_snapshot(script.folder / "run")
+
+
+def test_a_merged_run_is_summarised_from_its_snapshot(path, decoded):
+    evalckpt.evaluate(path, range(20), str, scorers={"short": lambda n, text: len(text) == 1})
+    assert main(["merge", str(merged := path.with_name("merged")), str(path)]) == 0
+    decoded.clear()
+    assert evalckpt.open_run(merged).summary()["short"].mean == 0.5 and decoded == []

@@ -118,8 +118,15 @@ class _InboxWriter:
         self._cache = cache
         self._opened = opened
         self._inbox: Inbox | None = None
+        self._attempt_steps: AttemptSteps | None = None
+        self._opening = threading.Lock()
 
     def open_steps(self, context: Current) -> AttemptSteps:
+        with self._opening:  # Two of the task's threads may make their first steps at once.
+            self._attempt_steps = self._attempt_steps or self._read_inbox(context)
+            return self._attempt_steps
+
+    def _read_inbox(self, context: Current) -> AttemptSteps:
         attempt, template, history = self._cache
         self._inbox = self._loaded.inbox
         # When a worker dies, Dask sends the same request to another, which goes on from the inbox.

@@ -161,7 +161,7 @@ class BatchQueue:
         service, batches = provider.service, self._batches.latest
         estimator = batch_estimator(batches.values(), service)
         needs_estimate = self._limits.shared.budget and not estimator.finished
-        is_busy = any(batches[name].service == service for name in self._sent)
+        is_busy = any(batches[name].service == service for name in list(self._sent))
         if is_busy and (needs_estimate or service in self._size_limits):
             return None
         size = total_bytes = 0

@@ -73,7 +73,7 @@ class _MergeWriter:
             end = End(0, finished, plan.present.was_interrupted)
         finally:
             journal.close(end)
-        Snapshots(self._index, journal).take()
+        Snapshots(self._index, journal).take(is_last=True)
 
     def _write_earlier_revisions(self) -> None:
         plan = self._plan

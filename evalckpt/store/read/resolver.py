@@ -49,7 +49,7 @@ class Resolver:
         self.width = rules.header.repeats or (None if rules.index.totals.has_repeats else 1)
         self._last_writer = last_writer
         self._edited: dict[Key, str] = {}  # examples that changed outside the task's inputs
-        self._may_remember = False
+        self._may_remember = self._is_laid_out = False
         # Rows that `_row` has computed, by the few traits that a plain output's row depends on.
         self._remembered: dict[tuple[int, str, bool, bool], tuple[int, list[float], Any]] = {}
 
@@ -152,6 +152,8 @@ class Resolver:
     def fill(self, examples: list[ExampleId]) -> None:
         """Compute the rows of these examples."""
         with self._index.changing():
+            if not self._is_laid_out:  # The examples may differ from those of the last layout.
+                self.table.dataset_hash = ""
             self._fill(examples, self._index.numbers(list(map(_KEY, examples))))
 
     def fill_slot(self, example: ExampleId, repeat: int) -> int:
@@ -224,6 +226,7 @@ class Resolver:
         with self._index.changing():
             table.grow(len(directory.newest))
             self._mark_rows_with_files()
+            self._is_laid_out = True
             if table.dataset_hash == (dataset_hash := self._dataset_hash()):
                 return
             keys, order, examples = array("I"), array("I"), iter(self.dataset)
