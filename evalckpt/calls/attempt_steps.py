@@ -18,6 +18,8 @@ from evalckpt.records.encoding import TAG, digest, digest_tree
 from evalckpt.store.write.outcomes import StepSummary
 from evalckpt.text import encodable
 
+# A call that a halted task has left running may be waiting for that task, and then never ends.
+_LEFT_RUNNING_SECONDS = 120
 _NOT_INSPECTED = StepFingerprint("", "")
 _open_steps_lock = threading.Lock()
 # The summary of the attempt for which `Halted` has been raised in this thread or asyncio task.
@@ -61,6 +63,7 @@ class AttemptSteps:
         self.adapter_state: dict[str, Any] = {}  # for what an adapter keeps from call to call
         self._calls: list[Call] = []
         self._occurrences: dict[str, int] = {}
+        self._free_ids: dict[str, list[str]] = {}  # the ids of failed calls, by their prefix
         self._errors: list[tuple[Call, BaseException]] = []
         self._batched_arguments: set[str] = set()
         self._is_unwinding = False  # whether `Halted` has reached the user's code
@@ -78,8 +81,12 @@ class AttemptSteps:
         with self.cache.lock:
             if self.cache.is_closed:
                 raise AttemptEnded
-            number = self._occurrences[prefix] = self._occurrences.get(prefix, 0) + 1
-            call_id, began = f"{prefix}-{number}", perf_counter()
+            if self._free_ids and self._free_ids.get(prefix):
+                call_id = self._free_ids[prefix].pop(0)
+            else:
+                number = self._occurrences[prefix] = self._occurrences.get(prefix, 0) + 1
+                call_id = f"{prefix}-{number}"
+            began = perf_counter()
             call = Call(call_id, encodable(name), outer, function, reader, is_request, began)
             self._calls.append(call)
             if outer:
@@ -100,6 +107,17 @@ class AttemptSteps:
         self._errors.append((call, error))
         if call.reservation:
             self.scope.limits.release(call.reservation)
+        if not (call.inside or call.is_halted or call.is_saved):
+            self._free_id(call)
+
+    def _free_id(self, call: Call) -> None:
+        """Pass a failed call's id on to its retry, so that a replay finds the value at once."""
+        history, (prefix, _, number) = self.cache.history, call.id.rpartition("-")
+        following = f"{prefix}-{int(number) + 1}"
+        # A batch's error stays with its id, and a retry may already be saved under the next id.
+        if call.id not in history.batch_errors and all(c != following for c, _ in history.saved):
+            with self.cache.lock:
+                self._free_ids.setdefault(prefix, []).append(call.id)
 
     # Halting
 
@@ -111,6 +129,7 @@ class AttemptSteps:
         if self.cache.is_closed:
             raise AttemptEnded
         if self._is_unwinding:
+            self.summary.has_cut_calls_short = True
             self.halt(call)
 
     def check_may_save(self, call: Call) -> None:
@@ -152,6 +171,15 @@ class AttemptSteps:
         ):
             yield POLL_SECONDS
 
+    def wait_for_calls_left_running(self) -> Iterator[float]:
+        """Yield pauses until the calls that a halted task has left running are saved."""
+        stop, until = self.scope.limits.stop, perf_counter() + _LEFT_RUNNING_SECONDS
+        while perf_counter() < until and not (stop.is_overdue or self.cache.is_closed):
+            running = filter(_is_being_paid_for, self._calls[:])
+            if not any(call.loop is None or call.loop.is_running() for call in running):
+                return
+            yield POLL_SECONDS
+
     def add_batch_request(self, request: BatchRequest, arguments: str) -> None:
         """Have the request submitted when the attempt has ended, unless it only repeats one.
 
@@ -177,6 +205,7 @@ class AttemptSteps:
         summary.calls = saved_ids([call for call in calls if not call.outer])
         if summary.batch_requests:
             summary.asked = [call.id for call in calls]
+            summary.has_cut_calls_short |= any(not (c.is_saved or c.is_halted) for c in calls)
         if error is not None:
             self._choose_steps_to_keep(error)
         return summary

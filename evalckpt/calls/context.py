@@ -31,6 +31,7 @@ class Call(Struct, eq=False):
     inside: list["Call"] = []
     read: set[str] = set()  # the paths of the files that were opened inside it
     reservation: Any = None
+    loop: Any = None  # the event loop that it runs on, if it is awaited
     is_in_flight: bool = False
     is_saved: bool = False
     is_halted: bool = False  # whether this call, or one inside it, was not made

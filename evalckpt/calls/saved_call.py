@@ -102,6 +102,7 @@ async def _save_when_done(
 ) -> Any:
     import asyncio
 
+    call.loop = asyncio.get_running_loop()
     with _Running(steps, call):
         try:
             for pause in _admit(steps, call, adapter, is_async=True):

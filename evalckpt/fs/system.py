@@ -70,6 +70,9 @@ if sys.platform == "win32":
     def after_fork(function: Callable[[], object]) -> None:
         """There is no fork."""
 
+    def restore_signals_after_fork(restore: Callable[[], object]) -> None:
+        """There is no fork."""
+
     def signal_main_thread(number: int) -> None:
         signal.raise_signal(signal.SIGINT)  # No other signal ends a sleep.
 
@@ -146,6 +149,23 @@ else:
 
     def after_fork(function: Callable[[], object]) -> None:
         os.register_at_fork(after_in_child=function)
+
+    def restore_signals_after_fork(restore: Callable[[], object]) -> None:
+        """Call `restore` in every forked child, before the child can get a stop signal.
+
+        Python forgets a signal for a handler of its own that comes just after the fork. A pool that
+        terminates a new worker would then wait for that worker for ever.
+        """
+        forking = threading.local()
+
+        def block() -> None:
+            forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+
+        def unblock() -> None:
+            signal.pthread_sigmask(signal.SIG_SETMASK, forking.mask)
+
+        os.register_at_fork(after_in_child=restore)
+        os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=unblock)
 
     def signal_main_thread(number: int) -> None:
         signal.pthread_kill(threading.main_thread().ident or 0, number)

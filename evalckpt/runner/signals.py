@@ -1,7 +1,6 @@
 """Turns Ctrl-C and SIGTERM into a stop of every run that the main thread has begun."""
 
 import _thread
-import os
 import signal
 import threading
 import time
@@ -17,11 +16,6 @@ from evalckpt.text import tell
 _listening: list["Signals"] = []
 
 
-def _listeners() -> list["Signals"]:
-    """Return the listening runs. A forked child inherits the list, but none of the runs."""
-    return [signals for signals in _listening if signals._process == os.getpid()]
-
-
 class _Handler:
     """Handles one signal for all listening runs, in place of the `previous` handler."""
 
@@ -30,7 +24,7 @@ class _Handler:
         self.users = 0
 
     def __call__(self, number: int, frame: Any) -> None:
-        if not (runs := _listeners()):
+        if not (runs := _listening[:]):
             self._pass_on(number, frame)
             return
         innermost = runs[-1]
@@ -46,12 +40,23 @@ class _Handler:
             raise innermost._stop.cause or cause from None
 
     def _pass_on(self, number: int, frame: Any) -> None:
-        """Act as the previous handler, in a forked child or if ours has outlived its runs."""
+        """Act as the previous handler, if ours has outlived its runs."""
         if callable(self.previous):
             self.previous(number, frame)
         else:
             signal.signal(number, self.previous)
             signal.raise_signal(number)
+
+
+def _restore_handlers() -> None:
+    """A forked child has none of its parent's runs, so it gets the program's own handlers."""
+    _listening.clear()
+    for number in system.STOP_SIGNALS:
+        if isinstance(handler := signal.getsignal(number), _Handler):
+            signal.signal(number, handler.previous)
+
+
+system.restore_signals_after_fork(_restore_handlers)
 
 
 class Signals:
@@ -62,7 +67,6 @@ class Signals:
 
     def __init__(self, stop: Stop) -> None:
         self._stop = stop
-        self._process = os.getpid()
         self._received: int | None = None  # the first signal
         self._displaced: Any = None  # the handler that would have had that signal
         self._is_breakable = False
@@ -89,7 +93,8 @@ class Signals:
             self._release(handlers)
 
     def _release(self, handlers: dict[int, _Handler]) -> None:
-        _listening.remove(self)
+        if self in _listening:  # It is not in a forked child.
+            _listening.remove(self)
         for number, handler in handlers.items():
             handler.users -= 1
             previous = handler.previous
@@ -103,7 +108,7 @@ class Signals:
     @property
     def others_are_stopping(self) -> bool:
         """Whether a signal has stopped this run, and also another that has not ended yet."""
-        others = (run for run in _listeners() if run is not self)
+        others = (run for run in _listening if run is not self)
         return self._received is not None and any(run._received for run in others)
 
     @contextmanager

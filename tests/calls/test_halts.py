@@ -342,6 +342,18 @@ def test_steps_that_wait_for_each_others_limits_do_not_hold_up_a_batch(path, pro
     assert evaluate(path, task, range(6), workers=4, budget={"usd": 10}).counts.done == 6
 
 
+def test_a_call_that_runs_beside_the_wait_for_a_batch_is_paid_for_once(path):
+    model, queue = Model(), Queue()
+
+    async def queued():
+        return queue.ask("a")
+
+    async def task(example):
+        return await asyncio.gather(step("ask", model.ask_async, 0), queued())
+
+    assert evaluate(path, task)[0].output == ["text 0", "A"] and model.calls == [0]
+
+
 def test_a_halt_waits_until_the_call_beside_it_is_saved(path, monkeypatch):
     model, is_saving, store_blobs = Model(), threading.Event(), Recorder.store_blobs
 

@@ -37,3 +37,22 @@ def test_a_new_run_never_looks_for_saved_steps(path, monkeypatch):
     monkeypatch.delattr(Replays, "usable")
     run = evalckpt.evaluate(path, range(3), lambda n: step("square", pow, n, 2))
     assert [result.output for result in run.results()] == [0, 1, 4]
+
+
+def test_a_step_that_the_task_has_retried_is_replayed(edited):
+    edited.write("""
+        SUFFIX = ""
+
+        def flaky():
+            if pay("ask") == 1:
+                raise ConnectionError
+            return "answer"
+
+        def task(n):
+            try:
+                return step("ask", flaky) + SUFFIX
+            except ConnectionError:
+                return step("ask", flaky) + SUFFIX
+    """)
+    assert edited.pays() == ["ask", "ask"]
+    assert edited.set(SUFFIX="!").pays() == []

@@ -138,3 +138,19 @@ def test_a_signal_stops_a_nested_run_and_the_run_around_it(tmp_path):
     assert calls == [0]
     assert evalckpt.open_run(tmp_path / "inner").counts.done == 1
     assert handlers() == before
+
+
+@pytest.mark.posix
+def test_a_forked_child_that_is_terminated_at_once_ends(script):
+    script.write("""
+        def task(example):
+            if (child := os.fork()) == 0:
+                time.sleep(5)
+                os._exit(0)
+            os.kill(child, signal.SIGTERM)
+            return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+        run = evalckpt.evaluate("run", range(30), task, version=1)
+        assert {result.output for result in run.results()} == {-signal.SIGTERM}
+    """)
+    script.run()

@@ -3,6 +3,7 @@
 import os
 import pickle
 import threading
+import time
 from collections import OrderedDict
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cached_property
@@ -19,7 +20,7 @@ from evalckpt.dependencies.project import Project
 from evalckpt.dependencies.step_fingerprints import StepInspector
 from evalckpt.dependencies.subjects import Inspection, Subject
 from evalckpt.errors import EvalckptError, GiveUp, Unstorable
-from evalckpt.limits.limiter import Limits, SharedLimits
+from evalckpt.limits.limiter import Halted, Limits, SharedLimits
 from evalckpt.limits.stop import Stop
 from evalckpt.records.encoding import pack
 from evalckpt.records.schema import Error, Key, StepRecord, Usage
@@ -227,6 +228,9 @@ def serve(request: Request, around: AbstractContextManager[Any] | None = None) -
         error = raised
     finally:
         ACTIVE.reset(token)
+    if context._steps and isinstance(error, Halted):
+        for seconds in context._steps.wait_for_calls_left_running():
+            time.sleep(seconds)
     new_steps = None
     if (summary := end_steps(context, error)) and writer:
         batch_requests, summary.batch_requests = dumps(summary.batch_requests, by_value=True), []

@@ -147,6 +147,9 @@ class Attempts:
             if is_task:
                 outcome.seconds = (perf_counter() - clock) * 1e6 // 1 / 1e6
 
+            if error and context._steps and isinstance(error, Halted):
+                for seconds in context._steps.wait_for_calls_left_running():
+                    await caller.sleep(seconds)
             context._has_ended = True
             if context._steps or context._summary:
                 outcome.step_summary = end_steps(context, error)

@@ -44,6 +44,7 @@ from evalckpt.text import brief, count
 FIRST_POLL_SECONDS = 1.0
 LAST_POLL_SECONDS = 60.0
 _POLL_GROWTH = 1.5
+_MOST_UNUSED_ROUNDS = 3
 _MOST_FAILURES = 6  # in a row: of submitting, of polling one batch, or batches with no answer
 _SUBMITTING, _NEVER_SUBMITTED = "submitting", "never submitted"
 
@@ -81,7 +82,11 @@ class BatchQueue:
 
     def add(self, job: Job, name: str, summary: StepSummary) -> BaseException | None:
         """Make a job wait for its requests. Return an error if it would wait for ever."""
-        if (answered := (job.awaited or {}).pop(name, None)) and answered.isdisjoint(summary.asked):
+        answered = (job.awaited or {}).pop(name, None)
+        is_unused = bool(answered and answered.isdisjoint(summary.asked))
+        job.unused_rounds = job.unused_rounds + 1 if is_unused else 0
+        # A branch of the task that the halt has cut short may just not have got that far.
+        if job.unused_rounds > (_MOST_UNUSED_ROUNDS if summary.has_cut_calls_short else 0):
             return Advised(
                 "Its request differs each time that it runs, so no batch can ever answer it. Put "
                 "what varies, such as the time or a random choice, in a step().",

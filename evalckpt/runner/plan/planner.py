@@ -40,6 +40,7 @@ class Job(Assignment):
     failures: dict[str, int] | None = None  # how many attempts have failed
     awaited: dict[str, set[str]] | None = None  # the calls that batches have just replied to
     refusals: dict[str, dict[str, BaseException]] | None = None  # the calls that failed in a batch
+    unused_rounds: int = 0  # rounds in a row in which it did not ask again for a batch's answers
     # With several jobs for one example, they share the set of repeats that are not finished yet.
     unfinished: set[int] | None = None
     copy: Any = clone  # the function that copies the example; `dict` for a flat one

@@ -36,6 +36,7 @@ class StepSummary(Struct):
     is_halted: bool = False  # whether a call was not made, so that the attempt has no result
     batch_requests: list[Any] = []  # the requests that batches must answer first
     asked: list[str] = []  # with `batch_requests`, the ids of all calls that the attempt began
+    has_cut_calls_short: bool = False  # whether it might have begun more calls but for the halt
 
 
 class Outcome(Struct, gc=False):
