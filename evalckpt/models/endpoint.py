@@ -192,7 +192,9 @@ class Endpoint:
         # Servers list many kinds of token that were not used.
         usage = {k: n for k, n in as_usage(reply.get("usage")).items() if n or "." not in k}
         names, url = [reply.get("model"), model], self._address or _OPENAI
-        cost = cost_of(usage, self._price, names, url, in_batch)
+        cost = cost_of(
+            usage, self._price, names, url, in_batch, str(reply.get("service_tier") or "")
+        )
         return usage if cost is None else usage | {MONEY: cost}
 
     def _raise_any_error(self, reply: Any) -> None:

@@ -18,6 +18,9 @@ _BATCH_SHARE = 0.5  # the fraction of the usual price that a batch costs
 # since anyone can host an open one.
 _CLOSED_MAKERS = ("openai", "anthropic", "google")
 _OPEN_MODELS = re.compile("oss|gemma")
+# The names under which servers report the prompt's tokens that were read from a cache, or written.
+_CACHE_READS = ("prompt_tokens_details.cached_tokens", "prompt_cache_hit_tokens")
+_CACHE_WRITES = ("prompt_tokens_details.cache_write_tokens", "cache_creation_input_tokens")
 
 
 def as_price(given: Any) -> Price | None:
@@ -46,14 +49,14 @@ def _table() -> Any:
     return None
 
 
-def _from_table(tokens: dict[str, Any], model: str, url: str, in_batch: bool) -> float | None:
+def _from_table(tokens: Usage, model: str, url: str, in_batch: bool, tier: str) -> float | None:
     """Look up the cost by the provider's URL, or else by the model's name alone."""
     if (table := _table()) is None:
         return None
-    usage = table.Usage(**tokens)
+    usage, context = table.Usage(**tokens), {"service_tier": tier} if tier else None
     for provider in ({"provider_api_url": url}, {}):
         with suppress(LookupError, ValueError):
-            usual = table.calc_price(usage, model, **provider)
+            usual = table.calc_price(usage, model, price_context=context, **provider)
             if not provider and (
                 usual.provider.id not in _CLOSED_MAKERS or _OPEN_MODELS.search(usual.model.id)
             ):
@@ -69,20 +72,46 @@ def _from_table(tokens: dict[str, Any], model: str, url: str, in_batch: bool) ->
     return None
 
 
+def _billed_tokens(usage: Usage) -> Usage:
+    """Return a reply's tokens by the price table's names. Each total includes its special kinds."""
+
+    def part(names: tuple[str, ...], most: float) -> float:
+        return max(0, min(most, max(usage.get(name, 0) for name in names)))
+
+    given = usage["prompt_tokens"]
+    # Some servers count a model's thinking only in the total.
+    written = max(usage["completion_tokens"], usage.get("total_tokens", 0) - given)
+    read, audio = part(_CACHE_READS, given), part(("prompt_tokens_details.audio_tokens",), given)
+    tokens = {"input_tokens": given, "output_tokens": written, "cache_read_tokens": read}
+    if cache_writes := part(_CACHE_WRITES, given - read - audio):
+        tokens["cache_write_tokens"] = cache_writes
+    if audio:  # No server says how much audio was cached, so take the least that is possible.
+        tokens["input_audio_tokens"] = audio
+        tokens["cache_audio_read_tokens"] = max(0, read + audio - given)
+        tokens["cache_audio_write_tokens"] = 0
+    if spoken := part(("completion_tokens_details.audio_tokens",), written):
+        tokens["output_audio_tokens"] = spoken
+    return tokens
+
+
 def cost_of(
-    usage: Usage, price: Price | None, models: list[Any], url: str, in_batch: bool
+    usage: Usage, price: Price | None, models: list[Any], url: str, in_batch: bool, tier: str = ""
 ) -> float | None:
-    """A request's cost, or None if unknown. `models` has the names to look up, in order."""
+    """Return a request's cost, or None if it is unknown.
+
+    The user's `price` comes first, then the cost that a gateway reports, and then the table.
+    `models` has the names to look up there, in order. `tier` is the reply's `service_tier`.
+    """
+    if price is None and usage.get("cost", -1) >= 0:
+        return usage["cost"]
     if not usage.keys() >= {"prompt_tokens", "completion_tokens"}:
         return None
-    given, written = usage["prompt_tokens"], usage["completion_tokens"]
-    cached = usage.get("prompt_tokens_details.cached_tokens") or usage.get(
-        "prompt_cache_hit_tokens"
-    )
-    cached = min(cached or 0, given)
+    tokens = _billed_tokens(usage)
     if price is not None:
-        cost = (given - cached) * price["input"] + cached * price.get("cached", price["input"])
-        return (cost + written * price["output"]) / 1e6 * (_BATCH_SHARE if in_batch else 1)
-    tokens = {"input_tokens": given, "output_tokens": written, "cache_read_tokens": cached}
-    costs = (_from_table(tokens, name, url, in_batch) for name in models if type(name) is str)
+        cached = tokens["cache_read_tokens"]
+        cost = (tokens["input_tokens"] - cached) * price["input"]
+        cost += cached * price.get("cached", price["input"])
+        cost += tokens["output_tokens"] * price["output"]
+        return cost / 1e6 * (_BATCH_SHARE if in_batch else 1)
+    costs = (_from_table(tokens, name, url, in_batch, tier) for name in models if type(name) is str)
     return next((cost for cost in costs if cost is not None), None)

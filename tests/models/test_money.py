@@ -42,6 +42,48 @@ def test_the_cost_of_a_request(usage, price, model, url, in_batch, cost):
     assert prices.cost_of(usage, price, [None, model], url, in_batch) == pytest.approx(cost)
 
 
+LONG = {"prompt_tokens": 100_000, "completion_tokens": 10_000}
+THINKING = {"prompt_tokens": 1000, "completion_tokens": 100, "total_tokens": 6000}
+AUDIO = {"prompt_tokens_details": {"audio_tokens": 1_000_000}}
+SPOKEN = {"completion_tokens_details": {"audio_tokens": 1_000_000}}
+CACHED_AUDIO = {"prompt_tokens_details": {"audio_tokens": 500_000, "cached_tokens": 500_000}}
+PROMPT = {"prompt_tokens": 1_000_000, "completion_tokens": 0}
+
+
+@pytest.mark.parametrize(
+    ("model", "members", "cost"),
+    [
+        ("gpt-5", {"usage": THINKING}, 0.05125),
+        ("gpt-5", {"usage": LONG, "service_tier": "default"}, 0.225),
+        ("gpt-5", {"usage": LONG, "service_tier": "flex"}, 0.1125),
+        ("gpt-5", {"usage": LONG, "service_tier": "priority"}, 0.45),
+        ("claude-haiku-4-5", {"usage": PROMPT | {"cache_creation_input_tokens": 1_000_000}}, 1.25),
+        ("gpt-realtime", {"usage": PROMPT | AUDIO}, 32),
+        ("gpt-realtime", {"usage": PROMPT | CACHED_AUDIO}, 16.2),
+        ("gpt-audio", {"usage": MILLION | AUDIO | SPOKEN}, 96),
+    ],
+)
+def test_the_table_prices_each_kind_of_token_and_tier(endpoint, model, members, cost):
+    endpoint.answer = lambda body: reply("ok", model=model, **members)
+    usage = Chat(model, base_url=endpoint.url)("hello").usage
+    assert usage.get("usd") == pytest.approx(cost if HAS_TABLE else None)
+
+
+def test_thinking_that_shows_only_in_the_total_counts_against_a_budget(path, endpoint):
+    endpoint.answer = lambda body: reply("ok", usage=THINKING)
+    chat = Chat("m", base_url=endpoint.url, price={"input": 1, "output": 10})
+    with pytest.raises(evalckpt.RunStopped):
+        evalckpt.evaluate(path, list("abcdef"), chat, budget={"usd": 0.1})
+    assert evalckpt.open_run(path).usage["usd"] == pytest.approx(2 * 0.051)
+
+
+def test_a_gateways_own_cost_is_taken_unless_a_price_is_given(endpoint):
+    endpoint.answer = lambda body: reply("ok", usage=MILLION | {"cost": 0.42})
+    assert Chat("gpt-4o-mini", base_url=endpoint.url)("hello").usage["usd"] == 0.42
+    priced = Chat("m", base_url=endpoint.url, price={"input": 1, "output": 1})
+    assert priced("hello").usage["usd"] == 2
+
+
 @pytest.mark.parametrize(
     "price", [2, {"input": 2}, {"input": 2, "output": -1}, {"in": 1, "out": 1}]
 )
