@@ -101,7 +101,8 @@ def _shortfalls(a: Rows, b: Rows) -> tuple[list[Key], list[Key], dict[str, list[
         if other is None and entry.key in keys:
             continue  # b has fewer repeats.
         if other is None or not is_final(other):
-            (failed if type(other) is ErrorEntry else lacking)[entry.key] = None
+            has_failed = other is not None and (type(other) is ErrorEntry or other.outage)
+            (failed if has_failed else lacking)[entry.key] = None
         elif type(entry) is type(other) is OutputEntry:
             answered = {
                 name for name, score in view_b.score_entries(other).items() if not score.failed

@@ -12,6 +12,7 @@ from evalckpt import text
 from evalckpt.analysis.metrics import MetricValue
 from evalckpt.analysis.summary import ScoreSummary
 from evalckpt.records.schema import MONEY, BatchRecord
+from evalckpt.store.index.totals import Spending
 from evalckpt.store.read.result import Result
 from evalckpt.store.read.view import Counts
 
@@ -224,8 +225,27 @@ def retry_notes(given_up: int, retried: int) -> list[str]:
     return notes
 
 
-def spending(usage: Mapping[str, float], seconds: float, unpriced: list[str]) -> list[str]:
-    """Notes on what the run spent, and on the models whose price is unknown."""
+def outage_notes(outages: int, first: Result | None) -> list[str]:
+    if first is None:
+        return []
+    key, how = text.brief(repr(first.key), 60), text.brief(first.outage or "", 200)
+    return [
+        f"{text.count(outages, 'result')} came during an outage, and will be tried again at the "
+        f"next start. For key {key}: {how}"
+    ]
+
+
+def changed_model(change: tuple[str, list[str]]) -> str:
+    """Say that the replies for one requested model have come from several."""
+    model, names = change
+    named = text.brief(", ".join(names), 300)
+    return f"The replies for {text.brief(model)} name different models: {named}."
+
+
+def spending(paid: Spending, seconds: float) -> list[str]:
+    """Notes on what the run spent, and on the requests whose cost is unknown."""
+    usage, priced = paid.total(), paid.priced_models()
+    unpriced = [f"some requests to {m}" if m in priced else m for m in paid.unpriced_models()]
     names = sorted(usage, key=lambda name: name != MONEY)
     spent = [text.amount(usage[name], name) for name in names if usage[name]]
     if seconds >= 0.05:

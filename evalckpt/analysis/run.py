@@ -138,8 +138,8 @@ class Run(overview.Shown, Mapping[Key, Result]):
     def usage_by(self) -> dict[str, Any]:
         """`usage` split up: the task's under `"task"`, and each scorer's under `"scorer"`.
 
-        What `Chat`s spent is also under `"model"`, by name. A model with no known price has no
-        `"usd"`.
+        What requests to models spent is also under `"model"`, by name. A model with no known
+        price has no `"usd"`.
         """
         return self._view.spending.split()
 
@@ -157,6 +157,11 @@ class Run(overview.Shown, Mapping[Key, Result]):
     def retried_outputs(self) -> int:
         """How many outputs came only after a failed attempt."""
         return self._result_table.count("retried")
+
+    @property
+    def outages(self) -> int:
+        """How many results were made although a request had failed. A resume tries them again."""
+        return self._result_table.count("has_outage")
 
     @property
     def cut_off(self) -> int:
@@ -335,9 +340,14 @@ class Run(overview.Shown, Mapping[Key, Result]):
             else f"a selection of {len(self._result_table):,} of its {size:,} results; {words}"
         )
 
+    def _first_outage(self) -> Result | None:
+        rows = (rows[0] for shape, rows in self._result_table.groups if shape.has_outage)
+        return next((self._result(self._entry_at(row)) for row in rows), None)
+
     def _overview(self) -> overview.Overview:
         summary = self.summary()
         notes = overview.pass_rates(summary) + overview.commonest_errors(self.errors())
+        notes += overview.outage_notes(self.outages, self._first_outage())
         if self._selection is None:
             notes += overview.absent_metrics(self.metrics, last_metric_names(self._view))
         lower = [name for name in summary if self._view.is_lower_better(name)]
@@ -348,7 +358,8 @@ class Run(overview.Shown, Mapping[Key, Result]):
         notes += overview.retry_notes(self._result_table.count("gave_up"), self.retried_outputs)
         notes += [f"changed: {line}" for line in self.changes] if self._view.revision else []
         notes += overview.staleness_notes(self.earlier_outputs, len(self._view.damage()[0]))
-        notes += overview.spending(self.usage, self.seconds, self._view.spending.unpriced_models())
+        notes += map(overview.changed_model, self._view.rules.changed_models().items())
+        notes += overview.spending(self._view.spending, self.seconds)
         notes += overview.batches(self._view.open_batches())
         title = f"{self.path}: {self._progress()}"
         return overview.Overview(title, overview.score_table(summary, self.metrics), notes)

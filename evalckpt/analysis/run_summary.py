@@ -47,9 +47,9 @@ def _hash(examples: dict[Any, str]) -> str:
 
 
 def has_errors(run: Run) -> bool:
-    """Return whether a task or a scorer failed, apart from examples that were given up."""
+    """Return whether a task or a scorer failed or met an outage. Giving up is no error."""
     result_table = select(run)
-    return len(result_table.with_errors()) > result_table.count("gave_up")
+    return len(result_table.with_errors()) > result_table.count("gave_up") or bool(run.outages)
 
 
 def summary_of(run: Run) -> RunSummary:

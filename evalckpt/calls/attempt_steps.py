@@ -1,59 +1,43 @@
 """The steps of one attempt: their ids, their nesting, and what happens when one is halted."""
 
-import threading
 from collections.abc import Iterator
 from contextvars import ContextVar
-from functools import lru_cache
 from time import perf_counter
 from typing import Any, NoReturn
 
 from evalckpt.calls.cache import StepCache
-from evalckpt.calls.context import ACTIVE, STEP_PATH, Call, Current, outside_attempt
+from evalckpt.calls.call import Call, Interval, Path, covered_seconds, saved_calls, saved_ids
+from evalckpt.calls.context import STEP_PATH, Current
 from evalckpt.calls.errors import AttemptEnded, TimedOut
+from evalckpt.calls.outages import Outages
 from evalckpt.calls.providers import BatchRequest
-from evalckpt.dependencies.step_fingerprints import StepFingerprint, StepInspector
-from evalckpt.limits.limiter import Halted, Limits
-from evalckpt.limits.reservations import POLL_SECONDS, CostEstimator, Kind
+from evalckpt.calls.scope import StepScope
+from evalckpt.calls.usage import Reports
+from evalckpt.limits.limiter import Halted
+from evalckpt.limits.reservations import POLL_SECONDS, CostEstimator, Kind, Reservation
 from evalckpt.records.encoding import TAG, digest, digest_tree
+from evalckpt.records.schema import StepRecord
 from evalckpt.store.write.outcomes import StepSummary
 from evalckpt.text import encodable
 
 # A call that a halted task has left running may be waiting for that task, and then never ends.
 _LEFT_RUNNING_SECONDS = 120
-_NOT_INSPECTED = StepFingerprint("", "")
-_open_steps_lock = threading.Lock()
+_UNREAD_SECONDS = 0.2
 # The summary of the attempt for which `Halted` has been raised in this thread or asyncio task.
 _HALT_SEEN: ContextVar[StepSummary | None] = ContextVar("evalckpt_halt_seen", default=None)
 
 
-@lru_cache(256)
-def _salted(salt: str, fingerprint: str) -> str:
-    return digest(salt + fingerprint)[:16]
-
-
-class StepScope:
-    """What the steps of all attempts of the task, or of one scorer, have in common."""
-
-    def __init__(
-        self, limits: Limits, inspector: StepInspector | None, cache_salt: str = ""
-    ) -> None:
-        self.limits = limits
-        self._inspector = inspector  # None where a `version` stands in for the code
-        self._cache_salt = cache_salt  # keeps the steps of different scorers apart
-
-    def fingerprint(self, function: Any, arguments: Any) -> StepFingerprint:
-        """Return the fingerprint of a user's function, without the salt."""
-        if self._inspector is None:
-            return _NOT_INSPECTED
-        return outside_attempt(self._inspector.fingerprint, function, arguments)
-
-    def salted(self, fingerprint: str) -> str:
-        """Add the cache salt. An empty fingerprint stays empty: its step cannot be inherited."""
-        return fingerprint and _salted(self._cache_salt, fingerprint)
+def refuse_call() -> NoReturn:
+    """Unwind code whose attempt has ended. If it catches this, its steps must not be saved late."""
+    for outer in STEP_PATH.get():
+        outer.is_halted = True
+    raise AttemptEnded
 
 
 class AttemptSteps:
     """Keeps track of the saved calls that one attempt makes, on any number of threads."""
+
+    is_saving = True
 
     def __init__(self, context: Current, scope: StepScope, cache: StepCache) -> None:
         self.context = context
@@ -61,6 +45,11 @@ class AttemptSteps:
         self.cache = cache
         self.summary = StepSummary(given=cache.template.given)
         self.adapter_state: dict[str, Any] = {}  # for what an adapter keeps from call to call
+        self.outages = Outages()
+        self.reports = Reports()
+        self.replayed: list[Interval] = []  # when the replayed steps were first made
+        # Each replayed request's model, the replayed call that it came with, and that call's steps.
+        self.replayed_requests: list[tuple[str, Call, list[StepRecord]]] = []
         self._calls: list[Call] = []
         self._occurrences: dict[str, int] = {}
         self._free_ids: dict[str, list[str]] = {}  # the ids of failed calls, by their prefix
@@ -68,11 +57,15 @@ class AttemptSteps:
         self._batched_arguments: set[str] = set()
         self._is_unwinding = False  # whether `Halted` has reached the user's code
 
+    def outer_path(self) -> Path:
+        """Return the steps that the calling code is inside."""
+        return STEP_PATH.get()
+
     def begin(
-        self, name: str, arguments: str, function: str, reader: str, is_request: bool
+        self, name: str, arguments: str, function: str, reader: str, is_request: bool, model: str
     ) -> Call:
         """Give a call its id, which is the same in every attempt that makes the same calls."""
-        outer = STEP_PATH.get()
+        outer = self.outer_path()
         outer_ids = [outer[-1].id] if outer else []
         if name.isascii():  # the same hash as below, without the general encoder
             prefix = digest_tree([{TAG: "tuple", "v": outer_ids}, name, arguments])
@@ -80,14 +73,14 @@ class AttemptSteps:
             prefix = digest([tuple(outer_ids), name, arguments])
         with self.cache.lock:
             if self.cache.is_closed:
-                raise AttemptEnded
+                refuse_call()
             if self._free_ids and self._free_ids.get(prefix):
                 call_id = self._free_ids[prefix].pop(0)
             else:
                 number = self._occurrences[prefix] = self._occurrences.get(prefix, 0) + 1
                 call_id = f"{prefix}-{number}"
-            began = perf_counter()
-            call = Call(call_id, encodable(name), outer, function, reader, is_request, began)
+            name, began = encodable(name), perf_counter()
+            call = Call(call_id, name, outer, function, reader, is_request, began, arguments, model)
             self._calls.append(call)
             if outer:
                 outer[-1].inside.append(call)
@@ -97,18 +90,54 @@ class AttemptSteps:
             self.halt(call)  # The user's code has caught `Halted`, and is going on without a value.
         return call
 
-    def estimator(self, call: Call, model: str) -> CostEstimator:
-        key = self.cache.template.scorer, len(call.outer), model, call.reader or call.name
+    def mark_as_making_requests(self, call: Call) -> None:
+        """Tell the limits that the attempt and the steps around a recorded request only wrap it."""
+        for reservation in (self.context._reservation, *(one.reservation for one in call.outer)):
+            if reservation:
+                reservation.estimator.wraps_requests = True
+
+    def estimator(self, call: Call) -> CostEstimator:
+        key = self.cache.template.scorer, len(call.outer), call.model, call.reader or call.name
         return self.scope.limits.estimator(
-            key, Kind.REQUEST if call.is_request else Kind.STEP, model
+            key, Kind.REQUEST if call.is_request else Kind.STEP, call.model
         )
+
+    def reservation(self, estimator: CostEstimator) -> Reservation:
+        return self.scope.limits.for_call(estimator, id(self.context._job))
+
+    def count_unsaved(self, call: Call) -> None:
+        """Count the cost of a finished call. This replaces saving it if not `is_saving`."""
+        raise NotImplementedError
 
     def note_error(self, call: Call, error: BaseException) -> None:
         self._errors.append((call, error))
+        if call.is_request:
+            self.outages.note_failure(call, error)
+        if isinstance(error, TimeoutError) or not isinstance(error, Exception | Halted):
+            self.count_at_estimate(call)
+        self.leave_unsaved(call)
+
+    def leave_unsaved(self, call: Call) -> None:
         if call.reservation:
             self.scope.limits.release(call.reservation)
-        if not (call.inside or call.is_halted or call.is_saved):
+        if not (call.is_halted or call.is_saved or saved_calls(call.inside)):
             self._free_id(call)
+
+    def count_at_estimate(self, call: Call) -> bool:
+        """Count a call that was given up on, since it is probably billed all the same.
+
+        Return whether there is an estimate. Only a run with a budget or a rate keeps any.
+        """
+        reservation = call.reservation
+        with self.cache.lock:
+            may_cost = call.is_admitted and not (call.inside or call.is_saved)
+            if not (may_cost and reservation and reservation.is_held and call.estimate is None):
+                return False
+            call.estimate = estimate = reservation.estimate()
+        self.scope.limits.settle(reservation, estimate, has_finished=False)
+        if estimate:
+            self.scope.log.spend(call.model, estimate)
+        return bool(estimate)
 
     def _free_id(self, call: Call) -> None:
         """Pass a failed call's id on to its retry, so that a replay finds the value at once."""
@@ -159,23 +188,50 @@ class AttemptSteps:
         self.begin_unwinding(call)
         raise Halted
 
+    def halt_offline(self, call: Call) -> None:
+        """Have the attempt end without a result, as the call would have to be paid for."""
+        self.summary.needs_model = True
+
+    def start_again(self, call: Call) -> None:
+        """Halt if the attempt has replayed requests to this model, and discard all of those.
+
+        The next attempt then holds the conversation anew. Other steps are kept.
+        """
+        replayed = [entry for entry in self.replayed_requests if entry[0] == call.model]
+        if not replayed:
+            return
+        made = [one for one in self._calls[:] if one.is_saved and one.model == call.model]
+        for one in (*made, *(one for _, one, _ in replayed)):
+            self.summary.drops += [step.id for step in (*one.outer, one)]
+        self.summary.drops += [step.call for _, _, records in replayed for step in records]
+        self.summary.starts_again = self.summary.keep_steps = True
+        self.halt(call)
+
     def wait_for_other_calls(self, call: Call) -> Iterator[float]:
         """Yield pauses until the calls beside a halted one are saved, since they are paid for."""
         # Do not wait for another call of an enclosing step's function. Such a call has paid for
         # nothing yet, and may be waiting for a lock that the halted code holds.
         enclosing = {outer.reader or outer.name for outer in call.outer}
         yield 0  # so that the calls that were started together have begun
+        began = perf_counter()
         while not self.cache.is_closed and any(
-            _is_being_paid_for(other) and (other.reader or other.name) not in enclosing
+            _is_being_paid_for(other)
+            and (other.reader or other.name) not in enclosing
+            and not _is_unread_stream(other, began)
             for other in self._calls[:]
         ):
             yield POLL_SECONDS
 
     def wait_for_calls_left_running(self) -> Iterator[float]:
         """Yield pauses until the calls that a halted task has left running are saved."""
-        stop, until = self.scope.limits.stop, perf_counter() + _LEFT_RUNNING_SECONDS
+        stop, began = self.scope.limits.stop, perf_counter()
+        until = began + _LEFT_RUNNING_SECONDS
         while perf_counter() < until and not (stop.is_overdue or self.cache.is_closed):
-            running = filter(_is_being_paid_for, self._calls[:])
+            running = [
+                call
+                for call in self._calls[:]
+                if _is_being_paid_for(call) and not _is_unread_stream(call, began)
+            ]
             if not any(call.loop is None or call.loop.is_running() for call in running):
                 return
             yield POLL_SECONDS
@@ -198,15 +254,25 @@ class AttemptSteps:
         with self.cache.lock:
             self.cache.is_closed = True
         summary, calls = self.summary, self._calls
+        for call in calls:
+            # A stream that was dropped half read has a cost, even if there is no estimate of it.
+            is_dropped = call.unread_since is not None
+            if call.is_in_flight and not self.count_at_estimate(call) and is_dropped:
+                self.scope.log.spend(call.model, {})
         if self.scope.limits.has_call_limits:
             for call in calls:
                 if call.reservation:
                     self.scope.limits.release(call.reservation)
         summary.calls = saved_ids([call for call in calls if not call.outer])
+        summary.outage = self.outages.describe()
+        if self.replayed:
+            summary.replayed_seconds = round(covered_seconds(self.replayed), 6)
         if summary.batch_requests:
             summary.asked = [call.id for call in calls]
             summary.has_cut_calls_short |= any(not (c.is_saved or c.is_halted) for c in calls)
-        if error is not None:
+        if error is not None or summary.is_halted:
+            summary.reported = [s.id for c in calls if c.is_reported for s in (*c.outer, c)]
+        if error is not None and not summary.starts_again:
             self._choose_steps_to_keep(error)
         return summary
 
@@ -217,6 +283,8 @@ class AttemptSteps:
         """
         causes = _causes_of(error)
         failed = [call for call, raised in self._errors if id(raised) in causes]
+        # An SDK raises its own error for a failed request, which is not linked to ours.
+        failed += [call for call, _ in self._errors if self._may_have_raised(call)]
         self.summary.keep_steps = bool(failed)
         if isinstance(error, TimedOut):
             was_cancelled = any(not isinstance(raised, Exception) for _, raised in self._errors)
@@ -226,7 +294,10 @@ class AttemptSteps:
         # For the same reason, drop the replies inside a step whose own code raised.
         for call in failed:
             if not any(inner in failed for inner in call.inside):
-                self.summary.drops += [one.id for one in _saved(call.inside) if one.is_request]
+                self.summary.drops += [one.id for one in saved_calls(call.inside) if one.is_request]
+
+    def _may_have_raised(self, call: Call) -> bool:
+        return call.is_request and (call is self._calls[-1] or self.outages.includes(call))
 
 
 def _is_being_paid_for(call: Call) -> bool:
@@ -235,13 +306,11 @@ def _is_being_paid_for(call: Call) -> bool:
     return call.is_in_flight and is_admitted and not (call.inside or call.is_halted)
 
 
-def _saved(calls: list[Call]) -> list[Call]:
-    """Return the saved calls. Replace each unfinished call by the saved calls inside it."""
-    return [one for call in calls for one in ([call] if call.is_saved else _saved(call.inside))]
-
-
-def saved_ids(calls: list[Call]) -> list[str]:
-    return [call.id for call in _saved(calls)]
+def _is_unread_stream(call: Call, waiting_since: float) -> bool:
+    """Whether nobody seems to be reading a stream. Its reader may be the code that is waiting."""
+    if call.unread_since is None:
+        return False
+    return perf_counter() - max(call.unread_since, waiting_since) > _UNREAD_SECONDS
 
 
 def _causes_of(error: BaseException) -> set[int]:
@@ -253,34 +322,3 @@ def _causes_of(error: BaseException) -> set[int]:
             seen.add(id(cause))
             waiting += [cause.__cause__, cause.__context__, *getattr(cause, "exceptions", ())]
     return seen
-
-
-def active_steps() -> AttemptSteps | None:
-    """Return the steps of the caller's attempt, or None where calls are not saved."""
-    context = ACTIVE.get(None)
-    if context is None or context._open_steps is None:
-        return None
-    if context._steps is None and not context._has_ended:  # Many attempts make no step.
-        opened = outside_attempt(context._open_steps, context)
-        with _open_steps_lock:
-            context._steps = context._steps or opened
-    steps: AttemptSteps = context._steps
-    if context._has_ended:
-        raise AttemptEnded
-    return steps
-
-
-def stop_saving() -> None:
-    """Refuse the active attempt's further steps. Call this before its code is cancelled."""
-    if (context := ACTIVE.get(None)) is not None:
-        context._has_ended = True
-        if steps := context._steps:
-            steps.cache.is_closed = True
-
-
-def end_steps(context: Current, error: BaseException | None) -> StepSummary | None:
-    """End an attempt, and return the summary of its steps if it had any."""
-    context._has_ended = True
-    steps, context._steps = context._steps, None  # This breaks a reference cycle.
-    summary: StepSummary | None = steps.end(error) if steps else context._summary
-    return summary

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple, Protocol
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
+from evalckpt.calls.call import Call
 from evalckpt.calls.errors import AttemptEnded
 from evalckpt.records.encoding import NOTHING, Packed
-from evalckpt.records.schema import StepRecord
+from evalckpt.records.schema import StepRecord, Usage
 from evalckpt.store.write.inbox import PendingStep
 
 # Stands in for the fingerprint of a step that was saved under the present settings, for example
@@ -25,6 +26,7 @@ class SavedStep(NamedTuple):
     blobs: dict[str, bytes]
     inherited_from: str = ""  # the other revision or scorer that saved it, if any did
     read: tuple[str, ...] = ()  # the paths of the files that it depends on
+    was_reported: bool = False  # whether an attempt lived to report the step's usage by hand
 
 
 class StepHistory(Struct):
@@ -36,6 +38,8 @@ class StepHistory(Struct):
     request_ids: dict[tuple[str, str], str] = {}  # of the requests that are in open batches
     batch_errors: dict[str, BaseException] = {}  # by call id: the requests that a batch has failed
     has_batch_requests: bool = False  # whether the example has ever had a request in a batch
+    # Only for an offline run: the calls that had other steps inside when they were saved.
+    outer_calls: set[str] = set()
 
     def loaded(self) -> "StepHistory":
         """Return a copy that can be sent to a worker, which may be unable to read the log."""
@@ -56,6 +60,19 @@ class StepWriter(Protocol):
         """Store what must be durable before the record is. This may take long."""
 
     def append(self, step: PendingStep) -> None: ...
+
+    def append_late(self, step: PendingStep) -> bool:
+        """Append a step whose attempt has ended, if that is safe. Return whether it was."""
+
+
+class RunLog(Protocol):
+    """Takes what belongs to the run, and to no one attempt."""
+
+    def spend(self, model: str, spent: Usage) -> None:
+        """Count usage that no step's record holds. Empty usage says that a cost is unknown."""
+
+    def note(self, message: str) -> None:
+        """Tell the user something, once in a start."""
 
 
 class StepCache:
@@ -82,6 +99,16 @@ class StepCache:
             for step in self.history.saved.get(key, ()):
                 return step
         return None
+
+    def new_record(self, call: Call) -> StepRecord:
+        return replace(
+            self.template,
+            call=call.id,
+            name=call.name,
+            function=call.function,
+            reader=call.reader,
+            model=call.model,
+        )
 
     def put(self, step: PendingStep, on_save: Callable[[StepRecord], None] | None = None) -> None:
         """Save a step. `on_save` can complete the record, and runs only if it is to be saved."""
@@ -117,6 +144,13 @@ def add_request(step: PendingStep, request: Packed) -> None:
     if request is not NOTHING:
         step.record.messages = Raw(request.json)
         _add_blobs(step, request.blobs)
+
+
+def add_reply(step: PendingStep, reply: Packed) -> None:
+    """Store the server's exact reply along with the step, if its adapter keeps that."""
+    if reply is not NOTHING:
+        step.record.reply = Raw(reply.json)
+        _add_blobs(step, reply.blobs)
 
 
 def _add_blobs(step: PendingStep, blobs: dict[str, bytes]) -> None:

@@ -1,11 +1,13 @@
 """`current()`: what a task can know and note about the example that it is working on."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from msgspec import Struct
 
+from evalckpt.calls.call import Path
+from evalckpt.calls.usage import Charge, take_offered, take_usage
 from evalckpt.errors import BadInput
 from evalckpt.fs import system
 from evalckpt.records.schema import Key, Usage
@@ -14,36 +16,9 @@ from evalckpt.store.values import Output, add_usage, as_usage
 T = TypeVar("T")
 
 ACTIVE: ContextVar["Current"] = ContextVar("evalckpt_current")
-# The steps that the running code is inside, the outermost first.
-STEP_PATH: ContextVar[tuple["Call", ...]] = ContextVar("evalckpt_steps", default=())
-
-
-class Call(Struct, eq=False):
-    """The state of one step while its attempt is running."""
-
-    id: str  # the hash of the outer step, the name and the arguments, and a count of equal calls
-    name: str
-    outer: tuple["Call", ...]  # the steps that it is inside, the outermost first
-    function: str  # the fingerprint of what is called
-    reader: str  # names the set of files that the step depends on
-    is_request: bool  # False for a user's function
-    began: float
-    inside: list["Call"] = []
-    read: set[str] = set()  # the paths of the files that were opened inside it
-    reservation: Any = None
-    loop: Any = None  # the event loop that it runs on, if it is awaited
-    is_in_flight: bool = False
-    is_saved: bool = False
-    is_halted: bool = False  # whether this call, or one inside it, was not made
-
-
-class Charge(Struct):
-    """One report of usage."""
-
-    path: tuple[Call, ...]  # the steps inside which it was reported
-    usage: Usage
-    is_saved: bool = False  # whether a step's record has counted it as spent
-    offered: Usage | None = None  # the usage that the task has read, so may report again by hand
+STEP_PATH: ContextVar[Path] = ContextVar("evalckpt_steps", default=())
+# On a thread that an attempt has started, that attempt. Only requests to models look here.
+STARTED_BY: ContextVar["Current | None"] = ContextVar("evalckpt_started_by", default=None)
 
 
 class Current(Struct, eq=False):
@@ -61,6 +36,7 @@ class Current(Struct, eq=False):
     _output: Any = None  # what a scorer is given
     _note_file: Callable[[str, str, Any], None] | None = None  # takes path, signature and job
     _reservation: Any = None
+    _scope: Any = None  # the `StepScope`
     metadata: dict[str, Any] = {}
     _charges: list[Charge] = []
     _steps: Any = None  # the `AttemptSteps`
@@ -69,26 +45,21 @@ class Current(Struct, eq=False):
 
     def add_usage(self, usage: Mapping[str, Any] | None = None, /, **amounts: float) -> None:
         """Count tokens or money: `add_usage(input_tokens=12)`, or `add_usage(reply.usage)`."""
-        new = as_usage(usage) | as_usage(amounts)
+        if not (new := as_usage(usage) | as_usage(amounts)):
+            return
         # A `Chat` counts its own usage, so reporting that usage again must add nothing.
-        for _, name, repeated in self._take_offered(new):
+        for _, name, repeated in take_offered(self._charges, new):
             new[name] -= repeated
-        self._charges.append(Charge(STEP_PATH.get(), new))
-
-    def _take_offered(self, usage: Usage) -> Iterator[tuple[Charge, str, float]]:
-        """Yield each amount in `usage` that repeats an earlier charge, with that charge."""
-        left = dict(usage)
-        for charge in self._charges[:]:
-            offered = charge.offered or {}
-            for name in left.keys() & offered.keys():
-                taken = max(0, min(left[name], offered[name]))
-                left[name], offered[name] = left[name] - taken, offered[name] - taken
-                yield charge, name, taken
+        path, steps = STEP_PATH.get(), self._steps
+        unspent = steps.reports.new_part(path, new) if steps else dict(new)
+        self._charges.append(Charge(path, new, unspent, is_by_hand=True))
 
     def _move_out(self, usage: Usage) -> None:
         """Stop counting amounts that the task passes on to be counted with another result."""
-        for charge, name, taken in self._take_offered(usage):
+        for charge, name, taken in take_offered(self._charges, usage):
             charge.usage[name] -= taken
+            add_usage(charge.unspent, {name: -taken})
+        self._charges.append(Charge((), dict.fromkeys(usage, 0), {}, is_by_hand=True))
 
     def _unwrap(self, returned: Any) -> Any:
         """Return the value of an `Output`, and keep its usage and metadata."""
@@ -98,22 +69,9 @@ class Current(Struct, eq=False):
         self.metadata.update(returned.metadata or {})
         return returned.value
 
-    def _charges_inside(self, path: tuple[Call, ...]) -> list[Charge]:
-        return [charge for charge in self._charges[:] if charge.path[: len(path)] == path]
-
-    def _take_usage(self, path: tuple[Call, ...] = ()) -> tuple[Usage | None, Usage]:
-        """Return all usage inside `path`, and the part of it that no record has counted yet.
-
-        The caller's record counts that part, so it is not returned again.
-        """
-        used: Usage = {}
-        spent: Usage = {}
-        for charge in self._charges_inside(path):
-            add_usage(used, charge.usage)
-            if not charge.is_saved:
-                add_usage(spent, charge.usage)
-                charge.is_saved = True
-        return used or None, spent
+    def _take_usage(self, is_complete: bool = True) -> tuple[Usage | None, Usage]:
+        """Return the attempt's usage, and the part of it that no step's record has counted."""
+        return take_usage(self._charges, (), is_complete)
 
     def __repr__(self) -> str:
         return f"Current(key={self.key!r:.80}, repeat={self.repeat})"
@@ -144,8 +102,8 @@ def outside_attempt(function: Callable[..., T], *args: Any) -> T:
 
 def _forget_steps_after_fork() -> None:
     """A process that a task has forked must not write to its parent's log."""
-    if (context := ACTIVE.get(None)) is not None:
-        context._open_steps = context._steps = None
+    for context in filter(None, (ACTIVE.get(None), STARTED_BY.get())):
+        context._open_steps = context._steps = context._scope = None
 
 
 system.after_fork(_forget_steps_after_fork)

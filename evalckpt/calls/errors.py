@@ -13,6 +13,9 @@ class Advised(EvalckptError):
     Its name is stored with the error, and shown in results.
     """
 
+    status = 0  # the HTTP status, if the call was a request and had a reply
+    reason = "no usable reply"  # why it failed if it has no status, in words that quote no server
+
     def __init__(
         self, message: str, *, retry: bool = True, after: float | None = None, fatal: bool = False
     ) -> None:
@@ -20,6 +23,15 @@ class Advised(EvalckptError):
         self.retry = retry and not fatal
         self.after = after  # the seconds that the server asked us to wait
         self.fatal = fatal  # whether every other example would fail in the same way
+
+    @property
+    def is_outage(self) -> bool:
+        """Whether the fault lies with the server or the account, and not with this one call."""
+        return self.retry or self.fatal or self.status == 429 or self.status >= 500
+
+    @property
+    def cause(self) -> str:
+        return f"HTTP {self.status}" if self.status else self.reason
 
 
 class AttemptEnded(BaseException):

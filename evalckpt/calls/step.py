@@ -6,9 +6,12 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Any, TypeVar, cast
 
-from evalckpt.calls.attempt_steps import AttemptSteps, active_steps
-from evalckpt.calls.context import Call, outside_attempt
-from evalckpt.calls.saved_call import Adapter, saved_call
+from evalckpt.calls.adapter import Adapter
+from evalckpt.calls.attempt_steps import AttemptSteps
+from evalckpt.calls.call import Call
+from evalckpt.calls.context import outside_attempt
+from evalckpt.calls.owners import active_steps
+from evalckpt.calls.saved_call import saved_call
 from evalckpt.dependencies.opaque import ArgumentEncoder
 from evalckpt.errors import BadInput, Unstorable
 from evalckpt.records import objects

@@ -165,7 +165,7 @@ def prepare(
     )
     if settings.task is None:
         keywords["inputs"] = _inputs_of(task, data)
-        if not keywords.get("dry_run"):
+        if not (keywords.get("dry_run") or keywords.get("offline")):
             task.connect()
     elif settings.inputs:
         keywords["inputs"] = data.require(settings.inputs, "--inputs")

@@ -75,7 +75,7 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
             form = {"action": "store_true" if is_plain else argparse.BooleanOptionalAction}
         elif kind == list[str]:
             form |= {"nargs": "+", "action": "extend"}
-        elif kind == dict[str, float]:
+        elif kind in (dict[str, float], dict[str, dict[str, float]]):
             form = pairs | {"metavar": metavar}
         elif metavar is None:
             form["choices"] = get_args(kind)

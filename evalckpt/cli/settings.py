@@ -23,7 +23,7 @@ _MODEL_ONLY = (
     "prompt system prompt_file system_file jinja "
     "base_url temperature max_tokens sampling price batch"
 ).split()
-DICT_SETTINGS = ("sampling", "config", "custom", "price", "budget", "rate")
+DICT_SETTINGS = ("sampling", "config", "custom", "price", "prices", "budget", "rate")
 # A suite has several of each, as tables under the plural name or as a list under the singular.
 SUITE_AXES = {"models": "model", "datasets": "data"}
 _PATH_SETTINGS = "data prompt_file system_file task scorers metrics watch".split()

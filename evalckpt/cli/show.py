@@ -17,7 +17,7 @@ from evalckpt.text import brief, count
 
 _JSON_FIELDS = (
     "key repeat status input output error scores explanations score_errors started seconds usage "
-    "metadata steps score_steps"
+    "metadata steps score_steps outage"
 ).split()
 
 
@@ -108,6 +108,7 @@ def _sections(result: Result) -> Iterator[tuple[str, list[str]]]:
     yield "Steps", list(_steps(result.steps))
     yield "Output", [_text(result.output)] if result.status == "done" else []
     yield "Error", [result.error.traceback or str(result.error)] if result.error else []
+    yield "Outage", [result.outage] if result.outage else []
     yield "Metadata", _fields(result.metadata)
     explained = {name: f" ({why})" for name, why in result.explanations.items()}
     yield "Scores", [_entry(n, _text(v) + explained.get(n, "")) for n, v in result.scores.items()]

@@ -45,6 +45,7 @@ def run_as_json(run: Run) -> dict[str, Any]:
         "errors": {kind: len(results) for kind, results in run.errors().items()},
         "earlier_outputs": run.earlier_outputs,
         "retried_outputs": run.retried_outputs,
+        "outages": run.outages,
         "cut_off": run.cut_off,
         "no_answers": run.no_answers,
         "usage": run.usage,

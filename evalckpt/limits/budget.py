@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 
 from evalckpt.errors import RunStopped
-from evalckpt.limits.reservations import POLL_SECONDS, Kind, Limit, Reservation
+from evalckpt.limits.reservations import POLL_SECONDS, CostEstimator, Kind, Limit, Reservation
 from evalckpt.records.schema import Usage
 from evalckpt.store.examples import Shard
 from evalckpt.store.values import add_usage
@@ -28,10 +28,12 @@ class Budget(Limit):
         self._shards = shard[1] if shard else 1
         self.caps = {name: cap / self._shards for name, cap in caps.items()}
         self._spent: Usage = {}
-        self._reserved: dict[Reservation, Usage] = {}
+        self._reserved: dict[Reservation, tuple[Usage, Usage]] = {}  # with the sum that it is in
         # The sums of `_reserved`. Calls settle soon, so they can be waited for. Batches take hours.
         self._for_calls: Usage = {}
         self._for_batches: Usage = {}
+        # For the calls around recorded requests, which report more than the requests show.
+        self._for_wrappers: Usage = {}
         self._first_attempts: set[Reservation] = set()  # in flight, of tasks with no estimate yet
 
     def add_spent(self, usage: Usage) -> None:
@@ -43,8 +45,10 @@ class Budget(Limit):
         left = cap - self._spent.get(name, 0) - self._for_batches.get(name, 0) - reserved
         return left if left > cap * _ROUNDING else 0
 
-    def _free(self, name: str) -> float:
-        return self.left(name, self._for_calls.get(name, 0))
+    def _free(self, name: str, estimator: CostEstimator) -> float:
+        """What a new call may use. A request does not compete with the calls around it."""
+        wrappers = 0 if estimator.is_recorded else self._for_wrappers.get(name, 0)
+        return self.left(name, self._for_calls.get(name, 0) + wrappers)
 
     def try_reserve(self, reservation: Reservation) -> float:
         estimator = reservation.estimator
@@ -57,7 +61,7 @@ class Budget(Limit):
         expected = reservation.estimate()
         is_unknown = estimator.may_cost and not estimator.finished and not reservation.is_prepaid
         for name in self.caps:
-            if (expected.get(name) or is_unknown) and not self._free(name):
+            if (expected.get(name) or is_unknown) and not self._free(name, estimator):
                 # A step must not wait for the calls in flight, since they may be waiting for it.
                 if not self.left(name) or estimator.kind in (Kind.STEP, Kind.REQUEST):
                     raise self._used_up(name)
@@ -72,22 +76,26 @@ class Budget(Limit):
         size = reservation.size
         for name, each in reservation.estimator.estimate().items():
             if name in self.caps:
-                size = min(size, math.ceil(self._free(name) / each * (1 - _ROUNDING)))
+                free = self._free(name, reservation.estimator)
+                size = min(size, math.ceil(free / each * (1 - _ROUNDING)))
         return max(size, 1)
 
     def _total_for(self, reservation: Reservation) -> Usage:
-        return self._for_batches if reservation.estimator.kind is Kind.BATCH else self._for_calls
+        if reservation.estimator.kind is Kind.BATCH:
+            return self._for_batches
+        return self._for_wrappers if reservation.estimator.wraps_requests else self._for_calls
 
     def reserve(self, reservation: Reservation) -> None:
         """Reserve whether or not there is room, as for a batch that is already submitted."""
-        self._reserved[reservation] = expected = reservation.estimate()
-        add_usage(self._total_for(reservation), expected)
+        self._reserved[reservation] = reservation.estimate(), self._total_for(reservation)
+        expected, total = self._reserved[reservation]
+        add_usage(total, expected)
         if reservation.estimator.kind is Kind.TASK and not reservation.estimator.finished:
             self._first_attempts.add(reservation)
 
     def settle(self, reservation: Reservation, cost: Usage) -> None:
-        expected = self._reserved.pop(reservation, {})
-        add_usage(self._total_for(reservation), {name: -n for name, n in expected.items()})
+        expected, total = self._reserved.pop(reservation, ({}, {}))
+        add_usage(total, {name: -n for name, n in expected.items()})
         self._first_attempts.discard(reservation)
         self.add_spent(cost)
 

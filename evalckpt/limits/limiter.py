@@ -141,6 +141,8 @@ class Limits:
         self._job_estimator = CostEstimator(Kind.JOB)
         self._job_costs: dict[int, Usage] = {}  # of the jobs in flight, by id
         self._has_paid_calls = self._has_checked_names = False
+        self._unpriced = ""  # a model whose recorded requests have had no cost
+        self._has_other_money = False  # whether money was reported, other than by such requests
         shared.reported.update(reported)
 
     # Making reservations
@@ -152,6 +154,9 @@ class Limits:
 
     def for_call(self, estimator: CostEstimator, job: int | None, size: int = 1) -> Reservation:
         return Reservation(estimator, self.shared.for_calls, size, job)
+
+    def for_rate(self, estimator: CostEstimator) -> Reservation:
+        return Reservation(estimator, [self.shared.rate] if self.shared.rate else [])
 
     def for_batch(self, estimator: CostEstimator, size: int) -> Reservation:
         return Reservation(estimator, [self.shared.budget] if self.shared.budget else [], size)
@@ -236,12 +241,21 @@ class Limits:
             if estimator.kind is not Kind.JOB:
                 self._note_cost(reservation, cost, has_finished)
 
+    def add_spent(self, cost: Usage) -> None:
+        """Count a cost for which nothing is reserved."""
+        with self.shared.lock:
+            self.shared.reported.update(cost)
+            if self.shared.budget:
+                self.shared.budget.add_spent(cost)
+
     def settle_job(self, reservation: Reservation, has_new_output: bool) -> None:
         with self.shared.lock:
             self.settle(reservation, self._job_costs.pop(reservation.job or 0, {}), True)
             if has_new_output and self._has_paid_calls and not self._has_checked_names:
                 self._has_checked_names = True
                 self._check_names()
+            elif has_new_output:
+                self._check_prices()
 
     def _note_cost(self, reservation: Reservation, cost: Usage, has_finished: bool) -> None:
         estimator, budget = reservation.estimator, self.shared.budget
@@ -250,12 +264,22 @@ class Limits:
             add_usage(self._job_costs[reservation.job], cost)
         is_innermost = estimator.kind is not Kind.SCORER and not estimator.has_steps
         self._has_paid_calls |= bool(cost) or (has_finished and is_innermost)
+        self._has_other_money |= MONEY in cost and not estimator.is_recorded
         if has_finished and estimator.model and budget and MONEY in budget.caps.keys() - cost:
-            self.stop_at_budget(_unknown_price(estimator.model))
+            if estimator.is_recorded:
+                self._unpriced = estimator.model
+            else:
+                self.stop_at_budget(_unknown_price(estimator.model, is_recorded=False))
+
+    def _check_prices(self) -> None:
+        """Stop if a recorded request had no cost, unless the user's code works out costs itself."""
+        if self._unpriced and not self._has_other_money:
+            self.stop_at_budget(_unknown_price(self._unpriced, is_recorded=True))
 
     def _check_names(self) -> None:
         """Notice a limit on a kind of usage that no call reports, such as a misspelled one."""
         budget, rate, reported = self.shared.budget, self.shared.rate, self.shared.reported
+        self._check_prices()
         if budget and (names := [name for name in budget.caps if name not in reported]):
             self.stop_at_budget(_never_reported(names[0], reported))
         elif rate and (names := sorted(rate.names - reported - {REQUESTS})):
@@ -272,9 +296,12 @@ def _never_reported(name: str, reported: set[str]) -> BadInput:
     )
 
 
-def _unknown_price(model: str) -> BadInput:
+def _unknown_price(model: str, is_recorded: bool) -> BadInput:
+    advice = f"Give the model's {keyword('price').rstrip('=')}, or"
+    if is_recorded:
+        advice = f"If its replies are streamed, ask for their usage. Give {keyword('prices')}, or"
     return BadInput(
         f"The budget is on {MONEY!r}, but the cost of a request to {model!r:.80} is unknown. "
-        f"What had finished is saved. Give the model's {keyword('price').rstrip('=')}, or "
-        "install the price table with: pip install genai-prices"
+        f"What had finished is saved. {advice} install the price table with: "
+        "pip install genai-prices"
     )

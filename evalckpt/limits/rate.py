@@ -90,6 +90,8 @@ class RateLimit(Limit):
 
     def _counts_as_request(self, estimator: CostEstimator) -> bool:
         """Once some calls report usage, a step that reports none is taken for a free tool."""
+        if estimator.wraps_requests:
+            return False
         if estimator.totals or estimator.kind is Kind.REQUEST:
             return True
         is_tool = estimator.kind is Kind.STEP and estimator.finished and self._has_seen_usage

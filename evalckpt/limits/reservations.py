@@ -38,6 +38,8 @@ class CostEstimator:
     model: str = ""
     may_cost: bool = True  # what to assume until a call has finished
     has_steps: bool = False  # whether these calls have made steps
+    is_recorded: bool = False  # whether these are requests that the user's own client makes
+    wraps_requests: bool = False  # whether these calls have made such requests
     is_async: bool = False  # whether these calls have returned awaitables
     finished: int = 0
     in_flight: int = 0

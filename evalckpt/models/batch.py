@@ -7,11 +7,13 @@ from copy import copy
 from datetime import datetime, timezone
 from typing import Any
 
-from evalckpt.calls.attempt_steps import AttemptSteps, active_steps
-from evalckpt.calls.context import Call
+from evalckpt.calls.adapter import Adapter
+from evalckpt.calls.attempt_steps import AttemptSteps
+from evalckpt.calls.call import Call
 from evalckpt.calls.errors import Advised
+from evalckpt.calls.owners import active_steps
 from evalckpt.calls.providers import Answer, BatchStatus, Provider, Refusal, outside_a_task
-from evalckpt.calls.saved_call import Adapter, saved_call
+from evalckpt.calls.saved_call import saved_call
 from evalckpt.dependencies.fingerprints import Declared
 from evalckpt.errors import BadInput, RunStopped
 from evalckpt.records.decoding import reopen

@@ -5,15 +5,15 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from evalckpt.calls.context import ACTIVE
+from evalckpt.calls.owners import request_owner
 from evalckpt.datasets.fields import field_of
 from evalckpt.dependencies.fingerprints import Declared
 from evalckpt.errors import BadInput
 from evalckpt.models.chat_request import ChatRequest
 from evalckpt.models.endpoint import OPTIONS, Body, Endpoint, text_of
-from evalckpt.models.http_errors import EndpointError
-from evalckpt.models.prices import as_price
 from evalckpt.models.prompts import JinjaPrompt, Prompt
+from evalckpt.recording.http_errors import EndpointError
+from evalckpt.recording.prices import as_price
 from evalckpt.records.conversation import Message
 from evalckpt.store.values import Output
 
@@ -139,7 +139,7 @@ class Chat(Declared):
         """Build the request's body. It is a copy, so the caller may go on changing `messages`."""
         settings = _flattened(settings, self._endpoint.key_name)
         body = {"model": self._model, "messages": messages, **self._sampling, **settings}
-        if (context := ACTIVE.get(None)) and type(body.get("seed")) is int:
+        if (context := request_owner()) and type(body.get("seed")) is int:
             body["seed"] += context.repeat  # Otherwise every repeat would be the same sample.
         form: Any = body.get("response_format")
         if hasattr(form, "model_json_schema"):

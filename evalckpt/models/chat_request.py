@@ -4,22 +4,25 @@ import json
 from functools import partial
 from typing import Any
 
-from evalckpt.calls.attempt_steps import active_steps
-from evalckpt.calls.context import ACTIVE, STEP_PATH, Call, Charge
+from evalckpt.calls.admission import held_back
+from evalckpt.calls.call import Call
+from evalckpt.calls.context import STEP_PATH
+from evalckpt.calls.owners import active_steps, request_owner, steps_for_request
 from evalckpt.calls.providers import Answer, Provider, outside_a_task
-from evalckpt.calls.saved_call import Adapter, saved_call
+from evalckpt.calls.saved_call import saved_call
+from evalckpt.calls.usage import Charge, charges_inside
 from evalckpt.models.endpoint import Body, Endpoint, without_options
 from evalckpt.models.openai_batches import OpenAIBatches
-from evalckpt.records.conversation import Conversation
+from evalckpt.recording.model_request import ModelRequest
 from evalckpt.records.decoding import reopen
 from evalckpt.records.encoding import Packed, digest, pack
 from evalckpt.records.schema import Usage
 from evalckpt.store.values import Output, is_cut_off
+from evalckpt.text import encodable
 
 
-class ChatRequest(Adapter):
+class ChatRequest(ModelRequest):
     name = "chat"
-    is_request = True
 
     def __init__(self, endpoint: Endpoint, body: Body, needs_batch: bool, is_async: bool) -> None:
         self.model = str(body.get("model"))
@@ -27,51 +30,46 @@ class ChatRequest(Adapter):
         self._endpoint = endpoint
         self._body = body
         self._is_async = is_async
-        self._charge = Charge((), {})
+        self._send = endpoint.asend if is_async else endpoint.send
+        self._charge = Charge((), {}, {})
 
     def ask(self) -> Any:
         """Return the `Answer`, or an awaitable for it if the request is async."""
-        if (steps := active_steps()) is None:
-            if self.needs_batch:
-                raise outside_a_task()
-            return self.make()
+        owner = request_owner()
+        steps = owner and (active_steps() or steps_for_request(owner))
+        if self.needs_batch and not (steps and steps.is_saving):
+            raise outside_a_task()
+        if not steps:
+            return self._send(self._body, {}, lambda usage: None, iter)
         body = without_options(self._body)
-        self._hashes = [digest(message, "a message") for message in body.pop("messages")]
+        hashes = [digest(message, "a message") for message in body.pop("messages")]
         # Settings are hashed as text, since the model sees the order within a schema or a tool.
         settings = {name: json.dumps(value) for name, value in body.items()}
-        self.arguments = digest([settings, "".join(self._hashes)])
-        self.function = steps.scope.salted("request")
-        self._context = steps.context
-        self._conversation: Conversation = steps.adapter_state.setdefault("chat", Conversation())
+        self.arguments = digest([settings, "".join(hashes)])
+        self.join_attempt(steps, self._body["messages"], hashes)
         return saved_call(steps, self)
 
     def is_async(self) -> bool:
         return self._is_async
 
     def make(self) -> Any:
-        send = self._endpoint.asend if self._is_async else self._endpoint.send
-        return send(self._body, self._add_usage)
-
-    def _add_usage(self, usage: Usage) -> None:
-        """Count a reply as soon as it comes. It is paid for even if it turns out to be unusable."""
-        if context := ACTIVE.get(None):
-            self._charge = Charge(STEP_PATH.get(), dict(usage))
-            context._charges.append(self._charge)
+        steps, call = self.steps, STEP_PATH.get()[-1]
+        on_usage: Any = partial(self.charge, call)
+        pauses = partial(held_back, steps, call)
+        return self._send(self._body, steps.scope.options.prices, on_usage, pauses)
 
     def for_batch(self) -> tuple[Provider, Any]:
-        batches = OpenAIBatches(self._endpoint, self.model)
+        batches = OpenAIBatches(self._endpoint, self.model, self.steps.scope.options.prices)
         return batches, batches.payload_of(self._body)
 
     def pack(self, returned: Answer) -> tuple[Packed, Packed]:
         self.is_cut_off = is_cut_off(returned.details)
+        self.served = encodable(str(returned.details.get("model") or ""))
         return pack(returned.value, "the reply"), pack(returned.details, "the reply")
 
-    def pack_request(self) -> Packed:
-        return pack(self._conversation.pieces(self._body["messages"], self._hashes), "the messages")
-
     def result(self, call: Call, value: Packed, metadata: Packed, is_replay: bool) -> Answer:
-        self._conversation.add(call.id, self._hashes)
-        self._charge = self._context._charges_inside((*call.outer, call))[-1]
+        self.share_messages(call)
+        self._charge = charges_inside(self.steps.context._charges, (*call.outer, call))[-1]
         return Answer(reopen(value), reopen(metadata), dict(self._charge.usage))
 
     def as_output(self, value: Any, usage: Usage, metadata: dict[str, Any]) -> Output:
@@ -80,7 +78,7 @@ class ChatRequest(Adapter):
         A task that reads the output's usage may report it again by hand, which must add nothing.
         What a task reports without having read it comes from another client, and does count.
         """
-        if ACTIVE.get(None) is None:
+        if request_owner() is None:
             return Output(value, usage=usage, metadata=metadata)
         watched = _WatchedOutput(value, usage=usage, metadata=metadata)
         object.__setattr__(watched, "charge", self._charge)
@@ -97,6 +95,10 @@ class _WatchedOutput(Output):
         if name in ("usage", "__dict__") and hasattr(self, "charge") and not self.charge.offered:
             self.charge.offered = dict(self.charge.usage)
         return super().__getattribute__(name)
+
+    def __repr__(self) -> str:
+        """Printing a reply does not count as reading its usage."""
+        return repr(Output(**object.__getattribute__(self, "__dict__")))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return partial(Output, usage=self.usage, metadata=self.metadata), (self.value,)

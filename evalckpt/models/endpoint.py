@@ -10,22 +10,28 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from evalckpt.calls.admission import may_block
 from evalckpt.calls.errors import TIME_LIMIT, TimedOut
 from evalckpt.calls.providers import Answer
-from evalckpt.calls.saved_call import check_still_wanted
 from evalckpt.errors import BadInput
 from evalckpt.extras import require
-from evalckpt.models.http_errors import EndpointError, error_from_reply
-from evalckpt.models.prices import Price, cost_of
-from evalckpt.models.throttle import throttled_request
-from evalckpt.records.schema import MONEY, Usage
+from evalckpt.recording.apis.base import reported_usage
+from evalckpt.recording.apis.openai import assistant_message
+from evalckpt.recording.http_errors import (
+    EndpointError,
+    error_from_reply,
+    error_in,
+    is_broken_ending,
+)
+from evalckpt.recording.model_request import IS_SENDING
+from evalckpt.recording.prices import Price, with_cost
+from evalckpt.recording.throttle import ThrottledRequest
+from evalckpt.records.schema import Usage
 from evalckpt.records.secrets import scrub
-from evalckpt.store.values import as_usage
 
 # With these endings or members, a reply without text is a real answer, and is not retried.
 _SILENT_ENDINGS = ("length", "content_filter", "tool_calls", "function_call")
 _SILENT_ANSWERS = ("tool_calls", "function_call", "reasoning", "reasoning_content", "audio")
-_BROKEN_ENDING = re.compile("error|abort|cancel|interrupt|insufficient_system_resource")
 _RENAMING = re.compile(
     r"max_tokens.{0,200}(not supported|max_completion_tokens. instead)", re.DOTALL
 )
@@ -38,6 +44,8 @@ _refuse_max_tokens: set[tuple[Any, str]] = set()  # (address, model) pairs that 
 
 Body = dict[str, Any]
 OnUsage = Callable[[Usage], None]
+Prices = Mapping[str, Price]
+Pauses = Callable[[Iterator[float]], Iterator[float]]  # may raise instead of yielding a pause
 
 
 def text_of(message: Mapping[str, Any]) -> Any:
@@ -120,7 +128,9 @@ class Endpoint:
             if (limit := TIME_LIMIT.get()) and limit.left < 2 * _EARLY_SECONDS:
                 raise TimedOut(limit.seconds) from None
             cause = scrub(str(error.__cause__ or error), self._secrets)
-            raise EndpointError(f"No answer from {client.base_url}: {cause}") from None
+            failure = EndpointError(f"No answer from {client.base_url}: {cause}")
+            failure.reason = type(error).__name__
+            raise failure from None
 
     def renames_max_tokens(self, model: str) -> bool:
         """Reasoning models take only `max_completion_tokens`, many servers only `max_tokens`."""
@@ -168,49 +178,56 @@ class Endpoint:
             if not ("max_tokens" in rest and self.note_max_tokens_refusal(error, model)):
                 raise
 
-    def send(self, body: Body, on_usage: OnUsage) -> Answer:
-        with throttled_request((self._address, self.key_name, str(body["model"]))) as turn:
-            while True:
-                for pause in turn.waits():
-                    time.sleep(pause)
-                    check_still_wanted()
-                with turn.sending(), self._posting(body) as post:
-                    return self.read(post().text, body["model"], on_usage)
+    @contextmanager
+    def _turn(self, body: Body, is_async: bool) -> Iterator[ThrottledRequest]:
+        turn = ThrottledRequest(self._address or _OPENAI, str(body["model"]), may_block(is_async))
+        token = IS_SENDING.set(True)
+        try:
+            yield turn
+        finally:
+            IS_SENDING.reset(token)
+            turn.leave()
 
-    async def asend(self, body: Body, on_usage: OnUsage) -> Answer:
+    @contextmanager
+    def _sending(self, turn: ThrottledRequest) -> Iterator[None]:
+        """Swallow a 429, so that the caller's loop waits and sends the request again."""
+        turn.note_sent()
+        try:
+            yield
+        except EndpointError as error:
+            if not turn.note_error(error):
+                raise
+        else:
+            turn.note_success()
+
+    def send(self, body: Body, prices: Prices, on_usage: OnUsage, pauses: Pauses) -> Answer:
+        with self._turn(body, is_async=False) as turn:
+            while True:
+                for pause in pauses(turn.waits()):
+                    time.sleep(pause)
+                with self._sending(turn), self._posting(body) as post:
+                    return self.read(post().text, body["model"], prices, on_usage)
+
+    async def asend(self, body: Body, prices: Prices, on_usage: OnUsage, pauses: Pauses) -> Answer:
         import asyncio
 
-        with throttled_request((self._address, self.key_name, str(body["model"]))) as turn:
+        with self._turn(body, is_async=True) as turn:
             while True:
-                for pause in turn.waits():
+                for pause in pauses(turn.waits()):
                     await asyncio.sleep(pause)
-                    check_still_wanted()
-                with turn.sending(), self._posting(body, asyncio.get_running_loop()) as post:
-                    return self.read((await post()).text, body["model"], on_usage)
+                with self._sending(turn), self._posting(body, asyncio.get_running_loop()) as post:
+                    return self.read((await post()).text, body["model"], prices, on_usage)
 
-    def _usage(self, reply: Any, model: str, in_batch: bool) -> Usage:
-        # Servers list many kinds of token that were not used.
-        usage = {k: n for k, n in as_usage(reply.get("usage")).items() if n or "." not in k}
-        names, url = [reply.get("model"), model], self._address or _OPENAI
-        cost = cost_of(
-            usage, self._price, names, url, in_batch, str(reply.get("service_tier") or "")
-        )
-        return usage if cost is None else usage | {MONEY: cost}
-
-    def _raise_any_error(self, reply: Any) -> None:
-        """Raise an error in the body, where a gateway reports one after it has sent 200."""
-        for holder in (reply, *(reply.get("choices") or [])[:1]):
-            if error := holder.get("error"):
-                code = error.get("code") if isinstance(error, dict) else None
-                status = code if type(code) is int and 400 <= code < 600 else 502
-                text = scrub(json.dumps({"error": error}), self._secrets)
-                raise error_from_reply(status, text, {}, self.key_name)
-
-    def read(self, text: str, model: str, on_usage: OnUsage, in_batch: bool = False) -> Answer:
+    def read(
+        self, text: str, model: str, prices: Prices, on_usage: OnUsage, in_batch: bool = False
+    ) -> Answer:
         try:
             reply = json.loads(text)
-            on_usage(usage := self._usage(reply, model, in_batch))
-            self._raise_any_error(reply)
+            usage, names = reported_usage(reply.get("usage")), [reply.get("model"), model]
+            url, tier = self._address or _OPENAI, reply.get("service_tier")
+            on_usage(usage := with_cost(usage, self._price, prices, names, url, tier, in_batch))
+            if error := error_in(reply, self.key_name, self._secrets):
+                raise error
             choice = reply["choices"][0]
             given, ending = choice["message"], choice.get("finish_reason")
             has_answer = isinstance(text_of(given), str) or any(map(given.get, _SILENT_ANSWERS))
@@ -218,13 +235,10 @@ class Endpoint:
             problem = "has no choices"
         else:
             problem = "has no content"
-            if _BROKEN_ENDING.search(str(ending).lower()):
+            if is_broken_ending(ending):
                 problem = f"was broken off ({ending})"
             elif has_answer or ending in _SILENT_ENDINGS:
-                # Sent back in a later request, an empty list of tool calls or a null is refused.
-                message = {"role": "assistant", "content": None if given.get("tool_calls") else ""}
-                message |= {name: member for name, member in given.items() if member}
                 details = {"logprobs": choice["logprobs"]} if choice.get("logprobs") else {}
                 details |= {"finish_reason": ending, "model": reply.get("model")}
-                return Answer(message, details, usage)
+                return Answer(assistant_message(given), details, usage)
         raise EndpointError(f"The reply {problem}: {scrub(text, self._secrets)[:500]}")

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from evalckpt.calls.providers import Answer, BatchStatus, NotAccepted, Provider, Refusal
-from evalckpt.models.endpoint import Body, Endpoint
-from evalckpt.models.http_errors import EndpointError, error_from_reply
+from evalckpt.models.endpoint import Body, Endpoint, Prices
+from evalckpt.recording.http_errors import EndpointError, error_from_reply
 from evalckpt.records.schema import BatchRecord, Usage
 
 MOST_REQUESTS = 50_000
@@ -24,9 +24,10 @@ _CLOCKS_DIFFER_BY = 2 * 24 * 3600  # the most by which our clock and the provide
 class OpenAIBatches(Provider):
     """The batch API of one model at one endpoint. A payload is a request's body, as JSON."""
 
-    def __init__(self, endpoint: Endpoint, model: str) -> None:
+    def __init__(self, endpoint: Endpoint, model: str, prices: Prices) -> None:
         self.service, self.model = f"OpenAI {model}", model
         self.group = (*endpoint.batch_group, model)
+        self._prices = prices
         self.most_requests, self.most_bytes = MOST_REQUESTS, MOST_BYTES
         self._endpoint = endpoint
 
@@ -145,6 +146,7 @@ class OpenAIBatches(Provider):
             return None if should_resend else Refusal(refusal)
         paid: list[Usage] = []
         try:
-            return self._endpoint.read(json.dumps(body), self.model, paid.append, in_batch=True)
+            text = json.dumps(body)
+            return self._endpoint.read(text, self.model, self._prices, paid.append, in_batch=True)
         except EndpointError as problem:
             return Refusal(problem, paid[0] if paid else None)

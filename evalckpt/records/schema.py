@@ -1,4 +1,4 @@
-"""The records of format 2, as docs/format.md describes them.
+"""The records of format 3, as docs/format.md describes them.
 
 A kind of record that has a large payload has two classes. The base class is its *index entry*,
 with only the members that the index keeps in memory, and decoding an entry skips the payload. The
@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import astuple
 
-FORMAT = 2
+FORMAT = 3
 FINGERPRINTS = 2
 SKIPPABLE = "x-"  # A reader skips an unknown kind with this prefix, and refuses any other.
 MONEY = "usd"  # the name of the usage that is shown as a cost
@@ -215,6 +215,12 @@ class ScoreEntry(Struct, frozen=True, gc=False):
     writer: tuple[int, str]
     older: "ScoreEntry | None"
     no_answer: bool = False
+    outage: str = ""
+
+    @property
+    def rank(self) -> int:
+        """A sound score replaces one that was made during an outage, and that replaces an error."""
+        return 0 if self.failed else 1 if self.outage else 2
 
 
 class ResultEntry(Record):
@@ -237,6 +243,8 @@ class ResultEntry(Record):
     files: dict[str, str] | None = None
     retried: bool = False  # It followed a failed attempt, which may not be in the log.
     cut_off: bool = False  # The token limit ended the last reply.
+    replayed_seconds: float = 0.0  # the part of `seconds` that replayed steps first took
+    outage: str = ""  # how a request failed for good, although the task returned this output
     # Set by the index, never stored:
     position: int = 0
     score_entries: _Unstored = None
@@ -244,7 +252,10 @@ class ResultEntry(Record):
 
 
 class OutputEntry(ResultEntry, tag="output"):
-    pass
+    @property
+    def keep_steps(self) -> bool:
+        """The attempt after an outage goes on from the steps that had succeeded."""
+        return bool(self.outage)
 
 
 class ErrorEntry(ResultEntry, tag="error"):
@@ -290,6 +301,7 @@ class ScoreRecord(Record, tag="score"):
     steps: list[str] | None = None
     given: str = ""  # the same as in the scorer's steps
     no_answer: bool = False
+    outage: str = ""  # how a request failed for good, although the scorer returned this value
 
 
 class ExampleEntry(Record, tag="example"):
@@ -328,6 +340,7 @@ class StepEntry(Record, tag="step"):
     id: str = ""  # set for a step that came through the inbox or from a batch
     scorer_name: str = ""
     model: str = ""
+    served: str = ""  # the model that the reply names
     position: int = 0
 
 
@@ -335,11 +348,15 @@ class StepRecord(StepEntry, tag="step"):
     name: str = ""
     awaited: bool = False
     seconds: float | None = None
+    ended: Moment | None = None
     retried: bool = False  # whether it was made after a failed attempt
     batched: bool = False
     cut_off: bool = False
     inside: list[str] | None = None  # the calls of the steps that were made inside it
     offered: Usage | None = None  # the part of `usage` that the task may also report itself
+    recorded: Usage | None = None  # the part of `usage` from the recorded requests inside it
+    reported: bool = False  # whether it is a copy of a step whose attempt lived to report its usage
+    reply: Raw = NULL  # a recorded request's exact reply: its content type and its body
     messages: Raw = NULL  # a request's messages, in the form that `conversation` describes
     output: Raw = NULL
     metadata: Raw = NULL
@@ -373,6 +390,7 @@ class Attempt(Record, tag="attempt"):
     given: str = ""
     scorer_name: str = ""  # with `model`, says what `spent` was spent on
     model: str = ""
+    reported: list[str] = []  # the calls of the steps whose usage it had reported by hand
 
 
 class InFlight(Record, tag="flight"):

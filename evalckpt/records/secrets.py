@@ -23,6 +23,15 @@ _ENDINGS = (
     "session_token",
 )
 URL_PASSWORD = re.compile(r"(?<=://)([^\s/:@]*):([^\s/]+)@")
+# The parameters by which a URL grants access, as S3, Google Cloud and Azure sign one.
+_SIGNATURE = re.compile(
+    r"""(https?://[^\s"'\\?]{1,2000}\?)[^\s"'\\]*?\b"""
+    r"""(signature|sig|credential|token|access_token|key|api_key|apikey)=[^\s"'\\]*""",
+    re.IGNORECASE,
+)
+_PLAIN_PASSWORD = re.compile(
+    r"(?<=://)([\w.%+~-]*):[\w.%+~!$*=-]+@"
+)  # It never spans JSON strings.
 _SHORTEST = 4  # Hiding "x" everywhere would only garble the message.
 
 
@@ -63,6 +72,14 @@ def scrub(text: str, secrets: Iterable[str]) -> str:
         if len(secret) >= _SHORTEST:
             text = text.replace(secret, HIDDEN)
     return text
+
+
+def without_signatures(text: str) -> str:
+    """Hide the query of each signed URL, and URLs' passwords. If there is none, return `text`."""
+    if "://" not in text:
+        return text
+    hidden = _SIGNATURE.sub(rf"\1{HIDDEN}", _PLAIN_PASSWORD.sub(rf"\1:{HIDDEN}@", text))
+    return text if hidden == text else hidden
 
 
 def without_url_password(text: str) -> str:

@@ -12,12 +12,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 from evalckpt.analysis.metrics import Metric, MetricFunction, as_metrics
 from evalckpt.analysis.plain import members
 from evalckpt.analysis.run import Run
+from evalckpt.calls.scope import CallOptions
 from evalckpt.compat.v1_prompts import chat_without_indexes
 from evalckpt.dependencies.fingerprints import Declared
 from evalckpt.dependencies.project import Project
 from evalckpt.dependencies.subjects import Inspection, Subject, as_names, as_watched
 from evalckpt.errors import BadInput
 from evalckpt.fs import PathLike, StorageOptions
+from evalckpt.recording.prices import as_prices
 from evalckpt.records.schema import MAX_REPEATS, Key
 from evalckpt.records.secrets import environment_secrets
 from evalckpt.store.examples import Shard, as_key, as_shard
@@ -234,6 +236,18 @@ class Arguments:
     rate: Mapping[str, float] | None = _keyword(
         None, "The most for each minute, of requests or any usage.", _amounts, _AMOUNTS
     )
+    prices: Mapping[str, Mapping[str, float]] | None = _keyword(
+        None,
+        'Dollars for a million tokens, by model: `{"m": {"input": 2, "output": 8}}`.',
+        lambda _, prices: as_prices(prices),
+        Flag(dict[str, dict[str, float]], "MODEL=JSON"),
+    )
+    record: bool = _keyword(
+        True, "Save each request that any client sends to a model, as a step.", flag=Flag(bool)
+    )
+    offline: bool = _keyword(
+        False, "Make no paid call. Finish what can be replayed, and leave the rest.", flag=_SWITCH
+    )
     repeats: int = _keyword(
         1, "Samples for each example.", partial(_whole_number, least=1, most=MAX_REPEATS), _NUMBER
     )
@@ -297,8 +311,18 @@ class Arguments:
                 f"batch_size is for a task that takes a list, which a {type(self.task).__name__} "
                 f"does not. A Chat uses a provider's batch API with {keyword('batch', 'True')}."
             )
+        if self.offline and not self.record:
+            raise BadInput(
+                f"{keyword('offline', 'True')} holds back the requests that are recorded, so "
+                "recording cannot be turned off with it."
+            )
         if self.rescore and not self.scorers:
             raise BadInput("There is no scorer to rescore with. Name the scorers too.")
+
+    @property
+    def call_options(self) -> CallOptions:
+        prices = cast(dict[str, dict[str, float]], self.prices or {})
+        return CallOptions(bool(self.record), bool(self.offline), prices)
 
     @property
     def has_workers_to_spare(self) -> bool:

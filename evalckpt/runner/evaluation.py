@@ -13,6 +13,7 @@ from evalckpt.fs import open_storage
 from evalckpt.fs.system import quoted
 from evalckpt.limits.limiter import Limits, SharedLimits
 from evalckpt.limits.stop import Stop
+from evalckpt.recording.hooks import recording
 from evalckpt.runner.arguments import Arguments
 from evalckpt.runner.dry_run import describe_all, forecast
 from evalckpt.runner.engines.choice import engine_for
@@ -163,7 +164,8 @@ class Evaluation:
             for note in recorder.notes:
                 progress.say(note)
         progress.start(planner.selected if source.is_planned else None)
-        with closing(progress), watching_opens(list(trackers.values())):
+        requests = recording(progress.note) if arguments.record else nullcontext()
+        with closing(progress), watching_opens(list(trackers.values())), requests:
             self._work(checkpointer, trackers, jobs, progress)
         if arguments.metrics is not None:
             with self._breakable(patient=False):
@@ -201,7 +203,9 @@ class Evaluation:
         limits = Limits(shared, stop, reported=recorder.spending.total())
         batches = BatchQueue(recorder, limits, progress.say)
         attempts = Attempts(recorder, limits, batches, arguments.retries, progress.error)
-        runner = JobRunner(checkpointer, arguments, self._inspection, trackers, limits, attempts)
+        runner = JobRunner(
+            checkpointer, arguments, self._inspection, trackers, limits, attempts, progress.note
+        )
         engine = engine_for(
             arguments,
             checkpointer,

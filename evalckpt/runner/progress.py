@@ -41,6 +41,12 @@ class Display:
         self.is_shown = _is_watched() if wanted is None else bool(wanted)
         self._is_silent = wanted is not None and not wanted
         self._bar: Any = None
+        self._noted: dict[str, object] = {}
+
+    def note(self, message: str) -> None:
+        """Say something that may come up many times, on any thread, only once."""
+        if self._noted.setdefault(message, mark := object()) is mark:
+            self.say(message)
 
     def say(self, message: str) -> None:
         if self._bar is not None:

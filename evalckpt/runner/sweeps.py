@@ -144,6 +144,9 @@ class SweepKeywords(TypedDict, total=False):
     batch_size: int | None
     budget: Mapping[str, float] | None
     rate: Mapping[str, float] | None
+    prices: Mapping[str, Mapping[str, float]] | None
+    record: bool
+    offline: bool
     repeats: int
     limit: int | None
     only: Iterable[Key] | None

@@ -278,6 +278,7 @@ class PerExampleCheckpointer:
         record.started, record.input = outcome.started, Raw(row.json)
         if outcome.error is None:
             record.output, record.cut_off = Raw(value.json), outcome.cut_off
+            record.outage = outcome.outage
         else:
             record.error = outcome.error
             record.set_aside, record.gave_up = outcome.set_aside, outcome.gave_up
@@ -285,6 +286,11 @@ class PerExampleCheckpointer:
         if outcome.step_summary:
             record.steps = outcome.step_summary.calls or None
             record.retried = outcome.step_summary.retried
+            if replayed := outcome.step_summary.replayed_seconds:
+                record.seconds, record.replayed_seconds = (
+                    round(record.seconds + replayed, 6),
+                    replayed,
+                )
         if scores:  # No scorer could make these again, so they must not be lost separately.
             record.scores, record.explanations = scores.value, scores.explanations
         if outcome.usage:
@@ -312,7 +318,7 @@ class PerExampleCheckpointer:
             record.error, record.set_aside = outcome.error, outcome.set_aside
         else:
             record.value, record.explanations = verdict.value, verdict.explanations
-            record.no_answer = verdict.no_answer
+            record.no_answer, record.outage = verdict.no_answer, outcome.outage
         record.usage, record.files = outcome.usage, outcome.files
         if outcome.usage and outcome.spent != outcome.usage:
             record.spent = outcome.spent or {}

@@ -8,7 +8,7 @@ import pytest
 import evalckpt
 from evalckpt import BadInput, Chat
 from evalckpt.cli.main import main
-from evalckpt.models import prices
+from evalckpt.recording import prices
 from tests.rigs.endpoint import Limited, reply
 from tests.rigs.evals import counts
 

@@ -107,6 +107,7 @@ class Example:
                 "damaged" if isinstance(output, Box) and output.heading == "damaged" else "done"
             )
             found["is_cut_off"] = view.rules.is_cut_off(entry)
+            found["outage"] = brief(result.outage or "", 300)
         if result.error:
             found["error"] = self._error(result.error)
         if steps := read(lambda: _steps(result.steps)):

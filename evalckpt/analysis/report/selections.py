@@ -42,6 +42,7 @@ def _of_side(side: Side) -> Iterator[tuple[str, str, list[ResultEntry]]]:
     done = having(lambda shape: shape.status == "done")
     yield "failed", "the task failed", having(lambda shape: shape.status == "failed")
     yield "scorer-failed", "a scorer failed", having(lambda shape: shape.score_errors)
+    yield "outage", "a request failed for good", having(lambda shape: shape.has_outage)
     yield "gave-up", "the task gave up", having(lambda shape: shape.gave_up)
     yield "cut-off", "the output was cut off", having(lambda shape: shape.cut_off)
     yield "no-answer", "the output states no answer", having(lambda shape: shape.no_answers)

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
+from evalckpt.calls.owners import CALL_THREAD
 from evalckpt.fs import system
 from evalckpt.limits.stop import Stop
 from evalckpt.records.schema import ResultEntry
@@ -112,4 +113,4 @@ def start_thread(function: Function, args: tuple[Any, ...], done: Callable[[Any]
         done(ending)
 
     context = contextvars.copy_context()
-    threading.Thread(target=context.run, args=(run,), name="evalckpt-call", daemon=True).start()
+    threading.Thread(target=context.run, args=(run,), name=CALL_THREAD, daemon=True).start()

@@ -7,8 +7,9 @@ import pickle
 import threading
 from typing import Any
 
-from evalckpt.calls.context import ACTIVE, Charge, Current, outside_attempt
+from evalckpt.calls.context import ACTIVE, Current, outside_attempt
 from evalckpt.calls.errors import TimedOut
+from evalckpt.calls.usage import Charge
 from evalckpt.dependencies.file_hashes import signature_of
 from evalckpt.errors import BadInput, RunStopped
 from evalckpt.runner.arguments import Arguments
@@ -54,7 +55,8 @@ class OnExecutor(Threads):
         if not isinstance(self._executor, futures.ThreadPoolExecutor):
             address = self._recorder.address(arguments.storage_options)
             ignore = list(arguments.ignore or ())
-            setup = Setup(arguments.task, arguments.version is None, ignore, address)
+            is_followed, options = arguments.version is None, arguments.call_options
+            setup = Setup(arguments.task, is_followed, ignore, address, options)
             try:
                 self._setup = dumps(setup, self._by_value)
             except Exception as error:
@@ -69,8 +71,7 @@ class OnExecutor(Threads):
             return self._run(self._executor, run, call_and_wait, function, args, self._timeout)
         context = ACTIVE.get()
         reply = outside_attempt(self._run_in_worker, context, args[0])
-        logged = {name: n - reply.spent.get(name, 0) for name, n in (reply.usage or {}).items()}
-        context._charges += [Charge((), logged, is_saved=True), Charge((), reply.spent)]
+        context._charges.append(Charge((), reply.usage or {}, reply.spent))
         context.metadata.update((name, pickle.loads(data)) for name, data in reply.metadata.items())
         if reply.error is not None:
             raise DescribedError(reply.error) from reply.advice
@@ -84,9 +85,7 @@ class OnExecutor(Threads):
             self._setup_name, None, example, job.id.key, job.repeat, None, self._timeout
         )
         if context._open_steps is None:  # A task that takes a list has no steps.
-            reply = self._ask(job, request)
-            self._note_files(context, reply.opened)
-            return reply
+            return self._take_in(context, self._ask(job, request))
         cache, attempt = context._open_steps(context).cache, os.urandom(12).hex()
         sent = SentCache(attempt, cache.template, cache.history.loaded())
         try:
@@ -94,11 +93,23 @@ class OnExecutor(Threads):
         except Exception as error:
             self._save_steps_from_inbox(context, cache.writer, attempt, error)
             raise
-        self._note_files(context, reply.opened)
+        self._take_in(context, reply)
         if reply.new_steps:
-            summary, steps, batch_requests = reply.new_steps
+            summary, steps, _ = reply.new_steps
+            summary.unsettled = cache.writer.append_from_worker(job, attempt, steps)
+        return reply
+
+    def _take_in(self, context: Current, reply: Reply) -> Reply:
+        """Pass on what a worker has found out, apart from its steps and its value."""
+        self._note_files(context, reply.opened)
+        for model, spent in reply.spending:
+            context._scope.log.spend(model, spent)
+        for note in reply.notes:
+            context._scope.log.note(note)
+        if reply.new_steps:
+            summary, _, batch_requests = reply.new_steps
             context._summary, summary.batch_requests = summary, pickle.loads(batch_requests)
-            summary.spent_in_worker = cache.writer.append_from_worker(job, attempt, steps)
+            summary.is_from_worker = True
         return reply
 
     def _ask(self, job: Job, request: Request) -> Reply:
@@ -121,7 +132,8 @@ class OnExecutor(Threads):
         context._summary = StepSummary(
             keep_steps=not isinstance(error, TimedOut),
             made=sum(not (step.inherited_from or step.record.inside) for step in steps),
-            spent_in_worker=log.append_from_worker(context._job, attempt, found),
+            unsettled=log.append_from_worker(context._job, attempt, found),
+            is_from_worker=True,
         )
 
     def _note_files(self, context: Current, opened: list[tuple[str, str]]) -> None:

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
 
-from evalckpt.calls.attempt_steps import stop_saving
 from evalckpt.calls.errors import TIME_LIMIT, TimedOut, TimeLimit
+from evalckpt.calls.owners import stop_saving
 from evalckpt.fs.system import wait_for
 from evalckpt.records.schema import ResultEntry
 from evalckpt.runner.arguments import Arguments

@@ -4,17 +4,19 @@ import os
 import pickle
 import threading
 import time
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import cloudpickle
 
-from evalckpt.calls.attempt_steps import AttemptSteps, StepScope, end_steps
+from evalckpt.calls.attempt_steps import AttemptSteps
 from evalckpt.calls.cache import ANY_FUNCTION, SavedStep, StepCache, StepHistory
 from evalckpt.calls.context import ACTIVE, Current
 from evalckpt.calls.errors import Advised
+from evalckpt.calls.owners import end_steps
+from evalckpt.calls.scope import CallOptions, StepScope
 from evalckpt.dependencies.findings import Shared
 from evalckpt.dependencies.project import Project
 from evalckpt.dependencies.step_fingerprints import StepInspector
@@ -22,6 +24,7 @@ from evalckpt.dependencies.subjects import Inspection, Subject
 from evalckpt.errors import EvalckptError, GiveUp, Unstorable
 from evalckpt.limits.limiter import Halted, Limits, SharedLimits
 from evalckpt.limits.stop import Stop
+from evalckpt.recording.hooks import recording
 from evalckpt.records.encoding import pack
 from evalckpt.records.schema import Error, Key, StepRecord, Usage
 from evalckpt.records.secrets import environment_secrets
@@ -44,6 +47,7 @@ class Setup(NamedTuple):
     is_followed: bool  # whether its steps' functions are inspected
     ignore: list[str]
     address: Address
+    options: CallOptions
 
 
 class SentCache(NamedTuple):
@@ -82,6 +86,8 @@ class Reply(NamedTuple):
     advice: Exception | None
     opened: list[tuple[str, str]]
     new_steps: NewSteps | None
+    spending: list[tuple[str, Usage]]  # by model, the costs that no step or result holds
+    notes: list[str]
 
 
 def dumps(value: Any, by_value: bool = False) -> bytes:
@@ -92,13 +98,36 @@ def dumps(value: Any, by_value: bool = False) -> bytes:
     return bytes(cloudpickle.dumps(value))
 
 
+class _Outbox:
+    """Keeps what belongs to no one attempt, until the next reply takes it to the driver."""
+
+    def __init__(self) -> None:
+        self._spending: deque[tuple[str, Usage]] = deque()
+        self._notes: dict[str, None] = {}
+
+    def spend(self, model: str, spent: Usage) -> None:
+        self._spending.append((model, spent))
+
+    def note(self, message: str) -> None:
+        self._notes[message] = None
+
+    def take(self) -> tuple[list[tuple[str, Usage]], list[str]]:
+        spending = []
+        with suppress(IndexError):  # Other threads may be taking too.
+            while True:
+                spending.append(self._spending.popleft())
+        return spending, list(self._notes)
+
+
 class _Loaded:
     """The task in this worker. It is inspected only at its first step, since many have none."""
 
     def __init__(self, setup: Setup) -> None:
         self.task = setup.task
         inspector = StepInspector(self._inspect, setup.ignore) if setup.is_followed else None
-        self.scope = StepScope(Limits(SharedLimits(), Stop()), inspector)  # Only the driver limits.
+        limits = Limits(SharedLimits(), Stop())  # Only the driver limits.
+        self.scope = StepScope(limits, inspector, setup.options)
+        self.scope.log = self.outbox = _Outbox()
         self._setup = setup
 
     def _inspect(self) -> Shared:
@@ -156,6 +185,9 @@ class _InboxWriter:
         except EvalckptError:
             self._inbox = None  # This step and the later ones are saved when the reply arrives.
 
+    def append_late(self, step: PendingStep) -> bool:
+        return False  # A worker cannot know what a later attempt has saved.
+
 
 _loaded: OrderedDict[str, _Loaded] = OrderedDict()  # so that a model is loaded once
 _loading = threading.Lock()
@@ -208,12 +240,14 @@ def serve(request: Request, around: AbstractContextManager[Any] | None = None) -
     writer = _InboxWriter(loaded, request.cache, opened) if request.cache else None
     context = Current(request.key, request.repeat, writer.open_steps if writer else None)
     context._note_file = lambda path, signature, _: opened.append((path, signature))
+    context._scope = scope = loaded.scope
+    requests = recording(loaded.outbox.note) if scope.options.record else nullcontext()
     token = ACTIVE.set(context)
     returned, error = b"", None
     try:
         example = pickle.loads(request.example)
         size = 1 if writer else len(example)  # The task may change the list.
-        with around or nullcontext(), watching_opens(None):
+        with around or nullcontext(), watching_opens(None), requests:
             value = context._unwrap(call_and_wait(loaded.task, [example], request.timeout))
             if writer is None:
                 value = list(map(_as_sent, as_list(value, size, context)))
@@ -232,13 +266,14 @@ def serve(request: Request, around: AbstractContextManager[Any] | None = None) -
         for seconds in context._steps.wait_for_calls_left_running():
             time.sleep(seconds)
     new_steps = None
-    if (summary := end_steps(context, error)) and writer:
+    if summary := end_steps(context, error):
+        summary.outage = summary.outage or scope.shared_outages.describe()
         batch_requests, summary.batch_requests = dumps(summary.batch_requests, by_value=True), []
-        new_steps = NewSteps(summary, writer.steps, batch_requests)
+        new_steps = NewSteps(summary, writer.steps if writer else [], batch_requests)
     metadata = {name: _portable(value) for name, value in context.metadata.items()}
     ending = None if error is None else describe(error), _advice_on(error)
-    usage = context._take_usage()
-    return Reply(returned, metadata, *usage, *ending, list(dict.fromkeys(opened)), new_steps)
+    usage, files = context._take_usage(error is None), list(dict.fromkeys(opened))
+    return Reply(returned, metadata, *usage, *ending, files, new_steps, *loaded.outbox.take())
 
 
 def _portable(value: Any) -> bytes:

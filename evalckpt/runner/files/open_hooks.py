@@ -19,6 +19,7 @@ from evalckpt.calls.context import ACTIVE, STEP_PATH
 from evalckpt.dependencies.file_hashes import signature_of
 from evalckpt.dependencies.project import namespace_of
 from evalckpt.fs import system
+from evalckpt.recording.patches import Patches
 
 WRITTEN = "written"  # stands in place of the signature of a file that is opened for writing
 RAW = "raw "  # precedes the signature if the file is opened without translating line ends
@@ -35,7 +36,7 @@ _listeners: list[Listener] = []
 _watchers = 0
 # The number of modules at the last search, and each module and name under which `open` was found.
 _sites: tuple[int, list[tuple[Any, str]]] = (0, [])
-_undo: list[tuple[Any, str, Any, Any]] = []
+_patches = Patches()
 
 
 def _note(file: Any, is_written: bool, is_raw: bool = False) -> None:
@@ -129,11 +130,6 @@ _OPEN = io.open
 _open = _Wrapper(_OPEN, _on_open, "io:open")
 
 
-def _replace(owner: Any, name: str, wrapper: Any) -> None:
-    _undo.append((owner, name, getattr(owner, name), wrapper))
-    setattr(owner, name, wrapper)
-
-
 def _install() -> None:
     global _sites
     if _sites[0] != len(sys.modules):
@@ -144,28 +140,21 @@ def _install() -> None:
         _sites = len(sys.modules), found
     for module, name in _sites[1]:
         if namespace_of(module).get(name) is _OPEN:
-            _replace(module, name, _open)
+            _patches.replace(module, name, _open)
     for name, note in (("open", _on_os_open), ("replace", _on_rename), ("rename", _on_rename)):
-        _replace(os, name, _Wrapper(getattr(os, name), note, f"os:{name}"))
+        _patches.replace(os, name, _Wrapper(getattr(os, name), note, f"os:{name}"))
     # Pickle looks for the real `open` in its module, which before Python 3.12 is the patched `io`.
-    _replace(_OPEN, "__module__", "_io")
+    _patches.replace(_OPEN, "__module__", "_io")
     if sys.version_info < (3, 11):  # That version's pathlib keeps references to the originals.
         for name, note in (("open", _on_open), ("replace", _on_rename), ("rename", _on_rename)):
-            _replace(pathlib.Path, name, _wrap_method(getattr(pathlib.Path, name), note))
-
-
-def _uninstall() -> None:
-    while _undo:
-        owner, name, original, wrapper = _undo.pop()
-        if getattr(owner, name) is wrapper:  # Otherwise someone else has wrapped it since.
-            setattr(owner, name, original)
+            _patches.replace(pathlib.Path, name, _wrap_method(getattr(pathlib.Path, name), note))
 
 
 def _reset_after_fork() -> None:
     global _lock, _watchers
     _lock, _watchers = threading.Lock(), 0
     _listeners.clear()
-    _uninstall()
+    _patches.undo()
 
 
 system.after_fork(_reset_after_fork)
@@ -193,4 +182,4 @@ def watching_opens(listeners: Sequence[Listener] | None) -> Iterator[None]:
             _watchers = max(0, _watchers - 1)
             _listeners[:] = [one for one in _listeners if one not in (listeners or ())]
             if not _watchers:
-                _uninstall()
+                _patches.undo()

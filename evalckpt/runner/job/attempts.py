@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Callable
 from time import monotonic, perf_counter, time
 
-from evalckpt.calls.attempt_steps import end_steps
 from evalckpt.calls.context import ACTIVE, Current
-from evalckpt.calls.errors import Advised
+from evalckpt.calls.errors import Advised, TimedOut
+from evalckpt.calls.owners import end_steps
 from evalckpt.limits.limiter import Halted, Limits
 from evalckpt.limits.reservations import Kind, Reservation
 from evalckpt.records.encoding import Packed
@@ -41,6 +41,7 @@ class CallCounts:
 
     def __init__(self) -> None:
         self.replayed = self.made = 0
+        self.offline = 0  # the results that were left unfinished because they need a model
         self._reasons: Counter[str] = Counter()
         self._lock = threading.Lock()
 
@@ -51,6 +52,11 @@ class CallCounts:
             for reason in reasons:
                 self._reasons[reason] += 1
 
+    def add_offline(self, job: Job, size: int) -> None:
+        with self._lock:
+            self.offline += 0 if job.needs_model else size
+            job.needs_model = True
+
     def describe(self, is_update: bool) -> list[str]:
         lines = []
         if is_update and self._reasons:
@@ -58,6 +64,12 @@ class CallCounts:
             lines.append(f"Not replayed: {', '.join(reasons)}.")
         if self.replayed or (self.made and is_update):
             lines.append(f"{count(self.replayed, 'call')} replayed, {self.made:,} made.")
+        if self.offline:
+            verb = "needs" if self.offline == 1 else "need"
+            lines.append(
+                f"{count(self.offline, 'result')} {verb} a model, or another call that is not "
+                f"saved. To finish, run again without {keyword('offline', 'True')}."
+            )
         return lines
 
 
@@ -107,7 +119,10 @@ class Attempts:
 
         Return None if there is nothing to save: the job waits for a batch, or the run is stopping.
         """
-        stop, files, reservation = self._stop, callee.files, None
+        stop, files, scope, reservation = self._stop, callee.files, callee.scope, None
+        if scope.options.offline and callee.steps.would_pay_unseen(job):
+            self.counts.add_offline(job, callee.size_of(job))
+            return None
         while True:
             if self._limits.has_call_limits:
                 reservation = self._reservation(callee, job)
@@ -126,6 +141,7 @@ class Attempts:
                 output,
                 callee.note_file,
                 reservation,
+                scope,
             )
             if is_task := not callee.name:
                 outcome.started, clock = time() * 1e3 // 1 / 1e3, perf_counter()
@@ -158,10 +174,13 @@ class Attempts:
                 if files.has_seen_files or outcome.step_summary:
                     await self._record_files(files, caller, job, outcome, error)
             if context._charges:
-                outcome.usage, outcome.spent = context._take_usage()
+                outcome.usage, outcome.spent = context._take_usage(error is None)
             if reservation:
                 self._settle(reservation, outcome, error)
             if summary := outcome.step_summary:
+                if summary.starts_again and not (error and ends_the_program(error)):
+                    await self._discard_conversation(callee, caller, job, outcome)
+                    continue
                 if summary.is_halted and not (error and ends_the_program(error)):
                     error, outcome.value = self._after_halt(callee, job, outcome, summary), None
                     if error is None:
@@ -172,8 +191,12 @@ class Attempts:
             elif self._is_update and is_task:
                 self.counts.add(0, callee.size_of(job), [])
 
+            if scope.shared_outages.failures or summary:
+                outcome.outage = (summary and summary.outage) or scope.shared_outages.describe()
             if error is None:
-                if callee.breaker.awaits_success:
+                if outcome.outage and not callee.takes_lists:
+                    self.count_outage(callee, job, outcome)
+                elif callee.breaker.awaits_success:
                     callee.breaker.success()
                 job.crashes_alone = 0  # Whatever crashes the process, it was not this call.
                 return outcome, context
@@ -190,10 +213,14 @@ class Attempts:
     def _settle(
         self, reservation: Reservation, outcome: Outcome, error: BaseException | None
     ) -> None:
-        cost, summary = dict(outcome.spent or {}), outcome.step_summary
-        if summary and summary.spent_in_worker is not None:  # No limit has seen those steps.
-            add_usage(cost, summary.spent_in_worker)
-            reservation.worker_requests = summary.made
+        summary = outcome.step_summary
+        if isinstance(error, TimedOut) and not (summary or outcome.spent):
+            # The call goes on by itself, and will probably be billed.
+            outcome.usage = outcome.spent = reservation.estimate() or None
+        cost = dict(outcome.spent or {})
+        if summary:
+            add_usage(cost, summary.unsettled)
+            reservation.worker_requests = summary.made if summary.is_from_worker else 0
         for output in outcome.value if type(outcome.value) is list else ():
             if isinstance(output, Output):
                 add_usage(cost, as_usage(output.usage))
@@ -205,7 +232,9 @@ class Attempts:
         self, callee: Callee, job: Job, outcome: Outcome, summary: StepSummary
     ) -> BaseException | None:
         """Leave the job pending, or have it wait for a batch. Return an error if it cannot."""
-        if not summary.batch_requests:
+        if summary.needs_model:
+            self.counts.add_offline(job, callee.size_of(job))
+        elif not summary.batch_requests:
             self.has_left_work = True
         elif error := self._batches.add(job, callee.name, summary):
             return error
@@ -213,6 +242,20 @@ class Attempts:
         if outcome.spent:
             self._recorder.record_attempt(job, outcome, callee.name, is_blameless=True)
         return None
+
+    async def _discard_conversation(
+        self, callee: Callee, caller: Caller, job: Job, outcome: Outcome
+    ) -> None:
+        """Record that the next attempt must not replay what the provider has forgotten."""
+        callee.steps.note("A provider no longer has a saved conversation, which starts again.")
+        job.count_failure(callee.name, has_failed=False)
+        self._recorder.record_attempt(job, outcome, callee.name)
+        if not self._recorder.survives_kills:
+            await caller.block(self._recorder.sync)
+
+    def count_outage(self, callee: Callee, job: Job, outcome: Outcome) -> None:
+        """Count a value that was returned despite an outage towards the error limit."""
+        self._count_failure(callee, job, Error("Outage", outcome.outage, ""), is_fatal=False)
 
     async def _record_files(
         self,
@@ -247,16 +290,18 @@ class Attempts:
         # If the function returned something that cannot be stored, asking again cannot help.
         wait = None if has_returned else retry.pause_after(error, failures, self._retries)
         is_blameless = self._is_blameless(error, job) or caller.is_closing
-        if retry.has_given_up(error) and not caller.is_closing:
+        if retry.has_given_up(error) and not (caller.is_closing or outcome.outage):
             outcome.error = describe(error, recorder.secrets)
             outcome.gave_up = outcome.set_aside = True
             callee.breaker.success()  # The model has failed, but the run is healthy.
             return None
         if wait is None and not is_blameless:
             self._fail(callee, job, outcome, error)
-            # An error record cannot name steps to drop, and a failed score's record discards no
-            # steps at all. So an extra attempt record, with no cost, discards them.
-            if summary and (summary.drops or (callee.name and not summary.keep_steps)):
+            # An error record cannot name dropped or reported steps, and a failed score's record
+            # discards no steps at all. So an extra attempt record, with no cost, does that.
+            if summary and (
+                summary.drops or summary.reported or (callee.name and not summary.keep_steps)
+            ):
                 recorder.record_attempt(job, Outcome(step_summary=summary), callee.name)
             return None
         recorder.record_attempt(job, outcome, callee.name, is_blameless)
@@ -279,10 +324,13 @@ class Attempts:
     def _fail(self, callee: Callee, job: Job, outcome: Outcome, raised: BaseException) -> None:
         outcome.error = error = describe(raised, self._recorder.secrets)
         outcome.set_aside, job.crashes_alone = isinstance(raised, ProcessDied), 0
+        self._count_failure(callee, job, error, retry.is_fatal(raised))
+
+    def _count_failure(self, callee: Callee, job: Job, error: Error, is_fatal: bool) -> None:
         who = f"scorer {callee.name!r}" if callee.name else "task"
         self._on_error(f"The {who}", job, error)
         why = callee.breaker.failure(failed_before=callee.name in job.failed_before)
-        if retry.is_fatal(raised):
+        if is_fatal:
             why = "no example can succeed like this"
         if why:
             self._stop.request(retry.stopped(f"in the {who}, {why}", error))

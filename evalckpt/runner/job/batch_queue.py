@@ -39,7 +39,7 @@ from evalckpt.store.read.costs import batch_of
 from evalckpt.store.values import add_usage, describe, is_cut_off
 from evalckpt.store.write.outcomes import StepSummary
 from evalckpt.store.write.recorder import Recorder
-from evalckpt.text import brief, count
+from evalckpt.text import brief, count, encodable
 
 FIRST_POLL_SECONDS = 1.0
 LAST_POLL_SECONDS = 60.0
@@ -335,6 +335,7 @@ class BatchQueue:
         record.function = provider.step_fingerprint(record.function)
         record.usage = record.spent = answer.usage or None
         record.seconds = round(max(time.time() - batch.time, 0), 3)
+        record.served = encodable(str(answer.details.get("model") or "")) if record.model else ""
         record.cut_off = is_cut_off(answer.details)
         value = pack(answer.value, "The batch's output")
         step = pending_step(record, value, pack(answer.details or None, "metadata", lenient=True))

@@ -25,6 +25,8 @@ _YES_OR_NO = Verdict(False), Verdict(True)
 class Callee(ABC):
     """The task, or one scorer."""
 
+    takes_lists = False
+
     def __init__(
         self,
         function: Callable[..., Any],
@@ -38,6 +40,7 @@ class Callee(ABC):
         self.estimator = estimator
         self.files = steps.files
         self.breaker = CircuitBreaker(max_errors, is_scorer=bool(self.name))
+        self.scope = steps.scope
         # Both are handed to each attempt's `Current`.
         self.open_steps: Callable[[Current], Any] | None = steps.open_steps
         self.note_file: Callable[..., None] | None = self.files.note if self.files else None

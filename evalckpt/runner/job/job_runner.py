@@ -4,7 +4,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from evalckpt.calls.attempt_steps import StepScope
+from evalckpt.calls.scope import StepScope
 from evalckpt.dependencies.subjects import Inspection
 from evalckpt.limits.limiter import Limits, WorkerSemaphore
 from evalckpt.limits.reservations import CostEstimator, Kind
@@ -37,6 +37,7 @@ class JobRunner:
         trackers: dict[str, FileTracker],
         limits: Limits,
         attempts: Attempts,
+        note: Callable[[str], None],
     ) -> None:
         self._checkpointer = checkpointer
         self._recorder = recorder = checkpointer._recorder
@@ -47,8 +48,9 @@ class JobRunner:
         called = ["", *arguments.named_scorers]
         for name in ["", *recorder.rules.header.scorers]:
             inspector = inspection.step_inspector(called.index(name)) if name in called else None
-            scope = StepScope(limits, inspector, recorder.scorer_salts.get(name, ""))
-            logs[name] = StepLog(checkpointer, replays, name, scope, trackers.get(name))
+            salt = recorder.scorer_salts.get(name, "")
+            scope = StepScope(limits, inspector, arguments.call_options, salt)
+            logs[name] = StepLog(checkpointer, replays, name, scope, trackers.get(name), note)
         self._step_logs = logs
         # A run keeps its earlier scorers if none are given. Their scores can still be inherited.
         self._absent_scorers = tuple(name for name in logs if name not in called)
@@ -64,8 +66,7 @@ class JobRunner:
         self.run: RunJob = self._run_with_flight_records if recorder.follows_crash else self._run
 
     def _estimator(self, name: str) -> CostEstimator:
-        shares = self._recorder.spending.shares()
-        has_paid = any(share.scorer == name and not share.model for share, _ in shares)
+        has_paid = self._step_logs[name].has_own_costs
         # In a suite, a new run must not begin if the other runs have used up the budget.
         is_new = not name and not self._recorder.has_saved_work
         return CostEstimator(Kind.SCORER if name else Kind.TASK, may_cost=has_paid or is_new)

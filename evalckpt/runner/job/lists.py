@@ -61,6 +61,8 @@ def as_list(returned: Any, size: int, context: Current) -> list[Any]:
 class _ListCallee(Callee):
     """Returns an error as its value, because the example that has caused it is not yet known."""
 
+    takes_lists = True
+
     def __init__(self, task: TaskCallee) -> None:
         super().__init__(task.function, None, task.steps, task.estimator)
         self._task, self.open_steps = task, None
@@ -164,7 +166,7 @@ class ListRunner:
                 self._recorder.record_attempt(jobs[0], shared, "", is_blameless=True)
                 waiting += [jobs[len(jobs) // 2 :], jobs[: len(jobs) // 2]]
                 continue
-            if error is None:
+            if error is None and not shared.outage:
                 self._note_success(shared.value or [])
             jobs = jobs if error is None else jobs[:1]
             for number, job in enumerate(jobs):
@@ -219,11 +221,18 @@ class ListRunner:
                 outcome.value = task.stored_form(value, own)
             except Exception as raised:
                 error, has_returned = raised, True
-        usage = own._take_usage()[1]
-        add_usage(usage, _part_of(shared.spent or {}, number, size))
-        outcome.usage = outcome.spent = usage or None
+        usage, spent = own._take_usage()
+        add_usage(usage := usage or {}, _part_of(shared.usage or {}, number, size))
+        add_usage(spent, _part_of(shared.spent or {}, number, size))
+        outcome.usage, outcome.spent = usage or None, spent
         outcome.files = task.files.settle(job) if task.files else None
-        if outcome.value is not None:
+        # A task that returns an exception for some examples has said which ones an outage hit.
+        outputs = shared.value if type(shared.value) is list else []
+        if shared.outage and not any(isinstance(output, BaseException) for output in outputs):
+            outcome.outage = shared.outage
+        if outcome.value is not None and outcome.outage:
+            self._attempts.count_outage(task, job, outcome)
+        elif outcome.value is not None:
             task.breaker.success()
         elif error is not None:
             wait = await self._attempts.after_error(error, has_returned, task, caller, job, outcome)

@@ -1,12 +1,15 @@
 """Connects the step cache to the run: finds saved steps in the log, and appends new ones."""
 
+import threading
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from evalckpt.calls.attempt_steps import AttemptSteps, StepScope
+from evalckpt.analysis.overview import changed_model
+from evalckpt.calls.attempt_steps import AttemptSteps
 from evalckpt.calls.cache import ANY_FUNCTION, NO_HISTORY, SavedStep, StepCache, StepHistory
 from evalckpt.calls.context import Current
+from evalckpt.calls.scope import StepScope
 from evalckpt.dependencies.step_fingerprints import ANY_FILE
 from evalckpt.errors import Damaged
 from evalckpt.records.encoding import NOTHING, Packed, digest
@@ -40,6 +43,7 @@ class StepLog:
         name: str,
         scope: StepScope,
         files: FileTracker | None,
+        note: Callable[[str], None],
     ) -> None:
         recorder = checkpointer._recorder
         self.name = name
@@ -48,14 +52,20 @@ class StepLog:
         self._recorder, self._rules = recorder, recorder.rules
         self._checkpointer = checkpointer
         self._replays = replays
-        self._scope = scope
+        self.scope, scope.log = scope, self
+        self.note = note
+        self._served: set[tuple[str, str]] = set()  # the requested and named models of this start
+        self._appending = threading.Lock()
+        # Whether the task or scorer has reported costs that are not those of requests to models.
+        shares = recorder.spending.shares()
+        self.has_own_costs = any(share.scorer == name and not share.model for share, _ in shares)
         self._owner = owner_of(recorder, name)
         self._scorer = self._owner if name else ""
 
     # Reading
 
     def open_steps(self, context: Current) -> AttemptSteps:
-        return AttemptSteps(context, self._scope, self.open_cache(context._job, context._output))
+        return AttemptSteps(context, self.scope, self.open_cache(context._job, context._output))
 
     def open_cache(self, job: Job, output: Packed = NOTHING) -> StepCache:
         """Return the cache for one attempt. `output` is what a scorer is given."""
@@ -84,6 +94,8 @@ class StepLog:
             history.saved[call, function] = self._load(steps, function != ANY_FUNCTION, history)
         history.miss_reasons = {step.call: why for step, why in self._replays.rejected(work)}
         history.miss_reasons.update((step.call, "the function was edited") for step in inherited)
+        if self.scope.options.offline:
+            history.outer_calls = {s.call for s in inherited if self._rules.read(s.position).inside}
         if self._recorder.batches.has_requests(job.id.key, job.repeat):
             history.has_batch_requests, history.request_ids = True, self._request_ids(work)
         return history
@@ -116,7 +128,12 @@ class StepLog:
                 continue
             is_copied = is_inherited or identity_of(step) != rules.header.identity
             read = files.paths_of(file_owner) if files else ()
-            yield SavedStep(records, blobs, source if is_copied else "", read)
+            was_reported = records[0].reported or self._replays.was_reported(step)
+            yield SavedStep(records, blobs, source if is_copied else "", read, was_reported)
+
+    def would_pay_unseen(self, job: Job) -> bool:
+        """Whether a call would probably pay for something that an offline run cannot hold back."""
+        return self.has_own_costs and not self._replays.has_steps(slot_of(job.id.key, job.repeat))
 
     # Writing
 
@@ -136,7 +153,23 @@ class StepLog:
         files.give_to_steps(owner, step.read)
 
     def append(self, step: PendingStep) -> None:
-        self._recorder.record_step(step.record)
+        record = step.record
+        with self._appending:
+            self._recorder.record_step(record)
+        if record.served and (record.model, record.served) not in self._served:
+            self._served.add((record.model, record.served))
+            if names := self._rules.changed_models().get(record.model):
+                self.note(changed_model((record.model, names)))
+
+    def append_late(self, step: PendingStep) -> bool:
+        """The last step of a call is the one that counts, so none may follow a later attempt's."""
+        with self._appending:
+            if is_wanted := self._recorder.is_open and not self._replays.has_call(step.record):
+                self._recorder.record_step(step.record)
+        return is_wanted
+
+    def spend(self, model: str, spent: Usage) -> None:
+        self._recorder.record_spending(self.name, model, spent)
 
     def append_from_worker(
         self, job: Job, attempt: str, steps: Sequence[PendingStep | None]

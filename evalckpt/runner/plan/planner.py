@@ -43,6 +43,7 @@ class Job(Assignment):
     unused_rounds: int = 0  # rounds in a row in which it did not ask again for a batch's answers
     # With several jobs for one example, they share the set of repeats that are not finished yet.
     unfinished: set[int] | None = None
+    needs_model: bool = False  # whether an offline run has left the job unfinished
     copy: Any = clone  # the function that copies the example; `dict` for a flat one
 
     @property
@@ -128,6 +129,9 @@ class Planner:
         elif not rules.are_intact(entry.blobs):
             job = self._call(example, repeat, slot, "damaged")
             job.generation += 1  # Otherwise the first output would still win.
+        elif entry.outage and self._retry_errors:
+            job = self._call(example, repeat, slot, "made during an outage")
+            job.failed_before = ("",)
         else:
             job = self._scoring(example, entry)
         if job is not None:
@@ -159,7 +163,7 @@ class Planner:
             name
             for name in self.scorers
             if (score := score_entries.get(name)) is None
-            or (score.failed and self._retry_errors and not score.set_aside)
+            or ((score.failed or score.outage) and self._retry_errors and not score.set_aside)
         )
         holder = self._rules.input_record(entry, example.whole)
         lacks_input = holder is None or not self._rules.are_intact(holder.input_blobs)

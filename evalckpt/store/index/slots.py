@@ -41,7 +41,7 @@ class SlotEntries:
         self.examples: dict[Key, list[ExampleEntry]] = {}
         self.steps: dict[Slot, list[StepEntry]] = {}
         self.requests: dict[Slot, list[RequestEntry]] = {}
-        # The attempts that failed or voided steps, with their positions.
+        # The attempts that failed, voided steps or reported their usage, with their positions.
         self.attempts: dict[Slot, list[tuple[Attempt, int]]] = {}
         # The last writer that ended its work on each slot.
         self.last_finishers: dict[Slot, WriterId] = {}
@@ -105,7 +105,8 @@ class SlotEntries:
             self._early.setdefault((score.key, score.of), []).append((writer, score, position))
             return
         rest = entry.score_entries
-        if not (score.error or score.explanations or score.usage or score.files or score.steps):
+        has_more = score.error or score.explanations or score.usage or score.files or score.steps
+        if not (has_more or score.outage):
             position = 0
             if type(score.value) is bool and not (score.whole or score.no_answer):
                 # Most outputs have one of a few sets of scores. Sharing them halves the memory.
@@ -138,6 +139,7 @@ class SlotEntries:
             writer,
             rest,
             score.no_answer,
+            score.outage,
         )
 
     def _add_example(self, writer: WriterId, example: ExampleEntry, position: int) -> None:
@@ -159,6 +161,7 @@ class SlotEntries:
 
     def _add_step(self, writer: WriterId, step: StepEntry, position: int) -> None:
         step.position, step.usage, step.spent = position, None, None
+        step.served = ""
         step.identity = self._strings.setdefault(step.identity, step.identity)
         if not (self._lost and self._is_lost(writer, step.blobs)):
             self.steps_like(step).setdefault(slot_of(step.key, step.repeat), []).append(step)
@@ -168,7 +171,7 @@ class SlotEntries:
         return self.requests if type(step) is RequestEntry else self.steps
 
     def _add_attempt(self, writer: WriterId, attempt: Attempt, position: int) -> None:
-        if attempt.failed or attempt.drops or not attempt.keep_steps:
+        if attempt.failed or attempt.drops or attempt.reported or not attempt.keep_steps:
             slot = slot_of(attempt.key, attempt.repeat)
             self.attempts.setdefault(slot, []).append((attempt, position))
 

@@ -34,6 +34,7 @@ class Shape(Struct, frozen=True, omit_defaults=True):
     gave_up: bool = False
     cut_off: bool = False
     retried: bool = False
+    has_outage: bool = False  # whether the output or a score was made while a request failed
     is_earlier: bool = False  # whether the output was made with settings that have changed since
     has_input: bool = False  # whether the output's record also holds the example
     has_files: bool = False  # whether the row depends on files that belong to its example alone

@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from evalckpt.log.files import WriterId
 from evalckpt.records.schema import (
+    IDENTITY_DIGITS,
     MONEY,
     Attempt,
     BlobRecord,
@@ -28,6 +29,7 @@ from evalckpt.store.examples import Slot, id_of, slot_of
 from evalckpt.store.ids import Ids
 from evalckpt.store.values import add_usage
 
+_MOST_SERVED = 5
 _FLAGS = "has_work has_blobs has_repeats has_own_files highest_generation".split()
 
 
@@ -35,8 +37,8 @@ class Share(NamedTuple):
     """What money and tokens were spent on."""
 
     scorer: str = ""  # the scorer's name, or empty for the task
-    model: str = ""  # the model's name, if a `Chat` made the call
-    is_unpriced: bool = False  # whether that model's price was unknown
+    model: str = ""  # the model's name, for a request
+    is_unpriced: bool = False  # whether that model's price, or the request's usage, was unknown
 
 
 TASK = Share()
@@ -56,7 +58,7 @@ class Spending:
         self.by_payer: dict[str, dict[Share, Usage]] = defaultdict(lambda: defaultdict(dict))
 
     def add(self, payer: str, share: Share, usage: Usage | None) -> None:
-        if usage:
+        if usage or (share.model and usage is not None):
             add_usage(self.by_payer[payer][share], usage)
 
     def shares(self, payers: Iterable[str] | None = None) -> Iterator[tuple[Share, Usage]]:
@@ -76,7 +78,8 @@ class Spending:
         found: dict[str, Any] = {"task": {}, "scorer": {}, "model": {}}
         sums: dict[Share, Usage] = defaultdict(dict)
         for share, usage in self.shares():
-            add_usage(sums[share], usage)
+            if usage:
+                add_usage(sums[share], usage)
         for share, usage in sums.items():
             by = found["scorer"].setdefault(share.scorer, {}) if share.scorer else found["task"]
             add_usage(by, usage)
@@ -86,6 +89,9 @@ class Spending:
 
     def unpriced_models(self) -> list[str]:
         return sorted({share.model for share, _ in self.shares() if share.is_unpriced})
+
+    def priced_models(self) -> set[str]:
+        return {share.model for share, _ in self.shares() if share.model and not share.is_unpriced}
 
 
 class StoredTotals(Struct):
@@ -97,6 +103,7 @@ class StoredTotals(Struct):
     seconds: dict[str, float]
     flights: list[tuple[WriterId, InFlight]]
     unsynced: list[tuple[WriterId, list[BlobRecord]]]
+    served: list[tuple[str, str, list[str]]]
 
 
 class Totals:
@@ -113,6 +120,8 @@ class Totals:
         self.flights: dict[Slot, dict[WriterId, InFlight]] = {}
         # Each writer's last blobs. A power cut may have destroyed them but left their records.
         self.unsynced: dict[WriterId, deque[BlobRecord]] = defaultdict(deque)
+        # By identity and requested model, the first few models that the replies have named.
+        self.served: dict[tuple[str, str], list[str]] = defaultdict(list)
         self.has_work = self.has_blobs = self.has_repeats = self.has_own_files = False
         self.highest_generation = 0  # of any score or step
 
@@ -125,6 +134,7 @@ class Totals:
             self.seconds,
             [flight for flights in self.flights.values() for flight in flights.items()],
             [(writer, list(blobs)) for writer, blobs in self.unsynced.items()],
+            [(*request, names) for request, names in self.served.items()],
         )
 
     def restore(self, stored: StoredTotals) -> None:
@@ -136,12 +146,13 @@ class Totals:
         for flight in stored.flights:
             self._count_flight(*flight)
         self.unsynced.update((writer, deque(blobs)) for writer, blobs in stored.unsynced)
+        self.served.update(((identity, model), names) for identity, model, names in stored.served)
 
     def _count_result(self, writer: WriterId, entry: Any) -> None:
         self.has_work = True
         if type(entry) is OutputEntry or entry.gave_up:
             self.stamps[writer][entry.identity] = None
-        self.seconds[writer.id] += entry.seconds
+        self.seconds[writer.id] += entry.seconds - entry.replayed_seconds
         if entry.usage:
             self.spending.add(writer.id, TASK, entry.usage if entry.spent is None else entry.spent)
         if entry.repeat or entry.blobs or entry.input_blobs or entry.files or entry.loose:
@@ -168,7 +179,11 @@ class Totals:
             self.loose[writer].append(id_of(example))
 
     def _count_step(self, writer: WriterId, step: StepEntry) -> None:
-        if step.spent:
+        if step.served:
+            names = self.served[step.identity[:IDENTITY_DIGITS], step.model]
+            if step.served not in names and len(names) < _MOST_SERVED:
+                names.append(step.served)
+        if step.spent is not None:
             share = share_of(step.scorer_name, step.model, step.spent)
             self.spending.add(writer.id, share, step.spent)
         self.has_work, self.stamps[writer][step.identity] = True, None

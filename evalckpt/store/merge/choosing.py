@@ -135,9 +135,7 @@ class Choice:
     def best(self, candidates: list[Candidate], whole: str) -> Candidate:
         def rank(candidate: Candidate) -> tuple[bool, int, int]:
             source, entry, _ = candidate
-            scores = sum(
-                not score.failed for score in source.rules.score_entries(entry, whole).values()
-            )
+            scores = sum(score.rank for score in source.rules.score_entries(entry, whole).values())
             return is_final(entry), entry.generation, scores
 
         best = max(candidates, key=rank)
@@ -164,7 +162,7 @@ class Choice:
                 (c, s) for c, s in some if not replaced.covers((kind, s.generation), s.generation)
             ]
             if left:
-                candidate, score = max(left, key=lambda p: (not p[1].failed, p[1].generation))
+                candidate, score = max(left, key=lambda p: (p[1].rank, p[1].generation))
                 replaced.kept_generations.append(score.generation)
                 yield kind, candidate, score
 

@@ -131,7 +131,7 @@ class Copier:
                 finished.add(task)
             for score in self._copy_scores(choice, best, candidates, steps):
                 scoring = task._replace(scorer=score.scorer, given=score.given)
-                if score.error:
+                if score.error or score.outage:
                     unfinished[scoring] = None
                 else:
                     finished.add(scoring)
@@ -258,6 +258,5 @@ class Copier:
             if seconds := fullest.seconds[payer]:
                 self._journal.append(replace(blank, seconds=seconds))
             for share, usage in fullest.spending.shares([payer]):
-                if usage:
-                    spent = replace(blank, spent=usage, scorer_name=share.scorer, model=share.model)
-                    self._journal.append(spent)
+                spent = replace(blank, spent=usage, scorer_name=share.scorer, model=share.model)
+                self._journal.append(spent)

@@ -11,7 +11,14 @@ from typing import Any, NamedTuple
 
 from evalckpt.records.schema import Header, OutputEntry, ResultEntry, ScoreEntry, StepEntry
 from evalckpt.store.examples import Slot, slot_of
-from evalckpt.store.read.rules import Discarded, Rejection, Rules, identity_of, score_entries_of
+from evalckpt.store.read.rules import (
+    Discarded,
+    Rejection,
+    Rules,
+    has_given_up,
+    identity_of,
+    score_entries_of,
+)
 
 
 class Work(NamedTuple):
@@ -136,6 +143,30 @@ class Replays:
         same_work = [step for step in steps if self._is_same_work(step, work)]
         return same_work, [step for step in steps if not self._is_same_work(step, work)]
 
+    def was_reported(self, step: StepEntry) -> bool:
+        """Return whether an attempt with this step has lived to report the step's usage by hand."""
+        slot, order = slot_of(step.key, step.repeat), self._index.order
+        results = [e for e in self._index.chain(slot) if identity_of(e) == identity_of(step)]
+        if step.scorer:
+            scores = (score for entry in results for score in score_entries_of(entry))
+            ends = [s.position for s in scores if s.scorer == step.scorer and not s.failed]
+        else:
+            ends = [e.position for e in results if type(e) is OutputEntry or has_given_up(e)]
+        attempts = self._index.of(slot).attempts.get(slot, ())
+        ends += [position for attempt, position in attempts if step.call in attempt.reported]
+        return any(position and order(position) > order(step.position) for position in ends)
+
+    def has_steps(self, slot: Slot) -> bool:
+        return bool(self._index.of(slot).steps.get(slot))
+
+    def has_call(self, step: StepEntry) -> bool:
+        """Return whether any attempt at the same work has saved this call."""
+        saved = self._index.steps(slot_of(step.key, step.repeat))
+        work = step.call, step.identity, step.hash, step.generation, step.scorer, step.given
+        return any(
+            (s.call, s.identity, s.hash, s.generation, s.scorer, s.given) == work for s in saved
+        )
+
     def rejected(self, work: Work) -> list[tuple[StepEntry, str]]:
         """Return the slot's steps that this work cannot replay, each with a reason for users.
 
@@ -166,7 +197,8 @@ class Replays:
                 scores = [
                     score
                     for score in score_entries_of(output)
-                    if not score.failed and not rules.rejection(score, whole, accepted, output)
+                    if not (score.failed or score.outage)
+                    and not rules.rejection(score, whole, accepted, output)
                 ]
                 if scores:
                     yield output, max(reversed(scores), key=lambda score: score.generation)

@@ -103,6 +103,7 @@ class Resolver:
             and entry.whole == example.whole
             and not (
                 entry.scores
+                or entry.outage
                 or entry.blobs
                 or entry.input_blobs
                 or key in self._index.of(key).examples
@@ -132,6 +133,7 @@ class Resolver:
         score_entries, holder = rules.score_entries(entry, whole), rules.input_record(entry, whole)
         scores, numbers = split_scores(flatten(entry, score_entries, whole))
         answered = tuple(name for name, score in score_entries.items() if not score.failed)
+        has_outage = bool(entry.outage) or any(score.outage for score in score_entries.values())
         needs_check = holder is None or bool(entry.blobs or holder.input_blobs or has_files)
         return Shape(
             "done",
@@ -141,10 +143,12 @@ class Resolver:
             len(score_entries) - len(answered),
             cut_off=rules.is_cut_off(entry),
             retried=rules.is_retried(entry),
+            has_outage=has_outage,
             is_earlier=entry.identity != rules.stamp,
             has_input=holder is not None and holder.position == entry.position,
             has_files=has_files,
-            is_settled=not needs_check and len(answered) == len(rules.header.scorers),
+            is_settled=not (needs_check or has_outage)
+            and len(answered) == len(rules.header.scorers),
         ), numbers
 
     # Writing rows
@@ -191,6 +195,7 @@ class Resolver:
                 and entry.hash == example.hash
                 and entry.whole == example.whole
                 and not (entry.older or entry.scores or entry.blobs or entry.input_blobs)
+                and not entry.outage
                 and not (example.key in entries.examples or example.key in entries.attempts)
                 and (
                     known := remembered.get(

@@ -35,14 +35,15 @@ Nested = list[tuple[StepRecord, int]]  # steps in the order in which they began,
 class Step:
     """A saved call that a task or a scorer made.
 
-    For a `Chat`'s request, `messages` is what was sent and `output` is the assistant's message.
+    For a request to a model, `messages` is what was sent and `output` is the assistant's message.
+    Both have the shape of OpenAI's chat API, whichever API was called.
     """
 
     name: str
     output: Any
     usage: Usage  # including the usage of the steps inside this one
     seconds: float | None
-    # `None` unless a `Chat` made the call.
+    # `None` unless the call is a request to a model.
     messages: list[Message] | None = field(default=None, repr=False)
     metadata: dict[str, Any] = field(default_factory=dict, repr=False)
     depth: int = 0  # how many other steps enclose this one
@@ -159,6 +160,21 @@ def as_steps(rules: Rules, entry: ResultEntry, nested: Nested) -> list[Step]:
     ]
 
 
+def _gist(message: Any) -> Any:
+    """Return what stays the same of a reply when an SDK sends it back in the next request."""
+    if not isinstance(message, dict):
+        return message
+    calls: Any = message.get("tool_calls")
+    names = [c["function"].get("name") for c in calls] if _are_calls(calls) else calls
+    return message.get("role"), message.get("content") or "", names or None
+
+
+def _are_calls(value: Any) -> bool:
+    return isinstance(value, list) and all(
+        isinstance(call, dict) and isinstance(call.get("function"), dict) for call in value
+    )
+
+
 def with_new_messages(steps: list[Step]) -> Iterator[tuple[Step, list[Message] | None]]:
     """Yield each step with only the messages that the previous request and its reply lacked."""
     shown: list[Message] = []
@@ -167,7 +183,7 @@ def with_new_messages(steps: list[Step]) -> Iterator[tuple[Step, list[Message] |
             yield step, None
             continue
         pairs = zip(step.messages, shown, strict=False)
-        old = next((n for n, (a, b) in enumerate(pairs) if a != b), len(shown))
+        old = next((n for n, (a, b) in enumerate(pairs) if _gist(a) != _gist(b)), len(shown))
         yield step, step.messages[old:]
         shown = [*step.messages, step.output]
 
@@ -320,6 +336,15 @@ class Result:
         return {score.name: score.error for score in self._score_records() if score.error}
 
     @property
+    def outage(self) -> str | None:
+        """How a request failed for good while the task or a scorer went on, or `None`.
+
+        The next start does that work again.
+        """
+        scores = self._run.score_entries(self._entry, self._whole).values()
+        return self._entry.outage or next((score.outage for score in scores if score.outage), None)
+
+    @property
     def started(self) -> datetime | None:
         """When the task's call began, in UTC, or `None` if that is unknown."""
         seconds = self._stored("started")
@@ -327,7 +352,7 @@ class Result:
 
     @property
     def seconds(self) -> float | None:
-        """How long the task's call took, or `None` if that is unknown."""
+        """How long the task's call took, with replayed steps at their first time, or `None`."""
         seconds: float | None = self._stored("seconds")
         return seconds if self._stored("started") is not None else None
 

@@ -77,8 +77,8 @@ def has_given_up(entry: ResultEntry) -> bool:
 
 
 def is_final(entry: ResultEntry) -> bool:
-    """Return whether a result is an output, or a failure that is never attempted again."""
-    return type(entry) is OutputEntry or has_given_up(entry)
+    """Return whether a result is never attempted again: a sound output, or a task's giving up."""
+    return (type(entry) is OutputEntry and not entry.outage) or has_given_up(entry)
 
 
 def score_entries_of(entry: ResultEntry) -> Iterator[ScoreEntry]:
@@ -87,6 +87,13 @@ def score_entries_of(entry: ResultEntry) -> Iterator[ScoreEntry]:
     while score is not None:
         yield score
         score = score.older
+
+
+def _beats_newer(score: ScoreEntry, newer: ScoreEntry) -> bool:
+    """Among sound scores of one generation the first counts, and among others the last."""
+    if score.rank != newer.rank:
+        return score.rank > newer.rank
+    return not (score.failed or score.outage) and score.generation >= newer.generation
 
 
 Scores = dict[str, ScoreValue]
@@ -284,6 +291,14 @@ class Rules:
             return format1.is_cut_off(self.read(entry.position))
         return entry.cut_off
 
+    def changed_models(self) -> dict[str, list[str]]:
+        """Return the requested models whose replies have named several models, with those names."""
+        found: dict[str, dict[str, None]] = defaultdict(dict)
+        for (identity, model), names in list(self.index.totals.served.items()):
+            if identity in self.identities:
+                found[model] |= dict.fromkeys(names)
+        return {model: list(names) for model, names in found.items() if len(names) > 1}
+
     def files_read(self, slot: Slot) -> set[str]:
         """Return the names of the files that a slot's results, scores and steps were made from."""
         records: list[Any] = [*self.history(slot), *self.index.of(slot).steps.get(slot, ())]
@@ -325,9 +340,7 @@ class Rules:
         while score is not None:
             if self.rejection(score, whole, accepted, entry) is None:
                 newer = found.get(score.name)
-                if newer is None or (
-                    not score.failed and (newer.failed or score.generation >= newer.generation)
-                ):
+                if newer is None or _beats_newer(score, newer):
                     found[score.name] = score
             score = score.older
         return {name: found[name] for name in scorers if name in found} if len(found) > 1 else found

@@ -86,7 +86,7 @@ class RecordCopier:
             self.copy_blobs(getattr(copy, field, None), read_blob)
         self._journal.append(copy)
         if isinstance(copy, ResultEntry):
-            self._copied_seconds += copy.seconds
+            self._copied_seconds += copy.seconds - copy.replayed_seconds
 
     def copy_blobs(self, names: list[str] | None, read_blob: Callable[[str], bytes]) -> None:
         for name in names or ():

@@ -276,8 +276,22 @@ class Recorder:
             record.keep_steps, record.drops = step_summary.keep_steps, step_summary.drops
             if name:
                 record.scorer, record.given = self.rules.header.scorers[name], step_summary.given
+        if step_summary:
+            record.reported = step_summary.reported
+            record.failed &= not step_summary.starts_again
         if self._journal.is_open:
             self._journal.append(record)
+
+    def record_spending(self, name: str, model: str, spent: Usage) -> None:
+        """Record a cost that belongs to no step or result, unless the run is closed by now."""
+        record = schema.Attempt(self.rules.stamp, "", "", spent=spent, keep_steps=True)
+        record.scorer_name, record.model = name, model
+        if self._journal.is_open:
+            self._journal.append(record)
+
+    @property
+    def is_open(self) -> bool:
+        return self._journal.is_open
 
     def record_in_flight(self, work: Assignment, began: bool, alone: bool = False) -> None:
         example, stamp = work.id, self.rules.stamp

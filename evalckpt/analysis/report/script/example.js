@@ -33,8 +33,8 @@ function result(one, side, target, view) {
   const verdicts = (one.verdicts ?? []).map((verdict) => judgement(verdict, view));
   const wanted =
     target && element("div", "text", element("span", "faint", `${target[0]}: `), target[1]);
-  const facts = [one.status, one.cost, one.is_cut_off && "cut off by the token limit"];
-  const isBad = one.error || one.is_cut_off || one.status === "damaged";
+  const facts = [one.status, one.cost, one.is_cut_off && "cut off by the token limit", one.outage];
+  const isBad = one.error || one.is_cut_off || one.outage || one.status === "damaged";
   return [
     element("p", isBad ? "bad" : "faint", facts.filter(Boolean).join(" · ")),
     ...section("Scores", verdicts.length > 0 && wanted, ...verdicts),

@@ -114,6 +114,7 @@ function chips(report, repeats) {
   const problems = repeats.flatMap((one) => [
     ...(one.status === "done" ? [] : [one.status]),
     ...(one.is_cut_off ? ["cut off"] : []),
+    ...(one.outage ? ["outage"] : []),
     ...(one.verdicts ?? []).filter(({ error }) => error).map(({ name }) => `${name} failed`),
   ]);
   const chip = (words) => element("span", words === "pending" ? "chip" : "chip bad", words);

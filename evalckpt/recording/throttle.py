@@ -9,13 +9,12 @@ for longer each time, and leave the rate unchanged.
 import math
 import threading
 from collections import deque
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
 from time import monotonic
 
 from evalckpt.fs import system
 from evalckpt.limits.rate import LONGEST_PAUSE, REQUESTS, Pace
-from evalckpt.models.http_errors import EndpointError
+from evalckpt.recording.http_errors import EndpointError
 
 # A 429 uses up no retry if any request has succeeded this recently. Limits are usually per minute.
 PATIENCE_SECONDS = 65.0
@@ -82,17 +81,28 @@ class Throttle:
         self.pace.hold_until(now + (after or self._hold))
 
 
-class ThrottledRequest:
-    """One request. While other requests succeed, a 429 does not use up a retry."""
+_throttles: dict[tuple[str, str], Throttle] = {}  # by host and model
+system.after_fork(_throttles.clear)
 
-    def __init__(self, throttle: Throttle) -> None:
-        self._throttle = throttle
+
+class ThrottledRequest:
+    """One request, which must `leave` at its end. Its throttle is shared by the whole process.
+
+    A request that cannot wait without blocking the others passes False for `can_queue`.
+    """
+
+    def __init__(self, url: str, model: str, can_queue: bool = True) -> None:
+        name = "".join(url.split("/", 3)[2:3]), model
+        self._throttle = throttle = _throttles.get(name) or _throttles.setdefault(name, Throttle())
+        self._can_queue = can_queue
         self._refusal: EndpointError | None = None
         # The other requests at the time of the last 429, each with its send time.
         self._concurrent: list[tuple[ThrottledRequest, float]] = []
         self._sent_at = self._refused_at = self._not_before = 0.0
         self._lone_refusals = 0
         self._has_waited = self._is_in_flight = False
+        with throttle.lock:
+            throttle.active.add(self)
 
     def _may_retry(self) -> bool | None:
         """Whether to send again. None while that depends on requests that are still in flight."""
@@ -119,7 +129,7 @@ class ThrottledRequest:
                 return 0.02
             if (early := self._not_before - monotonic()) > 0:
                 return min(early, LONGEST_PAUSE)
-            return self._throttle.pace.take(self, {REQUESTS: 1})
+            return self._throttle.pace.take(self if self._can_queue else None, {REQUESTS: 1})
 
     def waits(self) -> Iterator[float]:
         """Yield the pauses to make before sending.
@@ -145,44 +155,24 @@ class ThrottledRequest:
         else:  # The fault lies with this request, so the others are not slowed.
             self._not_before = monotonic() + (refusal.after or 0.1 * self._lone_refusals)
 
-    @contextmanager
-    def sending(self) -> Iterator[None]:
-        """Wrap the sending.
-
-        A retryable 429 is swallowed, and the caller then returns to `waits`.
-        """
-        throttle = self._throttle
-        with throttle.lock:
+    def note_sent(self) -> None:
+        with self._throttle.lock:
             self._is_in_flight, self._sent_at = True, monotonic()
-            throttle.sent(self._sent_at, self._has_waited)
-        try:
-            yield
-        except EndpointError as refusal:
-            if refusal.status != 429 or not refusal.retry:
-                raise
-            with throttle.lock:
-                self._record_refusal(refusal)
-        else:
-            throttle.succeeded_at = monotonic()
-        finally:
+            self._throttle.sent(self._sent_at, self._has_waited)
+
+    def note_success(self) -> None:
+        self._throttle.succeeded_at, self._is_in_flight = monotonic(), False
+
+    def note_error(self, error: EndpointError) -> bool:
+        """Return whether the error is a 429, after which a `Chat` goes back to `waits`."""
+        with self._throttle.lock:
+            if is_throttled := error.status == 429 and error.retry:
+                self._record_refusal(error)
             self._is_in_flight = False
+        return is_throttled
 
-
-_throttles: dict[Hashable, Throttle] = {}
-system.after_fork(_throttles.clear)
-
-
-@contextmanager
-def throttled_request(model: Hashable) -> Iterator[ThrottledRequest]:
-    """Register one request with the model's throttle, which all `Chat`s in a process share."""
-    throttle = _throttles.get(model) or _throttles.setdefault(model, Throttle())
-    request = ThrottledRequest(throttle)
-    with throttle.lock:
-        throttle.active.add(request)
-    try:
-        yield request
-    finally:
-        with throttle.lock:
-            throttle.active.remove(request)
-            throttle.pace.leave(request)
-            request._concurrent = []
+    def leave(self) -> None:
+        with self._throttle.lock:
+            self._throttle.active.discard(self)
+            self._throttle.pace.leave(self)
+            self._concurrent, self._is_in_flight = [], False

@@ -3,23 +3,29 @@
 import json
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from typing import Any
 
 from evalckpt.calls.errors import Advised
+from evalckpt.records.secrets import scrub
 
 _LONGEST_WAIT_SECONDS = 900
 _NO_CREDIT = re.compile(
     "insufficient_quota|credit.balance|spend_limit|usage_limit_exceeded|billing_(hard_limit|not_active)"
 )
 _BAD_KEY = re.compile("invalid_api_key|API key not valid|account_deactivated")
+_BROKEN_ENDING = re.compile("error|abort|cancel|interrupt|insufficient_system_resource")
+# For an error inside a successful response: the status that its type or code stands for.
+_STATUS_BY_NAME = {
+    re.compile("rate_limit|throttling"): 429,
+    re.compile("invalid_|validation|context_length|content_(filter|policy)"): 400,
+}
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 
 
 class EndpointError(Advised):
     """A request to the endpoint failed."""
-
-    status = 0  # the HTTP status, or 0 if there was no reply
 
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:
@@ -84,3 +90,24 @@ def error_from_reply(
         error = EndpointError(message, retry=retry, after=after)
     error.status = status
     return error
+
+
+def error_in(
+    reply: dict[str, Any], key_name: str = "the key", secrets: Iterable[str] = ()
+) -> EndpointError | None:
+    """Return the error in a reply or an event, where a server reports one after it has sent 200."""
+    choices = reply.get("choices")
+    first = choices[0] if type(choices) is list and choices else None
+    holders = [one for one in (reply, first, reply.get("response"), reply.get("x_groq")) if one]
+    error = next((one["error"] for one in holders if type(one) is dict and one.get("error")), None)
+    if not (error := error or (reply.get("type") == "error" and reply)):
+        return None
+    code, kind = (error.get("code"), error.get("type")) if type(error) is dict else (None, None)
+    named = (status for name, status in _STATUS_BY_NAME.items() if name.search(f"{code} {kind}"))
+    status = code if type(code) is int and 400 <= code < 600 else next(named, 502)
+    return error_from_reply(status, scrub(json.dumps({"error": error}), secrets), {}, key_name)
+
+
+def is_broken_ending(finish_reason: Any) -> bool:
+    """Whether the server, and not the model or a limit, has ended a reply."""
+    return bool(_BROKEN_ENDING.search(str(finish_reason).lower()))

@@ -1,0 +1,61 @@
+"""Finds the attempt that a call belongs to, and opens and closes that attempt's steps."""
+
+import threading
+
+from evalckpt.calls.attempt_steps import AttemptSteps, refuse_call
+from evalckpt.calls.context import ACTIVE, STARTED_BY, Current, outside_attempt
+from evalckpt.calls.unsaved import ListSteps, UnownedSteps
+from evalckpt.store.write.outcomes import StepSummary
+
+CALL_THREAD = "evalckpt-call"  # the name of a thread that exists for one call of users' code
+_opening = threading.Lock()
+
+
+def _steps_of(context: Current) -> AttemptSteps | None:
+    """Return an attempt's steps, or None if it has ended. Many attempts never need them."""
+    if context._steps is None and not context._has_ended:
+        opened = outside_attempt(context._open_steps or ListSteps, context)
+        with _opening:
+            context._steps = context._steps or opened
+    steps: AttemptSteps = context._steps
+    return None if context._has_ended else steps
+
+
+def active_steps() -> AttemptSteps | None:
+    """Return the steps of the caller's attempt, or None where calls are not saved."""
+    context = ACTIVE.get(None)
+    if context is None or context._open_steps is None:
+        return None
+    return _steps_of(context) or refuse_call()
+
+
+def request_owner() -> Current | None:
+    """Return the attempt that the caller runs in, or that has started the caller's thread."""
+    context = ACTIVE.get(None) or STARTED_BY.get()
+    return context if context is not None and context._scope is not None else None
+
+
+def steps_for_request(context: Current) -> AttemptSteps:
+    """Return the steps that a request to a model goes through, given its `request_owner`."""
+    if steps := _steps_of(context):
+        return steps
+    if threading.current_thread().name == CALL_THREAD:
+        refuse_call()  # The call has timed out.
+    # A thread or an asyncio task that outlives the attempt may be serving other examples by now.
+    return UnownedSteps(context)
+
+
+def stop_saving() -> None:
+    """Refuse the active attempt's further steps. Call this before its code is cancelled."""
+    if (context := ACTIVE.get(None)) is not None:
+        context._has_ended = True
+        if steps := context._steps:
+            steps.cache.is_closed = True
+
+
+def end_steps(context: Current, error: BaseException | None) -> StepSummary | None:
+    """End an attempt, and return the summary of its steps if it had any."""
+    context._has_ended = True
+    steps, context._steps = context._steps, None  # This breaks a reference cycle.
+    summary: StepSummary | None = steps.end(error) if steps else context._summary
+    return summary

@@ -1,0 +1,54 @@
+"""`StepScope`: what the steps of all attempts of the task, or of one scorer, have in common."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from evalckpt.calls.cache import RunLog
+from evalckpt.calls.context import outside_attempt
+from evalckpt.calls.outages import Outages
+from evalckpt.dependencies.step_fingerprints import StepFingerprint, StepInspector
+from evalckpt.limits.limiter import Limits
+from evalckpt.records.encoding import digest
+
+_NOT_INSPECTED = StepFingerprint("", "")
+
+
+class CallOptions(NamedTuple):
+    """The keywords of `evaluate` that bear on single calls."""
+
+    record: bool = True
+    offline: bool = False
+    prices: Mapping[str, dict[str, float]] = {}
+
+
+@lru_cache(256)
+def _salted(salt: str, fingerprint: str) -> str:
+    return digest(salt + fingerprint)[:16]
+
+
+class StepScope:
+    log: RunLog
+
+    def __init__(
+        self,
+        limits: Limits,
+        inspector: StepInspector | None,
+        options: CallOptions,
+        cache_salt: str = "",
+    ) -> None:
+        self.limits = limits
+        self.options = options
+        self.shared_outages = Outages()  # of requests that belong to no attempt
+        self._inspector = inspector  # None where a `version` stands in for the code
+        self._cache_salt = cache_salt  # keeps the steps of different scorers apart
+
+    def fingerprint(self, function: Any, arguments: Any) -> StepFingerprint:
+        """Return the fingerprint of a user's function, without the salt."""
+        if self._inspector is None:
+            return _NOT_INSPECTED
+        return outside_attempt(self._inspector.fingerprint, function, arguments)
+
+    def salted(self, fingerprint: str) -> str:
+        """Add the cache salt. An empty fingerprint stays empty: its step cannot be inherited."""
+        return fingerprint and _salted(self._cache_salt, fingerprint)

@@ -1,0 +1,83 @@
+"""Wraps the HTTP clients and the ways of starting a thread while any run is working."""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from types import ModuleType
+
+from evalckpt.fs import system
+from evalckpt.recording import threads
+from evalckpt.recording.clients import CLIENTS
+from evalckpt.recording.clients.base import misfit_note
+from evalckpt.recording.patches import ImportWatcher, Patches
+
+Note = Callable[[str], None]
+
+_MODULES = [*threads.PATCHERS, *dict.fromkeys(client.module for client in CLIENTS)]
+_lock = threading.RLock()
+_patches = Patches()
+_listeners: list[Note] = []  # one for each run that is working
+_misfits: list[str] = []
+
+
+def _patch(module: ModuleType) -> None:
+    with _lock:
+        if not _listeners:
+            return
+        if patcher := threads.PATCHERS.get(module.__name__):
+            patcher(module, _patches)
+        for client in CLIENTS:
+            if client.module == module.__name__ and not client.patch(module, _patches):
+                _misfits.append(misfit_note(client))
+                for note in _listeners:
+                    note(_misfits[-1])
+
+
+def _patch_once_imported(name: str) -> None:
+    """Another thread may be in the middle of the import, which the import statement waits for."""
+    if (module := sys.modules.get(name)) is not None:
+        if getattr(module.__spec__, "_initializing", False):
+            __import__(name)
+        _patch(module)
+
+
+_watcher = ImportWatcher(_MODULES, _patch)
+
+
+def _uninstall() -> None:
+    with suppress(ValueError):
+        sys.meta_path.remove(_watcher)
+    _patches.undo()
+    _misfits.clear()
+
+
+def _reset_after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()
+    _listeners.clear()
+    _uninstall()
+
+
+system.after_fork(_reset_after_fork)
+
+
+@contextmanager
+def recording(note: Note) -> Iterator[None]:
+    """Record requests inside the block. `note` is told of a library that cannot be wrapped."""
+    with _lock:
+        for misfit in _misfits:
+            note(misfit)
+        _listeners.append(note)
+        if len(_listeners) == 1:
+            sys.meta_path.insert(0, _watcher)
+            for name in _MODULES:
+                _patch_once_imported(name)
+    try:
+        yield
+    finally:
+        with _lock:
+            with suppress(ValueError):
+                _listeners.remove(note)
+            if not _listeners:
+                _uninstall()
