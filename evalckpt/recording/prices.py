@@ -149,5 +149,5 @@ def cost_of(
         cost += cached * price.get("cached", price["input"])
         cost += tokens["output_tokens"] * price["output"]
         return cost / 1e6 * (_BATCH_SHARE if in_batch else 1)
-    costs = (_from_table(tokens, name, url, in_batch, tier) for name in models)
+    costs = (_from_table(tokens, name, url, in_batch, tier) for name in models if name)
     return next((cost for cost in costs if cost is not None), None)
