@@ -10,7 +10,7 @@ FILES = list(ROOT.glob("tests/**/test_*.py"))
 
 def test_the_selection_names_files_that_exist():
     named = selection.FILES_THE_SAME_EVERYWHERE | selection.FILES_FOR_WINDOWS
-    named.update(selection.PARTS_FOR_WINDOWS)
+    named.update(selection.PARTS_FOR_WINDOWS, selection.FILES_THAT_NEED_DEV)
     assert named - {file.name for file in FILES} == set()
 
 

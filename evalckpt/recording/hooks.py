@@ -19,27 +19,34 @@ _lock = threading.RLock()
 _patches = Patches()
 _listeners: list[Note] = []  # one for each run that is working
 _misfits: list[str] = []
+_patched: dict[str, ModuleType] = {}
 
 
-def _patch(module: ModuleType) -> None:
+def _patch(name: str, module: ModuleType) -> None:
     with _lock:
         if not _listeners:
             return
-        if patcher := threads.PATCHERS.get(module.__name__):
+        _patched[name] = module
+        if patcher := threads.PATCHERS.get(name):
             patcher(module, _patches)
         for client in CLIENTS:
-            if client.module == module.__name__ and not client.patch(module, _patches):
+            if client.module == name and not client.patch(module, _patches):
                 _misfits.append(misfit_note(client))
                 for note in _listeners:
                     note(_misfits[-1])
 
 
-def _patch_once_imported(name: str) -> None:
-    """Another thread may be in the middle of the import, which the import statement waits for."""
-    if (module := sys.modules.get(name)) is not None:
-        if getattr(module.__spec__, "_initializing", False):
+def _patch_if_imported(name: str) -> None:
+    if (module := sys.modules.get(name)) is None or _patched.get(name) is module:
+        return
+    if getattr(getattr(module, "__spec__", None), "_initializing", False):
+        # This waits for the thread that is importing the module. That thread needs `_lock` for any
+        # other library that it imports, so the lock must not be held here.
+        with suppress(Exception):
             __import__(name)
-        _patch(module)
+    with _lock:
+        if (module := sys.modules.get(name)) is not None and _patched.get(name) is not module:
+            _patch(name, module)
 
 
 _watcher = ImportWatcher(_MODULES, _patch)
@@ -50,6 +57,7 @@ def _uninstall() -> None:
         sys.meta_path.remove(_watcher)
     _patches.undo()
     _misfits.clear()
+    _patched.clear()
 
 
 def _reset_after_fork() -> None:
@@ -71,9 +79,9 @@ def recording(note: Note) -> Iterator[None]:
         _listeners.append(note)
         if len(_listeners) == 1:
             sys.meta_path.insert(0, _watcher)
-            for name in _MODULES:
-                _patch_once_imported(name)
     try:
+        for name in _MODULES:
+            _patch_if_imported(name)
         yield
     finally:
         with _lock:

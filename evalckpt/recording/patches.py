@@ -2,10 +2,10 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+OnImport = Callable[[str, ModuleType], None]
 _ABSENT = object()
 
 
@@ -39,26 +39,28 @@ class ImportWatcher:
     wrapt has such hooks too, but they cannot be removed again.
     """
 
-    def __init__(self, names: Sequence[str], on_import: Callable[[ModuleType], None]) -> None:
+    def __init__(self, names: Sequence[str], on_import: OnImport) -> None:
         self._names = names
         self._on_import = on_import
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in self._names or self not in sys.meta_path:
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name not in self._names:
             return None
-        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-            spec: ModuleSpec | None = getattr(finder, "find_spec", lambda *_: None)(
-                name, path, target
+        finders = list(sys.meta_path)  # Another thread may remove this entry meanwhile.
+        for finder in finders[finders.index(self) + 1 :] if self in finders else ():
+            spec: Any = (
+                finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
             )
             if spec is not None:
                 if hasattr(spec.loader, "exec_module"):
-                    spec.loader = _ReportingLoader(spec.loader, self._on_import)  # type: ignore[assignment]
+                    spec.loader = _ReportingLoader(name, spec.loader, self._on_import)
                 return spec
         return None
 
 
 class _ReportingLoader:
-    def __init__(self, loader: Any, on_import: Callable[[ModuleType], None]) -> None:
+    def __init__(self, name: str, loader: Any, on_import: OnImport) -> None:
+        self._name = name
         self._loader = loader
         self._on_import = on_import
 
@@ -68,4 +70,4 @@ class _ReportingLoader:
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        self._on_import(module)
+        self._on_import(self._name, module)

@@ -18,7 +18,9 @@ from evalckpt.records.secrets import without_signatures
 from evalckpt.text import encodable
 
 _as_json = json.JSONEncoder(check_circular=False).encode
-_CALL_ID = re.compile(r'(?<=[iI]d": ")[^"\\]{8,200}(?=")')
+_CALL_ID = re.compile(r'(?<=[iI]d": ")[^"\\]{8,}(?=")')
+_FORMAT = re.compile(r"[?&]alt=(\w+)")  # Gemini is told by the query how to write its stream.
+_MOST_LEVELS = 50  # The store refuses a value that is nested much deeper.
 
 
 class SavedReply(NamedTuple):
@@ -41,9 +43,10 @@ def saved_reply(step: SavedStep) -> SavedReply:
 class RecordedRequest(ModelRequest):
     is_recorded = True
 
-    def __init__(self, api: Api, address: str, model: str, body: Json) -> None:
+    def __init__(self, api: Api, url: str, model: str, body: Json) -> None:
         self.api = api
-        self.address = address  # the URL without its query
+        self.address = url.partition("?")[0]
+        self._kind = " ".join([api.name, *_FORMAT.findall(url)])
         self.name = api.step_name
         self.model = encodable(model)
         self.body = body
@@ -51,15 +54,15 @@ class RecordedRequest(ModelRequest):
     @classmethod
     def recognise(cls, url: str, data: Any) -> "RecordedRequest | None":
         """Return the request that is posted to a URL, if it is for a model."""
-        address = url.partition("?")[0]
-        if not (apis := apis_at(address)) or not isinstance(data, bytes | bytearray | str):
+        apis = apis_at(url.partition("?")[0])
+        if not apis or not isinstance(data, bytes | bytearray | str):
             return None
         try:
             body = json.loads(data)
             for api, in_path in apis:
                 model = in_path or body.get("model")
                 if api.members <= body.keys() | ({"model"} if in_path else set()):
-                    return cls(api, address, model if isinstance(model, str) else "", body)
+                    return cls(api, url, model if isinstance(model, str) else "", body)
         except MISREADINGS:
             pass
         return None
@@ -73,9 +76,11 @@ class RecordedRequest(ModelRequest):
         for number, text in enumerate(texts):
             if (hidden := without_signatures(text)) is not text:
                 messages[number] = json.loads(hidden)
+            if text.count("[") + text.count("{") > _MOST_LEVELS:
+                messages[number] = _shallow(messages[number])
         self.join_attempt(steps, messages, texts)
         # Only the top level is sorted, since the model sees the order within a schema or a tool.
-        text = _as_json([self.api.name, self.model, sorted(self.body.items())])
+        text = _as_json([self._kind, self.model, sorted(self.body.items())])
         self.arguments = sha256(_with_numbered_calls(text, messages).encode()).hexdigest()[:24]
 
     @property
@@ -97,7 +102,8 @@ class RecordedRequest(ModelRequest):
         self.is_cut_off = reply.finish_reason == "length"
         self.served = encodable(reply.model) if isinstance(reply.model, str) else ""
         details = {"finish_reason": reply.finish_reason, "model": reply.model}
-        return pack(reply.message, "the reply", True), pack(details, "the reply", True)
+        message, details = _shallow([reply.message, details])
+        return pack(message, "the reply", True), pack(details, "the reply", True)
 
     def pack_reply(self) -> Packed:
         content_type, body = self._exact
@@ -105,6 +111,17 @@ class RecordedRequest(ModelRequest):
             return pack([content_type, body.decode()], "the reply")
         except UnicodeDecodeError:
             return pack([content_type, body], "the reply")
+
+
+def _shallow(value: Any, levels: int = _MOST_LEVELS) -> Any:
+    """Return a JSON value in which whatever is nested too deeply has become text."""
+    if not isinstance(value, dict | list):
+        return value
+    if not levels:
+        return _as_json(value)
+    if isinstance(value, list):
+        return [_shallow(item, levels - 1) for item in value]
+    return {name: _shallow(member, levels - 1) for name, member in value.items()}
 
 
 def _with_numbered_calls(text: str, messages: list[Message]) -> str:

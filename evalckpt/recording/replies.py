@@ -1,17 +1,36 @@
 """Reads a reply as it arrives, and says whether it finished."""
 
-from evalckpt.recording.apis.base import Api, Ending, Json, Reply
+import json
+from contextlib import suppress
+from typing import Any
+
+from evalckpt.recording.apis.base import Api, Json, Reply
 from evalckpt.recording.http_errors import EndpointError, error_in, is_broken_ending
 from evalckpt.recording.streams import DONE, json_objects, splitter_for
 
 # What the functions of an `Api` raise if they are given something else than they expect.
-MISREADINGS = (AttributeError, LookupError, RecursionError, StopIteration, TypeError, ValueError)
+MISREADINGS = (
+    ArithmeticError,
+    AttributeError,
+    LookupError,
+    RecursionError,
+    StopIteration,
+    TypeError,
+    ValueError,
+)
 
 
 def broken_off() -> EndpointError:
     error = EndpointError("The reply was broken off.")
     error.reason = "its reply was broken off"
     return error
+
+
+def _is_json(data: bytes) -> bool:
+    with suppress(*MISREADINGS):
+        json.loads(data)
+        return True
+    return False
 
 
 class ReplyReader:
@@ -25,8 +44,9 @@ class ReplyReader:
         self.has_ended = False  # whether the stream has said that nothing more will come
         self._api = api
         self._splitter = splitter_for(content_type) if is_stream else None
-        self._answers_left = answers
-        self._has_answer = False
+        self._asked_for = answers
+        self._begun: set[Any] = set()  # the indices of the answers that have begun
+        self._whole: set[Any] = set()
         self._chunks: list[bytes] = []
         self._events: list[Json] = []
 
@@ -36,7 +56,7 @@ class ReplyReader:
 
     @property
     def has_all_answers(self) -> bool:
-        return self._answers_left <= 0
+        return len(self._whole) >= self._asked_for
 
     def feed(self, chunk: bytes) -> None:
         self._chunks.append(chunk)
@@ -48,31 +68,37 @@ class ReplyReader:
             self.has_ended = True
             return
         self._events.append(event)
-        try:
-            ending = Ending.STREAM if error_in(event) else self._api.ending(event)
-        except MISREADINGS:
-            return
-        self.has_ended |= ending is Ending.STREAM
-        self._has_answer |= ending is Ending.ANSWER
-        self._answers_left -= ending is Ending.ANSWER
+        with suppress(*MISREADINGS):
+            self.has_ended |= bool(error_in(event) or self._api.is_last(event))
+            for index, is_whole in self._api.answers(event).items():
+                self._begun.add(index)
+                if is_whole:
+                    self._whole.add(index)
 
     def finish(self) -> tuple[Reply | None, EndpointError | None]:
         """Return the reply if it can be read, and the error if it failed. It may have neither."""
         for event in self._splitter.finish() if self._splitter else ():
             self._take(event)
-        is_whole = not self._events  # A server may answer a request for a stream all at once.
-        for event in json_objects(self.body) if is_whole else ():
+        # A server may answer a request for a stream all at once.
+        is_json = self.content_type.lower().startswith("application/json")
+        is_whole = not self._events or (is_json and len(self._events) == 1)
+        for event in () if self._events else json_objects(self.body):
             self._take(event)
+        if not self._events:
+            # Gemini's stream may be an array, of which nothing can be read unless it is whole.
+            body = self.body.strip()
+            is_cut = not body or (is_json and body[:1] == b"[" and not _is_json(body))
+            return None, broken_off() if is_cut and self._splitter else None
         reply = error = None
-        try:
+        with suppress(*MISREADINGS):
             error = next(filter(None, map(error_in, self._events)), None)
             reply = self._read(is_whole)
-        except MISREADINGS:
-            pass
         if reply and is_broken_ending(reply.finish_reason):
             error = error or broken_off()
+        # Some servers give fewer answers than were asked for.
+        has_answers = bool(self._whole) and self._whole == self._begun
+        is_finished = self.has_ended or has_answers or (is_whole and len(self._events) == 1)
         # Without any events of this API, it is some other stream, of which nothing is known.
-        is_finished = self.has_ended or self._has_answer or (is_whole and len(self._events) < 2)
         if not is_finished and (reply or self._is_typed()):
             return None, error or broken_off()
         return reply, error

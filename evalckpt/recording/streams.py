@@ -22,6 +22,10 @@ def json_objects(data: bytes) -> list[dict[str, Any]]:
     return [one for one in (value if type(value) is list else [value]) if type(one) is dict]
 
 
+def _events_in(data: bytes) -> list[dict[str, Any]]:
+    return [DONE] if data == b"[DONE]" else json_objects(data)
+
+
 class Splitter(ABC):
     @abstractmethod
     def feed(self, chunk: bytes) -> Iterator[dict[str, Any]]:
@@ -54,7 +58,12 @@ class _Lines(Splitter):
     def _take(self, line: bytes) -> Iterator[dict[str, Any]]:
         line = line.removeprefix(b"\xef\xbb\xbf").rstrip()
         if line.startswith(b"data:"):
-            self._data.append(line[5:].lstrip())
+            # A reader may stop at the end of this line, before the blank line that ends the event.
+            data = line[5:].lstrip()
+            if not self._data and (events := _events_in(data)):
+                yield from events
+            else:
+                self._data.append(data)
         elif line.startswith(b"{"):
             yield from json_objects(line)
         elif not line and self._data:
@@ -63,7 +72,7 @@ class _Lines(Splitter):
                 yield from events
                 return
             for data in lines:  # Some servers leave out the blank line between events.
-                yield from [DONE] if data == b"[DONE]" else json_objects(data)
+                yield from _events_in(data)
 
     def finish(self) -> Iterator[dict[str, Any]]:
         if not self._is_array:

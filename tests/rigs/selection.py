@@ -11,11 +11,14 @@ there, which are the tests that exercise:
 Arithmetic is the same everywhere. So is a test that takes code which other tests reach through very
 many more inputs or histories. Other Pythons also leave out the tests that are marked `slow`.
 
+Only the main environment has the `dev` extra, so the others leave out the tests that need it.
+
 Files are named without their folders. A new file runs on other Pythons unless it is listed here,
 and on Windows only if it is listed here.
 """
 
 FILES_THE_SAME_EVERYWHERE = {
+    "test_apis.py",
     "test_docs.py",
     "test_history.py",
     "test_history_of_updates.py",
@@ -35,6 +38,11 @@ TESTS_THE_SAME_EVERYWHERE = {
     "test_the_harness_catches_a_removed_sync",
 }
 
+FILES_THAT_NEED_DEV = {"test_other_tools.py", "test_programs.py"}
+# In test_clients.py, a test with the fixture `client` runs once for each HTTP library.
+CLIENTS_THAT_NEED_DEV = {"dspy", "async dspy"}
+CLIENTS_FOR_WINDOWS = {"httpx2", "async httpx2", "urllib"}
+
 FILES_FOR_WINDOWS = {
     "test_buckets.py",
     "test_checkpointer.py",
@@ -51,6 +59,12 @@ FILES_FOR_WINDOWS = {
 }
 # These files are mostly about which records count. Only the tests named here depend on the system.
 PARTS_FOR_WINDOWS = {
+    "test_clients.py": {
+        "test_a_lost_connection_raises_what_it_does_without_a_run",
+        "test_a_stream_is_passed_on_as_it_arrives_and_then_replayed",
+        "test_a_stream_that_is_closed_early_is_not_saved",
+    },
+    "test_hooks.py": {"test_no_library_is_imported_and_one_that_a_task_imports_is_recorded"},
     "test_merge.py": {
         "test_a_damaged_run_merges_into_a_sound_one",
         "test_a_merge_goes_only_into_a_new_folder",
@@ -79,14 +93,21 @@ ONE_CASE_FOR_WINDOWS = {
 def file_can_differ(name, on_windows):
     if on_windows:
         return name in FILES_FOR_WINDOWS or name in PARTS_FOR_WINDOWS
-    return name not in FILES_THE_SAME_EVERYWHERE
+    return name not in FILES_THE_SAME_EVERYWHERE | FILES_THAT_NEED_DEV
+
+
+def _has_client(item):
+    return item.path.name == "test_clients.py" and "client" in item.fixturenames
 
 
 def item_can_differ(item, on_windows):
     if item.originalname in TESTS_THE_SAME_EVERYWHERE:
         return False
+    client = item.callspec.params["client"] if _has_client(item) else None
     if not on_windows:
-        return True
+        return client not in CLIENTS_THAT_NEED_DEV
+    if client and client not in CLIENTS_FOR_WINDOWS:
+        return False
     if item.get_closest_marker("posix"):
         return False
     part = PARTS_FOR_WINDOWS.get(item.path.name)

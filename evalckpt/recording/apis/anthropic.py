@@ -5,10 +5,15 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from evalckpt.recording.apis.base import Api, Ending, Json, Reply, Turn, as_list, tokens
+from evalckpt.recording.apis.base import Api, Json, Reply, Turn, as_list, reported_usage, tokens
 from evalckpt.records.conversation import Message
 
-FINISH_REASONS = {"end_turn": "stop", "max_tokens": "length", "tool_use": "tool_calls"}
+FINISH_REASONS = {
+    **dict.fromkeys(["end_turn", "stop_sequence"], "stop"),
+    **dict.fromkeys(["max_tokens", "model_context_window_exceeded"], "length"),
+    **dict.fromkeys(["refusal", "content_filtered", "guardrail_intervened"], "content_filter"),
+    "tool_use": "tool_calls",
+}
 
 
 def _turn(role: str, content: Any) -> Turn:
@@ -43,8 +48,8 @@ def _read(reply: Json) -> Reply:
     cached, written = (given.get(f"cache_{kind}_input_tokens", 0) for kind in ("read", "creation"))
     prompt = given["input_tokens"] + cached + written if "input_tokens" in given else None
     usage = tokens(prompt, given.get("output_tokens"), cached=cached, written=written)
-    if for_an_hour := given.get("cache_creation", {}).get("ephemeral_1h_input_tokens"):
-        usage["prompt_tokens_details.cache_write_1h_tokens"] = int(for_an_hour)
+    for_an_hour = given.get("cache_creation", {}).get("ephemeral_1h_input_tokens")
+    usage |= reported_usage({"prompt_tokens_details.cache_write_1h_tokens": for_an_hour})
     reason: Any = reply.get("stop_reason")
     message = _turn("assistant", reply["content"]).message
     return Reply(message, usage, FINISH_REASONS.get(reason, reason), reply.get("model"))
@@ -77,14 +82,20 @@ def _join(events: list[Json]) -> Json:
     return reply | {"content": list(blocks.values()), "usage": usage}
 
 
-def _ending(event: Json) -> Ending | None:
-    if event.get("type") == "message_delta" and event["delta"].get("stop_reason"):
-        return Ending.ANSWER
-    return Ending.STREAM if event.get("type") == "message_stop" else None
+def _answers(event: Json) -> dict[Any, Any]:
+    is_whole = event.get("type") == "message_delta" and event["delta"].get("stop_reason")
+    return {0: True} if is_whole else {}
 
 
 _MESSAGES = Api(
-    "messages", re.compile("/messages$"), {"model", "messages"}, _messages, _read, _join, _ending
+    "messages",
+    re.compile("/messages$"),
+    {"model", "messages"},
+    _messages,
+    _read,
+    _join,
+    _answers,
+    lambda event: event.get("type") == "message_stop",
 )
 _IN_CLOUDS = _MESSAGES._replace(
     path=re.compile("/models?/(?P<model>[^/]+)(:rawPredict|:streamRawPredict|/invoke)$"),

@@ -6,7 +6,6 @@ That shape is the one of OpenAI's chat API, which `Chat` uses too.
 import json
 import re
 from collections.abc import Callable
-from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from evalckpt.records.conversation import Message
@@ -24,13 +23,6 @@ class Reply(NamedTuple):
     service_tier: Any = None
 
 
-class Ending(Enum):
-    """What an event says about the end of its stream."""
-
-    ANSWER = auto()  # An answer is whole, but its usage may be still to come.
-    STREAM = auto()  # Nothing more will come.
-
-
 class Api(NamedTuple):
     """One kind of request. Its functions may raise if they are given something else."""
 
@@ -40,7 +32,9 @@ class Api(NamedTuple):
     messages: Callable[[Json], list[Message]]  # of a request
     read: Callable[[Json], Reply]  # of a whole reply
     join: Callable[[list[Json]], Json] = lambda events: events[-1]  # makes that from a stream
-    ending: Callable[[Json], Ending | None] = lambda event: None
+    # For each answer that an event adds to, by index: whether it is now whole. Usage may follow.
+    answers: Callable[[Json], dict[Any, Any]] = lambda event: {}
+    is_last: Callable[[Json], Any] = lambda event: False  # whether nothing follows an event
     step_name: str = "chat"
     streams_by_default: bool = False
 
@@ -66,6 +60,12 @@ def tokens(
             "completion_tokens_details": {"reasoning_tokens": reasoning},
         }
     )
+
+
+def finish_reason(given: Any, names: dict[str, str], message: Message) -> Any:
+    """Return a reason by OpenAI's name for it, if there is one."""
+    reason = names.get(given, given)
+    return "tool_calls" if reason == "stop" and "tool_calls" in message else reason
 
 
 def as_text(value: Any) -> str:

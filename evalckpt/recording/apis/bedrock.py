@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from evalckpt.recording.apis.anthropic import FINISH_REASONS, parsed_input
-from evalckpt.recording.apis.base import Api, Ending, Json, Reply, Turn, as_text, tokens
+from evalckpt.recording.apis.base import Api, Json, Reply, Turn, as_text, tokens
 from evalckpt.records.conversation import Message
 
 
@@ -50,10 +50,8 @@ def _join(events: list[Json]) -> Json:
         if start := event.get("contentBlockStart"):
             blocks[start["contentBlockIndex"]] = {n: dict(v) for n, v in start["start"].items()}
         elif change := event.get("contentBlockDelta"):
-            block, delta = (
-                blocks.setdefault(change.get("contentBlockIndex", 0), {}),
-                change["delta"],
-            )
+            block = blocks.setdefault(change.get("contentBlockIndex", 0), {})
+            delta = change["delta"]
             if "text" in delta:
                 _append(block, "text", delta)
             elif "toolUse" in delta:
@@ -70,10 +68,10 @@ def _append(whole: Json, name: str, delta: Json) -> None:
     whole[name] = whole.get(name, "") + delta.get(name, "")
 
 
-def _ending(event: Json) -> Ending | None:
-    return Ending.ANSWER if "messageStop" in event else None
+def _answers(event: Json) -> dict[Any, Any]:
+    return {0: True} if "messageStop" in event else {}
 
 
 _PATH = "/model/(?P<model>[^/]+)/converse"
-_CONVERSE = Api("converse", re.compile(f"{_PATH}$"), set(), _messages, _read, _join, _ending)
+_CONVERSE = Api("converse", re.compile(f"{_PATH}$"), set(), _messages, _read, _join, _answers)
 APIS = _CONVERSE, _CONVERSE._replace(name="converse stream", path=re.compile(f"{_PATH}-stream$"))

@@ -5,13 +5,14 @@ from typing import Any
 
 from evalckpt.recording.apis.base import (
     Api,
-    Ending,
     Json,
     Reply,
     Turn,
     as_list,
     as_text,
     embeddings,
+    finish_reason,
+    reported_usage,
     tokens,
 )
 from evalckpt.records.conversation import Message
@@ -65,11 +66,11 @@ def _read(reply: Json) -> Reply:
         )
     for kind in given.get("promptTokensDetails") or ():
         if kind.get("modality") == "AUDIO":
-            usage["prompt_tokens_details.audio_tokens"] = int(kind["tokenCount"])
-    reason: Any = candidate.get("finishReason")
+            usage |= reported_usage({"prompt_tokens_details.audio_tokens": kind.get("tokenCount")})
     content: Any = candidate.get("content") or {}
     message = _turn("assistant", content).message
-    return Reply(message, usage, _FINISH_REASONS.get(reason, reason), reply.get("modelVersion"))
+    reason = finish_reason(candidate.get("finishReason"), _FINISH_REASONS, message)
+    return Reply(message, usage, reason, reply.get("modelVersion"))
 
 
 def _join(events: list[Json]) -> Json:
@@ -86,9 +87,8 @@ def _join(events: list[Json]) -> Json:
     return reply | {"candidates": [first | {"content": {"parts": parts}}] if first else []}
 
 
-def _ending(event: Json) -> Ending | None:
-    is_whole = any(one.get("finishReason") for one in event.get("candidates") or ())
-    return Ending.ANSWER if is_whole or _is_blocked(event) else None
+def _answers(event: Json) -> dict[Any, Any]:
+    return {one.get("index", 0): one.get("finishReason") for one in event.get("candidates") or ()}
 
 
 def _embedded(body: Json) -> list[Message]:
@@ -104,7 +104,9 @@ def _path(method: str) -> re.Pattern[str]:
     return re.compile(f"/(?P<model>[^/]+):{method}$")
 
 
-_GENERATE = Api("gemini", _path("generateContent"), {"contents"}, _messages, _read, _join, _ending)
+_GENERATE = Api(
+    "gemini", _path("generateContent"), {"contents"}, _messages, _read, _join, _answers, _is_blocked
+)
 APIS = (
     _GENERATE,
     _GENERATE._replace(

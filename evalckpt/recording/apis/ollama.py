@@ -2,7 +2,16 @@
 
 import re
 
-from evalckpt.recording.apis.base import Api, Ending, Json, Reply, Turn, embeddings, prompts, tokens
+from evalckpt.recording.apis.base import (
+    Api,
+    Json,
+    Reply,
+    Turn,
+    embeddings,
+    finish_reason,
+    prompts,
+    tokens,
+)
 from evalckpt.records.conversation import Message
 
 
@@ -33,7 +42,9 @@ def _read(reply: Json) -> Reply:
     if not reply["done"]:
         raise ValueError("It is only a part of a reply.")
     usage = tokens(reply.get("prompt_eval_count"), reply.get("eval_count"))
-    return Reply(_message(_written(reply)), usage, reply.get("done_reason"), reply.get("model"))
+    message = _message(_written(reply))
+    reason = finish_reason(reply.get("done_reason"), {}, message)
+    return Reply(message, usage, reason, reply.get("model"))
 
 
 def _join(events: list[Json]) -> Json:
@@ -55,7 +66,7 @@ _CHAT = Api(
     lambda body: list(map(_message, body["messages"])),
     _read,
     _join,
-    lambda event: Ending.STREAM if event.get("done") else None,
+    is_last=lambda event: event.get("done"),
     streams_by_default=True,
 )
 _EMBED = Api(

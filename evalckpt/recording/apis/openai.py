@@ -5,7 +5,6 @@ from typing import Any
 
 from evalckpt.recording.apis.base import (
     Api,
-    Ending,
     Json,
     Reply,
     embeddings,
@@ -77,9 +76,8 @@ def _join(events: list[Json]) -> Json:
     return reply | {"choices": [{"message": message, "finish_reason": finish_reason}] * has_choices}
 
 
-def _ending(event: Json) -> Ending | None:
-    is_whole = any(choice.get("finish_reason") for choice in event.get("choices") or ())
-    return Ending.ANSWER if is_whole else None
+def _answers(event: Json) -> dict[Any, Any]:
+    return {one.get("index") or 0: one.get("finish_reason") for one in event.get("choices") or ()}
 
 
 def _read_embeddings(reply: Json) -> Reply:
@@ -97,7 +95,7 @@ CHAT = Api(
     lambda body: [{"role": message["role"]} | message for message in body["messages"]],
     _read,
     _join,
-    _ending,
+    _answers,
 )
 COMPLETIONS = Api(
     "completions",
@@ -106,7 +104,7 @@ COMPLETIONS = Api(
     lambda body: prompts(body["prompt"]),
     _read,
     _join,
-    _ending,
+    _answers,
     step_name="completion",
 )
 EMBEDDINGS = Api(

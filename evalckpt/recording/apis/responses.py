@@ -3,7 +3,16 @@
 import re
 from typing import Any
 
-from evalckpt.recording.apis.base import Api, Ending, Json, Reply, Turn, as_list, tokens
+from evalckpt.recording.apis.base import (
+    Api,
+    Json,
+    Reply,
+    Turn,
+    as_list,
+    finish_reason,
+    reported_usage,
+    tokens,
+)
 from evalckpt.records.conversation import Message
 
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
@@ -73,10 +82,10 @@ def _read(reply: Json) -> Reply:
         written=(usage.get("input_tokens_details") or {}).get("cache_write_tokens"),
         reasoning=(usage.get("output_tokens_details") or {}).get("reasoning_tokens"),
     )
-    counted |= {n: usage[n] for n in ("total_tokens", "cost") if type(usage.get(n)) in (int, float)}
+    counted |= reported_usage({name: usage.get(name) for name in ("total_tokens", "cost")})
     if reason is None:
         reason = "error" if status in ("failed", "cancelled") else "stop"
-    reason = _FINISH_REASONS.get(reason, reason)
+    reason = finish_reason(reason, _FINISH_REASONS, turn.message)
     return Reply(turn.message, counted, reason, reply.get("model"), reply.get("service_tier"))
 
 
@@ -93,5 +102,5 @@ RESPONSES = Api(
     _messages,
     _read,
     _join,
-    lambda event: Ending.STREAM if event.get("type") in _LAST_EVENTS else None,
+    is_last=lambda event: event.get("type") in _LAST_EVENTS,
 )

@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections.abc import Mapping
 from contextlib import aclosing
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,16 +19,31 @@ def _do_nothing(*_: Any, **__: Any) -> None:
     pass
 
 
-def _reader(data: bytes | None = None) -> Any:
-    """Return a `StreamReader` that has no connection. Unless it is given data, it must be fed."""
-    protocol = SimpleNamespace(
-        connected=True, _reading_paused=False, pause_reading=_do_nothing, resume_reading=_do_nothing
-    )
-    loop = sys.modules["asyncio"].get_running_loop()
-    reader = sys.modules["aiohttp"].StreamReader(protocol, _NO_LIMIT, loop=loop)
-    if data is not None:
-        reader.feed_data(data)
-        reader.feed_eof()
+@cache
+def _reader_class(base: Any) -> Any:
+    class Reader(base):  # type: ignore[misc]
+        """A `StreamReader` that has no connection, and must be fed."""
+
+        def __init__(self) -> None:
+            protocol = SimpleNamespace(connected=True, _reading_paused=False)
+            protocol.pause_reading = protocol.resume_reading = self.on_close = _do_nothing
+            super().__init__(protocol, _NO_LIMIT, loop=sys.modules["asyncio"].get_running_loop())
+
+        def set_exception(self, *error: Any) -> None:
+            """A response calls this when it is closed or released."""
+            super().set_exception(*error)
+            self.on_close()
+
+    return Reader
+
+
+def _reader() -> Any:
+    return _reader_class(sys.modules["aiohttp"].StreamReader)()
+
+
+def _filled(reader: Any, data: bytes) -> Any:
+    reader.feed_data(data)
+    reader.feed_eof()
     return reader
 
 
@@ -55,7 +71,8 @@ class Aiohttp(Client):
 
     def replay(self, request: Any, saved: SavedReply) -> Any:
         (session, url), library = request, self.library
-        headers = library.CIMultiDictProxy(library.CIMultiDict(saved.headers))
+        multidict = sys.modules["multidict"]
+        headers = multidict.CIMultiDictProxy(multidict.CIMultiDict(saved.headers))
         known = {
             "request_info": library.RequestInfo(url, "POST", headers, url),
             "traces": [],
@@ -66,7 +83,7 @@ class Aiohttp(Client):
         names = list(inspect.signature(library.ClientResponse).parameters)[2:]
         response = session._response_class("POST", url, **{name: known.get(name) for name in names})
         response.status, response.reason, response.version = 200, "OK", session.version
-        response._headers, response.content = headers, _reader(saved.body)
+        response._headers, response.content = headers, _filled(_reader(), saved.body)
         response._raw_headers = tuple((n.encode(), v.encode()) for n, v in headers.items())
         return response
 
@@ -84,14 +101,17 @@ class Aiohttp(Client):
         except BaseException:
             response.close()
             raise
-        reader.feed_data(data)
-        reader.feed_eof()
-        response.content = reader
+        response.content = _filled(reader, data)
         return data, response
 
     def stream(self, request: Any, response: Any, exchange: Exchange) -> Any:
+        def on_close() -> None:
+            exchange.close()
+            feeder.cancel()  # aiohttp would never wake it, since it no longer knows `live`.
+
         live, response.content = response.content, _reader()
         feeder = sys.modules["asyncio"].ensure_future(_feed(response.content, live, exchange))
+        response.content.on_close = on_close
         self._feeders.add(feeder)
         feeder.add_done_callback(self._feeders.discard)
         return response
@@ -99,22 +119,13 @@ class Aiohttp(Client):
 
 async def _feed(reader: Any, live: Any, exchange: Exchange) -> None:
     """Pass a live body on to the reader that the user's code has, as fast as it arrives."""
-
-    async def chunks() -> Any:
-        try:
-            async for chunk in live.iter_any():
-                yield chunk
-        except Exception:
-            if reader.exception() is not None:  # Closing the response has set that.
-                exchange.close()
-            raise
-
     try:
-        watched: Any = exchange.awatch(chunks())
+        watched: Any = exchange.awatch(live.iter_any())
         async with aclosing(watched):
             async for chunk in watched:
                 reader.feed_data(chunk)
         reader.feed_eof()
     except BaseException as error:
         if reader.exception() is None:
+            reader.on_close = _do_nothing
             reader.set_exception(error)

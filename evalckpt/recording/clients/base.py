@@ -43,7 +43,7 @@ class Client(ABC):
 
     @abstractmethod
     def head(self, response: Any) -> tuple[int, Mapping[str, str]]:
-        """Return the status, and the headers in a mapping that takes lower-case names."""
+        """Return the status, and the headers as a true mapping that takes lower-case names."""
 
     @abstractmethod
     def read(self, request: Any, response: Any) -> Any:
@@ -157,6 +157,12 @@ class Client(ABC):
         self._fits = False
         if owner := request_owner():
             owner._scope.log.note(misfit_note(self))
+
+
+def drop_coding(headers: Any) -> None:
+    """Make a live response's headers fit its body, which is passed on decoded."""
+    if headers.pop("content-encoding", None):
+        headers.pop("content-length", None)
 
 
 def misfit_note(client: Client) -> str:

@@ -1,13 +1,15 @@
 """A response's body as a file, for the libraries that read one as urllib3 or `http.client` do."""
 
 import io
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from evalckpt.recording.clients.base import Client
+from evalckpt.recording.clients.base import Client, drop_coding
 from evalckpt.recording.exchange import Exchange
+from evalckpt.recording.recorded_request import SavedReply
 
 _CHUNK_SIZE = 1 << 16
 
@@ -48,6 +50,11 @@ class Body(io.RawIOBase):
             return b"".join(self.stream())
         return self._next(amt) if amt else b""
 
+    def read1(self, amt: int | None = None, decode_content: Any = None) -> bytes:
+        return self._next(amt if amt and amt > 0 else None) if amt != 0 else b""
+
+    read_chunked = stream
+
     def readinto(self, buffer: Any) -> int:
         data = self._next(len(buffer))
         buffer[: len(data)] = data
@@ -73,12 +80,23 @@ class Body(io.RawIOBase):
 class Urllib3Client(Client):
     """The base for libraries whose response has the body in `raw`, as a response of urllib3."""
 
+    def _raw(self, saved: SavedReply) -> Any:
+        return sys.modules["urllib3"].HTTPResponse(
+            io.BytesIO(saved.body),
+            saved.headers,
+            200,
+            version=11,
+            reason="OK",
+            preload_content=False,
+        )
+
     def head(self, response: Any) -> tuple[int, Mapping[str, str]]:
         return response.status_code, response.headers
 
     def read(self, request: Any, response: Any) -> Any:
         data = response.content
         response.raw = Body.of_bytes(data, response.raw)
+        drop_coding(response.headers)
         return data, response
 
     def stream(self, request: Any, response: Any, exchange: Exchange) -> Any:
@@ -86,4 +104,5 @@ class Urllib3Client(Client):
         raw = response.raw
         chunks = partial(raw.stream, decode_content=True)
         response.raw = Body(lambda size: exchange.watch(chunks(size)), raw, exchange)
+        drop_coding(response.headers)
         return response

@@ -4,25 +4,23 @@ The wrapped method lies below `send`, so that a client's event hooks, redirects 
 run for a replayed reply as for any other.
 """
 
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 from datetime import timedelta
 from functools import cache
 from time import perf_counter
 from typing import Any
 
-from evalckpt.recording.clients.base import Client
+from evalckpt.recording.clients.base import Client, drop_coding
 from evalckpt.recording.exchange import Exchange
 from evalckpt.recording.recorded_request import SavedReply
-
-_CODING_HEADERS = ("content-encoding", "content-length")
 
 
 @cache
 def _stream_class(library: Any) -> Any:
     class Stream(library.SyncByteStream, library.AsyncByteStream):  # type: ignore[misc]
-        """A response's decoded body. `live` is the response that it comes from, unless replayed."""
+        """A decoded body: a list, or the chunks of a `live` response that is still open."""
 
-        def __init__(self, chunks: Any, live: Any, on_close: Callable[[], None]) -> None:
+        def __init__(self, chunks: Any, live: Any = None, on_close: Any = None) -> None:
             self._chunks, self._live, self._on_close = chunks, live, on_close
 
         def __iter__(self) -> Iterator[bytes]:
@@ -36,13 +34,13 @@ def _stream_class(library: Any) -> Any:
                     yield chunk
 
         def close(self) -> None:
-            self._on_close()
             if self._live is not None:
+                self._on_close()
                 self._live.close()
 
         async def aclose(self) -> None:
-            self._on_close()
             if self._live is not None:
+                self._on_close()
                 await self._live.aclose()
 
     return Stream
@@ -56,22 +54,50 @@ class Httpx(Client):
             body = request.content
         except self.library.RequestNotRead:  # It is streamed, and can be read only once.
             body = None
-        return request, request.method, str(request.url), body
+        return (client, request), request.method, str(request.url), body
 
     def replay(self, request: Any, saved: SavedReply) -> Any:
-        stream = _stream_class(self.library)([saved.body], None, lambda: None)
-        response = self.library.Response(200, headers=saved.headers, stream=stream, request=request)
+        client, sent = request
+        response = self.library.Response(
+            200,
+            headers=saved.headers,
+            stream=_stream_class(self.library)([saved.body]),
+            request=sent,
+            default_encoding=getattr(client, "_default_encoding", "utf-8"),
+        )
         response.elapsed = timedelta()
         return response
 
     def head(self, response: Any) -> tuple[int, Mapping[str, str]]:
         return response.status_code, response.headers
 
+    def _copy(self, live: Any, *body: Any) -> Any:
+        """Return a response that has not been read, with the head of `live` and a decoded body."""
+        response = self.library.Response(
+            live.status_code,
+            headers=live.headers,
+            stream=_stream_class(self.library)(*body),
+            request=live.request,
+            extensions=live.extensions,
+            default_encoding=live.default_encoding,
+        )
+        drop_coding(response.headers)
+        return response
+
+    def _unread(self, live: Any) -> tuple[bytes, Any]:
+        response = self._copy(live, [live.content])
+        try:
+            response.elapsed = live.elapsed
+        except RuntimeError:  # A mock transport's response was never timed.
+            response.elapsed = timedelta()
+        return live.content, response
+
     def read(self, request: Any, response: Any) -> Any:
         try:
-            return response.read(), response
+            response.read()
         finally:
             response.close()
+        return self._unread(response)
 
     def _chunks(self, response: Any, exchange: Exchange) -> Any:
         return exchange.watch(response.iter_bytes())
@@ -81,17 +107,8 @@ class Httpx(Client):
             exchange.close()
             response.elapsed = timedelta(seconds=perf_counter() - began)
 
-        began, headers = perf_counter(), live.headers.copy()
-        for name in _CODING_HEADERS if "content-encoding" in headers else ():
-            headers.pop(name, None)
-        response = self.library.Response(
-            live.status_code,
-            headers=headers,
-            stream=_stream_class(self.library)(self._chunks(live, exchange), live, on_close),
-            request=request,
-            extensions=live.extensions,
-            default_encoding=live.default_encoding,
-        )
+        began = perf_counter()
+        response = self._copy(live, self._chunks(live, exchange), live, on_close)
         return response
 
 
@@ -101,9 +118,10 @@ class AsyncHttpx(Httpx):
 
     async def read(self, request: Any, response: Any) -> Any:
         try:
-            return await response.aread(), response
+            await response.aread()
         finally:
             await response.aclose()
+        return self._unread(response)
 
     def _chunks(self, response: Any, exchange: Exchange) -> Any:
         return exchange.awatch(response.aiter_bytes())

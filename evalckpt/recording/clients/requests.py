@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from evalckpt.recording.clients.bodies import Body, Urllib3Client
+from evalckpt.recording.clients.bodies import Urllib3Client
 from evalckpt.recording.recorded_request import SavedReply
 
 
@@ -14,6 +14,4 @@ class Requests(Urllib3Client):
 
     def replay(self, request: Any, saved: SavedReply) -> Any:
         adapter, prepared = request
-        body = Body.of_bytes(saved.body)
-        vars(body).update(status=200, reason="OK", headers=saved.headers)
-        return adapter.build_response(prepared, body)
+        return adapter.build_response(prepared, self._raw(saved))

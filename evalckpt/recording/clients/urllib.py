@@ -28,6 +28,13 @@ class _Reader(io.BufferedReader):
     def __del__(self) -> None:
         """As for `Body`, the garbage collector must not close it."""
 
+    def readline(self, size: int | None = -1, /) -> bytes:
+        """Read by lines, a chunked body that is cut simply ends in `http.client`."""
+        try:
+            return super().readline(size)
+        except sys.modules["http.client"].IncompleteRead:
+            return b""
+
 
 class Urllib(Client):
     target = "AbstractHTTPHandler.do_open"
@@ -41,12 +48,13 @@ class Urllib(Client):
         return _response(request, Body.of_bytes(saved.body), saved.headers)
 
     def head(self, response: Any) -> tuple[int, Mapping[str, str]]:
-        return response.status, response.headers
+        return response.status, {name.lower(): value for name, value in response.headers.items()}
 
     def read(self, request: Any, response: Any) -> Any:
         with response:
             data = response.read()
-        return data, _response(request, Body.of_bytes(data), {}, response)
+        headers = {"content-length": str(len(data))}
+        return data, _response(request, Body.of_bytes(data), headers, response)
 
     def stream(self, request: Any, response: Any, exchange: Exchange) -> Any:
         chunks = exchange.watch(iter(response.read1, b""))
