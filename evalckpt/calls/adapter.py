@@ -37,9 +37,9 @@ class Adapter:
         """Whether `make` is known to return an awaitable, and to pay for nothing before that."""
         return False
 
-    def pack_request(self) -> Packed:
-        """Return what was sent, if that is worth storing for people to read."""
-        return NOTHING
+    def pack_request(self) -> tuple[Packed, Packed] | None:
+        """Return the messages and the settings that were sent, if it is a request to a model."""
+        return None
 
     def pack_reply(self) -> Packed:
         """Return the server's exact reply, if a replay needs more than the value."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
+from evalckpt.calls.adapter import Adapter
 from evalckpt.calls.call import Call
 from evalckpt.calls.errors import AttemptEnded
 from evalckpt.records.encoding import NOTHING, Packed
@@ -93,9 +94,9 @@ class StepCache:
         self.is_closed = False  # Once this is set, `put` saves nothing more.
         self._job = job
 
-    def get(self, call: str, function: str) -> SavedStep | None:
+    def get(self, call: Call, adapter: Adapter) -> SavedStep | None:
         """Return the step that may be replayed for a call, if there is one."""
-        for key in ((call, ANY_FUNCTION), (call, function)):
+        for key in ((call.id, ANY_FUNCTION), (call.id, call.function)):
             for step in self.history.saved.get(key, ()):
                 return step
         return None
@@ -139,11 +140,13 @@ def pending_step(record: StepRecord, value: Packed, metadata: Packed) -> Pending
     return step
 
 
-def add_request(step: PendingStep, request: Packed) -> None:
-    """Store what was sent along with the step, if its adapter keeps that."""
-    if request is not NOTHING:
-        step.record.messages = Raw(request.json)
-        _add_blobs(step, request.blobs)
+def add_request(step: PendingStep, request: tuple[Packed, Packed] | None) -> None:
+    """Store the messages and the settings that were sent, if the step's adapter keeps those."""
+    if request:
+        messages, settings = request
+        step.record.messages, step.record.settings = Raw(messages.json), Raw(settings.json)
+        if messages.blobs or settings.blobs:
+            _add_blobs(step, messages.blobs | settings.blobs)
 
 
 def add_reply(step: PendingStep, reply: Packed) -> None:

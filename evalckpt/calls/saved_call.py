@@ -34,7 +34,7 @@ def begin_call(steps: AttemptSteps, adapter: Adapter) -> tuple[Call, SavedStep |
     )
     try:
         has_history = steps.cache.history is not NO_HISTORY
-        if has_history and (saved := outside_attempt(steps.cache.get, call.id, call.function)):
+        if has_history and (saved := outside_attempt(steps.cache.get, call, adapter)):
             replay(steps, call, adapter, saved)
             return call, saved
         if steps.is_saving:

@@ -46,7 +46,7 @@ def can_be_trusted(signature: str) -> bool:
     return abs(time.time() - moment) > (2 if moment.is_integer() else 0.008 + system.CLOCK_TICK)
 
 
-def _open_untracked(path: str) -> BinaryIO:
+def open_untracked(path: str) -> BinaryIO:
     """Open a file by its descriptor, so that file tracking does not see a read by the task."""
     return open(os.open(path, os.O_RDONLY | system.BINARY), "rb", buffering=0)
 
@@ -54,7 +54,7 @@ def _open_untracked(path: str) -> BinaryIO:
 def content_hash(path: str) -> str:
     content = sha256()
     try:
-        with _open_untracked(path) as file:
+        with open_untracked(path) as file:
             while block := file.read(1 << 20):
                 content.update(block)
     except OSError:
@@ -67,7 +67,7 @@ def hashes_with_other_line_ends(path: str) -> list[str]:
 
     Git converts between the two on checkout, and Python reads both as the same text.
     """
-    with suppress(OSError), _open_untracked(path) as file:
+    with suppress(OSError), open_untracked(path) as file:
         if os.fstat(file.fileno()).st_size <= _MAX_TEXT_BYTES:
             text = file.read().replace(b"\r\n", b"\n")
             if b"\r" not in text and b"\0" not in text:

@@ -210,6 +210,13 @@ class Findings:
             if is_loud:
                 self.dependencies.loud.append(f"{label} is not followed: {why}.")
 
+    def note_opaque(self, ref: Reference, kind: type) -> None:
+        """Record a library's object, so that a start after an edit can name it."""
+        label = f"{ref.label or 'the function itself'} (a {kind.__name__})"
+        known = self.dependencies.opaque_objects
+        if not (label in known or is_ignored(ref.label, self.dependencies.ignore)):
+            known.append(label)
+
     def add_variable(self, name: str) -> None:
         """Record an environment variable as a dependency, unless it is operational."""
         value = os.environ.get(name)

@@ -10,6 +10,10 @@ from evalckpt.records.encoding import digest
 
 # Every task or scorer has one of these keys: it is code, a `Declared`, or has a version.
 CODE, SETTINGS, VERSION = ROOTS = "code", "settings", "version"
+# The key of a number that rises with each change which only a check against the record has found.
+OBSERVED = "observed"
+# A client of these libraries sends what it is given, and holds no model or prompt.
+_HTTP_LIBRARIES = frozenset({"aiohttp", "httpx", "httpx2", "requests", "urllib3"})
 
 
 class Declared(ABC):
@@ -58,7 +62,13 @@ class Dependencies:
     secrets: list[str] = field(default_factory=list)
     codes: set[CodeType] = field(default_factory=set)  # all the code that was reached
     readers: set[CodeType] = field(default_factory=set)  # code that may cache a file's content
+    opaque_objects: list[str] = field(default_factory=list)  # libraries' objects that it uses
     function: Any = None  # the task or scorer; None for a user's own loop
+
+    @property
+    def is_opaque(self) -> bool:
+        """Whether the code reaches something that cannot be seen into."""
+        return bool(self.unfollowed or self.libraries.keys() - _HTTP_LIBRARIES)
 
     @property
     def follows_files(self) -> bool:
@@ -88,6 +98,12 @@ def changed_dependencies(old: Mapping[str, str], new: Mapping[str, str]) -> list
     """
     changed = [key for key, value in new.items() if key in old and not matches(old[key], value)]
     return changed + [root for root in ROOTS if root in new and root not in old]
+
+
+def changed_parts(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
+    """Like `changed_dependencies`, for two tasks or scorers that are both on record."""
+    has_gained_version = (OBSERVED in old) != (OBSERVED in new)
+    return changed_dependencies(old, new) + [OBSERVED] * has_gained_version
 
 
 def is_ignored(label: str, ignore: Collection[str]) -> bool:

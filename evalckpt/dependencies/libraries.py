@@ -66,6 +66,8 @@ def look_into(ref: Reference, found: Findings) -> Iterator[Reference]:
         yield from (ref.member(held[name], name, f".{name}") for name in plain if name[0] != "_")
     elif not is_routine and kind.__module__.partition(".")[0] not in sys.stdlib_module_names:
         found.note_unfollowed(ref.label, f"it is a library's {kind.__name__}")
+    if not is_routine and kind.__module__.partition(".")[0] not in sys.stdlib_module_names:
+        found.note_opaque(ref, kind)
     for name, member in held.items():
         if type(member) in (list, tuple):
             group = dict(enumerate(member[:500]))

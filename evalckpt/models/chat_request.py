@@ -46,7 +46,7 @@ class ChatRequest(ModelRequest):
         # Settings are hashed as text, since the model sees the order within a schema or a tool.
         settings = {name: json.dumps(value) for name, value in body.items()}
         self.arguments = digest([settings, "".join(hashes)])
-        self.join_attempt(steps, self._body["messages"], hashes)
+        self.join_attempt(steps, self._body["messages"], hashes, body)
         return saved_call(steps, self)
 
     def is_async(self) -> bool:

@@ -17,6 +17,11 @@ from evalckpt.records.encoding import Packed, pack
 from evalckpt.records.secrets import without_signatures
 from evalckpt.text import encodable
 
+# The members of a body, in any API, that the transcript has.
+_MESSAGE_MEMBERS = frozenset(
+    "messages input instructions prompt images system contents content requests "
+    "systemInstruction system_instruction".split()
+)
 _as_json = json.JSONEncoder(check_circular=False).encode
 _CALL_ID = re.compile(r'(?<=[iI]d": ")[^"\\]{8,}(?=")')
 _FORMAT = re.compile(r"[?&]alt=(\w+)")  # Gemini is told by the query how to write its stream.
@@ -78,7 +83,8 @@ class RecordedRequest(ModelRequest):
                 messages[number] = json.loads(hidden)
             if text.count("[") + text.count("{") > _MOST_LEVELS:
                 messages[number] = _shallow(messages[number])
-        self.join_attempt(steps, messages, texts)
+        settings = {name: one for name, one in self.body.items() if name not in _MESSAGE_MEMBERS}
+        self.join_attempt(steps, messages, texts, _shallow(settings))
         # Only the top level is sorted, since the model sees the order within a schema or a tool.
         text = _as_json([self._kind, self.model, sorted(self.body.items())])
         self.arguments = sha256(_with_numbered_calls(text, messages).encode()).hexdigest()[:24]

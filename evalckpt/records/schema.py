@@ -64,9 +64,13 @@ class Header(Record, tag="run"):
     labels: dict[str, str] = {}  # the name that messages show for each dependency
     watched: dict[str, str] = {}
     libraries: dict[str, str] = {}
+    # Hashes of the project's files, command line and variables, if any code cannot be seen into.
+    surroundings: dict[str, str] = {}
+    vouches: list[str] = []  # the scorers, and "" for the task, that are as they say in those
     variant: str = ""  # tells apart records of one identity; see `compat.v1_settings`
     switches: dict[str, str] = {}  # hashes of values whose change is only noted
     accepts: list[str] = []  # other identities whose outputs were kept
+    kept_difference: str = ""  # a hash of how a check found the task to differ from those outputs
     replays: list[str] = []  # identities to inherit steps and scores from, the latest first
     # A hash of the config, the version and the watched files. No step is inherited across a change.
     cache_salt: str = msgspec.field(default="", name="ground")
@@ -357,6 +361,7 @@ class StepRecord(StepEntry, tag="step"):
     recorded: Usage | None = None  # the part of `usage` from the recorded requests inside it
     reported: bool = False  # whether it is a copy of a step whose attempt lived to report its usage
     reply: Raw = NULL  # a recorded request's exact reply: its content type and its body
+    settings: Raw = NULL  # the rest of a request's body, stored like a conversation of one message
     messages: Raw = NULL  # a request's messages, in the form that `conversation` describes
     output: Raw = NULL
     metadata: Raw = NULL
@@ -369,6 +374,7 @@ class RequestEntry(StepEntry, tag="request"):
 class RequestRecord(RequestEntry, tag="request"):
     name: str = ""
     retried: bool = False
+    settings: Raw = NULL
     messages: Raw = NULL
 
 

@@ -1,8 +1,10 @@
 """Recognises credentials by their names and types, and keeps their values out of messages."""
 
+import json
 import os
 import re
 from collections.abc import Iterable
+from typing import Any
 
 HIDDEN = "**********"
 _NAMES = frozenset({"authorization", "credentials", "token"})
@@ -32,6 +34,9 @@ _SIGNATURE = re.compile(
 _PLAIN_PASSWORD = re.compile(
     r"(?<=://)([\w.%+~-]*):[\w.%+~!$*=-]+@"
 )  # It never spans JSON strings.
+_MAY_HOLD_SECRET = re.compile(
+    r'://|(key|key_id|token|secret|password|authorization|credentials|headers)":', re.IGNORECASE
+)
 _SHORTEST = 4  # Hiding "x" everywhere would only garble the message.
 
 
@@ -80,6 +85,20 @@ def without_signatures(text: str) -> str:
         return text
     hidden = _SIGNATURE.sub(rf"\1{HIDDEN}", _PLAIN_PASSWORD.sub(rf"\1:{HIDDEN}@", text))
     return text if hidden == text else hidden
+
+
+def without_credentials(settings: dict[str, Any], text: str) -> dict[str, Any]:
+    """Return a request's settings, whose JSON is `text`, without keys, headers and signed URLs."""
+    if not _MAY_HOLD_SECRET.search(text):
+        return settings
+
+    def hide(members: dict[str, Any]) -> dict[str, Any]:
+        is_secret = (is_secret_name(name) or name.endswith("headers") for name in members)
+        pairs = zip(members.items(), is_secret, strict=True)
+        return {name: HIDDEN if hides else value for (name, value), hides in pairs}
+
+    hidden: dict[str, Any] = json.loads(without_signatures(text), object_hook=hide)
+    return hidden
 
 
 def without_url_password(text: str) -> str:

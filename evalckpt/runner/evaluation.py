@@ -15,6 +15,7 @@ from evalckpt.limits.limiter import Limits, SharedLimits
 from evalckpt.limits.stop import Stop
 from evalckpt.recording.hooks import recording
 from evalckpt.runner.arguments import Arguments
+from evalckpt.runner.check.checker import RecordChecker
 from evalckpt.runner.dry_run import describe_all, forecast
 from evalckpt.runner.engines.choice import engine_for
 from evalckpt.runner.engines.threads import call_and_wait
@@ -26,7 +27,7 @@ from evalckpt.runner.job.job_runner import JobRunner
 from evalckpt.runner.job.step_log import empty_inbox
 from evalckpt.runner.plan.planner import Job, Planner
 from evalckpt.runner.plan.source import Source
-from evalckpt.runner.progress import MemberProgress, Progress
+from evalckpt.runner.progress import Display, MemberProgress, Progress
 from evalckpt.runner.save_metrics import Measurer
 from evalckpt.runner.schedule import Scheduler
 from evalckpt.runner.signals import Signals
@@ -105,6 +106,10 @@ class Evaluation:
                 for name in dependencies.ignore
             ]
             source = Source(arguments, self._place, ignore)
+            say = (self._suite.progress if self._suite else Display(arguments.progress)).say
+            self._settings.checker = RecordChecker(
+                arguments, self._all_dependencies, source.rows, loop, say
+            )
             checkpointer = PerExampleCheckpointer._open(
                 self._storage, self._settings, arguments.shard, arguments.dry_run, source.rows
             )

@@ -121,6 +121,14 @@ class StepLog:
                 history.miss_reasons[step.call] = Rejection.EDITED_FILE.value
                 continue
             records = [record for record, _ in with_inner_steps(rules, step)]
+            # The step's fingerprint may have missed the change. Its requests are replayed instead.
+            has_requests = any(record.model for record in records[1:])
+            if (
+                has_requests
+                and is_inherited
+                and self._replays.is_from_other_version(step, self.name)
+            ):
+                continue
             try:
                 blobs = {name: rules.read_blob(name) for name in step.blobs or ()}
             except Damaged:

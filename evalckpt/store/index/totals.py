@@ -30,7 +30,7 @@ from evalckpt.store.ids import Ids
 from evalckpt.store.values import add_usage
 
 _MOST_SERVED = 5
-_FLAGS = "has_work has_blobs has_repeats has_own_files highest_generation".split()
+_FLAGS = "has_work has_blobs has_repeats has_own_files has_requests highest_generation".split()
 
 
 class Share(NamedTuple):
@@ -123,6 +123,7 @@ class Totals:
         # By identity and requested model, the first few models that the replies have named.
         self.served: dict[tuple[str, str], list[str]] = defaultdict(list)
         self.has_work = self.has_blobs = self.has_repeats = self.has_own_files = False
+        self.has_requests = False  # whether any step is a request to a model
         self.highest_generation = 0  # of any score or step
 
     def stored(self) -> StoredTotals:
@@ -179,6 +180,8 @@ class Totals:
             self.loose[writer].append(id_of(example))
 
     def _count_step(self, writer: WriterId, step: StepEntry) -> None:
+        if step.model or step.served:
+            self.has_requests = True
         if step.served:
             names = self.served[step.identity[:IDENTITY_DIGITS], step.model]
             if step.served not in names and len(names) < _MOST_SERVED:

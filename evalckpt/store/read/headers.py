@@ -5,7 +5,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from evalckpt.compat import v1_settings
-from evalckpt.dependencies.fingerprints import ROOTS, SETTINGS, changed_dependencies, matches
+from evalckpt.dependencies.fingerprints import (
+    OBSERVED,
+    ROOTS,
+    SETTINGS,
+    changed_dependencies,
+    changed_parts,
+    matches,
+)
 from evalckpt.records.decoding import decode
 from evalckpt.records.encoding import TAG, digest_tree
 from evalckpt.records.schema import FINGERPRINTS, FORMAT, Header
@@ -14,6 +21,7 @@ from evalckpt.store.index.index import Index
 from evalckpt.text import brief
 
 UNKNOWN = ""  # the config hash of a run whose headers are all lost
+OBSERVED_LABEL = "what it sends or returns"
 _ABSENT = object()
 _MOST_NAMES = 12
 
@@ -72,8 +80,8 @@ def task_changes(old: Header, new: Header) -> dict[str, str]:
         return changes
     if min(old.fingerprints, new.fingerprints) < FINGERPRINTS:
         return v1_settings.changes_between(old, new, changes)
-    keys = changed_dependencies(old.task, new.task)
-    return {new.labels.get(key, key): "changed" for key in keys} | changes
+    labels = new.labels | {OBSERVED: OBSERVED_LABEL}
+    return {labels.get(key, key): "changed" for key in changed_parts(old.task, new.task)} | changes
 
 
 def describe_changes(changes: dict[str, str]) -> list[str]:
@@ -101,5 +109,5 @@ def differences(old: Header, new: Header, changes: dict[str, str] | None = None)
 
 def is_same_scorer(a: Header, b: Header, name: str) -> bool:
     if name in a.scorer_parts and name in b.scorer_parts:
-        return not changed_dependencies(a.scorer_parts[name], b.scorer_parts[name])
+        return not changed_parts(a.scorer_parts[name], b.scorer_parts[name])
     return matches(a.scorers[name], b.scorers[name])

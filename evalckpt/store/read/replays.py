@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from evalckpt.dependencies.fingerprints import OBSERVED
 from evalckpt.records.schema import Header, OutputEntry, ResultEntry, ScoreEntry, StepEntry
 from evalckpt.store.examples import Slot, slot_of
 from evalckpt.store.read.rules import (
@@ -31,6 +32,11 @@ class Work(NamedTuple):
     hash: str
     scorer: str = ""
     given: str = ""
+
+
+def observed_version(header: Header, name: str) -> str:
+    """Return what counts the changes to a task or a scorer that only a check has found."""
+    return ((header.scorer_parts.get(name) if name else header.task) or {}).get(OBSERVED, "")
 
 
 class Replays:
@@ -155,6 +161,16 @@ class Replays:
         attempts = self._index.of(slot).attempts.get(slot, ())
         ends += [position for attempt, position in attempts if step.call in attempt.reported]
         return any(position and order(position) > order(step.position) for position in ends)
+
+    def is_from_other_version(self, step: StepEntry, name: str) -> bool:
+        """Whether a check has found a change to the task, or to a scorer, since a step was made."""
+        headers = (header for _, header in reversed(self._index.control_records(Header)))
+        if step.scorer:
+            sources = ((h, n) for h in headers for n, i in h.scorers.items() if i == step.scorer)
+        else:
+            sources = ((h, "") for h in headers if h.identity == identity_of(step))
+        before = next((observed_version(*source) for source in sources), "")
+        return before != observed_version(self._rules.header, name)
 
     def has_steps(self, slot: Slot) -> bool:
         return bool(self._index.of(slot).steps.get(slot))

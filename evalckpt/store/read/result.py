@@ -118,8 +118,10 @@ def of_score(rules: Rules, entry: ResultEntry, score: ScoreRecord, position: int
     return _nested(rules, score.steps or (), [s for s in steps if s.given == score.given])
 
 
-def _conversations(rules: Rules, slot: Slot, records: list[StepRecord]) -> dict[str, list[Message]]:
-    """Return each request's full messages, by call.
+def joined_pieces(
+    rules: Rules, slot: Slot, records: list[StepRecord], member: str = "messages"
+) -> dict[str, list[Message]]:
+    """Return each request's full messages, or its settings, by call.
 
     A request stores its messages as pieces of earlier requests. If one of those is lost, any other
     record of the same call can stand in for it.
@@ -127,7 +129,8 @@ def _conversations(rules: Rules, slot: Slot, records: list[StepRecord]) -> dict[
     known: dict[str, list[Message]] = {}
 
     def join(waiting: list[StepRecord]) -> bool:
-        left = [(r.call, unpack(r.messages, rules.read_blob)) for r in waiting]
+        stored = [(r.call, getattr(r, member)) for r in waiting]
+        left = [(call, unpack(json, rules.read_blob)) for call, json in stored if json != NULL]
         size = -1
         while len(known) > size:
             size = len(known)
@@ -136,16 +139,16 @@ def _conversations(rules: Rules, slot: Slot, records: list[StepRecord]) -> dict[
                     known[call] = messages
         return all(call in known for call, _ in left)
 
-    if not join([record for record in records if record.messages != NULL]):
+    if not join(records):
         intact = (step for step in rules.index.steps(slot) if rules.are_intact(step.blobs))
-        join([r for step in intact if (r := rules.read(step.position)).messages != NULL])
+        join([rules.read(step.position) for step in intact])
     return known
 
 
 def as_steps(rules: Rules, entry: ResultEntry, nested: Nested) -> list[Step]:
     """Decode step records into the `Step` objects that users are given."""
     records = [record for record, _ in nested]
-    messages = _conversations(rules, slot_of(entry.key, entry.repeat), records)
+    messages = joined_pieces(rules, slot_of(entry.key, entry.repeat), records)
     return [
         Step(
             record.name,

@@ -9,6 +9,7 @@ from evalckpt.records.schema import FINGERPRINTS, Header, OutputEntry
 from evalckpt.store.index.index import Index
 from evalckpt.store.read.headers import differences, headers_of
 from evalckpt.store.read.rules import Rules, identity_of
+from evalckpt.store.settings.vouching import Finding
 from evalckpt.text import count, keyword
 
 
@@ -28,14 +29,22 @@ def _could_replay(index: Index, new: Header, is_a_chat: bool) -> bool:
 
 
 def mismatch(
-    index: Index, old: Header, new: Header, changes: dict[str, str], is_a_chat: bool
+    index: Index,
+    old: Header,
+    new: Header,
+    changes: dict[str, str],
+    is_a_chat: bool,
+    finding: Finding,
 ) -> ConfigMismatch:
     rules = Rules(index, old)
     saved = sum(
         any(type(entry) is OutputEntry for entry in rules.history(slot))
         for slot in index.all.results
     )
-    lines = "".join(f"  {line}\n" for line in differences(old, new, changes))
+    found = [*differences(old, new, changes), *finding.differences]
+    if finding.examples and not (finding.differences or finding.doubt):
+        found.append("No request differs in the examples checked, so an update may cost no call.")
+    lines = "".join(f"  {line}\n" for line in found)
     what = f"{count(saved, 'saved output')} {'is' if saved == 1 else 'are'}"
     update, restart, keep = (
         keyword("on_change", f'"{way}"', way) for way in ("update", "restart", "keep")
@@ -51,7 +60,7 @@ def mismatch(
         f"{restart} to start again or {keep} to reuse them."
     )
     names = [n.removeprefix("code of ").partition(" in ")[0] for n in changes if n not in ROOTS]
-    if names and old.fingerprints == FINGERPRINTS:
+    if names and old.fingerprints == FINGERPRINTS and not finding.differences:
         ignore = keyword("ignore", repr(names[:3]), " ".join(map(quoted, names[:3])))
         message += f"\nTo pass over what never changes an output, name it: {ignore}."
     return ConfigMismatch(message)

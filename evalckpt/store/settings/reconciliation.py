@@ -14,15 +14,23 @@ from evalckpt.dependencies.fingerprints import (
     portable,
 )
 from evalckpt.dependencies.project import Project
+from evalckpt.dependencies.surroundings import surroundings
 from evalckpt.errors import BadInput
 from evalckpt.records.encoding import Encoder, digest, digest_tree
 from evalckpt.records.schema import FINGERPRINTS, FORMAT, IDENTITY_DIGITS, FileRecord, Header
 from evalckpt.records.secrets import environment_secrets
 from evalckpt.store.index.file_table import FileChecker
 from evalckpt.store.index.index import Index
-from evalckpt.store.read.headers import UNKNOWN, describe_changes, headers_of, task_changes
+from evalckpt.store.read.headers import (
+    OBSERVED_LABEL,
+    UNKNOWN,
+    describe_changes,
+    headers_of,
+    task_changes,
+)
 from evalckpt.store.read.rules import stamp_of
 from evalckpt.store.settings.mismatch import check_same_model, mismatch
+from evalckpt.store.settings.vouching import Checker, Finding, Vouching
 from evalckpt.text import brief, keyword
 
 OnChange = Literal["refuse", "update", "keep", "restart"]
@@ -47,6 +55,7 @@ class Settings:
     declared: dict[str, Any] = field(default_factory=dict)  # the task's settings, if it is a `Chat`
     lower_is_better: list[str] = field(default_factory=list)
     imported: str = ""  # the tool whose results are being imported
+    checker: Checker | None = None  # runs the code against the record
 
     def __post_init__(self) -> None:
         if self.on_change not in get_args(OnChange):
@@ -61,6 +70,9 @@ class Settings:
             self.secrets += scorer.secrets
         config = {} if self.config is None else self.config
         self.given_config_hash = config_hash(config, self.secrets)
+        code = [self.task, *(scorer for scorer, _ in (self.scorers or {}).values())]
+        is_opaque = any(one.is_opaque for one in code)
+        self.surroundings = surroundings(self.project) if is_opaque else {}
         self.legacy = v1_settings.Version1Settings(self.task, config)
         if self.declared and isinstance(config, Mapping):
             config = {**self.declared, **config}  # Tables then show a `Chat`'s model and prompt.
@@ -112,7 +124,15 @@ def _latest_of_each(headers: list[Header], id_of: Callable[[Header], str | None]
 def _comparable(h: Header) -> tuple[object, ...]:
     """Return the members of a header whose change is worth writing a new header for."""
     known = set(h.task or ()), h.watched, {n: set(parts) for n, parts in h.scorer_parts.items()}
-    settings = h.config_hash, h.scorers, h.repeats, h.custom, h.launch, h.libraries
+    settings: tuple[object, ...] = (
+        h.config_hash,
+        h.scorers,
+        h.repeats,
+        h.custom,
+        h.launch,
+        h.libraries,
+    )
+    settings += h.surroundings, h.vouches
     return stamp_of(h), h.fingerprints, h.accepts, h.replays, h.lower_is_better, known, settings
 
 
@@ -136,7 +156,10 @@ class Reconciliation:
 
         self.header = self._new_header()
         last = self._headers[-1] if self._headers else None
-        match = self._find_match()
+        self._vouching = Vouching(
+            index, self._headers, self.header, files, settings.checker, self.notes.append
+        )
+        match, self._finding = self._vouching.choose("", settings.task, self._matches())
         if match:
             self._continue_identity(match)
         else:
@@ -155,7 +178,12 @@ class Reconciliation:
         """Return a header with all that does not depend on what the run already has."""
         settings, task = self._settings, self._settings.task
         header = Header(0, FORMAT, FINGERPRINTS, "", settings.config_hash, settings.config)
-        header.task, header.labels, header.switches = task.parts or None, task.labels, task.switches
+        header.task, header.labels, header.switches = (
+            dict(task.parts) or None,
+            task.labels,
+            task.switches,
+        )
+        header.surroundings = settings.surroundings
         header.watched = self._files.watched(task.watch, task.ignore)
         header.libraries = dict(task.libraries)
         header.cache_salt = _cache_salt(settings.given_config_hash, task, header.watched)
@@ -167,9 +195,10 @@ class Reconciliation:
 
     # The identity
 
-    def _find_match(self) -> Header | None:
+    def _matches(self) -> list[Header]:
+        """Return the identities whose fingerprints match, the latest first."""
         candidates = _latest_of_each(self._headers, lambda h: None if h.imported else h.identity)
-        return next(filter(self._has_same_settings, candidates), None)
+        return list(filter(self._has_same_settings, candidates))
 
     def _has_same_settings(self, old: Header) -> bool:
         settings = self._settings
@@ -186,10 +215,14 @@ class Reconciliation:
         if old.fingerprints < FINGERPRINTS and old.task and task.parts:
             changes = self._settings.legacy.task_changes(old, self.header)
         else:
-            changes = task_changes(old, self.header)
+            changes = self._fingerprint_changes(old)
         if task.parts:
             changes |= self._files.changes(old.identity, task.ignore)
         return changes
+
+    def _fingerprint_changes(self, old: Header) -> dict[str, str]:
+        changes = task_changes(old, self.header)
+        return {label: how for label, how in changes.items() if label != OBSERVED_LABEL}
 
     def _identity_facts(self) -> list[Any]:
         header = self.header
@@ -197,19 +230,31 @@ class Reconciliation:
 
     def _start_identity(self, last: Header | None) -> None:
         header, task, files = self.header, self._settings.task, []
+        if last and header.task:
+            is_comparable = task.follows_files and last.cache_salt == header.cache_salt
+            if is_comparable and not self._finding.differences:
+                self._finding = self._explain(last, "")
+            self._vouching.set_version("", header.task, last, self._finding)
         if last and task.follows_files:
             is_kept = self._settings.on_change == "keep"
-            if is_kept or not task_changes(last, header):
+            if is_kept or not self._fingerprint_changes(last):
                 files = self._current_files(last.identity, task.ignore)
         facts = self._identity_facts() + [[file.path, file.hash] for file in files]
         header.identity = _new_id(facts, {old.identity for old in self._headers})
         self._inherit_files(header.identity, files)
 
+    def _explain(self, old: Header, name: str) -> Finding:
+        """Find out whether a change that the fingerprints show has also changed any request."""
+        if self._settings.on_change == "restart" and not name:
+            return Finding()
+        finding = self._vouching.check(old, name, is_needed=False)
+        return finding if finding.has_new_requests else finding._replace(differences=())
+
     def _continue_identity(self, match: Header) -> None:
         header, label = self.header, self._index.storage.label
         has_work = self._has_work(match)
         header.identity, header.variant = match.identity, match.variant
-        header.accepts = match.accepts
+        header.accepts, header.kept_difference = match.accepts, match.kept_difference
         header.watched = match.watched | header.watched
         if header.task is None:  # A user's own loop leaves the recorded task as it is.
             header.task, header.labels, header.switches = match.task, match.labels, match.switches
@@ -267,9 +312,11 @@ class Reconciliation:
         if settings.on_change == "keep":
             kept = dict.fromkeys([*header.accepts, last.identity, *last.accepts])
             header.accepts = [identity for identity in kept if identity != header.identity]
+            self._vouching.note_kept_difference()
         elif settings.on_change == "refuse" and not self._has_work(header):
             changes = self._task_changes(last)
-            raise mismatch(self._index, last, header, changes, bool(settings.declared))
+            is_a_chat = bool(settings.declared)
+            raise mismatch(self._index, last, header, changes, is_a_chat, self._finding)
 
     def _choose_replays(self, match: Header | None) -> None:
         """Set the identities from which steps and scores may be inherited."""
@@ -321,23 +368,29 @@ class Reconciliation:
         self.scorer_salts[name] = _cache_salt(scorer.parts["config"], scorer, watched) + name
         header.libraries |= scorer.libraries
         candidates = _latest_of_each(self._headers, lambda old: old.scorers.get(name))
-        for old in candidates:
-            if not self._scorer_changes(old, name, scorer, config):
-                header.scorers[name] = old.scorers[name]
-                known = old.scorer_parts.get(name, {})
-                header.scorer_parts[name] = _join_fingerprints(known, scorer.parts)
-                return
-        files = []
+        same = [old for old in candidates if not self._scorer_changes(old, name, scorer, config)]
+        match, finding = self._vouching.choose(name, scorer, same)
+        if match:
+            header.scorers[name] = match.scorers[name]
+            known = match.scorer_parts.get(name, {})
+            header.scorer_parts[name] = _join_fingerprints(known, scorer.parts)
+            return
+        files, parts = [], dict(scorer.parts)
         if before and name in before.scorers:
             why = ", ".join(describe_changes(self._scorer_changes(before, name, scorer, config)))
             if SETTINGS in scorer.parts and not scorer.codes:
                 why = "its settings, or evalckpt's rules for it. That costs no call"
-            self.notes.append(f"The scorer {name!r} has changed, and scores again: {why}.")
+            elif scorer.follows_files and not finding.differences:
+                finding = self._explain(before, name)
+            lines = "".join(f"\n  {line}" for line in finding.differences)
+            why = f" {why}." if why else ""
+            self.notes.append(f"The scorer {name!r} has changed, and scores again:{why}{lines}")
             if not changed_dependencies(before.scorer_parts.get(name, {}), scorer.parts):
                 files = self._current_files(before.scorers[name], scorer.ignore)
-        facts = [name, portable(scorer.parts), *([file.path, file.hash] for file in files)]
+        self._vouching.set_version(name, parts, before, finding)
+        facts = [name, portable(parts), *([file.path, file.hash] for file in files)]
         header.scorers[name] = _new_id(facts, {old.scorers[name] for old in candidates})
-        header.scorer_parts[name] = scorer.parts
+        header.scorer_parts[name] = parts
         self._inherit_files(header.scorers[name], files)
 
     def _scorer_changes(
