@@ -246,7 +246,16 @@ def limited(bench: Bench) -> Figures:
         yield f"limited {burst}", bench.run("limits", "evaluate", 500, option=burst)
 
 
+def recording(bench: Bench) -> Figures:
+    for what in ("bare", "evaluate", "update"):
+        yield f"sdk {what}", bench.run("sdk", what, 10_000, "" if what == "bare" else "recorded")
+    yield "sdk unrecorded", bench.run("sdk", "evaluate", 10_000, option="unrecorded")
+    for what in ("vcr_record", "vcr_replay"):
+        yield f"sdk {what}", bench.run("sdk", what, 1000, "cassette")
+
+
 SECTIONS = [
     *(throughput, releases, resuming, slow_tasks, inspecting, saving, scaling),
     *(many_scorers, dask, reports, memory, starting, faults, exporting, bucket, limited),
+    recording,
 ]

@@ -27,6 +27,7 @@ NEEDS = {
     "faults": "faults",
     "bucket": "bucket",
     "limits": "limited",
+    "recording": "recording",
 }
 
 

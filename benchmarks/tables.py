@@ -69,6 +69,23 @@ class Tables:
         added = [self.of(f"paced {name}") / self.of("paced bare") - 1 for name in ("first", "this")]
         yield ["time added to a 50 ms task, 64 threads", *(f"{share:.1%}" for share in added), ""]
 
+    def recording(self) -> Iterator[Row]:
+        def each(name: str, figure: str) -> float:
+            return 1e3 * self.of(f"sdk {name}", figure) / self.of(f"sdk {name}", "examples")
+
+        yield ["for each call of openai's client", "processor ms", "against bare", "ms in all"]
+        for label, name in [
+            ("bare", "bare"),
+            ("evalckpt with `record=False`", "unrecorded"),
+            ("evalckpt, recording", "evaluate"),
+            ("evalckpt, replaying in an update", "update"),
+            ("vcrpy, recording", "vcr_record"),
+            ("vcrpy, replaying", "vcr_replay"),
+        ]:
+            added = each(name, "cpu") / each("bare", "cpu") - 1
+            against = "" if name == "bare" else f"{added:+.0%}"
+            yield [label, f"{each(name, 'cpu'):.2f}", against, f"{each(name, 'seconds'):.2f}"]
+
     def reading(self) -> Iterator[Row]:
         yield ["", "seconds (fastest to slowest)", "times the floor", "MB"]
         for label, name, figure, memory in [

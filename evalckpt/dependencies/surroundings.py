@@ -20,6 +20,7 @@ from evalckpt.dependencies.project import Project, namespace_of
 from evalckpt.records.encoding import digest
 
 COMMAND_LINE = "the command line"
+_OUTSIDE = "the module "  # begins the name of one that is not in the project's folder
 _SETTINGS_FILE = re.compile(
     r".*\.(ya?ml|toml|ini|cfg|conf|json|txt|md|j2|jinja2?|tmpl|template|prompty?|xml)",
     re.IGNORECASE,
@@ -40,7 +41,7 @@ def surroundings(project: Project) -> dict[str, str]:
     is_script = bool(script.get("__file__")) and project.has_namespace(script)
     arguments = sys.argv[1:] if is_script else []  # A notebook's kernel has random ones.
     cells = _notebook_cells(script)
-    found = {project.name_of(path): _text_of(path) for path in _module_files(project)}
+    found = {name: _text_of(path) for name, path in _module_files(project)}
     code = found | {"": "\n".join(cells)}
     for path in _named_files(project, code, arguments):
         found[project.name_of(path)] = _text_of(path)
@@ -62,12 +63,14 @@ def _portable(project: Project, text: str) -> str:
     )
 
 
-def _module_files(project: Project) -> Iterator[str]:
-    for module in list(sys.modules.values()):
+def _module_files(project: Project) -> Iterator[tuple[str, str]]:
+    """Yield the name and the path of each of the project's modules that has been imported."""
+    for module_name, module in list(sys.modules.items()):
         namespace = namespace_of(module)
         path = namespace.get("__file__")
         if type(path) is str and path.endswith(".py") and project.has_namespace(namespace):
-            yield os.path.abspath(path)
+            name, fallback = project.spellings(os.path.abspath(path))
+            yield f"{_OUTSIDE}{module_name}" if fallback else name, os.path.abspath(path)
 
 
 def _text_of(path: str) -> str:
@@ -107,7 +110,7 @@ def _named_files(project: Project, code: dict[str, str], arguments: list[str]) -
         reads, writes, imports = _words_in(text)
         read |= reads
         imported |= imports
-        if not os.path.isabs(name):  # A module outside the project's folder hardly writes into it.
+        if not name.startswith(_OUTSIDE):  # Such a module hardly writes into the folder.
             written |= writes
     given = [a.rpartition("=")[2] for a in arguments if os.path.isfile(a.rpartition("=")[2])]
     for path in (*islice(_files_under(project.folder), _MOST_FILES), *given):

@@ -54,7 +54,7 @@ def as_price(given: Any, what: str = "price") -> Price | None:
 
 
 @cache
-def _table() -> Any:
+def load_table() -> Any:
     """The genai-prices package, if installed. It ships its data, and makes no request unasked."""
     with suppress(ImportError):
         import genai_prices
@@ -65,7 +65,7 @@ def _table() -> Any:
 
 def _from_table(tokens: Usage, model: str, url: str, in_batch: bool, tier: str) -> float | None:
     """Look up the cost by the provider's URL, or else by the model's name alone."""
-    if (table := _table()) is None:
+    if (table := load_table()) is None:
         return None
     usage, context = table.Usage(**tokens), {"service_tier": tier} if tier else None
     for provider in ({"provider_api_url": url}, {}):

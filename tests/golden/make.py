@@ -18,6 +18,7 @@ import evalckpt
 from evalckpt.analysis.plain import to_plain
 from evalckpt.cli.main import main
 from evalckpt.records.encoding import digest
+from tests.rigs.endpoint import Endpoint
 from tests.rigs.provider import Provider
 
 ABOUT = "evalckpt.store.write.journal._about"  # It would store the name of the machine.
@@ -99,6 +100,20 @@ def packed(path):
         evalckpt.evaluate(path, keys, lambda n: f"{n}" * 20_000, key=int, version=1)
 
 
+def imported(path):
+    """A table's outputs, which a task has taken over and which have a metric."""
+    rows = [{"id": n, "question": "q" * n} for n in range(1, 4)]
+    with tempfile.TemporaryDirectory() as folder:
+        table = Path(folder, "table.csv")
+        lines = [f"{row['id']},{row['question']},{row['question'].upper()}" for row in rows]
+        table.write_text("\n".join(["id,question,output", *lines]))
+        main(["import", str(table), str(path), "--key", "id", "--output", "output"])
+    letters = evalckpt.Metric(
+        lambda results: sum(len(result.output) for result in results), lower_is_better=True
+    )
+    evalckpt.evaluate(path, rows, str, key="id", version=1, metrics={"letters": letters})
+
+
 def merged(path):
     main(["merge", str(path), str(path.with_name("every-record"))])
 
@@ -119,6 +134,15 @@ def project(path, name="project", environments=({},)):
 def agent(path):
     with Provider() as endpoint:
         project(path, "agent", [{"OPENAI_BASE_URL": endpoint.url, **one} for one in AGENT_RUNS])
+        endpoint.shutdown()
+
+
+def sdk(path):
+    """Recorded requests, of which the last meets an outage."""
+    with Endpoint() as endpoint:
+        answer = endpoint.answer
+        endpoint.answer = lambda body: (503, {}, {}) if "down" in str(body) else answer(body)
+        project(path, "sdk", [{"OPENAI_BASE_URL": endpoint.url, "OPENAI_API_KEY": "made-up"}])
         endpoint.shutdown()
 
 
@@ -146,8 +170,10 @@ if __name__ == "__main__":
         shutil.rmtree(folder / "locks")
         lines = [json.dumps(line) + "\n" for line in contents(folder)]
         folder.with_suffix(".expected").write_text("".join(lines))
-    with about:
-        packed(Path(sys.argv[1], "packed"))
-    shutil.rmtree(Path(sys.argv[1], "packed/locks"))
+    for make in (packed, imported):
+        with about:
+            make(Path(sys.argv[1], make.__name__))
+        shutil.rmtree(Path(sys.argv[1], make.__name__, "locks"))
     project(Path(sys.argv[1], "project-runs"))
     agent(Path(sys.argv[1], "agent-run"))
+    sdk(Path(sys.argv[1], "sdk-run"))

@@ -83,6 +83,22 @@ def test_an_agent_of_each_format_reads_whole_and_updates_at_no_cost(script, endp
             assert said == ["Be brief.", key, key.upper(), f"{key}, surely?"]
 
 
+@pytest.mark.parametrize("version", range(3, FORMAT + 1))
+@pytest.mark.slow
+def test_recorded_requests_of_each_format_are_replayed_and_an_outage_is_made_up_for(
+    script, endpoint, version
+):
+    shutil.copytree(GOLDEN / "sdk", script.folder, dirs_exist_ok=True)
+    shutil.copytree(GOLDEN / f"format-{version}/sdk-run", script.folder / "run")
+    assert evalckpt.open_run(script.folder / "run")["down"].outage.endswith("HTTP 503.")
+    for suffix, asked in [("", ["down"]), ("!", [])]:
+        script.run(env=os.environ | {"OPENAI_BASE_URL": endpoint.url, "SUFFIX": suffix})
+        assert [body["messages"][-1]["content"] for body in endpoint.taken()] == asked
+    run = evalckpt.open_run(script.folder / "run")
+    assert [result.output for result in run.values()] == ["A!", "B!", "DOWN!"]
+    assert (run.outages, run.usage["prompt_tokens"]) == (0, 15)
+
+
 @pytest.mark.parametrize("version", range(2, FORMAT + 1))
 def test_an_imported_run_of_each_format_keeps_its_metrics_and_is_finished_cheaply(path, version):
     shutil.copytree(GOLDEN / f"format-{version}/imported", path)

@@ -105,7 +105,7 @@ class Vouching:
         known, now = self._known_surroundings(old, name), self._header.surroundings
         same = next((one for one in known if not changed_dependencies(one, now)), None)
         if same:  # A file that has appeared since is probably one that the script has written.
-            self._header.surroundings = {n: h for n, h in now.items() if n in same or ".py" in n}
+            self._header.surroundings = {name: now[name] for name in now if name in same}
         return bool(same or not known)
 
     def _say_what_is_unchecked(
