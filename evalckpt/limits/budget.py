@@ -1,12 +1,13 @@
 """The budget: a cap on what a whole run or suite spends."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from evalckpt.errors import RunStopped
 from evalckpt.limits.reservations import POLL_SECONDS, CostEstimator, Kind, Limit, Reservation
 from evalckpt.records.schema import Usage
 from evalckpt.store.examples import Shard
+from evalckpt.store.read.costs import ShardSpending
 from evalckpt.store.values import add_usage
 from evalckpt.text import amount, keyword
 
@@ -21,12 +22,26 @@ class BudgetUsedUp(Exception):
         self.has_open_batches = has_open_batches  # whether paid batches are yet to be collected
 
 
+def _shards_part(whole: float, shards: int, spent_by_others: Iterable[float]) -> float:
+    """Divide a cap equally, after taking out the shards that have spent more than their part."""
+    for spent in sorted(spent_by_others, reverse=True):
+        if spent > whole / shards:
+            whole, shards = whole - spent, shards - 1
+    return max(0, whole / shards)
+
+
 class Budget(Limit):
-    """Caps total usage. Each of n shards gets an nth, so shards need not talk to each other."""
+    """Caps total usage. Each of n shards gets an nth, so shards need not talk to each other.
+
+    A shard can be over its part, as after a change of the shard count. The others then get less.
+    """
 
     def __init__(self, caps: Mapping[str, float], shard: Shard | None) -> None:
         self._shards = shard[1] if shard else 1
+        self._whole_caps = caps
         self.caps = {name: cap / self._shards for name, cap in caps.items()}
+        self.remark = ""  # a sentence for the error, about spending that the user may not expect
+        self._spent_by_others: list[Usage] = [{} for _ in range(self._shards - 1)]
         self._spent: Usage = {}
         self._reserved: dict[Reservation, tuple[Usage, Usage]] = {}  # with the sum that it is in
         # The sums of `_reserved`. Calls settle soon, so they can be waited for. Batches take hours.
@@ -38,6 +53,12 @@ class Budget(Limit):
 
     def add_spent(self, usage: Usage) -> None:
         add_usage(self._spent, usage)
+        if isinstance(usage, ShardSpending):
+            for total, spent in zip(self._spent_by_others, usage.of_others, strict=True):
+                add_usage(total, spent)
+            for name, whole in self._whole_caps.items():
+                others = (total.get(name, 0) for total in self._spent_by_others)
+                self.caps[name] = _shards_part(whole, self._shards, others)
 
     def left(self, name: str, reserved: float = 0) -> float:
         """What remains after the open batches and a further `reserved` amount. At least 0."""
@@ -60,6 +81,7 @@ class Budget(Limit):
             reservation.size = self._affordable_size(reservation)
         expected = reservation.estimate()
         is_unknown = estimator.may_cost and not estimator.finished and not reservation.is_prepaid
+        is_unknown |= reservation.may_cost
         for name in self.caps:
             if (expected.get(name) or is_unknown) and not self._free(name, estimator):
                 # A step must not wait for the calls in flight, since they may be waiting for it.
@@ -102,8 +124,8 @@ class Budget(Limit):
     def _used_up(self, name: str) -> BudgetUsedUp:
         whose = "The budget" if self._shards == 1 else "This shard's part of the budget"
         error = RunStopped(
-            f"{whose}, {amount(self.caps[name], name)}, is used up. What had finished is saved. "
-            f"To go on, run again with a higher {keyword('budget').rstrip('=')}."
+            f"{whose}, {amount(self.caps[name], name)}, is used up. {self.remark}What had finished "
+            f"is saved. To go on, run again with a higher {keyword('budget').rstrip('=')}."
         )
         return BudgetUsedUp(error, self._for_batches.get(name, 0) > self.caps[name] * _ROUNDING)
 

@@ -7,6 +7,7 @@ of the earlier runs have been given a worker.
 
 import contextvars
 import math
+import re
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -17,8 +18,9 @@ from typing import NamedTuple
 from evalckpt.analysis.run import Run
 from evalckpt.analysis.run_summary import UnloadedRun
 from evalckpt.errors import EvalckptError, RunStopped
-from evalckpt.fs import open_storage
+from evalckpt.fs import Storage, open_storage
 from evalckpt.limits.limiter import SharedLimits
+from evalckpt.limits.reservations import batch_estimator
 from evalckpt.limits.stop import LAST_SAVE_SECONDS, Stop
 from evalckpt.runner.arguments import Arguments
 from evalckpt.runner.evaluation import Evaluation, Start
@@ -30,6 +32,8 @@ from evalckpt.text import brief, count, tell
 
 _MOST_OPEN = 100  # Runs that only wait for batches pile up, and each holds a few files open.
 _TICK_SECONDS = 0.01
+# How a suite names a run's folder: by the chosen values, or "run" if there are none to show.
+_MEMBER_NAME = re.compile(r".*=.*|run(-[0-9a-f]{8})?")
 
 
 class Member(NamedTuple):
@@ -86,16 +90,44 @@ class Suite:
     def _count_earlier_spending(self) -> None:
         """Count what every run has spent before any begins, so that none spends it again."""
         limits, shard = self._suite.limits, self._shared.shard
-        shards = shard[1] if shard else 1
-        for member in self._members if limits.budget else ():
-            with suppress(EvalckptError):  # The run is new, or opening it will say what is wrong.
-                storage = open_storage(member.path, self._shared.storage_options)
+        if (budget := limits.budget) is None:
+            return
+        shards, members, former = shard[1] if shard else 1, [], []
+        for member in self._members:
+            with suppress(EvalckptError):  # Opening the run will say what is wrong.
+                members.append(open_storage(member.path, self._shared.storage_options))
+        addresses = {storage.address for storage in members}
+        others = [one for one in self._folders_of_runs() if one.address not in addresses]
+        for storage in (*members, *others):
+            with suppress(EvalckptError):  # There is no run yet, or it cannot be read.
                 reader = RunReader(storage)
                 reader.headers()
                 spent, batches = reader.spending(shard)
                 sizes = {b.name: math.ceil(b.size / shards) for b in batches if not b.is_closed}
                 limits.add_run(storage.address, spent)
-                limits.reserve_open_batches(storage.address, batches, sizes)
+                if storage.address in addresses:
+                    limits.reserve_open_batches(storage.address, batches, sizes)
+                    continue
+                for batch in batches:  # These will be billed, but this start will not collect them.
+                    size = sizes.get(batch.name, 0)
+                    budget.add_spent(batch_estimator(batches, batch.service).estimate(size))
+                former += [storage.label] if sizes or spent.keys() & budget.caps else []
+        if former:
+            budget.remark = (
+                f"That counts {count(len(former), 'run')} that the suite no longer has: "
+                f"{brief(', '.join(former), 200)}. "
+            )
+
+    def _folders_of_runs(self) -> list[Storage]:
+        """Return the folders of the runs that the suite may have had at any time.
+
+        The budget is the suite's, so a run still counts after its model has been taken out. A suite
+        puts its runs directly under its root, and names them after their settings. A run that lies
+        deeper, or that the user has named, belongs to something else.
+        """
+        root = open_storage(self._shared.path, self._shared.storage_options)
+        names = sorted(root.list().folders)
+        return [root.child(name) for name in names if _MEMBER_NAME.fullmatch(name)]
 
     def _has_room(self) -> bool:
         active = self._active.values()

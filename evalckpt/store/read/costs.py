@@ -1,6 +1,7 @@
 """What a run's work has cost: the mean result, one shard's share, and providers' batches."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from random import Random
 from typing import NamedTuple
 
@@ -60,16 +61,29 @@ def sample_costs(rules: Rules) -> Costs:
     )
 
 
+class ShardSpending(Usage):
+    """What one shard has spent. `of_others` has the same for each of the other shards."""
+
+    of_others: Sequence[Usage] = ()
+
+
 def spent_by_shard(index: Index, shard: Shard | None) -> Usage:
     """Return a shard's own spending, plus an equal part of what other shard counts spent."""
     spending = index.totals.spending
     if shard is None:
         return spending.total()
+    own, count = shard
+    numbers = {lock_name_of((number, count)): number for number in range(count)}
     locks = {writer.id: header.lock for writer, header in index.control_records(Header)}
-    payers = list(spending.by_payer)
-    shared = [p for p in payers if not locks.get(p, "").endswith(f"-of-{shard[1]}")]
-    spent = spending.total(payer for payer in payers if locks.get(payer) == lock_name_of(shard))
-    add_usage(spent, {name: n / shard[1] for name, n in spending.total(shared).items()})
+    payers: dict[int | None, list[str]] = defaultdict(list)
+    for payer in list(spending.by_payer):
+        payers[numbers.get(locks.get(payer, ""))].append(payer)
+    part = {name: n / count for name, n in spending.total(payers[None]).items()}
+    each = [spending.total(payers[number]) for number in range(count)]
+    for usage in each:
+        add_usage(usage, part)
+    spent = ShardSpending(each.pop(own))
+    spent.of_others = each
     return spent
 
 
