@@ -1,5 +1,6 @@
 """The steps of one attempt: their ids, their nesting, and what happens when one is halted."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextvars import ContextVar
 from time import perf_counter
@@ -7,8 +8,8 @@ from typing import Any, NoReturn
 
 from evalckpt.calls.cache import StepCache
 from evalckpt.calls.call import Call, Interval, Path, covered_seconds, saved_calls, saved_ids
-from evalckpt.calls.context import STEP_PATH, Current
-from evalckpt.calls.errors import AttemptEnded, TimedOut
+from evalckpt.calls.context import IS_BARE_THREAD, STEP_PATH, Current
+from evalckpt.calls.errors import AttemptEnded, NotSent, TimedOut
 from evalckpt.calls.outages import Outages
 from evalckpt.calls.providers import BatchRequest
 from evalckpt.calls.scope import StepScope
@@ -23,6 +24,8 @@ from evalckpt.text import encodable
 # A call that a halted task has left running may be waiting for that task, and then never ends.
 _LEFT_RUNNING_SECONDS = 120
 _UNREAD_SECONDS = 0.2
+# A thread that asks more often than this for a request that is not sent may be retrying for ever.
+_MOST_NOT_SENT = 10
 # The summary of the attempt for which `Halted` has been raised in this thread or asyncio task.
 _HALT_SEEN: ContextVar[StepSummary | None] = ContextVar("evalckpt_halt_seen", default=None)
 
@@ -55,6 +58,7 @@ class AttemptSteps:
         self._free_ids: dict[str, list[str]] = {}  # the ids of failed calls, by their prefix
         self._errors: list[tuple[Call, BaseException]] = []
         self._batched_arguments: set[str] = set()
+        self._not_sent: Counter[str] | None = None  # by the hash of the request
         self._is_unwinding = False  # whether `Halted` has reached the user's code
 
     def outer_path(self) -> Path:
@@ -186,6 +190,12 @@ class AttemptSteps:
 
     def halt(self, call: Call) -> NoReturn:
         self.begin_unwinding(call)
+        if IS_BARE_THREAD.get():
+            not_sent = self._not_sent = self._not_sent or Counter()
+            not_sent[call.arguments] += 1
+            self.scope.not_sent += 1
+            if not_sent[call.arguments] <= _MOST_NOT_SENT:
+                raise NotSent
         raise Halted
 
     def halt_offline(self, call: Call) -> None:
@@ -281,7 +291,7 @@ class AttemptSteps:
 
         If other code raised, a step's value may be the cause, and a replay would fail for ever.
         """
-        causes = _causes_of(error)
+        causes = causes_of(error)
         failed = [call for call, raised in self._errors if id(raised) in causes]
         # An SDK raises its own error for a failed request, which is not linked to ours.
         failed += [call for call, _ in self._errors if self._may_have_raised(call)]
@@ -313,12 +323,12 @@ def _is_unread_stream(call: Call, waiting_since: float) -> bool:
     return perf_counter() - max(call.unread_since, waiting_since) > _UNREAD_SECONDS
 
 
-def _causes_of(error: BaseException) -> set[int]:
-    """Return the ids of an error, its causes and, for a group, its members, recursively."""
+def causes_of(error: BaseException) -> dict[int, BaseException]:
+    """Return an error, its causes and, for a group, its members, recursively, by their ids."""
     waiting: list[BaseException | None] = [error]
-    seen = set()
+    seen = {}
     while waiting:
         if (cause := waiting.pop()) is not None and id(cause) not in seen:
-            seen.add(id(cause))
+            seen[id(cause)] = cause
             waiting += [cause.__cause__, cause.__context__, *getattr(cause, "exceptions", ())]
     return seen

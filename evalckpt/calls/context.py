@@ -19,6 +19,8 @@ ACTIVE: ContextVar["Current"] = ContextVar("evalckpt_current")
 STEP_PATH: ContextVar[Path] = ContextVar("evalckpt_steps", default=())
 # On a thread that an attempt has started, that attempt. Only requests to models look here.
 STARTED_BY: ContextVar["Current | None"] = ContextVar("evalckpt_started_by", default=None)
+# Whether that thread runs the user's code directly, with no pool that would catch what it raises.
+IS_BARE_THREAD = ContextVar("evalckpt_is_bare_thread", default=False)
 
 
 class Current(Struct, eq=False):
@@ -42,6 +44,7 @@ class Current(Struct, eq=False):
     _steps: Any = None  # the `AttemptSteps`
     _summary: Any = None  # the `StepSummary`, if the attempt ran in a worker
     _has_ended: bool = False
+    _has_returned: bool = False  # whether it has ended with a value, and was not halted
 
     def add_usage(self, usage: Mapping[str, Any] | None = None, /, **amounts: float) -> None:
         """Count tokens or money: `add_usage(input_tokens=12)`, or `add_usage(reply.usage)`."""

@@ -38,6 +38,13 @@ class AttemptEnded(BaseException):
     """Unwinds a task that is still running after its timeout, so that it pays for no more calls."""
 
 
+class NotSent(Exception):
+    """Stands in for `Halted` where that would end a thread which other code is waiting for."""
+
+    def __init__(self) -> None:
+        super().__init__("The request was not sent, as the run is offline or is stopping.")
+
+
 class TimedOut(TimeoutError):
     """The run's `timeout` has passed. A `TimeoutError` that the task raises is a different case."""
 

@@ -32,7 +32,14 @@ def active_steps() -> AttemptSteps | None:
 def request_owner() -> Current | None:
     """Return the attempt that the caller runs in, or that has started the caller's thread."""
     context = ACTIVE.get(None) or STARTED_BY.get()
-    return context if context is not None and context._scope is not None else None
+    if context is None or context._scope is None:
+        return None
+    if not context._has_ended or threading.current_thread().name == CALL_THREAD:
+        return context
+    # The thread may have outlived its whole run, and be serving the next start or another run.
+    if (scope := context._scope.or_successor()) is context._scope:
+        return context
+    return scope and Current(context.key, context.repeat, _scope=scope, _has_ended=True)
 
 
 def steps_for_request(context: Current) -> AttemptSteps:
@@ -43,6 +50,18 @@ def steps_for_request(context: Current) -> AttemptSteps:
         refuse_call()  # The call has timed out.
     # A thread or an asyncio task that outlives the attempt may be serving other examples by now.
     return UnownedSteps(context)
+
+
+def steps_for_chat() -> AttemptSteps | None:
+    """Return the steps that a `Chat`'s request goes through, or None outside any task.
+
+    What a failed or halted attempt has left running is refused, as its `step` would be.
+    """
+    context = ACTIVE.get(None)
+    if context and not context._has_returned and (steps := active_steps()):
+        return steps
+    owner = request_owner()
+    return steps_for_request(owner) if owner else None
 
 
 def stop_saving() -> None:

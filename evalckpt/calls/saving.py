@@ -9,7 +9,7 @@ from evalckpt.calls.adapter import Adapter
 from evalckpt.calls.attempt_steps import AttemptSteps
 from evalckpt.calls.cache import add_reply, add_request, pending_step
 from evalckpt.calls.call import Call, covered_seconds, saved_ids
-from evalckpt.calls.context import outside_attempt
+from evalckpt.calls.context import IS_BARE_THREAD, outside_attempt
 from evalckpt.calls.errors import AttemptEnded
 from evalckpt.calls.usage import charges_inside, take_usage
 from evalckpt.errors import StorageError
@@ -50,7 +50,9 @@ def save(
         # A function that was cancelled, or lost an inner step, may have returned half a value.
         if call.is_request or not (was_awaited or call.inside):
             outside_attempt(_save_late, steps, call, adapter, step)
-        raise
+        # A thread or an asyncio task that outlives the attempt may have asked for another example.
+        if not (call.is_request and (IS_BARE_THREAD.get() or steps.context._has_returned)):
+            raise
     except StorageError as error:
         halt_for_storage(steps, call, error)
         raise

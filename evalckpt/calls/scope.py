@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
+from weakref import ref
 
 from evalckpt.calls.cache import RunLog
 from evalckpt.calls.context import outside_attempt
@@ -27,6 +28,9 @@ def _salted(salt: str, fingerprint: str) -> str:
     return digest(salt + fingerprint)[:16]
 
 
+_of_tasks: list["ref[StepScope]"] = []  # the latest start last
+
+
 class StepScope:
     log: RunLog
 
@@ -40,8 +44,20 @@ class StepScope:
         self.limits = limits
         self.options = options
         self.shared_outages = Outages()  # of requests that belong to no attempt
+        self.has_unowned_costs = False  # whether such a request has been paid for
+        self.not_sent = 0  # the requests that were refused on threads which may serve any example
         self._inspector = inspector  # None where a `version` stands in for the code
         self._cache_salt = cache_salt  # keeps the steps of different scorers apart
+
+    def take_over_threads(self) -> None:
+        """Have this scope count the requests on threads that were started in runs now ended."""
+        _of_tasks[:] = [*(one for one in _of_tasks if one()), ref(self)]
+
+    def or_successor(self) -> "StepScope | None":
+        """Return this scope, or if its run has ended, that of the latest run that is working."""
+        if self.log.is_open:
+            return self
+        return next((s for one in _of_tasks[::-1] if (s := one()) and s.log.is_open), None)
 
     def fingerprint(self, function: Any, arguments: Any) -> StepFingerprint:
         """Return the fingerprint of a user's function, without the salt."""

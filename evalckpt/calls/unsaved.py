@@ -70,10 +70,12 @@ class UnownedSteps(_UnsavedSteps):
 
     def halt_offline(self, call: Call) -> None:
         """`Halted` would end a thread that other examples are waiting for."""
+        self.scope.not_sent += 1
         error = Advised("The run is offline, so this request was not sent.")
         error.reason = "the run was offline"
         raise error
 
     def _settle(self, spent: Usage) -> None:
         self.outages.clear()  # The examples that these failures could affect are marked by now.
+        self.scope.has_unowned_costs = True
         self.scope.limits.add_spent(spent)

@@ -6,8 +6,9 @@ from typing import Any
 
 from evalckpt.calls.admission import held_back
 from evalckpt.calls.call import Call
-from evalckpt.calls.context import STEP_PATH
-from evalckpt.calls.owners import active_steps, request_owner, steps_for_request
+from evalckpt.calls.context import IS_BARE_THREAD, STEP_PATH
+from evalckpt.calls.errors import AttemptEnded
+from evalckpt.calls.owners import request_owner, steps_for_chat
 from evalckpt.calls.providers import Answer, Provider, outside_a_task
 from evalckpt.calls.saved_call import saved_call
 from evalckpt.calls.usage import Charge, charges_inside
@@ -35,8 +36,7 @@ class ChatRequest(ModelRequest):
 
     def ask(self) -> Any:
         """Return the `Answer`, or an awaitable for it if the request is async."""
-        owner = request_owner()
-        steps = owner and (active_steps() or steps_for_request(owner))
+        steps = steps_for_chat()
         if self.needs_batch and not (steps and steps.is_saving):
             raise outside_a_task()
         if not steps:
@@ -47,7 +47,12 @@ class ChatRequest(ModelRequest):
         settings = {name: json.dumps(value) for name, value in body.items()}
         self.arguments = digest([settings, "".join(hashes)])
         self.join_attempt(steps, self._body["messages"], hashes, body)
-        return saved_call(steps, self)
+        try:
+            return saved_call(steps, self)
+        except AttemptEnded:
+            if not IS_BARE_THREAD.get():
+                raise
+        return self.ask()  # It was not sent, and now belongs to no attempt.
 
     def is_async(self) -> bool:
         return self._is_async

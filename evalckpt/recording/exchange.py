@@ -13,6 +13,7 @@ from typing import Any
 from evalckpt.calls.admission import admit, held_back, may_block
 from evalckpt.calls.attempt_steps import AttemptSteps
 from evalckpt.calls.errors import AttemptEnded
+from evalckpt.calls.owners import steps_for_request
 from evalckpt.calls.saved_call import begin_call
 from evalckpt.calls.saving import save
 from evalckpt.errors import StorageError
@@ -43,19 +44,36 @@ class Exchange:
     """
 
     def __init__(self, steps: AttemptSteps, request: RecordedRequest) -> None:
-        request.describe(steps)
-        self._steps, self._request = steps, request
-        self._call, step = begin_call(steps, request)
-        self.saved = step and saved_reply(step)
-        if step:
-            request.share_messages(self._call)
+        self._request = request
         self._turn: ThrottledRequest | None = None
+        try:
+            self._begin(steps)
+        except AttemptEnded:
+            self._begin(steps_for_request(steps.context))
         self._reader: ReplyReader | None = None
         self._status = 0
         self._headers: Mapping[str, str] = {}
         self._ending = threading.Lock()  # Whoever takes it ends the exchange. It is never released.
 
+    def _begin(self, steps: AttemptSteps) -> None:
+        self._steps, request = steps, self._request
+        request.describe(steps)
+        self._call, step = begin_call(steps, request)
+        self.saved = step and saved_reply(step)
+        if step:
+            request.share_messages(self._call)
+
     def pauses(self, is_async: bool) -> Iterator[float]:
+        try:
+            yield from self._pauses(is_async)
+        except AttemptEnded:  # The request may be for another example, so it is sent all the same.
+            if self._turn:
+                self._turn.leave()
+            self._leave_unsaved(None)
+            self._begin(steps_for_request(self._steps.context))
+            yield from self._pauses(is_async)
+
+    def _pauses(self, is_async: bool) -> Iterator[float]:
         steps, call, request = self._steps, self._call, self._request
         call.is_in_flight = True
         if is_async:

@@ -8,9 +8,10 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
+from evalckpt.calls.attempt_steps import causes_of
 from evalckpt.calls.call import Path
-from evalckpt.calls.context import STARTED_BY, STEP_PATH, Current
-from evalckpt.calls.errors import AttemptEnded
+from evalckpt.calls.context import IS_BARE_THREAD, STARTED_BY, STEP_PATH, Current
+from evalckpt.calls.errors import AttemptEnded, NotSent
 from evalckpt.calls.owners import request_owner
 from evalckpt.limits.limiter import Halted
 from evalckpt.recording.model_request import IS_SENDING
@@ -21,28 +22,25 @@ Function = Callable[..., Any]
 _IS_SUBMITTING = ContextVar("evalckpt_is_submitting", default=False)
 
 
-class HaltedOnPool(Exception):
-    """Stands in for `Halted`, which would end a pool's thread and leave its caller waiting."""
-
-
 def _owner() -> Current | None:
     return None if IS_SENDING.get() or _IS_SUBMITTING.get() else request_owner()
 
 
 def _run_for(owner: Current, path: Path, function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    tokens = STARTED_BY.set(owner), STEP_PATH.set(path)
+    tokens = STARTED_BY.set(owner), STEP_PATH.set(path), IS_BARE_THREAD.set(False)
     try:
         return function(*args, **kwargs)
     finally:
         STARTED_BY.reset(tokens[0])
         STEP_PATH.reset(tokens[1])
+        IS_BARE_THREAD.reset(tokens[2])
 
 
 def _without_halts(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     try:
         return function(*args, **kwargs)
     except (Halted, AttemptEnded) as halt:
-        raise HaltedOnPool from halt
+        raise NotSent from halt  # A pool's thread catches only an `Exception`.
 
 
 def patch_thread(module: Any, patches: Patches) -> None:
@@ -60,9 +58,16 @@ def patch_thread(module: Any, patches: Patches) -> None:
 def _run_thread(thread: Any, run: Function, owner: Current, path: Path) -> None:
     del thread.run
     try:
-        _run_for(owner, path, run)
-    except Halted:
-        return  # The attempt has no result, and a traceback would only alarm.
+        _run_for(owner, path, _run_bare, run)
+    except BaseException as error:
+        # After a halt the attempt has no result, and a traceback would only alarm.
+        if not any(isinstance(cause, Halted | NotSent) for cause in causes_of(error).values()):
+            raise
+
+
+def _run_bare(run: Function) -> None:
+    IS_BARE_THREAD.set(True)
+    run()
 
 
 def patch_executor(module: Any, patches: Patches) -> None:

@@ -3,7 +3,10 @@
 import json
 import threading
 import time
+import urllib.request
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from evalckpt import Chat
 
 CUT = object()
 
@@ -13,6 +16,28 @@ def reply(content, finish_reason="stop", tool_calls=None, **members):
     choice = {"message": message, "finish_reason": finish_reason}
     usage = {"prompt_tokens": 5, "completion_tokens": 2, "completion_tokens_details": {"audio": 0}}
     return 200, {"model": "served", "choices": [choice], "usage": usage, **members}, {}
+
+
+def costing(usd):
+    """An `answer` that gives the prompt in capitals, and states its own cost as a gateway does."""
+    usage = {"prompt_tokens": 5, "completion_tokens": 2, "cost": usd}
+    return lambda body: reply(str(body["messages"][-1]["content"]).upper(), usage=usage)
+
+
+def post(url, prompt, model="m"):
+    """Ask a model with urllib, as a script that knows nothing of evalckpt does."""
+    body = {"model": model, "messages": [{"role": "user", "content": str(prompt)}]}
+    request = urllib.request.Request(f"{url}/chat/completions", json.dumps(body).encode())
+    with urllib.request.urlopen(request) as response:
+        return json.load(response)
+
+
+def ask(url, prompt, model="m"):
+    return post(url, prompt, model)["choices"][0]["message"]["content"]
+
+
+def by_chat(url, prompt):
+    return Chat("m", base_url=url).complete(prompt)["content"]
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -54,6 +79,10 @@ class Endpoint(ThreadingHTTPServer):
         """The requests since the last time."""
         requests, self.requests = self.requests, []
         return requests
+
+    def prompts(self):
+        """The last message of each request since the last time."""
+        return [request["messages"][-1]["content"] for request in self.taken()]
 
 
 def tool_call(name, **arguments):

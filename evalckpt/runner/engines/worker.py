@@ -101,6 +101,8 @@ def dumps(value: Any, by_value: bool = False) -> bytes:
 class _Outbox:
     """Keeps what belongs to no one attempt, until the next reply takes it to the driver."""
 
+    is_open = True
+
     def __init__(self) -> None:
         self._spending: deque[tuple[str, Usage]] = deque()
         self._notes: dict[str, None] = {}

@@ -148,7 +148,7 @@ class Attempts:
                 job.began = job.began or outcome.started
             if files:
                 files.in_flight[id(job)] = job
-            token = ACTIVE.set(context)
+            token, not_sent = ACTIVE.set(context), scope.not_sent
             try:
                 if job.crashes_alone >= CRASHES_TO_SET_ASIDE:
                     raise ProcessDied
@@ -169,6 +169,12 @@ class Attempts:
             context._has_ended = True
             if context._steps or context._summary:
                 outcome.step_summary = end_steps(context, error)
+            elif scope.not_sent != not_sent:
+                # Another example's thread may have been making this one's requests.
+                outcome.step_summary = StepSummary(is_halted=True)
+                outcome.step_summary.needs_model = scope.options.offline
+            summary = outcome.step_summary
+            context._has_returned = error is None and not (summary and summary.is_halted)
             if files:
                 del files.in_flight[id(job)]
                 if files.has_seen_files or outcome.step_summary:
@@ -177,7 +183,7 @@ class Attempts:
                 outcome.usage, outcome.spent = context._take_usage(error is None)
             if reservation:
                 self._settle(reservation, outcome, error)
-            if summary := outcome.step_summary:
+            if summary:
                 if summary.starts_again and not (error and ends_the_program(error)):
                     await self._discard_conversation(callee, caller, job, outcome)
                     continue
@@ -208,6 +214,7 @@ class Attempts:
     def _reservation(self, callee: Callee, job: Job) -> Reservation:
         reservation = self._limits.for_call(callee.estimator, id(job), callee.size_of(job))
         reservation.is_prepaid = self._recorder.batches.has_requests(job.id.key, job.repeat)
+        reservation.may_cost = callee.scope.has_unowned_costs
         return reservation
 
     def _settle(

@@ -227,8 +227,10 @@ class ListRunner:
         outcome.usage, outcome.spent = usage or None, spent
         outcome.files = task.files.settle(job) if task.files else None
         # A task that returns an exception for some examples has said which ones an outage hit.
+        # A `GiveUp` does not say that, since it blames the model.
         outputs = shared.value if type(shared.value) is list else []
-        if shared.outage and not any(isinstance(output, BaseException) for output in outputs):
+        errors = (output for output in outputs if isinstance(output, BaseException))
+        if shared.outage and all(map(retry.has_given_up, errors)):
             outcome.outage = shared.outage
         if outcome.value is not None and outcome.outage:
             self._attempts.count_outage(task, job, outcome)

@@ -61,6 +61,12 @@ class StepLog:
         self.has_own_costs = any(share.scorer == name and not share.model for share, _ in shares)
         self._owner = owner_of(recorder, name)
         self._scorer = self._owner if name else ""
+        if not name:
+            scope.take_over_threads()
+
+    @property
+    def is_open(self) -> bool:
+        return self._recorder.is_open
 
     # Reading
 
