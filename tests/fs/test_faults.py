@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from random import Random
 from unittest import mock
 
+import httpx
 import pyglove as pg
 import pytest
 
@@ -19,6 +20,7 @@ from evalckpt.store.merge.merging import merge
 from evalckpt.store.read.view import RunReader
 from evalckpt.store.write import snapshots
 from tests.rigs.disk import ERRORS, FAULTS, POWER_CUTS, Disk
+from tests.rigs.endpoint import reply
 from tests.rigs.evals import outputs, uninspected
 from tests.rigs.readings import check_snapshot
 
@@ -89,6 +91,44 @@ class Swallowing(Evaluate):
             return super().task(key)
         except Exception:
             return "no answer"
+
+
+class Recorded(Evaluate):
+    """A plain client, whose errors the task swallows. The server was down for the last example.
+
+    Each start is made offline first.
+    """
+
+    def serve(self, request):
+        assert not self.is_offline, "an offline start has paid"
+        key = int(json.loads(request.content)["messages"][0]["content"])
+        return httpx.Response(200, json=reply(self.call(key))[1])
+
+    def task(self, key):
+        body = {"model": "m", "messages": [{"role": "user", "content": str(key)}]}
+        try:
+            response = self.client.post("http://127.0.0.1/v1/chat/completions", json=body)
+            return response.json()["choices"][0]["message"]["content"]
+        except (ValueError, StorageError):
+            return "no answer"
+
+    def prepare(self):
+        self.client = httpx.Client(transport=httpx.MockTransport(lambda _: httpx.Response(503)))
+        super().run(only=KEYS[-1:])
+        self.client, self.acknowledged = httpx.Client(transport=httpx.MockTransport(self.serve)), {}
+
+    def run(self):
+        for self.is_offline in (True, False):
+            super().run(offline=self.is_offline)
+            self.acknowledged = {k: v for k, v in self.acknowledged.items() if v != "no answer"}
+        assert len(self.acknowledged) == len(KEYS)
+
+    def check(self):
+        results = evalckpt.open_run(self.path).values()
+        found = {r.key: r.output for r in results if r.status == "done" and not r.outage}
+        assert found.items() >= self.acknowledged.items(), "an acknowledged output was lost"
+        assert all(output in self.made[key] for key, output in found.items())
+        return found
 
 
 class ManySnapshots(Evaluate):
@@ -373,6 +413,12 @@ def test_no_fault_loses_an_acknowledged_record_or_gives_a_wrong_one(
 @pytest.mark.parametrize("fault", ["short write"])
 def test_no_fault_that_a_task_swallows_gives_a_wrong_result(tmp_path, monkeypatch, fault):
     assert explore(tmp_path, monkeypatch, Swallowing, fault) > 25
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["reordered", "short write"])
+def test_no_fault_loses_a_recorded_reply_or_the_mark_of_an_outage(tmp_path, monkeypatch, fault):
+    assert explore(tmp_path, monkeypatch, Recorded, fault) > 25
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ import json
 import shutil
 import tempfile
 import zlib
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -88,6 +89,7 @@ class History(RuleBasedStateMachine):
 
         def ask(*piece):
             assert piece not in model.steps, "a step was paid for twice"
+            assert not keywords.get("offline"), "an offline start has paid"
             model.steps[piece] = next(self.numbers)
             return [model.steps[piece], *piece]
 
@@ -156,6 +158,13 @@ class History(RuleBasedStateMachine):
     @rule(shard=shards, crash=crashes)
     def start_again_with_a_metric(self, shard, crash):
         self.resume(list, shard, crash, metrics={"all": evalckpt.Metric(checksum, resamples=2)})
+
+    @rule(shard=shards, crash=crashes)
+    def start_offline(self, shard, crash):
+        with suppress(Crash):
+            self.evaluate(self.run, list, crash, shard=shard, offline=True)
+            saved = self.run.steps.keys() & self.wanted(shard)
+            assert all(self.score_of(piece) in self.run.scores for piece in saved)
 
     def resume(self, form=list, shard=None, crash=None, **keywords):
         """Returns whether it crashed."""

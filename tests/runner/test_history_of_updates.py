@@ -1,5 +1,6 @@
-"""Any history of edits to the code, updates, restarts, reruns, budgets, batches, crashes, damage
-and merges ends like a fresh run that got the same replies. An update pays for no call on record."""
+"""Any history of edits to the code, updates, restarts, reruns, budgets, batches, outages, offline
+starts, crashes, damage and merges ends like a fresh run that got the same replies. An update pays
+for no call on record."""
 
 import itertools
 import json
@@ -9,14 +10,16 @@ from contextlib import suppress
 from contextvars import ContextVar
 from pathlib import Path
 
+import httpx
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
 import evalckpt
 from evalckpt.fs import open_storage
 from evalckpt.runner.job import batch_queue
 from evalckpt.store.merge.merging import merge
 from evalckpt.store.read.view import RunReader
+from tests.rigs.endpoint import reply as http_reply
 from tests.rigs.folds import fold
 from tests.rigs.histories import in_parts, run_histories
 from tests.rigs.readings import check_snapshot
@@ -58,8 +61,30 @@ def find(tickets):
 BATCH = evalckpt.Batch(submit, collect, find=find, max_requests=3)
 
 
+def serve(request):
+    """Answer a plain client's request. httpx calls this in place of opening a connection."""
+    prompt, sample = json.loads(json.loads(request.content)["messages"][0]["content"])
+    if HISTORY.get().failing in ([prompt], [prompt, sample]):
+        return httpx.Response(503)
+    paid = pay(prompt, sample)
+    return httpx.Response(200, json=http_reply(json.dumps(paid.value), usage=paid.usage)[1])
+
+
+def post(prompt, sample):
+    """Return None if the request fails."""
+    body = {"model": "m", "messages": [{"role": "user", "content": json.dumps([prompt, sample])}]}
+    response = HISTORY.get().client.post("http://127.0.0.1/v1/chat/completions", json=body)
+    return reply_in(response.json()["choices"][0]["message"]) if response.is_success else None
+
+
+def reply_in(output):
+    return json.loads(output["content"]) if type(output) is dict else output
+
+
 def ask(prompt, sample):
-    if HISTORY.get().uses_batches:
+    if HISTORY.get().asks_by == "client":
+        return post(prompt, sample)
+    if HISTORY.get().asks_by == "batch":
         return BATCH(HISTORY.get().call_of(prompt, sample))
     return evalckpt.step("ask", pay, prompt, sample)
 
@@ -106,6 +131,8 @@ class History(RuleBasedStateMachine):
         self.on_record = set()  # the calls that an update must not make again
         self.thrown_away = set()  # numbers
         self.identities, self.batches = set(), {}
+        self.client = httpx.Client(transport=httpx.MockTransport(serve))
+        self.failing = None  # the prompt, and perhaps the sample, that the server fails
 
     def may_crash(self):
         self.left -= 1
@@ -118,10 +145,12 @@ class History(RuleBasedStateMachine):
 
     def pay(self, call):
         assert self.way == "restart" or call not in self.on_record, "a call was paid for twice"
+        assert not self.is_offline, "an offline start has paid"
         self.on_record.add(call)
         return evalckpt.Output([next(self.numbers), *call], usage={"calls": 1})
 
     def use(self, replies):
+        replies = list(filter(None, replies))
         assert self.thrown_away.isdisjoint(reply[0] for reply in replies), "it has come back"
         assert all(reply[0] > self.afresh_after for reply in replies), "a restart replayed"
         self.may_crash()
@@ -132,6 +161,7 @@ class History(RuleBasedStateMachine):
         is_restart = way == "restart" and identity not in self.identities
         self.way, self.afresh_after = way, next(self.numbers) * is_restart
         self.left = -2 if crash is None else crash
+        self.is_offline = keywords.get("offline")
         self.identities.add(identity)
         HISTORY.set(self)
         with suppress(Crash, *[evalckpt.RunStopped] * ("budget" in keywords)):
@@ -148,26 +178,30 @@ class History(RuleBasedStateMachine):
                 **keywords,
             )
             assert not run.errors(), run
+            assert not run.outages or self.failing or any(keywords.values()), run
         return self.check()
 
     def check(self):
         run, now = evalckpt.open_run(self.path), self.settings
         for result in run.filter(lambda result: result.status == "done").results():
+            if None in result.output[0] or "null" in result.explanations.values():
+                assert result.outage, "a missing reply passes as a result"
+                continue
             replies, parsed = result.output
             slot = [now["config"], result.key, result.repeat]
             questions = [["first", 0], ["first", 1], [now["prompt"], 0]]
             assert [reply[1:] for reply in replies] == [slot + one for one in questions]
             assert parsed == now["parser"] * result.key
-            steps = [step.output for step in result.steps if step.name != "twice"]
+            steps = [reply_in(step.output) for step in result.steps if step.name != "twice"]
             assert steps == replies or self.is_damaged
             for verdict in map(json.loads, result.explanations.values()):
                 assert verdict[2:] == [*slot[1:], "judge", json.dumps(result.output)]
                 assert result.scores == {"judge": now["threshold"]}
         return run
 
-    @initialize(crash=crashes, uses_batches=st.booleans())
-    def begin(self, crash, uses_batches):
-        self.is_damaged, self.uses_batches = False, uses_batches
+    @initialize(crash=crashes, asks_by=st.sampled_from(["client", "step", "batch"]))
+    def begin(self, crash, asks_by):
+        self.is_damaged, self.asks_by = False, asks_by
         self.evaluate(crash=crash)
 
     @rule(
@@ -214,6 +248,22 @@ class History(RuleBasedStateMachine):
         spent = self.evaluate(budget={"calls": cap}).usage["calls"]
         assert spent <= cap + 2 or any(self.batches)  # Those that were left open are paid already.
 
+    @precondition(lambda self: self.asks_by == "client")
+    @rule(failing=st.sampled_from([["first", 1], [0], [1], ["judge"]]), way=ways, crash=crashes)
+    def edit_during_an_outage(self, failing, way, crash):
+        self.failing, self.settings["parser"] = failing, next(self.numbers)
+        self.edit("prompt", int(failing == [1]), way, crash, None)
+        self.failing = None
+
+    @rule(name=st.sampled_from(["prompt", "parser"]), crash=crashes)
+    def edit_offline(self, name, crash):
+        run = evalckpt.open_run(self.path)
+        is_whole = run.state == "complete" and not (run.outages or self.is_damaged)
+        self.settings[name] = next(self.numbers) + 2
+        run = self.evaluate(crash=crash, offline=True)
+        if is_whole and crash is None:
+            assert run.counts.done == (4 if name == "parser" else 0)
+
     @rule(choice=st.integers(0, 999))
     def damage_a_record(self, choice):
         lines = [
@@ -228,6 +278,7 @@ class History(RuleBasedStateMachine):
         file.write_bytes(file.read_bytes().replace(line, line[:-9] + bytes(9)))
         if (record := json.loads(line))["kind"] == "step":
             replies = record["output"] if record["name"] == "twice" else [record["output"]]
+            replies = map(reply_in, replies)
             self.on_record -= {tuple(reply[1:]) for reply in replies}
             self.is_damaged = True
         if record["kind"] == "request":
