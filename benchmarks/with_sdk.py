@@ -9,7 +9,7 @@ import openai
 from workload import Example, Workload, is_correct
 
 import evalckpt
-from evalckpt.recording import prices
+from evalckpt.recording import price_table
 
 PORT = 38417  # vcrpy matches a request by its address, so that must be the same in each process.
 work = Workload()
@@ -85,7 +85,7 @@ def with_cassette(mode: str) -> int:
 ask(work.examples[0])
 client.close()
 client = openai.OpenAI(base_url=client.base_url, api_key="made-up")
-prices.load_table()
+price_table.load_table()
 jobs = {"bare": bare, "evaluate": evaluate, "update": update}
 jobs |= {"vcr_record": lambda: with_cassette("all"), "vcr_replay": lambda: with_cassette("none")}
 work.measure(jobs[case.do])

@@ -94,6 +94,8 @@ def is_foreign(path: str, project: Project) -> bool:
     """
     if is_installed(path) or _SECRET.fullmatch(os.path.basename(path)) or path.endswith(".pyc"):
         return True
+    if os.path.dirname(path).endswith((".egg-info", ".dist-info")):  # of an editable install
+        return True
     if path.startswith(project.folder + os.sep):
         return False
     environment = [prefix + os.sep for prefix in (sys.prefix, sys.base_prefix)]

@@ -1,23 +1,17 @@
 """Computes what a request cost, in US dollars."""
 
 import math
-import re
 from collections.abc import Mapping
-from contextlib import suppress
-from functools import cache
 from numbers import Real
 from typing import Any
 
 from evalckpt.errors import BadInput
+from evalckpt.recording.price_table import BATCH_SHARE, table_cost
 from evalckpt.records.schema import MONEY, Usage
 
 Price = dict[str, float]  # dollars per million tokens
 
-_BATCH_SHARE = 0.5  # the fraction of the usual price that a batch costs
-# At a URL that the price table does not know, the maker's price applies only to closed models,
-# since anyone can host an open one.
-_CLOSED_MAKERS = ("openai", "anthropic", "google")
-_OPEN_MODELS = re.compile("oss|gemma")
+_TOTALS = {"prompt_tokens", "completion_tokens", "total_tokens"}
 # The names under which servers report the prompt's tokens that were read from a cache, or written.
 _CACHE_READS = ("prompt_tokens_details.cached_tokens", "prompt_cache_hit_tokens")
 _CACHE_WRITES = ("prompt_tokens_details.cache_write_tokens", "cache_creation_input_tokens")
@@ -53,39 +47,6 @@ def as_price(given: Any, what: str = "price") -> Price | None:
     return {name: float(amount) for name, amount in given.items()}
 
 
-@cache
-def load_table() -> Any:
-    """The genai-prices package, if installed. It ships its data, and makes no request unasked."""
-    with suppress(ImportError):
-        import genai_prices
-
-        return genai_prices
-    return None
-
-
-def _from_table(tokens: Usage, model: str, url: str, in_batch: bool, tier: str) -> float | None:
-    """Look up the cost by the provider's URL, or else by the model's name alone."""
-    if (table := load_table()) is None:
-        return None
-    usage, context = table.Usage(**tokens), {"service_tier": tier} if tier else None
-    for provider in ({"provider_api_url": url}, {}):
-        with suppress(LookupError, ValueError):
-            usual = table.calc_price(usage, model, price_context=context, **provider)
-            if not provider and (
-                usual.provider.id not in _CLOSED_MAKERS or _OPEN_MODELS.search(usual.model.id)
-            ):
-                return None
-            if not in_batch:
-                return float(usual.total_price)
-            batch = table.calc_price(
-                usage, model, price_context={"processing": "batch"}, **provider
-            )
-            # Where the table has no price for batches, it gives the usual one.
-            is_lower = batch.total_price < usual.total_price
-            return float(batch.total_price) if is_lower else float(usual.total_price) * _BATCH_SHARE
-    return None
-
-
 def _billed_tokens(usage: Usage) -> Usage:
     """Return a reply's tokens by the price table's names. Each total includes its special kinds."""
 
@@ -95,6 +56,8 @@ def _billed_tokens(usage: Usage) -> Usage:
     given = usage["prompt_tokens"]
     # Some servers count a model's thinking only in the total.
     written = max(usage["completion_tokens"], usage.get("total_tokens", 0) - given)
+    if usage.keys() <= _TOTALS:
+        return {"input_tokens": given, "output_tokens": written, "cache_read_tokens": 0}
     read, audio = part(_CACHE_READS, given), part(("prompt_tokens_details.audio_tokens",), given)
     tokens = {"input_tokens": given, "output_tokens": written, "cache_read_tokens": read}
     if cache_writes := part(_CACHE_WRITES, given - read - audio):
@@ -148,6 +111,6 @@ def cost_of(
         cost = (tokens["input_tokens"] - cached) * price["input"]
         cost += cached * price.get("cached", price["input"])
         cost += tokens["output_tokens"] * price["output"]
-        return cost / 1e6 * (_BATCH_SHARE if in_batch else 1)
-    costs = (_from_table(tokens, name, url, in_batch, tier) for name in models if name)
+        return cost / 1e6 * (BATCH_SHARE if in_batch else 1)
+    costs = (table_cost(tokens, name, url, in_batch, tier) for name in models if name)
     return next((cost for cost in costs if cost is not None), None)
