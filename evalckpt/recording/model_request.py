@@ -10,7 +10,7 @@ from evalckpt.calls.attempt_steps import AttemptSteps
 from evalckpt.calls.call import Call
 from evalckpt.calls.usage import Charge
 from evalckpt.records.conversation import Conversation, Message
-from evalckpt.records.encoding import Packed, pack
+from evalckpt.records.encoding import Packed, pack_json
 from evalckpt.records.schema import Usage
 from evalckpt.records.secrets import without_credentials
 
@@ -49,7 +49,7 @@ class ModelRequest(Adapter):
     def pack_request(self) -> tuple[Packed, Packed]:
         messages = self._earlier_messages.pieces(self.messages, self._hashes)
         settings = self._earlier_settings.pieces([self.settings], [self._settings_text])
-        return pack(messages, "the messages"), pack(settings, "the settings")
+        return pack_json(messages, "the messages"), pack_json(settings, "the settings")
 
     def share_messages(self, call: Call) -> None:
         """Let later requests cite this one's messages and settings, now that it is saved."""

@@ -14,7 +14,12 @@ BATCH_SHARE = 0.5  # the fraction of the usual price that a batch costs
 _CLOSED_MAKERS = ("openai", "anthropic", "google")
 _OPEN_MODELS = re.compile("oss|gemma")
 # A small request, around which a model's rates are measured.
-_SMALL = {"input_tokens": 8, "output_tokens": 8, "cache_read_tokens": 1, "cache_write_tokens": 1}
+_SMALL: Usage = {
+    "input_tokens": 8,
+    "output_tokens": 8,
+    "cache_read_tokens": 1,
+    "cache_write_tokens": 1,
+}
 _DIGITS = 12  # Sums of rates are rounded to this, which takes away the error of floats.
 
 
@@ -33,10 +38,11 @@ def _look_up(tokens: Usage, model: str, url: str, in_batch: bool, tier: str) -> 
     if (table := load_table()) is None:
         return None
     usage, context = table.Usage(**tokens), {"service_tier": tier} if tier else None
-    for provider in ({"provider_api_url": url}, {}):
+    makers = ({"provider_id": maker} for maker in _CLOSED_MAKERS)
+    for provider in ({"provider_api_url": url}, {}, *makers):
         with suppress(LookupError, ValueError):
             usual = table.calc_price(usage, model, price_context=context, **provider)
-            if not provider and (
+            if "provider_api_url" not in provider and (
                 usual.provider.id not in _CLOSED_MAKERS or _OPEN_MODELS.search(usual.model.id)
             ):
                 return None

@@ -13,7 +13,7 @@ from evalckpt.recording.model_request import ModelRequest
 from evalckpt.recording.replies import MISREADINGS
 from evalckpt.records.conversation import Message
 from evalckpt.records.decoding import reopen
-from evalckpt.records.encoding import Packed, pack
+from evalckpt.records.encoding import Packed, pack, pack_json
 from evalckpt.records.secrets import without_signatures
 from evalckpt.text import encodable
 
@@ -25,7 +25,6 @@ _MESSAGE_MEMBERS = frozenset(
 _as_json = json.JSONEncoder(check_circular=False).encode
 _CALL_ID = re.compile(r'(?<=[iI]d": ")[^"\\]{8,}(?=")')
 _FORMAT = re.compile(r"[?&]alt=(\w+)")  # Gemini is told by the query how to write its stream.
-_MOST_LEVELS = 50  # The store refuses a value that is nested much deeper.
 
 
 class SavedReply(NamedTuple):
@@ -81,10 +80,8 @@ class RecordedRequest(ModelRequest):
         for number, text in enumerate(texts):
             if (hidden := without_signatures(text)) is not text:
                 messages[number] = json.loads(hidden)
-            if text.count("[") + text.count("{") > _MOST_LEVELS:
-                messages[number] = _shallow(messages[number])
         settings = {name: one for name, one in self.body.items() if name not in _MESSAGE_MEMBERS}
-        self.join_attempt(steps, messages, texts, _shallow(settings))
+        self.join_attempt(steps, messages, texts, settings)
         # Only the top level is sorted, since the model sees the order within a schema or a tool.
         text = _as_json([self._kind, self.model, sorted(self.body.items())])
         self.arguments = sha256(_with_numbered_calls(text, messages).encode()).hexdigest()[:24]
@@ -108,26 +105,14 @@ class RecordedRequest(ModelRequest):
         self.is_cut_off = reply.finish_reason == "length"
         self.served = encodable(reply.model) if isinstance(reply.model, str) else ""
         details = {"finish_reason": reply.finish_reason, "model": reply.model}
-        message, details = _shallow([reply.message, details])
-        return pack(message, "the reply", True), pack(details, "the reply", True)
+        return pack_json(reply.message, "the reply"), pack_json(details, "the reply")
 
     def pack_reply(self) -> Packed:
         content_type, body = self._exact
         try:
-            return pack([content_type, body.decode()], "the reply")
+            return pack_json([content_type, body.decode()], "the reply")
         except UnicodeDecodeError:
             return pack([content_type, body], "the reply")
-
-
-def _shallow(value: Any, levels: int = _MOST_LEVELS) -> Any:
-    """Return a JSON value in which whatever is nested too deeply has become text."""
-    if not isinstance(value, dict | list):
-        return value
-    if not levels:
-        return _as_json(value)
-    if isinstance(value, list):
-        return [_shallow(item, levels - 1) for item in value]
-    return {name: _shallow(member, levels - 1) for name, member in value.items()}
 
 
 def _with_numbered_calls(text: str, messages: list[Message]) -> str:

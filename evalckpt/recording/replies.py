@@ -77,6 +77,8 @@ class ReplyReader:
 
     def finish(self) -> tuple[Reply | None, EndpointError | None]:
         """Return the reply if it can be read, and the error if it failed. It may have neither."""
+        if self._splitter is None and len(objects := json_objects(self.body)) == 1:
+            self._events, self.has_ended = objects, True
         for event in self._splitter.finish() if self._splitter else ():
             self._take(event)
         # A server may answer a request for a stream all at once.

@@ -4,6 +4,7 @@ import math
 from base64 import b64encode
 from hashlib import sha256
 from itertools import chain
+from json import dumps
 from typing import Any
 
 import msgspec
@@ -31,6 +32,7 @@ HASH_DIGITS = 24
 # An object with a "#" member could be mistaken for the start of a line.
 _RESERVED = frozenset({TAG, "#"})
 _LARGEST_INT = (1 << 63) - 1
+_JSON_LEVELS = 50  # well within the depth that can be stored
 _MANY_ITEMS = 1000
 _MANY_BYTES = 16 << 20
 _stored_json = msgspec.json.Encoder().encode
@@ -278,6 +280,31 @@ def pack(value: Any, name: str, lenient: bool = False) -> Packed:
     if len(json) >= INLINE_BYTES:
         json = _stored_json(_blob("json", json, blobs))
     return Packed(json, blobs, False, text)
+
+
+def pack_json(value: Any, name: str) -> Packed:
+    """Quickly return the stored form of a value that was parsed from JSON.
+
+    What is nested too deeply to store becomes text, so this refuses nothing but sheer size.
+    """
+    try:
+        json = _stored_json(value)
+        is_small = len(json) < BLOB_BYTES and json.count(b"[") + json.count(b"{") < _JSON_LEVELS
+        if is_small and b'"$"' not in json and b'"#"' not in json:
+            return Packed(json, {}, True, None)
+    except (ValueError, OverflowError, RecursionError):
+        pass  # The general way below deals with each of these.
+    return pack(_shallow(value, _JSON_LEVELS), name, lenient=True)
+
+
+def _shallow(value: Any, levels: int) -> Any:
+    if not isinstance(value, dict | list):
+        return value
+    if not levels:
+        return dumps(value)
+    if isinstance(value, list):
+        return [_shallow(item, levels - 1) for item in value]
+    return {name: _shallow(member, levels - 1) for name, member in value.items()}
 
 
 def digest(value: Any, name: str = "the value", lenient: bool = False) -> str:

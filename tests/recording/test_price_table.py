@@ -1,10 +1,11 @@
 import random
+import sys
 
 import pytest
 
 from evalckpt.recording import price_table
 
-genai_prices = pytest.importorskip("genai_prices")
+pytestmark = pytest.mark.skipif(sys.version_info < (3, 11), reason="genai-prices needs Python 3.11")
 
 
 @pytest.mark.parametrize(
@@ -17,6 +18,8 @@ genai_prices = pytest.importorskip("genai_prices")
     ],
 )
 def test_remembered_rates_give_the_tables_own_cost_at_any_size(model, url):
+    import genai_prices
+
     dice = random.Random(0)
     for _ in range(100):
         given = dice.randrange(10 ** dice.randint(1, 6))

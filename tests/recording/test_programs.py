@@ -4,7 +4,7 @@ import pytest
 
 from tests.rigs.model_replies import INPUT_TOKENS
 from tests.rigs.model_server import ModelServer
-from tests.rigs.programs import PROGRAMS, PROMPT_IN_AN_OBJECT, Trial, preloaded_libraries
+from tests.rigs.programs import PROGRAMS, Trial, preloaded_libraries
 
 pytestmark = [pytest.mark.slow, pytest.mark.posix]
 
@@ -32,5 +32,4 @@ def test_a_mended_parser_is_free_and_a_new_prompt_is_paid_for(name, tmp_path, pr
         assert (mended["paid"], mended["usage"]) == (0, first["usage"]), mended["stderr"]
         assert mended["outputs"] == [output.upper() for output in first["outputs"]]
 
-        if name not in PROMPT_IN_AN_OBJECT:
-            assert trial.again(("Be careful", "Be quick"), *UPDATE)["paid"] == first["paid"]
+        assert trial.again(("Be careful", "Be quick"), *UPDATE)["paid"] == first["paid"]

@@ -315,12 +315,3 @@ PROGRAMS = {
             return predict(question=question).answer
     """,
 }
-# In these, the prompt is held by a library's object, and is not in the code that the task runs.
-PROMPT_IN_AN_OBJECT = {
-    "a LangChain chain",
-    "a LangGraph agent",
-    "a pydantic-ai agent",
-    "a pydantic-ai agent on Gemini",
-    "an agent of OpenAI's Agents SDK",
-    "DSPy",
-}

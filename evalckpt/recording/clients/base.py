@@ -4,8 +4,7 @@ import functools
 import inspect
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -75,16 +74,16 @@ class Client(ABC):
             request, exchange, response = self._begin(instance, args, kwargs)
             if exchange is None:
                 return method(*args, **kwargs) if response is None else response
-            with self._sending(exchange):
+            with _Sending(self, exchange) as sending:
                 for pause in exchange.pauses(is_async=False):
                     time.sleep(pause)
                 response = method(*args, **kwargs)
-                with self._unless_misfit(exchange):
-                    if exchange.receive_head(*self.head(response)):
-                        return self.stream(request, response, exchange)
-                    body, response = self.read(request, response)
-                    exchange.receive_body(body)
-                return response
+                sending.has_response = True
+                if exchange.receive_head(*self.head(response)):
+                    return self.stream(request, response, exchange)
+                body, response = self.read(request, response)
+                exchange.receive_body(body)
+            return response
 
         return send
 
@@ -96,16 +95,16 @@ class Client(ABC):
             request, exchange, response = self._begin(instance, args, kwargs)
             if exchange is None:
                 return await method(*args, **kwargs) if response is None else response
-            with self._sending(exchange):
+            with _Sending(self, exchange) as sending:
                 for pause in exchange.pauses(is_async=True):
                     await asyncio.sleep(pause)
                 response = await method(*args, **kwargs)
-                with self._unless_misfit(exchange):
-                    if exchange.receive_head(*self.head(response)):
-                        return self.stream(request, response, exchange)
-                    body, response = await self.read(request, response)
-                    exchange.receive_body(body)
-                return response
+                sending.has_response = True
+                if exchange.receive_head(*self.head(response)):
+                    return self.stream(request, response, exchange)
+                body, response = await self.read(request, response)
+                exchange.receive_body(body)
+            return response
 
         return send
 
@@ -118,7 +117,7 @@ class Client(ABC):
             request, method, url, data = self.describe(instance, *args, **kwargs)
             found = RecordedRequest.recognise(url, data) if method.upper() == "POST" else None
         except _MISFITS:
-            self._turn_off()
+            self.turn_off()
             return None, None, None
         if found is None or not (self._fits or owner._scope.options.offline):
             return None, None, None
@@ -128,35 +127,40 @@ class Client(ABC):
         try:
             return request, None, self.replay(request, exchange.saved)
         except _MISFITS:
-            self._turn_off()
+            self.turn_off()
             return request, exchange if owner._scope.options.offline else None, None
 
-    @contextmanager
-    def _sending(self, exchange: Exchange) -> Iterator[None]:
-        token = IS_SENDING.set(True)
-        try:
-            yield
-        except BaseException as error:
-            if refusal := self.refusal(error):
-                exchange.receive_head(*refusal)
-                exchange.receive_body(b"")
-            exchange.fail(error)
-            raise
-        finally:
-            IS_SENDING.reset(token)
-
-    @contextmanager
-    def _unless_misfit(self, exchange: Exchange) -> Iterator[None]:
-        try:
-            yield
-        except _MISFITS:
-            exchange.close()
-            self._turn_off()
-
-    def _turn_off(self) -> None:
+    def turn_off(self) -> None:
         self._fits = False
         if owner := request_owner():
             owner._scope.log.note(misfit_note(self))
+
+
+class _Sending:
+    """Ends the exchange at an error. If the adapter is at fault, the response passes as it is."""
+
+    has_response = False
+
+    def __init__(self, client: Client, exchange: Exchange) -> None:
+        self._client, self._exchange = client, exchange
+
+    def __enter__(self) -> "_Sending":
+        self._token = IS_SENDING.set(True)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        IS_SENDING.reset(self._token)
+        if error is None:
+            return False
+        if self.has_response and isinstance(error, _MISFITS):
+            self._exchange.close()
+            self._client.turn_off()
+            return True
+        if refusal := self._client.refusal(error):
+            self._exchange.receive_head(*refusal)
+            self._exchange.receive_body(b"")
+        self._exchange.fail(error)
+        return False
 
 
 def drop_coding(headers: Any) -> None:

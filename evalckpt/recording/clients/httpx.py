@@ -18,7 +18,7 @@ from evalckpt.recording.recorded_request import SavedReply
 @cache
 def _stream_class(library: Any) -> Any:
     class Stream(library.SyncByteStream, library.AsyncByteStream):  # type: ignore[misc]
-        """A decoded body: a list, or the chunks of a `live` response that is still open."""
+        """A list of one chunk, or the decoded chunks of a `live` response that is still open."""
 
         def __init__(self, chunks: Any, live: Any = None, on_close: Any = None) -> None:
             self._chunks, self._live, self._on_close = chunks, live, on_close
@@ -71,33 +71,26 @@ class Httpx(Client):
     def head(self, response: Any) -> tuple[int, Mapping[str, str]]:
         return response.status_code, response.headers
 
-    def _copy(self, live: Any, *body: Any) -> Any:
-        """Return a response that has not been read, with the head of `live` and a decoded body."""
-        response = self.library.Response(
-            live.status_code,
-            headers=live.headers,
-            stream=_stream_class(self.library)(*body),
-            request=live.request,
-            extensions=live.extensions,
-            default_encoding=live.default_encoding,
-        )
-        drop_coding(response.headers)
-        return response
-
-    def _unread(self, live: Any) -> tuple[bytes, Any]:
-        response = self._copy(live, [live.content])
-        try:
-            response.elapsed = live.elapsed
-        except RuntimeError:  # A mock transport's response was never timed.
-            response.elapsed = timedelta()
-        return live.content, response
+    def _rewind(self, response: Any, chunks: list[bytes]) -> tuple[bytes, Any]:
+        """Give a response back the chunks that were read from it, and return its decoded body."""
+        response.elapsed, body = response.elapsed, b"".join(chunks)  # The old stream had the time.
+        response.stream = _stream_class(self.library)([body])
+        if coding := response.headers.get("content-encoding"):
+            headers = {"content-encoding": coding}
+            body = self.library.Response(200, headers=headers, content=body).content
+        return body, response
 
     def read(self, request: Any, response: Any) -> Any:
+        if response.is_closed:  # A mock transport's response comes with its content.
+            return response.content, response
         try:
-            response.read()
+            chunks = list(response.stream)
+        except self.library.RequestError as error:
+            error.request = response.request
+            raise
         finally:
-            response.close()
-        return self._unread(response)
+            response.stream.close()
+        return self._rewind(response, chunks)
 
     def _chunks(self, response: Any, exchange: Exchange) -> Any:
         return exchange.watch(response.iter_bytes())
@@ -108,7 +101,15 @@ class Httpx(Client):
             response.elapsed = timedelta(seconds=perf_counter() - began)
 
         began = perf_counter()
-        response = self._copy(live, self._chunks(live, exchange), live, on_close)
+        response = self.library.Response(
+            live.status_code,
+            headers=live.headers,
+            stream=_stream_class(self.library)(self._chunks(live, exchange), live, on_close),
+            request=live.request,
+            extensions=live.extensions,
+            default_encoding=live.default_encoding,
+        )
+        drop_coding(response.headers)
         return response
 
 
@@ -117,11 +118,16 @@ class AsyncHttpx(Httpx):
     is_async = True
 
     async def read(self, request: Any, response: Any) -> Any:
+        if response.is_closed:
+            return response.content, response
         try:
-            await response.aread()
+            chunks = [chunk async for chunk in response.stream]
+        except self.library.RequestError as error:
+            error.request = response.request
+            raise
         finally:
-            await response.aclose()
-        return self._unread(response)
+            await response.stream.aclose()
+        return self._rewind(response, chunks)
 
     def _chunks(self, response: Any, exchange: Exchange) -> Any:
         return exchange.awatch(response.aiter_bytes())
