@@ -69,9 +69,6 @@ class StepWriter(Protocol):
 class RunLog(Protocol):
     """Takes what belongs to the run, and to no one attempt."""
 
-    @property
-    def is_open(self) -> bool: ...
-
     def spend(self, model: str, spent: Usage) -> None:
         """Count usage that no step's record holds. Empty usage says that a cost is unknown."""
 

@@ -1,6 +1,6 @@
 """`StepScope`: what the steps of all attempts of the task, or of one scorer, have in common."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 from weakref import ref
@@ -33,6 +33,7 @@ _of_tasks: list["ref[StepScope]"] = []  # the latest start last
 
 class StepScope:
     log: RunLog
+    is_working: Callable[[], bool] | None = None  # whether its run is, if it belongs to a run
 
     def __init__(
         self,
@@ -55,9 +56,10 @@ class StepScope:
 
     def or_successor(self) -> "StepScope | None":
         """Return this scope, or if its run has ended, that of the latest run that is working."""
-        if self.log.is_open:
-            return self
-        return next((s for one in _of_tasks[::-1] if (s := one()) and s.log.is_open), None)
+        for scope in (self, *(one() for one in _of_tasks[::-1])):
+            if scope and scope.is_working and scope.is_working():
+                return scope
+        return None if self.is_working else self
 
     def fingerprint(self, function: Any, arguments: Any) -> StepFingerprint:
         """Return the fingerprint of a user's function, without the salt."""

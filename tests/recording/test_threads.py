@@ -131,6 +131,7 @@ class Server:
     def __init__(self, url, call=ask):
         self.call, self.work = partial(call, url), queue.Queue()
         self.thread = threading.Thread(target=self.serve, daemon=True)
+        self.starting = threading.Lock()
 
     def serve(self):
         for prompt, future in iter(self.work.get, None):
@@ -140,7 +141,7 @@ class Server:
                 future.set_exception(error)
 
     def ask(self, prompt):
-        if not self.thread.ident:
+        if self.starting.acquire(blocking=False):
             self.thread.start()
         self.work.put((prompt, future := Future()))
         return future.result(20)

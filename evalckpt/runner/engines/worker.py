@@ -101,8 +101,6 @@ def dumps(value: Any, by_value: bool = False) -> bytes:
 class _Outbox:
     """Keeps what belongs to no one attempt, until the next reply takes it to the driver."""
 
-    is_open = True
-
     def __init__(self) -> None:
         self._spending: deque[tuple[str, Usage]] = deque()
         self._notes: dict[str, None] = {}
@@ -130,6 +128,7 @@ class _Loaded:
         limits = Limits(SharedLimits(), Stop())  # Only the driver limits.
         self.scope = StepScope(limits, inspector, setup.options)
         self.scope.log = self.outbox = _Outbox()
+        self.scope.is_working = lambda: True
         self._setup = setup
 
     def _inspect(self) -> Shared:

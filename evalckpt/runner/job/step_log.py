@@ -61,12 +61,9 @@ class StepLog:
         self.has_own_costs = any(share.scorer == name and not share.model for share, _ in shares)
         self._owner = owner_of(recorder, name)
         self._scorer = self._owner if name else ""
+        scope.is_working = lambda: recorder.is_open
         if not name:
             scope.take_over_threads()
-
-    @property
-    def is_open(self) -> bool:
-        return self._recorder.is_open
 
     # Reading
 
