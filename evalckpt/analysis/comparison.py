@@ -104,9 +104,8 @@ def _shortfalls(a: Rows, b: Rows) -> tuple[list[Key], list[Key], dict[str, list[
             has_failed = other is not None and (type(other) is ErrorEntry or other.outage)
             (failed if has_failed else lacking)[entry.key] = None
         elif type(entry) is type(other) is OutputEntry:
-            answered = {
-                name for name, score in view_b.score_entries(other).items() if not score.failed
-            }
+            scores = view_b.score_entries(other).items()
+            answered = {name for name, score in scores if not (score.failed or score.outage)}
             for name, score in view_a.score_entries(entry).items():
                 if not score.failed and name not in answered and name in view_b.header.scorers:
                     unscored.setdefault(name, {})[entry.key] = None

@@ -1,12 +1,14 @@
 """A result that was made although a request failed for good is marked, and is tried again."""
 
 import asyncio
+import contextlib
 import json
 import multiprocessing
 import socket
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from urllib.request import Request, urlopen
 
 import pytest
 
@@ -138,6 +140,22 @@ def test_an_outage_shows_in_the_summary_and_fails_the_status_and_the_gate(path, 
     assert main(["status", str(path / "bad"), "--json"]) == 1
     assert json.loads(capsys.readouterr().out)["outages"] == 1
     assert main(["compare", str(path / "good"), str(path / "good"), "--fail-if-worse"]) == 0
+    assert main(["compare", str(path / "good"), str(path / "bad"), "--fail-if-worse"]) == 1
+
+
+def test_a_judges_outage_fails_the_gate_even_if_its_scores_are_no_worse(path, endpoint):
+    def judge(word, output):
+        request = Request(f"{endpoint.url}/chat/completions", json.dumps(judged(word)).encode())
+        with contextlib.suppress(OSError), urlopen(request) as response:
+            response.read()
+        return True
+
+    def judged(word):
+        return {"model": "m", "messages": [{"role": "user", "content": word}]}
+
+    for name in ("good", "bad"):
+        evalckpt.evaluate(path / name, ["a", "b"], str.upper, scorers={"judge": judge})
+        fail(endpoint, "b")
     assert main(["compare", str(path / "good"), str(path / "bad"), "--fail-if-worse"]) == 1
 
 
