@@ -31,6 +31,11 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def task_or_scorer(name: str) -> str:
+    """Return "task" for an empty name, and otherwise, for example, "scorer 'exact'"."""
+    return f"scorer {name!r}" if name else "task"
+
+
 def amount(number: float, name: str) -> str:
     """Format an amount of usage, such as "$1.20" or "3,000 tokens"."""
     if name != "usd":

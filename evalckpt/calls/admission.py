@@ -8,6 +8,7 @@ from evalckpt.calls.adapter import Adapter
 from evalckpt.calls.attempt_steps import AttemptSteps
 from evalckpt.calls.cache import add_request
 from evalckpt.calls.call import Call
+from evalckpt.calls.in_flight import wait_for_other_calls
 from evalckpt.calls.providers import BatchRequest
 from evalckpt.limits.limiter import Halted
 from evalckpt.limits.reservations import Kind
@@ -57,7 +58,7 @@ def admit(steps: AttemptSteps, call: Call, adapter: Adapter, is_async: bool) -> 
             return
     steps.mark_halted(call)
     if can_wait:
-        yield from steps.wait_for_other_calls(call)
+        yield from wait_for_other_calls(steps, call)
     steps.halt(call)
 
 
@@ -76,8 +77,8 @@ def _request_from_batch(steps: AttemptSteps, call: Call, adapter: Adapter) -> bo
     return True
 
 
-def held_back(steps: AttemptSteps, call: Call, pauses: Iterator[float]) -> Iterator[float]:
-    """Yield an admitted request's further pauses, as after a 429, unless it is no longer wanted."""
+def while_throttled(steps: AttemptSteps, call: Call, pauses: Iterator[float]) -> Iterator[float]:
+    """Yield the throttle's pauses, as after a 429. Raise if the attempt or run stops meanwhile."""
     for pause in pauses:
         call.is_admitted = False
         yield pause

@@ -1,7 +1,6 @@
 """The steps of one attempt: their ids, their nesting, and what happens when one is halted."""
 
 from collections import Counter
-from collections.abc import Iterator
 from contextvars import ContextVar
 from time import perf_counter
 from typing import Any, NoReturn
@@ -9,22 +8,19 @@ from typing import Any, NoReturn
 from evalckpt.calls.cache import StepCache
 from evalckpt.calls.call import Call, Interval, Path, covered_seconds, saved_calls, saved_ids
 from evalckpt.calls.context import IS_BARE_THREAD, STEP_PATH, Current
-from evalckpt.calls.errors import AttemptEnded, NotSent, TimedOut
+from evalckpt.calls.errors import AttemptEnded, NotSent, TimedOut, causes_of
 from evalckpt.calls.outages import Outages
 from evalckpt.calls.providers import BatchRequest
 from evalckpt.calls.scope import StepScope
-from evalckpt.calls.usage import Reports
+from evalckpt.calls.usage import ManualReports
 from evalckpt.limits.limiter import Halted
-from evalckpt.limits.reservations import POLL_SECONDS, CostEstimator, Kind, Reservation
+from evalckpt.limits.reservations import CostEstimator, Kind, Reservation
 from evalckpt.records.encoding import TAG, digest, digest_tree
 from evalckpt.records.schema import StepRecord
 from evalckpt.store.write.outcomes import StepSummary
 from evalckpt.text import encodable
 
-# A call that a halted task has left running may be waiting for that task, and then never ends.
-_LEFT_RUNNING_SECONDS = 120
-_UNREAD_SECONDS = 0.2
-# A thread that asks more often than this for a request that is not sent may be retrying for ever.
+# A thread that gets `NotSent` this often for one request may be retrying for ever, and is halted.
 _MOST_NOT_SENT = 10
 # The summary of the attempt for which `Halted` has been raised in this thread or asyncio task.
 _HALT_SEEN: ContextVar[StepSummary | None] = ContextVar("evalckpt_halt_seen", default=None)
@@ -49,11 +45,11 @@ class AttemptSteps:
         self.summary = StepSummary(given=cache.template.given)
         self.adapter_state: dict[str, Any] = {}  # for what an adapter keeps from call to call
         self.outages = Outages()
-        self.reports = Reports()
+        self.manual_reports = ManualReports()
         self.replayed: list[Interval] = []  # when the replayed steps were first made
         # Each replayed request's model, the replayed call that it came with, and that call's steps.
         self.replayed_requests: list[tuple[str, Call, list[StepRecord]]] = []
-        self._calls: list[Call] = []
+        self.calls: list[Call] = []  # in the order in which they began
         self._occurrences: dict[str, int] = {}
         self._free_ids: dict[str, list[str]] = {}  # the ids of failed calls, by their prefix
         self._errors: list[tuple[Call, BaseException]] = []
@@ -85,7 +81,7 @@ class AttemptSteps:
                 call_id = f"{prefix}-{number}"
             name, began = encodable(name), perf_counter()
             call = Call(call_id, name, outer, function, reader, is_request, began, arguments, model)
-            self._calls.append(call)
+            self.calls.append(call)
             if outer:
                 outer[-1].inside.append(call)
         if reservation := outer[-1].reservation if outer else self.context._reservation:
@@ -95,7 +91,7 @@ class AttemptSteps:
         return call
 
     def mark_as_making_requests(self, call: Call) -> None:
-        """Tell the limits that the attempt and the steps around a recorded request only wrap it."""
+        """Tell the limits that the attempt and the outer steps contain a recorded request."""
         for reservation in (self.context._reservation, *(one.reservation for one in call.outer)):
             if reservation:
                 reservation.estimator.wraps_requests = True
@@ -110,7 +106,7 @@ class AttemptSteps:
         return self.scope.limits.for_call(estimator, id(self.context._job))
 
     def count_unsaved(self, call: Call) -> None:
-        """Count the cost of a finished call. This replaces saving it if not `is_saving`."""
+        """Count a finished call's cost. A subclass with `is_saving` off does this, not a save."""
         raise NotImplementedError
 
     def note_error(self, call: Call, error: BaseException) -> None:
@@ -203,48 +199,19 @@ class AttemptSteps:
         self.summary.needs_model = True
 
     def start_again(self, call: Call) -> None:
-        """Halt if the attempt has replayed requests to this model, and discard all of those.
+        """Discard the conversation with this call's model and halt, if any of it was replayed.
 
-        The next attempt then holds the conversation anew. Other steps are kept.
+        The next attempt then sends all of those requests again. Other steps are kept.
         """
         replayed = [entry for entry in self.replayed_requests if entry[0] == call.model]
         if not replayed:
             return
-        made = [one for one in self._calls[:] if one.is_saved and one.model == call.model]
+        made = [one for one in self.calls[:] if one.is_saved and one.model == call.model]
         for one in (*made, *(one for _, one, _ in replayed)):
             self.summary.drops += [step.id for step in (*one.outer, one)]
         self.summary.drops += [step.call for _, _, records in replayed for step in records]
         self.summary.starts_again = self.summary.keep_steps = True
         self.halt(call)
-
-    def wait_for_other_calls(self, call: Call) -> Iterator[float]:
-        """Yield pauses until the calls beside a halted one are saved, since they are paid for."""
-        # Do not wait for another call of an enclosing step's function. Such a call has paid for
-        # nothing yet, and may be waiting for a lock that the halted code holds.
-        enclosing = {outer.reader or outer.name for outer in call.outer}
-        yield 0  # so that the calls that were started together have begun
-        began = perf_counter()
-        while not self.cache.is_closed and any(
-            _is_being_paid_for(other)
-            and (other.reader or other.name) not in enclosing
-            and not _is_unread_stream(other, began)
-            for other in self._calls[:]
-        ):
-            yield POLL_SECONDS
-
-    def wait_for_calls_left_running(self) -> Iterator[float]:
-        """Yield pauses until the calls that a halted task has left running are saved."""
-        stop, began = self.scope.limits.stop, perf_counter()
-        until = began + _LEFT_RUNNING_SECONDS
-        while perf_counter() < until and not (stop.is_overdue or self.cache.is_closed):
-            running = [
-                call
-                for call in self._calls[:]
-                if _is_being_paid_for(call) and not _is_unread_stream(call, began)
-            ]
-            if not any(call.loop is None or call.loop.is_running() for call in running):
-                return
-            yield POLL_SECONDS
 
     def add_batch_request(self, request: BatchRequest, arguments: str) -> None:
         """Have the request submitted when the attempt has ended, unless it only repeats one.
@@ -263,7 +230,7 @@ class AttemptSteps:
         """Take no more steps, and decide which of them the next attempt may replay."""
         with self.cache.lock:
             self.cache.is_closed = True
-        summary, calls = self.summary, self._calls
+        summary, calls = self.summary, self.calls
         for call in calls:
             # A stream that was dropped half read has a cost, even if there is no estimate of it.
             is_dropped = call.unread_since is not None
@@ -293,12 +260,12 @@ class AttemptSteps:
         """
         causes = causes_of(error)
         failed = [call for call, raised in self._errors if id(raised) in causes]
-        # An SDK raises its own error for a failed request, which is not linked to ours.
+        # For a failed request an SDK raises its own error, which does not have ours as a cause.
         failed += [call for call, _ in self._errors if self._may_have_raised(call)]
         self.summary.keep_steps = bool(failed)
         if isinstance(error, TimedOut):
             was_cancelled = any(not isinstance(raised, Exception) for _, raised in self._errors)
-            is_running = any(call.is_in_flight for call in self._calls)
+            is_running = any(call.is_in_flight for call in self.calls)
             self.summary.keep_steps |= was_cancelled or is_running
             return
         # For the same reason, drop the replies inside a step whose own code raised.
@@ -307,28 +274,4 @@ class AttemptSteps:
                 self.summary.drops += [one.id for one in saved_calls(call.inside) if one.is_request]
 
     def _may_have_raised(self, call: Call) -> bool:
-        return call.is_request and (call is self._calls[-1] or self.outages.includes(call))
-
-
-def _is_being_paid_for(call: Call) -> bool:
-    """Whether a call is running, and is not waiting for a limit or for the calls inside it."""
-    is_admitted = not call.reservation or call.reservation.is_held or call.is_request
-    return call.is_in_flight and is_admitted and not (call.inside or call.is_halted)
-
-
-def _is_unread_stream(call: Call, waiting_since: float) -> bool:
-    """Whether nobody seems to be reading a stream. Its reader may be the code that is waiting."""
-    if call.unread_since is None:
-        return False
-    return perf_counter() - max(call.unread_since, waiting_since) > _UNREAD_SECONDS
-
-
-def causes_of(error: BaseException) -> dict[int, BaseException]:
-    """Return an error, its causes and, for a group, its members, recursively, by their ids."""
-    waiting: list[BaseException | None] = [error]
-    seen = {}
-    while waiting:
-        if (cause := waiting.pop()) is not None and id(cause) not in seen:
-            seen[id(cause)] = cause
-            waiting += [cause.__cause__, cause.__context__, *getattr(cause, "exceptions", ())]
-    return seen
+        return call.is_request and (call is self.calls[-1] or self.outages.includes(call))

@@ -27,7 +27,7 @@ class SavedStep(NamedTuple):
     blobs: dict[str, bytes]
     inherited_from: str = ""  # the other revision or scorer that saved it, if any did
     read: tuple[str, ...] = ()  # the paths of the files that it depends on
-    was_reported: bool = False  # whether an attempt lived to report the step's usage by hand
+    was_reported: bool = False  # whether an earlier attempt got as far as reporting its usage
 
 
 class StepHistory(Struct):

@@ -33,8 +33,8 @@ class Call(Struct, eq=False):
     replayed: list[Interval] | None = None  # when the steps replayed inside it were first made
     usage: Usage = {}
     recorded: Usage = {}  # the part of `usage` that came from recorded requests
-    is_reported: bool = False  # whether the user's code has reported usage by hand since
-    was_reported: bool = False  # whether it is replayed, and an earlier attempt did that
+    is_reported: bool = False  # whether the user's code has reported usage by hand after this call
+    was_reported: bool = False  # for a replayed call: whether an earlier attempt had reported it
 
 
 Path = tuple[Call, ...]  # the steps that some code is inside, the outermost first

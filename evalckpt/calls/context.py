@@ -54,7 +54,7 @@ class Current(Struct, eq=False):
         for _, name, repeated in take_offered(self._charges, new):
             new[name] -= repeated
         path, steps = STEP_PATH.get(), self._steps
-        unspent = steps.reports.new_part(path, new) if steps else dict(new)
+        unspent = steps.manual_reports.new_part(path, new) if steps else dict(new)
         self._charges.append(Charge(path, new, unspent, is_by_hand=True))
 
     def _move_out(self, usage: Usage) -> None:

@@ -66,3 +66,14 @@ class TimeLimit(NamedTuple):
 
 # A thread cannot be cancelled, so a request reads the limit and closes its own connection in time.
 TIME_LIMIT: ContextVar[TimeLimit | None] = ContextVar("evalckpt_time_limit", default=None)
+
+
+def causes_of(error: BaseException) -> dict[int, BaseException]:
+    """Return an error, its causes and, for a group, its members, recursively, by their ids."""
+    waiting: list[BaseException | None] = [error]
+    seen = {}
+    while waiting:
+        if (cause := waiting.pop()) is not None and id(cause) not in seen:
+            seen[id(cause)] = cause
+            waiting += [cause.__cause__, cause.__context__, *getattr(cause, "exceptions", ())]
+    return seen

@@ -12,7 +12,7 @@ _opening = threading.Lock()
 
 
 def _steps_of(context: Current) -> AttemptSteps | None:
-    """Return an attempt's steps, or None if it has ended. Many attempts never need them."""
+    """Return an attempt's steps, which are opened on first use, or None if it has ended."""
     if context._steps is None and not context._has_ended:
         opened = outside_attempt(context._open_steps or ListSteps, context)
         with _opening:
@@ -55,7 +55,7 @@ def steps_for_request(context: Current) -> AttemptSteps:
 def steps_for_chat() -> AttemptSteps | None:
     """Return the steps that a `Chat`'s request goes through, or None outside any task.
 
-    What a failed or halted attempt has left running is refused, as its `step` would be.
+    Code that a failed or halted attempt has left running is refused, as it is by `step`.
     """
     context = ACTIVE.get(None)
     if context and not context._has_returned and (steps := active_steps()):

@@ -24,7 +24,7 @@ def replay(steps: AttemptSteps, call: Call, adapter: Adapter, saved: SavedStep) 
     steps.context._charges.append(charge)
     with steps.cache.lock:
         call.is_saved = True
-        steps.reports.finished.append(call)
+        steps.manual_reports.finished.append(call)
         _count(steps, call, saved)
         _count_time(steps, call, saved)
 

@@ -50,7 +50,7 @@ def save(
         # A function that was cancelled, or lost an inner step, may have returned half a value.
         if call.is_request or not (was_awaited or call.inside):
             outside_attempt(_save_late, steps, call, adapter, step)
-        # A thread or an asyncio task that outlives the attempt may have asked for another example.
+        # On a thread or asyncio task that outlives the attempt, another example may need the reply.
         if not (call.is_request and (IS_BARE_THREAD.get() or steps.context._has_returned)):
             raise
     except StorageError as error:
@@ -94,7 +94,7 @@ def _count_saved(steps: AttemptSteps, call: Call, adapter: Adapter, record: Step
         _add_usage(steps, call, adapter, record)
     call.is_saved = True
     if not record.inside:
-        steps.reports.finished.append(call)
+        steps.manual_reports.finished.append(call)
         summary.made += 1
         summary.miss_reasons.append(steps.cache.miss_reason(call.id))
     if call.is_request:

@@ -28,12 +28,12 @@ def _salted(salt: str, fingerprint: str) -> str:
     return digest(salt + fingerprint)[:16]
 
 
-_of_tasks: list["ref[StepScope]"] = []  # the latest start last
+_task_scopes: list["ref[StepScope]"] = []  # of every start in this process, the latest last
 
 
 class StepScope:
     log: RunLog
-    is_working: Callable[[], bool] | None = None  # whether its run is, if it belongs to a run
+    is_run_open: Callable[[], bool] | None = None  # None if the scope belongs to no run
 
     def __init__(
         self,
@@ -52,14 +52,14 @@ class StepScope:
 
     def take_over_threads(self) -> None:
         """Have this scope count the requests on threads that were started in runs now ended."""
-        _of_tasks[:] = [*(one for one in _of_tasks if one()), ref(self)]
+        _task_scopes[:] = [*(one for one in _task_scopes if one()), ref(self)]
 
     def or_successor(self) -> "StepScope | None":
         """Return this scope, or if its run has ended, that of the latest run that is working."""
-        for scope in (self, *(one() for one in _of_tasks[::-1])):
-            if scope and scope.is_working and scope.is_working():
+        for scope in (self, *(one() for one in _task_scopes[::-1])):
+            if scope and scope.is_run_open and scope.is_run_open():
                 return scope
-        return None if self.is_working else self
+        return None if self.is_run_open else self
 
     def fingerprint(self, function: Any, arguments: Any) -> StepFingerprint:
         """Return the fingerprint of a user's function, without the salt."""

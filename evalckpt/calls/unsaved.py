@@ -69,7 +69,7 @@ class UnownedSteps(_UnsavedSteps):
         return ()
 
     def halt_offline(self, call: Call) -> None:
-        """`Halted` would end a thread that other examples are waiting for."""
+        """Raise an ordinary error, since `Halted` would end a thread that other examples need."""
         self.scope.not_sent += 1
         error = Advised("The run is offline, so this request was not sent.")
         error.reason = "the run was offline"

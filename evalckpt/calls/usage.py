@@ -51,7 +51,7 @@ def take_offered(charges: list[Charge], usage: Usage) -> Iterator[tuple[Charge, 
 def take_usage(charges: list[Charge], path: Path, is_complete: bool) -> tuple[Usage | None, Usage]:
     """Return all usage inside `path`, and what the caller's record is to count as spent.
 
-    If the code was cut short, it is not `is_complete`, and may yet report its last requests.
+    `is_complete` is false if the code was cut short, perhaps before it reported its last requests.
     """
     inside = charges_inside(charges, path)
     by_hand = {name for charge in inside if charge.is_by_hand for name in charge.usage}
@@ -76,7 +76,7 @@ def _withdraw(charge: Charge, names: set[str]) -> None:
             add_usage(charge.unspent, {name: -amount})
 
 
-class Reports:
+class ManualReports:
     """Matches each report by hand to the steps that it is about.
 
     Those are the steps that finished since the report before. If they were replayed, and an

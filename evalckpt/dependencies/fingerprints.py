@@ -101,9 +101,9 @@ def changed_dependencies(old: Mapping[str, str], new: Mapping[str, str]) -> list
 
 
 def changed_parts(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
-    """Like `changed_dependencies`, for two tasks or scorers that are both on record."""
-    has_gained_version = (OBSERVED in old) != (OBSERVED in new)
-    return changed_dependencies(old, new) + [OBSERVED] * has_gained_version
+    """Compare two stored tasks or scorers. `OBSERVED` on only one side is a change too."""
+    is_on_one_side = (OBSERVED in old) != (OBSERVED in new)
+    return changed_dependencies(old, new) + [OBSERVED] * is_on_one_side
 
 
 def is_ignored(label: str, ignore: Collection[str]) -> bool:

@@ -54,6 +54,9 @@ def look_into(ref: Reference, found: Findings) -> Iterator[Reference]:
         yield ref.member(value.__self__, ref.word, ".self")  # as in `"{}".format`
     held = members.closure_of(value) if kind is FunctionType else members.own_attributes(value)
     classes = {f"{base.__module__}.{base.__name__}" for base in members.bases_of(kind)}
+    is_library_object = (
+        not is_routine and kind.__module__.partition(".")[0] not in sys.stdlib_module_names
+    )
     if "jinja2.environment.Template" in classes:
         _read_template(ref, found)
         yield ref.member(value.environment, "", ".environment")
@@ -64,9 +67,9 @@ def look_into(ref: Reference, found: Findings) -> Iterator[Reference]:
     elif fields := members.fields_of(kind):  # a record of settings, such as sampling parameters
         plain = [name for name in fields if type(held.get(name, ...)) in _SCALARS]
         yield from (ref.member(held[name], name, f".{name}") for name in plain if name[0] != "_")
-    elif not is_routine and kind.__module__.partition(".")[0] not in sys.stdlib_module_names:
+    elif is_library_object:
         found.note_unfollowed(ref.label, f"it is a library's {kind.__name__}")
-    if not is_routine and kind.__module__.partition(".")[0] not in sys.stdlib_module_names:
+    if is_library_object:
         found.note_opaque(ref, kind)
     for name, member in held.items():
         if type(member) in (list, tuple):

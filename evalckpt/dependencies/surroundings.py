@@ -20,7 +20,7 @@ from evalckpt.dependencies.project import Project, namespace_of
 from evalckpt.records.encoding import digest
 
 COMMAND_LINE = "the command line"
-_OUTSIDE = "the module "  # begins the name of one that is not in the project's folder
+_OUTSIDE = "the module "  # begins the name of a module outside the project's folder
 _SETTINGS_FILE = re.compile(
     r".*\.(ya?ml|toml|ini|cfg|conf|json|txt|md|j2|jinja2?|tmpl|template|prompty?|xml)",
     re.IGNORECASE,
@@ -110,7 +110,7 @@ def _named_files(project: Project, code: dict[str, str], arguments: list[str]) -
         reads, writes, imports = _words_in(text)
         read |= reads
         imported |= imports
-        if not name.startswith(_OUTSIDE):  # Such a module hardly writes into the folder.
+        if not name.startswith(_OUTSIDE):  # An outside module rarely writes into the project.
             written |= writes
     given = [a.rpartition("=")[2] for a in arguments if os.path.isfile(a.rpartition("=")[2])]
     for path in (*islice(_files_under(project.folder), _MOST_FILES), *given):

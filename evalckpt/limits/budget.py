@@ -43,7 +43,9 @@ class Budget(Limit):
         self.remark = ""  # a sentence for the error, about spending that the user may not expect
         self._spent_by_others: list[Usage] = [{} for _ in range(self._shards - 1)]
         self._spent: Usage = {}
-        self._reserved: dict[Reservation, tuple[Usage, Usage]] = {}  # with the sum that it is in
+        self._reserved: dict[
+            Reservation, tuple[Usage, Usage]
+        ] = {}  # each amount, and its total below
         # The sums of `_reserved`. Calls settle soon, so they can be waited for. Batches take hours.
         self._for_calls: Usage = {}
         self._for_batches: Usage = {}
@@ -81,7 +83,7 @@ class Budget(Limit):
             reservation.size = self._affordable_size(reservation)
         expected = reservation.estimate()
         is_unknown = estimator.may_cost and not estimator.finished and not reservation.is_prepaid
-        is_unknown |= reservation.may_cost
+        is_unknown |= reservation.has_unowned_costs
         for name in self.caps:
             if (expected.get(name) or is_unknown) and not self._free(name, estimator):
                 # A step must not wait for the calls in flight, since they may be waiting for it.

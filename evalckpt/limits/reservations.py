@@ -76,7 +76,7 @@ class Reservation:
     wanted_size: int = 1  # examples in a list, requests in a batch, or workers for a job
     job: int | None = None  # the id of the job that the cost belongs to
     is_prepaid: bool = False  # whether the call may only be collecting the answer of a batch
-    may_cost: bool = False  # whether the call may have a cost that its estimator never learns
+    has_unowned_costs: bool = False  # whether it may have costs that its estimator never learns
     can_queue: bool = True  # False if waiting would block the calls that are ahead in the queue
     size: int = 1  # what was granted. The budget may grant less than `wanted_size`.
     worker_requests: int = 0  # requests that the call made in a worker, where no limit saw them

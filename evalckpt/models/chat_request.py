@@ -4,7 +4,7 @@ import json
 from functools import partial
 from typing import Any
 
-from evalckpt.calls.admission import held_back
+from evalckpt.calls.admission import while_throttled
 from evalckpt.calls.call import Call
 from evalckpt.calls.context import IS_BARE_THREAD, STEP_PATH
 from evalckpt.calls.errors import AttemptEnded
@@ -60,7 +60,7 @@ class ChatRequest(ModelRequest):
     def make(self) -> Any:
         steps, call = self.steps, STEP_PATH.get()[-1]
         on_usage: Any = partial(self.charge, call)
-        pauses = partial(held_back, steps, call)
+        pauses = partial(while_throttled, steps, call)
         return self._send(self._body, steps.scope.options.prices, on_usage, pauses)
 
     def for_batch(self) -> tuple[Provider, Any]:

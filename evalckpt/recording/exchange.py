@@ -10,7 +10,7 @@ from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Ma
 from contextlib import suppress
 from typing import Any
 
-from evalckpt.calls.admission import admit, held_back, may_block
+from evalckpt.calls.admission import admit, may_block, while_throttled
 from evalckpt.calls.attempt_steps import AttemptSteps
 from evalckpt.calls.errors import AttemptEnded
 from evalckpt.calls.owners import steps_for_request
@@ -45,7 +45,7 @@ class Exchange:
 
     def __init__(self, steps: AttemptSteps, request: RecordedRequest) -> None:
         self._request = request
-        self._turn: ThrottledRequest | None = None
+        self._throttled: ThrottledRequest | None = None
         try:
             self._begin(steps)
         except AttemptEnded:
@@ -67,8 +67,8 @@ class Exchange:
         try:
             yield from self._pauses(is_async)
         except AttemptEnded:  # The request may be for another example, so it is sent all the same.
-            if self._turn:
-                self._turn.leave()
+            if self._throttled:
+                self._throttled.leave()
             self._leave_unsaved(None)
             self._begin(steps_for_request(self._steps.context))
             yield from self._pauses(is_async)
@@ -81,9 +81,9 @@ class Exchange:
 
             call.loop = asyncio.get_running_loop()
         yield from admit(steps, call, request, is_async)
-        self._turn = ThrottledRequest(request.address, request.model, may_block(is_async))
-        yield from held_back(steps, call, self._turn.waits())
-        self._turn.note_sent()
+        self._throttled = ThrottledRequest(request.address, request.model, may_block(is_async))
+        yield from while_throttled(steps, call, self._throttled.waits())
+        self._throttled.note_sent()
         call.began = time.perf_counter()
 
     def receive_head(self, status: int, headers: Mapping[str, str]) -> bool:
@@ -91,8 +91,8 @@ class Exchange:
         self._status, self._headers = status, headers
         if not 200 <= status < 300:
             return False
-        if self._turn:
-            self._turn.note_success()
+        if self._throttled:
+            self._throttled.note_success()
         request, content_type = self._request, headers.get("content-type", "")
         is_stream = request.asks_for_stream or is_stream_type(content_type)
         self._reader = ReplyReader(request.api, content_type, is_stream, request.answers)
@@ -160,8 +160,8 @@ class Exchange:
     def _take_ending(self) -> bool:
         if not self._ending.acquire(blocking=False):
             return False
-        if self._turn:
-            self._turn.leave()
+        if self._throttled:
+            self._throttled.leave()
         return True
 
     def fail(self, error: BaseException) -> None:
@@ -184,7 +184,7 @@ class Exchange:
             self._leave_unsaved(None)
 
     def _give_up(self) -> None:
-        """The request is probably billed, but its usage will never be known."""
+        """Count a request that is probably billed, but whose usage will never be known."""
         if not self._steps.count_at_estimate(self._call) and self._reader:
             self._steps.scope.log.spend(self._request.model, {})
 
@@ -199,8 +199,8 @@ class Exchange:
         if self._status < 400:  # The client follows a redirect with a request of its own.
             return self._leave_unsaved(None)
         error = error_from_reply(self._status, text, self._headers, "the key")
-        if self._turn:
-            self._turn.note_error(error)
+        if self._throttled:
+            self._throttled.note_error(error)
         self._leave_unsaved(error)
         if self._status in (400, 404) and _FORGOTTEN.search(text):
             self._steps.start_again(self._call)

@@ -9,7 +9,7 @@ from types import ModuleType
 from evalckpt.fs import system
 from evalckpt.recording import threads
 from evalckpt.recording.clients import CLIENTS
-from evalckpt.recording.clients.base import misfit_note
+from evalckpt.recording.clients.base import unsupported_note
 from evalckpt.recording.patches import ImportWatcher, Patches
 
 Note = Callable[[str], None]
@@ -18,7 +18,7 @@ _MODULES = [*threads.PATCHERS, *dict.fromkeys(client.module for client in CLIENT
 _lock = threading.RLock()
 _patches = Patches()
 _listeners: list[Note] = []  # one for each run that is working
-_misfits: list[str] = []
+_unsupported_notes: list[str] = []
 _patched: dict[str, ModuleType] = {}
 
 
@@ -31,9 +31,9 @@ def _patch(name: str, module: ModuleType) -> None:
             patcher(module, _patches)
         for client in CLIENTS:
             if client.module == name and not client.patch(module, _patches):
-                _misfits.append(misfit_note(client))
+                _unsupported_notes.append(unsupported_note(client))
                 for note in _listeners:
-                    note(_misfits[-1])
+                    note(_unsupported_notes[-1])
 
 
 def _patch_if_imported(name: str) -> None:
@@ -56,7 +56,7 @@ def _uninstall() -> None:
     with suppress(ValueError):
         sys.meta_path.remove(_watcher)
     _patches.undo()
-    _misfits.clear()
+    _unsupported_notes.clear()
     _patched.clear()
 
 
@@ -74,8 +74,8 @@ system.after_fork(_reset_after_fork)
 def recording(note: Note) -> Iterator[None]:
     """Record requests inside the block. `note` is told of a library that cannot be wrapped."""
     with _lock:
-        for misfit in _misfits:
-            note(misfit)
+        for message in _unsupported_notes:
+            note(message)
         _listeners.append(note)
         if len(_listeners) == 1:
             sys.meta_path.insert(0, _watcher)

@@ -10,14 +10,14 @@ from evalckpt.calls.cache import SavedStep
 from evalckpt.recording.apis import apis_at
 from evalckpt.recording.apis.base import Api, Json, Reply
 from evalckpt.recording.model_request import ModelRequest
-from evalckpt.recording.replies import MISREADINGS
+from evalckpt.recording.replies import PARSE_ERRORS
 from evalckpt.records.conversation import Message
 from evalckpt.records.decoding import reopen
 from evalckpt.records.encoding import Packed, pack, pack_json
 from evalckpt.records.secrets import without_signatures
 from evalckpt.text import encodable
 
-# The members of a body, in any API, that the transcript has.
+# The members of a body, in any API, that are stored as messages and not as settings.
 _MESSAGE_MEMBERS = frozenset(
     "messages input instructions prompt images system contents content requests "
     "systemInstruction system_instruction".split()
@@ -67,14 +67,14 @@ class RecordedRequest(ModelRequest):
                 model = in_path or body.get("model")
                 if api.members <= body.keys() | ({"model"} if in_path else set()):
                     return cls(api, url, model if isinstance(model, str) else "", body)
-        except MISREADINGS:
+        except PARSE_ERRORS:
             pass
         return None
 
     def describe(self, steps: AttemptSteps) -> None:
         try:
             messages = self.api.messages(self.body)
-        except MISREADINGS:  # The reply is worth saving even without a transcript.
+        except PARSE_ERRORS:  # The reply is worth saving even without a transcript.
             messages = []
         texts = list(map(_as_json, messages))
         for number, text in enumerate(texts):

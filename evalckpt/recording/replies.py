@@ -8,8 +8,8 @@ from evalckpt.recording.apis.base import Api, Json, Reply
 from evalckpt.recording.http_errors import EndpointError, error_in, is_broken_ending
 from evalckpt.recording.streams import DONE, json_objects, splitter_for
 
-# What the functions of an `Api` raise if they are given something else than they expect.
-MISREADINGS = (
+# What the functions of an `Api` raise if they are given data of another shape.
+PARSE_ERRORS = (
     ArithmeticError,
     AttributeError,
     LookupError,
@@ -27,7 +27,7 @@ def broken_off() -> EndpointError:
 
 
 def _is_json(data: bytes) -> bool:
-    with suppress(*MISREADINGS):
+    with suppress(*PARSE_ERRORS):
         json.loads(data)
         return True
     return False
@@ -68,7 +68,7 @@ class ReplyReader:
             self.has_ended = True
             return
         self._events.append(event)
-        with suppress(*MISREADINGS):
+        with suppress(*PARSE_ERRORS):
             self.has_ended |= bool(error_in(event) or self._api.is_last(event))
             for index, is_whole in self._api.answers(event).items():
                 self._begun.add(index)
@@ -92,7 +92,7 @@ class ReplyReader:
             is_cut = not body or (is_json and body[:1] == b"[" and not _is_json(body))
             return None, broken_off() if is_cut and self._splitter else None
         reply = error = None
-        with suppress(*MISREADINGS):
+        with suppress(*PARSE_ERRORS):
             error = next(filter(None, map(error_in, self._events)), None)
             reply = self._read(is_whole)
         if reply and is_broken_ending(reply.finish_reason):
@@ -100,8 +100,8 @@ class ReplyReader:
         # Some servers give fewer answers than were asked for.
         has_answers = bool(self._whole) and self._whole == self._begun
         is_finished = self.has_ended or has_answers or (is_whole and len(self._events) == 1)
-        # Without any events of this API, it is some other stream, of which nothing is known.
-        if not is_finished and (reply or self._is_typed()):
+        # A stream with no event of this API has an unknown format, so it is not called broken.
+        if not is_finished and (reply or self._expects_final_event()):
             return None, error or broken_off()
         return reply, error
 
@@ -109,12 +109,12 @@ class ReplyReader:
         if len(self._events) == 1:
             try:
                 return self._api.read(self._events[0])
-            except MISREADINGS:
+            except PARSE_ERRORS:
                 if is_whole:
                     raise
         return self._api.read(self._api.join(self._events))
 
-    def _is_typed(self) -> bool:
-        """Whether a stream began like one of the APIs that can be read only from their end."""
+    def _expects_final_event(self) -> bool:
+        """Whether a stream began like Ollama's or the Responses API's, which need a last event."""
         first = self._events[0]
         return "done" in first or str(first.get("type")).startswith("response.")

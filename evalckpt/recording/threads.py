@@ -8,10 +8,9 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
-from evalckpt.calls.attempt_steps import causes_of
 from evalckpt.calls.call import Path
 from evalckpt.calls.context import IS_BARE_THREAD, STARTED_BY, STEP_PATH, Current
-from evalckpt.calls.errors import AttemptEnded, NotSent
+from evalckpt.calls.errors import AttemptEnded, NotSent, causes_of
 from evalckpt.calls.owners import request_owner
 from evalckpt.limits.limiter import Halted
 from evalckpt.recording.model_request import IS_SENDING

@@ -66,7 +66,7 @@ class Header(Record, tag="run"):
     libraries: dict[str, str] = {}
     # Hashes of the project's files, command line and variables, if any code cannot be seen into.
     surroundings: dict[str, str] = {}
-    vouches: list[str] = []  # the scorers, and "" for the task, that are as they say in those
+    vouches: list[str] = []  # the scorers, and "" for the task, that `surroundings` applies to
     variant: str = ""  # tells apart records of one identity; see `compat.v1_settings`
     switches: dict[str, str] = {}  # hashes of values whose change is only noted
     accepts: list[str] = []  # other identities whose outputs were kept
@@ -359,7 +359,7 @@ class StepRecord(StepEntry, tag="step"):
     inside: list[str] | None = None  # the calls of the steps that were made inside it
     offered: Usage | None = None  # the part of `usage` that the task may also report itself
     recorded: Usage | None = None  # the part of `usage` from the recorded requests inside it
-    reported: bool = False  # whether it is a copy of a step whose attempt lived to report its usage
+    reported: bool = False  # for a copy: whether the original's usage was reported by hand
     reply: Raw = NULL  # a recorded request's exact reply: its content type and its body
     settings: Raw = NULL  # the rest of a request's body, stored like a conversation of one message
     messages: Raw = NULL  # a request's messages, in the form that `conversation` describes

@@ -31,9 +31,8 @@ _SIGNATURE = re.compile(
     r"""(signature|sig|credential|token|access_token|key|api_key|apikey)=[^\s"'\\]*""",
     re.IGNORECASE,
 )
-_PLAIN_PASSWORD = re.compile(
-    r"(?<=://)([\w.%+~-]*):[\w.%+~!$*=-]+@"
-)  # It never spans JSON strings.
+# Unlike `URL_PASSWORD`, this cannot match across the end of a JSON string.
+_PLAIN_PASSWORD = re.compile(r"(?<=://)([\w.%+~-]*):[\w.%+~!$*=-]+@")
 _MAY_HOLD_SECRET = re.compile(
     r'://|(key|key_id|token|secret|password|authorization|credentials|headers)":', re.IGNORECASE
 )

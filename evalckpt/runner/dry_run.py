@@ -12,7 +12,7 @@ from evalckpt.runner.plan.planner import Planner
 from evalckpt.store.read.costs import sample_costs
 from evalckpt.store.values import add_usage
 from evalckpt.store.write.recorder import Recorder
-from evalckpt.text import amount, brief, count, duration, keyword
+from evalckpt.text import amount, brief, count, duration, keyword, task_or_scorer
 
 _MAX_LINES = 60  # in each list
 
@@ -35,7 +35,7 @@ def _most_specific(labels: list[str]) -> list[str]:
 def describe_all(all_dependencies: Mapping[str, Dependencies], recorder: Recorder) -> Iterator[str]:
     """Yield the lines to print. `all_dependencies` is by scorer name, with "" for the task."""
     for name, dependencies in all_dependencies.items():
-        yield f"The scorer {name!r}" if name else "The task"
+        yield f"The {task_or_scorer(name)}"
         descriptions = {CODE: "its own code", VERSION: "its version, in place of everything else"}
         labels = [
             descriptions.get(label, label) for label in dependencies.labels.values() or [VERSION]

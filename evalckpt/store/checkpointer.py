@@ -287,10 +287,8 @@ class PerExampleCheckpointer:
             record.steps = outcome.step_summary.calls or None
             record.retried = outcome.step_summary.retried
             if replayed := outcome.step_summary.replayed_seconds:
-                record.seconds, record.replayed_seconds = (
-                    round(record.seconds + replayed, 6),
-                    replayed,
-                )
+                record.seconds = round(record.seconds + replayed, 6)
+                record.replayed_seconds = replayed
         if scores:  # No scorer could make these again, so they must not be lost separately.
             record.scores, record.explanations = scores.value, scores.explanations
         if outcome.usage:

@@ -107,7 +107,7 @@ class Aiohttp(Client):
     def stream(self, request: Any, response: Any, exchange: Exchange) -> Any:
         def on_close() -> None:
             exchange.close()
-            feeder.cancel()  # aiohttp would never wake it, since it no longer knows `live`.
+            feeder.cancel()  # The response no longer has `live`, so aiohttp would never end it.
 
         live, response.content = response.content, _reader()
         feeder = sys.modules["asyncio"].ensure_future(_feed(response.content, live, exchange))

@@ -15,7 +15,7 @@ from evalckpt.recording.patches import Patches
 from evalckpt.recording.recorded_request import RecordedRequest, SavedReply
 
 # What an adapter raises when its library has changed. A failure of the network is none of these.
-_MISFITS = (AttributeError, TypeError, KeyError)
+_UNSUPPORTED_VERSION_ERRORS = (AttributeError, TypeError, KeyError)
 
 
 class Client(ABC):
@@ -30,7 +30,7 @@ class Client(ABC):
     def __init__(self, module: str) -> None:
         self.module = module
         self.library: Any = None  # that module, once it has been imported
-        self._fits = True
+        self._is_supported = True
 
     @abstractmethod
     def describe(self, *args: Any, **kwargs: Any) -> tuple[Any, str, str, Any]:
@@ -63,7 +63,7 @@ class Client(ABC):
         original = inspect.getattr_static(owner, name, None)
         if not (isinstance(owner, type) and hasattr(original, "__get__")):
             return False
-        self.library, self._fits = library, True
+        self.library, self._is_supported = library, True
         wrapper = self._async_wrapper(original) if self.is_async else self._wrapper(original)
         patches.replace(owner, name, functools.wraps(getattr(owner, name))(wrapper))
         return True
@@ -109,31 +109,34 @@ class Client(ABC):
         return send
 
     def _begin(self, instance: Any, args: Any, kwargs: Any) -> tuple[Any, Exchange | None, Any]:
-        """Return the request with its exchange or its replayed response. With neither, send it."""
+        """Return the request, its exchange and its replayed response.
+
+        At most one of the last two is set. With neither, the request is to be sent unrecorded.
+        """
         owner = request_owner()
         if owner is None or IS_SENDING.get() or not owner._scope.options.record:
             return None, None, None
         try:
             request, method, url, data = self.describe(instance, *args, **kwargs)
             found = RecordedRequest.recognise(url, data) if method.upper() == "POST" else None
-        except _MISFITS:
+        except _UNSUPPORTED_VERSION_ERRORS:
             self.turn_off()
             return None, None, None
-        if found is None or not (self._fits or owner._scope.options.offline):
+        if found is None or not (self._is_supported or owner._scope.options.offline):
             return None, None, None
         exchange = Exchange(steps_for_request(owner), found)
         if exchange.saved is None:
             return request, exchange, None
         try:
             return request, None, self.replay(request, exchange.saved)
-        except _MISFITS:
+        except _UNSUPPORTED_VERSION_ERRORS:
             self.turn_off()
             return request, exchange if owner._scope.options.offline else None, None
 
     def turn_off(self) -> None:
-        self._fits = False
+        self._is_supported = False
         if owner := request_owner():
-            owner._scope.log.note(misfit_note(self))
+            owner._scope.log.note(unsupported_note(self))
 
 
 class _Sending:
@@ -152,7 +155,7 @@ class _Sending:
         IS_SENDING.reset(self._token)
         if error is None:
             return False
-        if self.has_response and isinstance(error, _MISFITS):
+        if self.has_response and isinstance(error, _UNSUPPORTED_VERSION_ERRORS):
             self._exchange.close()
             self._client.turn_off()
             return True
@@ -169,7 +172,7 @@ def drop_coding(headers: Any) -> None:
         headers.pop("content-length", None)
 
 
-def misfit_note(client: Client) -> str:
+def unsupported_note(client: Client) -> str:
     library = client.module.partition(".")[0]
     return (
         f"This version of {library} is not as evalckpt expects, so its requests are not recorded, "

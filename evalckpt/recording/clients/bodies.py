@@ -71,7 +71,7 @@ class Body(io.RawIOBase):
         super().close()
 
     def __del__(self) -> None:
-        """Closing takes locks, which the garbage collector's thread may be holding already."""
+        """Do not close: that takes locks, which the collecting thread may be holding already."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._original, name)
@@ -100,7 +100,7 @@ class Urllib3Client(Client):
         return data, response
 
     def stream(self, request: Any, response: Any, exchange: Exchange) -> Any:
-        """The body is read in the sizes that the user's code asks for, so it waits no longer."""
+        """Read the body in the sizes that the user's code asks for, so as to add no delay."""
         raw = response.raw
         chunks = partial(raw.stream, decode_content=True)
         response.raw = Body(lambda size: exchange.watch(chunks(size)), raw, exchange)

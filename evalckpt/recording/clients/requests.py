@@ -1,4 +1,4 @@
-"""requests."""
+"""The `requests` library."""
 
 from typing import Any
 

@@ -29,7 +29,7 @@ class _Reader(io.BufferedReader):
         """As for `Body`, the garbage collector must not close it."""
 
     def readline(self, size: int | None = -1, /) -> bytes:
-        """Read by lines, a chunked body that is cut simply ends in `http.client`."""
+        """Like `http.client`'s `readline`, treat a chunked body that is cut short as ended."""
         try:
             return super().readline(size)
         except sys.modules["http.client"].IncompleteRead:

@@ -21,12 +21,12 @@ from evalckpt.store.index.file_table import FileChecker
 from evalckpt.store.read.recorded import RecordedAttempt, recorded_attempts
 from evalckpt.store.read.rules import Rules
 from evalckpt.store.rows import DatasetPass, member_of
-from evalckpt.store.settings.vouching import Finding
-from evalckpt.text import count
+from evalckpt.store.settings.edit_checks import Finding
+from evalckpt.text import count, task_or_scorer
 
 SECONDS = 30.0  # for all the checks of one start
 _EXAMPLES = 3
-_LOOKED_AT = 50  # results with requests, from which those examples are picked
+_MOST_CANDIDATES = 50  # results with requests, from which the examples are picked
 _DELAYS = (0.0, 0.03, 0.0, 0.0)  # before each reply, in each trial of an example
 
 Case = tuple[RecordedAttempt, Callable[[], list[Any]]]  # with a function that gives the arguments
@@ -72,10 +72,9 @@ class RecordChecker:
             return Finding()
         if arguments.dry_run:
             return Finding(doubt="a dry run does not check it against the saved requests")
-        who = f"the scorer {name!r}" if name else "the task"
         self._say(
-            f"Checking {who} against the saved requests of {count(len(cases), 'example')}. "
-            "Nothing is sent to a model."
+            f"Checking the {task_or_scorer(name)} against the saved requests of "
+            f"{count(len(cases), 'example')}. Nothing is sent to a model."
         )
         trials: list[list[Trial]] = [[] for _ in cases]
         for delay in _DELAYS:
@@ -111,7 +110,7 @@ class RecordChecker:
     def _note_files(
         self, files: FileChecker, name: str, cases: list[Case], trials: list[list[Trial]]
     ) -> None:
-        """Follow the files that the trials have read. A cache may keep them from being reopened."""
+        """Track the files that the trials read, as the code may cache them and not reopen them."""
         for (attempt, _), its_trials in zip(cases, trials, strict=True):
             own = _own_files(attempt)
             opened = {path for trial in its_trials for path in trial.opened}
@@ -121,17 +120,17 @@ class RecordChecker:
     # Picking results
 
     def _cases(self, rules: Rules, files: FileChecker, name: str) -> list[Case]:
-        """Return a few results, if possible with different kinds of attempt."""
+        """Return a few results, if possible ones that made different sequences of steps."""
         kinds: dict[Any, list[RecordedAttempt]] = defaultdict(list)
         found = 0
         for attempt in recorded_attempts(rules, name):
             if attempt and all(files.named(n).hash == h for n, h in _own_files(attempt).items()):
                 kinds[tuple((step.name, step.model) for step, _ in attempt.steps)].append(attempt)
                 found += 1
-            if found >= _LOOKED_AT or time.monotonic() > self._deadline - SECONDS / 2:
+            if found >= _MOST_CANDIDATES or time.monotonic() > self._deadline - SECONDS / 2:
                 break
         cases: list[Case] = []
-        for attempt in _in_turn(list(kinds.values())):
+        for attempt in _round_robin(list(kinds.values())):
             with suppress(Damaged, LookupError):
                 example = self._example(rules, attempt, name)
                 cases.append((attempt, partial(self._args, rules, attempt, example)))
@@ -140,7 +139,7 @@ class RecordChecker:
         return cases
 
     def _example(self, rules: Rules, attempt: RecordedAttempt, name: str) -> Any:
-        """Return the example as it was. Raises `LookupError` if it cannot be had."""
+        """Return the example that the attempt was given, or raise `LookupError`."""
         rows, wanted = self._rows, attempt.example
         if rows.is_sequence:
             numbers = [n for n, example in enumerate(rows.ids) if example == wanted][:1]
@@ -165,7 +164,7 @@ def _own_files(attempt: RecordedAttempt) -> dict[str, str]:
     return (attempt.entry.files or {}) | ((attempt.score and attempt.score.files) or {})
 
 
-def _in_turn(groups: list[list[RecordedAttempt]]) -> Iterator[RecordedAttempt]:
+def _round_robin(groups: list[list[RecordedAttempt]]) -> Iterator[RecordedAttempt]:
     for number in range(max(map(len, groups), default=0)):
         yield from (group[number] for group in groups if number < len(group))
 
@@ -179,7 +178,10 @@ def _by_request(trials: list[Trial]) -> dict[int, list[Pair]]:
 
 
 def _finding(cases: list[Case], trials: list[list[Trial]]) -> Finding:
-    """A part is edited if it differs in every trial of an example, and varies in no example's."""
+    """Report a part as edited if it differs from the record in every trial of one example.
+
+    A part that varies between the trials of any example is never reported.
+    """
     all_pairs = list(map(_by_request, trials))
     varying = {n for some in all_pairs for pairs in some.values() for n in varying_parts(pairs)}
     doubts = [trial.doubt for some in trials for trial in some if trial.doubt]

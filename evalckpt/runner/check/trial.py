@@ -33,6 +33,7 @@ from evalckpt.store.values import as_verdict
 
 OUTPUT = -1  # in place of a request's number
 _COUNT = "the number of requests"
+_CLOCK_ERROR = 0.001  # A step's `ended` is rounded to this.
 
 
 @dataclass
@@ -40,12 +41,12 @@ class Trial:
     """What one run of the code has shown."""
 
     pairs: dict[int, Pair] = field(default_factory=dict)  # by request, in the order of making
-    doubt: str = ""  # why it says nothing about the requests and the output that it lacks
+    doubt: str = ""  # why some requests or the output could not be compared
     opened: set[str] = field(default_factory=set)  # the paths of the files that were read
 
 
-class _Nowhere:
-    """Stands in for the log."""
+class _NullLog:
+    """Stands in for the log, and discards all that it is given."""
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         return lambda *_: None
@@ -55,7 +56,7 @@ class _RecordCache(StepCache):
     """Answers a request with the reply to the nearest saved one, and notes how the two differ."""
 
     def __init__(self, rules: Rules, attempt: RecordedAttempt, trial: Trial, delay: float) -> None:
-        super().__init__(StepRecord("", "", "", ""), StepHistory(), cast(Any, _Nowhere()))
+        super().__init__(StepRecord("", "", "", ""), StepHistory(), cast(Any, _NullLog()))
         self._rules, self._trial, self._delay = rules, trial, delay
         self._steps = {record.call: record for record, _ in attempt.steps}
         self.requests = attempt.requests
@@ -105,7 +106,7 @@ class _RecordCache(StepCache):
         self.note(number, pairs[number])
         if pairs[number].is_shuffled():
             self.doubt("a request has its words in another order, as after a shuffle")
-        elif pairs[number].edited() or self._ran_beside_its_twin(record):
+        elif pairs[number].edited() or self._overlaps_equal_request(record):
             self.is_reliable = False
         return record
 
@@ -119,8 +120,8 @@ class _RecordCache(StepCache):
         first_end = min(record.ended or 0 for record in self.requests)
         return [n for n, r in enumerate(self.requests) if _began(r) < first_end - _CLOCK_ERROR]
 
-    def _ran_beside_its_twin(self, record: StepRecord) -> bool:
-        """Equal requests that ran side by side may get each other's replies."""
+    def _overlaps_equal_request(self, record: StepRecord) -> bool:
+        """Whether an equal request ran at the same time, so that the replies may be swapped."""
         prefix = record.call.rpartition("-")[0]
         return any(
             other is not record
@@ -129,9 +130,6 @@ class _RecordCache(StepCache):
             and _began(record) < (other.ended or 0) - _CLOCK_ERROR
             for other in self.requests
         )
-
-
-_CLOCK_ERROR = 0.001  # A step's `ended` is rounded to this.
 
 
 def _began(record: StepRecord) -> float:
@@ -170,7 +168,7 @@ def run_trial(
     trial = Trial()
     cache = _RecordCache(rules, attempt, trial, delay)
     scope = StepScope(Limits(SharedLimits(), Stop()), None, CallOptions(offline=True))
-    scope.log = cast(Any, _Nowhere())
+    scope.log = cast(Any, _NullLog())
     context = Current(attempt.entry.key, 0, lambda context: AttemptSteps(context, scope, cache))
     context._scope = scope
     context._note_file = lambda path, how, _: None if how == WRITTEN else trial.opened.add(path)

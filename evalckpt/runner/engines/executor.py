@@ -85,7 +85,7 @@ class OnExecutor(Threads):
             self._setup_name, None, example, job.id.key, job.repeat, None, self._timeout
         )
         if context._open_steps is None:  # A task that takes a list has no steps.
-            return self._take_in(context, self._ask(job, request))
+            return self._apply_reply(context, self._ask(job, request))
         cache, attempt = context._open_steps(context).cache, os.urandom(12).hex()
         sent = SentCache(attempt, cache.template, cache.history.loaded())
         try:
@@ -93,13 +93,13 @@ class OnExecutor(Threads):
         except Exception as error:
             self._save_steps_from_inbox(context, cache.writer, attempt, error)
             raise
-        self._take_in(context, reply)
+        self._apply_reply(context, reply)
         if reply.new_steps:
             summary, steps, _ = reply.new_steps
             summary.unsettled = cache.writer.append_from_worker(job, attempt, steps)
         return reply
 
-    def _take_in(self, context: Current, reply: Reply) -> Reply:
+    def _apply_reply(self, context: Current, reply: Reply) -> Reply:
         """Pass on what a worker has found out, apart from its steps and its value."""
         self._note_files(context, reply.opened)
         for model, spent in reply.spending:

@@ -15,6 +15,7 @@ from evalckpt.calls.attempt_steps import AttemptSteps
 from evalckpt.calls.cache import ANY_FUNCTION, SavedStep, StepCache, StepHistory
 from evalckpt.calls.context import ACTIVE, Current
 from evalckpt.calls.errors import Advised
+from evalckpt.calls.in_flight import wait_for_calls_left_running
 from evalckpt.calls.owners import end_steps
 from evalckpt.calls.scope import CallOptions, StepScope
 from evalckpt.dependencies.findings import Shared
@@ -128,7 +129,7 @@ class _Loaded:
         limits = Limits(SharedLimits(), Stop())  # Only the driver limits.
         self.scope = StepScope(limits, inspector, setup.options)
         self.scope.log = self.outbox = _Outbox()
-        self.scope.is_working = lambda: True
+        self.scope.is_run_open = lambda: True
         self._setup = setup
 
     def _inspect(self) -> Shared:
@@ -264,7 +265,7 @@ def serve(request: Request, around: AbstractContextManager[Any] | None = None) -
     finally:
         ACTIVE.reset(token)
     if context._steps and isinstance(error, Halted):
-        for seconds in context._steps.wait_for_calls_left_running():
+        for seconds in wait_for_calls_left_running(context._steps):
             time.sleep(seconds)
     new_steps = None
     if summary := end_steps(context, error):

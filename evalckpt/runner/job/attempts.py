@@ -2,38 +2,26 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable
 from time import monotonic, perf_counter, time
 
 from evalckpt.calls.context import ACTIVE, Current
-from evalckpt.calls.errors import Advised, TimedOut
+from evalckpt.calls.errors import TimedOut
+from evalckpt.calls.in_flight import wait_for_calls_left_running
 from evalckpt.calls.owners import end_steps
 from evalckpt.limits.limiter import Halted, Limits
 from evalckpt.limits.reservations import Kind, Reservation
 from evalckpt.records.encoding import Packed
-from evalckpt.records.schema import Error
 from evalckpt.runner.files.tracker import FileTracker
 from evalckpt.runner.job import retry
 from evalckpt.runner.job.batch_queue import BatchQueue
 from evalckpt.runner.job.callees import Callee
-from evalckpt.runner.job.caller import Abandoned, Caller, WorkerDied, ends_the_program
+from evalckpt.runner.job.caller import Abandoned, Caller, ends_the_program
+from evalckpt.runner.job.failures import FailureHandler, OnError, ProcessDied
 from evalckpt.runner.plan.planner import CRASHES_TO_SET_ASIDE, Job
-from evalckpt.store.values import Output, add_usage, as_usage, describe
+from evalckpt.store.values import Output, add_usage, as_usage
 from evalckpt.store.write.outcomes import Outcome, StepSummary
 from evalckpt.store.write.recorder import Recorder
 from evalckpt.text import count, keyword
-
-OnError = Callable[[str, Job, Error], None]
-
-
-class ProcessDied(Advised):
-    def __init__(self) -> None:
-        super().__init__(
-            "The process died each time this example ran, also when it ran alone. It is set "
-            f"aside; {keyword('rerun', 'True')} with {keyword('only', '[its key]', 'KEY')} tries "
-            "it again.",
-            retry=False,
-        )
 
 
 class CallCounts:
@@ -85,12 +73,11 @@ class Attempts:
         on_error: OnError,
     ) -> None:
         self.counts = CallCounts()
+        self.failures = FailureHandler(recorder, limits.stop, retries, on_error)
         self.has_left_work = False  # whether a stop or the budget has kept a call from being made
         self._recorder = recorder
         self._limits, self._stop = limits, limits.stop
         self._batches = batches
-        self._retries = retries
-        self._on_error = on_error
         self._is_update = bool(recorder.rules.header.replays)
 
     async def wait_to_begin(
@@ -120,7 +107,7 @@ class Attempts:
         Return None if there is nothing to save: the job waits for a batch, or the run is stopping.
         """
         stop, files, scope, reservation = self._stop, callee.files, callee.scope, None
-        if scope.options.offline and callee.steps.would_pay_unseen(job):
+        if scope.options.offline and callee.steps.may_pay_unrecorded(job):
             self.counts.add_offline(job, callee.size_of(job))
             return None
         while True:
@@ -164,13 +151,13 @@ class Attempts:
                 outcome.seconds = (perf_counter() - clock) * 1e6 // 1 / 1e6
 
             if error and context._steps and isinstance(error, Halted):
-                for seconds in context._steps.wait_for_calls_left_running():
+                for seconds in wait_for_calls_left_running(context._steps):
                     await caller.sleep(seconds)
             context._has_ended = True
             if context._steps or context._summary:
                 outcome.step_summary = end_steps(context, error)
             elif scope.not_sent != not_sent:
-                # Another example's thread may have been making this one's requests.
+                # A refused request on another example's thread may have been for this example.
                 outcome.step_summary = StepSummary(is_halted=True)
                 outcome.step_summary.needs_model = scope.options.offline
             summary = outcome.step_summary
@@ -201,12 +188,14 @@ class Attempts:
                 outcome.outage = (summary and summary.outage) or scope.shared_outages.describe()
             if error is None:
                 if outcome.outage and not callee.takes_lists:
-                    self.count_outage(callee, job, outcome)
+                    self.failures.count_outage(callee, job, outcome)
                 elif callee.breaker.awaits_success:
                     callee.breaker.success()
                 job.crashes_alone = 0  # Whatever crashes the process, it was not this call.
                 return outcome, context
-            wait = await self.after_error(error, has_returned, callee, caller, job, outcome)
+            wait = await self.failures.after_error(
+                error, has_returned, callee, caller, job, outcome
+            )
             if wait is None:
                 return outcome, context
             pause = wait
@@ -214,7 +203,7 @@ class Attempts:
     def _reservation(self, callee: Callee, job: Job) -> Reservation:
         reservation = self._limits.for_call(callee.estimator, id(job), callee.size_of(job))
         reservation.is_prepaid = self._recorder.batches.has_requests(job.id.key, job.repeat)
-        reservation.may_cost = callee.scope.has_unowned_costs
+        reservation.has_unowned_costs = callee.scope.has_unowned_costs
         return reservation
 
     def _settle(
@@ -260,10 +249,6 @@ class Attempts:
         if not self._recorder.survives_kills:
             await caller.block(self._recorder.sync)
 
-    def count_outage(self, callee: Callee, job: Job, outcome: Outcome) -> None:
-        """Count a value that was returned despite an outage towards the error limit."""
-        self._count_failure(callee, job, Error("Outage", outcome.outage, ""), is_fatal=False)
-
     async def _record_files(
         self,
         files: FileTracker,
@@ -281,63 +266,3 @@ class Attempts:
             outcome.files = await caller.block(files.settle, job)
         else:
             outcome.files = files.settle(job)
-
-    async def after_error(
-        self,
-        error: BaseException,
-        has_returned: bool,
-        callee: Callee,
-        caller: Caller,
-        job: Job,
-        outcome: Outcome,
-    ) -> float | None:
-        """Handle a failed attempt. Return the pause before the next, or None if it was the last."""
-        recorder, summary = self._recorder, outcome.step_summary
-        failures = job.count_failure(callee.name, not isinstance(error, WorkerDied))
-        # If the function returned something that cannot be stored, asking again cannot help.
-        wait = None if has_returned else retry.pause_after(error, failures, self._retries)
-        is_blameless = self._is_blameless(error, job) or caller.is_closing
-        if retry.has_given_up(error) and not (caller.is_closing or outcome.outage):
-            outcome.error = describe(error, recorder.secrets)
-            outcome.gave_up = outcome.set_aside = True
-            callee.breaker.success()  # The model has failed, but the run is healthy.
-            return None
-        if wait is None and not is_blameless:
-            self._fail(callee, job, outcome, error)
-            # An error record cannot name dropped or reported steps, and a failed score's record
-            # discards no steps at all. So an extra attempt record, with no cost, does that.
-            if summary and (
-                summary.drops or summary.reported or (callee.name and not summary.keep_steps)
-            ):
-                recorder.record_attempt(job, Outcome(step_summary=summary), callee.name)
-            return None
-        recorder.record_attempt(job, outcome, callee.name, is_blameless)
-        if ends_the_program(error) or caller.is_closing:
-            raise error
-        if summary and self._stop.cause is None and not recorder.survives_kills:
-            await caller.block(recorder.sync)  # The next attempt reads its steps from the storage.
-        return 0 if is_blameless else wait or 0
-
-    def _is_blameless(self, error: BaseException, job: Job) -> bool:
-        """Whether the error says nothing about the example, which then stays pending."""
-        if isinstance(error, WorkerDied):
-            job.count_crash(alone=job.is_suspect)
-        if refusal := self._recorder.refusal:
-            self._stop.request(refusal)
-        # An error after an interrupt is probably its effect: a child process got the signal too.
-        is_run_over = self._stop.interrupted or refusal is not None or ends_the_program(error)
-        return is_run_over or isinstance(error, Abandoned | WorkerDied)
-
-    def _fail(self, callee: Callee, job: Job, outcome: Outcome, raised: BaseException) -> None:
-        outcome.error = error = describe(raised, self._recorder.secrets)
-        outcome.set_aside, job.crashes_alone = isinstance(raised, ProcessDied), 0
-        self._count_failure(callee, job, error, retry.is_fatal(raised))
-
-    def _count_failure(self, callee: Callee, job: Job, error: Error, is_fatal: bool) -> None:
-        who = f"scorer {callee.name!r}" if callee.name else "task"
-        self._on_error(f"The {who}", job, error)
-        why = callee.breaker.failure(failed_before=callee.name in job.failed_before)
-        if is_fatal:
-            why = "no example can succeed like this"
-        if why:
-            self._stop.request(retry.stopped(f"in the {who}, {why}", error))

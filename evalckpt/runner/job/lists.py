@@ -226,18 +226,19 @@ class ListRunner:
         add_usage(spent, _part_of(shared.spent or {}, number, size))
         outcome.usage, outcome.spent = usage or None, spent
         outcome.files = task.files.settle(job) if task.files else None
-        # A task that returns an exception for some examples has said which ones an outage hit.
-        # A `GiveUp` does not say that, since it blames the model.
+        # An outage marks the whole list, unless the task has returned an exception for the examples
+        # that it hit. A `GiveUp` is not such an exception, since it blames the model.
         outputs = shared.value if type(shared.value) is list else []
         errors = (output for output in outputs if isinstance(output, BaseException))
         if shared.outage and all(map(retry.has_given_up, errors)):
             outcome.outage = shared.outage
         if outcome.value is not None and outcome.outage:
-            self._attempts.count_outage(task, job, outcome)
+            self._attempts.failures.count_outage(task, job, outcome)
         elif outcome.value is not None:
             task.breaker.success()
         elif error is not None:
-            wait = await self._attempts.after_error(error, has_returned, task, caller, job, outcome)
+            after_error = self._attempts.failures.after_error
+            wait = await after_error(error, has_returned, task, caller, job, outcome)
             if wait is not None:
                 return wait
         job.entry = await task.save(self._checkpointer, caller, job, outcome, own)

@@ -61,7 +61,7 @@ class StepLog:
         self.has_own_costs = any(share.scorer == name and not share.model for share, _ in shares)
         self._owner = owner_of(recorder, name)
         self._scorer = self._owner if name else ""
-        scope.is_working = lambda: recorder.is_open
+        scope.is_run_open = lambda: recorder.is_open
         if not name:
             scope.take_over_threads()
 
@@ -142,7 +142,7 @@ class StepLog:
             was_reported = records[0].reported or self._replays.was_reported(step)
             yield SavedStep(records, blobs, source if is_copied else "", read, was_reported)
 
-    def would_pay_unseen(self, job: Job) -> bool:
+    def may_pay_unrecorded(self, job: Job) -> bool:
         """Whether a call would probably pay for something that an offline run cannot hold back."""
         return self.has_own_costs and not self._replays.has_steps(slot_of(job.id.key, job.repeat))
 
@@ -173,7 +173,7 @@ class StepLog:
                 self.note(changed_model((record.model, names)))
 
     def append_late(self, step: PendingStep) -> bool:
-        """The last step of a call is the one that counts, so none may follow a later attempt's."""
+        """Append the step unless its call is saved already, since the last step would win."""
         with self._appending:
             if is_wanted := self._recorder.is_open and not self._replays.has_call(step.record):
                 self._recorder.record_step(step.record)

@@ -150,7 +150,7 @@ class Replays:
         return same_work, [step for step in steps if not self._is_same_work(step, work)]
 
     def was_reported(self, step: StepEntry) -> bool:
-        """Return whether an attempt with this step has lived to report the step's usage by hand."""
+        """Return whether an attempt got far enough to report this step's usage by hand."""
         slot, order = slot_of(step.key, step.repeat), self._index.order
         results = [e for e in self._index.chain(slot) if identity_of(e) == identity_of(step)]
         if step.scorer:

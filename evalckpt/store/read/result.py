@@ -163,7 +163,7 @@ def as_steps(rules: Rules, entry: ResultEntry, nested: Nested) -> list[Step]:
     ]
 
 
-def _gist(message: Any) -> Any:
+def _comparable(message: Any) -> Any:
     """Return what stays the same of a reply when an SDK sends it back in the next request."""
     if not isinstance(message, dict):
         return message
@@ -186,7 +186,9 @@ def with_new_messages(steps: list[Step]) -> Iterator[tuple[Step, list[Message] |
             yield step, None
             continue
         pairs = zip(step.messages, shown, strict=False)
-        old = next((n for n, (a, b) in enumerate(pairs) if _gist(a) != _gist(b)), len(shown))
+        old = next(
+            (n for n, (a, b) in enumerate(pairs) if _comparable(a) != _comparable(b)), len(shown)
+        )
         yield step, step.messages[old:]
         shown = [*step.messages, step.output]
 
@@ -355,7 +357,7 @@ class Result:
 
     @property
     def seconds(self) -> float | None:
-        """How long the task's call took, with replayed steps at their first time, or `None`."""
+        """How long the task's call took, or `None`. Replayed steps count as first timed."""
         seconds: float | None = self._stored("seconds")
         return seconds if self._stored("started") is not None else None
 

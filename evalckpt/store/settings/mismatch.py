@@ -9,7 +9,7 @@ from evalckpt.records.schema import FINGERPRINTS, Header, OutputEntry
 from evalckpt.store.index.index import Index
 from evalckpt.store.read.headers import differences, headers_of
 from evalckpt.store.read.rules import Rules, identity_of
-from evalckpt.store.settings.vouching import Finding
+from evalckpt.store.settings.edit_checks import Finding
 from evalckpt.text import count, keyword
 
 

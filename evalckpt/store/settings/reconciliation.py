@@ -29,8 +29,8 @@ from evalckpt.store.read.headers import (
     task_changes,
 )
 from evalckpt.store.read.rules import stamp_of
+from evalckpt.store.settings.edit_checks import Checker, EditChecks, Finding
 from evalckpt.store.settings.mismatch import check_same_model, mismatch
-from evalckpt.store.settings.vouching import Checker, Finding, Vouching
 from evalckpt.text import brief, keyword
 
 OnChange = Literal["refuse", "update", "keep", "restart"]
@@ -156,10 +156,10 @@ class Reconciliation:
 
         self.header = self._new_header()
         last = self._headers[-1] if self._headers else None
-        self._vouching = Vouching(
+        self._edit_checks = EditChecks(
             index, self._headers, self.header, files, settings.checker, self.notes.append
         )
-        match, self._finding = self._vouching.choose("", settings.task, self._matches())
+        match, self._finding = self._edit_checks.choose("", settings.task, self._matches())
         if match:
             self._continue_identity(match)
         else:
@@ -178,11 +178,8 @@ class Reconciliation:
         """Return a header with all that does not depend on what the run already has."""
         settings, task = self._settings, self._settings.task
         header = Header(0, FORMAT, FINGERPRINTS, "", settings.config_hash, settings.config)
-        header.task, header.labels, header.switches = (
-            dict(task.parts) or None,
-            task.labels,
-            task.switches,
-        )
+        header.task = dict(task.parts) or None
+        header.labels, header.switches = task.labels, task.switches
         header.surroundings = settings.surroundings
         header.watched = self._files.watched(task.watch, task.ignore)
         header.libraries = dict(task.libraries)
@@ -234,7 +231,7 @@ class Reconciliation:
             is_comparable = task.follows_files and last.cache_salt == header.cache_salt
             if is_comparable and not self._finding.differences:
                 self._finding = self._explain(last, "")
-            self._vouching.set_version("", header.task, last, self._finding)
+            self._edit_checks.set_observed_version("", header.task, last, self._finding)
         if last and task.follows_files:
             is_kept = self._settings.on_change == "keep"
             if is_kept or not self._fingerprint_changes(last):
@@ -247,7 +244,7 @@ class Reconciliation:
         """Find out whether a change that the fingerprints show has also changed any request."""
         if self._settings.on_change == "restart" and not name:
             return Finding()
-        finding = self._vouching.check(old, name, is_needed=False)
+        finding = self._edit_checks.check(old, name, is_needed=False)
         return finding if finding.has_new_requests else finding._replace(differences=())
 
     def _continue_identity(self, match: Header) -> None:
@@ -312,7 +309,7 @@ class Reconciliation:
         if settings.on_change == "keep":
             kept = dict.fromkeys([*header.accepts, last.identity, *last.accepts])
             header.accepts = [identity for identity in kept if identity != header.identity]
-            self._vouching.note_kept_difference()
+            self._edit_checks.note_kept_difference()
         elif settings.on_change == "refuse" and not self._has_work(header):
             changes = self._task_changes(last)
             is_a_chat = bool(settings.declared)
@@ -369,7 +366,7 @@ class Reconciliation:
         header.libraries |= scorer.libraries
         candidates = _latest_of_each(self._headers, lambda old: old.scorers.get(name))
         same = [old for old in candidates if not self._scorer_changes(old, name, scorer, config)]
-        match, finding = self._vouching.choose(name, scorer, same)
+        match, finding = self._edit_checks.choose(name, scorer, same)
         if match:
             header.scorers[name] = match.scorers[name]
             known = match.scorer_parts.get(name, {})
@@ -387,7 +384,7 @@ class Reconciliation:
             self.notes.append(f"The scorer {name!r} has changed, and scores again:{why}{lines}")
             if not changed_dependencies(before.scorer_parts.get(name, {}), scorer.parts):
                 files = self._current_files(before.scorers[name], scorer.ignore)
-        self._vouching.set_version(name, parts, before, finding)
+        self._edit_checks.set_observed_version(name, parts, before, finding)
         facts = [name, portable(parts), *([file.path, file.hash] for file in files)]
         header.scorers[name] = _new_id(facts, {old.scorers[name] for old in candidates})
         header.scorer_parts[name] = parts

@@ -1,4 +1,4 @@
-"""Decides between earlier settings whose fingerprints all match, where those cannot tell.
+"""Decides whether a task or a scorer has changed although its fingerprints match.
 
 A fingerprint does not cover the inside of a library's object. If something has been edited since
 an identity or a scorer was last used, the runner checks the code against the record.
@@ -15,7 +15,7 @@ from evalckpt.store.index.file_table import FileChecker
 from evalckpt.store.index.index import Index
 from evalckpt.store.read.replays import observed_version
 from evalckpt.store.read.rules import Rules
-from evalckpt.text import brief, keyword
+from evalckpt.text import brief, keyword, task_or_scorer
 
 _MOST_CHECKED = 3  # earlier identities or scorers, in one start
 
@@ -27,7 +27,7 @@ class Finding(NamedTuple):
     has_new_requests: bool = False  # whether any of those is in a request
     examples: int = 0  # how many were checked
     doubt: str = ""  # why the check could not tell
-    hash: str = ""  # of what the code makes where it differs
+    hash: str = ""  # of the differing parts, as the code makes them now
 
 
 class Checker(Protocol):
@@ -38,8 +38,8 @@ class Checker(Protocol):
         """
 
 
-class Vouching:
-    """The checks of one start. `header` is the new writer's, and is given its surroundings."""
+class EditChecks:
+    """The checks of one start. They update `header`, which is that of the new writer."""
 
     def __init__(
         self,
@@ -70,14 +70,14 @@ class Vouching:
         return self._checker.check(Rules(self._index, header), self._files, name, is_needed)
 
     def note_kept_difference(self) -> None:
-        """Remember how the task differs from the outputs that it keeps, to tell a later edit."""
+        """Store how the task differs from the kept outputs, so that a further edit stands out."""
         if "" in self._header.vouches:
             self._header.kept_difference = self._against(self._header, "", True).hash
 
     def choose(
         self, name: str, code: Dependencies, candidates: list[Header]
     ) -> tuple[Header | None, Finding]:
-        """Return the candidate that the code still is, or else how it differs from the first."""
+        """Return the candidate that matches the code, or None and how the first one differs."""
         if code.is_opaque:
             self._header.vouches.append(name)
         if not (candidates and code.is_opaque):
@@ -92,7 +92,7 @@ class Vouching:
         return None, self.check(candidates[0], name)
 
     def _known_surroundings(self, old: Header, name: str) -> list[dict[str, str]]:
-        """Return the surroundings in which an identity or a scorer is known to have been itself."""
+        """Return the surroundings of the starts that accepted this identity or scorer."""
 
         def id_of(header: Header) -> str | None:
             return header.scorers.get(name) if name else header.identity
@@ -101,7 +101,10 @@ class Vouching:
         return [header.surroundings for header in reversed(same)]
 
     def _is_unedited(self, old: Header, name: str) -> bool:
-        """A run of an earlier release has no surroundings, and nothing is known to be edited."""
+        """Whether the surroundings equal an earlier start's. If so, drop those that it lacked.
+
+        A run of an earlier release has no surroundings, and counts as unedited.
+        """
         known, now = self._known_surroundings(old, name), self._header.surroundings
         same = next((one for one in known if not changed_dependencies(one, now)), None)
         if same:  # A file that has appeared since is probably one that the script has written.
@@ -111,7 +114,7 @@ class Vouching:
     def _say_what_is_unchecked(
         self, old: Header, name: str, code: Dependencies, finding: Finding
     ) -> None:
-        who = f"the scorer {name!r}" if name else "the task"
+        who = f"the {task_or_scorer(name)}"
         if finding.examples and not finding.doubt:
             return
         if not (finding.doubt or code.opaque_objects):
@@ -129,10 +132,10 @@ class Vouching:
             f"change noticed, put the settings in {config}."
         )
 
-    def set_version(
+    def set_observed_version(
         self, name: str, parts: dict[str, str], before: Header | None, finding: Finding
     ) -> None:
-        """Give a changed task or scorer a new version if the check found the change."""
+        """Raise the `OBSERVED` number if the check found a change, and otherwise carry it over."""
         if finding.differences:
             used = [observed_version(header, name) for header in self._headers]
             parts[OBSERVED] = str(1 + max(int(one) if one.isdigit() else 0 for one in used))
