@@ -241,7 +241,8 @@ class AttemptSteps:
                 if call.reservation:
                     self.scope.limits.release(call.reservation)
         summary.calls = saved_ids([call for call in calls if not call.outer])
-        summary.outage = self.outages.describe()
+        if requests := [call for call in calls if call.is_request]:
+            self._count_requests(requests, is_complete=error is None and not summary.is_halted)
         if self.replayed:
             summary.replayed_seconds = round(covered_seconds(self.replayed), 6)
         if summary.batch_requests:
@@ -252,6 +253,17 @@ class AttemptSteps:
         if error is not None and not summary.starts_again:
             self._choose_steps_to_keep(error)
         return summary
+
+    def _count_requests(self, requests: list[Call], is_complete: bool) -> None:
+        scope, outages = self.scope, self.outages
+        answered = [call.arguments for call in requests if call.is_saved]
+        self.summary.unsaved = len(requests) - len(answered)
+        if outages.noted:
+            outages.note_lost_samples(Counter(answered), scope.usual_samples)
+            self.summary.outage = outages.describe()
+        elif is_complete and answered and scope.usual_samples != 1:
+            samples = max(Counter(answered).values())
+            scope.usual_samples = min(scope.usual_samples or samples, samples)
 
     def _choose_steps_to_keep(self, error: BaseException) -> None:
         """Keep the steps if the error came from inside one.

@@ -5,26 +5,32 @@ connection broke, or the key is wrong. A result that was made despite one is tri
 """
 
 import threading
+from collections import Counter
 from time import perf_counter
 from typing import NamedTuple
 
 from evalckpt.calls.call import Call
 from evalckpt.calls.errors import Advised
 
+_MOST = 1000  # failures that are remembered
+
 
 class _Failure(NamedTuple):
     call: Call
     moment: float
+    number: int  # how many failures had been noted before it
     error: Advised
 
 
 class Outages:
     """The failed requests that no later request has made up for."""
 
-    __slots__ = ("_lock", "failures")
+    __slots__ = ("_lock", "_retried", "failures", "noted")
 
     def __init__(self) -> None:
         self.failures: list[_Failure] = []
+        self.noted = 0  # how many outages there have been, including those that were made up for
+        self._retried: dict[str, _Failure] = {}  # those that an equal request followed, by its hash
         self._lock = threading.Lock()
 
     def note_failure(self, call: Call, error: BaseException) -> None:
@@ -32,7 +38,8 @@ class Outages:
             with self._lock:
                 self._forget_earlier_try(call)
                 if error.is_outage:
-                    self.failures.append(_Failure(call, perf_counter(), error))
+                    failure = _Failure(call, perf_counter(), self.noted, error)
+                    self.failures, self.noted = [*self.failures[-_MOST:], failure], self.noted + 1
 
     def note_success(self, call: Call) -> None:
         if self.failures:
@@ -49,11 +56,16 @@ class Outages:
         """An equal request that began after a failure is taken for that request's retry."""
         for number, failure in enumerate(self.failures):
             if failure.call.arguments == call.arguments and failure.moment <= call.began:
+                self._retried = dict([*self._retried.items()][-_MOST:]) | {call.arguments: failure}
                 del self.failures[number]
                 return
 
-    def clear(self) -> None:
-        self.failures = []
+    def note_lost_samples(self, answered: Counter[str], usual: int) -> None:
+        """Undo the guess that an equal request was a retry, if it was rather the next sample.
+
+        That shows if a request has fewer answers than every undisturbed attempt has had for one.
+        """
+        self.failures += [f for name, f in self._retried.items() if 0 < answered[name] < usual]
 
     def includes(self, request: Call) -> bool:
         return any(failure.call is request for failure in self.failures[:])
@@ -61,12 +73,12 @@ class Outages:
     def inside(self, step: Call) -> bool:
         return any(step in failure.call.outer for failure in self.failures[:])
 
-    def describe(self) -> str:
-        """Say how the last of the requests failed, or return "" if there is no outage.
+    def describe(self, since: int = 0) -> str:
+        """Say how the last request failed, if that was after `noted` had been `since`, or else "".
 
         The server's own words are left out, since they may quote a key.
         """
-        if not (last := self.failures[-1:]):
+        if not (last := self.failures[-1:]) or last[0].number < since:
             return ""
-        call, _, error = last[0]
+        call, error = last[0].call, last[0].error
         return f"A request to {call.model or 'a model'} failed: {error.cause}."

@@ -11,6 +11,7 @@ from evalckpt.calls.outages import Outages
 from evalckpt.dependencies.step_fingerprints import StepFingerprint, StepInspector
 from evalckpt.limits.limiter import Limits
 from evalckpt.records.encoding import digest
+from evalckpt.store.write.outcomes import StepSummary
 
 _NOT_INSPECTED = StepFingerprint("", "")
 
@@ -47,8 +48,24 @@ class StepScope:
         self.shared_outages = Outages()  # of requests that belong to no attempt
         self.has_unowned_costs = False  # whether such a request has been paid for
         self.not_sent = 0  # the requests that were refused on threads which may serve any example
+        # The fewest times that an attempt with no outage has sent its commonest request.
+        self.usual_samples = 0
         self._inspector = inspector  # None where a `version` stands in for the code
         self._cache_salt = cache_salt  # keeps the steps of different scorers apart
+
+    def with_unowned(
+        self, summary: StepSummary | None, not_sent: int, outages: int
+    ) -> StepSummary | None:
+        """Add to an attempt's summary what has happened meanwhile to requests of no one attempt.
+
+        Any of those may have been for this one. The two counts are from the attempt's beginning.
+        """
+        if summary is None and self.not_sent != not_sent:
+            return StepSummary(is_halted=True, needs_model=self.options.offline)
+        if outage := self.shared_outages.describe(outages):
+            summary = summary or StepSummary()
+            summary.outage = summary.outage or outage
+        return summary
 
     def take_over_threads(self) -> None:
         """Have this scope count the requests on threads that were started in runs now ended."""

@@ -76,6 +76,5 @@ class UnownedSteps(_UnsavedSteps):
         raise error
 
     def _settle(self, spent: Usage) -> None:
-        self.outages.clear()  # The examples that these failures could affect are marked by now.
         self.scope.has_unowned_costs = True
         self.scope.limits.add_spent(spent)

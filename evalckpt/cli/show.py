@@ -89,7 +89,8 @@ def _steps(steps: list[Step]) -> Iterator[str]:
         lines = [_entry("gave", step.output)]
         if messages is not None:
             lines = [line for one in (*messages, step.output) for line in _turn(one)]
-        heading = f"{number}. {brief(step.name)}{_costs(step.seconds, step.usage)}"
+        name = f"{step.name} with {step.model}" if step.model else step.name
+        heading = f"{number}. {brief(name)}{_costs(step.seconds, step.usage)}"
         yield _indented("\n".join([heading, *map(_indented, lines)]), step.depth)
 
 

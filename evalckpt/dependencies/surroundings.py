@@ -48,10 +48,17 @@ def surroundings(project: Project) -> dict[str, str]:
     found |= _last_assignments(cells)
     found[COMMAND_LINE] = repr([_portable(project, argument) for argument in arguments])
     variables = {name for text in code.values() for name in _VARIABLE.findall(text)}
-    for name in variables.union(filter(_MODEL_VARIABLE.search, os.environ)):
-        if not operational.why_variable_is_operational(name):
-            found[f"${name}"] = _portable(project, os.environ.get(name, ""))
+    found |= {f"${name}": value for name, value in _values_of(project, variables)}
+    # These are hashed together, so that setting or unsetting one is an edit too.
+    unnamed = set(filter(_MODEL_VARIABLE.search, os.environ)) - variables
+    found["a variable that names a model or a prompt"] = repr(list(_values_of(project, unnamed)))
     return {name: digest(text)[:10] for name, text in sorted(found.items())}
+
+
+def _values_of(project: Project, variables: set[str]) -> Iterator[tuple[str, str]]:
+    for name in sorted(variables):
+        if not operational.why_variable_is_operational(name):
+            yield name, _portable(project, os.environ.get(name, ""))
 
 
 def _portable(project: Project, text: str) -> str:

@@ -288,7 +288,9 @@ class Limits:
 
 def _never_reported(name: str, reported: set[str]) -> BadInput:
     known = ", ".join(map(brief, sorted(reported)))
-    advice = "Give Chat a price=, or report it" if name == MONEY else "Report it"
+    advice = (
+        "Leave recording on, give Chat a price=, or report it" if name == MONEY else "Report it"
+    )
     return BadInput(
         f"The budget is on {name!r:.60}, but the first result came and nothing has "
         f"reported that{f', only {known}' if known else ''}. The result is saved. {advice} "

@@ -55,7 +55,7 @@ def patch_thread(module: Any, patches: Patches) -> None:
 
 
 def _run_thread(thread: Any, run: Function, owner: Current, path: Path) -> None:
-    del thread.run
+    vars(thread).pop("run", None)  # An earlier run's wrapper may have done so already.
     try:
         _run_for(owner, path, _run_bare, run)
     except BaseException as error:

@@ -275,6 +275,7 @@ class OutputRecord(OutputEntry, tag="output"):
     metadata: Raw = NULL
     explanations: dict[str, str] | None = None
     steps: list[str] | None = None  # the calls of its outermost steps, in order
+    unsaved: int = 0  # how many of its attempt's requests are not among the steps
 
 
 class ErrorRecord(ErrorEntry, tag="error"):
@@ -306,6 +307,7 @@ class ScoreRecord(Record, tag="score"):
     given: str = ""  # the same as in the scorer's steps
     no_answer: bool = False
     outage: str = ""  # how a request failed for good, although the scorer returned this value
+    unsaved: int = 0
 
 
 class ExampleEntry(Record, tag="example"):

@@ -9,6 +9,7 @@ from typing import Any
 
 from evalckpt.analysis.overview import batch_state, number
 from evalckpt.records.schema import MONEY, Error
+from evalckpt.runner.job.failures import OUTAGE
 from evalckpt.runner.plan.planner import Job, Planner
 from evalckpt.store.index.table import Rows
 from evalckpt.store.write.recorder import Recorder
@@ -196,7 +197,8 @@ class Progress(Display):
         """Show the first error of each kind at once, since the user may want to stop."""
         if (who, error.type) not in self._errors and len(self._errors) < _SHOWN_ERRORS:
             self._errors.add((who, error.type))
-            self.say(f"{who} failed on key {job.id.key!r:.60}: {brief(str(error), 300)}")
+            how = "went on after an error" if error.type == OUTAGE else "failed"
+            self.say(f"{who} {how} on key {job.id.key!r:.60}: {brief(str(error), 300)}")
 
     def close(self) -> None:
         if self._bar is not None:

@@ -279,6 +279,7 @@ class PerExampleCheckpointer:
         if outcome.error is None:
             record.output, record.cut_off = Raw(value.json), outcome.cut_off
             record.outage = outcome.outage
+            record.unsaved = outcome.step_summary.unsaved if outcome.step_summary else 0
         else:
             record.error = outcome.error
             record.set_aside, record.gave_up = outcome.set_aside, outcome.gave_up
@@ -322,6 +323,7 @@ class PerExampleCheckpointer:
             record.spent = outcome.spent or {}
         if outcome.step_summary and outcome.step_summary.calls:
             record.steps, record.given = outcome.step_summary.calls, outcome.step_summary.given
+            record.unsaved = outcome.step_summary.unsaved
         if rules.has_rescores:
             record.generation = rules.score_generation(entry)
         if work.id.whole != entry.whole:

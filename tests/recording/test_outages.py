@@ -8,6 +8,8 @@ import socket
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from queue import SimpleQueue
+from threading import Thread
 from urllib.request import Request, urlopen
 
 import pytest
@@ -145,13 +147,8 @@ def test_an_outage_shows_in_the_summary_and_fails_the_status_and_the_gate(path, 
 
 def test_a_judges_outage_fails_the_gate_even_if_its_scores_are_no_worse(path, endpoint):
     def judge(word, output):
-        request = Request(f"{endpoint.url}/chat/completions", json.dumps(judged(word)).encode())
-        with contextlib.suppress(OSError), urlopen(request) as response:
-            response.read()
+        post(endpoint, word)
         return True
-
-    def judged(word):
-        return {"model": "m", "messages": [{"role": "user", "content": word}]}
 
     for name in ("good", "bad"):
         evalckpt.evaluate(path / name, ["a", "b"], str.upper, scorers={"judge": judge})
@@ -303,3 +300,37 @@ def test_a_list_that_gives_up_on_one_is_still_marked_for_a_failure_that_it_swall
 
     fail(endpoint, "b")
     assert start(path, endpoint, task, batch_size=2)["b"].outage
+
+
+def post(endpoint, word):
+    body = {"model": "m", "messages": [{"role": "user", "content": word}]}
+    request = Request(f"{endpoint.url}/chat/completions", json.dumps(body).encode())
+    with contextlib.suppress(OSError), urlopen(request) as response:
+        return json.load(response)["choices"][0]["message"]["content"]
+
+
+@pytest.mark.parametrize("retries", [False, True])
+def test_a_lost_sample_is_told_from_a_retry_once_the_usual_number_is_known(path, endpoint, retries):
+    def task(word):
+        return [post(endpoint, word) or (retries and post(endpoint, word)) for _ in range(3)]
+
+    endpoint.replies = [reply("A")] * 3 + [DOWN]
+    run = evalckpt.evaluate(path, ["a", "b"], task, key=str, version=1)
+    assert [bool(result.outage) for result in run.values()] == [False, not retries]
+
+
+def test_an_outage_on_a_shared_thread_marks_just_the_example_that_was_running(path, endpoint):
+    questions, answers = SimpleQueue(), SimpleQueue()
+    server = Thread(
+        target=lambda: [answers.put(post(endpoint, q)) for q in iter(questions.get, None)]
+    )
+
+    def task(word):
+        if word == "first":
+            return server.start()
+        return [questions.put(word + n) or answers.get() for n in "12"]
+
+    fail(endpoint, "a1")
+    run = evalckpt.evaluate(path, ["first", "a", "b"], task, key=str, version=1)
+    questions.put(None)
+    assert [bool(result.outage) for result in run.values()] == [False, True, False]

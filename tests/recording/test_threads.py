@@ -252,3 +252,19 @@ def test_a_thread_that_no_task_has_started_is_left_alone(path, url):
         server.ask("before the run")
         run = start(path, server.ask)
     assert counts(run) == (4, 4, 0, 0) and not run.usage
+
+
+def test_a_thread_runs_after_other_code_has_wrapped_its_start_during_a_run(path, monkeypatch):
+    def wrap(_):
+        ours = threading.Thread.start
+        threading.Thread.start = lambda thread: ours(thread)
+
+    def task(number):
+        thread = threading.Thread(target=(seen := []).append, args=(number,))
+        thread.start()
+        thread.join()
+        return seen
+
+    monkeypatch.setattr(threading.Thread, "start", threading.Thread.start)
+    evalckpt.evaluate(path / "first", [1], wrap, version=1)
+    assert evalckpt.evaluate(path / "second", [1], task, key=int, version=1)[1].output == [1]

@@ -237,13 +237,68 @@ def test_a_request_that_differs_by_itself_is_no_edit(project, inserted, before, 
 
 
 @pytest.mark.parametrize(
-    "measured", ['{"latency": round(time.time() - began, 1)}', "[time.time() - began]"]
+    "measured", ['{"latency": round(time.time() - began, 1)}', "round(time.time() - began, 1)"]
 )
 def test_an_output_that_holds_a_latency_is_no_edit(project, endpoint, measured):
     endpoint.answer = lambda body: threading.Event().wait(0.1) or reply("yes")
     timed = f"began = time.time()\n    return chain.invoke(example), {measured}"
     project.edit(("return chain.invoke(example)", timed))
     project.start(workers=4)
+    assert project.start(COMMENT).counts.done == 4 and project.paid == 0
+
+
+def test_setting_a_variable_that_only_a_library_reads_is_an_edit(project, monkeypatch):
+    project.edit(('os.environ.get("CHAIN", "small")', 'dict(os.environ).get("LLM_MODEL", "small")'))
+    project.start()
+    monkeypatch.setenv("LLM_MODEL", "large")
+    assert "model: small -> large" in project.refusal()
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [("seed=12345678", "seed=87654321"), ("user='At most 10000000'", "user='At most 20000000'")],
+)
+def test_a_long_number_is_not_always_a_random_id(project, before, after):
+    project.start(("top_p=0.5", before))
+    assert "a request differs" in project.refusal(("top_p=0.5", after))
+
+
+CACHED = """
+def ask(question):
+    key = str(chain._parts["settings"]) + question
+    if key not in sys.replies:
+        sys.replies[key] = chain.invoke(question)
+    return sys.replies[key]
+
+def task"""
+
+
+def test_a_cache_of_the_users_is_no_edit_and_is_never_given_a_stale_reply(project, monkeypatch):
+    monkeypatch.setattr(sys, "replies", {}, raising=False)
+    project.edit(("chain.invoke(example)", "ask(example)"), ("\ndef task", CACHED))
+    first = outputs(project.start())
+    assert outputs(project.start(COMMENT)) == first
+    second = outputs(project.start(("0.5", "0.9"), on_change="update"))
+    assert project.paid == 4 and set(second).isdisjoint(first)
+
+
+def test_a_request_that_another_example_had_made_is_no_edit(project, monkeypatch):
+    monkeypatch.setattr(sys, "replies", {}, raising=False)
+    shared = 'chain.invoke(ask("shared") + example)'
+    project.edit(("chain.invoke(example)", shared), ("\ndef task", CACHED))
+    project.start(only=["d"])
+    first = outputs(project.start())
+    sys.replies.clear()
+    assert outputs(project.start(COMMENT)) == first and project.paid == 0
+
+
+def test_a_request_that_was_refused_and_then_shortened_is_no_edit(project, endpoint):
+    endpoint.answer = lambda body: (400, {}, {}) if "long" in str(body) else reply("yes")
+    tried = (
+        'try:\n        return chain.invoke(example + " long")\n    except OSError:\n        return'
+    )
+    project.edit(("return chain", f"{tried} chain"))
+    project.start()
     assert project.start(COMMENT).counts.done == 4 and project.paid == 0
 
 

@@ -27,7 +27,8 @@ def _steps(steps: list[Step]) -> Parts:
         del levels[step.depth + 1 :]
         cost = overview.costs(step.seconds, step.usage)
         if messages is not None:
-            levels[-1] += [*map(turn, messages), turn(step.output, cost)]
+            note = ", ".join(filter(None, (brief(step.model or ""), cost)))
+            levels[-1] += [*map(turn, messages), turn(step.output, note)]
         else:
             inner = Parts()
             levels[-1].append(Box("step", step.name, Parts([inner, step.output]), cost))

@@ -12,10 +12,10 @@ from evalckpt.dependencies.fingerprints import Dependencies
 from evalckpt.errors import Damaged
 from evalckpt.records.decoding import restore, unpack
 from evalckpt.records.encoding import digest
-from evalckpt.records.schema import NULL
+from evalckpt.records.schema import NULL, StepRecord
 from evalckpt.runner.arguments import Arguments
 from evalckpt.runner.check.differences import Pair, describe, varying_parts
-from evalckpt.runner.check.trial import OUTPUT, Trial, run_trial
+from evalckpt.runner.check.trial import OUTPUT, Options, Trial, run_trial
 from evalckpt.store.examples import clone
 from evalckpt.store.index.file_table import FileChecker
 from evalckpt.store.read.recorded import RecordedAttempt, recorded_attempts
@@ -27,7 +27,7 @@ from evalckpt.text import count, task_or_scorer
 SECONDS = 30.0  # for all the checks of one start
 _EXAMPLES = 3
 _MOST_CANDIDATES = 50  # results with requests, from which the examples are picked
-_DELAYS = (0.0, 0.03, 0.0, 0.0)  # before each reply, in each trial of an example
+_TRIALS = 4  # of each example, if any differs from the record
 
 Case = tuple[RecordedAttempt, Callable[[], list[Any]]]  # with a function that gives the arguments
 
@@ -47,6 +47,7 @@ class RecordChecker:
         self._loop = loop
         self._say = say
         self._seconds_left = SECONDS
+        self._requests: dict[str, StepRecord] = {}  # of all the results that were looked at
         self._findings: dict[tuple[str, str, str], Finding] = {}
 
     def check(self, rules: Rules, files: FileChecker, name: str, is_needed: bool) -> Finding:
@@ -77,9 +78,10 @@ class RecordChecker:
             f"{count(len(cases), 'example')}. Nothing is sent to a model."
         )
         trials: list[list[Trial]] = [[] for _ in cases]
-        for delay in _DELAYS:
+        for _ in range(_TRIALS):
             for case, its_trials in zip(cases, trials, strict=True):
-                its_trials += self._try(rules, case, name, delay)
+                is_slow = len(its_trials) == 1 and OUTPUT in its_trials[0].pairs
+                its_trials += self._try(rules, case, name, is_slow)
             if not any(pair.edited() for some in trials for t in some for pair in t.pairs.values()):
                 break
         self._note_files(files, name, cases, trials)
@@ -97,13 +99,14 @@ class RecordChecker:
         is_refused = not name and self._arguments.on_change == "refuse"
         return is_refused or any(depth for one in attempts for _, depth in one.steps)
 
-    def _try(self, rules: Rules, case: Case, name: str, delay: float) -> list[Trial]:
+    def _try(self, rules: Rules, case: Case, name: str, is_slow: bool) -> list[Trial]:
         if (seconds := self._deadline - time.monotonic()) <= 0:
             return []
         scorers = self._arguments.named_scorers
         function = scorers[name].function if name else self._arguments.task
         try:
-            return [run_trial(rules, case[0], function, case[1](), self._loop, seconds, delay)]
+            options = Options(self._loop, seconds, is_slow, self._requests)
+            return [run_trial(rules, case[0], function, case[1](), options)]
         except Damaged:
             return [Trial(doubt="the record is damaged")]
 
@@ -122,10 +125,11 @@ class RecordChecker:
     def _cases(self, rules: Rules, files: FileChecker, name: str) -> list[Case]:
         """Return a few results, if possible ones that made different sequences of steps."""
         kinds: dict[Any, list[RecordedAttempt]] = defaultdict(list)
-        found = 0
+        found, self._requests = 0, {}
         for attempt in recorded_attempts(rules, name):
             if attempt and all(files.named(n).hash == h for n, h in _own_files(attempt).items()):
                 kinds[tuple((step.name, step.model) for step, _ in attempt.steps)].append(attempt)
+                self._requests |= {record.call: record for record in attempt.requests}
                 found += 1
             if found >= _MOST_CANDIDATES or time.monotonic() > self._deadline - SECONDS / 2:
                 break
@@ -199,4 +203,7 @@ def _finding(cases: list[Case], trials: list[list[Trial]]) -> Finding:
                 return Finding(shown, number != OUTPUT, len(cases), hash=first.hash_of(names))
             if any(pair.edited() or pair.is_shuffled() for pair in pairs):
                 doubts.append(f"{what} varies by itself")
+            elif varied := first.differing():
+                line = " ".join(" ".join(describe(first, varied[:1])).split())
+                doubts.append(f"{what} differs by what may be a date, an id or a time ({line})")
     return Finding(examples=len(cases), doubt=next(iter(doubts), ""))

@@ -31,7 +31,8 @@ _VARYING = re.compile(
             rf"\b(?:{_DAY} (?:of )?{_MONTH}|{_MONTH} {{1,2}}{_DAY}\b)(?:,? \d{{4}})?",  # 29 Dec
             rf"\b{_MONTH} \d{{4}}",
             r"\b(?:Mon|Tues?|Wed(?:nes)?|Thu(?:rs)?|Fri|Sat(?:ur)?|Sun)(?:day)?\b",
-            r"(?<![\d.])(?:\d{8}[_-]\d{4,6}|\d{8,})(?:\.\d+)?\b",  # a timestamp or a random number
+            # a timestamp, or a long number that is not round
+            r"(?<![\d.])(?:\d{8}[_-]\d{4,6}|\d{8,}(?<!0000))(?:\.\d+)?\b",
             _PREFIX + r"(?:0x)?(?=[a-f]*\d)(?=\d*[a-f])[0-9a-f]{6,}\b",  # a short hexadecimal id
             _PREFIX + r"(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z0-9]{16,}\b",  # any long id
             r"\btmp[a-z0-9_]{8}\b",  # a temporary file
@@ -76,7 +77,7 @@ def request_parts(model: str, settings: Any, messages: Sequence[Any]) -> Parts:
 
 
 def _masked(name: str, text: str | None) -> str | None:
-    if text is None or name == "model":  # A model's name may end in the date of its release.
+    if text is None or name in ("model", "seed"):  # A model's name may end in a date.
         return text
     if name.startswith("output") and _DURATION.search(name):
         return _MASK

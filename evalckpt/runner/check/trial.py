@@ -2,10 +2,10 @@
 
 import inspect
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from evalckpt.analysis.plain import to_plain
 from evalckpt.calls.adapter import Adapter
@@ -33,6 +33,7 @@ from evalckpt.store.values import as_verdict
 
 OUTPUT = -1  # in place of a request's number
 _COUNT = "the number of requests"
+_LEAST_DELAY, _LONGEST_DELAY = 0.06, 1.0
 _CLOCK_ERROR = 0.001  # A step's `ended` is rounded to this.
 
 
@@ -45,6 +46,13 @@ class Trial:
     opened: set[str] = field(default_factory=set)  # the paths of the files that were read
 
 
+class Options(NamedTuple):
+    loop: Any  # the caller's event loop, if async code is to run on it
+    seconds: float  # the time limit
+    is_slow: bool  # whether the first reply is delayed, so that a latency in the output varies
+    elsewhere: Mapping[str, StepRecord]  # the requests of other examples, by call
+
+
 class _NullLog:
     """Stands in for the log, and discards all that it is given."""
 
@@ -53,11 +61,16 @@ class _NullLog:
 
 
 class _RecordCache(StepCache):
-    """Answers a request with the reply to the nearest saved one, and notes how the two differ."""
+    """Notes how each request differs from the nearest saved one, and answers it if it does not.
 
-    def __init__(self, rules: Rules, attempt: RecordedAttempt, trial: Trial, delay: float) -> None:
+    An edited request gets no reply, since a cache of the user's would keep that under the new key.
+    """
+
+    def __init__(
+        self, rules: Rules, attempt: RecordedAttempt, trial: Trial, options: Options
+    ) -> None:
         super().__init__(StepRecord("", "", "", ""), StepHistory(), cast(Any, _NullLog()))
-        self._rules, self._trial, self._delay = rules, trial, delay
+        self._rules, self._trial, self._options = rules, trial, options
         self._steps = {record.call: record for record, _ in attempt.steps}
         self.requests = attempt.requests
         self.unused = dict(enumerate(self.requests))
@@ -67,7 +80,8 @@ class _RecordCache(StepCache):
     def get(self, call: Call, adapter: Adapter) -> SavedStep | None:
         record = self._steps.get(call.id)
         if isinstance(adapter, ModelRequest):
-            time.sleep(self._delay)  # so that an output which holds a latency is seen to vary
+            if self._options.is_slow and len(self.unused) == len(self.requests):
+                time.sleep(min(self.requests[0].seconds or 0, _LONGEST_DELAY) + _LEAST_DELAY)
             with self.lock:
                 record = self._nearest(call, adapter)
         elif any(step.inside and step.name == call.name for step in self._steps.values()):
@@ -91,6 +105,8 @@ class _RecordCache(StepCache):
         return Pair(old, request_parts(request.model, *known))
 
     def _nearest(self, call: Call, request: ModelRequest) -> StepRecord | None:
+        if call.id not in self._steps and (shared := self._options.elsewhere.get(call.id)):
+            return shared  # A cache in memory had spared this example the request.
         pairs = {
             number: self._pair(record, request)
             for number, record in self.unused.items()
@@ -106,8 +122,11 @@ class _RecordCache(StepCache):
         self.note(number, pairs[number])
         if pairs[number].is_shuffled():
             self.doubt("a request has its words in another order, as after a shuffle")
-        elif pairs[number].edited() or self._overlaps_equal_request(record):
+            return None
+        if pairs[number].edited():
             self.is_reliable = False
+            return None
+        self.is_reliable &= not self._overlaps_equal_request(record)
         return record
 
     def note(self, number: int, pair: Pair) -> None:
@@ -160,13 +179,11 @@ def run_trial(
     attempt: RecordedAttempt,
     function: Callable[..., Any],
     args: list[Any],
-    loop: Any,
-    seconds: float,
-    delay: float,
+    options: Options,
 ) -> Trial:
-    """Call `function(*args)` for at most `seconds`. Each reply comes after `delay`."""
+    """Call `function(*args)`, and compare what it does with the saved attempt."""
     trial = Trial()
-    cache = _RecordCache(rules, attempt, trial, delay)
+    cache = _RecordCache(rules, attempt, trial, options)
     scope = StepScope(Limits(SharedLimits(), Stop()), None, CallOptions(offline=True))
     scope.log = cast(Any, _NullLog())
     context = Current(attempt.entry.key, 0, lambda context: AttemptSteps(context, scope, cache))
@@ -175,7 +192,7 @@ def run_trial(
     token, output, error = ACTIVE.set(context), None, None
     try:
         with _hooks():
-            returned = call_and_wait(_watched, [function, *args], seconds, loop)
+            returned = call_and_wait(_watched, [function, *args], options.seconds, options.loop)
         output = _output_parts(attempt, context._unwrap(returned))
     except BaseException as raised:
         if ends_the_program(raised):
@@ -185,12 +202,11 @@ def run_trial(
         ACTIVE.reset(token)
         summary = end_steps(context, error)
     if output is not None and not (summary and summary.is_halted):
+        cache.note(OUTPUT, Pair(_saved_parts(rules, attempt), output))
         if cache.unused:
-            made = len(cache.requests) - len(cache.unused)
-            counts = ({_COUNT: str(number)} for number in (len(cache.requests), made))
-            cache.note(len(cache.requests), Pair(*counts))
-        else:
-            cache.note(OUTPUT, Pair(_saved_parts(rules, attempt), output))
+            cache.doubt(
+                "it made fewer requests than are saved, as it would with a cache of its own"
+            )
     elif cache.is_reliable:
         is_slow = isinstance(error, TimedOut)
         cache.doubt("it took too long" if is_slow else f"it raised {type(error).__name__}")

@@ -246,6 +246,7 @@ def serve(request: Request, around: AbstractContextManager[Any] | None = None) -
     requests = recording(loaded.outbox.note) if scope.options.record else nullcontext()
     token = ACTIVE.set(context)
     returned, error = b"", None
+    not_sent, outages = scope.not_sent, scope.shared_outages.noted
     try:
         example = pickle.loads(request.example)
         size = 1 if writer else len(example)  # The task may change the list.
@@ -268,8 +269,7 @@ def serve(request: Request, around: AbstractContextManager[Any] | None = None) -
         for seconds in wait_for_calls_left_running(context._steps):
             time.sleep(seconds)
     new_steps = None
-    if summary := end_steps(context, error):
-        summary.outage = summary.outage or scope.shared_outages.describe()
+    if summary := scope.with_unowned(end_steps(context, error), not_sent, outages):
         batch_requests, summary.batch_requests = dumps(summary.batch_requests, by_value=True), []
         new_steps = NewSteps(summary, writer.steps if writer else [], batch_requests)
     metadata = {name: _portable(value) for name, value in context.metadata.items()}

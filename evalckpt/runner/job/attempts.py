@@ -135,7 +135,8 @@ class Attempts:
                 job.began = job.began or outcome.started
             if files:
                 files.in_flight[id(job)] = job
-            token, not_sent = ACTIVE.set(context), scope.not_sent
+            token = ACTIVE.set(context)
+            not_sent, outages = scope.not_sent, scope.shared_outages.noted
             try:
                 if job.crashes_alone >= CRASHES_TO_SET_ASIDE:
                     raise ProcessDied
@@ -156,10 +157,8 @@ class Attempts:
             context._has_ended = True
             if context._steps or context._summary:
                 outcome.step_summary = end_steps(context, error)
-            elif scope.not_sent != not_sent:
-                # A refused request on another example's thread may have been for this example.
-                outcome.step_summary = StepSummary(is_halted=True)
-                outcome.step_summary.needs_model = scope.options.offline
+            if scope.not_sent != not_sent or scope.shared_outages.noted != outages:
+                outcome.step_summary = scope.with_unowned(outcome.step_summary, not_sent, outages)
             summary = outcome.step_summary
             context._has_returned = error is None and not (summary and summary.is_halted)
             if files:
@@ -171,6 +170,7 @@ class Attempts:
             if reservation:
                 self._settle(reservation, outcome, error)
             if summary:
+                outcome.outage = summary.outage
                 if summary.starts_again and not (error and ends_the_program(error)):
                     await self._discard_conversation(callee, caller, job, outcome)
                     continue
@@ -184,8 +184,6 @@ class Attempts:
             elif self._is_update and is_task:
                 self.counts.add(0, callee.size_of(job), [])
 
-            if scope.shared_outages.failures or summary:
-                outcome.outage = (summary and summary.outage) or scope.shared_outages.describe()
             if error is None:
                 if outcome.outage and not callee.takes_lists:
                     self.failures.count_outage(callee, job, outcome)

@@ -14,6 +14,7 @@ from evalckpt.store.write.outcomes import Outcome
 from evalckpt.store.write.recorder import Recorder
 from evalckpt.text import keyword, task_or_scorer
 
+OUTAGE = "Outage"  # the type under which a result that came during one is reported
 OnError = Callable[[str, Job, Error], None]
 
 
@@ -38,7 +39,7 @@ class FailureHandler:
 
     def count_outage(self, callee: Callee, job: Job, outcome: Outcome) -> None:
         """Count a value that was returned despite an outage towards the error limit."""
-        self._count_failure(callee, job, Error("Outage", outcome.outage, ""), is_fatal=False)
+        self._count_failure(callee, job, Error(OUTAGE, outcome.outage, ""), is_fatal=False)
 
     async def after_error(
         self,

@@ -42,13 +42,17 @@ def recorded_attempts(rules: Rules, name: str) -> Iterator[RecordedAttempt | Non
 
 
 def _attempt(rules: Rules, example: ExampleId, name: str) -> RecordedAttempt | None:
+    """Return the attempt, unless the record lacks a part of it, such as a refused request."""
     entry = rules.entry(example.key, example.hash)
     if type(entry) is not OutputEntry or entry.outage or not rules.are_intact(entry.blobs):
         return None
     if not name:
-        return RecordedAttempt(example, entry, None, of_result(rules, entry))
+        is_whole = not rules.read(entry.position).unsaved
+        return RecordedAttempt(example, entry, None, of_result(rules, entry)) if is_whole else None
     found = rules.score_entries(entry, example.whole).get(name)
     if found is None or found.failed or found.outage or not found.position:
         return None
     score = rules.read(found.position)
+    if score.unsaved:
+        return None
     return RecordedAttempt(example, entry, score, of_score(rules, entry, score, found.position))

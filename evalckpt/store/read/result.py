@@ -47,6 +47,7 @@ class Step:
     messages: list[Message] | None = field(default=None, repr=False)
     metadata: dict[str, Any] = field(default_factory=dict, repr=False)
     depth: int = 0  # how many other steps enclose this one
+    model: str | None = None  # the model that a request asked for
 
 
 def _nested(rules: Rules, calls: Iterable[str], steps: list[StepEntry]) -> Nested:
@@ -158,6 +159,7 @@ def as_steps(rules: Rules, entry: ResultEntry, nested: Nested) -> list[Step]:
             messages.get(record.call),
             unpack(record.metadata, rules.read_blob) or {},
             depth,
+            record.model or None,
         )
         for record, depth in nested
     ]

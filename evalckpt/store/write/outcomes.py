@@ -37,6 +37,7 @@ class StepSummary(Struct):
     unsettled: Usage = {}  # what its steps have spent where the budget did not see it
     is_from_worker: bool = False
     outage: str = ""  # how a request failed for good
+    unsaved: int = 0  # how many requests failed, were refused or were cut short
     needs_model: bool = False  # whether it was halted because the run is offline
     starts_again: bool = False  # whether it was halted because a provider forgot its conversation
     is_halted: bool = False  # whether a call was not made, so that the attempt has no result
