@@ -7,6 +7,7 @@ from functools import cached_property, partial, partialmethod
 from types import FunctionType, MethodType
 from typing import Any
 
+from evalckpt.dependencies import caches
 from evalckpt.dependencies.findings import WRITTEN, Findings, Reference, Visit
 from evalckpt.dependencies.fingerprints import Declared
 from evalckpt.dependencies.members import (
@@ -99,6 +100,7 @@ def call(found: Findings, ref: Reference, given: Arguments) -> None:
     elif kind is FunctionType and found.project.has_namespace(value.__globals__):
         _queue_visit(found, ref, given)
     elif (wrapped := wrapped_by(value)) is not None:  # by a library's decorator
+        caches.note_decorator(found, value, wrapped)
         call(found, inner._replace(value=wrapped), given)
         if kind is FunctionType and "dispatch" in vars(value):  # `functools.singledispatch`
             found.read(ref.member(list(value.registry.values()), "", ".registry"))

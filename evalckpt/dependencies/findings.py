@@ -187,9 +187,15 @@ class Findings:
                 why = "it only limits the rate or logs"
         if why and not self.shared.may_exclude(value):
             return False
+        if not why:
+            self._note_if_incidental(ref.label, ref.word, value)
         if why and ref.key:
             self.exclude(ref.label, why, value)
         return bool(why)
+
+    def _note_if_incidental(self, label: str, name: str, value: Any) -> None:
+        if not self.shared.is_for_steps and operational.may_be_incidental(name, value):
+            self.dependencies.incidental.add(label)
 
     def first_key(self, ref: Reference) -> str:
         """The key under which the object was first reached. Each object is followed only once."""
@@ -224,6 +230,7 @@ class Findings:
             self.shared.may_exclude(value)
             self.exclude(f"${name}", why, value)
         else:
+            self._note_if_incidental(f"${name}", name, value)
             text = self.project.name_of(value) if value and os.path.isabs(value) else value
             self.add(f"${name}", f"${name}", f"{digest(value)[:16]}/{digest(text)[:16]}")
 

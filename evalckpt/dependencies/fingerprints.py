@@ -1,10 +1,10 @@
 """The dependencies that inspection finds for a task or a scorer, and how to compare them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 from evalckpt.records.encoding import digest
 
@@ -40,6 +40,14 @@ class Declared(ABC):
         return {}
 
 
+class Cache(NamedTuple):
+    """A function that keeps its results in memory."""
+
+    function: Any
+    is_empty: bool
+    clear: Callable[[], None] | None  # None for a cache of the user's own making
+
+
 @dataclass
 class Dependencies:
     """The functions, values and files that one task or scorer depends on.
@@ -62,6 +70,9 @@ class Dependencies:
     secrets: list[str] = field(default_factory=list)
     codes: set[CodeType] = field(default_factory=set)  # all the code that was reached
     readers: set[CodeType] = field(default_factory=set)  # code that may cache a file's content
+    openers: set[CodeType] = field(default_factory=set)  # code that is seen to read `files`
+    caches: list[Cache] = field(default_factory=list)
+    incidental: set[str] = field(default_factory=set)  # labels of values that may not matter
     opaque_objects: list[str] = field(default_factory=list)  # libraries' objects that it uses
     function: Any = None  # the task or scorer; None for a user's own loop
 

@@ -73,6 +73,10 @@ _MACHINE_VARIABLE = re.compile(
     r"PATH|HOME|USER|LOGNAME|SHELL|PWD|TERM|CI|DISPLAY|TMPDIR|TE?MP|LANG|TZ|VIRTUAL_ENV|HF_HOME"
     r"|(SLURM|CUDA|NCCL|OMP|MKL|OMPI|PBS|XDG|LC|LD|CONDA|WANDB|TORCHELASTIC|KUBERNETES)_\w+|PYTHON\w+"
 )
+_SHAPES_OUTPUTS = re.compile(
+    r"prompt|templ|instruct|system|persona|rubric|message|prefix|suffix|model|engine|judge|seed"
+    r"|token|shot|turn|effort|think|reason|penalty|(^|[\W_])(temp|temperature|top_[pk]|cot|stop)\b"
+)
 _LIMITER_OR_LOGGER = re.compile(
     r"(^|_)(limiter|ratelimiter|throttler?|semaphore|logger|tracer|pbar)$"
 )
@@ -115,6 +119,13 @@ def why_operational(name: str, value: Any = UNKNOWN) -> str | None:
         if not without_location(value) and value:
             return "an address" if "/" in value else "a device"
     return None
+
+
+def may_be_incidental(name: str, value: Any) -> bool:
+    """Whether a value that counts might yet never change an output, unlike a prompt or a model."""
+    is_word = type(value) is str and bool(re.fullmatch(r"[\w.:/@-]{0,100}", value))
+    is_small = is_word or value is None or issubclass(type(value), int | float | PurePath)
+    return is_small and not _SHAPES_OUTPUTS.search(_snake_case(name))
 
 
 def is_limiter_or_logger(name: str) -> bool:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NamedTuple
 
-from evalckpt.dependencies.outline import Definition, why_dropped, why_setting_is_dropped
+from evalckpt.dependencies.outline import Definition, dotted, why_dropped, why_setting_is_dropped
 
 # What code does with a chain. `LOOK_UP` is a read by key that raises if the key is missing.
 READ, CALL, WRITE, LOOK_UP = "read", "call", "write", "look up"
@@ -46,6 +46,7 @@ class Uses:
     counters: set[str] = field(default_factory=set)  # attributes that `+=` changes, on any object
     dropped: list[tuple[str, str]] = field(default_factory=list)  # (name, why) in dropped code
     locals: dict[str, ast.expr] = field(default_factory=dict)  # the locals that are assigned once
+    memos: list[str] = field(default_factory=list)  # names under which it may keep its result
     may_store_items: bool = False  # whether code without source assigns items, to any container
 
 
@@ -276,7 +277,24 @@ def parameters_of(node: Definition) -> list[str]:
 
 def uses_in_function(node: Definition, class_name: str) -> Uses:
     finder = _UseFinder(class_name)
-    return finder.finish(finder.body(node))
+    uses = finder.finish(finder.body(node))
+    if any(use.role == WRITE for use in uses.chains):
+        uses.memos = _memos_in(node)
+    return uses
+
+
+def _memos_in(function: Definition) -> list[str]:
+    """The names, such as `CACHE` or `self.text`, that the code both asks about and assigns."""
+    asked, assigned = set[str](), set[str]()
+    for node in ast.walk(function):
+        if type(node) is ast.If:
+            asked.update(map(dotted, ast.walk(node.test)))
+        elif type(node) is ast.Assign:
+            targets = (t.value if type(t) is ast.Subscript else t for t in node.targets)
+            assigned.update(map(dotted, targets))
+        elif type(node) is ast.Call and (called := dotted(node.func)).endswith(".get"):
+            asked.add(called.removesuffix(".get"))
+    return sorted((asked & assigned) - {""})
 
 
 def uses_in(nodes: list[Any]) -> Uses:

@@ -12,7 +12,7 @@ from itertools import takewhile
 from types import FunctionType, ModuleType
 from typing import Any
 
-from evalckpt.dependencies import calls, members, source, value_fingerprints
+from evalckpt.dependencies import caches, calls, members, source, value_fingerprints
 from evalckpt.dependencies.calls import Arguments
 from evalckpt.dependencies.findings import WRITTEN, Findings, Reference, Visit
 from evalckpt.dependencies.fingerprints import CODE
@@ -113,6 +113,7 @@ class Walk:
         label = CODE if ref.key == CODE else f"code of {self._name_of(function, ref)}"
         found.add(ref.key, label, fingerprint)
         found.dependencies.codes.update(with_nested(code))
+        caches.note_memos(found, visit, uses.memos)
         if not has_source:
             found.note_unfollowed(label, "it has no source, so only its bytecode is known")
         # Record which references share an object, since an edit may split one object into two.
@@ -372,6 +373,8 @@ class Walk:
             path = first if receiver is None else receiver
             if path is not None and type(path) is not int and os.path.isfile(path):
                 self._found.dependencies.files.append(os.path.abspath(path))
+                if frame.visit:
+                    self._found.dependencies.openers.add(frame.visit.function.__code__)
             elif frame.visit and (
                 frame.visit.ref.wrappers or any(u.role == WRITE for u in frame.uses.chains)
             ):

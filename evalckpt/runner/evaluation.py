@@ -19,6 +19,7 @@ from evalckpt.runner.check.checker import RecordChecker
 from evalckpt.runner.dry_run import describe_all, forecast
 from evalckpt.runner.engines.choice import engine_for
 from evalckpt.runner.engines.threads import call_and_wait
+from evalckpt.runner.files.caches import clear_outdated_entries, refresh_caches
 from evalckpt.runner.files.open_hooks import watching_opens
 from evalckpt.runner.files.tracker import FileTracker, trackers_for
 from evalckpt.runner.job.attempts import Attempts
@@ -67,7 +68,9 @@ class Evaluation:
         self._arguments = arguments
         self._place = place
         self._started, project = time.time(), Project()
+        clear_outdated_entries()
         self._inspection = arguments.inspect(project)
+        refresh_caches(self._inspection.all_dependencies, project)
         self._settings = arguments.settings(project, self._inspection, launch)
         scorers = self._settings.scorers or {}
         self._all_dependencies = {"": self._settings.task} | {

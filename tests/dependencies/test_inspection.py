@@ -256,16 +256,34 @@ def test_a_dry_run_lists_what_is_followed_passed_over_and_unseen(path, load, cap
 
 
 def test_a_refusals_names_can_be_ignored_and_come_back(path, load):
+    task = load(edited('"plain"', '"fancy"'), "second.py")
     evalckpt.evaluate(path, [1], load(SOURCE))
-    task = load(edited("Be brief", "Be long").replace("Solve", "Say"), "second.py")
     with pytest.raises(ConfigMismatch) as raised:
         evalckpt.evaluate(path, [1], task)
     names = ast.literal_eval(re.search(r"ignore=(.*)\.", str(raised.value))[1])
-    assert sorted(names) == ["PROMPT", "helper"]
+    assert names == ["style"]
     evalckpt.evaluate(path, [1], task, ignore=names)
     assert len(records(path, "output")) == 1
-    with pytest.raises(ConfigMismatch, match="PROMPT"):
-        evalckpt.evaluate(path, [1], task, ignore=["helper"])
+    with pytest.raises(ConfigMismatch, match="style"):
+        evalckpt.evaluate(path, [1], task)
+
+
+def test_a_function_and_a_prompt_can_be_ignored_by_name(path, load):
+    evalckpt.evaluate(path, [1], load(SOURCE))
+    task = load(edited("Be brief", "Be long").replace("Solve", "Say"), "second.py")
+    evalckpt.evaluate(path, [1], task, ignore=["PROMPT", "helper"])
+    assert len(records(path, "output")) == 1
+
+
+@pytest.mark.parametrize(
+    "edit", [("Be brief", "Be long"), ("Solve:", "Say:"), ("You add.", "Add"), ("0.5", "0.7")]
+)
+@pytest.mark.parametrize("style", ["plain", "fancy"])
+def test_a_refusal_does_not_offer_to_ignore_code_a_prompt_or_sampling(path, load, edit, style):
+    evalckpt.evaluate(path, [1], load(SOURCE))
+    with pytest.raises(ConfigMismatch) as raised:
+        evalckpt.evaluate(path, [1], load(edited(*edit).replace("plain", style), "second.py"))
+    assert "ignore=" not in str(raised.value)
 
 
 def test_a_changed_scorer_says_why_and_a_new_library_gives_a_note(attempt, capsys, monkeypatch):

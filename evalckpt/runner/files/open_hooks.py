@@ -6,6 +6,7 @@ a little more, but can never be removed, and would slow the user's process for g
 
 import functools
 import io
+import linecache
 import os
 import pathlib
 import sys
@@ -17,13 +18,14 @@ from typing import Any, Protocol
 
 from evalckpt.calls.context import ACTIVE, STEP_PATH
 from evalckpt.dependencies.file_hashes import signature_of
-from evalckpt.dependencies.project import namespace_of
+from evalckpt.dependencies.project import is_installed, namespace_of
 from evalckpt.fs import system
 from evalckpt.recording.patches import Patches
+from evalckpt.runner.files import caches
 
 WRITTEN = "written"  # stands in place of the signature of a file that is opened for writing
 RAW = "raw "  # precedes the signature if the file is opened without translating line ends
-_ALIASES = ("open", "io_open", "bltn_open")  # IPython's `open` calls one of these.
+_NUMPY_OPENERS = "numpy.lib._datasource"  # It keeps `open` in a dict, for `loadtxt` and the like.
 
 
 class Listener(Protocol):
@@ -39,6 +41,15 @@ _sites: tuple[int, list[tuple[Any, str]]] = (0, [])
 _patches = Patches()
 
 
+def _is_for_a_traceback(frame: FrameType | None) -> bool:
+    """Whether source is being read to be shown, as it is for a traceback or a warning."""
+    while frame and frame.f_code is not linecache.updatecache.__code__:
+        frame = frame.f_back
+    while frame and frame.f_globals is vars(linecache):
+        frame = frame.f_back
+    return frame is not None and is_installed(frame.f_code.co_filename)
+
+
 def _note(file: Any, is_written: bool, is_raw: bool = False) -> None:
     context = ACTIVE.get(None)
     if context is None:
@@ -47,7 +58,11 @@ def _note(file: Any, is_written: bool, is_raw: bool = False) -> None:
             return
     with suppress(TypeError, ValueError, OSError):  # a file descriptor, or an invalid path
         path = os.path.abspath(os.fsdecode(file))
+        if path.endswith(".py") and _is_for_a_traceback(sys._getframe()):
+            return
         signature = WRITTEN if is_written else RAW * is_raw + signature_of(path)
+        if not is_written:
+            caches.note_read(path, signature.removeprefix(RAW), sys._getframe())
         if context is None:
             for listener in _listeners:
                 listener.note_from_thread(path, signature, sys._getframe())
@@ -130,14 +145,21 @@ _OPEN = io.open
 _open = _Wrapper(_OPEN, _on_open, "io:open")
 
 
+def _names_of_open(module: Any) -> list[str]:
+    """The names under which a module keeps `open`, such as `_builtin_open` in `bz2`."""
+    namespace, ids = namespace_of(module), {id(_OPEN), id(_open)}
+    if ids.isdisjoint(map(id, list(namespace.values()))):
+        return []
+    return [name for name, value in list(namespace.items()) if id(value) in ids]
+
+
 def _install() -> None:
     global _sites
     if _sites[0] != len(sys.modules):
-        modules = [m for name, m in list(sys.modules.items()) if name != "_io"]
-        found = [
-            (m, n) for m in modules for n in _ALIASES if namespace_of(m).get(n) in (_OPEN, _open)
-        ]
-        _sites = len(sys.modules), found
+        modules = [m for name, m in list(sys.modules.items()) if name not in ("_io", __name__)]
+        _sites = len(sys.modules), [(m, name) for m in modules for name in _names_of_open(m)]
+    if opener := namespace_of(sys.modules.get(_NUMPY_OPENERS)).get("open"):
+        _patches.replace(sys.modules[_NUMPY_OPENERS], "open", _wrap_method(opener, _on_open))
     for module, name in _sites[1]:
         if namespace_of(module).get(name) is _OPEN:
             _patches.replace(module, name, _open)

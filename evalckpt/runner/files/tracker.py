@@ -24,6 +24,7 @@ from evalckpt.dependencies.fingerprints import Dependencies, is_ignored
 from evalckpt.fs.system import CLOCK_TICK, slashed
 from evalckpt.records import objects
 from evalckpt.records.schema import FileRecord
+from evalckpt.runner.files.authors import Author, Authors
 from evalckpt.runner.files.open_hooks import RAW, WRITTEN
 from evalckpt.runner.plan.planner import Job
 from evalckpt.store.write.recorder import Recorder
@@ -73,6 +74,7 @@ class FileTracker:
         self._dependencies = dependencies
         self._owner = owner
         self._started = started
+        self._authors = Authors(self._checker.project.folder, dependencies)
         self._lock = threading.Lock()
         # Each file that is not recorded yet: its path, its signature, and its possible readers.
         self._opened: deque[tuple[str, str, list[Job]]] = deque()
@@ -196,10 +198,19 @@ class FileTracker:
             or self._files.is_written_by_calls(name)
         )
 
-    def _is_made_by(self, jobs: list[Job], signature: str) -> bool:
-        """Tell whether a file is newer than the jobs, whose subprocess may have written it."""
-        since = max(min(job.began for job in jobs) - CLOCK_TICK, self._started)
-        return since < file_hashes.changed_at(signature) <= time.time()
+    def _author_of(
+        self, path: str, name: str, signature: str, jobs: list[Job], is_named: bool
+    ) -> Author:
+        """Tell who wrote a file that was opened for reading."""
+        began = min(job.began for job in jobs)
+        since = max(began - CLOCK_TICK, self._started)
+        if not since < file_hashes.changed_at(signature) <= time.time():
+            self._authors.note_older_than_its_job(path)
+            return Author.USER
+        is_known = self._files.is_known(name)
+        if is_named and not is_known:  # An editor would have to pick that very example's file.
+            return Author.CALLS
+        return self._authors.of_newer_file(path, signature, began, is_known)
 
     def _classify(self, path: str, heard: str, jobs: list[Job]) -> None:
         """Record an opened file as written, as one example's or as shared, or else ignore it."""
@@ -208,15 +219,19 @@ class FileTracker:
             self._settled[path] = WRITTEN
             return
         now, is_shared = file_hashes.signature_of(path), path in self._shared
-        if signature == WRITTEN or (not is_shared and self._is_made_by(jobs, signature or now)):
-            self._settled[path] = WRITTEN
-            if is_shared or (now and not file_hashes.is_temporary(name)):
-                self._files.record(FileRecord(0, name, written=True))
-            return
         ways = _ways_to_name(name)
         naming_jobs = [
             (job, words) for job in jobs if (words := ways.intersection(_words_in(job.example)))
         ]
+        author = Author.CALLS
+        if signature != WRITTEN:
+            author = self._author_of(path, name, signature or now, jobs, bool(naming_jobs))
+        if author is Author.CALLS:
+            self._settled[path] = WRITTEN
+            if is_shared or (now and not file_hashes.is_temporary(name)):
+                self._files.record(FileRecord(0, name, written=True))
+        if author is not Author.USER:
+            return
         was_deleted = bool(signature) and not now
         is_probe = not now and os.path.isabs(name)  # as when a library looks for its settings
         if not is_shared and (
@@ -246,7 +261,10 @@ class FileTracker:
         self._settled[path] = signature
         for code in self._dependencies.readers:
             _read_before.setdefault(code, set()).add(path)
-        if self._shared.setdefault(path, record.hash) != record.hash:
+        is_edited = self._shared.setdefault(path, record.hash) != record.hash
+        if not self._authors.may_start_processes:  # Otherwise, calls may yet prove to write it.
+            is_edited = is_edited or self._files.has_several_versions(self._owner, record.path)
+        if is_edited:
             warn(f"{record.path} was edited while calls read it, so the next start is refused.")
 
 

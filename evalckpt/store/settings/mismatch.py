@@ -1,8 +1,9 @@
 """Builds the errors that refuse changed settings. Each says what differs and how to continue."""
 
+from collections.abc import Container
 from itertools import chain
 
-from evalckpt.dependencies.fingerprints import ROOTS, SETTINGS
+from evalckpt.dependencies.fingerprints import SETTINGS
 from evalckpt.errors import ConfigMismatch
 from evalckpt.fs.system import quoted
 from evalckpt.records.schema import FINGERPRINTS, Header, OutputEntry
@@ -35,22 +36,27 @@ def mismatch(
     changes: dict[str, str],
     is_a_chat: bool,
     finding: Finding,
+    incidental: Container[str],
 ) -> ConfigMismatch:
+    """`incidental` has the labels of the values that might never change an output."""
     rules = Rules(index, old)
     saved = sum(
         any(type(entry) is OutputEntry for entry in rules.history(slot))
         for slot in index.all.results
     )
     found = [*differences(old, new, changes), *finding.differences]
+    could_replay = _could_replay(index, new, is_a_chat)
     if finding.examples and not (finding.differences or finding.doubt):
         found.append("No request differs in the examples checked, so an update may cost no call.")
+    elif could_replay and not finding.differences:
+        found.append("If the change alters no request, an update may cost no call.")
     lines = "".join(f"  {line}\n" for line in found)
     what = f"{count(saved, 'saved output')} {'is' if saved == 1 else 'are'}"
     update, restart, keep = (
         keyword("on_change", f'"{way}"', way) for way in ("update", "restart", "keep")
     )
     advice = "Use"
-    if _could_replay(index, new, is_a_chat):
+    if could_replay:
         advice = (
             f"Pass {update} to run the task again\nand pay only for the calls that differ. Or use"
         )
@@ -59,9 +65,11 @@ def mismatch(
         f"Its {what if saved else 'saved work is'} untouched. {advice} a new path, or pass\n"
         f"{restart} to start again or {keep} to reuse them."
     )
-    names = [n.removeprefix("code of ").partition(" in ")[0] for n in changes if n not in ROOTS]
-    if names and old.fingerprints == FINGERPRINTS and not finding.differences:
-        ignore = keyword("ignore", repr(names[:3]), " ".join(map(quoted, names[:3])))
+    can_ignore = all(label in incidental for label in changes) and not finding.differences
+    is_comparable = old.fingerprints == FINGERPRINTS and old.config_hash == new.config_hash
+    if changes and can_ignore and is_comparable:
+        names = [label.partition(" in ")[0] for label in changes][:3]
+        ignore = keyword("ignore", repr(names), " ".join(map(quoted, names)))
         message += f"\nTo pass over what never changes an output, name it: {ignore}."
     return ConfigMismatch(message)
 

@@ -313,7 +313,8 @@ class Reconciliation:
         elif settings.on_change == "refuse" and not self._has_work(header):
             changes = self._task_changes(last)
             is_a_chat = bool(settings.declared)
-            raise mismatch(self._index, last, header, changes, is_a_chat, self._finding)
+            incidental = settings.task.incidental
+            raise mismatch(self._index, last, header, changes, is_a_chat, self._finding, incidental)
 
     def _choose_replays(self, match: Header | None) -> None:
         """Set the identities from which steps and scores may be inherited."""

@@ -29,6 +29,12 @@ class UserFiles:
     def is_written_by_calls(self, name: str) -> bool:
         return name in self._table.written
 
+    def is_known(self, name: str) -> bool:
+        return name in self._table.latest
+
+    def has_several_versions(self, owner: str, name: str) -> bool:
+        return len(self._table.owned.get(owner, {}).get(name, ())) > 1
+
     def owned_by(self, owner: str) -> list[str]:
         return sorted(self._table.files_of(owner))
 
