@@ -251,7 +251,7 @@ def recording(bench: Bench) -> Figures:
         yield f"sdk {what}", bench.run("sdk", what, 10_000, "" if what == "bare" else "recorded")
     yield "sdk unrecorded", bench.run("sdk", "evaluate", 10_000, option="unrecorded")
     for what in ("vcr_record", "vcr_replay"):
-        yield f"sdk {what}", bench.run("sdk", what, 1000, "cassette")
+        yield f"sdk {what}", bench.run("sdk", what, 100, "cassette")
 
 
 SECTIONS = [

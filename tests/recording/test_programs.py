@@ -1,4 +1,4 @@
-"""Programs on real SDKs and frameworks are saved, priced and replayed with no change to them."""
+"""Programs on real SDKs and frameworks are saved, priced, replayed and checked, as they are."""
 
 import pytest
 
@@ -9,6 +9,18 @@ from tests.rigs.programs import PROGRAMS, Trial, preloaded_libraries
 pytestmark = [pytest.mark.slow, pytest.mark.posix]
 
 UPDATE = "--on-change", "update"
+# In these programs, a library's object holds the model and the prompt.
+FRAMEWORKS = [
+    "a LangChain chain",
+    "a LangGraph agent",
+    "a pydantic-ai agent",
+    "a pydantic-ai agent on Gemini",
+    "an agent of OpenAI's Agents SDK",
+    "DSPy",
+]
+# Each is tried on the programs that have its text.
+EDITS = [("0.25", "0.75"), ("Search the web", "Search books"), ("page one", "page two")]
+HARMLESS = [("import argparse", "# A note.\nimport argparse"), ("retries=1", "retries=5")]
 
 
 @pytest.fixture(scope="module")
@@ -33,3 +45,20 @@ def test_a_mended_parser_is_free_and_a_new_prompt_is_paid_for(name, tmp_path, pr
         assert mended["outputs"] == [output.upper() for output in first["outputs"]]
 
         assert trial.again(("Be careful", "Be quick"), *UPDATE)["paid"] == first["paid"]
+
+
+@pytest.mark.parametrize("name", FRAMEWORKS)
+def test_an_edit_inside_a_framework_is_refused_and_a_harmless_one_is_not(name, tmp_path, preloaded):
+    with ModelServer() as server:
+        trial = Trial(PROGRAMS[name], tmp_path, server, preloaded)
+        unedited = trial.again()
+        assert (unedited["outputs"], unedited["called"]) == (trial.first["outputs"], False)
+        refusal = trial.again(("", ""), "--model", "gpt-4o-mini")
+        assert "model: " in refusal["refused"]
+        for edit in (edit for edit in EDITS if edit[0] in trial.source):
+            assert "refused" in trial.again(edit), edit
+        for edit in (edit for edit in HARMLESS if edit[0] in trial.source):
+            resumed = trial.again(edit)
+            assert resumed.get("outputs") == trial.first["outputs"], resumed
+            assert "cannot tell" not in resumed["stderr"]
+        assert len(server.requests) == trial.first["paid"]

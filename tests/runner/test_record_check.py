@@ -1,5 +1,8 @@
 """Edits that no fingerprint shows are found by running the code against the saved requests."""
 
+import os
+import random
+import re
 import runpy
 import sys
 import textwrap
@@ -393,3 +396,60 @@ def test_an_edit_to_an_examples_own_file_is_not_taken_for_one_to_the_task(projec
     (project.folder / "a.in").write_text("edited")
     project.start(COMMENT)
     assert project.paid == 1
+
+
+NOTEBOOK = """
+from IPython.core.interactiveshell import InteractiveShell
+
+def cell(source):
+    result = InteractiveShell.instance().run_cell(source, store_history=True)
+    return type(result.error_in_exec).__name__
+
+CHAIN = "chain = Chain({!r}, 'Be careful.', model={!r})"
+RUN = "run = evalckpt.evaluate('run', ['a', 'b'], task)"
+cell("import evalckpt; from tiny_framework import Chain")
+cell(CHAIN.format(sys.argv[1], "small"))
+cell("def task(word):\\n    print('called')\\n    return chain.invoke(word)")
+for source in [RUN, "len(run)", RUN, CHAIN.format(sys.argv[1], "large"), RUN]:
+    print("ended with", cell(source))
+"""
+
+
+@pytest.mark.slow
+def test_an_edited_cell_of_a_notebook_is_an_edit_and_another_cell_is_not(script, endpoint):
+    (installed := script.folder / "site-packages").mkdir()
+    (installed / "tiny_framework.py").write_text(FRAMEWORK)
+    script.write(f"sys.path.append({str(installed)!r})\n{NOTEBOOK}")
+    printed = script.run(endpoint.url, env=os.environ | {"IPYTHONDIR": str(script.folder)}).stdout
+    *unedited, edited, _ = re.split(r"ended with \w+", printed)
+    assert [part.count("called") for part in unedited] == [2, 0, 0, 0]
+    assert "model: small -> large" in edited and len(endpoint.requests) == 2
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_history_of_unseen_edits_ends_like_a_fresh_run(project, endpoint, no_syncs, seed):
+    """An update never sends a request that some revision has had answered already."""
+    dice, answered, folder = random.Random(seed), set(), "run"
+    endpoint.answer = lambda body: reply(" ".join(m["content"][:12] for m in body["messages"]))
+    if seed % 2:
+        wrapped = 'evalckpt.step("ask", lambda q: chain.invoke(q), example)'
+        project.edit(("chain.invoke(example)", wrapped))
+    for turn in range(14):
+        word, parser = dice.choice(["careful", "concise"]), dice.choice(["strip", "upper"])
+        edits = [("careful", word), ("str.strip", f"str.{parser}"), ('"run"', f'"{folder}"')]
+        edits += [("import evalckpt", f"import evalckpt  # {dice.randrange(3)}")]
+        keywords = dice.choice([{}, {"limit": 2}, {"shard": (0, 2)}, {"workers": 3}])
+        on_change = dice.choice(["update", "update", "refuse"])
+        try:
+            run = project.start(*edits, on_change=on_change, **keywords)
+        except evalckpt.ConfigMismatch:
+            assert (on_change, project.paid) == ("refuse", 0)
+            continue
+        for key, result in run.items():
+            assert result.output in (None, getattr(str, parser)(f"Be {word}.\n {key}"))
+        sent = {str(body["messages"]) for body in endpoint.requests}
+        assert on_change != "update" or answered.isdisjoint(sent)
+        answered |= sent
+        if dice.random() < 0.2:
+            assert main(["merge", f"merged-{turn}", folder]) == 0
+            folder = f"merged-{turn}"
