@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from msgspec import Raw, Struct
 from msgspec.structs import replace
@@ -17,6 +17,8 @@ from evalckpt.store.write.inbox import PendingStep
 # Stands in for the fingerprint of a step that was saved under the present settings, for example
 # before a crash. The code is then known to be the same, so no fingerprint is compared.
 ANY_FUNCTION = "*"
+# Precedes the fingerprint of a step that an earlier format has saved, where that is enough.
+EARLIER = "earlier "
 NEW_CALL = "new or changed arguments"
 
 
@@ -41,6 +43,7 @@ class StepHistory(Struct):
     has_batch_requests: bool = False  # whether the example has ever had a request in a batch
     # Only for an offline run: the calls that had other steps inside when they were saved.
     outer_calls: set[str] = set()
+    has_earlier_steps: bool = False  # whether any key of `saved` has `EARLIER`
 
     def loaded(self) -> "StepHistory":
         """Return a copy that can be sent to a worker, which may be unable to read the log."""
@@ -49,6 +52,13 @@ class StepHistory(Struct):
 
 
 NO_HISTORY = StepHistory()
+
+
+@runtime_checkable
+class HasEarlierFunction(Protocol):
+    """An adapter whose fingerprint has come to cover more than it did in format 2."""
+
+    def earlier_function(self) -> str: ...
 
 
 class StepWriter(Protocol):
@@ -99,6 +109,10 @@ class StepCache:
         for key in ((call.id, ANY_FUNCTION), (call.id, call.function)):
             for step in self.history.saved.get(key, ()):
                 return step
+        if self.history.has_earlier_steps and isinstance(adapter, HasEarlierFunction):
+            for step in self.history.saved.get((call.id, EARLIER + adapter.earlier_function()), ()):
+                first, *inside = step.records
+                return step._replace(records=[replace(first, function=call.function), *inside])
         return None
 
     def new_record(self, call: Call) -> StepRecord:

@@ -43,11 +43,15 @@ class _FunctionCall(Adapter):
     ) -> None:
         self.name = name
         self.arguments = hash_arguments(name, args, kwargs)
-        fingerprint, self.reader = steps.scope.fingerprint(function, [args, kwargs])
+        self._scope = steps.scope
+        fingerprint, self.reader, self._earlier = steps.scope.fingerprint(function, [args, kwargs])
         self.function = steps.scope.salted(fingerprint)
         self._context = steps.context
         self._function, self._args, self._kwargs = function, args, kwargs
         self._metadata_before: dict[str, str] = {}
+
+    def earlier_function(self) -> str:
+        return self._scope.salted(outside_attempt(self._earlier))
 
     def _metadata_hashes(self) -> dict[str, str]:
         metadata = list(self._context.metadata.items())

@@ -56,7 +56,8 @@ def attribute(
     value, kind = member.value, type(member.value)
     if name in shared.counters and kind in (int, float):
         shared.places.add((id(owner), name))
-    if any((id(holder), name) in shared.places for holder in (owner, *bases)):
+    is_written = any((id(holder), name) in shared.places for holder in (owner, *bases))
+    if is_written or found.is_library_state(owner, name):
         found.exclude(member.label, WRITTEN)
         return None
     home = namespace_of(sys.modules.get(class_members(bases[0]).get("__module__")))
@@ -81,6 +82,7 @@ def call(found: Findings, ref: Reference, given: Arguments) -> None:
     """Unwrap methods, partials and decorators, and queue the functions that a call will run."""
     value, kind = ref.value, type(ref.value)
     inner = ref._replace(wrappers=ref.wrappers + 1)
+    found.retain(ref)
     if ref.wrappers > _MAX_WRAPPERS:
         found.note_unfollowed(ref.label, "it has too many layers of wrappers")
     elif kind is Method:

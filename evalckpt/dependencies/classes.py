@@ -9,7 +9,8 @@ from evalckpt.dependencies import calls, members
 from evalckpt.dependencies.findings import Findings, Reference
 from evalckpt.dependencies.fingerprints import CODE
 from evalckpt.dependencies.members import bases_of, class_members
-from evalckpt.dependencies.project import is_installed
+from evalckpt.dependencies.project import Project, is_installed, library_version
+from evalckpt.dependencies.uses import with_nested
 from evalckpt.records.encoding import digest
 
 _CONSTRUCTORS = frozenset({"__init__", "__new__", "__post_init__", "model_post_init"})
@@ -72,6 +73,26 @@ def read_class(found: Findings, ref: Reference, is_described: bool) -> None:
     if is_described or members.is_framework_class(cls, project):
         describe(found, ref)
     read_members(found, ref, cls)
+
+
+def read_signature(found: Findings, ref: Reference) -> None:
+    """Fingerprint the instructions and the fields of one of DSPy's signatures."""
+    fields = {name: _field_facts(found, one) for name, one in members.fields_of(ref.value).items()}
+    facts = [str(class_members(ref.value).get("__doc__")).split(), fields]
+    # DSPy adds words of its own, which another version may change.
+    found.read(ref._replace(value=facts, key=f"{ref.key} {library_version('dspy')}"))
+
+
+def names_used_by(cls: type, project: Project) -> set[str]:
+    """The names that the project's part of a class declares, or that its methods mention."""
+    names: set[str] = set()
+    for base in filter(project.has_class, bases_of(cls)):
+        names.update(members.annotations_of(base))
+        for member in class_members(base).values():
+            function = members.wrapped_by(member) or member
+            if type(function) is FunctionType:
+                names.update(n for code in with_nested(function.__code__) for n in code.co_names)
+    return names
 
 
 def _field_facts(found: Findings, field: Any) -> Any:

@@ -7,8 +7,8 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from evalckpt.dependencies import operational
-from evalckpt.dependencies.fingerprints import ROOTS, Dependencies, is_ignored
-from evalckpt.dependencies.members import is_data
+from evalckpt.dependencies.fingerprints import INSIDE, ROOTS, Dependencies, is_ignored
+from evalckpt.dependencies.members import is_data, is_from
 from evalckpt.dependencies.origins import GLOBAL, MEMBER, Origins
 from evalckpt.dependencies.project import Project, library_version, namespace_of
 from evalckpt.records.encoding import digest
@@ -16,6 +16,7 @@ from evalckpt.records.secrets import is_secret_value, texts_in
 
 WRITTEN = "the task writes it"
 SCALARS = (str, int, float, bool, bytes, type(None))
+_TORCH_STATE = ("training", "name_or_path", "hf_device_map", "_hf_hook")
 
 
 class Reference(NamedTuple):
@@ -83,6 +84,7 @@ class Shared:
     excluded: set[Any] = field(default_factory=set)  # strings and numbers excluded at the start
     reached: dict[int, Any] = field(default_factory=dict)  # objects and closure cells, by id
     is_for_steps: bool = False
+    contents: Any = None  # the `Contents` of libraries' objects, once the walks have ended
 
     def note_reached(self, value: Any) -> None:
         if not self.is_for_steps and type(value) not in SCALARS:
@@ -106,10 +108,17 @@ class Shared:
 
 
 class Findings:
-    """The dependencies that one walk has found, and its queues of work."""
+    """The dependencies that one walk has found, and its queues of work.
 
-    def __init__(self, shared: Shared, attributes: set[str], ignore: list[str]) -> None:
+    `is_inside` says that the walk starts inside a library's object.
+    """
+
+    def __init__(
+        self, shared: Shared, attributes: set[str], ignore: list[str], is_inside: bool = False
+    ) -> None:
         self.shared = shared
+        self.is_inside = is_inside
+        self.holders: list[Reference] = []  # libraries' objects, which are searched afterwards
         self.project = shared.project
         self.dependencies = Dependencies(ignore=ignore)
         self.visits: deque[Visit] = deque()
@@ -124,15 +133,18 @@ class Findings:
         self.home: dict[str, Any] | None = None  # the globals of the first function visited
         self._read: set[tuple[Any, ...]] = set()
         self._first_keys: dict[int, tuple[str, Any]] = {}
+        # Cycles are found by id. If a temporary value were freed, the next could take over its id
+        # and be skipped, and the walk would differ from one process to the next.
+        self._retained: list[Reference] = []
 
     def add(self, key: str, label: str, fingerprint: str) -> None:
         """Record a dependency, unless it has no key or the user ignores it."""
-        if not key:
+        if not key or (self.is_inside and key in ROOTS):
             return
         if key not in ROOTS and is_ignored(label, self.dependencies.ignore):
             self.dependencies.excluded[label] = "it is ignored"
             return
-        short = key if key in ROOTS else digest(key)[:10]
+        short = key if key in ROOTS else INSIDE * self.is_inside + digest(key)[:10]
         self.dependencies.parts.setdefault(short, fingerprint)
         self.dependencies.labels.setdefault(short, label)
         if not (label.startswith("code of ") or key.startswith("import ")):
@@ -147,6 +159,7 @@ class Findings:
     ) -> None:
         """Queue a value to be fingerprinted whole, unless it is a repeat or contains itself."""
         reading = Reading(ref, is_looked_up, is_described, is_callee)
+        self.retain(ref)
         if (
             ref.key
             and id(ref.value) not in ref.holders
@@ -154,6 +167,16 @@ class Findings:
         ):
             self._read.add((ref.key, *reading[1:]))
             self.readings.append(reading)
+
+    def retain(self, ref: Reference) -> None:
+        """Keep a value alive until the walk ends, since its id may be among a member's holders."""
+        self._retained.append(ref)
+
+    def is_library_state(self, owner: Any, name: str) -> bool:
+        """Whether a library's base class keeps its mode, its place or its history under a name."""
+        if name in _TORCH_STATE:
+            return is_from(type(owner), "torch.nn", "Module")
+        return name == "history" and is_from(type(owner), "dspy", "Module", "BaseLM")
 
     def may_be_accessed(self, attribute: str) -> bool:
         """Whether code accesses this attribute on an unknown object, as far as is known yet."""
@@ -216,11 +239,11 @@ class Findings:
             if is_loud:
                 self.dependencies.loud.append(f"{label} is not followed: {why}.")
 
-    def note_opaque(self, ref: Reference, kind: type) -> None:
-        """Record a library's object, so that a start after an edit can name it."""
-        label = f"{ref.label or 'the function itself'} (a {kind.__name__})"
+    def note_opaque(self, name: str, kind: type | None = None) -> None:
+        """Record something that cannot be seen into, so that a start after an edit can name it."""
+        label = f"{name or 'the function itself'} (a {kind.__name__})" if kind else name
         known = self.dependencies.opaque_objects
-        if not (label in known or is_ignored(ref.label, self.dependencies.ignore)):
+        if not (label in known or is_ignored(name, self.dependencies.ignore)):
             known.append(label)
 
     def add_variable(self, name: str) -> None:
@@ -238,3 +261,13 @@ class Findings:
         name = str(module).partition(".")[0]
         if name not in self.dependencies.libraries:
             self.dependencies.libraries[name] = library_version(name) or ""
+
+
+class EarlierFindings(Findings):
+    """Finds what the release that wrote format 2 found, to compare with what it has stored."""
+
+    def retain(self, ref: Reference) -> None:
+        pass
+
+    def is_library_state(self, owner: Any, name: str) -> bool:
+        return False

@@ -12,8 +12,9 @@ from evalckpt.records.encoding import digest
 CODE, SETTINGS, VERSION = ROOTS = "code", "settings", "version"
 # The key of a number that rises with each change which only a check against the record has found.
 OBSERVED = "observed"
+INSIDE = "+"  # begins the key of a dependency that was found inside a library's object
 # A client of these libraries sends what it is given, and holds no model or prompt.
-_HTTP_LIBRARIES = frozenset({"aiohttp", "httpx", "httpx2", "requests", "urllib3"})
+HTTP_LIBRARIES = frozenset({"aiohttp", "httpx", "httpx2", "requests", "urllib3"})
 
 
 class Declared(ABC):
@@ -75,11 +76,13 @@ class Dependencies:
     incidental: set[str] = field(default_factory=set)  # labels of values that may not matter
     opaque_objects: list[str] = field(default_factory=list)  # libraries' objects that it uses
     function: Any = None  # the task or scorer; None for a user's own loop
+    # Returns the parts as the release that wrote format 2 found them. It walks the code again.
+    earlier_parts: Callable[[], dict[str, str]] = dict
 
     @property
     def is_opaque(self) -> bool:
         """Whether the code reaches something that cannot be seen into."""
-        return bool(self.unfollowed or self.libraries.keys() - _HTTP_LIBRARIES)
+        return bool(self.unfollowed or self.libraries.keys() - HTTP_LIBRARIES)
 
     @property
     def follows_files(self) -> bool:

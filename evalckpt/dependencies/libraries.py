@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
-from evalckpt.dependencies import members
+from evalckpt.dependencies import local_models, members
 from evalckpt.dependencies.findings import Findings, Reference
 from evalckpt.dependencies.members import is_data
 from evalckpt.dependencies.uses import with_nested
@@ -57,20 +57,26 @@ def look_into(ref: Reference, found: Findings) -> Iterator[Reference]:
     is_library_object = (
         not is_routine and kind.__module__.partition(".")[0] not in sys.stdlib_module_names
     )
+    is_opaque = is_library_object and not local_models.is_known(kind)
+    if is_library_object or kind is FunctionType:
+        found.holders.append(ref)
     if "jinja2.environment.Template" in classes:
+        is_opaque = False
         _read_template(ref, found)
         yield ref.member(value.environment, "", ".environment")
     elif "jinja2.environment.Environment" in classes:
+        is_opaque = not ref.key.endswith(".environment")  # A template's own is covered with it.
         loaded = [template.filename for template in list((value.cache or {}).values())]
         found.dependencies.files += [name for name in loaded if name and name != "<template>"]
         yield ref.member(getattr(value.loader, "mapping", None), "", ".loader")
     elif fields := members.fields_of(kind):  # a record of settings, such as sampling parameters
         plain = [name for name in fields if type(held.get(name, ...)) in _SCALARS]
         yield from (ref.member(held[name], name, f".{name}") for name in plain if name[0] != "_")
-    elif is_library_object:
+        is_opaque = is_opaque and any(name not in plain or name[0] == "_" for name in held)
+    elif is_opaque:
         found.note_unfollowed(ref.label, f"it is a library's {kind.__name__}")
-    if is_library_object:
-        found.note_opaque(ref, kind)
+    if is_opaque:
+        found.note_opaque(ref.label, kind)
     for name, member in held.items():
         if type(member) in (list, tuple):
             group = dict(enumerate(member[:500]))

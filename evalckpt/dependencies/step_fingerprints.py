@@ -8,13 +8,13 @@ left out only if it was found to be state or harmless at the start of the run.
 from collections import ChainMap, deque
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from evalckpt.dependencies import file_hashes, opaque
-from evalckpt.dependencies.findings import SCALARS, Findings, Reference, Shared
-from evalckpt.dependencies.fingerprints import CODE, Dependencies, is_ignored, portable
+from evalckpt.dependencies.findings import SCALARS, EarlierFindings, Findings, Reference, Shared
+from evalckpt.dependencies.fingerprints import CODE, is_ignored, portable
 from evalckpt.dependencies.members import closure_of, own_attributes
 from evalckpt.dependencies.operational import why_operational
 from evalckpt.dependencies.walk import FAILED, Walk
@@ -32,6 +32,8 @@ class StepFingerprint(NamedTuple):
 
     function: str  # empty if the inspection failed
     reader: str  # Names the function's code. Steps with one reader share the files that they read.
+    # Returns `function` as format 2 had it, without what is inside libraries' objects.
+    earlier: Callable[[], str] = str
 
 
 class _IgnoringSet(set[Any]):
@@ -52,20 +54,17 @@ def _contents(cell: CellType) -> Any:
         return _EMPTY
 
 
-class _RetainingFindings(Findings):
-    """Keeps every value that was read alive until the walk ends.
+def _for_steps(start: Shared) -> Shared:
+    places, containers = _IgnoringSet(start.places), _IgnoringSet(start.containers)
+    return replace(
+        start, places=places, containers=containers, counters=_IgnoringSet(), is_for_steps=True
+    )
 
-    The walk finds cycles by id. If a temporary value were freed, the next could take over its id
-    and be skipped, and the fingerprint would differ from one process to the next.
-    """
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self._retained: list[Reference] = []
-
-    def read(self, ref: Reference, *args: Any, **kwargs: Any) -> None:
-        self._retained.append(ref)
-        super().read(ref, *args, **kwargs)
+def _for_one_step(shared: Shared) -> Shared:
+    """The hashes of large values are not kept, since the attempt may change those values."""
+    hashes: Any = ChainMap({}, shared.hashes)
+    return replace(shared, hashes=hashes)
 
 
 class StepInspector:
@@ -82,27 +81,35 @@ class StepInspector:
 
     @cached_property
     def _shared(self) -> Shared:
-        start = self._start()
-        places, containers = _IgnoringSet(start.places), _IgnoringSet(start.containers)
-        return replace(
-            start, places=places, containers=containers, counters=_IgnoringSet(), is_for_steps=True
-        )
+        return _for_steps(self._start())
+
+    @cached_property
+    def _shared_inside(self) -> Shared:
+        return _for_steps(self._shared.contents.shared)
 
     def fingerprint(self, function: Any, arguments: Any) -> StepFingerprint:
         """Return a step's fingerprint. It is cached if all its code existed at the run's start."""
+        return self._fingerprint(function, arguments, Findings)._replace(
+            earlier=partial(self._earlier_fingerprint, function, arguments)
+        )
+
+    def _earlier_fingerprint(self, function: Any, arguments: Any) -> str:
+        return self._fingerprint(function, arguments, EarlierFindings).function
+
+    def _fingerprint(self, function: Any, arguments: Any, kind: type[Findings]) -> StepFingerprint:
         kinds: set[type] = set()
         self._add_classes(arguments, kinds, set())
         classes, passed = self._code_among(arguments, kinds) if kinds else (kinds, [])
         function, data = self._without_data(function)
         lasting = self._cache_key(function)
-        key: tuple[Any, ...] = (*(lasting or ()), frozenset(classes))
+        key: tuple[Any, ...] = (kind, *(lasting or ()), frozenset(classes))
         for value in passed:
             parts = self._cache_key(value)
             lasting, key = lasting and parts, (*key, tuple(parts or ()))
-        taken = self._fingerprints.get(key) or self._compute(function, classes, passed)
+        taken = self._fingerprints.get(key) or self._compute(function, classes, passed, kind)
         if lasting:
             self._fingerprints[key] = taken
-        # A walk does not look into a library's object, whose settings may have been edited.
+        # A walk does not see the settings of a library's client, which may have been edited.
         if passed and (foreign := list(filter(self._is_library_object, passed))):
             data["the arguments"] = opaque.current_hash(foreign)
         if data and taken.function:
@@ -188,13 +195,12 @@ class StepInspector:
             if type(member) is not str:
                 self._add_classes(member, classes, seen, is_in_record)
 
-    def _walk(self, function: Any, classes: set[type], passed: list[Any]) -> Dependencies:
-        # The hashes of large values are not kept, since the attempt may change those values.
-        hashes: Any = ChainMap({}, self._shared.hashes)
-        shared, attributes = replace(self._shared, hashes=hashes), set[str]()
+    def _walk(
+        self, function: Any, classes: set[type], passed: list[Any], kind: type[Findings]
+    ) -> Findings:
+        shared, attributes = _for_one_step(self._shared), set[str]()
         while True:
-            # Stored steps that have no opaque argument must keep their fingerprints.
-            found = (_RetainingFindings if passed else Findings)(shared, attributes, self._ignore)
+            found = kind(shared, attributes, self._ignore)
             for cls in sorted(classes, key=lambda cls: cls.__qualname__):
                 found.read(Reference(cls, f"class {cls.__qualname__}", cls.__name__))
             for number, value in enumerate(passed):
@@ -202,10 +208,15 @@ class StepInspector:
                 found.read(Reference(value, f"argument {number}", name), is_described=True)
             Walk(found).run(function)
             if attributes.isdisjoint(found.skipped_attributes):
-                return found.dependencies
+                return found
 
-    def _compute(self, function: Any, classes: set[type], passed: list[Any]) -> StepFingerprint:
-        dependencies = self._walk(function, classes, passed)
+    def _compute(
+        self, function: Any, classes: set[type], passed: list[Any], kind: type[Findings]
+    ) -> StepFingerprint:
+        found = self._walk(function, classes, passed, kind)
+        if kind is not EarlierFindings:
+            self._shared.contents.add_to_step(found, _for_one_step(self._shared_inside))
+        dependencies = found.dependencies
         parts = portable(dependencies.parts)
         reader = ANY_FILE if dependencies.readers else digest(parts.get(CODE))[:8]
         if any(why.startswith(FAILED) for why in dependencies.unfollowed.values()):

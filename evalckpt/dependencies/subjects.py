@@ -11,7 +11,8 @@ from functools import partial
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
-from evalckpt.dependencies.findings import WRITTEN, Findings, Shared
+from evalckpt.dependencies.contents import Contents
+from evalckpt.dependencies.findings import WRITTEN, EarlierFindings, Findings, Shared
 from evalckpt.dependencies.fingerprints import (
     CODE,
     ROOTS,
@@ -98,9 +99,24 @@ class Inspection:
         self._attributes: list[set[str]] = [set() for _ in subjects]
         self.all_dependencies = list(map(_finalise, subjects, self._walk()))
         self._at_start = [dict(dependencies.parts) for dependencies in self.all_dependencies]
+        for number, dependencies in enumerate(self.all_dependencies):
+            dependencies.earlier_parts = partial(self._earlier_parts, number)
 
     @_without_collecting()
     def _walk(self) -> list[Dependencies]:
+        found = self._walk_until_settled(Findings)
+        pairs = zip(self._subjects, found, strict=True)
+        contents = Contents(self.shared)
+        contents.add_to([findings for subject, findings in pairs if subject.version is None])
+        self.shared.contents = contents
+        return [findings.dependencies for findings in found]
+
+    def _earlier_parts(self, number: int) -> dict[str, str]:
+        earlier = self.aside()
+        earlier._attributes = [set() for _ in self._subjects]
+        return earlier._walk_until_settled(EarlierFindings)[number].dependencies.parts
+
+    def _walk_until_settled(self, kind: type[Findings]) -> list[Findings]:
         """Walk all the functions again and again, until a pass learns nothing new.
 
         A pass learns what is state, and which attributes are read from objects that it could not
@@ -109,12 +125,12 @@ class Inspection:
         while True:
             state_size, found = self.shared.state_size, []
             for subject, attributes in zip(self._subjects, self._attributes, strict=True):
-                found.append(findings := Findings(self.shared, attributes, list(subject.ignore)))
+                found.append(findings := kind(self.shared, attributes, list(subject.ignore)))
                 findings.hashes_large_values = subject.version is None
                 Walk(findings).run(subject.function)
             is_settled = all(f.attributes.isdisjoint(f.skipped_attributes) for f in found)
             if is_settled and self.shared.state_size == state_size:
-                return [findings.dependencies for findings in found]
+                return found
 
     def step_inspector(self, number: int) -> StepInspector | None:
         """Return an inspector for one subject's steps, or None if the subject has a version."""

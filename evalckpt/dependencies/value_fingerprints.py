@@ -10,7 +10,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 from uuid import UUID
 
-from evalckpt.dependencies import calls, classes, libraries, members, outline
+from evalckpt.dependencies import calls, classes, libraries, members, outline, search
 from evalckpt.dependencies.data import DataHash, NotFollowed
 from evalckpt.dependencies.findings import Findings, Reading, Reference
 from evalckpt.dependencies.fingerprints import CODE, SETTINGS, Declared
@@ -148,7 +148,13 @@ def _read_module(found: Findings, ref: Reference) -> None:
 
 def _read_instance(found: Findings, ref: Reference, is_described: bool) -> None:
     kind = type(ref.value)
-    taken = (calls.attribute(found, ref, name) for name in members.own_attributes(ref.value))
+    attributes = list(members.own_attributes(ref.value))
+    if search.has_library_base(kind, found.project):
+        found.holders.append(ref)
+        if found.is_inside:  # The library's own attributes may change as it works.
+            named = classes.names_used_by(kind, found.project)
+            attributes = [name for name in attributes if name in named]
+    taken = (calls.attribute(found, ref, name) for name in attributes)
     held = [member for member in taken if member and not found.is_excluded(member)]
     # The set of names counts only for a record, whose fields are all passed on. Any other object
     # may gain attributes as it works.

@@ -36,6 +36,13 @@ def newest_python():
     return "env", f"PYTHONPATH={ROOT}", python
 
 
+def torch_python():
+    """A Python that has torch, transformers and peft."""
+    if not (ROOT / ".tools/torch/ready").exists():
+        absent("needs torch (run scripts/install-tools torch)")
+    return ROOT / ".tools/torch/bin/python"
+
+
 def windows_python():
     if not (ROOT / ".windows/ready").exists():
         absent("needs a Windows Python under Wine (see scripts/install-windows)")

@@ -3,11 +3,19 @@
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 from evalckpt.analysis.overview import changed_model
 from evalckpt.calls.attempt_steps import AttemptSteps
-from evalckpt.calls.cache import ANY_FUNCTION, NO_HISTORY, SavedStep, StepCache, StepHistory
+from evalckpt.calls.cache import (
+    ANY_FUNCTION,
+    EARLIER,
+    NO_HISTORY,
+    SavedStep,
+    StepCache,
+    StepHistory,
+)
 from evalckpt.calls.context import Current
 from evalckpt.calls.scope import StepScope
 from evalckpt.dependencies.step_fingerprints import ANY_FILE
@@ -21,6 +29,7 @@ from evalckpt.store.examples import Shard, in_shard, slot_of
 from evalckpt.store.read.replays import Replays, Work
 from evalckpt.store.read.result import of_score, with_inner_steps
 from evalckpt.store.read.rules import Rejection, identity_of
+from evalckpt.store.settings.earlier_steps import earlier_sources
 from evalckpt.store.values import Verdict, add_usage
 from evalckpt.store.write.copying import inherited_step, read_score
 from evalckpt.store.write.inbox import PendingStep
@@ -86,12 +95,19 @@ class StepLog:
         template.retried = not self._scorer and self._rules.has_failed(work.slot, work.hash)
         return StepCache(template, self._history(job, work), self, job)
 
+    @cached_property
+    def _earlier_sources(self) -> set[str]:
+        return earlier_sources(self._rules, self.name)
+
     def _history(self, job: Job, work: Work) -> StepHistory:
         history = StepHistory(batch_errors=(job.refusals or {}).get(self.name, {}))
         own, inherited = self._replays.usable(work)
         candidates: dict[tuple[str, str], list[StepEntry]] = defaultdict(list)
         for step in reversed(inherited):
             candidates[step.call, step.function].append(step)
+            if (step.scorer or identity_of(step)) in self._earlier_sources:
+                candidates[step.call, EARLIER + step.function].append(step)
+                history.has_earlier_steps = True
         candidates.update(((step.call, ANY_FUNCTION), [step]) for step in own)
         for (call, function), steps in candidates.items():
             history.saved[call, function] = self._load(steps, function != ANY_FUNCTION, history)

@@ -5,12 +5,15 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any, Literal, get_args
 
+from msgspec.structs import replace
+
 from evalckpt.compat import v1_settings
 from evalckpt.dependencies.fingerprints import (
     SETTINGS,
     VERSION,
     Dependencies,
     changed_dependencies,
+    matches,
     portable,
 )
 from evalckpt.dependencies.project import Project
@@ -29,6 +32,7 @@ from evalckpt.store.read.headers import (
     task_changes,
 )
 from evalckpt.store.read.rules import stamp_of
+from evalckpt.store.settings.earlier_steps import FIRST_FORMAT_WITH_CONTENTS
 from evalckpt.store.settings.edit_checks import Checker, EditChecks, Finding
 from evalckpt.store.settings.mismatch import check_same_model, mismatch
 from evalckpt.text import brief, keyword
@@ -103,6 +107,20 @@ def _join_fingerprints(old: Mapping[str, str], new: Mapping[str, str]) -> dict[s
         pairs = zip_longest(fingerprint.split("/"), old.get(key, "").split("/"), fillvalue="")
         joined[key] = "/".join(a or b for a, b in pairs)
     return joined
+
+
+def _same_for_earlier_release(
+    old: Header, parts: Mapping[str, str], code: Dependencies
+) -> dict[str, str]:
+    """Return those of the code's parts that differ only because an earlier release stored them.
+
+    Its walk could skip a value, and so reach another value by a different path.
+    """
+    changed = [key for key in changed_dependencies(parts, code.parts) if key in parts]
+    if old.format >= FIRST_FORMAT_WITH_CONTENTS or not changed:
+        return {}
+    earlier = code.earlier_parts()
+    return {key: code.parts[key] for key in changed if matches(parts[key], earlier.get(key, ""))}
 
 
 def _new_id(facts: list[Any], taken: Container[str]) -> str:
@@ -219,6 +237,9 @@ class Reconciliation:
 
     def _fingerprint_changes(self, old: Header) -> dict[str, str]:
         changes = task_changes(old, self.header)
+        if changes and old.task and self.header.task and old.fingerprints == FINGERPRINTS:
+            same = _same_for_earlier_release(old, old.task, self._settings.task)
+            changes = task_changes(replace(old, task=old.task | same), self.header)
         return {label: how for label, how in changes.items() if label != OBSERVED_LABEL}
 
     def _identity_facts(self) -> list[Any]:
@@ -396,7 +417,9 @@ class Reconciliation:
     ) -> dict[str, str]:
         if name not in old.scorer_parts:
             return v1_settings.scorer_changes(old.scorers[name], scorer, config)
-        keys = changed_dependencies(old.scorer_parts[name], scorer.parts)
+        parts = old.scorer_parts[name]
+        parts = parts | _same_for_earlier_release(old, parts, scorer)
+        keys = changed_dependencies(parts, scorer.parts)
         changes = {scorer.labels.get(key, key): "changed" for key in keys}
         return changes | self._files.changes(old.scorers[name], scorer.ignore)
 
