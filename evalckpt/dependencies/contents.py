@@ -96,9 +96,7 @@ class _Stage:
         return self._outer.dependencies.ignore
 
     def _new_findings(self, attributes: set[str]) -> Findings:
-        found = Findings(self._shared, attributes, self._ignore, is_inside=True)
-        found.home = self._outer.home
-        return found
+        return self._outer.inside(self._shared, attributes)
 
     def _note_failure(self, ref: Reference, error: Exception) -> None:
         why = f"{FAILED} {type(error).__name__}"

@@ -168,6 +168,12 @@ class Findings:
             self._read.add((ref.key, *reading[1:]))
             self.readings.append(reading)
 
+    def inside(self, shared: Shared, attributes: set[str]) -> "Findings":
+        """Return new findings, for a walk that starts inside an object which this one reached."""
+        found = type(self)(shared, attributes, self.dependencies.ignore, is_inside=True)
+        found.home = self.home
+        return found
+
     def retain(self, ref: Reference) -> None:
         """Keep a value alive until the walk ends, since its id may be among a member's holders."""
         self._retained.append(ref)

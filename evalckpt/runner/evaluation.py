@@ -216,6 +216,7 @@ class Evaluation:
         )
         engine = engine_for(
             arguments,
+            self._settings.task,
             checkpointer,
             runner,
             attempts,

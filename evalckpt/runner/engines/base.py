@@ -8,6 +8,7 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
 from evalckpt.calls.owners import CALL_THREAD
+from evalckpt.dependencies.fingerprints import Dependencies
 from evalckpt.fs import system
 from evalckpt.limits.stop import Stop
 from evalckpt.records.schema import ResultEntry
@@ -36,12 +37,14 @@ class Engine(ABC):
         run_job: Callable[[Job, Caller], Any],
         recorder: Recorder,
         arguments: Arguments,
+        inspected: Dependencies,
         stop: Stop,
         loop: "AbstractEventLoop | None",
     ) -> None:
         self.finished: SimpleQueue[tuple[Job, ResultEntry | None]] = SimpleQueue()
         self._run_job = run_job
         self._recorder = recorder
+        self._inspected = inspected  # what the task depends on
         self._stop = stop
         self._loop = loop  # the caller's loop, if async functions are to run on it
         self._timeout = arguments.timeout

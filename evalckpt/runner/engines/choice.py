@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from evalckpt.dependencies.fingerprints import Dependencies
 from evalckpt.limits.stop import Stop
 from evalckpt.runner.arguments import Arguments
 from evalckpt.runner.engines.base import Engine
@@ -35,6 +36,7 @@ def _class_for(arguments: Arguments, is_off_the_main_thread: bool) -> type[Engin
 
 def engine_for(
     arguments: Arguments,
+    inspected: Dependencies,
     checkpointer: PerExampleCheckpointer,
     jobs: JobRunner,
     attempts: Attempts,
@@ -54,13 +56,13 @@ def engine_for(
             checkpointer, attempts, jobs.task, stop, arguments.max_errors is not None
         )
         run = handing_back(jobs.within_limits(lists.run, workers, is_list=True))
-    engine = kind(run, recorder, arguments, stop, loop)
+    engine = kind(run, recorder, arguments, inspected, stop, loop)
     if suite:
         size = max(suite.workers.size, engine.workers)
         suite.workers.size = suite.scoring_workers.size = size
     if arguments.batch_size is None:
         return engine
     score = jobs.within_limits(jobs.run, suite.scoring_workers if suite else None, is_list=False)
-    scoring = Threads(score, recorder, arguments, stop, loop)
+    scoring = Threads(score, recorder, arguments, inspected, stop, loop)
     scoring.workers = engine.workers
     return Batching(engine, scoring, arguments.batch_size)

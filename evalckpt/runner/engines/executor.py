@@ -11,10 +11,13 @@ from evalckpt.calls.context import ACTIVE, Current, outside_attempt
 from evalckpt.calls.errors import TimedOut
 from evalckpt.calls.usage import Charge
 from evalckpt.dependencies.file_hashes import signature_of
+from evalckpt.dependencies.workers import expect
 from evalckpt.errors import BadInput, RunStopped
 from evalckpt.runner.arguments import Arguments
 from evalckpt.runner.engines.threads import Threads, call_and_wait
 from evalckpt.runner.engines.worker import (
+    Answer,
+    Mismatch,
     Reply,
     Request,
     SentCache,
@@ -30,8 +33,20 @@ from evalckpt.runner.plan.planner import Job
 from evalckpt.store.values import DescribedError
 from evalckpt.store.write.inbox import PendingStep
 from evalckpt.store.write.outcomes import StepSummary
+from evalckpt.text import brief, keyword
 
 _SMALL_SETUP = 16 << 10  # A larger setup is sent only to a worker that asks for it.
+
+
+def _stopped_by(mismatch: Mismatch) -> RunStopped:
+    return RunStopped(
+        "A worker of the executor has other code or values than this process, so the task was not "
+        f"run there. These differ: {brief(', '.join(mismatch.labels), 400)}. After an edit, "
+        "restart the workers, and this process too if it imported the file before the edit. A "
+        "global that is set here after its module was imported does not reach the workers: give "
+        "the value to the task, as with functools.partial. If a value is meant to differ, name it "
+        f"in {keyword('ignore', '[...]')}."
+    )
 
 
 class OnExecutor(Threads):
@@ -55,8 +70,10 @@ class OnExecutor(Threads):
         if not isinstance(self._executor, futures.ThreadPoolExecutor):
             address = self._recorder.address(arguments.storage_options)
             ignore = list(arguments.ignore or ())
-            is_followed, options = arguments.version is None, arguments.call_options
-            setup = Setup(arguments.task, is_followed, ignore, address, options)
+            initializer, expected = getattr(self._executor, "_initializer", None), None
+            if arguments.version is None:
+                expected = expect(arguments.task, self._inspected, initializer)
+            setup = Setup(arguments.task, expected, ignore, address, arguments.call_options)
             try:
                 self._setup = dumps(setup, self._by_value)
             except Exception as error:
@@ -119,6 +136,9 @@ class OnExecutor(Threads):
                 job, request._replace(setup=setup, nonce=os.urandom(16).hex())
             )
         assert reply is not None
+        if isinstance(reply, Mismatch):
+            self._stop.request(_stopped_by(reply))
+            raise Abandoned
         return reply
 
     def _save_steps_from_inbox(
@@ -147,8 +167,8 @@ class OnExecutor(Threads):
                     context._job,
                 )
 
-    def _send(self, job: Job, request: Request) -> Reply | None:
-        reply: Reply | None = self._run(self._executor, serve, request)
+    def _send(self, job: Job, request: Request) -> Answer:
+        reply: Answer = self._run(self._executor, serve, request)
         return reply
 
     def _run(self, executor: Any, *call: Any) -> Any:

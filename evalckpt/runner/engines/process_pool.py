@@ -21,7 +21,7 @@ from typing import Any
 from evalckpt.calls.errors import TimedOut
 from evalckpt.runner.arguments import Arguments
 from evalckpt.runner.engines.executor import OnExecutor
-from evalckpt.runner.engines.worker import Reply, Request, serve
+from evalckpt.runner.engines.worker import Answer, Request, serve
 from evalckpt.runner.job.caller import WorkerDied
 from evalckpt.runner.plan.planner import Job
 
@@ -59,12 +59,12 @@ class ProcessPool(OnExecutor):
                     self._executor.submit(_register_and_wait, self._status_folder, self._size)
         super().submit(job)
 
-    def _send(self, job: Job, request: Request) -> Reply | None:
+    def _send(self, job: Job, request: Request) -> Answer:
         alone = job.is_suspect
         pool = self._new_pool(1) if alone else self._executor
         try:
             request = request._replace(setup=self._setup) if alone else request
-            reply: Reply | None = self._run(pool, _serve_in_pool, self._status_folder, request)
+            reply: Answer = self._run(pool, _serve_in_pool, self._status_folder, request)
             return reply
         finally:
             if alone:
@@ -182,6 +182,6 @@ def _reporting(folder: Path, call: str) -> Iterator[None]:
         _write(folder, "")
 
 
-def _serve_in_pool(folder: Path, request: Request) -> Reply | None:
+def _serve_in_pool(folder: Path, request: Request) -> Answer:
     _register(folder)
     return serve(request, _reporting(folder, request.nonce) if request.timeout else None)

@@ -1,5 +1,6 @@
 """Runs one attempt of the task in an executor's worker, and defines what is sent each way."""
 
+import io
 import os
 import pickle
 import threading
@@ -22,6 +23,7 @@ from evalckpt.dependencies.findings import Shared
 from evalckpt.dependencies.project import Project
 from evalckpt.dependencies.step_fingerprints import StepInspector
 from evalckpt.dependencies.subjects import Inspection, Subject
+from evalckpt.dependencies.workers import Expected, differences, note_imports
 from evalckpt.errors import EvalckptError, GiveUp, Unstorable
 from evalckpt.limits.limiter import Halted, Limits, SharedLimits
 from evalckpt.limits.stop import Stop
@@ -39,13 +41,14 @@ from evalckpt.store.write.inbox import Address, Inbox, PendingStep
 from evalckpt.store.write.outcomes import StepSummary
 
 _CACHED_TASKS = 2
+_CACHED_CHECKS = 256
 
 
 class Setup(NamedTuple):
     """What a worker needs once for each run."""
 
     task: Any
-    is_followed: bool  # whether its steps' functions are inspected
+    expected: Expected | None  # None if the task has a version, and so is not inspected
     ignore: list[str]
     address: Address
     options: CallOptions
@@ -91,6 +94,15 @@ class Reply(NamedTuple):
     notes: list[str]
 
 
+class Mismatch(NamedTuple):
+    """Takes the place of a reply if the worker does not have what the driver has inspected."""
+
+    labels: list[str]
+
+
+Answer = Reply | Mismatch | None  # None asks for the setup.
+
+
 def dumps(value: Any, by_value: bool = False) -> bytes:
     """Pickle a value. cloudpickle is slower, but also takes lambdas and notebooks' functions."""
     if not by_value:
@@ -125,7 +137,7 @@ class _Loaded:
 
     def __init__(self, setup: Setup) -> None:
         self.task = setup.task
-        inspector = StepInspector(self._inspect, setup.ignore) if setup.is_followed else None
+        inspector = StepInspector(self._inspect, setup.ignore) if setup.expected else None
         limits = Limits(SharedLimits(), Stop())  # Only the driver limits.
         self.scope = StepScope(limits, inspector, setup.options)
         self.scope.log = self.outbox = _Outbox()
@@ -192,16 +204,25 @@ class _InboxWriter:
 
 
 _loaded: OrderedDict[str, _Loaded] = OrderedDict()  # so that a model is loaded once
+_differences: OrderedDict[str, list[str]] = OrderedDict()  # so that each start is checked once
 _loading = threading.Lock()
 
 
-def _load(request: Request) -> _Loaded | None:
+def _load(request: Request) -> _Loaded | Mismatch | None:
+    name = request.setup_name
     with _loading:
-        if request.setup_name not in _loaded and request.setup is not None:
-            _loaded[request.setup_name] = _Loaded(pickle.loads(request.setup))
+        if name not in _loaded and request.setup is not None and not _differences.get(name):
+            unpickler = pickle.Unpickler(io.BytesIO(request.setup))
+            setup: Setup = unpickler.load()
+            if setup.expected and name not in _differences:
+                copies = [*unpickler.memo.copy().values()]
+                _differences[name] = differences(setup.expected, setup.task, setup.ignore, copies)
+                if len(_differences) > _CACHED_CHECKS:
+                    _differences.popitem(last=False)
+            _loaded[name] = _Loaded(setup)
             if len(_loaded) > _CACHED_TASKS:
                 _loaded.popitem(last=False)
-        return _loaded.get(request.setup_name)
+        return Mismatch(labels) if (labels := _differences.get(name)) else _loaded.get(name)
 
 
 def _advice_on(error: BaseException | None) -> Exception | None:
@@ -234,10 +255,10 @@ def as_received(output: Any) -> Any:
     return error
 
 
-def serve(request: Request, around: AbstractContextManager[Any] | None = None) -> Reply | None:
+def serve(request: Request, around: AbstractContextManager[Any] | None = None) -> Answer:
     """Run the attempt. Return None if this worker has to be sent the setup first."""
-    if (loaded := _load(request)) is None:
-        return None
+    if not isinstance(loaded := _load(request), _Loaded):
+        return loaded
     opened: list[tuple[str, str]] = []
     writer = _InboxWriter(loaded, request.cache, opened) if request.cache else None
     context = Current(request.key, request.repeat, writer.open_steps if writer else None)
@@ -265,6 +286,7 @@ def serve(request: Request, around: AbstractContextManager[Any] | None = None) -
         error = raised
     finally:
         ACTIVE.reset(token)
+        note_imports()
     if context._steps and isinstance(error, Halted):
         for seconds in wait_for_calls_left_running(context._steps):
             time.sleep(seconds)
