@@ -11,6 +11,7 @@ import msgspec
 
 from evalckpt.errors import Unstorable
 from evalckpt.records import objects
+from evalckpt.records.example_credentials import ExampleCredentials
 from evalckpt.records.secrets import (
     HIDDEN,
     URL_PASSWORD,
@@ -71,7 +72,8 @@ class Encoder:
 
     With `canonical`, the tree is the form that is hashed. With `blobs`, large strings and bytes are
     moved into that dict. With `lenient`, a placeholder stands in for what cannot be stored. With
-    `secrets`, credentials are left out of the tree and appended to that list.
+    `secrets`, credentials are left out of the tree and appended to that list. With `credentials`,
+    the value is an example, whose credentials are replaced by `HIDDEN`.
     """
 
     def __init__(
@@ -81,11 +83,13 @@ class Encoder:
         blobs: dict[str, bytes] | None = None,
         lenient: bool = False,
         secrets: list[str] | None = None,
+        credentials: ExampleCredentials | None = None,
     ) -> None:
         self._canonical = canonical
         self._blobs = blobs
         self._lenient = lenient
         self._secrets = secrets
+        self._credentials = credentials
         self._ancestors: set[int] = set()
         self._items = 0
         self._bytes = 0
@@ -194,7 +198,7 @@ class Encoder:
 
     def _without_secrets(self, value: Any) -> Any:
         if self._secrets is None:
-            return value
+            return self._credentials.hide(value) if self._credentials else value
         hidden = [k for k, v in value.items() if is_secret_name(k) or is_secret_value(v)]
         self._secrets += [text for k in hidden for text in texts_in(value[k])]
         return {k: v for k, v in value.items() if k not in hidden}
@@ -224,6 +228,9 @@ class Encoder:
                 tree.sort(key=_sorted_json)
             return {TAG: form.tag, "v": tree}
         family = objects.family_of(kind)
+        if family is None and self._credentials and is_secret_value(value):
+            self._credentials.note(value)
+            return HIDDEN
         if family is None:
             raise _Refusal(
                 f"a {kind.__qualname__} has no stable form. Convert it to plain data, or "
@@ -236,7 +243,8 @@ class Encoder:
             return {**tree, "class": kind.__name__}
         if state := objects.state_of(value, family):
             # Private attributes often hold a client or a cache, so they are stored leniently.
-            tree["state"] = Encoder(lenient=True, secrets=self._secrets)._member(None, state, depth)
+            encoder = Encoder(lenient=True, secrets=self._secrets, credentials=self._credentials)
+            tree["state"] = encoder._member(None, state, depth)
         return {**tree, "class": objects.class_name(kind)}
 
 
@@ -264,17 +272,21 @@ def is_flat(value: Any) -> bool:
     return True
 
 
-def pack(value: Any, name: str, lenient: bool = False) -> Packed:
+def pack(
+    value: Any, name: str, lenient: bool = False, credentials: ExampleCredentials | None = None
+) -> Packed:
     """Return a value's stored form. `name` is what an error message calls the value."""
     text = value if type(value) is str else None
     if is_flat(value) if text is None else len(text) < BLOB_BYTES:
         try:
-            if len(json := _stored_json(value)) < BLOB_BYTES:
+            json = _stored_json(credentials.hide(value) if credentials and text is None else value)
+            if len(json) < BLOB_BYTES:
                 return Packed(json, {}, True, text)
         except UnicodeEncodeError:
             pass
     blobs: dict[str, bytes] = {}
-    json = _stored_json(Encoder(blobs=blobs, lenient=lenient).encode(value, name))
+    encoder = Encoder(blobs=blobs, lenient=lenient, credentials=credentials)
+    json = _stored_json(encoder.encode(value, name))
     if len(json) > MAX_BYTES:
         raise Unstorable(f"{name} cannot be stored: it is over 1 GiB. Store less.")
     if len(json) >= INLINE_BYTES:
@@ -307,17 +319,26 @@ def _shallow(value: Any, levels: int) -> Any:
     return {name: _shallow(member, levels - 1) for name, member in value.items()}
 
 
-def digest(value: Any, name: str = "the value", lenient: bool = False) -> str:
+def digest(
+    value: Any,
+    name: str = "the value",
+    lenient: bool = False,
+    credentials: ExampleCredentials | None = None,
+) -> str:
     """Hash a value's canonical form. Equal values of the same types have the same hash."""
     if type(value) is str or is_flat(value):
         try:
-            return sha256(_sorted_json(value)).hexdigest()[:HASH_DIGITS]
+            flat = credentials.hide(value) if credentials and type(value) is dict else value
+            return sha256(_sorted_json(flat)).hexdigest()[:HASH_DIGITS]
         except UnicodeEncodeError:
             pass
-    return digest_tree(Encoder(canonical=True, lenient=lenient).encode(value, name))
+    encoder = Encoder(canonical=True, lenient=lenient, credentials=credentials)
+    return digest_tree(encoder.encode(value, name))
 
 
-def flat_digests(values: list[Any]) -> list[str] | None:
+def flat_digests(
+    values: list[Any], credentials: ExampleCredentials | None = None
+) -> list[str] | None:
     """Return each value's `digest` quickly if all are dicts of plain scalars, or else None."""
     if set(map(type, values)) != {dict} or max(map(len, values)) > _MANY_ITEMS:
         return None
@@ -329,6 +350,7 @@ def flat_digests(values: list[Any]) -> list[str] | None:
         int in kinds and any(type(m) is int and abs(m) > _LARGEST_INT for m in members)
     ):
         return None
+    values = credentials.hide_in_all(values, names) if credentials else values
     try:
         return [sha256(json).hexdigest()[:HASH_DIGITS] for json in map(_sorted_json, values)]
     except UnicodeEncodeError:

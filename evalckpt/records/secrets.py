@@ -39,10 +39,14 @@ _MAY_HOLD_SECRET = re.compile(
 _SHORTEST = 4  # Hiding "x" everywhere would only garble the message.
 
 
+def snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name).lower().strip("_")
+
+
 def is_secret_name(name: object) -> bool:
     if not isinstance(name, str):
         return False
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name).lower().strip("_")
+    words = snake_case(name)
     return words in _NAMES or any(f"_{words}".endswith(f"_{ending}") for ending in _ENDINGS)
 
 

@@ -137,6 +137,7 @@ class PerExampleCheckpointer:
         rows = DatasetPass(examples, key, None if inputs is None else as_inputs(inputs))
         with self._lock:
             self._check_open()
+            self._recorder.keep_secrets_of(rows)
             self._recorder.recognise(rows, is_loop=True)
             self._passes_begun += 1
         registered = self._register(rows)
@@ -178,7 +179,7 @@ class PerExampleCheckpointer:
             ):
                 self._check_open()
                 self._recorder.begin()  # If the folder is read-only, fail before any paid call.
-                self._handed_out[example.key] = pack(row, "the example", True)
+                self._handed_out[example.key] = self._recorder.pack_example(row)
                 yield example.key, row
 
     def save(
@@ -206,6 +207,13 @@ class PerExampleCheckpointer:
                 f'scores must be a dict such as {{"correct": True}}, not {scores!r:.60}.'
             )
         self._check_open()
+        packed, content, plain_hash = self._handed_out.get(key, NOTHING), "", ""
+        if packed is NOTHING and input is not None:
+            credentials = self._recorder.credentials
+            packed = pack(input, "input", False, credentials)
+            content = digest(input, "input", False, credentials)
+            # Earlier releases hashed an example with its credentials.
+            plain_hash = digest(input, "input", True) if credentials.found else ""
         outcome, verdict = Outcome(), None
         if isinstance(output, Output):
             outcome.usage = as_usage(output.usage)
@@ -227,14 +235,11 @@ class PerExampleCheckpointer:
             outcome.started = time.time() - seconds if started is None else float(started)
             if not 0 <= outcome.started < 1e11:
                 raise BadInput(f"started must be what time.time() gave, not {started!r:.60}.")
-        packed, content = self._handed_out.get(key, NOTHING), ""
-        if packed is NOTHING and input is not None:
-            packed, content = pack(input, "input"), digest(input, "input")
         # Blobs are compressed outside the lock, so that other threads need not wait.
         self._recorder.store_blobs(packed, outcome.value or NOTHING, outcome.metadata)
         with self._lock:
             example = self._id_of(key)
-            if content and content != example.whole:
+            if content and example.whole not in (content, plain_hash or content):
                 example = ExampleId(key, content, content)
             slot = slot_of(key, repeat)
             replaces = error is None and self._rules.entry(slot, example.hash) is not None

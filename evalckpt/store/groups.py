@@ -9,6 +9,7 @@ from operator import methodcaller
 from typing import Any
 
 from evalckpt.records import objects
+from evalckpt.records.example_credentials import is_credential
 from evalckpt.text import encodable
 
 _MOST_VALUES = 500
@@ -68,5 +69,5 @@ class Groups:
         return {
             name: column
             for kinds, name, column in sorted(found)[:_MOST_FIELDS]
-            if kinds < len(column)
+            if kinds < len(column) and not any(is_credential(name, v) for v in self._seen[name])
         }

@@ -7,14 +7,17 @@ from typing import Any
 
 from evalckpt.errors import BadInput, Unstorable
 from evalckpt.records.encoding import digest, flat_digests
+from evalckpt.records.example_credentials import ExampleCredentials
 from evalckpt.records.schema import Key
 from evalckpt.store.examples import LONGEST_KEY, ExampleId, as_key
 from evalckpt.store.groups import Groups
 from evalckpt.store.ids import CHUNK_SIZE, Ids
-from evalckpt.text import keyword
+from evalckpt.text import brief, keyword, warn
 
 KeyOption = str | Callable[[Any], Key] | None
 Place = Callable[[int], str]  # from a row's number to what messages call the row
+
+_MOST_CREDENTIALS = 20  # More than this are hardly the keys of one user.
 
 
 class _FrameRows:
@@ -104,6 +107,7 @@ class DatasetPass:
         if not self.reuses_rows:
             self._rows = tuple(self._rows)  # The task might change a list.
         self._groups = Groups()
+        self.credentials = ExampleCredentials()
         self.ids = Ids()  # the ids of the rows that have been read
         if self.is_sequence:
             self._identify_all()
@@ -127,13 +131,25 @@ class DatasetPass:
                 for number, example in enumerate(self.ids):
                     self._check_unique(example.key, number)
         self._seen.clear()
+        self._warn_of_many_credentials()
+
+    def _warn_of_many_credentials(self) -> None:
+        if len(self.credentials.found) > _MOST_CREDENTIALS and self.credentials.names:
+            names = brief(", ".join(map(repr, sorted(self.credentials.names))), 200)
+            warn(
+                f"The examples have many different values of {names}. These are taken for "
+                "credentials, so they are not stored and an edit to one is not noticed. If they "
+                "are data, give the field another name."
+            )
 
     def _identify_flat(self, rows: list[Any]) -> tuple[list[Key], list[str]] | None:
         """Return the keys and hashes of flat rows in bulk, which is twice as fast.
 
         Returns `None` if the rows must be identified one by one.
         """
-        if self.inputs is not None or callable(self._key) or not (hashes := flat_digests(rows)):
+        if self.inputs is not None or callable(self._key):
+            return None
+        if not (hashes := flat_digests(rows, self.credentials)):
             return None
         if self._key is None:
             return list(map(self._key_from, hashes)), hashes
@@ -176,6 +192,7 @@ class DatasetPass:
             example = self._known_id(example, row) if self._known_id else example
             self.ids.append(example)
             yield example, row
+        self._warn_of_many_credentials()
 
     def _read_again(self, numbers: Sequence[int]) -> Iterator[tuple[ExampleId, Any]]:
         """Read a lazy sequence a second time, and check that its rows are unchanged."""
@@ -202,16 +219,18 @@ class DatasetPass:
             ) from None
 
     def _hashes(self, row: Any, number: int) -> tuple[str, str]:
+        credentials = self.credentials
         try:
             if self.inputs is None:
-                return (content := digest(row, "")), content
-            content = digest({n: self._field(row, n, "inputs", number) for n in self.inputs}, "")
+                return (content := digest(row, "", False, credentials)), content
+            given = {name: self._field(row, name, "inputs", number) for name in self.inputs}
+            content = digest(given, "", False, credentials)
         except Unstorable as error:
             raise Unstorable(
                 f"{self._place(number)}{error} Or name the fields that the task needs with "
                 f"{keyword('inputs', '[...]')}: the others may then be anything."
             ) from None
-        whole = digest(row, "", True)
+        whole = digest(row, "", True, credentials)
         return content, content if whole == content else whole
 
     def _identify(self, row: Any, number: int) -> ExampleId:

@@ -13,6 +13,7 @@ from evalckpt.errors import Damaged
 from evalckpt.records.decoding import restore, unpack
 from evalckpt.records.encoding import digest
 from evalckpt.records.schema import NULL, StepRecord
+from evalckpt.records.secrets import HIDDEN
 from evalckpt.runner.arguments import Arguments
 from evalckpt.runner.check.differences import Pair, describe, varying_parts
 from evalckpt.runner.check.trial import OUTPUT, Options, Trial, run_trial
@@ -152,6 +153,8 @@ class RecordChecker:
         stored = rules.input_json(
             attempt.entry, wanted.whole, rules.read(attempt.entry.position).input
         )
+        if HIDDEN.encode() in bytes(stored):  # The task might keep a client with that for its key.
+            raise LookupError(wanted.key)
         if digest(unpack(stored, rules.read_blob), "", True) != wanted.whole:
             raise LookupError(wanted.key)
         return restore(stored, rules.read_blob, "The example")

@@ -8,7 +8,7 @@ from evalckpt.calls.scope import StepScope
 from evalckpt.dependencies.subjects import Inspection
 from evalckpt.limits.limiter import Limits, WorkerSemaphore
 from evalckpt.limits.reservations import CostEstimator, Kind
-from evalckpt.records.encoding import NOTHING, Packed, pack
+from evalckpt.records.encoding import NOTHING, Packed
 from evalckpt.records.schema import OutputEntry, ResultEntry
 from evalckpt.runner.arguments import Arguments
 from evalckpt.runner.files.tracker import FileTracker
@@ -109,7 +109,7 @@ class JobRunner:
         if entry is not None:
             output = job.output or await caller.block(self._restore, job, entry)
         else:
-            job.row = row = pack(job.example, "the example", True)
+            job.row = row = recorder.pack_example(job.example)
             if row.is_flat and type(job.example) is dict:
                 job.copy = dict
             if row.blobs:  # before the task, so that a failure to store costs no call
@@ -146,7 +146,7 @@ class JobRunner:
         """Read a saved output for the scorers, and save the example if the log lacks it."""
         rules = self._recorder.rules
         if job.lacks_input:
-            self._recorder.record_example(job.id, pack(job.example, "the example", True))
+            self._recorder.record_example(job.id, self._recorder.pack_example(job.example))
             job.lacks_input = False
         if not job.scorers:
             return NOTHING

@@ -7,7 +7,7 @@ from typing import Any
 from evalckpt.calls.context import Current
 from evalckpt.calls.errors import Advised
 from evalckpt.limits.stop import Stop
-from evalckpt.records.encoding import NOTHING, Packed, pack
+from evalckpt.records.encoding import NOTHING, Packed
 from evalckpt.records.schema import Usage
 from evalckpt.runner.job import retry
 from evalckpt.runner.job.attempts import Attempts
@@ -128,7 +128,7 @@ class ListRunner:
 
     async def run(self, group: Group, caller: Caller) -> None:
         for job in group.members:  # before the task, so that a failure to store costs no call
-            job.row = pack(job.example, "the example", True)
+            job.row = self._recorder.pack_example(job.example)
             if job.row.blobs:
                 await caller.block(self._recorder.store_blobs, job.row)
         await self._work(group.members, caller, group.on_done)

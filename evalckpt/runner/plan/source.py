@@ -1,13 +1,14 @@
 """Recording the dataset, selecting the rows that were asked for, and turning them into jobs."""
 
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import filterfalse, islice
 from typing import Any
 
 from evalckpt.errors import BadInput
 from evalckpt.records.schema import Key
 from evalckpt.runner.arguments import Arguments
+from evalckpt.runner.plan.edited_fields import EditedFields
 from evalckpt.runner.plan.planner import Job, Planner
 from evalckpt.store.examples import ExampleId, clone, in_shard, slot_of
 from evalckpt.store.ids import Ids
@@ -73,11 +74,19 @@ class Source:
         wanted, repeats = self._only and self._only[key], range(self._arguments.repeats)
         return [repeat for repeat in repeats if repeat in wanted] if wanted else repeats
 
-    def jobs(self, recorder: Recorder, planner: Planner) -> Iterator[Job]:
+    def jobs(
+        self, recorder: Recorder, planner: Planner, say: Callable[[str], None]
+    ) -> Iterator[Job]:
         """Return the jobs. A sequence is planned at once, and a stream as it is read."""
+        arguments = self._arguments
+        if arguments.limit is not None or arguments.shard or self._only is not None:
+            self._check_all_files(recorder)
         if self.rows.is_sequence:
             if not recorder.holds_dataset(self._ids):
                 recorder.recognise(self.rows)
+                if recorder.has_saved_work:
+                    edited = EditedFields(recorder.rules, recorder.known, self.rows)
+                    recorder.notes += filter(None, [edited.in_sequence()])
                 recorder.record_dataset(self._ids, self.rows.columns(), ended=True, replaces=True)
             for example, row in self.rows.rows() if recorder.rules.header.adopts else ():
                 self._adopt(recorder, example, row, loose=False)
@@ -86,7 +95,7 @@ class Source:
             self._check_rows(numbers)
             return self._with_rows(recorder, planner, planned, numbers, self.rows.rows(numbers))
         recorder.recognise(self.rows)
-        coming = self._select(self._read(recorder))
+        coming = self._select(self._read(recorder, say))
         if not self.is_planned:
             return self._plan_as_read(recorder, planner, coming)
         held = {number: self._latest_row for number in coming}
@@ -154,6 +163,12 @@ class Source:
         for repeat in self._repeats(key):
             recorder.user_files.check(slot_of(key, repeat), self._ignore)
 
+    def _check_all_files(self, recorder: Recorder) -> None:
+        """Look at the files of the examples that are left out too, so readers see their edits."""
+        for key in recorder.known if recorder.user_files.has_example_files else ():
+            for repeat in range(self._arguments.repeats):
+                recorder.user_files.check(slot_of(key, repeat), self._ignore)
+
     def _with_rows(
         self,
         recorder: Recorder,
@@ -177,10 +192,14 @@ class Source:
                 job.example = clone(row) if must_copy else row
                 yield job
 
-    def _read(self, recorder: Recorder) -> Iterator[int]:
+    def _read(self, recorder: Recorder, say: Callable[[str], None]) -> Iterator[int]:
         """Yield the number of each row of a stream, and record the dataset at its end."""
         for number, (example, row) in enumerate(self.rows.rows()):
             self._unrecorded = True
+            if not number and recorder.has_saved_work:
+                edited = EditedFields(recorder.rules, recorder.known, self.rows)
+                if note := edited.in_first_row(example, row):
+                    say(note)
             recorder.notice(example, row, lenient=True)
             if recorder.rules.header.adopts:
                 self._adopt(recorder, example, row, loose=True)

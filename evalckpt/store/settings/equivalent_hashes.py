@@ -2,20 +2,24 @@
 
 An example can have an equivalent hash for three reasons: another version of pandas represents a
 missing value or a time zone differently, the run has hashes from an earlier release, or the output
-was saved for the whole example and `inputs` has been given since.
+was saved for the whole example and `inputs` has been given since. Earlier releases also hashed
+an example with its credentials, which may have been changed since.
 """
 
 import datetime as dt
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import cached_property
 from itertools import islice, product
 from typing import Any
 
 from evalckpt.compat import v1_values
 from evalckpt.errors import EvalckptError
 from evalckpt.records.encoding import digest
-from evalckpt.records.schema import IDENTITY_DIGITS, Header, OutputEntry
+from evalckpt.records.example_credentials import ExampleCredentials
+from evalckpt.records.schema import IDENTITY_DIGITS, Header, Key, OutputEntry
 from evalckpt.store.examples import ExampleId
 from evalckpt.store.read.dataset import Known
 from evalckpt.store.read.result import Result
@@ -26,6 +30,10 @@ _MAX_EQUIVALENT_ROWS = 64
 
 
 def _digest(value: Any) -> str:
+    return digest(value, lenient=True, credentials=ExampleCredentials())
+
+
+def _digest_with_credentials(value: Any) -> str:
     return digest(value, lenient=True)
 
 
@@ -58,6 +66,7 @@ class EquivalentHashes:
         self._known = dict(known)
         self._rows = rows
         self._is_loop = is_loop
+        self._taken: set[Key] = set()  # the keys that rows with credentials have been given
         headers = rules.index.control_records(Header)
         self._loop_writers = {writer for writer, header in headers if header.task is None}
 
@@ -79,9 +88,66 @@ class EquivalentHashes:
         if self._known.get(example.key) == example or (
             self._rows.has_keys and example.key not in self._known
         ):
+            if self._rows.credentials.found:
+                self._taken.add(example.key)
             return example
+        if not self._rows.credentials.found:
+            return self._match(example, row, (_digest, v1_values.digest))
+        found = self._match(example, row, (_digest, _digest_with_credentials, v1_values.digest))
+        if self._known.get(found.key) != found or found.key in self._taken:
+            found = self._match_stored(example) or (example if found.key in self._taken else found)
+        self._taken.add(found.key)
+        return found
+
+    def _rehashed(self, saved: ExampleId) -> ExampleId | None:
+        """Return the id that a saved example would get today, which leaves out its credentials."""
+        for entry in self._rules.index.chain(saved.key):
+            with suppress(EvalckptError, LookupError, AttributeError):
+                if entry.hash == saved.hash:
+                    stored = Result(self._rules, entry, saved.whole).input
+                    if self._was_given_alike(saved, stored):
+                        return ExampleId(saved.key, self._input_hash(stored), _digest(stored))
+        return None
+
+    def _was_given_alike(self, saved: ExampleId, stored: Any) -> bool:
+        """Whether the saved hash covers the fields that the task is given now, and no others."""
+        if self._rows.inputs is None:
+            return saved.hash == saved.whole
+        hashes = _digest, _digest_with_credentials, v1_values.digest
+        if any(self._input_hash(stored, hash_of) == saved.hash for hash_of in hashes):
+            return True
+        # A record that has an old hash and a hidden credential cannot give that hash again.
+        is_hidden = _digest(stored) == _digest_with_credentials(stored)
+        return is_hidden and saved.hash != saved.whole and _digest(stored) != saved.whole
+
+    @cached_property
+    def _by_stored_input(self) -> dict[str, list[ExampleId]]:
+        """The rehashed ids of the examples that no row has, by their input hash."""
+        present = {one.key for one in self._rows.ids} if self._rows.is_sequence else ()
+        found = defaultdict(list)
+        for saved in self._known.values():
+            if saved.key not in present and (rehashed := self._rehashed(saved)):
+                found[rehashed.hash].append(rehashed)
+        return found
+
+    def _match_stored(self, example: ExampleId) -> ExampleId | None:
+        """Match a saved example that differs only in its credentials."""
+        if example.key in self._known:
+            candidates = [self._rehashed(self._known[example.key])]
+        else:
+            candidates = [*self._by_stored_input.get(example.hash, ())]
+        for rehashed in candidates:
+            if rehashed and rehashed.hash == example.hash and rehashed.key not in self._taken:
+                saved = self._known[rehashed.key]
+                is_same = rehashed.whole == example.whole
+                return saved if is_same else ExampleId(saved.key, saved.hash, example.whole)
+        return None
+
+    def _match(
+        self, example: ExampleId, row: Any, hashes: tuple[Callable[[Any], str], ...]
+    ) -> ExampleId:
         for equivalent in _equivalent_rows(row) if self._rows.is_frame else [row]:
-            for hash_of in (_digest, v1_values.digest):
+            for hash_of in hashes:
                 input_hash = self._input_hash(equivalent, hash_of)
                 if (saved := self._saved_id(example, input_hash)) and saved.hash == input_hash:
                     if saved.whole == hash_of(equivalent):

@@ -18,6 +18,7 @@ from evalckpt.errors import BadInput, Damaged
 from evalckpt.records import objects
 from evalckpt.records.decoding import unpack
 from evalckpt.records.encoding import Packed, pack
+from evalckpt.records.example_credentials import ExampleCredentials
 from evalckpt.records.schema import Header, Key, OutputEntry, ResultEntry
 from evalckpt.store.examples import ExampleId, slot_of
 from evalckpt.store.read.rules import Rules
@@ -190,7 +191,7 @@ class Adopter:
     def _copy(
         self, entry: ResultEntry, example: ExampleId, row: Any, keeps_scores: bool, loose: bool
     ) -> None:
-        rules, packed = self._rules, pack(row, "the example", True)
+        rules, packed = self._rules, pack(row, "the example", True, ExampleCredentials())
         record = rules.read(entry.position)
         record.id, record.identity, record.loose = self._new_id(), rules.stamp, loose
         record.key, record.hash, record.whole = example.key, example.hash, example.stored_whole

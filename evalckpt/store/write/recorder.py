@@ -14,6 +14,7 @@ from evalckpt.fs.lock import Lock
 from evalckpt.log.reader import Damage
 from evalckpt.records import schema
 from evalckpt.records.encoding import Packed, pack
+from evalckpt.records.example_credentials import ExampleCredentials
 from evalckpt.records.schema import Header, OutputEntry, ResultEntry, Usage
 from evalckpt.store import folder
 from evalckpt.store.examples import ExampleId, Shard, lock_name_of, slot_of
@@ -64,6 +65,9 @@ class Recorder:
         """With `rows`, an imported run is refused if none of its examples is among them."""
         self.storage = storage
         self.secrets = settings.secrets
+        self.credentials = ExampleCredentials(self.secrets)
+        if rows:
+            self.keep_secrets_of(rows)
         self.survives_kills = storage.can_append  # whether an unsynced record survives a kill
         self.inbox = Inbox(storage)
         self.shard = shard
@@ -171,6 +175,14 @@ class Recorder:
         """Fills the result table. Record any rerun first, and the dataset before `lay_out`."""
         return Resolver(self.rules)
 
+    def keep_secrets_of(self, rows: DatasetPass) -> None:
+        """Keep the credentials in these rows out of errors, also those that are yet to be read."""
+        self.secrets += rows.credentials.secrets
+        rows.credentials.secrets = self.secrets
+
+    def pack_example(self, row: Any, lenient: bool = True) -> Packed:
+        return pack(row, "the example", lenient, self.credentials)
+
     def recognise(self, rows: DatasetPass, is_loop: bool = False) -> None:
         """Give each unchanged row the id that the run has for it, even if its hash has changed."""
         if self.has_saved_work:
@@ -206,7 +218,7 @@ class Recorder:
                 slot_of(key, repeat) for repeat in range(self._index.of(key).repeats.get(key, 1))
             ]
             unbound = [e for slot in slots if not before.hash and (e := self.rules.entry(slot, ""))]
-            self.record_example(example, pack(row, "the example", lenient), True, unbound)
+            self.record_example(example, self.pack_example(row, lenient), True, unbound)
             self.known[key] = example
 
     def record_example(
