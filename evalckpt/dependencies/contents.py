@@ -185,7 +185,7 @@ class _Stage:
         """Yield the attributes that the code assigns on other objects, and the methods it calls."""
         walks = [self._outer, *self._walks] if self._models else []
         for code in {code for found in walks for code in found.dependencies.codes}:
-            if analysis := self._shared.analyses.get((code, code.co_filename)):
+            for analysis in list(self._shared.analyses.get((code, code.co_filename), {}).values()):
                 for use in analysis[1].chains:
                     name = use.accesses[-1].name if use.accesses else None
                     is_own = use.root == "self" and len(use.accesses) == 1
@@ -225,6 +225,9 @@ def _merge(whole: Dependencies, inside: Dependencies) -> None:
     whole.in_memory |= inside.in_memory
     whole.codes |= inside.codes
     whole.readers |= inside.readers
+    whole.caches += inside.caches
+    whole.openers |= inside.openers
+    whole.incidental |= inside.incidental
     whole.files += inside.files
     whole.secrets += inside.secrets
     whole.switches = inside.switches | whole.switches

@@ -79,7 +79,7 @@ class Shared:
     places: set[tuple[int, Any]] = field(default_factory=set)  # assigned: (holder's id, name)
     containers: set[int] = field(default_factory=set)  # the ids of mutated containers
     counters: set[str] = field(default_factory=set)  # attributes that `+=` changes, on any object
-    analyses: dict[Any, Any] = field(default_factory=dict)  # cached, by code and file name
+    analyses: dict[Any, Any] = field(default_factory=dict)  # by code and file, and then by rules
     hashes: dict[int, Any] = field(default_factory=dict)  # of large values, cached by id
     excluded: set[Any] = field(default_factory=set)  # strings and numbers excluded at the start
     reached: dict[int, Any] = field(default_factory=dict)  # objects and closure cells, by id

@@ -13,6 +13,9 @@ CODE, SETTINGS, VERSION = ROOTS = "code", "settings", "version"
 # The key of a number that rises with each change which only a check against the record has found.
 OBSERVED = "observed"
 INSIDE = "+"  # begins the key of a dependency that was found inside a library's object
+# Begins a key that holds a hash of all that counts now, but was passed over in format 2. The hash
+# is part of the key, so it never shows as a change.
+NEWLY_COUNTED = "#counted "
 # A client of these libraries sends what it is given, and holds no model or prompt.
 HTTP_LIBRARIES = frozenset({"aiohttp", "httpx", "httpx2", "requests", "urllib3"})
 

@@ -2,16 +2,24 @@
 
 Outputs do not depend on such values, so fingerprints exclude them. Both the name and the value must
 fit a rule: `PORT = 8000` and `DEVICE = "cuda:1"` are operational, but `DEVICE = "a phone"` and
-`RANK_PROMPT` are not.
+`RANK_PROMPT` are not. Where a name may mean either, the value counts.
+
+Runs of format 2 were fingerprinted by looser rules, which `Rulebook` can still apply.
 """
 
 import os
 import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import PurePath
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from evalckpt.records.secrets import is_secret_name
+
+T = TypeVar("T")
 
 CREDENTIAL = "a credential"
 UNKNOWN: Any = object()  # stands for the value when only the name is known
@@ -33,6 +41,7 @@ class _Rule(NamedTuple):
     is_certain: bool = True  # whether the name alone is enough when the value is unknown
 
 
+# Stored fingerprints depend on this list. Amend it with `_ADDED_RULES` and `_EXCEPTIONS`.
 _RULES = [
     _Rule("an address", "(base|server|api|endpoint|proxy)_ur[li]s?|api_base|prox(y|ies)", _WORD),
     _Rule("an address", "region", r"[a-z]+(-[a-z]+)*-?\d", False),
@@ -68,7 +77,35 @@ _RULES = [
         False,
     ),
 ]
-_ANY_RULE = re.compile(f"(^|_)({'|'.join(rule.name for rule in _RULES)})$")
+_TIME_LIMIT = "(timeout|time_limit|deadline)(_(s|ms|secs?|seconds|minutes))?"
+_OF_A_CONNECTION = "api|http|requests?|connect(ion)?|read|network|client|llm|judge|openai|server"
+_ADDED_RULES = [
+    _Rule("a time limit", f"(max|num|n|{_OF_A_CONNECTION})_retry", _NUMBER),
+    _Rule("a time limit", f"({_OF_A_CONNECTION})_(max_)?(tries|attempts)", _NUMBER),
+    _Rule("a time limit", "(retry|backoff)_(max|min|base|cap|initial)_[a-z]+", _NUMBER),
+    _Rule("concurrency", "(requests|tokens|calls|queries)_per_(sec(ond)?|min(ute)?)", _NUMBER),
+]
+_ANY_RULE = re.compile(f"(^|_)({'|'.join(rule.name for rule in _RULES + _ADDED_RULES)})$")
+# What is being evaluated, whose limits decide how well it does.
+_OF_THE_WORK = (
+    "episode|turn|game|move|agent|solver|think(ing)?|reward|simulat[a-z]+|sandbox|exec(ution)?"
+    "|code|program|tests?|tool|parse|parsing|format|json|validation|repair|answer|refusal"
+)
+# These fit a rule, but may change an output. Each has a pattern for the whole name, and one for
+# the value as text. A value that is unknown has the text "".
+_EXCEPTIONS = [
+    (".*(requests|tokens|calls)_per_(?!(s|secs?|second|m|min|minute|h|hr|hour|day)$)[a-z]+", ".*"),
+    (f"(.*_)?({_OF_THE_WORK})_(.*_)?({_TIME_LIMIT}|retries|retry|delay|latency)", ".*"),
+    ("(.*_)?retry_(temp|temperature|seed|tokens|shots|threshold|score|penalty)", ".*"),
+    ("(.*_)?poll_(size|options|questions?|votes|voters|results|seed)", ".*"),
+    ("(.*_)?(candidate|example|shot|demo|sample|retrieval|document|answer)s?_pool_size", ".*"),
+    ("(.*_)?((group|node)_(id|index)|pid)|(.*_)?(graph|tree|search|max)_nodes", ".*"),
+    ("(.*_)?verbosity", "low|medium|high|"),  # OpenAI's setting for the length of a reply
+    ("(.*_)?(endpoints?|prox(y|ies))", "[a-z][a-z0-9_-]*[0-9][a-z0-9_-]*"),  # names of models
+    ("(.*_)?ports?", "[a-z_-]+"),
+    ("logs?", r".*\n.*"),
+]
+_NAMES_A_MODEL = re.compile(r"://[^/\s]*(/\S*)?/(deployments|models|[a-z-]*endpoints)/\w")
 _MACHINE_VARIABLE = re.compile(
     r"PATH|HOME|USER|LOGNAME|SHELL|PWD|TERM|CI|DISPLAY|TMPDIR|TE?MP|LANG|TZ|VIRTUAL_ENV|HF_HOME"
     r"|(SLURM|CUDA|NCCL|OMP|MKL|OMPI|PBS|XDG|LC|LD|CONDA|WANDB|TORCHELASTIC|KUBERNETES)_\w+|PYTHON\w+"
@@ -87,6 +124,42 @@ def _snake_case(name: str) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name).lower().strip("_")
 
 
+@dataclass
+class Rulebook:
+    """Which rules apply to a walk."""
+
+    is_for_scorer: bool = False  # A scorer's time limit decides whether a slow answer passes.
+    is_earlier: bool = False  # whether to follow code as the releases that wrote format 2 did
+    differs: bool = False  # whether any decision so far would have been different in those
+    counted: set[str] = field(default_factory=set)  # the settings that those passed over
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        token = _RULEBOOK.set(self)
+        try:
+            yield
+        finally:
+            _RULEBOOK.reset(token)
+
+
+_RULEBOOK: ContextVar[Rulebook] = ContextVar("rulebook")
+
+
+def rulebook() -> Rulebook:
+    return _RULEBOOK.get(None) or Rulebook()
+
+
+def _choose(earlier: T, present: T, counted: object = None) -> T:
+    """Return the decision that applies. `counted` is a setting that only now counts."""
+    if earlier == present:
+        return present
+    book = rulebook()
+    book.differs = True
+    if counted:
+        book.counted.add(ascii(counted))
+    return earlier if book.is_earlier else present
+
+
 @lru_cache(4096)
 def _rules_for(name: str) -> list[_Rule]:
     if is_secret_name(name):
@@ -94,7 +167,25 @@ def _rules_for(name: str) -> list[_Rule]:
     words = _snake_case(name)
     if not _ANY_RULE.search(words):
         return []
-    return [rule for rule in _RULES if re.search(f"(^|_)({rule.name})$", words)]
+    return [rule for rule in _RULES + _ADDED_RULES if re.search(f"(^|_)({rule.name})$", words)]
+
+
+@lru_cache(4096)
+def _exceptions_for(name: str, is_for_scorer: bool) -> list[str]:
+    """Return patterns for the values that count under this name, although they fit a rule."""
+    words = _snake_case(name)
+    if not re.search(f"(^|_)({_OF_A_CONNECTION})_(.*_)?({_TIME_LIMIT}|retries|retry)$", words):
+        if is_for_scorer and re.search(f"(^|_){_TIME_LIMIT}$", words):
+            return [".*"]
+        return [text for pattern, text in _EXCEPTIONS if re.fullmatch(pattern, words)]
+    return []
+
+
+def _is_exception(name: str, value: Any) -> bool:
+    text = value if type(value) is str else "" if value is UNKNOWN else "0"
+    patterns = _exceptions_for(name, rulebook().is_for_scorer)
+    is_named = any(re.fullmatch(pattern, text, re.DOTALL) for pattern in patterns)
+    return is_named or bool(_NAMES_A_MODEL.search(text))
 
 
 def _fits(rule: _Rule, value: Any) -> bool:
@@ -108,11 +199,22 @@ def _fits(rule: _Rule, value: Any) -> bool:
     return value is None or kind in (bool, int, float) or (kind is bytes and rule.why == CREDENTIAL)
 
 
-def why_operational(name: str, value: Any = UNKNOWN) -> str | None:
-    """Return what kind of operational value this is, such as "an address", or None."""
+def _shown(value: Any, code: Callable[[], str]) -> Any:
+    return code() if value is UNKNOWN else without_location(value) if type(value) is str else value
+
+
+def why_operational(name: str, value: Any = UNKNOWN, code: Callable[[], str] = str) -> str | None:
+    """Return what kind of operational value this is, such as "an address", or None.
+
+    For a value that is unknown, `code` returns the hash of its expression.
+    """
     for rule in _rules_for(name):
         if _fits(rule, value):
-            return rule.why
+            counts = rule.why != CREDENTIAL and _is_exception(name, value)
+            if _choose(
+                rule not in _ADDED_RULES, not counts, counts and (name, _shown(value, code))
+            ):
+                return rule.why
     if type(value) is str and len(value) < 2000:
         if _API_KEY.fullmatch(value):
             return CREDENTIAL
@@ -146,7 +248,12 @@ def why_variable_is_operational(name: str) -> str | None:
 
 
 def without_location(text: str) -> str:
-    """Return "" for a server's URL or a device, the path for a file's URL, or else the text."""
+    """Return "" for a server's URL or a device, the path for a file's or a model's URL.
+
+    Any other text is returned as it is.
+    """
     if "://" in text[:24] and (url := _URL.fullmatch(text)):
-        return url[1] if _FILE_AT_URL.fullmatch(url[1]) else ""
+        path = url[1] if _FILE_AT_URL.fullmatch(url[1]) else ""
+        whole = url[1].partition("?")[0]
+        return _choose(path, whole, whole) if _NAMES_A_MODEL.search(text) else path
     return "" if len(text) < 9 and _DEVICE.fullmatch(text) else text

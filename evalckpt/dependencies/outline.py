@@ -6,6 +6,7 @@ None of those can change an output, so editing them must not change the fingerpr
 import ast
 import re
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from evalckpt.dependencies.operational import UNKNOWN, why_operational, without_location
@@ -69,7 +70,7 @@ def _appends_to_a_log(node: ast.With) -> bool:
 def why_setting_is_dropped(name: object, value: ast.AST) -> str | None:
     """Why `name=value` in a call, or `name: value` in a dict, is operational, if it is."""
     given = value.value if isinstance(value, ast.Constant) else UNKNOWN
-    return why_operational(name, given) if isinstance(name, str) else None
+    return why_operational(name, given, partial(hash_of, value)) if isinstance(name, str) else None
 
 
 def why_dropped(node: Any) -> str | None:

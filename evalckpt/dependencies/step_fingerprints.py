@@ -16,7 +16,7 @@ from evalckpt.dependencies import file_hashes, opaque
 from evalckpt.dependencies.findings import SCALARS, EarlierFindings, Findings, Reference, Shared
 from evalckpt.dependencies.fingerprints import CODE, is_ignored, portable
 from evalckpt.dependencies.members import closure_of, own_attributes
-from evalckpt.dependencies.operational import why_operational
+from evalckpt.dependencies.operational import Rulebook, why_operational
 from evalckpt.dependencies.walk import FAILED, Walk
 from evalckpt.records.encoding import digest
 from evalckpt.records.objects import family_of
@@ -73,8 +73,11 @@ class StepInspector:
     `start` returns what the inspection found at the start of the run.
     """
 
-    def __init__(self, start: Callable[[], Shared], ignore: list[str]) -> None:
+    def __init__(
+        self, start: Callable[[], Shared], ignore: list[str], is_scorer: bool = False
+    ) -> None:
         self._start = start
+        self._rulebook = Rulebook(is_scorer)
         self._ignore = ignore
         self._fingerprints: dict[tuple[Any, ...], StepFingerprint] = {}
         self._hashes: dict[tuple[str, str], str] = {}
@@ -89,12 +92,13 @@ class StepInspector:
 
     def fingerprint(self, function: Any, arguments: Any) -> StepFingerprint:
         """Return a step's fingerprint. It is cached if all its code existed at the run's start."""
-        return self._fingerprint(function, arguments, Findings)._replace(
-            earlier=partial(self._earlier_fingerprint, function, arguments)
-        )
+        with self._rulebook.applied():
+            taken = self._fingerprint(function, arguments, Findings)
+        return taken._replace(earlier=partial(self._earlier_fingerprint, function, arguments))
 
     def _earlier_fingerprint(self, function: Any, arguments: Any) -> str:
-        return self._fingerprint(function, arguments, EarlierFindings).function
+        with Rulebook(is_earlier=True).applied():
+            return self._fingerprint(function, arguments, EarlierFindings).function
 
     def _fingerprint(self, function: Any, arguments: Any, kind: type[Findings]) -> StepFingerprint:
         kinds: set[type] = set()
@@ -199,6 +203,8 @@ class StepInspector:
         self, function: Any, classes: set[type], passed: list[Any], kind: type[Findings]
     ) -> Findings:
         shared, attributes = _for_one_step(self._shared), set[str]()
+        if kind is EarlierFindings:  # The start's hashes of large values follow the present rules.
+            shared.hashes = {}
         while True:
             found = kind(shared, attributes, self._ignore)
             for cls in sorted(classes, key=lambda cls: cls.__qualname__):

@@ -15,15 +15,20 @@ from evalckpt.dependencies.contents import Contents
 from evalckpt.dependencies.findings import WRITTEN, EarlierFindings, Findings, Shared
 from evalckpt.dependencies.fingerprints import (
     CODE,
+    INSIDE,
+    NEWLY_COUNTED,
     ROOTS,
     Dependencies,
     changed_dependencies,
+    portable,
     version_part,
 )
+from evalckpt.dependencies.operational import Rulebook
 from evalckpt.dependencies.project import Project
 from evalckpt.dependencies.step_fingerprints import StepInspector
 from evalckpt.dependencies.walk import Walk
 from evalckpt.errors import BadInput
+from evalckpt.records.encoding import digest
 
 # The keys of the values that runs in this process have changed, by the fingerprint of the code of
 # the task or scorer that depends on them.
@@ -37,6 +42,7 @@ class Subject(NamedTuple):
     version: object = None
     watch: Sequence[str] = ()
     ignore: Sequence[str] = ()
+    is_scorer: bool = False
 
 
 def as_names(keyword: str, given: Any) -> list[str]:
@@ -97,10 +103,27 @@ class Inspection:
         # A dummy key such as "ollama" may also be a word in a prompt, so it is not hidden.
         self.shared = Shared(project, [s for s in secrets if s[6:] and not s.isalpha()])
         self._attributes: list[set[str]] = [set() for _ in subjects]
+        self._rulebooks = {is_scorer: Rulebook(is_scorer) for is_scorer in (False, True)}
         self.all_dependencies = list(map(_finalise, subjects, self._walk()))
         self._at_start = [dict(dependencies.parts) for dependencies in self.all_dependencies]
         for number, dependencies in enumerate(self.all_dependencies):
             dependencies.earlier_parts = partial(self._earlier_parts, number)
+        if any(rulebook.differs for rulebook in self._rulebooks.values()):
+            self._note_newly_counted()
+
+    def _note_newly_counted(self) -> None:
+        """Record what tells whether the steps and results of format 2 still hold."""
+        walks = zip(self._subjects, self.all_dependencies, self._earlier_walk(), strict=True)
+        for subject, now, before in walks:
+            added = [
+                part
+                for key, part in portable(now.parts).items()
+                if key not in before.parts and not key.startswith(INSIDE)
+            ]
+            counted = sorted([*added, *self._rulebooks[subject.is_scorer].counted])
+            if now.codes and counted:
+                now.parts[NEWLY_COUNTED + digest(counted)[:16]] = "1"
+                now.switches = before.switches | now.switches
 
     @_without_collecting()
     def _walk(self) -> list[Dependencies]:
@@ -112,9 +135,14 @@ class Inspection:
         return [findings.dependencies for findings in found]
 
     def _earlier_parts(self, number: int) -> dict[str, str]:
+        return self._earlier_walk()[number].parts
+
+    def _earlier_walk(self) -> list[Dependencies]:
         earlier = self.aside()
+        earlier.shared.excluded = self.shared.excluded  # Steps' earlier fingerprints need these.
         earlier._attributes = [set() for _ in self._subjects]
-        return earlier._walk_until_settled(EarlierFindings)[number].dependencies.parts
+        earlier._rulebooks = dict.fromkeys(self._rulebooks, Rulebook(is_earlier=True))
+        return [found.dependencies for found in earlier._walk_until_settled(EarlierFindings)]
 
     def _walk_until_settled(self, kind: type[Findings]) -> list[Findings]:
         """Walk all the functions again and again, until a pass learns nothing new.
@@ -127,7 +155,8 @@ class Inspection:
             for subject, attributes in zip(self._subjects, self._attributes, strict=True):
                 found.append(findings := kind(self.shared, attributes, list(subject.ignore)))
                 findings.hashes_large_values = subject.version is None
-                Walk(findings).run(subject.function)
+                with self._rulebooks[subject.is_scorer].applied():
+                    Walk(findings).run(subject.function)
             is_settled = all(f.attributes.isdisjoint(f.skipped_attributes) for f in found)
             if is_settled and self.shared.state_size == state_size:
                 return found
@@ -135,8 +164,9 @@ class Inspection:
     def step_inspector(self, number: int) -> StepInspector | None:
         """Return an inspector for one subject's steps, or None if the subject has a version."""
         subject = self._subjects[number]
-        is_followed = subject.version is None
-        return StepInspector(lambda: self.shared, list(subject.ignore)) if is_followed else None
+        if subject.version is not None:
+            return None
+        return StepInspector(lambda: self.shared, list(subject.ignore), subject.is_scorer)
 
     def aside(self) -> "Inspection":
         """Return a copy that can walk during the run, while steps are using this inspection."""

@@ -19,6 +19,7 @@ from evalckpt.dependencies.fingerprints import CODE
 from evalckpt.dependencies.frames import Frame
 from evalckpt.dependencies.lazy_imports import LazyImports
 from evalckpt.dependencies.members import ABSENT, MAPPINGS, is_data
+from evalckpt.dependencies.operational import rulebook
 from evalckpt.dependencies.origins import GLOBAL
 from evalckpt.dependencies.outline import dotted, open_mode
 from evalckpt.dependencies.project import absolute_name, namespace_of
@@ -102,11 +103,10 @@ class Walk:
         """Fingerprint a function's code, and follow its uses with the arguments that are known."""
         function, ref, given, _ = visit
         found, code, namespace = self._found, function.__code__, function.__globals__
-        if (place := (code, code.co_filename)) not in self._shared.analyses:
-            self._shared.analyses[place] = source.analyse(
-                code, source.text_of(code.co_filename, namespace)
-            )
-        fingerprint, uses, has_source = self._shared.analyses[place]
+        analyses = self._shared.analyses.setdefault((code, code.co_filename), {})
+        if (rules := (rulebook().is_for_scorer, rulebook().is_earlier)) not in analyses:
+            analyses[rules] = source.analyse(code, source.text_of(code.co_filename, namespace))
+        fingerprint, uses, has_source = analyses[rules]
         found.home = found.home or namespace
         for cell in function.__closure__ or ():
             self._shared.note_reached(cell)
@@ -198,7 +198,7 @@ class Walk:
             self._shared.counters.add(str(accesses[-1].name))  # The object is unknown.
         ref = None if accesses else ref
         if use.role == CALL:
-            self._call(frame, use, ref)
+            self._call(frame, use, ref, is_loaded)
         elif ref and use.role in (READ, LOOK_UP):
             self._read(frame, ref)
         return ref
@@ -314,13 +314,18 @@ class Walk:
             self._read(frame, ref, use.role in (LOOK_UP, CALL) and not accesses[0].name)
         return None
 
-    def _call(self, frame: Frame, use: Use, callee: Reference | None) -> None:
+    def _call(self, frame: Frame, use: Use, callee: Reference | None, is_loaded: bool) -> None:
         """Follow a call: into the callee if it is known, and otherwise only to the arguments."""
         call: Any = use.call
         given: Arguments = []
+        waiting = len(self._imports)
         for place, argument in use.arguments:
-            if ref := self._follow_use(frame, argument._replace(role="")):
+            if ref := self._follow_use(frame, argument._replace(role=""), is_loaded):
                 given.append((place, ref))
+        if len(self._imports) > waiting and not rulebook().is_earlier:
+            # An argument comes from an import, so follow the call again when that is resolved.
+            self._imports.append((frame, use))
+            rulebook().differs = True
         first = frame.constant(call.args[0]) if call.args else None
         function = callee and callee.value
         self._note_file(frame, call, first)

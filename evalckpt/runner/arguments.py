@@ -341,9 +341,8 @@ class Arguments:
         subjects = [Subject(self.task, self.version, as_watched(self.watch), ignore)]
         for scorer in self.named_scorers.values():
             its_ignore = ignore + as_names("ignore", scorer.ignore)
-            subjects.append(
-                Subject(scorer.function, scorer.version, as_watched(scorer.watch), its_ignore)
-            )
+            watched = as_watched(scorer.watch)
+            subjects.append(Subject(scorer.function, scorer.version, watched, its_ignore, True))
         if self.on_result:  # It is inspected only to find what it writes, which is state.
             subjects.append(Subject(self.on_result, version=0))
         secrets = environment_secrets()

@@ -1,17 +1,26 @@
 """Decides whether a step that an earlier format has saved may be inherited.
 
 The fingerprint of such a step covers nothing inside libraries' objects. It is enough for as long as
-what is inside them is the same as when it was first recorded.
+what is inside them is the same as when it was first recorded. The same holds for the values that
+were then taken for operational, and now count.
 """
 
 from collections.abc import Iterator
 
-from evalckpt.dependencies.fingerprints import INSIDE, matches
+from evalckpt.dependencies.fingerprints import INSIDE, NEWLY_COUNTED, changed_dependencies, matches
 from evalckpt.records.schema import Header
 from evalckpt.store.read.headers import headers_of
 from evalckpt.store.read.rules import Rules
 
 FIRST_FORMAT_WITH_CONTENTS = 3
+
+
+def newly_counted_changes(old: Header, new: Header) -> list[str]:
+    """Return the labels of changed numbers that count now, but were only noted in `old`."""
+    if old.format >= FIRST_FORMAT_WITH_CONTENTS:
+        return []
+    switched = changed_dependencies(old.switches, new.switches)
+    return [label for label in new.labels.values() if label.partition(" in ")[0] in switched]
 
 
 def earlier_sources(rules: Rules, name: str) -> set[str]:
@@ -20,20 +29,33 @@ def earlier_sources(rules: Rules, name: str) -> set[str]:
     def source_of(header: Header) -> str:
         return header.scorers.get(name, "") if name else header.identity
 
+    def parts_of(header: Header) -> dict[str, str]:
+        return (header.scorer_parts.get(name) if name else header.task) or {}
+
     def contents_of(header: Header) -> list[str]:
-        parts = (header.scorer_parts.get(name) if name else header.task) or {}
-        return [part for key, part in parts.items() if key.startswith(INSIDE)]
+        return [part for key, part in parts_of(header).items() if key.startswith(INSIDE)]
+
+    def counted_of(header: Header) -> list[str]:
+        return [key for key in parts_of(header) if key.startswith(NEWLY_COUNTED)]
+
+    def counts_the_same(old: Header) -> bool:
+        later = [h for h in headers if h.format >= FIRST_FORMAT_WITH_CONTENTS and parts_of(h)]
+        own = [header for header in later if source_of(header) == source_of(old)]
+        is_same = counted_of([*own, *later, rules.header][0]) == counted_of(rules.header)
+        return is_same and (bool(name) or not newly_counted_changes(old, rules.header))
 
     def records_for(source: str) -> Iterator[list[str]]:
         yield from (contents_of(header) for header in headers if source_of(header) == source)
         yield from map(contents_of, headers)
 
     headers, now = headers_of(rules.index), contents_of(rules.header)
+    earlier = {source_of(h): h for h in headers if h.format < FIRST_FORMAT_WITH_CONTENTS}
     # Keys are not compared, since an edit that renames a model may also replace it.
     return {
         source
-        for source in {source_of(h) for h in headers if h.format < FIRST_FORMAT_WITH_CONTENTS}
-        if all(
+        for source, header in earlier.items()
+        if counts_the_same(header)
+        and all(
             any(matches(first, part) for part in now)
             for first in next(filter(None, records_for(source)), ())
         )

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from evalckpt.compat import v1_settings
 from evalckpt.dependencies.fingerprints import (
+    NEWLY_COUNTED,
     SETTINGS,
     VERSION,
     Dependencies,
@@ -32,7 +33,7 @@ from evalckpt.store.read.headers import (
     task_changes,
 )
 from evalckpt.store.read.rules import stamp_of
-from evalckpt.store.settings.earlier_steps import FIRST_FORMAT_WITH_CONTENTS
+from evalckpt.store.settings.earlier_steps import FIRST_FORMAT_WITH_CONTENTS, newly_counted_changes
 from evalckpt.store.settings.edit_checks import Checker, EditChecks, Finding
 from evalckpt.store.settings.mismatch import check_same_model, mismatch
 from evalckpt.text import brief, keyword
@@ -112,15 +113,21 @@ def _join_fingerprints(old: Mapping[str, str], new: Mapping[str, str]) -> dict[s
 def _same_for_earlier_release(
     old: Header, parts: Mapping[str, str], code: Dependencies
 ) -> dict[str, str]:
-    """Return those of the code's parts that differ only because an earlier release stored them.
+    """Return replacements for the parts that differ only because an earlier release stored them.
 
-    Its walk could skip a value, and so reach another value by a different path.
+    Its walk had other rules. It could also skip a value, and so reach another by a different path.
     """
-    changed = [key for key in changed_dependencies(parts, code.parts) if key in parts]
-    if old.format >= FIRST_FORMAT_WITH_CONTENTS or not changed:
+    if old.format >= FIRST_FORMAT_WITH_CONTENTS:
         return {}
-    earlier = code.earlier_parts()
-    return {key: code.parts[key] for key in changed if matches(parts[key], earlier.get(key, ""))}
+    if any(key.startswith(NEWLY_COUNTED) for key in code.parts):
+        # It may have missed the values of a loaded module, so their source is compared.
+        parts = {key: part.removesuffix("/loaded") for key, part in parts.items()}
+    changed = [key for key in changed_dependencies(parts, code.parts) if key in parts]
+    earlier = code.earlier_parts() if changed else {}
+    return {
+        key: code.parts[key] if matches(parts[key], earlier.get(key, "")) else parts[key]
+        for key in changed
+    }
 
 
 def _new_id(facts: list[Any], taken: Container[str]) -> str:
@@ -237,9 +244,10 @@ class Reconciliation:
 
     def _fingerprint_changes(self, old: Header) -> dict[str, str]:
         changes = task_changes(old, self.header)
-        if changes and old.task and self.header.task and old.fingerprints == FINGERPRINTS:
+        if old.task and self.header.task and old.fingerprints == FINGERPRINTS:
             same = _same_for_earlier_release(old, old.task, self._settings.task)
             changes = task_changes(replace(old, task=old.task | same), self.header)
+            changes |= dict.fromkeys(newly_counted_changes(old, self.header), "changed")
         return {label: how for label, how in changes.items() if label != OBSERVED_LABEL}
 
     def _identity_facts(self) -> list[Any]:
