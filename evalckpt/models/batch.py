@@ -10,6 +10,7 @@ from typing import Any
 from evalckpt.calls.adapter import Adapter
 from evalckpt.calls.attempt_steps import AttemptSteps
 from evalckpt.calls.call import Call
+from evalckpt.calls.context import outside_attempt
 from evalckpt.calls.errors import Advised
 from evalckpt.calls.owners import active_steps
 from evalckpt.calls.providers import Answer, BatchStatus, Provider, Refusal, outside_a_task
@@ -84,8 +85,13 @@ class _BatchCall(Adapter):
 
     def __init__(self, steps: AttemptSteps, queue: "_UserProvider", request: Any) -> None:
         scope = steps.scope
-        self._sender = scope.salted(scope.fingerprint(queue.submit_all, request).function)
-        self._queue = queue.for_code(self._sender, scope.fingerprint(queue.collect, ()).function)
+        submit, collect = (
+            scope.fingerprint(queue.submit_all, request),
+            scope.fingerprint(queue.collect, ()),
+        )
+        self._scope, self._earlier = scope, (submit.earlier, collect.earlier)
+        self._sender = scope.salted(submit.function)
+        self._queue = queue.for_code(self._sender, collect.function)
         self.function = self._queue.step_fingerprint(self._sender)
         self.arguments = digest(request, "The request")
         self._request = request
@@ -95,6 +101,12 @@ class _BatchCall(Adapter):
     def sender(self) -> str:
         """After an edit to `collect` alone, the batch that `submit` has sent is still found."""
         return self._sender
+
+    def earlier_function(self) -> str:
+        """Return the fingerprint that a step of format 2 would have for this call."""
+        submit, collect = map(outside_attempt, self._earlier)
+        sender = self._scope.salted(submit)
+        return self._queue.for_code(sender, collect).step_fingerprint(sender)
 
     def for_batch(self) -> tuple[Provider, Any]:
         return self._queue, clone(self._request)

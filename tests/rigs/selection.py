@@ -22,6 +22,7 @@ FILES_THE_SAME_EVERYWHERE = {
     "test_docs.py",
     "test_history.py",
     "test_history_of_updates.py",
+    "test_local_models.py",
     "test_metrics.py",
     "test_reader.py",
     "test_statistics.py",
@@ -34,11 +35,12 @@ TESTS_THE_SAME_EVERYWHERE = {
     "test_a_small_value_with_a_huge_stored_form_is_refused",
     "test_any_changed_byte_or_cut_of_the_snapshot_changes_nothing",
     "test_any_history_of_edited_files_ends_like_a_fresh_run",
+    "test_any_history_of_unseen_edits_ends_like_a_fresh_run",
     "test_no_flipped_bit_gives_a_wrong_value",
     "test_the_harness_catches_a_removed_sync",
 }
 
-FILES_THAT_NEED_DEV = {"test_other_tools.py", "test_programs.py"}
+FILES_THAT_NEED_DEV = {"test_frameworks.py", "test_other_tools.py", "test_programs.py"}
 # In test_clients.py, a test with the fixture `client` runs once for each HTTP library.
 CLIENTS_THAT_NEED_DEV = {"dspy", "async dspy"}
 CLIENTS_FOR_WINDOWS = {"httpx2", "async httpx2", "urllib"}
