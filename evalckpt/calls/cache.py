@@ -17,7 +17,8 @@ from evalckpt.store.write.inbox import PendingStep
 # Stands in for the fingerprint of a step that was saved under the present settings, for example
 # before a crash. The code is then known to be the same, so no fingerprint is compared.
 ANY_FUNCTION = "*"
-# Precedes the fingerprint of a step that an earlier format has saved, where that is enough.
+# Precedes the fingerprint of a step that may have been saved in format 2, whose fingerprints cover
+# less. `earlier_sources` decides which such steps may still be inherited.
 EARLIER = "earlier "
 NEW_CALL = "new or changed arguments"
 
@@ -58,7 +59,8 @@ NO_HISTORY = StepHistory()
 class HasEarlierFunction(Protocol):
     """An adapter whose fingerprint has come to cover more than it did in format 2."""
 
-    def earlier_function(self) -> str: ...
+    def earlier_function(self) -> str:
+        """Return the fingerprint that a step of format 2 would have for this call."""
 
 
 class StepWriter(Protocol):

@@ -26,7 +26,10 @@ def note_decorator(found: Findings, wrapper: Any, function: Any) -> None:
 
 
 def note_memos(found: Findings, visit: Visit, memos: list[str]) -> None:
-    """Record the function as a cache if any of `memos` outlives its calls."""
+    """Record the function as a cache if it may keep its result somewhere that outlives a call.
+
+    `memos` has the dotted names that the function both tests and assigns.
+    """
     held = [value for memo in memos if (value := _value_of(visit, memo)) is not ABSENT]
     if held:
         is_empty = all(v is None or (type(v) in (dict, list, str) and not v) for v in held)

@@ -29,10 +29,10 @@ _GLOBAL_SETTINGS = {
 
 
 class Contents:
-    """What the objects held at the start of a run. Steps reuse it, as searching takes time."""
+    """What libraries' objects held at the start of a run. Steps reuse it, as a search is slow."""
 
     def __init__(self, outer: Shared) -> None:
-        # This also gets the state that the code inside objects writes.
+        # A copy, so that what the code inside objects writes is not state for the first stage.
         self.shared = replace(
             outer,
             places=set(outer.places),
@@ -62,7 +62,7 @@ class Contents:
         stage.finish(set(stage.changed_names()))
 
     def cache_for(self, value: Any, shared: Shared) -> dict[str, Any]:
-        """Return where to keep what is known of an object, which lasts if the start reached it."""
+        """Return the cache for an object. It is kept only for objects that the start reached."""
         if shared.is_for_steps:
             return self._caches.get(id(value), (value, {}))[1]
         return self._caches.setdefault(id(value), (value, {}))[1]
@@ -78,7 +78,8 @@ class _Stage:
         self._models: dict[int, Reference] = {}
         self._holders = deque([*outer.holders, *self._global_settings()])
         self._followed: set[int] = set()
-        # What the task's own code creates is left over from an earlier call.
+        # A function or class that is defined inside the task's code can be in a library's object
+        # only because an earlier call left it there.
         constants = (one for code in outer.dependencies.codes for one in code.co_consts)
         self._nested = {one for one in constants if type(one) is CodeType}
         searched = set()
@@ -123,10 +124,9 @@ class _Stage:
             self._followed.add(id(value))
             if local_models.is_known(type(value)):
                 self._models.setdefault(id(value), ref)
-            is_library_object = local_models.is_known(type(value)) and not (
-                self._shared.project.has_class(type(value))
-            )
-            if is_library_object or self._is_left_over(value):
+                if not self._shared.project.has_class(type(value)):
+                    continue
+            if self._is_left_over(value):
                 continue
             if len(self._walks) < _MAX_WALKS:
                 self._follow(ref, is_tool)
@@ -163,7 +163,8 @@ class _Stage:
             return
         if found.is_excluded(ref):
             return
-        # Such an object may be a result of an earlier call, so only its class counts.
+        # A record, or an object that the task constructs, may be the result of an earlier call.
+        # Only its class counts.
         constructor = members.inherited(members.bases_of(kind), "__init__")
         is_result = getattr(constructor, "__code__", None) in self._outer.dependencies.codes or (
             (members.fields_of(kind) or members.is_data(kind))
@@ -182,11 +183,12 @@ class _Stage:
                     found.read(method, is_described=is_tool)
 
     def changed_names(self) -> Iterator[str]:
-        """Yield the attributes that the code assigns on other objects, and the methods it calls."""
+        """Yield the attributes that the code assigns on other objects, and its adapter switches."""
         walks = [self._outer, *self._walks] if self._models else []
         for code in {code for found in walks for code in found.dependencies.codes}:
             for analysis in list(self._shared.analyses.get((code, code.co_filename), {}).values()):
-                for use in analysis[1].chains:
+                _, uses, _ = analysis
+                for use in uses.chains:
                     name = use.accesses[-1].name if use.accesses else None
                     is_own = use.root == "self" and len(use.accesses) == 1
                     is_switch = use.role == CALL and name in local_models.ADAPTER_SWITCHES
@@ -213,7 +215,7 @@ class _Stage:
         for name, value, condition in model.facts():
             fact = ref.member(None, name, f".{name}")
             self._own.add(f"{fact.key} {digest(condition)}", fact.label, digest(value)[:16])
-        if not model.is_whole:
+        if not model.has_read_all_weights:
             self._own.note_unfollowed(ref.label, "some of its weights cannot be read")
             self._own.note_opaque(ref.label, type(ref.value))
         return model.parts

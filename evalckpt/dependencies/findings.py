@@ -133,8 +133,6 @@ class Findings:
         self.home: dict[str, Any] | None = None  # the globals of the first function visited
         self._read: set[tuple[Any, ...]] = set()
         self._first_keys: dict[int, tuple[str, Any]] = {}
-        # Cycles are found by id. If a temporary value were freed, the next could take over its id
-        # and be skipped, and the walk would differ from one process to the next.
         self._retained: list[Reference] = []
 
     def add(self, key: str, label: str, fingerprint: str) -> None:
@@ -144,7 +142,8 @@ class Findings:
         if key not in ROOTS and is_ignored(label, self.dependencies.ignore):
             self.dependencies.excluded[label] = "it is ignored"
             return
-        short = key if key in ROOTS else INSIDE * self.is_inside + digest(key)[:10]
+        prefix = INSIDE if self.is_inside else ""
+        short = key if key in ROOTS else prefix + digest(key)[:10]
         self.dependencies.parts.setdefault(short, fingerprint)
         self.dependencies.labels.setdefault(short, label)
         if not (label.startswith("code of ") or key.startswith("import ")):
@@ -175,11 +174,15 @@ class Findings:
         return found
 
     def retain(self, ref: Reference) -> None:
-        """Keep a value alive until the walk ends, since its id may be among a member's holders."""
+        """Keep a value alive until the walk ends.
+
+        Cycles are found by id. If a temporary value were freed, the next could take over its id and
+        be skipped, and the walk would differ from one process to the next.
+        """
         self._retained.append(ref)
 
     def is_library_state(self, owner: Any, name: str) -> bool:
-        """Whether a library's base class keeps its mode, its place or its history under a name."""
+        """Whether a library's base class keeps its mode, location or history under this name."""
         if name in _TORCH_STATE:
             return is_from(type(owner), "torch.nn", "Module")
         return name == "history" and is_from(type(owner), "dspy", "Module", "BaseLM")

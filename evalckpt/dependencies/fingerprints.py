@@ -13,8 +13,8 @@ CODE, SETTINGS, VERSION = ROOTS = "code", "settings", "version"
 # The key of a number that rises with each change which only a check against the record has found.
 OBSERVED = "observed"
 INSIDE = "+"  # begins the key of a dependency that was found inside a library's object
-# Begins a key that holds a hash of all that counts now, but was passed over in format 2. The hash
-# is part of the key, so it never shows as a change.
+# Begins a key that ends in a hash of the values which count now, but were left out in format 2.
+# Only keys that both sides have are compared, so a different hash is never reported as a change.
 NEWLY_COUNTED = "#counted "
 # A client of these libraries sends what it is given, and holds no model or prompt.
 HTTP_LIBRARIES = frozenset({"aiohttp", "httpx", "httpx2", "requests", "urllib3"})
@@ -74,7 +74,7 @@ class Dependencies:
     secrets: list[str] = field(default_factory=list)
     codes: set[CodeType] = field(default_factory=set)  # all the code that was reached
     readers: set[CodeType] = field(default_factory=set)  # code that may cache a file's content
-    openers: set[CodeType] = field(default_factory=set)  # code that is seen to read `files`
+    openers: set[CodeType] = field(default_factory=set)  # code that opens one of `files` by name
     caches: list[Cache] = field(default_factory=list)
     incidental: set[str] = field(default_factory=set)  # labels of values that may not matter
     opaque_objects: list[str] = field(default_factory=list)  # libraries' objects that it uses

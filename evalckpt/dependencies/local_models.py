@@ -60,21 +60,22 @@ class Fact(NamedTuple):
 class Model:
     """Collects the facts of one object.
 
-    `changed` has the attributes that the task assigns and the methods that it calls. `cache` keeps
-    what is slow to work out.
+    `changed` has the attributes that the task assigns and the `ADAPTER_SWITCHES` that it calls.
+    The facts that those affect are state, and are left out. `cache` keeps what is slow to work out.
     """
 
     def __init__(self, value: Any, changed: set[str], cache: dict[str, Any]) -> None:
         self.value = value
         self.parts: list[Any] = []  # the modules and tensors inside, which the facts cover
-        self.is_whole = True  # whether all the weights could be read
+        self.has_read_all_weights = True
         self._own = attributes_of(value)
         self._changed = changed
         self._cache = cache
 
     def facts(self) -> list[Fact]:
         reader = _reader_of(type(self.value))
-        changed = self._changed - {"weights", "values", "vocabulary"}  # These are no attributes.
+        # These three facts are not attributes, so assigning to such a name does not change them.
+        changed = self._changed - {"weights", "values", "vocabulary"}
         return [fact for fact in reader(self) if fact.name not in changed] if reader else []
 
     def _cached(self, name: str, compute: Callable[[], Any]) -> Any:
@@ -90,7 +91,7 @@ class Model:
 
     def _weights(self, name: str, tensors: list[tuple[str, Any]]) -> Iterator[Fact]:
         sample = self._cached(name, lambda: weights.sample_tensors(tensors))
-        self.is_whole &= not sample.unread
+        self.has_read_all_weights &= not sample.unread
         # Which weights are offloaded depends on the machine.
         yield Fact(name, sample.values, sample.unread)
         if name != "running_statistics":
@@ -102,12 +103,12 @@ class Model:
         elif sample := self._cached(name, lambda: weights.sample_files(os.fspath(path))):
             yield Fact(name, sample)
         else:
-            self.is_whole = False
+            self.has_read_all_weights = False
 
     # torch and transformers
 
     def tensor(self) -> Iterator[Fact]:
-        self._cache = {}  # One tensor is quick to sample, and an attempt may have filled it.
+        self._cache = {}  # One tensor is quick to sample, and an attempt may have changed it.
         return self._weights("values", [("", self.value)])
 
     def module(self) -> Iterator[Fact]:
@@ -125,7 +126,9 @@ class Model:
         if statistics:
             (fact,) = self._weights("running_statistics", statistics)
             yield fact._replace(condition=[fact.condition, [name for name, _ in statistics]])
-        pretrained = [(p, m) for p, m in modules if _has_base(type(m), "PreTrainedModel")]
+        pretrained = [
+            (p, m) for p, m in modules if _has_transformers_base(type(m), "PreTrainedModel")
+        ]
         for name in ("config", "generation_config") if pretrained else ():
             settings = [vars(module).get(name) for _, module in pretrained]
             yield self._settings(name, settings, "transformers")
@@ -166,7 +169,7 @@ class Model:
         return tokens, digest(json.dumps(rules, sort_keys=True))
 
     def pipeline(self) -> Iterator[Fact]:
-        """The model and the tokenizer are found like those in any other object."""
+        """Yield only the settings, since the search finds a pipeline's model and tokenizer."""
         for name in _PIPELINE_SETTINGS:
             yield self._settings(name.lstrip("_"), self._own.get(name), "transformers")
 
@@ -222,7 +225,8 @@ _MODELS: dict[tuple[str, str], _Reader] = {
     ("vllm", "LLM"): Model.vllm,
     ("llama_cpp", "Llama"): Model.llama,
 }
-# A library also keeps these from past calls, so they count only where the project's code has them.
+# A library's object may keep values of these classes from past calls. So they count only if the
+# project's code reaches them directly, and a search does not look for them.
 _VALUES: dict[tuple[str, str], _Reader] = {
     ("torch", "Tensor"): Model.tensor,
     ("transformers", "GenerationConfig"): Model.config,
@@ -252,10 +256,11 @@ def is_known(kind: type) -> bool:
 
 
 def is_model(kind: type) -> bool:
+    """Whether an object of this class counts even when it is inside a library's object."""
     return any(name in _MODELS for name in class_names(kind))
 
 
-def _has_base(kind: type, name: str) -> bool:
+def _has_transformers_base(kind: type, name: str) -> bool:
     return ("transformers", name) in class_names(kind)
 
 
@@ -304,7 +309,9 @@ def _plain(value: Any, changed: set[str], left_out: set[str], depth: int = 0) ->
         return attributes_of(value)["_name_"]
     if is_from(kind, "torch", "dtype"):
         return str(value)
-    if depth > _MAX_DEPTH or (callable(value) and not _has_base(kind, "PushToHubMixin")):
+    if depth > _MAX_DEPTH or (
+        callable(value) and not _has_transformers_base(kind, "PushToHubMixin")
+    ):
         return kind.__name__
     if kind in (list, tuple):
         return [plain for plain in map(inner, value) if plain is not None]

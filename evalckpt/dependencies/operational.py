@@ -2,7 +2,7 @@
 
 Outputs do not depend on such values, so fingerprints exclude them. Both the name and the value must
 fit a rule: `PORT = 8000` and `DEVICE = "cuda:1"` are operational, but `DEVICE = "a phone"` and
-`RANK_PROMPT` are not. Where a name may mean either, the value counts.
+`RANK_PROMPT` are not. If a name may or may not be operational, the setting counts.
 
 Runs of format 2 were fingerprinted by looser rules, which `Rulebook` can still apply.
 """
@@ -17,7 +17,7 @@ from functools import lru_cache
 from pathlib import PurePath
 from typing import Any, NamedTuple, TypeVar
 
-from evalckpt.records.secrets import is_secret_name
+from evalckpt.records.secrets import is_secret_name, snake_case
 
 T = TypeVar("T")
 
@@ -86,7 +86,7 @@ _ADDED_RULES = [
     _Rule("concurrency", "(requests|tokens|calls|queries)_per_(sec(ond)?|min(ute)?)", _NUMBER),
 ]
 _ANY_RULE = re.compile(f"(^|_)({'|'.join(rule.name for rule in _RULES + _ADDED_RULES)})$")
-# What is being evaluated, whose limits decide how well it does.
+# Words for the work that is being evaluated. A limit on that work affects its result.
 _OF_THE_WORK = (
     "episode|turn|game|move|agent|solver|think(ing)?|reward|simulat[a-z]+|sandbox|exec(ution)?"
     "|code|program|tests?|tool|parse|parsing|format|json|validation|repair|answer|refusal"
@@ -119,19 +119,14 @@ _LIMITER_OR_LOGGER = re.compile(
 )
 
 
-@lru_cache(4096)
-def _snake_case(name: str) -> str:
-    return re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name).lower().strip("_")
-
-
 @dataclass
 class Rulebook:
     """Which rules apply to a walk."""
 
     is_for_scorer: bool = False  # A scorer's time limit decides whether a slow answer passes.
     is_earlier: bool = False  # whether to follow code as the releases that wrote format 2 did
-    differs: bool = False  # whether any decision so far would have been different in those
-    counted: set[str] = field(default_factory=set)  # the settings that those passed over
+    differs: bool = False  # whether any decision so far would have differed in those releases
+    counted: set[str] = field(default_factory=set)  # the settings that those releases left out
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -150,7 +145,10 @@ def rulebook() -> Rulebook:
 
 
 def _choose(earlier: T, present: T, counted: object = None) -> T:
-    """Return the decision that applies. `counted` is a setting that only now counts."""
+    """Return format 2's decision or the present one, and note in the rulebook if they differ.
+
+    `counted` describes the setting, if it counts now but did not in format 2.
+    """
     if earlier == present:
         return present
     book = rulebook()
@@ -164,7 +162,7 @@ def _choose(earlier: T, present: T, counted: object = None) -> T:
 def _rules_for(name: str) -> list[_Rule]:
     if is_secret_name(name):
         return [_Rule(CREDENTIAL, "", "(?s).*")]
-    words = _snake_case(name)
+    words = snake_case(name)
     if not _ANY_RULE.search(words):
         return []
     return [rule for rule in _RULES + _ADDED_RULES if re.search(f"(^|_)({rule.name})$", words)]
@@ -173,12 +171,12 @@ def _rules_for(name: str) -> list[_Rule]:
 @lru_cache(4096)
 def _exceptions_for(name: str, is_for_scorer: bool) -> list[str]:
     """Return patterns for the values that count under this name, although they fit a rule."""
-    words = _snake_case(name)
-    if not re.search(f"(^|_)({_OF_A_CONNECTION})_(.*_)?({_TIME_LIMIT}|retries|retry)$", words):
-        if is_for_scorer and re.search(f"(^|_){_TIME_LIMIT}$", words):
-            return [".*"]
-        return [text for pattern, text in _EXCEPTIONS if re.fullmatch(pattern, words)]
-    return []
+    words = snake_case(name)
+    if re.search(f"(^|_)({_OF_A_CONNECTION})_(.*_)?({_TIME_LIMIT}|retries|retry)$", words):
+        return []
+    if is_for_scorer and re.search(f"(^|_){_TIME_LIMIT}$", words):
+        return [".*"]
+    return [text for pattern, text in _EXCEPTIONS if re.fullmatch(pattern, words)]
 
 
 def _is_exception(name: str, value: Any) -> bool:
@@ -199,8 +197,11 @@ def _fits(rule: _Rule, value: Any) -> bool:
     return value is None or kind in (bool, int, float) or (kind is bytes and rule.why == CREDENTIAL)
 
 
-def _shown(value: Any, code: Callable[[], str]) -> Any:
-    return code() if value is UNKNOWN else without_location(value) if type(value) is str else value
+def _as_counted(value: Any, code: Callable[[], str]) -> Any:
+    """Return what stands for a setting's value in `Rulebook.counted`."""
+    if value is UNKNOWN:
+        return code()
+    return without_location(value) if type(value) is str else value
 
 
 def why_operational(name: str, value: Any = UNKNOWN, code: Callable[[], str] = str) -> str | None:
@@ -211,9 +212,8 @@ def why_operational(name: str, value: Any = UNKNOWN, code: Callable[[], str] = s
     for rule in _rules_for(name):
         if _fits(rule, value):
             counts = rule.why != CREDENTIAL and _is_exception(name, value)
-            if _choose(
-                rule not in _ADDED_RULES, not counts, counts and (name, _shown(value, code))
-            ):
+            counted = (name, _as_counted(value, code)) if counts else None
+            if _choose(earlier=rule not in _ADDED_RULES, present=not counts, counted=counted):
                 return rule.why
     if type(value) is str and len(value) < 2000:
         if _API_KEY.fullmatch(value):
@@ -224,15 +224,15 @@ def why_operational(name: str, value: Any = UNKNOWN, code: Callable[[], str] = s
 
 
 def may_be_incidental(name: str, value: Any) -> bool:
-    """Whether a value that counts might yet never change an output, unlike a prompt or a model."""
+    """Whether a refusal may suggest ignoring this value, as it must not for a prompt or a model."""
     is_word = type(value) is str and bool(re.fullmatch(r"[\w.:/@-]{0,100}", value))
     is_small = is_word or value is None or issubclass(type(value), int | float | PurePath)
-    return is_small and not _SHAPES_OUTPUTS.search(_snake_case(name))
+    return is_small and not _SHAPES_OUTPUTS.search(snake_case(name))
 
 
 def is_limiter_or_logger(name: str) -> bool:
     """Whether an object's or a class's name says that it only limits the rate or logs."""
-    return bool(_LIMITER_OR_LOGGER.search(_snake_case(name)))
+    return bool(_LIMITER_OR_LOGGER.search(snake_case(name)))
 
 
 def why_variable_is_operational(name: str) -> str | None:
@@ -255,5 +255,7 @@ def without_location(text: str) -> str:
     if "://" in text[:24] and (url := _URL.fullmatch(text)):
         path = url[1] if _FILE_AT_URL.fullmatch(url[1]) else ""
         whole = url[1].partition("?")[0]
-        return _choose(path, whole, whole) if _NAMES_A_MODEL.search(text) else path
+        if _NAMES_A_MODEL.search(text):
+            return _choose(earlier=path, present=whole, counted=whole)
+        return path
     return "" if len(text) < 9 and _DEVICE.fullmatch(text) else text

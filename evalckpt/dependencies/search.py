@@ -44,7 +44,7 @@ class _Place(NamedTuple):
     word: str = ""  # the last attribute on the way
     is_in_tool: bool = False
     is_in_set: bool = False
-    is_in_module: bool = False  # whether a torch module is around it, whose weights include its own
+    is_in_module: bool = False  # whether it is a submodule, which the outer module's weights cover
 
 
 def is_searched(kind: type) -> bool:
@@ -59,7 +59,7 @@ def has_library_base(kind: type, project: Project) -> bool:
 
 
 def is_signature(value: Any) -> bool:
-    """Whether it is a signature of DSPy, which copies the project's into classes of its own."""
+    """Whether the value is a DSPy signature. DSPy copies the project's into its own classes."""
     is_class = issubclass(type(value), type)
     return is_class and ("dspy", "Signature") in local_models.class_names(value)[1:]
 
@@ -140,7 +140,7 @@ class Search:
             groups[_name_of(place.value)].append(place)
         texts = " ".join(" ".join(self._texts).split())
         for name, group in sorted(groups.items()):
-            if len(group) > 1:  # Namesakes are told apart by their order, which a set lacks.
+            if len(group) > 1:  # Values with one name are told apart by order, which a set lacks.
                 group = [place for place in group if not place.is_in_set]
             group.sort(key=lambda place: _line_of(place.value))
             for number, (value, word, is_in_tool, *_) in enumerate(group[:_MAX_NAMESAKES]):
@@ -186,7 +186,7 @@ def _members_of(value: Any) -> dict[str, Any]:
         return {"fields": [getattr(field, "annotation", None) for field in fields.values()]}
     if kind.__module__ in ("typing", "types") and (arguments := typing.get_args(value)):
         return {"arguments": arguments}
-    if ("vllm", "LLM") in local_models.class_names(kind):  # Its engine is busy with other things.
+    if ("vllm", "LLM") in local_models.class_names(kind):  # Its engine changes as it works.
         return {}
     if is_searched(kind) or kind.__name__ == "SimpleNamespace" or members.wrapped_by(value):
         return members.own_attributes(value) | {"wrapped": members.wrapped_by(value)}
@@ -201,10 +201,9 @@ def _name_of(value: Any) -> str:
     is_model = local_models.is_model(type(value)) and is_searched(type(value))
     if is_model and _is_torch_module(type(value)):  # Another checkpoint may have another class.
         return "a model"
-    is_tokenizer = ("transformers", "PreTrainedTokenizerBase") in local_models.class_names(
-        type(value)
-    )
-    return "a tokenizer" if is_tokenizer else f"{type(value).__qualname__}()"
+    if ("transformers", "PreTrainedTokenizerBase") in local_models.class_names(type(value)):
+        return "a tokenizer"
+    return f"{type(value).__qualname__}()"
 
 
 def _line_of(value: Any) -> int:

@@ -112,7 +112,7 @@ class Inspection:
             self._note_newly_counted()
 
     def _note_newly_counted(self) -> None:
-        """Record what tells whether the steps and results of format 2 still hold."""
+        """Add the `NEWLY_COUNTED` key, which tells whether work saved in format 2 still holds."""
         walks = zip(self._subjects, self.all_dependencies, self._earlier_walk(), strict=True)
         for subject, now, before in walks:
             added = [

@@ -284,7 +284,7 @@ def uses_in_function(node: Definition, class_name: str) -> Uses:
 
 
 def _memos_in(function: Definition) -> list[str]:
-    """The names, such as `CACHE` or `self.text`, that the code both asks about and assigns."""
+    """The names, such as `CACHE` or `self.text`, that the code both tests and assigns."""
     asked, assigned = set[str](), set[str]()
     for node in ast.walk(function):
         if type(node) is ast.If:

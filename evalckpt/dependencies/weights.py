@@ -1,7 +1,7 @@
 """Hashes a sample of a model's weights, from torch's tensors or from files.
 
-A sample is some runs of neighbouring values, spread evenly over each tensor or file. Training
-changes nearly every value, so the sample shows it. An edit to a few rows may fall between the runs.
+A sample is some stretches of neighbouring values, spread evenly over each tensor or file. Training
+changes nearly every value, so the sample shows it. An edit to a few rows may be missed.
 """
 
 import os
@@ -17,7 +17,7 @@ from evalckpt.dependencies.file_hashes import open_untracked
 from evalckpt.dependencies.members import ABSENT, bases_of, inherited, is_from
 from evalckpt.records.encoding import digest
 
-_RUNS, _RUN_LENGTH = 32, 64  # for each tensor
+_STRETCHES, _STRETCH_LENGTH = 32, 64  # for each tensor
 _READS, _FEWEST_READS, _READ_BYTES = 4096, 64, 4096  # the reads are shared among a model's files
 _SMALL_FILE = 32 << 20  # A file up to this size, such as a vocabulary, is read whole.
 _MODEL_FILE = re.compile(
@@ -82,13 +82,13 @@ def _dense(torch: Any, tensor: Any) -> Iterator[Any]:
 
 def _sampled(torch: Any, tensor: Any) -> Any:
     """Return the bytes of the sample, as a tensor on the same device."""
-    if (size := tensor.numel()) > _RUNS * _RUN_LENGTH:
-        gap = (size - _RUN_LENGTH) // (_RUNS - 1)
+    if (size := tensor.numel()) > _STRETCHES * _STRETCH_LENGTH:
+        gap = (size - _STRETCH_LENGTH) // (_STRETCHES - 1)
         if tensor.is_contiguous():
-            tensor = tensor.as_strided((_RUNS, _RUN_LENGTH), (gap, 1))
+            tensor = tensor.as_strided((_STRETCHES, _STRETCH_LENGTH), (gap, 1))
         else:  # Flattening would copy the whole tensor, for which the device may have no room.
-            starts = torch.arange(_RUNS, device=tensor.device) * gap
-            places = starts[:, None] + torch.arange(_RUN_LENGTH, device=tensor.device)
+            starts = torch.arange(_STRETCHES, device=tensor.device) * gap
+            places = starts[:, None] + torch.arange(_STRETCH_LENGTH, device=tensor.device)
             index = []
             for length in reversed(tensor.shape):
                 index.append(places % length)

@@ -42,7 +42,7 @@ class Part(NamedTuple):
     label: str
     fingerprint: str
     earlier: tuple[str, ...]  # what the driver had at its earlier starts
-    is_volatile: bool
+    is_volatile: bool  # whether the driver's walk also lists its label as excluded
     is_initialised: bool  # whether the pool's initializer sets it
     is_default: bool  # whether the driver has left it unset, and a worker may be meant to set it
 
@@ -52,7 +52,7 @@ class Expected(NamedTuple):
 
     parts: dict[str, Part]  # by key
     folder: str
-    modules: dict[str, str]  # the project's loaded modules, each with its way to `folder`
+    modules: dict[str, str]  # the project's loaded modules, each with the relative path to `folder`
     packages: set[str]
     imports: set[str]  # the loaded modules that the task imports inside its functions
 
@@ -168,7 +168,7 @@ def _set_by_functions(text: str) -> frozenset[Any]:
 
 
 def _is_default(key: str, ref: Reference | None) -> bool:
-    """Whether the driver has left a value unset, while some function is there to set it."""
+    """Whether the driver has left a value unset, although some function can set it."""
     if ref is None:
         return key.startswith("$") and key[1:] not in os.environ
     namespaces = [*ref.homes, namespace_of(sys.modules.get("__main__"))]
@@ -216,30 +216,32 @@ def expect(task: Any, inspected: Dependencies, initializer: Any) -> Expected:
 # The rest runs in the workers.
 
 _agreed: dict[str, list[str]] = defaultdict(list)  # the fingerprints that matched here, by label
-_roots: dict[str, int] = {}  # the id of the object that each was in when it last matched
-# For each import inside a function: the hash of its source, and the load of the module that has it.
+# By label: the id of the outermost object that held the value when it last matched.
+_roots: dict[str, int] = {}
+# By the key of an import inside a function: the hash of its source, and the module's `_spec_of`.
 _imported: dict[str, tuple[str, Any]] = {}
 
 
-def _load_of(key: str) -> Any:
-    """Return an object that a reload of the module replaces, or None if it is not loaded."""
+def _spec_of(key: str) -> Any:
+    """Return the module's spec, which a reload replaces, or None if the module is not loaded."""
     return namespace_of(sys.modules.get(_module_of(key))).get("__spec__")
 
 
 def note_imports() -> None:
     """Remember the modules that a call has just imported, since their files may change later."""
-    for key, (content, load) in list(_imported.items()):
-        if load is None:
-            _imported[key] = content, _load_of(key)
+    for key, (content, spec) in list(_imported.items()):
+        if spec is None:
+            _imported[key] = content, _spec_of(key)
 
 
 def _is_old_import(key: str, part: Part, fingerprint: str) -> bool:
     """Whether the source differs from the driver's, or from what it was when it was loaded here."""
-    content, load = fingerprint.partition("/")[0], _load_of(key)
-    loaded, earlier_load = _imported.get(key, (content, None))
-    if load is None or load is not earlier_load:
-        _imported[key] = (loaded := content), load
-    return loaded != part.fingerprint.partition("/")[0]
+    content, spec = fingerprint.partition("/")[0], _spec_of(key)
+    loaded_content, earlier_spec = _imported.get(key, (content, None))
+    if spec is None or spec is not earlier_spec:
+        loaded_content = content
+        _imported[key] = content, spec
+    return loaded_content != part.fingerprint.partition("/")[0]
 
 
 def _project_here(expected: Expected) -> Project:
@@ -247,9 +249,9 @@ def _project_here(expected: Expected) -> Project:
     project = Project()
     project.folder = expected.folder
     project.packages.update(expected.packages, expected.modules)
-    for name, way in expected.modules.items():
+    for name, to_folder in expected.modules.items():
         if type(path := namespace_of(sys.modules.get(name)).get("__file__")) is str:
-            project.folder = os.path.abspath(os.path.join(os.path.dirname(path), way))
+            project.folder = os.path.abspath(os.path.join(os.path.dirname(path), to_folder))
             break
     return project
 
@@ -285,7 +287,7 @@ def _root_of(ref: Reference) -> int:
 def _is_set_by_this_worker(part: Part, fingerprint: str, ref: Reference | None) -> bool:
     agreed = _agreed[part.label]
     if any(matches(fingerprint, other) for other in (*part.earlier, *agreed)):
-        return False  # It is what a driver had before.
+        return False  # The worker still has a value that a driver had at an earlier start.
     # An object that has matched, and that no reload has replaced, was changed by earlier calls.
     is_same_object = ref is not None and _roots.get(part.label) == _root_of(ref)
     if part.is_initialised or (is_same_object and agreed[-1:] == [part.fingerprint]):

@@ -85,10 +85,8 @@ class _BatchCall(Adapter):
 
     def __init__(self, steps: AttemptSteps, queue: "_UserProvider", request: Any) -> None:
         scope = steps.scope
-        submit, collect = (
-            scope.fingerprint(queue.submit_all, request),
-            scope.fingerprint(queue.collect, ()),
-        )
+        submit = scope.fingerprint(queue.submit_all, request)
+        collect = scope.fingerprint(queue.collect, ())
         self._scope, self._earlier = scope, (submit.earlier, collect.earlier)
         self._sender = scope.salted(submit.function)
         self._queue = queue.for_code(self._sender, collect.function)
@@ -103,7 +101,6 @@ class _BatchCall(Adapter):
         return self._sender
 
     def earlier_function(self) -> str:
-        """Return the fingerprint that a step of format 2 would have for this call."""
         submit, collect = map(outside_attempt, self._earlier)
         sender = self._scope.salted(submit)
         return self._queue.for_code(sender, collect).step_fingerprint(sender)

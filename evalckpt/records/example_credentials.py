@@ -20,10 +20,12 @@ _CERTAIN = re.compile(
 _POSSIBLE = re.compile(r"(.*_)?(token|authorization|credentials?|(access|secret)_key)")
 _KEY = re.compile(r"(sk-|hf_|gsk_|xai-|AKIA|AIza|ghp_)[\w.~+/=-]{6,}|(Bearer|Basic) [\w.~+/=-]{8,}")
 _ANY_TEXT = re.compile(r".+", re.DOTALL)
+# The endings of the names above. Checking these first rules out most names quickly.
 _LAST_LETTERS = frozenset({"key", "eys", "ret", "_id", "yid", "ken", "ion", "als", "ial"})
 _MOST_ORDINARY_NAMES = 10_000
 
-_ordinary_names: set[Any] = set()  # Most dicts have only these, and so need a single set operation.
+# Names that are known not to be a credential's. Most dicts have no others, which is quick to test.
+_ordinary_names: set[Any] = set()
 
 
 @lru_cache(1024)

@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any
 
 HIDDEN = "**********"
@@ -39,6 +40,7 @@ _MAY_HOLD_SECRET = re.compile(
 _SHORTEST = 4  # Hiding "x" everywhere would only garble the message.
 
 
+@lru_cache(4096)
 def snake_case(name: str) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name).lower().strip("_")
 

@@ -342,7 +342,9 @@ class Arguments:
         for scorer in self.named_scorers.values():
             its_ignore = ignore + as_names("ignore", scorer.ignore)
             watched = as_watched(scorer.watch)
-            subjects.append(Subject(scorer.function, scorer.version, watched, its_ignore, True))
+            subjects.append(
+                Subject(scorer.function, scorer.version, watched, its_ignore, is_scorer=True)
+            )
         if self.on_result:  # It is inspected only to find what it writes, which is state.
             subjects.append(Subject(self.on_result, version=0))
         secrets = environment_secrets()

@@ -207,13 +207,13 @@ class PerExampleCheckpointer:
                 f'scores must be a dict such as {{"correct": True}}, not {scores!r:.60}.'
             )
         self._check_open()
-        packed, content, plain_hash = self._handed_out.get(key, NOTHING), "", ""
+        packed, content, earlier_hash = self._handed_out.get(key, NOTHING), "", ""
         if packed is NOTHING and input is not None:
             credentials = self._recorder.credentials
-            packed = pack(input, "input", False, credentials)
-            content = digest(input, "input", False, credentials)
+            packed = pack(input, "input", credentials=credentials)
+            content = digest(input, "input", credentials=credentials)
             # Earlier releases hashed an example with its credentials.
-            plain_hash = digest(input, "input", True) if credentials.found else ""
+            earlier_hash = digest(input, "input", lenient=True) if credentials.found else ""
         outcome, verdict = Outcome(), None
         if isinstance(output, Output):
             outcome.usage = as_usage(output.usage)
@@ -239,7 +239,7 @@ class PerExampleCheckpointer:
         self._recorder.store_blobs(packed, outcome.value or NOTHING, outcome.metadata)
         with self._lock:
             example = self._id_of(key)
-            if content and example.whole not in (content, plain_hash or content):
+            if content and example.whole not in (content, earlier_hash or content):
                 example = ExampleId(key, content, content)
             slot = slot_of(key, repeat)
             replaces = error is None and self._rules.entry(slot, example.hash) is not None

@@ -17,7 +17,7 @@ from evalckpt.text import brief, keyword, warn
 KeyOption = str | Callable[[Any], Key] | None
 Place = Callable[[int], str]  # from a row's number to what messages call the row
 
-_MOST_CREDENTIALS = 20  # More than this are hardly the keys of one user.
+_MOST_CREDENTIALS = 20  # More different values than this are probably data.
 
 
 class _FrameRows:
@@ -222,15 +222,15 @@ class DatasetPass:
         credentials = self.credentials
         try:
             if self.inputs is None:
-                return (content := digest(row, "", False, credentials)), content
+                return (content := digest(row, "", credentials=credentials)), content
             given = {name: self._field(row, name, "inputs", number) for name in self.inputs}
-            content = digest(given, "", False, credentials)
+            content = digest(given, "", credentials=credentials)
         except Unstorable as error:
             raise Unstorable(
                 f"{self._place(number)}{error} Or name the fields that the task needs with "
                 f"{keyword('inputs', '[...]')}: the others may then be anything."
             ) from None
-        whole = digest(row, "", True, credentials)
+        whole = digest(row, "", lenient=True, credentials=credentials)
         return content, content if whole == content else whole
 
     def _identify(self, row: Any, number: int) -> ExampleId:

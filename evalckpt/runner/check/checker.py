@@ -153,7 +153,8 @@ class RecordChecker:
         stored = rules.input_json(
             attempt.entry, wanted.whole, rules.read(attempt.entry.position).input
         )
-        if HIDDEN.encode() in bytes(stored):  # The task might keep a client with that for its key.
+        # Given the placeholder for a credential, the task might build a client with it and keep it.
+        if HIDDEN.encode() in bytes(stored):
             raise LookupError(wanted.key)
         if digest(unpack(stored, rules.read_blob), "", True) != wanted.whole:
             raise LookupError(wanted.key)

@@ -100,7 +100,7 @@ class Mismatch(NamedTuple):
     labels: list[str]
 
 
-Answer = Reply | Mismatch | None  # None asks for the setup.
+Answer = Reply | Mismatch | None  # None means that the worker must be sent the setup first.
 
 
 def dumps(value: Any, by_value: bool = False) -> bytes:

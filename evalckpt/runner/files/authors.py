@@ -50,8 +50,8 @@ class Authors:
         self._may_write_unseen = self.may_start_processes or dependencies.is_opaque
         self._may_cache = bool(dependencies.caches or dependencies.readers)
         self._at_start = _listing(folder)
-        # By path: the signature and the job's beginning of the first read, if every read so far
-        # has found the file newer than its job.
+        # By path: the file's signature at its first read, and when the job that read it began.
+        # None once any read has found the file older than its job.
         self._first_reads: dict[str, tuple[str, float] | None] = {}
 
     def note_older_than_its_job(self, path: str) -> None:
@@ -60,15 +60,16 @@ class Authors:
     def of_newer_file(self, path: str, signature: str, began: float, is_known: bool) -> Author:
         """Say who wrote a file that is newer than the job which read it.
 
-        `is_known` says that the run has a hash of the file, or that the code names the file.
+        `is_known` says that the run has a record of the file.
         """
         first = self._first_reads.setdefault(path, (signature, began))
         if first is None:
             return Author.USER
         if not is_known and self._is_new(path):
             return Author.CALLS
-        if first[1] != began:  # Either each job has a version of its own, or they share one.
-            return Author.USER if first[0] == signature else Author.CALLS
+        first_signature, first_began = first
+        if first_began != began:  # If two jobs see different versions, each job wrote its own.
+            return Author.USER if first_signature == signature else Author.CALLS
         is_unsure = self._may_write_unseen and not (is_known or self._may_cache)
         return Author.UNKNOWN if is_unsure else Author.USER
 

@@ -30,7 +30,7 @@ class _Read(NamedTuple):
     signature: str
     hash: str = ""  # Only for a cache that cannot be cleared, where a false alarm is a refusal.
     thread: int = 0
-    is_repeated: bool = False  # If so, the function does not cache this file.
+    is_repeated: bool = False  # whether one thread read it twice, so that it is not cached
 
     def is_outdated(self, path: str) -> bool:
         if self.is_repeated or file_hashes.signature_of(path) == self.signature:
@@ -42,7 +42,8 @@ class _Read(NamedTuple):
 _reads: WeakKeyDictionary[Any, dict[str, _Read]] = WeakKeyDictionary()
 # By the id of a caching function's code: that function, and whether its cache can be cleared.
 _watched: dict[int, tuple["ref[Any]", bool]] = {}
-# The entries of the standard library's caches, by path and place: the read, and how to drop it.
+# The entries of the standard library's caches, by path, object id and attribute: the read, and a
+# function that drops the entry.
 _entries: dict[tuple[str, int, str], tuple[_Read, Callable[[], object]]] = {}
 
 

@@ -208,7 +208,8 @@ class FileTracker:
             self._authors.note_older_than_its_job(path)
             return Author.USER
         is_known = self._files.is_known(name)
-        if is_named and not is_known:  # An editor would have to pick that very example's file.
+        # A user is unlikely to edit an example's own file just while that example is running.
+        if is_named and not is_known:
             return Author.CALLS
         return self._authors.of_newer_file(path, signature, began, is_known)
 

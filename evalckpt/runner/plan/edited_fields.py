@@ -1,4 +1,4 @@
-"""Says which fields of the examples have changed, when that makes most of a run be done again."""
+"""Says which fields of the examples have changed, if most of a run must therefore be redone."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -104,7 +104,8 @@ class EditedFields:
                     compared.append((self._given(saved), self._given(row)))
         changes = Counter(n for a, b in compared for n in a | b if a.get(n) != b.get(n))
         names = [name for name, times in changes.most_common() if 2 * times > len(compared)]
-        # Rows without keys may have moved too, which only a field that all rows share rules out.
+        # Rows without keys may also have moved, and then any field seems to have changed. So prefer
+        # the fields that had the same value in every saved row.
         shared = [name for name in names if len({a.get(name) for a, _ in compared}) == 1]
         names = (not self._rows.has_keys and shared) or names or list(changes)
         if not names:

@@ -164,7 +164,7 @@ class Source:
             recorder.user_files.check(slot_of(key, repeat), self._ignore)
 
     def _check_all_files(self, recorder: Recorder) -> None:
-        """Look at the files of the examples that are left out too, so readers see their edits."""
+        """Check the files of unselected examples too, so that readers learn of edits to them."""
         for key in recorder.known if recorder.user_files.has_example_files else ():
             for repeat in range(self._arguments.repeats):
                 recorder.user_files.check(slot_of(key, repeat), self._ignore)

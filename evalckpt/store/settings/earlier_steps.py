@@ -1,8 +1,8 @@
 """Decides whether a step that an earlier format has saved may be inherited.
 
-The fingerprint of such a step covers nothing inside libraries' objects. It is enough for as long as
-what is inside them is the same as when it was first recorded. The same holds for the values that
-were then taken for operational, and now count.
+The fingerprint of such a step covers nothing inside libraries' objects, nor the values that were
+then taken for operational and now count. So the step may be inherited only while both are the
+same as when a later format first recorded them.
 """
 
 from collections.abc import Iterator
@@ -24,7 +24,10 @@ def newly_counted_changes(old: Header, new: Header) -> list[str]:
 
 
 def earlier_sources(rules: Rules, name: str) -> set[str]:
-    """Return the identities, or the ids of a scorer, whose earlier fingerprints are enough."""
+    """Return the identities whose steps of an earlier format may be inherited.
+
+    `name` is "" for the task. For a scorer's name, that scorer's ids are returned instead.
+    """
 
     def source_of(header: Header) -> str:
         return header.scorers.get(name, "") if name else header.identity

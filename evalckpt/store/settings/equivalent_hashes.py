@@ -66,7 +66,7 @@ class EquivalentHashes:
         self._known = dict(known)
         self._rows = rows
         self._is_loop = is_loop
-        self._taken: set[Key] = set()  # the keys that rows with credentials have been given
+        self._taken: set[Key] = set()  # the saved keys that have been matched to a row already
         headers = rules.index.control_records(Header)
         self._loop_writers = {writer for writer, header in headers if header.task is None}
 
@@ -116,7 +116,7 @@ class EquivalentHashes:
         hashes = _digest, _digest_with_credentials, v1_values.digest
         if any(self._input_hash(stored, hash_of) == saved.hash for hash_of in hashes):
             return True
-        # A record that has an old hash and a hidden credential cannot give that hash again.
+        # An old hash covered the credential, so it cannot be recomputed if the record hides that.
         is_hidden = _digest(stored) == _digest_with_credentials(stored)
         return is_hidden and saved.hash != saved.whole and _digest(stored) != saved.whole
 

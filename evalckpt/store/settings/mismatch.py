@@ -38,7 +38,7 @@ def mismatch(
     finding: Finding,
     incidental: Container[str],
 ) -> ConfigMismatch:
-    """`incidental` has the labels of the values that might never change an output."""
+    """Build the refusal. It suggests `ignore` only if every changed label is in `incidental`."""
     rules = Rules(index, old)
     saved = sum(
         any(type(entry) is OutputEntry for entry in rules.history(slot))

@@ -115,12 +115,13 @@ def _same_for_earlier_release(
 ) -> dict[str, str]:
     """Return replacements for the parts that differ only because an earlier release stored them.
 
-    Its walk had other rules. It could also skip a value, and so reach another by a different path.
+    That release followed code by other rules. It could also skip a value, and so reach another
+    value by a different path.
     """
     if old.format >= FIRST_FORMAT_WITH_CONTENTS:
         return {}
     if any(key.startswith(NEWLY_COUNTED) for key in code.parts):
-        # It may have missed the values of a loaded module, so their source is compared.
+        # That release may have missed a loaded module's values, so the source is compared instead.
         parts = {key: part.removesuffix("/loaded") for key, part in parts.items()}
     changed = [key for key in changed_dependencies(parts, code.parts) if key in parts]
     earlier = code.earlier_parts() if changed else {}

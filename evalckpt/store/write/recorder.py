@@ -176,7 +176,7 @@ class Recorder:
         return Resolver(self.rules)
 
     def keep_secrets_of(self, rows: DatasetPass) -> None:
-        """Keep the credentials in these rows out of errors, also those that are yet to be read."""
+        """Keep these rows' credentials out of errors, including those of rows not yet read."""
         self.secrets += rows.credentials.secrets
         rows.credentials.secrets = self.secrets
 
