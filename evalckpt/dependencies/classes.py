@@ -78,7 +78,7 @@ def read_class(found: Findings, ref: Reference, is_described: bool) -> None:
 def read_signature(found: Findings, ref: Reference) -> None:
     """Fingerprint the instructions and the fields of one of DSPy's signatures."""
     fields = {name: _field_facts(found, one) for name, one in members.fields_of(ref.value).items()}
-    facts = [str(class_members(ref.value).get("__doc__")).split(), fields]
+    facts = [" ".join(str(class_members(ref.value).get("__doc__")).split()), fields]
     # DSPy adds words of its own, which another version may change.
     found.read(ref._replace(value=facts, key=f"{ref.key} {library_version('dspy')}"))
 

@@ -183,7 +183,7 @@ class _Stage:
                     found.read(method, is_described=is_tool)
 
     def changed_names(self) -> Iterator[str]:
-        """Yield the attributes that the code assigns on other objects, and its adapter switches."""
+        """Yield the attributes that the code assigns on other objects, and the switches called."""
         walks = [self._outer, *self._walks] if self._models else []
         for code in {code for found in walks for code in found.dependencies.codes}:
             for analysis in list(self._shared.analyses.get((code, code.co_filename), {}).values()):
@@ -191,7 +191,7 @@ class _Stage:
                 for use in uses.chains:
                     name = use.accesses[-1].name if use.accesses else None
                     is_own = use.root == "self" and len(use.accesses) == 1
-                    is_switch = use.role == CALL and name in local_models.ADAPTER_SWITCHES
+                    is_switch = use.role == CALL and name in local_models.SWITCHES
                     if name and ((use.role == WRITE and not is_own) or is_switch):
                         yield name
 

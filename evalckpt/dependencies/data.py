@@ -23,6 +23,7 @@ from evalckpt.fs.system import relative_path, slashed
 from evalckpt.records.secrets import scrub, texts_in
 
 _MAX_ITEMS = 2_000_000
+_MAX_SEARCHED_TEXTS = 2000  # for today's date. A long text counts as several.
 _CHUNK = 1 << 22
 # A path that starts with a drive or ends in a file name. Any other text with backslashes may be
 # LaTeX or a regular expression.
@@ -44,14 +45,18 @@ class NotFollowed(Exception):
 class DataHash:
     """The hash of a value. Objects in it that are not plain data are listed in `others`.
 
-    Each of those comes with its place in the value, so that the caller can follow it.
+    Each of those comes with its place in the value, so that the caller can follow it. If
+    `is_undated`, the hash leaves out the dates and ids that the program has put into texts.
     """
 
-    def __init__(self, value: Any, found: Findings) -> None:
+    def __init__(self, value: Any, found: Findings, is_undated: bool = False) -> None:
         self.others: list[tuple[str, Any]] = []
         self.size = 0  # the number of items plus the number of kilobytes
         self._items = 0
-        self._found = found
+        self._value, self._found = value, found
+        self._is_undated = is_undated
+        self._has_dates = False
+        self._texts_to_search = 0 if found.shared.is_for_steps else _MAX_SEARCHED_TEXTS
         self._keys = found.shared.keys
         self._may_exclude = found.shared.may_exclude
         self._written = found.shared.containers | {holder for holder, _ in found.shared.places}
@@ -65,6 +70,17 @@ class DataHash:
             raise NotFollowed("it is nested too deeply") from None
 
     def fingerprint(self) -> str:
+        """The hash in each of its spellings, of which only one has to match.
+
+        A value that holds today's date also has spellings without it, which match on a later day.
+        """
+        spellings = self._spellings()
+        if self._has_dates:
+            undated = DataHash(self._value, self._found, is_undated=True)._spellings()
+            spellings = [*[*spellings, ""][:2], *undated]
+        return "/".join(spellings)
+
+    def _spellings(self) -> list[str]:
         """The hash, in two spellings if the value holds absolute paths.
 
         One spelling has the paths relative to the project's folder, and the other has them in full.
@@ -72,12 +88,12 @@ class DataHash:
         """
         data = self._hash.hexdigest()
         if not self._paths:
-            return data[:16]
+            return [data[:16]]
         spellings = (
             [relative_path(path, self._found.project.folder) for path in self._paths],
             self._paths,
         )
-        return "/".join(sha256(ascii([data, s]).encode()).hexdigest()[:16] for s in spellings)
+        return [sha256(ascii([data, s]).encode()).hexdigest()[:16] for s in spellings]
 
     def _write(self, text: str) -> None:
         self._hash.update(b"%d:" % len(text))
@@ -124,6 +140,11 @@ class DataHash:
     def _add_text(self, text: str) -> None:
         """Hash a string, without credentials or a server's address. Paths are hashed separately."""
         self.size += len(text) >> 10
+        if self._texts_to_search > 0:
+            self._texts_to_search -= 1 + (len(text) >> 8)
+            if (variation := self._found.shared.variation).is_dated(text):
+                self._has_dates = True
+                text = variation.undated(text) if self._is_undated else text
         if len(text) < 2000:
             if "\\" in text and _WINDOWS_PATH.fullmatch(text):
                 text = slashed(text)

@@ -3,6 +3,7 @@
 import os
 from collections import deque
 from dataclasses import dataclass, field
+from functools import cached_property
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from evalckpt.dependencies.fingerprints import INSIDE, ROOTS, Dependencies, is_i
 from evalckpt.dependencies.members import is_data, is_from
 from evalckpt.dependencies.origins import GLOBAL, MEMBER, Origins
 from evalckpt.dependencies.project import Project, library_version, namespace_of
+from evalckpt.dependencies.variation import Variation
 from evalckpt.records.encoding import digest
 from evalckpt.records.secrets import is_secret_value, texts_in
 
@@ -85,6 +87,10 @@ class Shared:
     reached: dict[int, Any] = field(default_factory=dict)  # objects and closure cells, by id
     is_for_steps: bool = False
     contents: Any = None  # the `Contents` of libraries' objects, once the walks have ended
+
+    @cached_property
+    def variation(self) -> Variation:
+        return Variation(self.project)
 
     def note_reached(self, value: Any) -> None:
         if not self.is_for_steps and type(value) not in SCALARS:
@@ -250,7 +256,7 @@ class Findings:
 
     def note_opaque(self, name: str, kind: type | None = None) -> None:
         """Record something that cannot be seen into, so that a start after an edit can name it."""
-        label = f"{name or 'the function itself'} (a {kind.__name__})" if kind else name
+        label = f"{name or 'the function itself'} ({kind.__name__})" if kind else name
         known = self.dependencies.opaque_objects
         if not (label in known or is_ignored(name, self.dependencies.ignore)):
             known.append(label)

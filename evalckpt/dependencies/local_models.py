@@ -23,15 +23,18 @@ _MAX_DEPTH = 6
 _INCIDENTAL = re.compile(
     r"_.*|.*name_or_path|.*_version|architectures|(torch_)?dtype|inference_mode|auto_mapping"
     r"|revision|runtime_config|compile_config|output_kind|output_text_buffer_length|skip_clone"
-    r"|skip_reading_prefix_cache"
+    r"|skip_reading_prefix_cache|use_cache|model_type"
 )
 _WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|module)\.")
 _RUNNING_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _ADAPTER_STATE = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
-ADAPTER_SWITCHES = frozenset(
+_MODE_SWITCHES = frozenset({"train", "eval"})
+_HOOK_SWITCHES = frozenset({"register_forward_hook", "register_forward_pre_hook"})
+_ADAPTER_SWITCHES = frozenset(
     "set_adapter set_adapters enable_adapters disable_adapters enable_adapter_layers "
     "disable_adapter_layers".split()
 )
+SWITCHES = _MODE_SWITCHES | _HOOK_SWITCHES | _ADAPTER_SWITCHES  # methods that change a model
 _TOKENIZER_SETTINGS = (
     "chat_template padding_side truncation_side model_max_length clean_up_tokenization_spaces "
     "split_special_tokens"
@@ -60,7 +63,7 @@ class Fact(NamedTuple):
 class Model:
     """Collects the facts of one object.
 
-    `changed` has the attributes that the task assigns and the `ADAPTER_SWITCHES` that it calls.
+    `changed` has the attributes that the task assigns and the `SWITCHES` that it calls.
     The facts that those affect are state, and are left out. `cache` keeps what is slow to work out.
     """
 
@@ -83,11 +86,11 @@ class Model:
             self._cache[name] = compute()
         return self._cache[name]
 
-    def _settings(self, name: str, value: Any, library: str) -> Fact:
+    def _settings(self, name: str, value: Any, *libraries: str) -> Fact:
         left_out: set[str] = set()
         plain = _plain(value, self._changed, left_out)
-        version = str(namespace_of(sys.modules.get(library)).get("__version__"))
-        return Fact(name, plain, [version, sorted(left_out)])
+        versions = [str(namespace_of(sys.modules.get(one)).get("__version__")) for one in libraries]
+        return Fact(name, plain, [*versions, sorted(left_out)])
 
     def _weights(self, name: str, tensors: list[tuple[str, Any]]) -> Iterator[Fact]:
         sample = self._cached(name, lambda: weights.sample_tensors(tensors))
@@ -132,15 +135,30 @@ class Model:
         for name in ("config", "generation_config") if pretrained else ():
             settings = [vars(module).get(name) for _, module in pretrained]
             yield self._settings(name, settings, "transformers")
+        if pretrained:
+            kinds = [getattr(vars(m).get("config"), "model_type", "") for _, m in pretrained]
+            yield self._settings("model_type", kinds, "transformers")
         if not pretrained:
             yield self._settings("layers", [_layer(*pair) for pair in modules], "torch")
         yield from self._adapters([vars(module) for _, module in modules])
+        yield from self._changes_in_memory(modules)
+
+    def _changes_in_memory(self, modules: list[tuple[str, Any]]) -> Iterator[Fact]:
+        """Yield what a script can change after loading: the mode, hooks and layers' constants."""
+        if self._changed.isdisjoint(_MODE_SWITCHES):
+            training = [p for p, m in modules if vars(m).get("training") and _depends_on_mode(m)]
+            yield Fact("training", training)
+        if self._changed.isdisjoint(_HOOK_SWITCHES):
+            yield Fact("hooks", [[p, hooks] for p, m in modules if (hooks := _own_hooks(m))])
+        constants = {p: _floats_of(m) for p, m in modules if _is_from_library(type(m))}
+        constants = {prefix: floats for prefix, floats in constants.items() if floats}
+        yield self._settings("constants", constants, "torch", "transformers", "peft")
 
     def _adapters(self, modules: list[dict[str, Any]]) -> Iterator[Fact]:
         if configs := [own["peft_config"] for own in modules if "peft_config" in own]:
             yield self._settings("peft_config", configs, "peft")
         layers = [own for own in modules if "_disable_adapters" in own]
-        if configs and self._changed.isdisjoint(ADAPTER_SWITCHES):
+        if configs and self._changed.isdisjoint(_ADAPTER_SWITCHES):
             states = [[own.get(name) for name in _ADAPTER_STATE] for own in layers]
             active = [own["active_adapter"] for own in modules if "active_adapter" in own]
             yield self._settings("active_adapter", [active, states], "peft")
@@ -159,7 +177,7 @@ class Model:
 
     def _vocabulary(self) -> tuple[str, str]:
         """Hash the tokens, and the rules by which a text is split into them."""
-        bases = tuple(filter(_is_installed_class, bases_of(type(self.value))))
+        bases = tuple(filter(_is_from_library, bases_of(type(self.value))))
         tokens = digest(sorted(inherited(bases, "get_vocab")(self.value).items()))
         backend: Any = self._own.get("_tokenizer")
         if not is_from(type(backend), "tokenizers", "Tokenizer"):
@@ -264,8 +282,10 @@ def _has_transformers_base(kind: type, name: str) -> bool:
     return ("transformers", name) in class_names(kind)
 
 
-def _is_installed_class(cls: type) -> bool:
-    return is_installed(str(namespace_of(sys.modules.get(cls.__module__)).get("__file__")))
+def _is_from_library(code: Any) -> bool:
+    """Whether a class, a function or a callable object is defined by an installed library."""
+    module = sys.modules.get(str(getattr(code, "__module__", "")))
+    return is_installed(str(namespace_of(module).get("__file__")))
 
 
 def _modules_in(module: Any, prefix: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
@@ -284,6 +304,26 @@ def _tensors_of(module: Any) -> list[tuple[str, Any]]:
         tensors += zip(("weight", "bias"), module._weight_bias(), strict=True)
     caches = own.get("_non_persistent_buffers_set", ())
     return [(name, one) for name, one in tensors if one is not None and name not in caches]
+
+
+def _floats_of(module: Any) -> dict[str, float]:
+    return {n: one for n, one in vars(module).items() if type(one) is float and n[0] != "_"}
+
+
+def _depends_on_mode(module: Any) -> bool:
+    """Whether training mode changes what a layer returns, through dropout or batch statistics."""
+    is_dropout = "Dropout" in type(module).__name__
+    rates = (one for n, one in _floats_of(module).items() if is_dropout or "drop" in n)
+    return any(rates) or bool(vars(module).get("track_running_stats"))
+
+
+def _own_hooks(module: Any) -> list[int]:
+    """Count a layer's pre-hooks and hooks that are not a library's. Returns [] for none."""
+    counts = []
+    for name in "_forward_pre_hooks", "_forward_hooks":
+        hooks = [getattr(hook, "func", hook) for hook in vars(module).get(name, {}).values()]
+        counts.append(sum(not _is_from_library(hook) for hook in hooks))
+    return counts if any(counts) else []
 
 
 def _layer(prefix: str, module: Any) -> Any:

@@ -91,6 +91,7 @@ _OF_THE_WORK = (
     "episode|turn|game|move|agent|solver|think(ing)?|reward|simulat[a-z]+|sandbox|exec(ution)?"
     "|code|program|tests?|tool|parse|parsing|format|json|validation|repair|answer|refusal"
 )
+_NUMBERED_HOST = "([a-z]+-)*(gpu|cpu|node|host|server|srv|worker|compute|dgx|vm|ip)[0-9_-]+"
 # These fit a rule, but may change an output. Each has a pattern for the whole name, and one for
 # the value as text. A value that is unknown has the text "".
 _EXCEPTIONS = [
@@ -99,9 +100,10 @@ _EXCEPTIONS = [
     ("(.*_)?retry_(temp|temperature|seed|tokens|shots|threshold|score|penalty)", ".*"),
     ("(.*_)?poll_(size|options|questions?|votes|voters|results|seed)", ".*"),
     ("(.*_)?(candidate|example|shot|demo|sample|retrieval|document|answer)s?_pool_size", ".*"),
-    ("(.*_)?((group|node)_(id|index)|pid)|(.*_)?(graph|tree|search|max)_nodes", ".*"),
+    ("(.*_)?(group_(id|index)|pid)|(.*_)?(graph|tree|search|max)_nodes", ".*"),
     ("(.*_)?verbosity", "low|medium|high|"),  # OpenAI's setting for the length of a reply
-    ("(.*_)?(endpoints?|prox(y|ies))", "[a-z][a-z0-9_-]*[0-9][a-z0-9_-]*"),  # names of models
+    # A model's name, such as "llama-8b", and not a host's, such as "gpu-01".
+    ("(.*_)?(endpoints?|prox(y|ies))", f"(?!{_NUMBERED_HOST}$)[a-z][a-z0-9_-]*[0-9][a-z0-9_-]*"),
     ("(.*_)?ports?", "[a-z_-]+"),
     ("logs?", r".*\n.*"),
 ]

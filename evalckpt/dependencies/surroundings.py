@@ -37,15 +37,11 @@ _MOST_FILES, _MOST_BYTES, _MOST_LEVELS = 2000, 1 << 20, 3
 
 def surroundings(project: Project) -> dict[str, str]:
     """Return a hash for each file, variable and so on, by the name that messages give it."""
-    script = namespace_of(sys.modules.get("__main__"))
-    is_script = bool(script.get("__file__")) and project.has_namespace(script)
-    arguments = sys.argv[1:] if is_script else []  # A notebook's kernel has random ones.
-    cells = _notebook_cells(script)
-    found = {name: _text_of(path) for name, path in _module_files(project)}
-    code = found | {"": "\n".join(cells)}
+    code, arguments = _code(project), _arguments(project)
+    found = {name: text for name, text in code.items() if name}
     for path in _named_files(project, code, arguments):
         found[project.name_of(path)] = _text_of(path)
-    found |= _last_assignments(cells)
+    found |= _last_assignments(_notebook_cells())
     found[COMMAND_LINE] = repr([_portable(project, argument) for argument in arguments])
     variables = {name for text in code.values() for name in _VARIABLE.findall(text)}
     found |= {f"${name}": value for name, value in _values_of(project, variables)}
@@ -53,6 +49,24 @@ def surroundings(project: Project) -> dict[str, str]:
     unnamed = set(filter(_MODEL_VARIABLE.search, os.environ)) - variables
     found["a variable that names a model or a prompt"] = repr(list(_values_of(project, unnamed)))
     return {name: digest(text)[:10] for name, text in sorted(found.items())}
+
+
+def project_texts(project: Project) -> list[str]:
+    """Return the text of the project's code, and of the settings and prompts that it names."""
+    code = _code(project)
+    return [*code.values(), *map(_text_of, _named_files(project, code, _arguments(project)))]
+
+
+def _code(project: Project) -> dict[str, str]:
+    """Return the source of each module by its name, and that of a notebook under ""."""
+    modules = {name: _text_of(path) for name, path in _module_files(project)}
+    return modules | {"": "\n".join(_notebook_cells())}
+
+
+def _arguments(project: Project) -> list[str]:
+    script = namespace_of(sys.modules.get("__main__"))
+    is_script = bool(script.get("__file__")) and project.has_namespace(script)
+    return sys.argv[1:] if is_script else []  # A notebook's kernel has random ones.
 
 
 def _values_of(project: Project, variables: set[str]) -> Iterator[tuple[str, str]]:
@@ -147,8 +161,9 @@ def _files_under(top: str) -> Iterator[str]:
                         level.append(entry.path)
 
 
-def _notebook_cells(script: dict[str, object]) -> list[str]:
-    cells = script.get("_ih")  # IPython's history of the cells that have been run
+def _notebook_cells() -> list[str]:
+    """Return IPython's history of the cells that have been run."""
+    cells = namespace_of(sys.modules.get("__main__")).get("_ih")
     return [cell for cell in cells if type(cell) is str] if type(cells) is list else []
 
 

@@ -18,7 +18,10 @@ _CERTAIN = re.compile(
 )
 # Text under one of these names is a credential only if it looks like one.
 _POSSIBLE = re.compile(r"(.*_)?(token|authorization|credentials?|(access|secret)_key)")
-_KEY = re.compile(r"(sk-|hf_|gsk_|xai-|AKIA|AIza|ghp_)[\w.~+/=-]{6,}|(Bearer|Basic) [\w.~+/=-]{8,}")
+_KEY = re.compile(
+    r"(sk-|hf_|gsk_|xai-|AKIA|AIza|ghp_)[\w.~+/=-]{6,}"
+    r"|(Bearer|Basic) (?![A-Za-z][a-z]*\.?$)[\w.~+/=-]{8,}"  # but not "Basic training"
+)
 _ANY_TEXT = re.compile(r".+", re.DOTALL)
 # The endings of the names above. Checking these first rules out most names quickly.
 _LAST_LETTERS = frozenset({"key", "eys", "ret", "_id", "yid", "ken", "ion", "als", "ial"})

@@ -258,6 +258,15 @@ def test_a_cache_that_cannot_be_cleared_is_refused_until_it_is_emptied(body):
     assert evaluate() == ["newer"] * 2
 
 
+@pytest.mark.filterwarnings("ignore:prompt.txt was edited")
+def test_a_cache_of_a_file_that_the_task_itself_writes_is_not_refused():
+    body = """if 'p' not in KEPT: KEPT['p'] = read('prompt.txt')
+    with open('prompt.txt', 'a') as file: file.write('more')
+    return KEPT['p']"""
+    _, evaluate = notebook(f"KEPT = {{}}\ndef task(n):\n    {body}")
+    assert evaluate() == evaluate() == ["old"] * 2
+
+
 def test_a_function_that_keeps_something_else_and_reads_each_time_is_not_refused():
     body = "if n not in SEEN: SEEN[n] = 1\n    return read('prompt.txt')"
     _, evaluate = notebook(f"SEEN = {{}}\ndef task(n):\n    {body}")

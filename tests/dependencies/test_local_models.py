@@ -100,6 +100,23 @@ PROGRAMS = {
             net.eval()
             return net(INPUT).sum().item()
     """,
+    "dropout": """
+        net = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout(0.5)).eval()
+        # more
+        def task(text):
+            note("call")
+            return net(torch.ones(4)).tolist()
+    """,
+    "built": """
+        config = transformers.LlamaConfig(
+            vocab_size=8, hidden_size=64, intermediate_size=64, num_hidden_layers=1,
+            num_attention_heads=2)
+        model = transformers.LlamaForCausalLM(config)
+        # more
+        def task(text):
+            note("call")
+            return model.generate(torch.tensor([[2, 3]]), max_new_tokens=2).tolist()
+    """,
     "odd tensors": """
         TENSORS = [
             torch.empty(9, device="meta"),
@@ -171,6 +188,9 @@ EDITS = [
     ("pretrained", "# more", "tokenizer.padding_side = 'left'", "tokenizer.padding_side"),
     ("pretrained", "# more", "tokenizer.chat_template = 'Hi'", "tokenizer.chat_template"),
     ("pretrained", "# more", "tokenizer.add_tokens(['g'])", "tokenizer.vocabulary"),
+    ("pretrained", "# more", "model.model.layers[0].self_attn.scaling = 0.0", "model.constants"),
+    ("pretrained", "# more", "model.lm_head.register_forward_hook(lambda *_: None)", "model.hooks"),
+    ("dropout", "# more", "net.train()", "net.training"),
     ("adapters", '"lora-one"', '"lora-two"', "model.weights"),
     ("adapters", "# more", "model.set_adapter('other')", "model.active_adapter"),
     ("pipeline", '"one"', '"two"', "pipe.model.weights"),
@@ -196,6 +216,18 @@ def test_an_edit_to_a_model_is_refused_by_name(projects, tmp_path, name, old, ne
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_model_resumes_whether_or_not_it_has_been_used(projects, tmp_path, name):
     assert projects[name].again(tmp_path) == ("", 0)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        "model.save_pretrained('again'); model = AutoModelForCausalLM.from_pretrained('again')",
+        "model.config.use_cache = False",
+        "model.eval()",  # It has no dropout.
+    ],
+)
+def test_an_edit_that_leaves_a_model_as_it_is_resumes(projects, tmp_path, edit):
+    assert projects["built"].again(tmp_path, "# more", edit) == ("", 0)
 
 
 def test_overwritten_weights_are_refused(projects, tmp_path):

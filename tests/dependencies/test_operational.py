@@ -20,7 +20,7 @@ NUMBERS_THAT_COUNT = """MAX_TOKENS_PER_TURN TOKENS_PER_CHUNK MAX_CALLS_PER_EPISO
     EPISODE_TIME_LIMIT SANDBOX_TIMEOUT_S MAX_PARSE_RETRIES CANDIDATE_POOL_SIZE GROUP_ID MAX_NODES"""
 NUMBERS_THAT_DO_NOT = """API_MAX_RETRY MAX_RETRIES API_MAX_ATTEMPTS TOKENS_PER_MINUTE RPM WORKERS
     REQUESTS_PER_SECOND TIMEOUT TIME_LIMIT REQUEST_TIMEOUT MAX_BACKOFF BACKOFF_CAP_SECONDS VERBOSITY
-    RETRY_DELAY POLL_INTERVAL POOL_SIZE BATCH_SIZE NUM_NODES PORT AGENT_API_TIMEOUT"""
+    RETRY_DELAY POLL_INTERVAL POOL_SIZE BATCH_SIZE NUM_NODES NODE_ID PORT AGENT_API_TIMEOUT"""
 AZURE = "https://{}.test/openai/deployments/{}"
 COUNT = [(name, 3, 4) for name in NUMBERS_THAT_COUNT.split()] + [
     ("verbosity", "low", "high"),
@@ -28,6 +28,7 @@ COUNT = [(name, 3, 4) for name in NUMBERS_THAT_COUNT.split()] + [
     ("base_url", AZURE.format("a", "small"), AZURE.format("a", "large")),
 ]
 DO_NOT = [(name, 3, 4) for name in NUMBERS_THAT_DO_NOT.split()] + [
+    ("endpoint", "gpu-01", "gpu-02"),
     ("endpoint", "node1:80", "node2:80"),
     ("base_url", AZURE.format("a", "small"), AZURE.format("b", "small")),
 ]

@@ -85,6 +85,13 @@ def test_a_loop_stores_no_credential_of_an_example(path):
     assert b"made-up" not in stored(path)
 
 
+def test_words_that_begin_like_an_authorization_header_are_data(path):
+    for text in ("Basic training", "Basic clearance"):
+        examples = [{"id": 0, "authorization": text}]
+        assert run(path, examples, key="id") == examples
+        assert evalckpt.open_run(path)[0].input == examples[0]
+
+
 @pytest.mark.parametrize("name", ["token", "secret", "password", "secret_key", "target_password"])
 def test_a_field_that_is_only_named_like_a_credential_is_data(path, name):
     scorers = {"length": lambda example, output: len(example[name])}

@@ -219,10 +219,10 @@ def test_a_refusal_for_an_edit_that_inspection_finds_shows_the_difference_too(pr
 @pytest.mark.parametrize(
     ("inserted", "before", "after"),
     [
-        ("PER_START", "'2026-12-29 23:59:01'", "'2026-12-30 00:00:02'"),
-        ("PER_START", "'Thursday, December 31, 2026'", "'Friday, January 01, 2027'"),
+        ("PER_START", "time.ctime(1e9)", "time.ctime(1e9 + 1e6)"),
+        ("PER_START", "time.strftime('%x %X', time.gmtime(1e9))", "time.strftime('%x %X')"),
         ("PER_START", "str(uuid.uuid4())", "str(uuid.uuid4())"),
-        ("PER_START", "'one, two, three'", "'three, one, two'"),
+        ("PER_START", "'one, two, three'", "'three, one, two'"),  # The program imports `random`.
         ("str(time.time())", "0", "0"),
         ("str(random.randrange(10**6))", "0", "0"),
         ("' '.join(random.sample('ABCD', 4))", "0", "0"),
@@ -313,7 +313,7 @@ def test_the_check_makes_no_call_of_a_step_and_says_that_it_cannot_tell(project,
     assert (project.calls, project.paid) == ([], 0)
     said = capsys.readouterr().err
     assert "cannot tell whether the task has changed: the step 'search'" in said
-    assert "chain in main.py (a Chain)" in said
+    assert "chain in main.py (Chain)" in said and "pass rerun=True" in said
     project.start(COMMENT)
     assert "cannot tell" not in capsys.readouterr().err
 
@@ -338,7 +338,7 @@ def test_a_task_with_a_version_or_with_no_recorded_request_is_never_run(project,
     project.start(**keywords)
     project.start(NEW_PROMPT, **keywords)
     assert project.calls == []
-    assert ("chain in main.py (a Chain)" in capsys.readouterr().err) == ("record" in keywords)
+    assert ("chain in main.py (Chain)" in capsys.readouterr().err) == ("record" in keywords)
 
 
 def test_a_dry_run_calls_nothing_and_leaves_the_edit_for_the_next_start(project, capsys):

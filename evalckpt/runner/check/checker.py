@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from evalckpt.dependencies.fingerprints import Dependencies
+from evalckpt.dependencies.variation import Variation
 from evalckpt.errors import Damaged
 from evalckpt.records.decoding import restore, unpack
 from evalckpt.records.encoding import digest
@@ -23,7 +24,7 @@ from evalckpt.store.read.recorded import RecordedAttempt, recorded_attempts
 from evalckpt.store.read.rules import Rules
 from evalckpt.store.rows import DatasetPass, member_of
 from evalckpt.store.settings.edit_checks import Finding
-from evalckpt.text import count, task_or_scorer
+from evalckpt.text import brief, count, task_or_scorer
 
 SECONDS = 30.0  # for all the checks of one start
 _EXAMPLES = 3
@@ -56,6 +57,7 @@ class RecordChecker:
         if key not in self._findings:
             began, state = time.monotonic(), random.getstate()
             self._deadline = began + self._seconds_left
+            self._variation = Variation(files.project)
             try:
                 self._findings[key] = self._check(rules, files, name, is_needed)
             finally:
@@ -106,7 +108,7 @@ class RecordChecker:
         scorers = self._arguments.named_scorers
         function = scorers[name].function if name else self._arguments.task
         try:
-            options = Options(self._loop, seconds, is_slow, self._requests)
+            options = Options(self._loop, seconds, is_slow, self._requests, self._variation)
             return [run_trial(rules, case[0], function, case[1](), options)]
         except Damaged:
             return [Trial(doubt="the record is damaged")]
@@ -208,6 +210,7 @@ def _finding(cases: list[Case], trials: list[list[Trial]]) -> Finding:
             if any(pair.edited() or pair.is_shuffled() for pair in pairs):
                 doubts.append(f"{what} varies by itself")
             elif varied := first.differing():
-                line = " ".join(" ".join(describe(first, varied[:1])).split())
+                dates = [f"{a[0]} -> {b[0]}" for a, b in first.changed_dates(varied[0])]
+                line = brief(": ".join([varied[0], *dates[:1]]), 120)
                 doubts.append(f"{what} differs by what may be a date, an id or a time ({line})")
     return Finding(examples=len(cases), doubt=next(iter(doubts), ""))

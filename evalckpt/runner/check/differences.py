@@ -1,45 +1,23 @@
 """Compares a request or an output with the saved one, and tells an edit from mere variation.
 
 Both sides are flattened to `Parts`, such as the model's name or one message. A part that differs
-has been edited, unless it differs only by dates, random ids or the order of its words, or is not
-the same from one trial to the next.
+has been edited, unless it differs only by dates or ids that nobody wrote, or by an order that the
+project may have shuffled, or is not the same from one trial to the next.
 """
 
 import difflib
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from evalckpt.dependencies.variation import MASK, VARYING, Variation
 from evalckpt.records.encoding import digest
 from evalckpt.text import brief
 
 Parts = dict[str, str]  # texts, by the name that messages show
 
-_MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]{0,6}\.?"
-_DAY = r"\d{1,2}(?:st|nd|rd|th)?"
-_PREFIX = r"\b(?:[A-Za-z]+[_-])?"  # as in "req_" or "session-"
-# Text that is likely to differ from one day or one process to the next.
-_VARYING = re.compile(
-    "|".join(
-        [
-            _PREFIX + r"[0-9a-fA-F]{8}(?:-?[0-9a-fA-F]{4}){3}-?[0-9a-fA-F]{12}\b",  # a UUID
-            r"(?<![\d-])\d{4}[-/.]\d\d?[-/.]\d\d?(?!\d)T?",  # 2026-12-29
-            r"\b\d\d?[-/.]\d\d?[-/.]\d{2,4}\b",  # 29/12/2026
-            r"\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?(?: ?[APap][Mm]\b)?(?:Z|[+-]\d\d:?\d\d)?",  # 10:05
-            rf"\b(?:{_DAY} (?:of )?{_MONTH}|{_MONTH} {{1,2}}{_DAY}\b)(?:,? \d{{4}})?",  # 29 Dec
-            rf"\b{_MONTH} \d{{4}}",
-            r"\b(?:Mon|Tues?|Wed(?:nes)?|Thu(?:rs)?|Fri|Sat(?:ur)?|Sun)(?:day)?\b",
-            # a timestamp, or a long number that is not round
-            r"(?<![\d.])(?:\d{8}[_-]\d{4,6}|\d{8,}(?<!0000))(?:\.\d+)?\b",
-            _PREFIX + r"(?:0x)?(?=[a-f]*\d)(?=\d*[a-f])[0-9a-f]{6,}\b",  # a short hexadecimal id
-            _PREFIX + r"(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z0-9]{16,}\b",  # any long id
-            r"\btmp[a-z0-9_]{8}\b",  # a temporary file
-        ]
-    )
-)
-_MASK = "\0"
 _TOKEN = re.compile(r"\d+(?:\.\d+)?|\w+|[^\w\s]|\s+")
 _DURATION = re.compile(
     r"(time|latency|seconds|secs|elapsed|duration|ttft|_ms|_s)\]?$", re.IGNORECASE
@@ -76,12 +54,16 @@ def request_parts(model: str, settings: Any, messages: Sequence[Any]) -> Parts:
     }
 
 
-def _masked(name: str, text: str | None) -> str | None:
+def _without_dates(text: str) -> str:
+    return VARYING.sub(MASK, text)
+
+
+def _masked(name: str, text: str | None, mask: Callable[[str], str] = _without_dates) -> str | None:
     if text is None or name in ("model", "seed"):  # A model's name may end in a date.
         return text
     if name.startswith("output") and _DURATION.search(name):
-        return _MASK
-    return _VARYING.sub(_MASK, text)
+        return MASK
+    return mask(text)
 
 
 def _words(name: str, text: str | None) -> list[str] | None:
@@ -94,6 +76,11 @@ class Pair(NamedTuple):
 
     old: Parts
     new: Parts
+    variation: Variation
+
+    @property
+    def sides(self) -> tuple[Parts, Parts]:
+        return self.old, self.new
 
     def differing(self) -> list[str]:
         return [
@@ -106,22 +93,50 @@ class Pair(NamedTuple):
         for name in self.differing():
             old, new = _masked(name, self.old.get(name)), _masked(name, self.new.get(name))
             # A replayed response has no headers, so an id that was taken from one is missing.
-            if old != new and not (old == _MASK and new in (None, "null", "", "None")):
+            is_missing_id = old == MASK and new in (None, "null", "", "None")
+            if self._has_rewritten_date(name) or (old != new and not is_missing_id):
                 names.append(name)
         return names
 
+    def changed_dates(self, name: str) -> list[tuple[re.Match[str], re.Match[str]]]:
+        """Return the old and the new text of each date, time or id that differs in a part."""
+        old, new = (list(VARYING.finditer(side.get(name, ""))) for side in self.sides)
+        before = {found[0] for found in old}
+        return [(a, b) for a, b in zip(old, new, strict=False) if b[0] not in before]
+
+    def _has_rewritten_date(self, name: str) -> bool:
+        return any(self.variation.is_written(new) for _, new in self.changed_dates(name))
+
     def is_shuffled(self) -> bool:
-        """Whether the two have the same words, in another order."""
+        """Whether the two have the same content in another order, which may be no edit.
+
+        A library may reorder a list, such as that of the tools. Words and messages are reordered
+        only if the project itself seems to shuffle.
+        """
         names = self._unexplained()
-        settings = [name for name in names if not re.search(r"[ \[]|^output", name)]
-        old, new = (
-            Counter(w for n in names for w in _words(n, side.get(n)) or ()) for side in self
-        )
-        return bool(names) and not settings and old == new
+        if not names or any(not re.search(r"[ \[]|^output", name) for name in names):
+            return False  # A setting has no order.
+        if any(map(self._has_rewritten_date, names)):
+            return False
+        if self.variation.may_reorder:
+            old, new = (
+                Counter(w for n in names for w in _words(n, side.get(n)) or ())
+                for side in self.sides
+            )
+            return old == new
+        old, new = (Counter(side.get(name, "") for name in names) for side in self.sides)
+        return old == new and not any("message" in name for name in names)
 
     def hash_of(self, names: list[str]) -> str:
         """Hash the new side of these parts, without what varies by itself."""
-        return digest({name: _words(name, self.new.get(name)) for name in names})[:16]
+        return digest({name: self.stable_text(name) for name in names})[:16]
+
+    def stable_text(self, name: str) -> list[str] | None:
+        """Return the new side of a part, without its dates and any order that may be random."""
+        if (text := self.new.get(name)) is None:
+            return None
+        words = _TOKEN.findall(_masked(name, text, self.variation.undated) or "")
+        return sorted(words) if self.variation.may_reorder else words
 
     def edited(self) -> list[str]:
         return [] if self.is_shuffled() else self._unexplained()
@@ -130,23 +145,19 @@ class Pair(NamedTuple):
 def varying_parts(pairs: Sequence[Pair]) -> set[str]:
     """Return the parts whose words differ between trials of one request or output."""
     names = {name for pair in pairs for name in pair.new}
-    return {
-        n
-        for n in names
-        if any(_words(n, p.new.get(n)) != _words(n, pairs[0].new.get(n)) for p in pairs)
-    }
+    return {n for n in names if any(p.stable_text(n) != pairs[0].stable_text(n) for p in pairs)}
 
 
 def describe(pair: Pair, names: Sequence[str], prefix: str = "") -> Iterator[str]:
     """Yield lines such as `model: gpt-4o -> gpt-4o-mini`, or a prompt's changed lines."""
     for name in names[:_MOST_PARTS]:
-        old, new = (side.get(name, "(not set)") for side in pair)
+        old, new = (side.get(name, "(not set)") for side in pair.sides)
         label = prefix + brief(name)
         if "\n" not in old + new and len(old) + len(new) <= _WIDTH:
             yield f"{label}: {_shown(old)} -> {_shown(new)}"
             continue
         yield f"{label}:"
-        lines = list(_changed_lines(old.split("\n"), new.split("\n")))
+        lines = list(_changed_lines(old.split("\n"), new.split("\n"), pair.variation))
         yield from lines[:_MOST_LINES]
         if len(lines) > _MOST_LINES:
             yield f"  and {len(lines) - _MOST_LINES:,} more lines"
@@ -158,8 +169,10 @@ def _shown(text: str) -> str:
     return brief(text if text and text == " ".join(text.split()) else repr(text), _WIDTH)
 
 
-def _changed_lines(old: list[str], new: list[str]) -> Iterator[str]:
-    before, after = ([_VARYING.sub(_MASK, line) for line in side] for side in (old, new))
+def _changed_lines(old: list[str], new: list[str], variation: Variation) -> Iterator[str]:
+    before, after = (list(map(_without_dates, side)) for side in (old, new))
+    if before == after:  # The edit is to a date.
+        before, after = (list(map(variation.undated, side)) for side in (old, new))
     for kind, a, a_end, b, b_end in difflib.SequenceMatcher(None, before, after).get_opcodes():
         if kind != "equal":
             removed, added = old[a:a_end], new[b:b_end]

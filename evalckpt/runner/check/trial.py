@@ -16,6 +16,7 @@ from evalckpt.calls.context import ACTIVE, Current
 from evalckpt.calls.errors import TimedOut
 from evalckpt.calls.owners import end_steps
 from evalckpt.calls.scope import CallOptions, StepScope
+from evalckpt.dependencies.variation import Variation
 from evalckpt.limits.limiter import Limits, SharedLimits
 from evalckpt.limits.stop import Stop
 from evalckpt.recording.hooks import recording
@@ -51,6 +52,7 @@ class Options(NamedTuple):
     seconds: float  # the time limit
     is_slow: bool  # whether the first reply is delayed, so that a latency in the output varies
     elsewhere: Mapping[str, StepRecord]  # the requests of other examples, by call
+    variation: Variation
 
 
 class _NullLog:
@@ -102,7 +104,7 @@ class _RecordCache(StepCache):
         settings, messages = (sent.get(record.call) for sent in self._sent)
         old = request_parts(record.model, settings and settings[0], messages or [])
         known = settings and request.settings, request.messages if messages is not None else []
-        return Pair(old, request_parts(request.model, *known))
+        return Pair(old, request_parts(request.model, *known), self._options.variation)
 
     def _nearest(self, call: Call, request: ModelRequest) -> StepRecord | None:
         if call.id not in self._steps and (shared := self._options.elsewhere.get(call.id)):
@@ -114,7 +116,8 @@ class _RecordCache(StepCache):
             and (record.call == call.id or call.id not in self._steps)
         }
         if not pairs:
-            self.note(len(self.requests), Pair({_COUNT: str(len(self.requests))}, {_COUNT: "more"}))
+            counts = {_COUNT: str(len(self.requests))}, {_COUNT: "more"}
+            self.note(len(self.requests), Pair(*counts, self._options.variation))
             self.is_reliable = False
             return None
         number = min(pairs, key=lambda n: (len(pairs[n].edited()), len(pairs[n].differing())))
@@ -202,7 +205,7 @@ def run_trial(
         ACTIVE.reset(token)
         summary = end_steps(context, error)
     if output is not None and not (summary and summary.is_halted):
-        cache.note(OUTPUT, Pair(_saved_parts(rules, attempt), output))
+        cache.note(OUTPUT, Pair(_saved_parts(rules, attempt), output, options.variation))
         if cache.unused:
             cache.doubt(
                 "it made fewer requests than are saved, as it would with a cache of its own"

@@ -45,6 +45,13 @@ _watched: dict[int, tuple["ref[Any]", bool]] = {}
 # The entries of the standard library's caches, by path, object id and attribute: the read, and a
 # function that drops the entry.
 _entries: dict[tuple[str, int, str], tuple[_Read, Callable[[], object]]] = {}
+# The files that calls have written. A cache of such a file is the task's own state.
+_written: set[str] = set()
+
+
+def note_write(path: str) -> None:
+    if _watched:
+        _written.add(path)
 
 
 def note_read(path: str, signature: str, frame: FrameType | None) -> None:
@@ -124,6 +131,6 @@ def _outdated_file(
         name = project.name_of(path)
         is_scratch = file_hashes.looks_like_scratch(name) or not os.path.exists(path)
         is_left_out = is_ignored(name, dependencies.ignore) or file_hashes.is_foreign(path, project)
-        if not (is_scratch or is_left_out):
+        if not (is_scratch or is_left_out or (path in _written and not cache.clear)):
             return name
     return None

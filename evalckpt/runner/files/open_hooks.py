@@ -61,7 +61,9 @@ def _note(file: Any, is_written: bool, is_raw: bool = False) -> None:
         if path.endswith(".py") and _is_for_a_traceback(sys._getframe()):
             return
         signature = WRITTEN if is_written else RAW * is_raw + signature_of(path)
-        if not is_written:
+        if is_written:
+            caches.note_write(path)
+        else:
             caches.note_read(path, signature.removeprefix(RAW), sys._getframe())
         if context is None:
             for listener in _listeners:

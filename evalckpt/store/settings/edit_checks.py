@@ -127,9 +127,11 @@ class EditChecks:
         objects = brief(", ".join(code.opaque_objects), 300)
         reasons = [finding.doubt, objects and f"it cannot see into {objects}"]
         config = "its Scorer's config" if name else keyword("config").rstrip("=")
+        again = keyword("rescore" if name else "rerun", "True")
         self._note(
-            f"{message}{'; '.join(filter(None, reasons))}. Saved results are kept. To have such a "
-            f"change noticed, put the settings in {config}."
+            f"{message}{'; '.join(filter(None, reasons))}. Saved results are kept, and this is "
+            f"said only once. If it has changed, pass {again}. To have such a change noticed, put "
+            f"the settings in {config}."
         )
 
     def set_observed_version(
