@@ -43,6 +43,16 @@ class NoAnswer(Score):
     """The score of an output that states no answer. Summaries count these."""
 
 
+@dataclass(frozen=True)
+class ReadScore(Score):
+    """A ready scorer's score, with the answer that it read and how sure that reading is."""
+
+    _: KW_ONLY
+    answer: str = ""  # Equal answers have the same short text, so that repeats can vote.
+    is_fallback: bool = False  # whether no statement marked the answer
+    has_conflict: bool = False  # whether the output also states a different answer
+
+
 class Verdict(NamedTuple):
     """Everything that one scorer returned. A single score's explanation is under the name ""."""
 
