@@ -125,6 +125,8 @@ def _chat(settings: RunSettings, storage_options: StorageOptions) -> Chat:
     connection = settings.model_dump(
         include={"model", "prompt", "system", "base_url", "api_key_env", "price", "batch", "jinja"}
     )
+    if settings.stream is not None:
+        connection["stream"] = settings.stream
     files = {"prompt": settings.prompt_file, "system": settings.system_file}
     connection |= {
         name: _read_prompt_file(path, storage_options) for name, path in files.items() if path

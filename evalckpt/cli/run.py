@@ -50,6 +50,7 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
     add("--sampling", **pairs, help="another field of the request, such as top_p=0.9")
     add("--price", **pairs, help="dollars for a million tokens: input, output and cached")
     add("--batch", action=argparse.BooleanOptionalAction, help="use the provider's batch API")
+    add("--stream", action=argparse.BooleanOptionalAction, help="receive each reply as a stream")
     add("--config", **pairs, help="something else that the outputs depend on")
     add("--custom", **pairs, help="a note to store")
     add("--target", metavar="FIELD", help="the field with the right answer, or a path into it")

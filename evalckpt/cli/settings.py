@@ -21,7 +21,7 @@ else:
 
 _MODEL_ONLY = (
     "prompt system prompt_file system_file jinja "
-    "base_url temperature max_tokens sampling price batch"
+    "base_url temperature max_tokens sampling price batch stream"
 ).split()
 DICT_SETTINGS = ("sampling", "config", "custom", "price", "prices", "budget", "rate")
 # A suite has several of each, as tables under the plural name or as a list under the singular.
@@ -52,6 +52,7 @@ class RunSettings(pydantic.BaseModel):
     sampling: dict[str, Any] | None = None
     price: dict[str, float] | None = None
     batch: bool | None = None
+    stream: bool | None = None
     target: str | None = None
     scorers: list[str] | None = None
     metrics: list[str] | None = None

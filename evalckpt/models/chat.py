@@ -6,11 +6,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from evalckpt.calls.owners import request_owner
+from evalckpt.calls.providers import Answer
 from evalckpt.datasets.fields import field_of
 from evalckpt.dependencies.fingerprints import Declared
 from evalckpt.errors import BadInput
 from evalckpt.models.chat_request import ChatRequest
-from evalckpt.models.endpoint import OPTIONS, Body, Endpoint, text_of
+from evalckpt.models.endpoint import OPTIONS, STREAMING, Body, Endpoint, text_of
 from evalckpt.models.prompts import JinjaPrompt, Prompt
 from evalckpt.recording.http_errors import EndpointError
 from evalckpt.recording.prices import as_price
@@ -40,9 +41,15 @@ def _flattened(given: Mapping[str, Any], key_name: str) -> dict[str, Any]:
     settings |= settings.pop("extra_body", None) or {}
     if "api_key" in settings:
         raise BadInput(f"The key is read from the environment. Set {key_name}.")
-    if refused := settings.keys() & {"n", "stream", "messages"}:
+    if refused := settings.keys() & {"n", "messages"}:
         raise BadInput(f"{min(refused)} cannot be set: one request is one reply. See repeats=.")
     return settings
+
+
+def _as_message(answer: Answer, body: Body) -> Message:
+    if body.get("logprobs"):
+        return {**answer.value, "logprobs": answer.details.get("logprobs")}
+    return dict(answer.value)
 
 
 class Chat(Declared):
@@ -56,7 +63,8 @@ class Chat(Declared):
     `evaluate`, which then waits as long as the server asks.
 
     `price` is in dollars for a million tokens: `{"input": 2, "output": 8}`, and `"cached"` if that
-    differs. With `batch`, requests go through the provider's batch API. Both may change between
+    differs. With `batch`, requests go through the provider's batch API. With `stream`, any other
+    reply is received as a stream, which keeps its connection busy. All three may change between
     starts.
 
     With `jinja`, the prompts are Jinja templates. `extra_body`, `extra_headers` and `extra_query`
@@ -73,6 +81,7 @@ class Chat(Declared):
         api_key_env: str = "OPENAI_API_KEY",
         price: Mapping[str, float] | None = None,
         batch: bool = False,
+        stream: bool = False,
         jinja: bool = False,
         **sampling: Any,
     ) -> None:
@@ -87,6 +96,9 @@ class Chat(Declared):
         options = {name: sampling.pop(name) for name in OPTIONS if name in sampling}
         self._endpoint = Endpoint(base_url, api_key_env, as_price(price), options)
         sampling = _flattened(sampling, api_key_env)
+        self._streaming = {"stream": stream} | {
+            name: sampling.pop(name) for name in STREAMING if name in sampling
+        }
         self._sampling = {name: value for name, value in sampling.items() if value is not None}
 
     def settings(self) -> dict[str, Any]:
@@ -138,7 +150,8 @@ class Chat(Declared):
     def _body(self, messages: list[Message], settings: Mapping[str, Any]) -> Body:
         """Build the request's body. It is a copy, so the caller may go on changing `messages`."""
         settings = _flattened(settings, self._endpoint.key_name)
-        body = {"model": self._model, "messages": messages, **self._sampling, **settings}
+        body = {"model": self._model, "messages": messages, **self._sampling}
+        body |= self._streaming | settings
         if (context := request_owner()) and type(body.get("seed")) is int:
             body["seed"] += context.repeat  # Otherwise every repeat would be the same sample.
         form: Any = body.get("response_format")
@@ -155,6 +168,8 @@ class Chat(Declared):
                 f"{body['messages']!r:.80}.",
                 retry=False,
             )
+        for message in body["messages"]:
+            message.pop("logprobs", None)  # `complete` adds it, and a server would refuse it.
         return {name: value for name, value in body.items() if value is not None}
 
     def _request(self, body: Body, is_async: bool = False) -> ChatRequest:
@@ -163,15 +178,16 @@ class Chat(Declared):
     def complete(self, messages: Iterable[Any], **settings: Any) -> Message:
         """The assistant's next message, as a plain dict that can be appended to `messages`.
 
-        `settings`, such as `tools` or `response_format`, override the `Chat`'s own.
+        `settings`, such as `tools` or `response_format`, override the `Chat`'s own. With
+        `logprobs=True`, the message has a member `logprobs`, which is never sent back.
         """
         body = self._body(self._with_system(messages, None), settings)
-        return dict(self._request(body).ask().value)
+        return _as_message(self._request(body).ask(), body)
 
     async def acomplete(self, messages: Iterable[Any], **settings: Any) -> Message:
         """The async form of `complete`."""
         body = self._body(self._with_system(messages, None), settings)
-        return dict((await self._request(body, is_async=True).ask()).value)
+        return _as_message(await self._request(body, is_async=True).ask(), body)
 
     def __call__(self, example: Any) -> Output:
         try:

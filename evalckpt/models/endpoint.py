@@ -15,6 +15,7 @@ from evalckpt.calls.errors import TIME_LIMIT, TimedOut
 from evalckpt.calls.providers import Answer
 from evalckpt.errors import BadInput
 from evalckpt.extras import require
+from evalckpt.models.streamed_reply import StreamedReply
 from evalckpt.recording.apis.base import reported_usage
 from evalckpt.recording.apis.openai import assistant_message
 from evalckpt.recording.http_errors import (
@@ -36,11 +37,13 @@ _RENAMING = re.compile(
     r"max_tokens.{0,200}(not supported|max_completion_tokens. instead)", re.DOTALL
 )
 OPTIONS = ("extra_headers", "extra_query")  # sent with a request, but not part of its body
+STREAMING = ("stream", "stream_options")  # These say how a reply is delivered, not what it is.
 _CONNECT_SECONDS = 10.0
 _EARLY_SECONDS = 0.02  # A request is closed this long before its attempt times out.
 _OPENAI = "https://api.openai.com/v1"
 _clients_lock = threading.Lock()
 _refuse_max_tokens: set[tuple[Any, str]] = set()  # (address, model) pairs that have refused it
+_refuse_stream_options: set[tuple[Any, str]] = set()
 
 Body = dict[str, Any]
 OnUsage = Callable[[Usage], None]
@@ -57,7 +60,38 @@ def text_of(message: Mapping[str, Any]) -> Any:
 
 
 def without_options(body: Body) -> Body:
-    return {name: value for name, value in body.items() if name not in (*OPTIONS, "timeout")}
+    left_out = (*OPTIONS, *STREAMING, "timeout")
+    return {name: value for name, value in body.items() if name not in left_out}
+
+
+def _check_time_limit() -> None:
+    if (limit := TIME_LIMIT.get()) and limit.left < 2 * _EARLY_SECONDS:
+        raise TimedOut(limit.seconds) from None
+
+
+def _received(post: Callable[[], Any], body: Body) -> str:
+    """Send a request, and return the text of the whole reply."""
+    if not body.get("stream"):
+        return str(post().text)
+    with post() as response:
+        reply = StreamedReply(response.headers.get("content-type", ""))
+        with reply.receiving():
+            for chunk in response.iter_bytes():
+                if not reply.add(chunk):
+                    break
+    return reply.text()
+
+
+async def _areceived(post: Callable[[], Any], body: Body) -> str:
+    if not body.get("stream"):
+        return str((await post()).text)
+    async with post() as response:
+        reply = StreamedReply(response.headers.get("content-type", ""))
+        with reply.receiving():
+            async for chunk in response.iter_bytes():
+                if not reply.add(chunk):
+                    break
+    return reply.text()
 
 
 class Endpoint:
@@ -125,8 +159,7 @@ class Endpoint:
             text, headers = scrub(error.response.text, self._secrets), error.response.headers
             raise error_from_reply(error.status_code, text, headers, self.key_name) from None
         except openai.APIConnectionError as error:
-            if (limit := TIME_LIMIT.get()) and limit.left < 2 * _EARLY_SECONDS:
-                raise TimedOut(limit.seconds) from None
+            _check_time_limit()
             cause = scrub(str(error.__cause__ or error), self._secrets)
             failure = EndpointError(f"No answer from {client.base_url}: {cause}")
             failure.reason = type(error).__name__
@@ -149,14 +182,29 @@ class Endpoint:
             sent.setdefault("max_completion_tokens", sent.pop("max_tokens"))
         return sent
 
+    def _streaming(self, body: Body) -> Body:
+        """Return the members that ask for a stream. Most servers give its usage only if asked."""
+        if not body.get("stream"):
+            return {}
+        if (self._address, str(body["model"])) in _refuse_stream_options:
+            return {"stream": True}
+        options = {"include_usage": True, **body.get("stream_options", {})}
+        return {"stream": True, "stream_options": options}
+
+    def _note_stream_options_refusal(self, error: EndpointError, model: str) -> bool:
+        if is_refused := error.status in (400, 422) and "stream_options" in str(error):
+            _refuse_stream_options.add((self._address, model))
+        return is_refused
+
     @contextmanager
     def _posting(self, body: Body, loop: Any = None) -> Iterator[Callable[[], Any]]:
         """Yield the function that posts the request.
 
-        A refusal of `max_tokens` is swallowed, so that the caller's loop sends the request again.
-        The reply is waited for as long as it takes, unless the attempt has a timeout.
+        A refusal of `max_tokens` or `stream_options` is swallowed, so that the caller's loop sends
+        the request again. The reply is waited for as long as it takes, unless the attempt has a
+        timeout.
         """
-        rest, model = self.as_sent(body), str(body["model"])
+        rest, model = self.as_sent(body) | self._streaming(body), str(body["model"])
         limits = [body["timeout"]] if "timeout" in body else []
         if limit := TIME_LIMIT.get():
             limits.append(max(limit.left - _EARLY_SECONDS, 0.001))
@@ -166,8 +214,9 @@ class Endpoint:
                 timeout = require("openai", "A model endpoint").Timeout(
                     seconds, connect=min(seconds or _CONNECT_SECONDS, _CONNECT_SECONDS)
                 )
+                way = "with_streaming_response" if "stream" in rest else "with_raw_response"
                 yield partial(
-                    client.chat.completions.with_raw_response.create,
+                    getattr(client.chat.completions, way).create,
                     model=rest.pop("model"),
                     messages=rest.pop("messages"),
                     extra_body=rest,
@@ -175,7 +224,12 @@ class Endpoint:
                     **{name: body[name] for name in OPTIONS if name in body},
                 )
         except EndpointError as error:
-            if not ("max_tokens" in rest and self.note_max_tokens_refusal(error, model)):
+            if "stream" in rest and error.retry:  # The time limit may be what has cut the stream.
+                _check_time_limit()
+            if not (
+                ("max_tokens" in rest and self.note_max_tokens_refusal(error, model))
+                or ("stream_options" in rest and self._note_stream_options_refusal(error, model))
+            ):
                 raise
 
     @contextmanager
@@ -206,7 +260,7 @@ class Endpoint:
                 for pause in pauses(turn.waits()):
                     time.sleep(pause)
                 with self._sending(turn), self._posting(body) as post:
-                    return self.read(post().text, body["model"], prices, on_usage)
+                    return self.read(_received(post, body), body["model"], prices, on_usage)
 
     async def asend(self, body: Body, prices: Prices, on_usage: OnUsage, pauses: Pauses) -> Answer:
         import asyncio
@@ -216,13 +270,14 @@ class Endpoint:
                 for pause in pauses(turn.waits()):
                     await asyncio.sleep(pause)
                 with self._sending(turn), self._posting(body, asyncio.get_running_loop()) as post:
-                    return self.read((await post()).text, body["model"], prices, on_usage)
+                    return self.read(await _areceived(post, body), body["model"], prices, on_usage)
 
     def read(
         self, text: str, model: str, prices: Prices, on_usage: OnUsage, in_batch: bool = False
     ) -> Answer:
         try:
             reply = json.loads(text)
+            reply = reply[0] if type(reply) is list else reply  # as Gemini's errors are
             usage, names = reported_usage(reply.get("usage")), [reply.get("model"), model]
             url, tier = self._address or _OPENAI, reply.get("service_tier")
             on_usage(usage := with_cost(usage, self._price, prices, names, url, tier, in_batch))

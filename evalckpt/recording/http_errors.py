@@ -8,13 +8,35 @@ from contextlib import suppress
 from typing import Any
 
 from evalckpt.calls.errors import Advised
+from evalckpt.recording.streams import json_objects
 from evalckpt.records.secrets import scrub
 
 _LONGEST_WAIT_SECONDS = 900
+# Many providers give these faults the status 400, 403 or 429, so only their words tell them apart.
 _NO_CREDIT = re.compile(
-    "insufficient_quota|credit.balance|spend_limit|usage_limit_exceeded|billing_(hard_limit|not_active)"
+    r"insufficient.(quota|balance|credit|funds)|credit.balance|spend(ing)?.(limit|cap)"
+    r"|usage_limit_exceeded|billing.(hard_limit|not_active|disabled)|enable billing|arrearage"
+    r"|any credits|credits are depleted|budget.(has been )?exceeded|exceeded_current_quota"
+    r"|key limit exceeded|api usage limits|quota \w*perday",
+    re.IGNORECASE,
 )
-_BAD_KEY = re.compile("invalid_api_key|API key not valid|account_deactivated")
+_BAD_KEY = re.compile(
+    r"(invalid|incorrect|wrong|missing|valid).api.?key|api.?key.(is |was )?"
+    r"(not valid|not found|invalid|expired|blocked|disabled|reported as leaked)"
+    r"|account_deactivated|organization.(has been )?(disabled|restricted)|authentication_error"
+    r"|missing (or invalid )?authorization header|unregistered callers|service_disabled"
+    r"|consumer_suspended",
+    re.IGNORECASE,
+)
+_BAD_MODEL = re.compile(
+    r"model.(not.(found|exist|available|supported)|decommissioned|terms_required)"
+    r"|(invalid|unknown).model(?!.(output|input|response))|not a valid model"
+    r"|model\b.{0,80} does not exist|unexpected model name|model (name|identifier) is invalid"
+    r"|access to (this |the )?model",
+    re.IGNORECASE,
+)
+_BAD_REGION = re.compile("location is not supported|unsupported_country", re.IGNORECASE)
+_MESSAGE_START = 300  # Further on, a message may quote the prompt.
 _BROKEN_ENDING = re.compile("error|abort|cancel|interrupt|insufficient_system_resource")
 # For an error inside a successful response: the status that its type or code stands for.
 _STATUS_BY_NAME = {
@@ -52,21 +74,48 @@ def _reset_after(headers: Mapping[str, str]) -> float | None:
     return min(max(seconds), 60.0) if seconds else None  # Quota refills before the reset.
 
 
-def _advice_on(status: int, text: str, key_name: str) -> str | None:
+def _error_object(text: str) -> dict[str, Any]:
+    """Return the error in a reply's body. Gemini puts it in a list, and xAI gives only a text."""
+    body = next(iter(json_objects(text.encode("utf-8", "replace"))), {})
+    error = body.get("error") or body.get("detail")
+    if type(error) is str:
+        return {"message": error} | body
+    return error if type(error) is dict else body
+
+
+def _members(error: dict[str, Any], name: str) -> list[dict[str, Any]]:
+    found = error.get(name)
+    return [one for one in found if type(one) is dict] if type(found) is list else []
+
+
+def _retry_delay(error: dict[str, Any]) -> float | None:
+    """The seconds to wait, which Google gives in the error and not in a header."""
+    delays = (str(detail.get("retryDelay")) for detail in _members(error, "details"))
+    return next((float(d[:-1]) for d in delays if re.fullmatch(r"\d+(\.\d+)?s", d)), None)
+
+
+def _words_of(error: dict[str, Any]) -> str:
+    """Return an error's code, type and message, and the reasons and quotas that Google names."""
+    details, message = _members(error, "details"), error.get("message")
+    words = [error.get("code"), error.get("type"), *(detail.get("reason") for detail in details)]
+    words += [f"quota {one.get('quotaId')}" for d in details for one in _members(d, "violations")]
+    return " ".join(map(str, [*words, message[:_MESSAGE_START] if type(message) is str else ""]))
+
+
+def _advice_on(status: int, error: dict[str, Any], key_name: str) -> str | None:
     """What the user should do, if every other request would get the same error."""
-    try:
-        detail = json.loads(text)
-        detail = detail.get("error", detail)
-        names = f"{detail.get('code')} {detail.get('type')} {detail.get('message')}"
-    except (ValueError, AttributeError):
-        names = ""
-    if status == 402 or (status < 500 and _NO_CREDIT.search(names)):
-        return "Check the account's credit."
-    if status == 401 or (status < 500 and _BAD_KEY.search(names)):
+    words = _words_of(error) if status < 500 else ""
+    if status == 402 or _NO_CREDIT.search(words):
+        return "Check the account's credit and quota."
+    if status == 429:  # A rate limit's message may mention the key or the model.
+        return f"Check {key_name}." if "account_deactivated" in words else None
+    if status == 401 or _BAD_KEY.search(words):
         return f"Check {key_name}."
-    if status == 404 or (status < 500 and "model_not_found" in names):
+    if status == 404 or _BAD_MODEL.search(words):
         return "Check the model's name, and the base URL, which usually ends in /v1."
-    is_unsupported = status == 400 and re.match("unsupported_(parameter|value)", names)
+    if _BAD_REGION.search(words):
+        return "The provider does not serve this region."
+    is_unsupported = status == 400 and re.match("unsupported_(parameter|value)", words)
     return "The model does not take one of the settings." if is_unsupported else None
 
 
@@ -81,9 +130,10 @@ def error_from_reply(
     is_transient = {"true": True, "false": False}.get(
         headers.get("x-should-retry", ""), is_transient
     )
+    detail = _error_object(text)
     if after is None and status == 429:
-        after = _reset_after(headers)
-    advice = _advice_on(status, text, key_name)
+        after = _reset_after(headers) or _retry_delay(detail)
+    advice = _advice_on(status, detail, key_name)
     if advice and not (is_transient and status != 429):
         error = EndpointError(f"{advice} {message}", fatal=True)
     else:

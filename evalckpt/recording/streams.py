@@ -27,6 +27,8 @@ def _events_in(data: bytes) -> list[dict[str, Any]]:
 
 
 class Splitter(ABC):
+    has_damage = False  # whether an event was skipped because its JSON is broken
+
     @abstractmethod
     def feed(self, chunk: bytes) -> Iterator[dict[str, Any]]:
         """Yield the events that this chunk completes."""
@@ -72,7 +74,9 @@ class _Lines(Splitter):
                 yield from events
                 return
             for data in lines:  # Some servers leave out the blank line between events.
-                yield from _events_in(data)
+                events = _events_in(data)
+                self.has_damage |= not events and data.startswith(b"{")
+                yield from events
 
     def finish(self) -> Iterator[dict[str, Any]]:
         if not self._is_array:

@@ -7,7 +7,7 @@ import pytest
 
 import evalckpt
 from evalckpt import Chat, RunStopped
-from tests.rigs.endpoint import Endpoint, Handler, reply
+from tests.rigs.endpoint import HOPELESS, Endpoint, Handler, gemini_quota, reply
 from tests.rigs.evals import snapshot
 from tests.rigs.processes import wait_until
 
@@ -73,6 +73,43 @@ def test_a_hopeless_error_stops_the_run(path, endpoint, hopeless):
     with pytest.raises(RunStopped):
         ask(path, endpoint, list("abc"))
     assert len(endpoint.requests) == 1
+
+
+@pytest.mark.parametrize(
+    ("advice", "provider_name"), [(a, name) for a, some in HOPELESS.items() for name in some]
+)
+def test_each_providers_way_to_refuse_a_key_a_model_or_credit_stops_the_run_at_once(
+    path, endpoint, advice, provider_name
+):
+    endpoint.answer = lambda _: HOPELESS[advice][provider_name]
+    with pytest.raises(RunStopped) as raised:
+        ask(path, endpoint, list("abc"))
+    assert advice in str(raised.value).partition("HTTP")[0] and len(endpoint.requests) == 1
+
+
+@pytest.mark.parametrize(
+    ("first", "done"),
+    [
+        (gemini_quota("PerMinute"), 3),
+        (refusal(429, message="Rate limit for this API key: add credits for access to model m"), 3),
+        ((400, [{"error": {"code": 400, "message": "The input is too long."}}], {}), 2),
+        (
+            (
+                422,
+                {"detail": [{"msg": "Not a string.", "input": "What is an invalid API key?"}]},
+                {},
+            ),
+            2,
+        ),
+        (refusal(400, message="Invalid model output: a tool call could not be parsed."), 2),
+        ((400, [], {}), 2),
+    ],
+)
+def test_an_error_that_only_resembles_a_hopeless_one_does_not_stop_the_run(
+    path, endpoint, first, done
+):
+    endpoint.replies = [first]
+    assert ask(path, endpoint, list("abc")).counts.done == done
 
 
 def test_a_server_may_say_not_to_try_again(path, endpoint):

@@ -1,6 +1,7 @@
 """OpenAI's chat, completions and embeddings, which most other servers offer too."""
 
 import re
+from copy import deepcopy
 from typing import Any
 
 from evalckpt.recording.apis.base import (
@@ -14,7 +15,7 @@ from evalckpt.recording.apis.base import (
 from evalckpt.records.conversation import Message
 
 _AZURE = r"(/deployments/(?P<model>[^/]+))?"
-_SENT_WHOLE = ("role", "id", "type", "name")  # Some servers repeat these in every chunk.
+_SENT_WHOLE = ("role", "id", "type", "name", "channel")  # Some servers repeat these in every chunk.
 
 
 def assistant_message(given: Json) -> Message:
@@ -39,12 +40,40 @@ def _add_delta(whole: Json, delta: Json) -> None:
         known = whole.get(name)
         if name == "tool_calls":
             _add_tool_calls(whole.setdefault(name, []), piece or [])
+        elif name == "content" and piece and list in (type(known), type(piece)):
+            whole[name] = _joined_parts(known, piece)
         elif type(piece) is dict:
             _add_delta(whole.setdefault(name, {}), piece)
         elif known and type(known) is type(piece) and name not in _SENT_WHOLE:
             whole[name] = known + piece if isinstance(piece, str | list) else piece
         elif piece or (piece is not None and name not in whole):
             whole[name] = piece
+
+
+def _joined_parts(known: Any, piece: Any) -> list[Json]:
+    """Add to content that is a list of parts. Mistral streams thoughts so, and then plain text."""
+    parts, added = (
+        [{"type": "text", "text": one}] if one and type(one) is str else one or []
+        for one in (known, piece)
+    )
+    for part in added:
+        kind = part.get("type")
+        if not (parts and kind in ("text", "thinking") and parts[-1].get("type") == kind):
+            parts.append(deepcopy(part))
+        elif type(part[kind]) is list:
+            parts[-1][kind] = _joined_parts(parts[-1][kind], part[kind])
+        else:
+            parts[-1][kind] += part[kind]
+    return parts
+
+
+def _add_logprobs(whole: Json, piece: Json) -> None:
+    for name, tokens in piece.items():
+        if type(tokens) is list:
+            whole[name] = whole.get(name) or []
+            whole[name] += tokens
+        else:
+            whole.setdefault(name, tokens)
 
 
 def _add_tool_calls(calls: list[Json], deltas: list[Json]) -> None:
@@ -60,6 +89,7 @@ def _join(events: list[Json]) -> Json:
     """Only the first of several choices is put together, since a transcript shows one."""
     reply: Json = {}
     message: Json = {}
+    logprobs: Json = {}
     finish_reason: Any = None
     for event in events:
         reply |= {name: member for name, member in event.items() if member}
@@ -69,11 +99,12 @@ def _join(events: list[Json]) -> Json:
             if not choice.get("index"):
                 delta = choice.get("delta") or choice.get("message")
                 _add_delta(message, delta or {"content": choice.get("text")})
+                _add_logprobs(logprobs, choice.get("logprobs") or {})
                 finish_reason = choice.get("finish_reason") or finish_reason
     for call in message.get("tool_calls", ()):
         call.pop("index", None)
-    has_choices = bool(reply.get("choices"))
-    return reply | {"choices": [{"message": message, "finish_reason": finish_reason}] * has_choices}
+    first = {"message": message, "finish_reason": finish_reason, "logprobs": logprobs}
+    return reply | {"choices": [first] * bool(reply.get("choices"))}
 
 
 def _answers(event: Json) -> dict[Any, Any]:
