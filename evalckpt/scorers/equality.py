@@ -21,22 +21,8 @@ _TIMED_OUT = 1  # the status with which faulthandler ends a process
 _PROGRAM = """
 import json, sys
 sys.path[:] = json.loads(sys.argv[1])
-import faulthandler, logging
-from math_verify import LatexExtractionConfig, parse, verify
-
-def is_equal(formulas):
-    boxes = (rf"\\boxed{{{formula}}}" for formula in formulas)
-    target, answer = (parse(box, [LatexExtractionConfig()], parsing_timeout=None) for box in boxes)
-    return bool(verify(target, answer, timeout_seconds=None))
-
-logging.disable()
-replies, sys.stdout = sys.stdout, sys.stderr
-print(json.dumps(is_equal([r"\\frac{1}{2}", "0.5"])), file=replies, flush=True)
-for line in sys.stdin:
-    seconds, *formulas = json.loads(line)
-    faulthandler.dump_traceback_later(seconds, exit=True)
-    print(json.dumps(is_equal(formulas)), file=replies, flush=True)
-    faulthandler.cancel_dump_traceback_later()
+from evalckpt.scorers.comparison import serve
+serve()
 """
 
 _idle: list["subprocess.Popen[str]"] = []

@@ -3,9 +3,11 @@
 import re
 import unicodedata
 from collections import deque
+from collections.abc import Sequence
 from string import ascii_uppercase
 
-from evalckpt.scorers.statements import Answer, find_answer, first_sentence, unwrapped
+from evalckpt.scorers.reading import Answer, Readers, read_answer
+from evalckpt.scorers.statements import first_sentence, statements, unwrapped
 
 # The letters that translated benchmarks give their options, in Arabic and Bengali.
 _OTHER_SCRIPTS = str.maketrans("أبجدঅবডঢ", "ABCDABCD")
@@ -20,13 +22,42 @@ _NEXT = re.compile(
 )
 # The letter is the first word of a sentence, as in "I think".
 _SENTENCE_CONTINUES = re.compile(r"\s+(?!(?:are|and|or)\b)[a-z]")
-_NOUN = re.compile(r" (?!(?:is|and|or|as|because|since|which|for|due|with|seems|in)\b)[a-z]")
-_ADJACENT_LETTERS = re.compile(rf"{_MARKUP}([A-J]{{2,6}}){_CLOSING}\.?\s*\Z")
+# After "a", "A" or "I", such a word shows that the letter is an English word itself.
+_ORDINARY_WORD = re.compile(
+    r" (?!(?:is|and|or|as|because|since|which|for|due|with|seems|in)\b)[a-z]"
+)
+_ADJACENT_LETTERS = re.compile(rf"{_MARKUP}([A-J]{{2,6}}){_CLOSING}(?:[.。]|\s*\Z)")
+_LABEL = re.compile(rf"{_MARKUP}{_NAMED}{_MARKUP}(\d\d?)(?=[)}}*]|\.(?!\d)|[ \t]*(?:\n|\Z))")
 _LEADING = re.compile(r"^[ *]{0,9}\(?([A-Z])[).:]", re.MULTILINE)
 _BRACKETED = re.compile(r"\([A-Z]\)")
-# A letter on its own, except where "A" or "I" is the English word.
+# A letter on its own that is no English word, unit or symbol in a formula.
 _LONE = re.compile(
-    rf"(?<![A-Za-z0-9\u00c0-\u024f°'\u2019])(?![AI] (?!(?:is|or|and)\b)[a-z])[A-J]{_WORD_END}"
+    r"(?<![A-Za-z0-9\u00c0-\u024f°'\u2019_^\\/])(?<!\d )(?![AI] (?!(?:is|or|and)\b)[A-Za-z])"
+    rf"[A-J]{_WORD_END}(?![_^(]|\.[A-Za-z]| ?[=+])"
+)
+_AS_OPTION = re.compile(r"(?:(?<!\w)\(|\*\*|\n|(?i:option|choice) |选项)\Z")
+_DENIED_BEFORE = re.compile(
+    rf"(?:not|n't|\bneither|\bnor|\brules? out|\beliminates?|不是|排除)(?: be)?"
+    rf"{_MARKUP}{_NAMED}{_MARKUP}\Z",
+    re.IGNORECASE,
+)
+_DENIED_AFTER = re.compile(
+    r" ?(?:(?:is|are)(?: also)?(?: not|n't| incorrect| wrong| false)|不[对對正是]|错|錯)"
+)
+_CHOSEN_BEFORE = re.compile(
+    r"(?:\b(?:is|are|be|it's|so|thus|therefore|hence|think|take|pick|choose|select|with|to|matches"
+    rf"|leaves)\b|[是为為选選])[,:]?{_MARKUP}{_NAMED}{_MARKUP}\Z",
+    re.IGNORECASE,
+)
+_CHOSEN_AFTER = re.compile(
+    r"[^.\n]{0,80}?\b(?:is|are|seems|would be)(?: therefore)?(?: the)? "
+    r"(?:correct|right|best|closest|most|true|answer)\b| ?正[确確]"
+)
+_FINISHED = re.compile(r"[.!。][*$)\"'\u201d]{0,3}\Z|\*\*\Z")
+_LONGEST_CONCLUSION = 400
+# After a few-shot prompt, a chat model may go on to list the answers to the prompt's questions.
+_ALL_ANSWERS = re.compile(
+    r"^Now\b.{0,60}?(?:\b(?:all|each|these)\b.{0,20}?\b(?:answers|questions?)\b|总结)", re.MULTILINE
 )
 
 
@@ -49,9 +80,7 @@ def _letters_at(text: str, start: int) -> tuple[Answer, int] | None:
         return None
     letter, end, is_hedge = first["letter"], first.end(), False
     is_bare = first.end("letter") == end
-    if is_bare and (letter.islower() or letter == "I") and _SENTENCE_CONTINUES.match(text, end):
-        return None
-    if is_bare and letter == "A" and _NOUN.match(text, end):
+    if is_bare and (letter.islower() or letter in "AI") and _ORDINARY_WORD.match(text, end):
         return None
     letters = [letter]
     while len(letters) < 26 and (more := _NEXT.match(text, end)):
@@ -65,9 +94,7 @@ def _letters_at(text: str, start: int) -> tuple[Answer, int] | None:
 
 def _at_start(line: str) -> Answer | None:
     line = _cleaned(line)
-    if (adjacent := _ADJACENT_LETTERS.match(line)) and list(adjacent[1]) == sorted(
-        set(adjacent[1])
-    ):
+    if (adjacent := _ADJACENT_LETTERS.match(line)) and len(set(adjacent[1])) == len(adjacent[1]):
         return _as_answer(list(adjacent[1]))
     found = _letters_at(line, 0)
     return found[0] if found else None
@@ -80,34 +107,63 @@ def _in_line(line: str) -> Answer | None:
     return found[0] if found else None
 
 
-def _whole_text(text: str) -> Answer | None:
-    """Read a text that is only letters, or is one option that starts with its letter."""
-    found = _letters_at(text, 0)
-    if (found and not text[found[1] :].strip(" .*)。")) or _ADJACENT_LETTERS.match(text):
-        return _at_start(text)
-    options = _LEADING.findall(text)
-    return _at_start(text) if len(options) == 1 and _LEADING.match(text) else None
-
-
-def _in_text(text: str) -> Answer | None:
+def _opening(text: str) -> Answer | None:
+    """Read a first line that is only letters, or is the only option that the text lists."""
     text = _cleaned(text)
-    if answer := _whole_text(text):
-        return answer
-    lone = deque(_LONE.finditer(text), 10)
-    for match in lone:  # The last letter may end a list, such as "A or B".
-        if (found := _letters_at(text, match.start())) and found[1] >= lone[-1].end():
-            return found[0]
-    return None
+    line = _cleaned(text.partition("\n")[0])
+    found, options = _letters_at(line, 0), _LEADING.findall(text)
+    is_bare = (found and not line[found[1] :].strip(" .*)。")) or _ADJACENT_LETTERS.fullmatch(line)
+    is_option = _LEADING.match(text) and len(set(options)) == 1
+    return _at_start(line) if is_bare or is_option else None
+
+
+def _fallback(text: str) -> Answer | None:
+    """Read the letter that the last sentences choose, or the only option that the text names.
+
+    A text that stops in the middle of a sentence was probably cut off, and has chosen nothing.
+    """
+    text = _cleaned(text)
+    is_one_sentence = len(text) < 80 and first_sentence(text) == text
+    named, chosen, end = dict[str, Answer](), None, 0
+    for match in deque(_LONE.finditer(text), 100):
+        if match.start() < end or not (found := _letters_at(text, match.start())):
+            continue
+        (answer, end), before = found, text[max(match.start() - 40, 0) : match.start()]
+        if _DENIED_BEFORE.search(before) or _DENIED_AFTER.match(text, end):
+            continue
+        if is_one_sentence or _AS_OPTION.search(before):
+            named[answer.text] = answer
+        is_last_line = before.rstrip(" (*").endswith("\n") and not text[end:].strip(" .*)")
+        is_chosen = _CHOSEN_BEFORE.search(before) or _CHOSEN_AFTER.match(text, end) or is_last_line
+        if is_chosen and len(text) - end < _LONGEST_CONCLUSION:
+            chosen = answer
+            if end == len(text):
+                return chosen
+    if not (is_one_sentence or _FINISHED.search(text)):
+        return None
+    return chosen or (next(iter(named.values())) if len(named) == 1 else None)
+
+
+_READERS = Readers(_at_start, _at_start, _in_line, _opening, _fallback)
 
 
 def read(text: str) -> Answer | None:
-    return find_answer(text, _at_start, _at_start, _in_line, _in_text)
+    if (summary := _ALL_ANSWERS.search(text)) and statements(text[: summary.start()]):
+        text = text[: summary.start()]
+    return read_answer(text, _READERS)
+
+
+def with_letters(text: str, labels: Sequence[str]) -> str:
+    """Replace an option's own label, such as 2, by its letter wherever it is the whole answer."""
+    letters = dict(zip(labels, ascii_uppercase, strict=False))
+    for start in [*(one.content_start for one in reversed(statements(text))), 0]:
+        if (found := _LABEL.match(text, start)) and found[1] in letters:
+            text = text[: found.start(1)] + letters[found[1]] + text[found.end(1) :]
+    return text
 
 
 def read_target(text: str) -> Answer | None:
     """Read a target. A number is an option's index, counted from 0."""
     if index := re.fullmatch(r"(\d{1,2})(?:\.0)?", text.strip(), re.ASCII):
         return _as_answer([letter]) if (letter := ascii_uppercase[int(index[1]) :][:1]) else None
-    return find_answer(
-        text, _at_start, _at_start, _in_line, lambda rest: _whole_text(_cleaned(rest))
-    )
+    return read_answer(text, _READERS._replace(fallback=lambda _: None))

@@ -1,20 +1,25 @@
 """`Match`: a scorer that compares the answer that an output states with a field of the example."""
 
+import re
 from collections.abc import Callable, Mapping
+from string import ascii_uppercase
 from typing import Any, NamedTuple
 
-from evalckpt.analysis.plain import to_text
+from evalckpt.analysis.plain import members, to_text
+from evalckpt.datasets.cells import items_in
 from evalckpt.datasets.fields import as_list, field_of, is_gap
+from evalckpt.datasets.options import options_in
 from evalckpt.dependencies.fingerprints import Declared
 from evalckpt.errors import BadInput
-from evalckpt.scorers import equality, letters, numbers, texts
-from evalckpt.scorers.statements import Answer, without_reasoning
-from evalckpt.store.values import NoAnswer, Score
-from evalckpt.text import brief
+from evalckpt.records.encoding import digest
+from evalckpt.scorers import equality, formulas, letters, numbers, words
+from evalckpt.scorers.reading import Answer, Reader, without_reasoning
+from evalckpt.store.values import NoAnswer, ReadScore, Score
+from evalckpt.text import brief, encodable
 
-_RULES = 2  # Raise this when any verdict changes, so that runs are scored again.
-
-Reader = Callable[[str], Answer | None]
+_RULES = 3  # Raise this when any verdict changes, so that runs are scored again.
+_LONGEST_VOTE = 40
+_MOST_COMPARED = 3  # other statements of an output, to see whether they differ from its answer
 
 
 class MatchMethod(NamedTuple):
@@ -24,6 +29,7 @@ class MatchMethod(NamedTuple):
     read_target: Reader
     is_right: Callable[[Any, Any], bool | None]  # given the values of the target and the answer
     target_problem: str  # completes the error message for a target that cannot be read
+    canonical: Callable[[Any], str] = str  # spells a value, so that equal answers can be counted
 
 
 def _verbatim(text: str) -> Answer | None:
@@ -39,7 +45,8 @@ def _equal(target: Any, answer: Any) -> bool:
 
 
 def _equal_as_math(target: str, answer: str) -> bool | None:
-    return target.split() == answer.split() or equality.are_equal(target, answer)
+    is_same = target.split() == answer.split() or formulas.is_same_number(target, answer)
+    return is_same or equality.are_equal(target, answer)
 
 
 METHODS = {
@@ -49,6 +56,7 @@ METHODS = {
         _folded,
         lambda target, text: target in text,
         "is empty, so every output contains it",
+        lambda _: "",
     ),
     "number": MatchMethod(
         numbers.read, numbers.read_target, _equal, "is not a number. For formulas, use math"
@@ -58,14 +66,37 @@ METHODS = {
         letters.read_target,
         _equal,
         "is neither a letter nor an option's index from 0. For words, use answer",
+        lambda chosen: ", ".join(sorted(chosen)),
     ),
     "answer": MatchMethod(
-        texts.read_words, texts.read_target_words, lambda a, b: bool(a & b), "has no words"
+        words.read,
+        words.read_target,
+        lambda a, b: bool(a & b),
+        "has no words",
+        lambda readings: min(sorted(readings), key=len),
     ),
     "math": MatchMethod(
-        texts.read_math, texts.read_target_math, _equal_as_math, "is not a formula"
+        formulas.read, formulas.read_target, _equal_as_math, "is not a formula", formulas.canonical
     ),
 }
+
+
+def _own_labels(example: Any, depth: int = 2) -> list[str]:
+    """Return the labels that an example's options carry, as ARC's do, or [] if they have none."""
+    for name, value in (members(example) or {}).items():
+        if re.search("choices|options", str(name), re.IGNORECASE):
+            labels = [option.label or "" for option in options_in(value) or ()]
+            if labels and all(0 < len(label) < 4 for label in labels):
+                return labels
+        if depth > 1 and not isinstance(value, str) and (labels := _own_labels(value, depth - 1)):
+            return labels
+    return []
+
+
+def _vote(answer: str) -> str:
+    """Return an answer as it is stored for a majority vote: a long one as its hash."""
+    is_plain = len(answer) <= _LONGEST_VOTE and answer == encodable(answer)
+    return answer if is_plain else digest(ascii(answer))[:16]
 
 
 class Match(Declared):
@@ -98,13 +129,20 @@ class Match(Declared):
                     f"member with the answer, such as {self._target}.{inner}."
                 )
 
+    def _labels(self, example: Any) -> list[str]:
+        return _own_labels(example) if self._method == "choice" else []
+
     def _targets(self, example: Any) -> list[Answer]:
         target, method = field_of(example, self._target), METHODS[self._method]
-        items = [target] if (listed := as_list(target)) is None else listed
+        items = [target] if (listed := items_in(target)) is None else listed
         items = [item for item in items if not is_gap(item)]
         for item in items:
             self._check_not_a_dict(item)
-        answers = filter(None, (method.read_target(to_text(item)) for item in items))
+        texts = [to_text(item) for item in items]
+        if listed and isinstance(target, str) and self._method in ("exact", "answer"):
+            texts.append(target)  # The answer may be the list itself.
+        letter_of = dict(zip(self._labels(example), ascii_uppercase, strict=False))
+        answers = filter(None, (method.read_target(letter_of.get(t.strip(), t)) for t in texts))
         if usable := [answer for answer in answers if answer.value is not None]:
             return usable
         why = method.target_problem if items else "lists no answer"
@@ -117,8 +155,10 @@ class Match(Declared):
         targets, method = self._targets(example), METHODS[self._method]
         output_text = "" if output is None else to_text(output).strip()
         if self._method == "exact" and any(target.value == output_text for target in targets):
-            return Score(True, f'Read "{brief(output_text)}".')
-        answer = method.read(text := without_reasoning(output_text))
+            return ReadScore(True, f'Read "{brief(output_text)}".', answer=_vote(output_text))
+        text = without_reasoning(output_text)
+        labels = self._labels(example)
+        answer = method.read(letters.with_letters(text, labels) if labels else text)
         if answer is None:
             is_reasoning = output_text and not text
             return NoAnswer(
@@ -132,10 +172,30 @@ class Match(Declared):
             verdicts.append(method.is_right(target.value, answer.value))
             if verdicts[-1]:
                 found = f'Found "{brief(target.text)}".' if self._method == "contains" else ""
-                return Score(True, found or f'Read "{read}".')
+                return self._read_score(True, found or f'Read "{read}".', answer, target)
         wanted = " or ".join(f'"{brief(target.text, 60)}"' for target in targets[:3])
         late = " They could not be compared in time." if None in verdicts else ""
-        return Score(False, f'Read "{read}", and the target is {wanted}.{late}')
+        explanation = f'Read "{read}", and the target is {wanted}.{late}'
+        return self._read_score(False, explanation, answer, targets[0])
+
+    def _read_score(self, is_right: bool, why: str, answer: Answer, target: Answer) -> ReadScore:
+        """Return a score that also has the answer's vote, and says how sure the reading is."""
+        method, value = METHODS[self._method], answer.value
+        right = method.canonical(target.value)
+        vote = right if is_right else answer.text if value is None else method.canonical(value)
+        if vote and vote == right and not is_right:  # They differ in what the spelling leaves out.
+            vote += "?"
+        others = answer.other_values[-_MOST_COMPARED:] if value is not None else ()
+        has_conflict = any(method.is_right(value, other) is False for other in others)
+        why += " No statement marks that answer." * answer.is_fallback
+        why += " The output also states a different answer." * has_conflict
+        return ReadScore(
+            is_right,
+            why,
+            answer=_vote(vote),
+            is_fallback=answer.is_fallback,
+            has_conflict=has_conflict,
+        )
 
     def __call__(self, example: Any, output: Any) -> bool:
         return bool(self._score(example, output).value)

@@ -6,7 +6,8 @@ from collections import deque
 from fractions import Fraction
 from typing import Any
 
-from evalckpt.scorers.statements import Answer, find_answer, first_sentence, unwrapped
+from evalckpt.scorers.reading import Answer, Readers, opening_line, read_answer
+from evalckpt.scorers.statements import first_sentence, unwrapped
 
 _SIGNS = str.maketrans("\u2212\uff0d\uff0e\u066b\u066c\uff0f\u2044\uff1d", "--..,//=")
 _VULGAR = re.compile("[\u00bc-\u00be\u2150-\u215e]")
@@ -18,6 +19,12 @@ _NORMALISATIONS: list[tuple[re.Pattern[str], Any]] = [
         (r"\^ ?\{?\\circ\}?|\\(?:left|right|displaystyle|degree|quad|!)|\\(?=[$%])", ""),
         (r"\\phantom\{[^{}]{0,9}\}|\^\{? ?(?:st|nd|rd|th)\}?", ""),
         (r"(?<![\d.])\d{1,3}(?:\.\d{3}){2,9}(?![\d.]\d)", lambda match: match[0].replace(".", ",")),
+        # A comma is a decimal mark if it cannot separate thousands or the items of a list.
+        (
+            r"(?<![\d,.(\[{])(\d{1,3}(?:\.\d{3}){0,9}|\d{4,20}),(\d{1,2}|(?<=\b0,)\d{3,20})"
+            r"(?![\d)\]]|[,.]\d)",
+            lambda match: f"{match[1].replace('.', '')}.{match[2]}",
+        ),
         (r"\\[,;: ()\[\]]|~", " "),
         (r"(?:(?<=[A-Za-z]{2})|(?<=[ \d]m))(?:\^\{?[23]\}?|[²³])", ""),  # a unit's exponent
         (r"\\[dtc]?frac ?(\d) ?(\d)", r"\\frac{\1}{\2}"),
@@ -27,6 +34,7 @@ _NORMALISATIONS: list[tuple[re.Pattern[str], Any]] = [
     ]
 ]
 _PLAIN = r"(?:\d{1,3}(?:(?:,\d{2}){0,9}(?:,\d{3}){1,30}|(?: \d{3}){1,9})(?!\d)|\d+)(?:\.\d+)?"
+_SCALES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12, "万": 4, "亿": 8, "億": 8}
 _PART = rf" ?-? ?{_PLAIN} ?"
 _NUMBER = re.compile(
     r"(?P<minus>(?<![A-Za-z\d)\]}])-(?:[$€£¥]| (?=\\))?)?(?<!\d)(?:"
@@ -35,12 +43,15 @@ _NUMBER = re.compile(
     rf"|(?P<digits>{_PLAIN}|(?<![\w.])\.\d+)"
     r"(?:[eE](?P<power>[-+]?\d{1,4})\b"
     r"| ?(?:\\times|\\cdot|[\u00d7x*]) ?10\^\{?(?P<tens>-?\d{1,4})\}?)?"
-    r")"
+    rf")(?: {{0,2}}(?P<scale>(?i:{'|'.join(_SCALES)})))?"
 )
 _MAX_DIGITS = 1000
 # Text before or after a number that makes it part of something else, such as a root or a power.
-_BEFORE = re.compile(r"(?:(?:\\sqrt(?:\[\d\])?|\\[dtc]?frac|[√^]|[A-Za-z\d]_)[{(]?|\}\{) ?\Z")
-_AFTER = re.compile(r" ?(?:\\(?:sqrt|pi)|[√π^²³⁴])")
+_BEFORE = re.compile(r"(?:(?:\\sqrt(?:\[\d\])?|\\[dtc]?frac|[√^]|[A-Za-z\d]_)[{(]?|\}\{) ?\Z|\d:\Z")
+_AFTER = re.compile(r" ?(?:\\(?:sqrt|pi)|[√π^²³⁴])|:\d")
+_DENIED = re.compile(r"(?:not|n't)(?: be| equal to)? [$*]{0,2}\Z")
+_BETWEEN = re.compile(r"\bbetween [$*]{0,2}\Z", re.IGNORECASE)
+_AND = re.compile(r"[\w$*% ]{1,12}\band [$*]{0,2}")
 _OPERATOR = re.compile(r"(?:[-+*/^=()\u00d7÷$ ]|\\times|\\cdot|\\div|x ){1,12}")
 _OR = re.compile(r"[\s,$*%]{0,6}(?:or|oder|ou|o|или|或者?|または)[\s$*]{0,6}", re.IGNORECASE)
 _START = re.compile(
@@ -67,10 +78,14 @@ def _fraction(digits: str | None) -> Fraction:
     return Fraction(re.sub("[ ,]", "", digits or "0"))
 
 
+def _before(match: re.Match[str]) -> str:
+    return match.string[max(match.start() - 16, 0) : match.start()]
+
+
 def _value(match: re.Match[str]) -> Fraction | None:
     """The matched number's value, or None if it is too long or only part of an expression."""
     text, (start, end) = match.string, match.span()
-    is_part = _BEFORE.search(text[max(start - 12, 0) : start]) or _AFTER.match(text, end)
+    is_part = _BEFORE.search(_before(match)) or _AFTER.match(text, end)
     if is_part or end - start > _MAX_DIGITS:
         return None
     if match["digits"]:
@@ -83,16 +98,19 @@ def _value(match: re.Match[str]) -> Fraction | None:
             value += _fraction(match["whole"] or match["units"])
     else:
         return None
+    value *= Fraction(10) ** _SCALES.get((match["scale"] or "").lower(), 0)
     return -value if match["minus"] else value
 
 
 def _as_answer(match: re.Match[str], neighbour: re.Match[str] | None = None) -> Answer:
-    """The matched number as an answer. With a different `neighbour` after "or", it is a hedge."""
+    """The matched number as an answer. With a `neighbour`, it may be a hedge or a range."""
     value, text = _value(match), match.string
     if neighbour and value is not None and (other := _value(neighbour)) is not None:
         first, second = sorted((match, neighbour), key=lambda one: one.start())
         is_same = other in (value, value * 100, value / 100)  # as in "0.75 or 75%"
-        if not is_same and _OR.fullmatch(text, first.end(), second.start()):
+        gap = text[first.end() : second.start()]
+        is_range = _BETWEEN.search(_before(first)) and _AND.fullmatch(gap)
+        if not is_same and (is_range or _OR.fullmatch(gap)):
             return Answer(text[first.start() : second.end()], is_hedge=True)
     around = text[max(match.start() - 12, 0) : match.end() + 12]
     return Answer(match[0] if value is not None else around, value)
@@ -138,8 +156,20 @@ def _at_start(line: str) -> Answer | None:
     return _in_line(line) if start and _NUMBER.match(cleaned, start.end()) else None
 
 
-def _in_text(text: str) -> Answer | None:
-    last = deque(_NUMBER.finditer(_cleaned(text)), 2)
+def _opening(text: str) -> Answer | None:
+    """Read a first paragraph that is one number, with at most a word for its unit."""
+    line = opening_line(text)
+    is_heading = line != text and re.match(r"\W*\d\. ", line)
+    if is_heading or len(line) > 40 or len(line.split()) > 2:
+        return None
+    answer, alone = _at_start(line), in_box(line)
+    return answer if answer and alone and alone.value is not None else None
+
+
+def _fallback(text: str) -> Answer | None:
+    """Read the last number that the text does not deny."""
+    numbers = deque(_NUMBER.finditer(_cleaned(text)), 10)
+    last = [number for number in numbers if not _DENIED.search(_before(number))][-2:]
     return _as_answer(last[-1], last[0] if len(last) > 1 else None) if last else None
 
 
@@ -149,11 +179,16 @@ def read(text: str) -> Answer | None:
         before, _, after = text.partition(first_sentence(line))
         return None if len(before) < 16 and re.search(r"\d", after) else _in_line(line)
 
-    return find_answer(text, in_box, _at_start, in_line, _in_text)
+    return read_answer(text, Readers(in_box, _at_start, in_line, _opening, _fallback))
 
 
 def read_target(text: str) -> Answer | None:
     """Read a target: a worked solution like an output, and anything else as one number."""
-    is_prose = re.search(r"(?<![\\A-Za-z])[^\W\d_]{3}|####|\\boxed|\\fbox", text)
     alone = in_box(text) if len(text) < 200 else None
-    return read(text) if is_prose and not (alone and alone.value is not None) else alone
+    if alone and alone.value is not None:
+        return alone
+    answer = read(text)
+    words = re.findall(r"(?<![\\A-Za-z{])[^\W\d_]{3,}", text[:2000])
+    is_solution = len(words) > 3 or re.search(r"\n\D{0,9}[\d,.]+\Z", text)
+    is_stated = answer and not answer.is_fallback and answer.text != opening_line(text)
+    return answer if is_solution or is_stated else alone

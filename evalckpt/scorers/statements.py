@@ -1,4 +1,4 @@
-"""Finds where an output states its answer: in a box, or after a phrase like "the answer is".
+"""Finds where an output states an answer: in a box, or after a phrase like "the answer is".
 
 The time taken is linear in the text's length. No pattern can scan far and then fail, and only the
 last few statements are examined, each up to a fixed length.
@@ -6,18 +6,13 @@ last few statements are examined, each up to a fixed length.
 
 import re
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 _MAX_STATEMENTS = 20
 _LONGEST_BOX, _LONGEST_LINE = 2000, 500
-_REASONING = re.compile(
-    r"<(?P<close>/)?(?:think|thinking|thought|reasoning|scratchpad|seed:think)>"
-    r"|\[(?P<shut>/)?THINK\]|<\|begin_of_thought\|>|<\|channel\|>analysis"
-    r"|(?P<end><\|end_of_thought\|>|<\|channel\|>final<\|message\|>)",
-    re.IGNORECASE,
-)
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![a-z])\s{0,3}|<answer>|<\|begin_of_box\|>")
+WORKED_SOLUTION = re.compile(r"\\boxed|\\fbox|\n####")  # a target that states its answer
 _BOX_END = re.compile(r"</answer>|<\|end_of_box\|>")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _ANSWER = (
@@ -32,12 +27,28 @@ _IS = (
 _PHRASE = re.compile(
     rf"(?<![A-Za-z])(?:{_ANSWER})(?: (?:final|finale|correcta|correcte))?[*_\"'\s]{{0,4}}"
     rf"(?:(?:{_IS})[*_ ]{{0,3}}[:\uff1a]?|[:\uff1a=])"
-    r"|(?:correct|right|best) (?:option|choice|letter)s? (?:is|are)\b:?|故选|故選"
+    r"|(?:correct|right|best) (?:option|choice|letter)s? (?:is|are)\b:?"
+    r"|(?:故|应该?|應該?|所以|因此|我)[选選][择擇]?(?![项項])"
     r"|^####(?= ?[-$]{0,2}\d[\d,./]{0,30}(?: ?[^\s\d.]{1,20})? {0,3}\r?$)"
     r"|^#{1,4} (?:final )?answer\s{0,3}$",
     re.IGNORECASE | re.MULTILINE,
 )
-_LEAD_IN = re.compile(r"(?:[\s:*_>]|\\[\[\]]\s){0,40}")
+_FINAL = re.compile(r'final|####|最[终終]|"', re.IGNORECASE)  # A quotation mark is JSON's.
+# Words before a phrase which show that it only tests or supposes an answer.
+_ASIDE = re.compile(
+    r"(?:\b(?:if|whether|suppose|assume|assuming)(?: that)? (?:the|our|my)(?: \w+)?"
+    r"|\b(?:this|that|wrong|incorrect|previous)"
+    r"|\b(?:check|test|verify|confirm)\w{0,3} (?:the|our|my|your)(?: final)?|不) ?\Z",
+    re.IGNORECASE,
+)
+# What may stand between the boxes of one answer that has several parts.
+_BETWEEN_BOXES = re.compile(
+    r"(?:[\s$*]|\\[()\[\]]|\\q?quad|\\text\{){0,9}"
+    r"(?:(?P<either>,? ?or\b|或)|,? ?and\b|[,;和、\uff0c])"
+    r"(?:[\s$*}]|\\[()\[\]]|\\q?quad){0,9}(?:[\w{}]{1,6} ?= ?\$?)?"
+)
+# Markup between a phrase and its answer. A ">" is markup only at the start of a line.
+_LEAD_IN = re.compile(r"(?:\n> (?=[\w*$\\])|[\s:*_]|\\[\[\]]\s){0,40}")
 _NUMBERED_LIST = re.compile(r"1[.)] .*\n\s*\**2[.)] ", re.DOTALL)  # the steps towards an answer
 _DENIAL = re.compile(r"(?:not|never|neither)\b|n't", re.IGNORECASE)
 _QUOTED = re.compile(r'"((?:[^"\\]|\\.){0,500})"\s{0,9}(?:[,}]|$)')
@@ -49,32 +60,13 @@ _WRAPPER = re.compile(
 class Statement(NamedTuple):
     """A place where an output states an answer."""
 
-    text: str
-    is_box: bool  # True: the text is the answer alone. False: it is the rest of a line.
-
-
-class Answer(NamedTuple):
-    """An answer that a method has read. `value` is None for a hedge or the wrong kind of answer."""
-
-    text: str
-    value: object = None
-    is_hedge: bool = False  # whether it offers alternatives, as in "3 or 4"
-
-
-def without_reasoning(text: str) -> str:
-    """Remove reasoning blocks, such as `<think>...</think>`.
-
-    A block that is never closed was cut off, and runs to the end. A block that is never opened was
-    begun by the prompt, and runs from the start.
-    """
-    kept, start, is_inside = list[str](), 0, False
-    for tag in _REASONING.finditer(text):
-        if tag.lastgroup:
-            kept, start, is_inside = kept if is_inside else [], tag.end(), False
-        elif not is_inside:
-            kept.append(text[start : tag.start()])
-            is_inside = True
-    return "".join(kept if is_inside else [*kept, text[start:]]).strip()
+    start: int
+    content_start: int
+    end: int  # of the box, or of the phrase
+    text: str  # a box's content, or the rest of the line after a phrase
+    is_box: bool = False
+    is_final: bool = False  # whether it is marked as the final answer, as a box is
+    is_aside: bool = False  # whether it only tests or supposes an answer
 
 
 def unwrapped(text: str) -> str:
@@ -84,63 +76,73 @@ def unwrapped(text: str) -> str:
     return text.strip()
 
 
-def _boxed(text: str, opening: re.Match[str]) -> str | None:
-    """The content of the box that begins at `opening`, or None if the box is not closed."""
-    rest = text[opening.end() : opening.end() + _LONGEST_BOX]
+def _box_at(text: str, opening: re.Match[str]) -> tuple[str, int] | None:
+    """Return the content of a box and where it ends, or None if the box is not closed."""
+    start = opening.end()
+    rest = text[start : start + _LONGEST_BOX]
     if opening[0].startswith("<"):
-        return rest[: end.start()] if (end := _BOX_END.search(rest)) else None
+        return (rest[: end.start()], start + end.end()) if (end := _BOX_END.search(rest)) else None
     if not rest.startswith("{"):  # `\boxed 5`
-        return re.split(r"[$\s]", rest, maxsplit=1)[0]
+        content = re.split(r"[$\s]", rest, maxsplit=1)[0]
+        return content, start + len(content)
     depth = 0
     for brace in _BRACE.finditer(rest):
         depth += {"{": 1, "}": -1}.get(brace[0], 0)
         if not depth:
-            return rest[1 : brace.start()]
+            return rest[1 : brace.start()], start + brace.end()
     return None
 
 
-def _last(pattern: re.Pattern[str], text: str) -> Iterator[re.Match[str]]:
-    return reversed(deque(pattern.finditer(text), _MAX_STATEMENTS))
+def _last(pattern: re.Pattern[str], text: str) -> deque[re.Match[str]]:
+    return deque(pattern.finditer(text), _MAX_STATEMENTS)
 
 
-def statements(text: str) -> list[Statement]:
-    """The statements in a text, from last to first."""
-    found: list[tuple[int, Statement]] = []
+def _boxes(text: str) -> list[Statement]:
+    """Return the boxes. Neighbours joined by "and", "or" or a comma are one statement."""
+    found: list[Statement] = []
     for opening in _last(_BOX, text):
-        inner = (_boxed(text, opening) or "").strip()
-        if inner and not _BOX.search(inner):
-            found.append((opening.end(), Statement(inner, True)))
+        content, end = _box_at(text, opening) or ("", 0)
+        if not (content := content.strip()) or _BOX.search(content):
+            continue
+        start = opening.start()
+        if found and (joint := _BETWEEN_BOXES.fullmatch(text, found[-1].end, start)):
+            start, earlier = found[-1].start, found.pop().text
+            separator = " or " if joint["either"] else ", "
+            content = content if content == earlier else earlier + separator + content
+        found.append(Statement(start, opening.end(), end, content, is_box=True, is_final=True))
+    return found
+
+
+def _phrases(text: str) -> Iterator[Statement]:
     for phrase in _last(_PHRASE, text):
         lead_in = _LEAD_IN.match(text, phrase.end())
         start = lead_in.end() if lead_in else phrase.end()
         following = text[start : start + _LONGEST_LINE]
         line = "" if _NUMBERED_LIST.match(following) else following.partition("\n")[0].strip()
         if '"' in phrase[0] and (quoted := _QUOTED.match(line)):  # a JSON field
-            found.append((phrase.end(), Statement(quoted[1].replace("\\\\", "\\"), False)))
-        elif line and not _DENIAL.match(line) and not _BOX.search(line):
-            found.append((phrase.end(), Statement(line, False)))
-    return [statement for _, statement in sorted(found, reverse=True)]
+            line = quoted[1].replace("\\\\", "\\")
+        elif _DENIAL.match(line) or _BOX.search(first_sentence(line)):
+            continue
+        if line:
+            before = text[max(phrase.start() - 40, 0) : phrase.start()]
+            is_final = bool(_FINAL.search(before[-6:] + phrase[0]))
+            is_aside = bool(_ASIDE.search(before))
+            yield Statement(phrase.start(), start, start, line, False, is_final, is_aside)
 
 
-def find_answer(
-    text: str,
-    in_box: Callable[[str], Answer | None],
-    at_start: Callable[[str], Answer | None],
-    in_line: Callable[[str], Answer | None],
-    in_text: Callable[[str], Answer | None],
-) -> Answer | None:
-    """Find a text's answer with a method's four readers, each of which may return None.
+def statements(text: str) -> list[Statement]:
+    """Return the statements in a text, in order."""
+    return sorted([*_boxes(text), *_phrases(text)])
 
-    First comes the last statement that is a box (`in_box`) or a line that starts with an answer
-    (`at_start`). Next comes the last line with an answer further on (`in_line`), and finally the
-    whole text (`in_text`).
-    """
-    found = statements(text)
-    for statement in found:
-        if answer := (in_box if statement.is_box else at_start)(statement.text):
-            return answer
-    lines = (statement.text for statement in found if not statement.is_box)
-    return next(filter(None, map(in_line, lines)), None) or in_text(text)
+
+def unfinished_box(text: str) -> Statement | None:
+    """Return the box in which a text was cut off, if any."""
+    for opening in list(_last(_BOX, text))[-1:]:
+        rest = text[opening.end() :]
+        is_open = opening[0].startswith("\\") and not _box_at(text, opening)
+        if is_open and len(rest) < _LONGEST_LINE and not re.search(r"[\n$]|\\[)\]]", rest):
+            return Statement(*opening.span(), len(text), rest.removeprefix("{"), is_box=True)
+    return None
 
 
 def first_sentence(line: str) -> str:

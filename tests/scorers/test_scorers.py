@@ -214,7 +214,7 @@ def test_a_run_says_what_was_read_and_how_many_state_nothing(path, tmp_path):
     run = evalckpt.evaluate(path, rows, task, scorers={"n": Match("number", "t")}, key="id")
     assert [result.explanations["n"] for result in run.values()] == [
         'Read "4".',
-        'Read "5", and the target is "4".',
+        'Read "5", and the target is "4". No statement marks that answer.',
         "It does not decide: 4 or 5.",
         "It states no answer.",
         "It has only reasoning.",
