@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from evalckpt import text
 from evalckpt.analysis.leaderboard import Leaderboard
-from evalckpt.analysis.overview import Overview, Shown, number
+from evalckpt.analysis.overview import Overview, Shown, number, unsure_readings
 from evalckpt.analysis.plain import to_text
 from evalckpt.analysis.ranking import Ranking
 from evalckpt.analysis.run import Run
@@ -41,13 +41,21 @@ class Runs(Shown, list[Run]):
         return [f"{self._name(path)} does not open: {why}" for path, why in self.unreadable.items()]
 
     def table(
-        self, rows: str = "model", columns: str = "task", score: str | None = None
+        self,
+        rows: str = "model",
+        columns: str = "task",
+        score: str | None = None,
+        *,
+        measure: str = "mean",
     ) -> Leaderboard:
         """Return a leaderboard whose rows and columns are two fields of the runs' configs.
 
-        `score` names the score or the metric to show.
+        `score` names the score or the metric to show. For runs with repeats, `measure` may be
+        `"pass@k"` or the majority vote `"maj@k"`, with a number for k or else the most repeats that
+        a column's runs share.
         """
-        ranking = Ranking([(self._name(run.path), run) for run in self], rows, columns, score)
+        named = [(self._name(run.path), run) for run in self]
+        ranking = Ranking(named, rows, columns, score, measure)
         return Leaderboard(self._root, rows, ranking, self._problems())
 
     def to_pandas(self) -> "pandas.DataFrame":
@@ -81,12 +89,16 @@ class Runs(Shown, list[Run]):
             row += [_with_error(s and (s.mean, s.stderr)) for s in map(summary.get, scores)]
             row += [_with_error(m and (m.value, m.stderr)) for m in map(run.metrics.get, metrics)]
             table.append(row)
+            facts = summary_of(run)
             staleness_notes = {
                 "unscored": max((score.unscored for score in summary.values()), default=0),
                 "from earlier settings": run.earlier_outputs,
-                "damaged": summary_of(run).damaged,
+                "damaged": facts.damaged,
             }
             notes += [f"{name}: {n:,} {doubt}" for doubt, n in staleness_notes.items() if n]
+            for score in facts.fallbacks | facts.conflicts:
+                unsure = facts.fallbacks.get(score, 0), facts.conflicts.get(score, 0)
+                notes.append(f"{name}, {text.brief(score)}: {unsure_readings(*unsure)}")
         notes += self._problems()
         return Overview(
             f"{self._root}: {text.count(len(self), 'run')}", table if self else [], notes

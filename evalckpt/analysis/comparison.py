@@ -105,9 +105,9 @@ def _shortfalls(a: Rows, b: Rows) -> tuple[list[Key], list[Key], dict[str, list[
             (failed if has_failed else lacking)[entry.key] = None
         elif type(entry) is type(other) is OutputEntry:
             scores = view_b.score_entries(other).items()
-            answered = {name for name, score in scores if not (score.failed or score.outage)}
+            answered = {name for name, score in scores if score.has_verdict and not score.outage}
             for name, score in view_a.score_entries(entry).items():
-                if not score.failed and name not in answered and name in view_b.header.scorers:
+                if score.has_verdict and name not in answered and name in view_b.header.scorers:
                     unscored.setdefault(name, {})[entry.key] = None
     return list(failed), list(lacking), {name: list(keys) for name, keys in unscored.items()}
 

@@ -14,6 +14,7 @@ from evalckpt.analysis.ranking import (
     OTHER_EXAMPLES,
     UNFINISHED,
     Cell,
+    Column,
     RankedRun,
     Ranking,
     Row,
@@ -103,18 +104,58 @@ class Leaderboard(Shown):
         elif any(line.mean is None for line in ranking.lines):
             notes.append("A row has a mean only if it has every column, on that column's examples.")
         lower = [name for name, column in ranking.columns.items() if column.lower_is_better]
+        notes += self._measure_notes() + self._unsure_notes()
         return notes + overview.directions(lower) + self._unreadable
 
+    def _measure_notes(self) -> list[str]:
+        """Say which columns have which k, if they differ, and why runs lack the measure."""
+        columns, notes = self._ranking.columns, []
+        ks = {name: column.measure.k for name, column in columns.items() if column.measure.k}
+        if len(set(ks.values())) > 1:
+            notes.append(f"k is {', '.join(f'{k:,} for {name}' for name, k in ks.items())}.")
+        for line in self._ranking.lines:
+            notes += [
+                f"{cell.entry.name} lacks {columns[name].measure} because {cell.lack}."
+                for name, cell in line.cells.items()
+                if cell.lack
+            ]
+        return notes
+
+    def _unsure_notes(self) -> list[str]:
+        """Name the run with the largest share of unsure readings, if any run has one."""
+        found = []
+        for line in self._ranking.lines:
+            for name, cell in line.cells.items():
+                facts, score = cell.entry.run_summary, self._ranking.columns[name].score
+                unsure = facts.fallbacks.get(score, 0), facts.conflicts.get(score, 0)
+                if any(unsure):
+                    found.append((sum(unsure) / facts.counts.done, cell.entry.name, unsure))
+        if not found:
+            return []
+        _, name, unsure = max(found)
+        return [
+            f"Some answers were hard to read, most often in {name}: "
+            f"{overview.unsure_readings(*unsure)}. See `evalckpt status`."
+        ]
+
     def _overview(self) -> Overview:
-        scores = dict.fromkeys(column.score for column in self._ranking.columns.values())
+        scores = dict.fromkeys(
+            f"{column.score} {column.measure}" if column.measure.k else column.score
+            for column in self._ranking.columns.values()
+        )
         title = f"{self._root}: {text.brief(', '.join(filter(None, scores)), 200) or 'no scores'}"
         return Overview(title, self._grid(), self._notes())
 
     def _as_json(self) -> list[dict[str, Any]]:
+        columns = self._ranking.columns
         return [
             {"name": line.label, "mean": line.mean, "stderr": line.stderr, "best": line.is_best}
             | {"p_value": line.p_value}
-            | {"cells": {name: _cell_as_json(cell) for name, cell in line.cells.items()}}
+            | {
+                "cells": {
+                    name: _cell_as_json(cell, columns[name]) for name, cell in line.cells.items()
+                }
+            }
             for line in self._ranking.lines
         ]
 
@@ -196,6 +237,7 @@ def _report_of(entry: RankedRun) -> Any:
     return opened(entry.run)._report(entry.name)
 
 
-def _cell_as_json(cell: Cell) -> dict[str, Any]:
+def _cell_as_json(cell: Cell, column: Column) -> dict[str, Any]:
     figures = {"value": cell.value, "stderr": cell.stderr, "yes": cell.yes, "n": cell.n}
-    return {"path": cell.entry.run_summary.path, **figures, "marks": cell.marks}
+    about = {"measure": str(column.measure), "marks": cell.marks}
+    return {"path": cell.entry.run_summary.path, **figures, **about}

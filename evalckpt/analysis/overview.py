@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 from evalckpt import text
 from evalckpt.analysis.metrics import MetricValue
 from evalckpt.analysis.summary import ScoreSummary
-from evalckpt.records.schema import MONEY, BatchRecord
+from evalckpt.records.schema import MONEY, BatchRecord, Key
 from evalckpt.store.index.totals import Spending
 from evalckpt.store.read.result import Result
 from evalckpt.store.read.view import Counts
 
 _MAX_ERRORS = 5
 _MAX_BATCHES = 10
+_MAX_KEYS = 10
 _MAX_SCORES = 3  # in the table of revisions
 _MARKUP = re.compile(
     r"[\\`*\[\]<>|&~#$@!]|(?<![^\W_])_|_(?![^\W_])|://|(?<=www)\.|^[-+]\s|(?<=^\d)[.)] "
@@ -163,6 +164,9 @@ def pass_rates(summary: Mapping[str, ScoreSummary]) -> list[str]:
     lines = []
     for name, score in summary.items():
         rates = [f"pass@{k} {number(rate)}" for k, rate in score.pass_at_k.items()]
+        if vote := score.majority:
+            span = interval(vote.low, vote.high)
+            rates.append(f"maj@{vote.k} {number(vote.mean)} (95% interval {span})")
         rates += [] if score.pass_all is None else [f"right every time {number(score.pass_all)}"]
         lines += [f"{name}: {', '.join(rates)}"] if rates else []
     return lines
@@ -213,6 +217,38 @@ def no_answer_notes(cut_off: int, no_answers: Mapping[str, int]) -> list[str]:
         verb = "states" if n == 1 else "state"
         notes.append(f"{text.brief(name)}: {text.count(n, 'output')} {verb} no answer.")
     return notes
+
+
+def unsure_readings(fallbacks: int, conflicts: int) -> str:
+    """Say how many verdicts rest on a fallback, and how many outputs state two answers."""
+    rest, state = "rests" if fallbacks == 1 else "rest", "states" if conflicts == 1 else "state"
+    parts = [f"{text.count(fallbacks, 'verdict')} {rest} on a fallback"] if fallbacks else []
+    if conflicts:
+        parts.append(f"{text.count(conflicts, 'output')} {state} two different answers")
+    return ", and ".join(parts)
+
+
+def unsure_note(scorer: str, fallbacks: int, conflicts: int, first: Result) -> str:
+    """The note on a scorer's unsure readings, of which `first` is one."""
+    repeat = f", repeat {first.repeat}" if first.repeat else ""
+    return (
+        f"{text.brief(scorer)}: {unsure_readings(fallbacks, conflicts)}. Check what was read: "
+        f"filter for them in the report, or see key {text.brief(repr(first.key), 60)}{repeat} "
+        "with `evalckpt show`."
+    )
+
+
+def bad_target_note(scorer: str, size: int, keys: list[Key], why: str) -> str:
+    """The note on `size` examples whose targets are malformed. `why` is about the first key."""
+    named = [text.brief(repr(key), 60) for key in keys[:_MAX_KEYS]]
+    more = f" and {size - len(named):,} more" if size > len(named) else ""
+    which = (
+        f"1 example is unscored until its malformed target is mended: key {named[0]}."
+        if size == 1
+        else f"{size:,} examples are unscored until their malformed targets are mended: keys "
+        f"{', '.join(named)}{more}. For key {named[0]}:"
+    )
+    return f"{text.brief(scorer)}: {which} {text.brief(why, 300)}"
 
 
 def retry_notes(given_up: int, retried: int) -> list[str]:

@@ -1,6 +1,7 @@
 """Ranks runs in a table of models by tasks: each cell's value, each row's mean, and the best."""
 
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,11 +12,11 @@ from evalckpt.analysis.differences import Difference
 from evalckpt.analysis.plain import to_text
 from evalckpt.analysis.run import Run, rows_of
 from evalckpt.analysis.run_summary import RunSummary, flat, opened, summary_of
-from evalckpt.analysis.summary import collect
+from evalckpt.analysis.summary import ScoreSummary, collect
 from evalckpt.errors import BadInput
 from evalckpt.records.schema import Key, StoredMetric
 from evalckpt.store.read.metrics import stored_metrics
-from evalckpt.text import brief
+from evalckpt.text import brief, count
 
 UNFINISHED, FAILURES, OTHER_EXAMPLES = "unfinished", "has failures", "other examples"
 _DEFAULT_FIELDS = ("model", "task")  # These may be missing, as in a suite of one model or task.
@@ -39,6 +40,7 @@ class Cell:
     yes: int | None = None  # for a yes/no score
     n: int = 0
     marks: list[str] = field(default_factory=list)  # caveats, such as `UNFINISHED`
+    lack: str = ""  # why the run has no pass@k or maj@k
     is_comparable: bool = False  # whether it covers the same examples as the rest of its column
 
 
@@ -54,12 +56,34 @@ class Row:
     p_value: float | None = None  # against the best row, before the correction for multiple tests
 
 
+class Measure(NamedTuple):
+    """How an example's repeats are combined: by their "mean", by "pass" at k or by "maj" at k."""
+
+    kind: str
+    k: int = 0  # 0 until it is chosen for a column
+
+    def __str__(self) -> str:
+        return self.kind if self.kind == "mean" else f"{self.kind}@{self.k or 'k'}"
+
+
+def _as_measure(given: object) -> Measure:
+    if given == "mean":
+        return Measure("mean")
+    if not (match := re.fullmatch(r"(pass|maj)@(?:k|([1-9][0-9]{0,8}))", str(given).lower())):
+        raise BadInput(
+            f"There is no measure {given!r:.60}. There are mean, pass@k and maj@k, where k may be "
+            "a number, as in maj@8."
+        )
+    return Measure(match[1], int(match[2] or 0))
+
+
 class Column(NamedTuple):
     """The score that one column shows."""
 
     score: str
     lower_is_better: bool
     is_share: bool
+    measure: Measure
 
 
 def _labels(entries: Sequence[RankedRun], name: str) -> list[str] | None:
@@ -102,14 +126,60 @@ def _unique_row_labels(
     return labels
 
 
-def _fill_column(cells: list[Cell], wanted: str | None) -> Column:
+def _largest_k(summary: ScoreSummary | None, measure: Measure) -> int:
+    """The largest k for which a score has the measure, or 0 if it has it for none."""
+    if summary is None or summary.yes is None or (measure.kind == "maj" and not summary.majority):
+        return 0
+    return max(summary.pass_at_k, default=1)
+
+
+def _shared_k(run_summaries: list[RunSummary], score: str, measure: Measure) -> int:
+    """The largest k that a column's runs share. Unfinished runs, and those of 1, come second."""
+    ks = [(_largest_k(s.summary.get(score), measure), s.counts.pending) for s in run_summaries]
+    finished = [k for k, pending in ks if k > 1 and not pending]
+    return min(finished or [k for k, _ in ks if k > 1], default=max(k for k, _ in ks))
+
+
+def _lack(summary: ScoreSummary | None, measure: Measure) -> str:
+    """Say why a score does not have the measure, or return "" if it does."""
+    if summary is None or summary.yes is None:
+        return "it has no such yes/no score"
+    if not summary.pass_at_k and measure != ("pass", 1):
+        return "it has no repeats"
+    if not (largest := _largest_k(summary, measure)):
+        return (
+            "its answers are not stored. Only Match stores them, except with contains, and a run "
+            "of an earlier release needs a resume"
+        )
+    return f"an example has only {count(largest, 'scored repeat')}" if largest < measure.k else ""
+
+
+def _by_example(cell: Cell, score: str, measure: Measure) -> dict[Key, float]:
+    samples = collect(*rows_of(opened(cell.entry.run)))[score]
+    if measure.kind == "mean":
+        return samples.means()
+    return samples.passes(measure.k) if measure.kind == "pass" else samples.majorities(measure.k)
+
+
+def _fill_at_k(cell: Cell, score: str, measure: Measure) -> None:
+    """Put pass@k or maj@k in a cell, in place of the mean."""
+    cell.value = cell.stderr = cell.yes = None
+    cell.lack = _lack(cell.entry.run_summary.summary.get(score), measure)
+    if not cell.lack:
+        values = list(_by_example(cell, score, measure).values())
+        (cell.value, cell.stderr), cell.n = estimates.mean_and_stderr(values), len(values)
+
+
+def _fill_column(cells: list[Cell], wanted: str | None, measure: Measure) -> Column:
     """Fill in a column's cells. By default it shows the score that most of its runs list first."""
     run_summaries = [cell.entry.run_summary for cell in cells]
     firsts = Counter(name for s in run_summaries for name in [*s.summary, *s.metrics][:1])
     score = wanted or max(firsts, key=firsts.__getitem__, default="")
     datasets = Counter(s.dataset for s in run_summaries)
     usual = max(run_summaries, key=lambda s: (datasets[s.dataset], s.tried[0]))
-    lower_is_better = False
+    lower_is_better, is_at_k = False, measure.kind != "mean"
+    if is_at_k and not measure.k:
+        measure = measure._replace(k=_shared_k(run_summaries, score, measure))
     for cell, run_summary in zip(cells, run_summaries, strict=True):
         unscored = 0
         if summary := run_summary.summary.get(score):
@@ -120,6 +190,8 @@ def _fill_column(cells: list[Cell], wanted: str | None) -> Column:
         elif metric := run_summary.metrics.get(score):
             cell.value, cell.stderr, cell.n = metric.value, metric.stderr, metric.n
             lower_is_better |= metric.lower_is_better
+        if is_at_k:
+            _fill_at_k(cell, score, measure)
         counts = run_summary.counts
         marks = {
             UNFINISHED: counts.pending
@@ -131,16 +203,15 @@ def _fill_column(cells: list[Cell], wanted: str | None) -> Column:
         }
         cell.marks = [mark for mark, applies in marks.items() if applies]
         cell.is_comparable = cell.value is not None and run_summary.tried == usual.tried
-    is_share = all(cell.yes is not None for cell in cells if cell.value is not None)
-    return Column(score, lower_is_better, is_share)
+    is_share = is_at_k or all(cell.yes is not None for cell in cells if cell.value is not None)
+    return Column(score, lower_is_better, is_share, measure)
 
 
-def _test_data(cell: Cell, score: str) -> dict[Key, float] | StoredMetric:
-    """What a paired test needs: a score's mean for each example, or a metric's resamples."""
-    view, rows = rows_of(opened(cell.entry.run))
-    if score in cell.entry.run_summary.summary:
-        return collect(view, rows)[score].means()
-    return stored_metrics(view, rows)[score]
+def _test_data(cell: Cell, column: Column) -> dict[Key, float] | StoredMetric:
+    """What a paired test needs: a score's value for each example, or a metric's resamples."""
+    if column.score in cell.entry.run_summary.summary:
+        return _by_example(cell, column.score, column.measure)
+    return stored_metrics(*rows_of(opened(cell.entry.run)))[column.score]
 
 
 def _p_value(parts: list[Difference]) -> float | None:
@@ -160,8 +231,14 @@ class Ranking:
     """The numbers behind a `Leaderboard`. `lines` has the rows, best first."""
 
     def __init__(
-        self, runs: Sequence[tuple[str, Run]], rows: str, columns: str, score: str | None
+        self,
+        runs: Sequence[tuple[str, Run]],
+        rows: str,
+        columns: str,
+        score: str | None,
+        measure: str,
     ) -> None:
+        wanted = _as_measure(measure)
         entries = [RankedRun(name, run, summary_of(run)) for name, run in runs]
         known = dict.fromkeys(
             n for e in entries for n in [*e.run_summary.summary, *e.run_summary.metrics]
@@ -181,7 +258,15 @@ class Ranking:
         ):
             cell = lines.setdefault(row, Row(row, {})).cells[column] = Cell(entry)
             by_column[column].append(cell)
-        self.columns = {name: _fill_column(cells, score) for name, cells in by_column.items()}
+        self.columns = {
+            name: _fill_column(cells, score, wanted) for name, cells in by_column.items()
+        }
+        every_cell = [cell for cells in by_column.values() for cell in cells]
+        if all(cell.lack for cell in every_cell):
+            first = every_cell[0]
+            raise BadInput(
+                f"No run has {wanted}. {first.entry.name} lacks it because {first.lack}."
+            )
         directions = {column.lower_is_better for column in self.columns.values()}
         self.has_one_direction, self.lower_is_better = len(directions) == 1, directions == {True}
         for line in lines.values() if self.has_one_direction else ():
@@ -203,9 +288,9 @@ class Ranking:
         """Set each row's `p_value` and `is_best`. Only two runs are in memory at a time."""
         parts: list[list[Difference]] = [[] for _ in ranked[1:]]
         for name, column in self.columns.items() if parts else ():
-            best = _test_data(top := ranked[0].cells[name], column.score)
+            best = _test_data(top := ranked[0].cells[name], column)
             for line, row_parts in zip(ranked[1:], parts, strict=True):
-                other = _test_data(cell := line.cells[name], column.score)
+                other = _test_data(cell := line.cells[name], column)
                 if isinstance(best, dict) and isinstance(other, dict):
                     row_parts.append(differences.of_scores(best, other, column.is_share, False))
                 elif isinstance(best, StoredMetric) and isinstance(other, StoredMetric):

@@ -171,7 +171,26 @@ class Run(overview.Shown, Mapping[Key, Result]):
     @property
     def no_answers(self) -> dict[str, int]:
         """How many outputs state no answer, by the name of each `Match` scorer."""
-        return self._result_table.no_answers()
+        return self._result_table.count_by_scorer("no_answers")
+
+    @property
+    def fallbacks(self) -> dict[str, int]:
+        """How many verdicts rest on an answer that no statement marked, by `Match` scorer."""
+        return self._result_table.count_by_scorer("fallbacks")
+
+    @property
+    def conflicts(self) -> dict[str, int]:
+        """How many outputs state two different answers, by `Match` scorer."""
+        return self._result_table.count_by_scorer("conflicts")
+
+    @property
+    def bad_targets(self) -> dict[str, list[Key]]:
+        """The keys of the examples that are unscored for a malformed target, by `Match` scorer."""
+        rows = self._result_table
+        return {
+            name: list({self._entry_at(row).key: None for row in rows.naming(name, "bad_targets")})
+            for name in rows.count_by_scorer("bad_targets")
+        }
 
     @property
     def state(self) -> str:
@@ -344,6 +363,19 @@ class Run(overview.Shown, Mapping[Key, Result]):
         rows = (rows[0] for shape, rows in self._result_table.groups if shape.has_outage)
         return next((self._result(self._entry_at(row)) for row in rows), None)
 
+    def _first_naming(self, scorer: str, member: str) -> Result:
+        return self._result(self._entry_at(self._result_table.naming(scorer, member)[0]))
+
+    def _reading_notes(self) -> Iterator[str]:
+        """Yield the notes on unsure readings and on malformed targets."""
+        fallbacks, conflicts = self.fallbacks, self.conflicts
+        for name in fallbacks | conflicts:
+            first = self._first_naming(name, "fallbacks" if name in fallbacks else "conflicts")
+            yield overview.unsure_note(name, fallbacks.get(name, 0), conflicts.get(name, 0), first)
+        for name, keys in self.bad_targets.items():
+            why = self._first_naming(name, "bad_targets").explanations.get(name, "")
+            yield overview.bad_target_note(name, len(keys), keys, why)
+
     def _overview(self) -> overview.Overview:
         summary = self.summary()
         notes = overview.pass_rates(summary) + overview.commonest_errors(self.errors())
@@ -355,6 +387,7 @@ class Run(overview.Shown, Mapping[Key, Result]):
             lower + [n for n, m in self.metrics.items() if m.lower_is_better]
         )
         notes += overview.no_answer_notes(self.cut_off, self.no_answers)
+        notes += self._reading_notes()
         notes += overview.retry_notes(self._result_table.count("gave_up"), self.retried_outputs)
         notes += [f"changed: {line}" for line in self.changes] if self._view.revision else []
         notes += overview.staleness_notes(self.earlier_outputs, len(self._view.damage()[0]))

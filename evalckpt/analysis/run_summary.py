@@ -31,6 +31,8 @@ class RunSummary:
     has_errors: bool  # whether anything failed, apart from examples that were given up
     dataset: str  # a hash of the run's examples, whatever their order
     tried: tuple[int, str]  # the count and the hash of the examples with no pending repeat
+    fallbacks: dict[str, int]
+    conflicts: dict[str, int]
 
 
 def flat(value: Any, name: str = "config") -> dict[str, Any]:
@@ -73,6 +75,8 @@ def summary_of(run: Run) -> RunSummary:
         has_errors(run),
         dataset,
         (len(tried), _hash(tried) if pending else dataset),
+        run.fallbacks,
+        run.conflicts,
     )
 
 

@@ -1,12 +1,15 @@
 """Summarising each score: its mean, its uncertainty, and the results that the mean leaves out."""
 
+import heapq
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from itertools import chain
+from functools import partial
+from itertools import chain, groupby, repeat
 from typing import Any
 
 from evalckpt.analysis import estimates
+from evalckpt.analysis.votes import NO_VOTE, RIGHT, majority_at_k
 from evalckpt.errors import BadInput
 from evalckpt.records.schema import Key, ResultEntry
 from evalckpt.store.index.table import Rows
@@ -32,6 +35,17 @@ class Fields(Mapping[str, Any]):
 
 
 @dataclass(frozen=True)
+class MajorityVote(Fields):
+    """maj@k: the share of examples for which the commonest answer of `k` repeats is right."""
+
+    k: int
+    mean: float
+    stderr: float | None
+    low: float  # with `high`, the 95% confidence interval
+    high: float
+
+
+@dataclass(frozen=True)
 class ScoreSummary(Fields):
     """The summary of one score. Each example has equal weight, whatever its repeats."""
 
@@ -42,11 +56,12 @@ class ScoreSummary(Fields):
     high: float | None
     failed: int  # failed results, except given-up ones that count as "no"
     pending: int
-    unscored: int  # outputs whose scorer raised, or has not run yet
+    unscored: int  # outputs whose scorer raised, has not run yet, or met a malformed target
     not_applicable: int  # outputs for which the scorer gave no such score
     pass_at_k: dict[int, float] = field(default_factory=dict)
     pass_all: float | None = None  # with repeats, the share of examples that are always right
     yes: int | None = None  # for a yes/no score, how many of the `n` are "yes"
+    majority: MajorityVote | None = None  # for a `Match` with repeats
 
 
 class Samples:
@@ -57,12 +72,24 @@ class Samples:
         self.unscored = 0
         self.scored = 0
         self.given_up = 0  # failures that count as "no"
+        self.can_vote = False
+        self._answers: dict[int, Callable[[], Iterable[float]]] = {}  # by index into `_parts`
         self._parts: list[tuple[Sequence[int], list[Any]]] = []
         self._key_of = key_of
 
-    def add(self, rows: Sequence[int], values: list[Any]) -> None:
-        """Add the values of some rows. A single value applies to all of the rows."""
+    def add(
+        self,
+        rows: Sequence[int],
+        values: list[Any],
+        answers: Callable[[], Iterable[float]] | None = None,
+    ) -> None:
+        """Add the values of some rising rows. A single value applies to all of the rows.
+
+        `answers` gives a number for each row's answer, if the rows have answers that can vote.
+        """
         if rows:
+            if answers:
+                self._answers[len(self._parts)] = answers
             self._parts.append((rows, values))
             self.size += len(rows)
 
@@ -92,6 +119,27 @@ class Samples:
     def means(self) -> dict[Key, float]:
         return {key: estimates.mean_of(values) for key, values in self.by_example().items()}
 
+    def passes(self, k: int) -> dict[Key, float]:
+        """Return each example's pass@k. Every example must have at least k values."""
+        groups = self.by_example().items()
+        return {key: estimates.pass_at_k(len(group), int(sum(group)), k) for key, group in groups}
+
+    def majorities(self, k: int) -> dict[Key, float]:
+        """Return each example's maj@k. Every example must have at least k values."""
+        # An example's rows are adjacent, so only one example's votes need be in memory.
+        in_order = heapq.merge(*map(self._votes, range(len(self._parts))))
+        return {
+            key: majority_at_k([vote for _, vote in pairs], k)
+            for key, pairs in groupby(in_order, lambda pair: self._key_of(pair[0]))
+        }
+
+    def _votes(self, part: int) -> Iterator[tuple[int, float]]:
+        rows, values = self._parts[part]
+        answers = self._answers[part]() if part in self._answers else repeat(NO_VOTE)
+        verdicts = repeat(values[0]) if len(values) == 1 else values
+        for row, is_right, answer in zip(rows, verdicts, answers, strict=False):
+            yield row, RIGHT if is_right else answer
+
 
 def collect(view: View, rows: list[ResultEntry], failed: float | None = None) -> dict[str, Samples]:
     """Return the values of each score. With `failed`, a failed result gets that value."""
@@ -115,10 +163,12 @@ def collect_from(
         if shape.status == "done":
             done += len(rows)
         answered.update(dict.fromkeys(shape.answered, len(rows)))
+        answered.subtract(dict.fromkeys(shape.bad_targets, len(rows)))
         for name, values in result_table.scores(group):
             samples = found[name]
             if values[0] is not None:
-                samples.add(rows, values)
+                answers = partial(result_table.answers, group, name)
+                samples.add(rows, values, answers if name in shape.voters else None)
         if shape.status == "failed":
             (given_up if shape.gave_up else others).extend(rows)
     yes_or_no = {name: found[name] for name in view.yes_or_no_scores} if given_up else {}
@@ -130,12 +180,12 @@ def collect_from(
             ordered[name].unscored = done - answered[scorer]
     ordered.update(found)
     for name, samples in ordered.items():
-        samples.scored = samples.size
+        samples.scored, samples.can_vote = samples.size, name in view.voting_scores
         if name in yes_or_no:
             samples.given_up = len(given_up)
-            samples.add(given_up, [False])
+            samples.add(sorted(given_up), [False])
         if failed is not None:
-            samples.add(others if name in yes_or_no else others + given_up, [failed])
+            samples.add(sorted(others if name in yes_or_no else others + given_up), [failed])
     return ordered
 
 
@@ -157,22 +207,48 @@ def summarise(
         )
     units = examples = len(groups) or n  # A unit is an example or a cluster, and independent.
     if clusters is not None:
-        members = defaultdict(list)
-        for key, its_mean in samples.means().items():
-            members[clusters[key]].append(its_mean)
-        stderr, units = estimates.clustered_stderr(list(members.values())), len(members)
+        stderr, units = _clustered(samples.means(), clusters)
     if not is_binary:
         low, high = (None, None) if stderr is None else estimates.t_interval(mean, stderr, units)
         return ScoreSummary(mean, stderr, n, low, high, *left_out, not_applicable)
+    low, high = _rate_interval(mean, stderr, n, examples, units)
+    passes, always = _passes(groups), _always(groups)
+    del groups
+    majority = _majority(samples, max(passes), clusters) if passes and samples.can_vote else None
+    figures = mean, stderr, n, low, high, *left_out, not_applicable
+    return ScoreSummary(*figures, passes, always, samples.yes, majority)
+
+
+def _clustered(
+    values: Mapping[Key, float], clusters: Mapping[Key, int]
+) -> tuple[float | None, int]:
+    """Return the standard error of the examples' mean, and the number of their clusters."""
+    members = defaultdict(list)
+    for key, value in values.items():
+        members[clusters[key]].append(value)
+    return estimates.clustered_stderr(list(members.values())), len(members)
+
+
+def _rate_interval(
+    mean: float, stderr: float | None, n: int, examples: int, units: int
+) -> tuple[float, float]:
+    """Return the 95% interval of a share, from `n` results in that many examples and units."""
     # Results within one example or cluster are correlated, so they are worth fewer than n.
     worth = mean * (1 - mean) / stderr**2 if stderr else n if 0 < mean < 1 else 0
     if 1 < units < examples:
         worth = max(worth, units) * estimates.few_clusters_factor(units)
     else:
         worth = max(worth, units) if units == examples else 1
-    low, high = estimates.wilson_interval(mean, min(worth, n))
-    rates = _passes(groups), _always(groups), samples.yes
-    return ScoreSummary(mean, stderr, n, low, high, *left_out, not_applicable, *rates)
+    return estimates.wilson_interval(mean, min(worth, n))
+
+
+def _majority(samples: Samples, k: int, clusters: Mapping[Key, int] | None) -> MajorityVote:
+    values = samples.majorities(k)
+    (mean, stderr), units = estimates.mean_and_stderr(list(values.values())), len(values)
+    if clusters is not None:
+        stderr, units = _clustered(values, clusters)
+    low, high = _rate_interval(mean, stderr, samples.size // k, len(values), units)
+    return MajorityVote(k, mean, stderr, low, high)
 
 
 def _always(groups: list[list[float]]) -> float | None:

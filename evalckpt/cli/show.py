@@ -17,7 +17,7 @@ from evalckpt.text import brief, count
 
 _JSON_FIELDS = (
     "key repeat status input output error scores explanations score_errors started seconds usage "
-    "metadata steps score_steps outage"
+    "metadata steps score_steps outage no_answers fallbacks conflicts"
 ).split()
 
 

@@ -14,6 +14,8 @@ def add_to(commands: Commands) -> None:
     add("--rows", default="model", metavar="FIELD", help="a field of the runs' configs (model)")
     add("--columns", default="task", metavar="FIELD", help="another such field (task)")
     add("--score", metavar="NAME", help="a score or metric; by default each task's first")
+    measure = "mean, or with repeats pass@k or the majority vote maj@k; k may be a number"
+    add("--measure", default="mean", metavar="NAME", help=measure)
 
 
 def table(arguments: argparse.Namespace) -> int:
@@ -22,7 +24,9 @@ def table(arguments: argparse.Namespace) -> int:
     if not runs:
         why = "".join(f" {problem}" for problem in runs._problems()) or " Check the path."
         raise NotARun(f"There is no run to read under {runs._root}.{why}")
-    board = runs.table(arguments.rows, arguments.columns, arguments.score)
+    board = runs.table(
+        arguments.rows, arguments.columns, arguments.score, measure=arguments.measure
+    )
     if arguments.out:
         board.export(arguments.out, storage_options=arguments.storage_options)
     print_result(arguments, {"rows": board._as_json(), "unreadable": runs.unreadable}, repr(board))

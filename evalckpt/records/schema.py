@@ -204,6 +204,19 @@ class FileRecord(Record, tag="file"):
 # `files` has the hashes of the files that belong to that example alone.
 
 
+class Reading(Struct, frozen=True, gc=False):
+    """What a ready scorer found in an output. A score record has these among its own members."""
+
+    answer: str = ""  # the same text for equal answers to one example, or empty if it has no vote
+    no_answer: bool = False
+    fallback: bool = False  # No statement marked the answer.
+    conflict: bool = False  # The output also states a different answer.
+    bad_target: bool = False  # The example's target is malformed, so there is no verdict.
+
+
+NO_READING = Reading()
+
+
 class ScoreEntry(Struct, frozen=True, gc=False):
     """The index entry of a score. An output's score entries form a linked list, newest first."""
 
@@ -218,8 +231,12 @@ class ScoreEntry(Struct, frozen=True, gc=False):
     files: dict[str, str] | None
     writer: tuple[int, str]
     older: "ScoreEntry | None"
-    no_answer: bool = False
+    reading: Reading = NO_READING
     outage: str = ""
+
+    @property
+    def has_verdict(self) -> bool:
+        return not (self.failed or self.reading.bad_target)
 
     @property
     def rank(self) -> int:
@@ -308,6 +325,21 @@ class ScoreRecord(Record, tag="score"):
     no_answer: bool = False
     outage: str = ""  # how a request failed for good, although the scorer returned this value
     unsaved: int = 0
+    answer: str = ""
+    fallback: bool = False
+    conflict: bool = False
+    bad_target: bool = False
+
+    @property
+    def reading(self) -> Reading:
+        if not (self.answer or self.no_answer or self.fallback or self.conflict or self.bad_target):
+            return NO_READING
+        return Reading(self.answer, self.no_answer, self.fallback, self.conflict, self.bad_target)
+
+    def set_reading(self, reading: Reading) -> None:
+        self.answer, self.no_answer = reading.answer, reading.no_answer
+        self.fallback, self.conflict = reading.fallback, reading.conflict
+        self.bad_target = reading.bad_target
 
 
 class ExampleEntry(Record, tag="example"):

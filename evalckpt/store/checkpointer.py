@@ -322,7 +322,9 @@ class PerExampleCheckpointer:
             record.error, record.set_aside = outcome.error, outcome.set_aside
         else:
             record.value, record.explanations = verdict.value, verdict.explanations
-            record.no_answer, record.outage = verdict.no_answer, outcome.outage
+            record.outage = outcome.outage
+            if verdict.reading is not schema.NO_READING:
+                record.set_reading(verdict.reading)
         record.usage, record.files = outcome.usage, outcome.files
         if outcome.usage and outcome.spent != outcome.usage:
             record.spent = outcome.spent or {}

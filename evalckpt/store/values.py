@@ -8,7 +8,7 @@ from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 from evalckpt.errors import BadInput
-from evalckpt.records.schema import Error, Number, ScoreValue, Usage
+from evalckpt.records.schema import NO_READING, Error, Number, Reading, ScoreValue, Usage
 from evalckpt.records.secrets import scrub
 from evalckpt.text import encodable
 
@@ -43,6 +43,10 @@ class NoAnswer(Score):
     """The score of an output that states no answer. Summaries count these."""
 
 
+class BadTarget(Score):
+    """What a ready scorer gives, with no value, if the example's target is malformed."""
+
+
 @dataclass(frozen=True)
 class ReadScore(Score):
     """A ready scorer's score, with the answer that it read and how sure that reading is."""
@@ -59,7 +63,7 @@ class Verdict(NamedTuple):
     value: ScoreValue | dict[str, ScoreValue]
     explanations: dict[str, str] | None = None
     usage: Usage | None = None
-    no_answer: bool = False
+    reading: Reading = NO_READING
 
 
 def _number(value: Any) -> Number | None:
@@ -111,6 +115,15 @@ def _bounded(text: str) -> str:
     return encodable(text)
 
 
+def _reading_of(returned: Any) -> Reading:
+    if isinstance(returned, ReadScore):
+        answer = encodable(returned.answer)
+        return Reading(answer, False, bool(returned.is_fallback), bool(returned.has_conflict))
+    if isinstance(returned, NoAnswer):
+        return Reading(no_answer=True)
+    return Reading(bad_target=True) if isinstance(returned, BadTarget) else NO_READING
+
+
 def as_verdict(returned: Any) -> Verdict:
     """Check and normalise what a scorer returned."""
     if type(returned) is dict and all(
@@ -140,7 +153,7 @@ def as_verdict(returned: Any) -> Verdict:
         value: Any = dict(zip(names, map(score, names, returned.values()), strict=True))
     else:
         value = score("", returned)
-    return Verdict(value, explanations or None, usage or None, isinstance(returned, NoAnswer))
+    return Verdict(value, explanations or None, usage or None, _reading_of(returned))
 
 
 class DescribedError(Exception):

@@ -11,6 +11,7 @@ def reading(path, **keywords):
     run = evalckpt.open_run(path, **keywords)
     figures = [run.counts, run.summary(), run.recovery, run.usage_by, run.seconds, run.state]
     figures += [run.earlier_outputs, run.retried_outputs, run.cut_off, run.no_answers, run.metrics]
+    figures += [run.fallbacks, run.conflicts, run.bad_targets]
     figures += [len(run), [(key, run[key].status, run[key].scores) for key in run]]
     figures += [{kind: [r.key for r in some] for kind, some in run.errors().items()}]
     rows = [_all_of(result) for result in run.results()]

@@ -21,6 +21,7 @@ from evalckpt.fs import open_storage
 from evalckpt.store.examples import in_shard
 from evalckpt.store.merge.merging import merge
 from evalckpt.store.read.view import RunReader
+from evalckpt.store.values import ReadScore
 from tests.rigs.evals import records, uninspected
 from tests.rigs.folds import fold
 from tests.rigs.histories import in_parts, run_histories
@@ -116,7 +117,8 @@ class History(RuleBasedStateMachine):
             assert name not in model.scores, "a score was paid for twice"
             model.scores[name] = next(self.numbers)
             value = sum(output) + 10 * example["answer"] + 100 * self.scorer
-            return evalckpt.Score(value, json.dumps([model.scores[name], *name]))
+            why = json.dumps([model.scores[name], *name])
+            return ReadScore(value, why, answer=str(value), is_fallback=value % 2 == 1)
 
         run = evalckpt.evaluate(
             model.path,
@@ -271,6 +273,7 @@ class History(RuleBasedStateMachine):
                 assert self.run.outputs[tuple(result.output)] == result.metadata["call"]
                 assert result.output[:2] == [run.config, result.key]
                 assert result.input is None or result.input["question"] == result.output[2]
+                assert result.fallbacks == [name for name, n in result.scores.items() if n % 2]
                 for call, *_ in map(json.loads, result.explanations.values()):
                     assert call in self.run.scores.values()
 

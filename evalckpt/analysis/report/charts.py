@@ -7,7 +7,15 @@ from urllib.parse import urlencode
 
 from evalckpt.analysis.differences import Difference
 from evalckpt.analysis.metrics import MetricValue
-from evalckpt.analysis.overview import figure, interval, left_out, number, percent, score_text
+from evalckpt.analysis.overview import (
+    figure,
+    interval,
+    left_out,
+    number,
+    percent,
+    score_text,
+    unsure_readings,
+)
 from evalckpt.analysis.report.model import Report
 from evalckpt.analysis.summary import ScoreSummary
 from evalckpt.text import brief, count, encodable
@@ -58,6 +66,18 @@ def _trimmed(value: float) -> str:
     return text.rstrip("0").rstrip(".") if "." in text and "e" not in text else text
 
 
+def _unsure_links(report: Report, name: str) -> list[str]:
+    """A line with links to the verdicts that rest on a fallback and to conflicting answers."""
+    side = report.sides[0]
+    rows = side.view.select(side.rows)
+    fallbacks, conflicts = (
+        rows.count_by_scorer(n).get(name, 0) for n in ("fallbacks", "conflicts")
+    )
+    words = {"fallback": unsure_readings(fallbacks, 0), "conflict": unsure_readings(0, conflicts)}
+    links = [link(text, run=report.name, show=show) for show, text in words.items() if text]
+    return [", ".join(links)] if links else []
+
+
 def _score(report: Report, name: str, score: ScoreSummary) -> str:
     if score.mean is None:
         return "<p>no scores yet</p>"
@@ -70,11 +90,15 @@ def _score(report: Report, name: str, score: ScoreSummary) -> str:
     wrong = sum(mean < 1 for mean in report.sides[0].means[name].values())
     lines = [f"95% interval {percent(score.low)} to {percent(score.high)}{omitted}"]
     rates = [f"pass@{k} {percent(rate)}" for k, rate in list(score.pass_at_k.items())[1:][-3:]]
+    if vote := score.majority:
+        span = f"{percent(vote.low)} to {percent(vote.high)}"
+        rates.append(f"maj@{vote.k} {percent(vote.mean)} (95% interval {span})")
     rates += [] if score.pass_all is None else [f"right every time {percent(score.pass_all)}"]
     lines += [", ".join(rates)] if rates else []
     if wrong:
         address = {"run": report.name, "show": f"no:{brief(name, 200)}"}
         lines.append(link(f"see the {count(wrong, 'example')} with a “no”", **address))
+    lines += _unsure_links(report, name)
     chart = _bar(score.mean, 0, score.low, score.high)
     return f'<p class="big">{score_text(score)}</p>{chart}<p>{"</p><p>".join(lines)}</p>'
 

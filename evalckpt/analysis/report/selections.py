@@ -46,6 +46,9 @@ def _of_side(side: Side) -> Iterator[tuple[str, str, list[ResultEntry]]]:
     yield "gave-up", "the task gave up", having(lambda shape: shape.gave_up)
     yield "cut-off", "the output was cut off", having(lambda shape: shape.cut_off)
     yield "no-answer", "the output states no answer", having(lambda shape: shape.no_answers)
+    yield "fallback", "the verdict rests on a fallback", having(lambda shape: shape.fallbacks)
+    yield "conflict", "the output states two answers", having(lambda shape: shape.conflicts)
+    yield "bad-target", "the target is malformed", having(lambda shape: shape.bad_targets)
     yield "retried", "done after a retry", having(lambda shape: shape.retried)
     yield "pending", "pending", [entry for entry in rows if not entry.position]
     yield "done", "done", done if len(done) < len(rows) else []

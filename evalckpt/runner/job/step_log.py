@@ -224,7 +224,7 @@ class StepLog:
                 template = self.open_cache(job, output).template
                 for record, _ in reversed(steps):
                     self._recorder.record_step(inherited_step(record, template))
-            outcome = Outcome(Verdict(score.value, score.explanations, None, score.no_answer))
+            outcome = Outcome(Verdict(score.value, score.explanations, None, score.reading))
             outcome.usage, outcome.files = score.usage, score.files
             outcome.step_summary = StepSummary(score.steps or [], given=score.given)
             self._checkpointer._save_score(job, entry, self.name, outcome)

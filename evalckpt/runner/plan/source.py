@@ -1,6 +1,7 @@
 """Recording the dataset, selecting the rows that were asked for, and turning them into jobs."""
 
 from array import array
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import filterfalse, islice
 from typing import Any
@@ -10,6 +11,7 @@ from evalckpt.records.schema import Key
 from evalckpt.runner.arguments import Arguments
 from evalckpt.runner.plan.edited_fields import EditedFields
 from evalckpt.runner.plan.planner import Job, Planner
+from evalckpt.runner.plan.targets import TargetCounts
 from evalckpt.store.examples import ExampleId, clone, in_shard, slot_of
 from evalckpt.store.ids import Ids
 from evalckpt.store.rows import DatasetPass, Place
@@ -17,6 +19,7 @@ from evalckpt.store.write.recorder import Recorder
 from evalckpt.text import keyword, warn
 
 _CHECKED_FIRST = 1000
+_SAMPLE_OF_SEQUENCE = 10_000
 
 
 def _link(jobs: list[Job]) -> None:
@@ -43,12 +46,15 @@ class Source:
         self.continues_rerun = False
         if self.rows.is_sequence and (unknown := self._unknown_keys()):
             raise BadInput(f"{unknown} Keys keep their type: 1 is not '1'.")
-        self._checked: set[int] = set()  # the numbers of the rows that were checked first
+        self._targets = TargetCounts(self._checkers)  # of the examples that need work
+        # A selection may happen to hold the few bad targets, so a sample of all rows is judged too.
+        self._sample = TargetCounts(self._checkers, is_sample=True)
+        self._unread: Iterator[tuple[ExampleId, Any]] = iter(())  # the rest of a stream
+        self._read_ahead: deque[tuple[ExampleId, Any]] = deque()
         # Catch most mistakes before the run is opened.
         if self.rows.is_sequence and self._checkers:
             first = list(islice(self._select(range(len(self._ids))), _CHECKED_FIRST))
-            self._check_rows(first)
-            self._checked.update(first)
+            self._refuse_if_mostly_bad(TargetCounts(self._checkers).add_all(self.rows.rows(first)))
 
     @property
     def _ids(self) -> Ids:
@@ -92,16 +98,18 @@ class Source:
                 self._adopt(recorder, example, row, loose=False)
             selected = array("L", self._select(range(len(self._ids))))
             numbers, planned = self._plan(recorder, planner, selected)
-            self._check_rows(numbers)
+            if self._checkers:
+                self._refuse_if_mostly_bad(self._targets.add_all(self.rows.rows(numbers)))
+                self._name_bad_targets(recorder, say)
             return self._with_rows(recorder, planner, planned, numbers, self.rows.rows(numbers))
         recorder.recognise(self.rows)
         coming = self._select(self._read(recorder, say))
         if not self.is_planned:
-            return self._plan_as_read(recorder, planner, coming)
+            return self._plan_as_read(recorder, planner, coming, say)
         held = {number: self._latest_row for number in coming}
         self.record(recorder)
-        for number, row in held.items():
-            self._check(self._ids[number], row)
+        self._refuse_if_mostly_bad(self._targets.add_all((self._ids[n], held[n]) for n in held))
+        self._name_bad_targets(recorder, say)
         numbers, planned = self._plan(recorder, planner, list(held))
         rows = ((self._ids[number], held[number]) for number in numbers)
         return self._with_rows(recorder, planner, planned, numbers, rows)
@@ -142,22 +150,30 @@ class Source:
                 finished.add(number)
         return array("L", filterfalse(finished.__contains__, selected)), planned
 
-    def _check_rows(self, numbers: Iterable[int]) -> None:
-        if self._checkers:
-            unchecked = array("L", filterfalse(self._checked.__contains__, numbers))
-            for example, row in self.rows.rows(unchecked):
-                self._check(example, row)
+    def _refuse_if_mostly_bad(self, selected: TargetCounts) -> None:
+        """Refuse the run if most targets are malformed, both in a selection and in the dataset."""
+        for name in selected.mostly_bad():
+            self._extend_sample(name)
+            if name in self._sample.mostly_bad():
+                raise self._sample.refusal(name)
+            if 2 * selected.bad[name] > len(self._ids):
+                raise selected.refusal(name)
 
-    def _check(self, example: ExampleId, row: Any) -> None:
-        """Refuse an example that a scorer could never score, before any call is paid for."""
-        for name, scorer in self._checkers.items():
-            try:
-                scorer._check(row)
-            except BadInput as error:
-                raise BadInput(
-                    f"The scorer {name!r} could never accept an output for the example "
-                    f"{example.key!r:.60}. {error} Mend it, or leave that example out."
-                ) from None
+    def _extend_sample(self, scorer: str) -> None:
+        """Sample a sequence evenly. Read ahead in a stream while most of its targets are bad."""
+        sample = self._sample
+        if self.rows.is_sequence and not sample.size:
+            stride = 1 + len(self._ids) // _SAMPLE_OF_SEQUENCE
+            sample.add_all(self.rows.rows(range(0, len(self._ids), stride)))
+        while scorer in sample.mostly_bad() and sample.size < _CHECKED_FIRST:
+            if (pair := next(self._unread, None)) is None:
+                return
+            sample.add(*pair)
+            self._read_ahead.append((pair[0], clone(pair[1])))
+
+    def _name_bad_targets(self, recorder: Recorder, say: Callable[[str], None]) -> None:
+        for note in self._targets.notes():
+            (recorder.notes.append if self._arguments.dry_run else say)(note)
 
     def _check_files(self, recorder: Recorder, key: Key) -> None:
         for repeat in self._repeats(key):
@@ -192,9 +208,19 @@ class Source:
                 job.example = clone(row) if must_copy else row
                 yield job
 
+    def _stream(self) -> Iterator[tuple[ExampleId, Any]]:
+        """Yield a stream's rows, including those that were read ahead for the sample."""
+        self._unread = self.rows.rows()
+        for example, row in self._unread:
+            if self._checkers and self._sample.size < _CHECKED_FIRST:
+                self._sample.add(example, row)
+            yield example, row
+            while self._read_ahead:
+                yield self._read_ahead.popleft()
+
     def _read(self, recorder: Recorder, say: Callable[[str], None]) -> Iterator[int]:
         """Yield the number of each row of a stream, and record the dataset at its end."""
-        for number, (example, row) in enumerate(self.rows.rows()):
+        for number, (example, row) in enumerate(self._stream()):
             self._unrecorded = True
             if not number and recorder.has_saved_work:
                 edited = EditedFields(recorder.rules, recorder.known, self.rows)
@@ -217,7 +243,11 @@ class Source:
             warn(unknown)
 
     def _plan_as_read(
-        self, recorder: Recorder, planner: Planner, selected: Iterable[int]
+        self,
+        recorder: Recorder,
+        planner: Planner,
+        selected: Iterable[int],
+        say: Callable[[str], None],
     ) -> Iterator[Job]:
         for number in selected:
             example = self._ids[number]
@@ -232,10 +262,13 @@ class Source:
             jobs = planner.jobs(example, self._repeats(example.key), recorder.resolver)
             if len(jobs) > 1:
                 _link(jobs)
+            if jobs and self._checkers:
+                self._targets.add(example, self._latest_row)
+                self._refuse_if_mostly_bad(self._targets)
             for job in jobs:
-                self._check(example, self._latest_row)
                 job.example, job.loose = self._latest_row, example.key not in recorder.known
                 yield job
+        self._name_bad_targets(recorder, say)
 
     def record(self, recorder: Recorder) -> None:
         """Record the part of a stream that was read, if its end was never reached."""

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from evalckpt.log.files import WriterId
 from evalckpt.records.schema import (
+    NO_READING,
     Attempt,
     BlobRecord,
     ErrorEntry,
@@ -18,6 +19,7 @@ from evalckpt.records.schema import (
     InFlight,
     Key,
     OutputEntry,
+    Reading,
     RequestEntry,
     ResultEntry,
     ScoreEntry,
@@ -26,7 +28,7 @@ from evalckpt.records.schema import (
 )
 from evalckpt.store.examples import Slot, slot_of
 
-_MOST_SHARED_SCORES = 20_000
+_MOST_SHARED_SCORES = _MOST_SHARED_READINGS = 20_000
 _TABLES = "results repeats examples steps requests attempts last_finishers blobs _early".split()
 
 
@@ -51,6 +53,7 @@ class SlotEntries:
         self._early: dict[tuple[Key, int], list[tuple[WriterId, Any, int]]] = {}
         self._strings: dict[str, str] = {}
         self._score_entries: dict[tuple[Any, ...], ScoreEntry] = {}
+        self._readings: dict[Reading, Reading] = {}
 
     def chain(self, slot: Slot) -> Iterator[ResultEntry]:
         entry = self.results.get(slot)
@@ -108,7 +111,7 @@ class SlotEntries:
         has_more = score.error or score.explanations or score.usage or score.files or score.steps
         if not (has_more or score.outage):
             position = 0
-            if type(score.value) is bool and not (score.whole or score.no_answer):
+            if type(score.value) is bool and not score.whole and score.reading is NO_READING:
                 # Most outputs have one of a few sets of scores. Sharing them halves the memory.
                 same = (score.name, score.scorer, score.generation, score.value, writer, id(rest))
                 if (shared := self._score_entries.get(same)) is None:
@@ -138,9 +141,17 @@ class SlotEntries:
             score.files,
             writer,
             rest,
-            score.no_answer,
+            self._shared_reading(score.reading),
             score.outage,
         )
+
+    def _shared_reading(self, reading: Reading) -> Reading:
+        """Return an equal reading that is in memory already, since answers recur."""
+        if reading is NO_READING:
+            return reading
+        if len(self._readings) >= _MOST_SHARED_READINGS:
+            self._readings.clear()
+        return self._readings.setdefault(reading, reading)
 
     def _add_example(self, writer: WriterId, example: ExampleEntry, position: int) -> None:
         example.position = position

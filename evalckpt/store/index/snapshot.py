@@ -26,7 +26,7 @@ from evalckpt.store.index.totals import StoredTotals
 from evalckpt.version import VERSION
 
 # Raise the number with any change to this file's form, or to what records are taken to mean.
-_KIND = f"evalckpt {VERSION} snapshot 4 {sys.byteorder}\n".encode()
+_KIND = f"evalckpt {VERSION} snapshot 5 {sys.byteorder}\n".encode()
 _SIZE, _CHECKSUM = struct.Struct("<Q"), struct.Struct("<I")
 _READ_BYTES = 1 << 20
 _SLICE_ITEMS = 1 << 15  # Copying this many items holds the GIL for well under a millisecond.

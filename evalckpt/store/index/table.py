@@ -9,6 +9,7 @@ from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from hashlib import blake2b
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -29,7 +30,6 @@ class Shape(Struct, frozen=True, omit_defaults=True):
     # Pairs of name and value. The value "int" or "float" stands for the row's next number.
     scores: tuple[tuple[str, bool | int | str | None], ...] = ()
     answered: tuple[str, ...] = ()  # the scorers that gave a verdict
-    no_answers: tuple[str, ...] = ()  # the scorers that found no answer in the output
     score_errors: int = 0
     gave_up: bool = False
     cut_off: bool = False
@@ -39,6 +39,14 @@ class Shape(Struct, frozen=True, omit_defaults=True):
     has_input: bool = False  # whether the output's record also holds the example
     has_files: bool = False  # whether the row depends on files that belong to its example alone
     is_settled: bool = False  # whether a resume has nothing to do or to check for the row
+    # The ready scorers that:
+    no_answers: tuple[str, ...] = ()  # found no answer in the output
+    fallbacks: tuple[str, ...] = ()  # read an answer that no statement marked
+    conflicts: tuple[str, ...] = ()  # found two different answers
+    bad_targets: tuple[str, ...] = ()  # could not use the example's target
+    # read an answer that can vote, if the run has repeats. After the numbers of its scores, the row
+    # has the `answer_number` of each of these answers.
+    voters: tuple[str, ...] = ()
 
     @property
     def has_numbers(self) -> bool:
@@ -56,6 +64,11 @@ def split_scores(scores: dict[str, ScoreValue]) -> tuple[tuple[Any, ...], list[f
         else:
             shared.append((name, value))
     return tuple(shared), numbers
+
+
+def answer_number(answer: str) -> float:
+    """Return a hash of an answer that fits in a column of numbers. A vote needs no more."""
+    return int.from_bytes(blake2b(answer.encode(), digest_size=6).digest(), "big")
 
 
 class ResultTable:
@@ -191,12 +204,16 @@ class Rows:
         """Return how many rows have a shape in which this attribute is true."""
         return sum(len(rows) for shape, rows in self.groups if getattr(shape, flag))
 
-    def no_answers(self) -> dict[str, int]:
-        """Return, by scorer, how many outputs state no answer that the scorer can read."""
+    def count_by_scorer(self, member: str) -> dict[str, int]:
+        """Return how many rows name each scorer in a member of the shape, such as `no_answers`."""
         found: Counter[str] = Counter()
         for shape, rows in self.groups:
-            found.update(dict.fromkeys(shape.no_answers, len(rows)))
+            found.update(dict.fromkeys(getattr(shape, member), len(rows)))
         return dict(found)
+
+    def naming(self, scorer: str, member: str) -> list[int]:
+        """Return the rows that name a scorer in a member of the shape."""
+        return sorted(chain(*(rows for s, rows in self.groups if scorer in getattr(s, member))))
 
     def with_errors(self) -> list[int]:
         """Return the rows whose task failed, followed by the rows where a scorer failed."""
@@ -214,6 +231,12 @@ class Rows:
                 yield name, numbers if value == "float" else list(map(int, numbers))
             else:
                 yield name, [value]
+
+    def answers(self, group: Group, scorer: str) -> Iterator[float]:
+        """Yield the `answer_number` of each row. The scorer must be among the group's `voters`."""
+        before = sum(isinstance(value, str) for _, value in group.shape.scores)
+        column = self._table.numbers[before + group.shape.voters.index(scorer)]
+        return map(column.__getitem__, map(self._stored.__getitem__, group.rows))
 
     def scores_of(self, row: int) -> dict[str, ScoreValue]:
         columns, stored = iter(self._table.numbers), self._stored[row]

@@ -16,10 +16,10 @@ from zlib import crc32
 import msgspec
 
 from evalckpt.log.files import WriterId
-from evalckpt.records.schema import Key, OutputEntry, ResultEntry
+from evalckpt.records.schema import NO_READING, Key, OutputEntry, Reading, ResultEntry
 from evalckpt.store.examples import ExampleId
 from evalckpt.store.ids import CHUNK_SIZE
-from evalckpt.store.index.table import STALE, ResultTable, Rows, Shape, split_scores
+from evalckpt.store.index.table import STALE, ResultTable, Rows, Shape, answer_number, split_scores
 from evalckpt.store.read.dataset import RecordedDataset
 from evalckpt.store.read.rules import STATUS, Pending, Rules, flatten, has_given_up
 
@@ -34,6 +34,17 @@ def _hash_of(value: Any) -> str:
 def _example_hash(example: ExampleId) -> int:
     hashes = (example.hash + example.whole).encode()
     return crc32(hashes) << 32 | crc32(hashes[::-1])  # CRCs will do, as the input is hashes.
+
+
+def _findings(readings: dict[str, Reading]) -> dict[str, Any]:
+    """Return the members of a shape that say what the ready scorers found."""
+    pairs = readings.items()
+    return {
+        "no_answers": tuple(name for name, reading in pairs if reading.no_answer),
+        "fallbacks": tuple(name for name, reading in pairs if reading.fallback),
+        "conflicts": tuple(name for name, reading in pairs if reading.conflict),
+        "bad_targets": tuple(name for name, reading in pairs if reading.bad_target),
+    }
 
 
 class Resolver:
@@ -135,11 +146,13 @@ class Resolver:
         answered = tuple(name for name, score in score_entries.items() if not score.failed)
         has_outage = bool(entry.outage) or any(score.outage for score in score_entries.values())
         needs_check = holder is None or bool(entry.blobs or holder.input_blobs or has_files)
+        readings = {n: s.reading for n, s in score_entries.items() if s.reading is not NO_READING}
+        if votes := readings and self.width != 1 and [n for n, r in readings.items() if r.answer]:
+            numbers += [answer_number(readings[name].answer) for name in votes]
         return Shape(
             "done",
             scores,
             answered,
-            tuple(name for name, score in score_entries.items() if score.no_answer),
             len(score_entries) - len(answered),
             cut_off=rules.is_cut_off(entry),
             retried=rules.is_retried(entry),
@@ -149,6 +162,8 @@ class Resolver:
             has_files=has_files,
             is_settled=not (needs_check or has_outage)
             and len(answered) == len(rules.header.scorers),
+            voters=tuple(votes or ()),
+            **(_findings(readings) if readings else {}),
         ), numbers
 
     # Writing rows

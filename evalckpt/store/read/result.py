@@ -342,6 +342,25 @@ class Result:
         """The errors that scorers raised, by scorer name."""
         return {score.name: score.error for score in self._score_records() if score.error}
 
+    def _scorers_that_found(self, finding: str) -> list[str]:
+        score_entries = self._run.score_entries(self._entry, self._whole)
+        return [name for name, score in score_entries.items() if getattr(score.reading, finding)]
+
+    @property
+    def no_answers(self) -> list[str]:
+        """The names of the `Match` scorers that found no answer in the output."""
+        return self._scorers_that_found("no_answer")
+
+    @property
+    def fallbacks(self) -> list[str]:
+        """The names of the `Match` scorers that read an answer which no statement marked."""
+        return self._scorers_that_found("fallback")
+
+    @property
+    def conflicts(self) -> list[str]:
+        """The names of the `Match` scorers that found two different answers in the output."""
+        return self._scorers_that_found("conflict")
+
     @property
     def outage(self) -> str | None:
         """How a request failed for good while the task or a scorer went on, or `None`.

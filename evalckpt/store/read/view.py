@@ -223,6 +223,17 @@ class View:
                 values[scorer] = set()
         return [name for name, seen in values.items() if seen <= {0, 1, None}]
 
+    @cached_property
+    def voting_scores(self) -> set[str]:
+        """The names of the scores whose repeats can vote, because their answers are stored."""
+        shapes = [shape for shape, _ in self.result_table.groups] if self.width != 1 else []
+        names = {name for shape in shapes for name in shape.voters}
+        # If no output states an answer, the vote is known to be lost.
+        for name in {name for shape in shapes for name in shape.no_answers}:
+            if all(name in s.no_answers + s.bad_targets for s in shapes if name in s.answered):
+                names.add(name)
+        return names
+
     def files(self, owner: str) -> dict[str, set[str]]:
         """Return the files that an identity or a scorer depends on, with their hashes."""
         return self._index.user_files.files_of(owner)

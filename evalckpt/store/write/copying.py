@@ -58,7 +58,7 @@ def read_score(rules: Rules, output: ResultEntry, entry: ScoreEntry) -> ScoreRec
         output.id, output.key, entry.name, entry.scorer, entry.value, output.repeat
     )
     record.whole, record.generation = entry.whole, entry.generation
-    record.no_answer = entry.no_answer
+    record.set_reading(entry.reading)
     return record
 
 
