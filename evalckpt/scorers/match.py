@@ -14,12 +14,16 @@ from evalckpt.errors import BadInput
 from evalckpt.records.encoding import digest
 from evalckpt.scorers import equality, formulas, letters, numbers, words
 from evalckpt.scorers.reading import Answer, Reader, without_reasoning
-from evalckpt.store.values import NoAnswer, ReadScore, Score
+from evalckpt.store.values import BadTarget, NoAnswer, ReadScore, Score
 from evalckpt.text import brief, encodable
 
 _RULES = 3  # Raise this when any verdict changes, so that runs are scored again.
 _LONGEST_VOTE = 40
 _MOST_COMPARED = 3  # other statements of an output, to see whether they differ from its answer
+
+
+class _TargetIsRecord(BadInput):
+    """The target's path stops short of the answer, which is a mistake in the settings."""
 
 
 class MatchMethod(NamedTuple):
@@ -124,7 +128,7 @@ class Match(Declared):
             lists = [name for name, member in item.items() if as_list(member) is not None]
             if self._method != "exact" or {"text", "aliases", "answers"}.intersection(lists):
                 inner = next(iter([n for n in ("text", "aliases") if n in item] or item), "text")
-                raise BadInput(
+                raise _TargetIsRecord(
                     f"The target {self._target!r} is a record of {list(item)!r:.100}. Name the "
                     f"member with the answer, such as {self._target}.{inner}."
                 )
@@ -148,11 +152,21 @@ class Match(Declared):
         why = method.target_problem if items else "lists no answer"
         raise BadInput(f"The target {brief(to_text(target), 80)!r} {why}.")
 
-    def _check(self, example: Any) -> None:
-        self._targets(example)
+    def _check(self, example: Any) -> str:
+        """Say what is wrong with an example's target, if anything. Raise if it is a record."""
+        try:
+            self._targets(example)
+        except _TargetIsRecord:
+            raise
+        except BadInput as error:
+            return str(error)
+        return ""
 
     def _score(self, example: Any, output: Any) -> Score:
-        targets, method = self._targets(example), METHODS[self._method]
+        try:
+            targets, method = self._targets(example), METHODS[self._method]
+        except BadInput as error:
+            return BadTarget(None, str(error))
         output_text = "" if output is None else to_text(output).strip()
         if self._method == "exact" and any(target.value == output_text for target in targets):
             return ReadScore(True, f'Read "{brief(output_text)}".', answer=_vote(output_text))
@@ -198,4 +212,6 @@ class Match(Declared):
         )
 
     def __call__(self, example: Any, output: Any) -> bool:
-        return bool(self._score(example, output).value)
+        if isinstance(score := self._score(example, output), BadTarget):
+            raise BadInput(score.explanation)
+        return bool(score.value)

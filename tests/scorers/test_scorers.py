@@ -193,10 +193,10 @@ def test_a_target_may_be_an_array_or_a_path(method, tmp_path):
         ("answer", [], "lists no answer"),
     ],
 )
-def test_a_target_that_can_never_be_accepted_is_refused_before_the_first_call(
+def test_a_run_whose_targets_are_mostly_malformed_is_refused_before_the_first_call(
     path, method, target, advice, dry_run, form
 ):
-    calls, rows = [], [{"id": 1, "t": "1"}] * (form is list) + [{"id": 7, "t": target}]
+    calls, rows = [], [{"id": 7, "t": target}, {"id": 1, "t": "1"}, {"id": 8, "t": target}]
     keywords = {"scorers": {"m": Match(method, "t")}, "key": "id", "dry_run": dry_run}
     with pytest.raises(BadInput, match=f"example 7.*{advice}"):
         evalckpt.evaluate(path, form(rows), calls.append, **keywords)

@@ -20,6 +20,7 @@ from evalckpt.text import keyword, warn
 
 _CHECKED_FIRST = 1000
 _SAMPLE_OF_SEQUENCE = 10_000
+_SAMPLE_OF_STREAM = 100
 
 
 def _link(jobs: list[Job]) -> None:
@@ -160,12 +161,14 @@ class Source:
                 raise selected.refusal(name)
 
     def _extend_sample(self, scorer: str) -> None:
-        """Sample a sequence evenly. Read ahead in a stream while most of its targets are bad."""
+        """Sample a sequence evenly. Read ahead in a stream, and further while most are bad."""
         sample = self._sample
         if self.rows.is_sequence and not sample.size:
             stride = 1 + len(self._ids) // _SAMPLE_OF_SEQUENCE
             sample.add_all(self.rows.rows(range(0, len(self._ids), stride)))
-        while scorer in sample.mostly_bad() and sample.size < _CHECKED_FIRST:
+        while sample.size < (
+            _CHECKED_FIRST if scorer in sample.mostly_bad() else _SAMPLE_OF_STREAM
+        ):
             if (pair := next(self._unread, None)) is None:
                 return
             sample.add(*pair)
