@@ -20,17 +20,17 @@ def _logs_in(folder: Storage, name: str, is_named: bool) -> Iterator[Log]:
         yield harness.read(folder, name)
     elif harness.RESULTS.fullmatch(name) and (names := harness.samples_of(folder, name)):
         yield from (harness.read(folder, one) for one in names if is_named)
-    elif is_named and harness.RESULTS.fullmatch(name):
-        raise BadInput(
-            f"There is no samples file beside {name}. lm-evaluation-harness writes one for each "
-            "task when it is given --log_samples."
-        )
     elif is_named and name.lower().removesuffix(".gz").endswith(_TABLES):
         raise BadInput(f"{name} is a table. Name its fields with --key, --output and --score.")
     elif (is_named or name.endswith((".eval", ".json"))) and (
         log := inspect_logs.read(folder, name)
     ):
         yield log
+    elif is_named and harness.RESULTS.fullmatch(name):
+        raise BadInput(
+            f"There is no samples file beside {name}. lm-evaluation-harness writes one for each "
+            "task when it is given --log_samples."
+        )
     elif is_named:
         raise BadInput(
             f"{name} is no log of Inspect or lm-evaluation-harness. If it is a table, name its "
