@@ -14,6 +14,7 @@ from evalckpt.analysis.summary import ScoreSummary
 from evalckpt.calls.context import current
 from evalckpt.calls.step import step
 from evalckpt.datasets import read_dataset
+from evalckpt.datasets.shuffling import shuffle_options
 from evalckpt.errors import (
     BadInput,
     ConfigMismatch,
@@ -79,6 +80,7 @@ __all__ = [
     "open_run",
     "read_dataset",
     "register_type",
+    "shuffle_options",
     "step",
     "sweep",
 ]

@@ -12,8 +12,9 @@ from typing import Any
 
 from evalckpt.analysis.metrics import Metric, as_metrics
 from evalckpt.analysis.run import Run
+from evalckpt.cli.dataset import read_examples
 from evalckpt.cli.settings import RunSettings
-from evalckpt.datasets import DataFile, read_data_file
+from evalckpt.datasets import DataFile
 from evalckpt.datasets.encodings import decode_text
 from evalckpt.datasets.fields import has_root, root_of
 from evalckpt.errors import BadInput
@@ -142,9 +143,7 @@ def prepare(
     path: str, settings: RunSettings, folder: str, storage_options: StorageOptions
 ) -> Start:
     """Read the dataset, import the code from `folder`, and build the runner's arguments."""
-    data = read_data_file(settings.data, settings.encoding, storage_options, settings.columns)
-    if not data.rows:
-        raise BadInput(f"{data.label} has no rows. The run is untouched.")
+    data, settings = read_examples(path, settings, storage_options)
     if sys.path[:1] != [folder]:
         sys.path.insert(0, folder)
     keywords: dict[str, Any] = settings.keywords | {"storage_options": storage_options}

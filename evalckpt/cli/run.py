@@ -26,10 +26,14 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
     add(
         "--data",
         metavar="FILE",
-        help="JSON Lines, JSON, CSV, TSV or Parquet; a file, folder or URL",
+        help="JSON Lines, JSON, YAML, CSV, TSV or Parquet; a file, folder or URL",
     )
     add("--encoding", help="the file's text encoding, if it is not UTF-8, UTF-16 or Windows-1252")
     add("--columns", metavar="A,B", help="the names of the columns of a table with no header")
+    split = "make a row of each question of a passage, which a new run does by default"
+    add("--split-questions", action=argparse.BooleanOptionalAction, help=split)
+    add("--shuffle-options", metavar="A,B", help="a field that lists options, or their columns")
+    add("--shuffle-seed", type=int, metavar="N", help="the seed of that shuffle (0)")
     add("--key", metavar="FIELD", help="the field that names each example")
     add("--task", metavar="MODULE:FUNCTION", help="or FILE.py:FUNCTION; called with each example")
     add(

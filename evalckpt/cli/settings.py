@@ -38,6 +38,9 @@ class RunSettings(pydantic.BaseModel):
     data: str
     encoding: str | None = None
     columns: list[str] | str | None = None
+    split_questions: bool | None = None
+    shuffle_options: list[str] | str | None = None
+    shuffle_seed: int | None = None
     task: str | None = None
     model: str | None = None
     prompt: str | None = None
@@ -82,6 +85,10 @@ class RunSettings(pydantic.BaseModel):
             raise ValueError("--model needs --prompt or --prompt-file, whose fields are the inputs")
         if self.system is not None and self.system_file is not None:
             raise ValueError("give either --system or --system-file")
+        if self.shuffle_options is not None and not self.target:
+            raise ValueError("--shuffle-options needs --target, which says which option is right")
+        if self.shuffle_seed is not None and self.shuffle_options is None:
+            raise ValueError("--shuffle-seed needs --shuffle-options")
         if self.task and (stray := [n for n in _MODEL_ONLY if getattr(self, n) is not None]):
             raise ValueError(f"{stray[0]} is for --model; give a task's settings in --config")
         return self

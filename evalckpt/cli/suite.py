@@ -46,7 +46,9 @@ def is_suite(settings: Table) -> bool:
 def _name_of(data: str, depth: int) -> str:
     """Name a dataset by the last `depth` parts of its path, without the extension."""
     parts = slashed(data).partition("?")[0].rstrip("/").split("/")[-depth:]
-    return re.sub(r"\.(jsonl?|ndjson|[ct]sv|parquet)(\.gz)?$", "", "/".join(parts), flags=re.I)
+    return re.sub(
+        r"\.(jsonl?|ndjson|[ct]sv|ya?ml|parquet)(\.gz)?$", "", "/".join(parts), flags=re.I
+    )
 
 
 def _axis(settings: Table, plural: str) -> dict[str, Table]:

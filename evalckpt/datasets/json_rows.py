@@ -72,7 +72,7 @@ def _end_of_text(text: str, position: int) -> int:
     return len(text[:position].rstrip())
 
 
-def _unwrapped(document: dict[str, Any], label: str) -> list[Any]:
+def unwrapped(document: dict[str, Any], label: str) -> list[Any]:
     """Return the rows of a file that is a single JSON object."""
     values = list(document.values())
     if {"columns", "data"} <= document.keys() <= {"columns", "data", "index"}:  # pandas' "split"
@@ -95,36 +95,11 @@ def _unwrapped(document: dict[str, Any], label: str) -> list[Any]:
     return [document]
 
 
-def _as_columns(answers: list[Any]) -> dict[str, list[Any]]:
-    return {name: [one[name] for one in answers] for name in ("text", "answer_start")}
+def parse(text: str, label: str, suffix: str, is_row: Callable[[Any], bool]) -> Rows:
+    """Return the rows, and their line numbers if the layout has a place for each row.
 
-
-def by_question(articles: list[Any], label: str) -> list[Any] | None:
-    """Flatten SQuAD's articles into one row for each question, as Hugging Face does.
-
-    Return None if the rows are not laid out like SQuAD.
+    A file of one object is a table, unless `is_row` says that the object is a row itself.
     """
-    try:
-        paragraphs = [(one, paragraph) for one in articles for paragraph in one["paragraphs"]]
-        questions = [(*above, asked) for above in paragraphs for asked in above[1]["qas"]]
-    except (TypeError, KeyError):
-        return None
-    try:
-        return [
-            {name: member for name, member in article.items() if name != "paragraphs"}
-            | {name: member for name, member in paragraph.items() if name != "qas"}
-            | asked
-            | {"answers": _as_columns(asked.get("answers", []))}
-            for article, paragraph, asked in questions
-        ] or None
-    except (TypeError, KeyError, AttributeError):
-        raise BadInput(
-            f"{label} is laid out like SQuAD, but a question or an answer is not."
-        ) from None
-
-
-def parse(text: str, label: str, suffix: str) -> Rows:
-    """Return the rows, and their line numbers if the layout has a place for each row."""
     if "\n" not in text:
         text = text.replace("\r", "\n")
     try:
@@ -136,6 +111,6 @@ def parse(text: str, label: str, suffix: str) -> Rows:
         return values, lines
     if type(values[0]) is list:
         return _values(text, label, _skip(_SPACE, text, 0) + 1, text.rindex("]"))
-    if type(values[0]) is dict and suffix not in ("jsonl", "ndjson"):
-        return _unwrapped(values[0], label), None
+    if type(values[0]) is dict and suffix not in ("jsonl", "ndjson") and not is_row(values[0]):
+        return unwrapped(values[0], label), None
     return values, lines

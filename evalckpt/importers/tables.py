@@ -47,7 +47,7 @@ def _score(value: Any, name: str, place: str) -> ScoreValue:
 def read(folder: Storage, name: str, layout: Layout) -> Log:
     label = reading.label_of(folder, name)
     data, allowance = reading.read_bytes(folder, name), Allowance(reading.MOST_BYTES)
-    file = parse_data_file(label, data, layout.encoding, None, allowance)
+    file = parse_data_file(label, data, layout.encoding, None, allowance, split_questions=False)
     log = Log("a table", label, {})
     if not file.rows:
         return log

@@ -4,6 +4,8 @@ import gzip
 import http.server
 import io
 import json
+import lzma
+import pickle
 import threading
 
 import pandas
@@ -251,3 +253,92 @@ def test_a_folder_gives_the_rows_of_all_its_files(tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_text_that_looks_like_a_mess_is_kept_as_it_is(read, text, encoding):
     assert read("a.csv", f"q\nx{text}\n".encode(encoding)) == [{"q": f"x{text}"}]
+
+
+LONG_NAME = "Later remarks (added by the item's author)"
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [["id", LONG_NAME], ["a", "Nothing here needs a change"], ["b", "I made it harder"]],
+        [["name", LONG_NAME], ["a", "Nothing needs a change."], ["b", "I made it much harder."]],
+        [["minutes", LONG_NAME], ["30", "Nothing needs a change"], ["5", "I made it harder"]],
+        [["Correct Answer", LONG_NAME], ["7", "Nothing here needs a change."]],
+        [["Question", "Did you understand it?"], ["Why?", "Should I?"], ["How?", "Did you?"]],
+    ],
+)
+def test_a_long_name_over_sentences_is_still_a_header(read, rows):
+    text = "".join(",".join(row) + "\n" for row in rows)
+    assert read("a.csv", text) == [dict(zip(rows[0], row, strict=True)) for row in rows[1:]]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Name the capital of France in one word,Paris\nName the capital of Peru please,Lima\n",
+        "Say what the French word chat means.,cat\nSay what il pleut means.,it is raining.\n",
+        "A rose is a kind of,flower,B\nAn oak is a kind of,a tree that has many leaves,A\n",
+    ],
+    ids=range(3),
+)
+def test_a_long_first_example_is_still_refused(read, text):
+    with pytest.raises(BadInput, match="looks like an example"):
+        read("a.csv", text)
+
+
+YAML_ROWS = "- id: 007\n  q: 'a: b'\n  a: no\n- {id: 2, q: 1.10, a: [1.5, '3', null, true]}\n"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        YAML_ROWS,
+        f"# mine\nversion: 1\nexamples:\n{YAML_ROWS}",
+        "---\nid: 007\nq: 'a: b'\na: no\n---\nid: 2\nq: 1.10\na: [1.5, '3', ~, true]\n---\n",
+    ],
+    ids=["list", "wrapped", "documents"],
+)
+def test_yaml_gives_its_rows_with_values_as_they_are_written(read, tmp_path, text):
+    rows = [
+        {"id": "007", "q": "a: b", "a": "no"},
+        {"id": 2, "q": "1.10", "a": [1.5, "3", None, True]},
+    ]
+    assert read("a.yaml", text) == rows
+    assert read_dataset(tmp_path) == [row | {"file": "a.yaml"} for row in rows]
+    assert read("a.yml.gz", gzip.compress(text.replace("\n", "\r\n").encode("utf-16"))) == rows
+    assert read("b.jsonl", "{}") == [{}] and read_dataset(tmp_path) == [{"file": "b.jsonl"}]
+
+
+@pytest.mark.parametrize("text", ['[{"a": "x"}]', '[{"a": x}]', '{"rows": [{a: x}]}'])
+def test_yaml_may_look_like_json(read, text):
+    assert read("a.yaml", text) == [{"a": "x"}]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.yaml", "- a: 1\n- a: [2\n", "a.yaml, line 3 is not valid YAML"),
+        ("a.yaml", "- a: 1\n  a: 2\n", "line 1 has a field whose name is repeated"),
+        ("a.yaml", "- &x [1]\n- [*x, *x]\n", "line 1 is used again through an alias"),
+        ("a.yaml", "question\nWhy?\n", "one value and no rows"),
+        ("a.yaml", "- " * 2000, "nested too deep"),
+        ("a.toml", "[[rows]]\nq = 'a'\n", "is not JSON Lines, JSON"),
+        ("a.md", "Questions\nWhy\n", "is not JSON Lines"),
+        ("a.xml", "<rows>\n<q>a</q>\n</rows>\n", "is not JSON Lines"),
+        ("a.csv", "<!DOCTYPE html>\n<p>Sign in</p>\n", "is not JSON Lines"),
+        ("no-suffix", "- q: a\n- q: b\n", "is not JSON Lines"),
+        ("a.jsonl.xz", lzma.compress(b"{}"), "is not JSON Lines"),
+        ("a.pkl", pickle.dumps(ROWS), "is not JSON Lines"),
+        ("a.parquet", "version https://git-lfs.github.com/spec/v1\nsize 9\n", "git lfs pull"),
+    ],
+    ids=lambda value: "" if len(value) > 12 or isinstance(value, bytes) else None,
+)
+def test_another_format_is_never_read_as_a_table_of_one_column(read, name, content, message):
+    with pytest.raises(BadInput, match=message):
+        read(name, content)
+
+
+def test_a_table_with_an_unknown_suffix_is_still_read(read):
+    assert read("a.dat", CSV) == ROWS
+    assert read("a.list", "prompt\nhello\n") == read("a.md", "hello\n", columns=["prompt"])
