@@ -65,7 +65,13 @@ def _parsed(formula: str) -> Any:
     if _ENDS_IN_VARIABLE.search(formula):
         keep_units = replace(config.normalization_config, units=False)
         config = replace(config, normalization_config=keep_units)
-    return parse(rf"\boxed{{{_OR.sub(', ', formula)}}}", [config], parsing_timeout=None)
+    forms = parse(rf"\boxed{{{_OR.sub(', ', formula)}}}", [config], parsing_timeout=None)
+    return list(map(_result_of, forms))
+
+
+def _result_of(form: Any) -> Any:
+    """Reduce a calculation to its result, since math-verify takes all true equations for equal."""
+    return form.rhs if isinstance(form, sympy.Eq) and not form.free_symbols else form
 
 
 def _readings(formula: str) -> list[str]:

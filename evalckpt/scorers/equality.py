@@ -7,6 +7,7 @@ So a child process does the work, and exits when a comparison takes too long.
 import atexit
 import json
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -17,7 +18,8 @@ from evalckpt.extras import missing
 from evalckpt.fs import system
 
 SECONDS = 5.0  # the time limit for one comparison
-_TIMED_OUT = 1  # the status with which faulthandler ends a process
+# faulthandler ends a process with the status 1, but may crash as it prints a busy thread's stack.
+_TIMED_OUT = (1, -signal.SIGSEGV, 0xC0000005)
 _PROGRAM = """
 import json, sys
 sys.path[:] = json.loads(sys.argv[1])
@@ -79,6 +81,6 @@ def are_equal(target: str, answer: str) -> bool | None:
         if reply := process.stdout.readline():
             _idle.append(process)
             return bool(json.loads(reply))
-    if (status := _wait(process)) != _TIMED_OUT:
+    if (status := _wait(process)) not in _TIMED_OUT:
         raise EvalckptError(f"The process that compares formulas ended with the status {status}.")
     return None
