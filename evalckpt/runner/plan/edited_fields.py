@@ -46,16 +46,20 @@ class EditedFields:
         """Return a note if most saved outputs are for examples that were edited, or else ""."""
         rows, before = self._rows, list(self._before.values())
         now = {one.key: (number, one.hash) for number, one in enumerate(rows.ids)}
-        edited: dict[int, ExampleId] = {}  # the earlier examples, by the number of their row now
-        done = self._sample_with_outputs(before)
-        for place in done:
+
+        def edited_row(place: int) -> int | None:
+            """Return the number of an earlier example's row now, if the example was edited."""
             old = before[place]
             if old.key in now:
-                if now[old.key][1] != old.hash:
-                    edited[now[old.key][0]] = old
+                return now[old.key][0] if now[old.key][1] != old.hash else None
             # Without keys, an edited example is a new one in the place of one that is gone.
-            elif not rows.has_keys and place < len(now) and rows.ids[place].key not in self._before:
-                edited[place] = old
+            has_successor = not rows.has_keys and place < len(now)
+            return place if has_successor and rows.ids[place].key not in self._before else None
+
+        if all(edited_row(place) is None for place in range(len(before))):
+            return ""  # No record is read if examples were only added, removed or moved.
+        done = self._sample_with_outputs(before)
+        edited = {n: before[place] for place in done if (n := edited_row(place)) is not None}
         if 2 * len(edited) <= len(done):
             return ""
         numbers = sorted(edited)
