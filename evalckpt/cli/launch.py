@@ -14,12 +14,14 @@ from evalckpt.analysis.metrics import Metric, as_metrics
 from evalckpt.analysis.run import Run
 from evalckpt.cli.dataset import read_examples
 from evalckpt.cli.settings import RunSettings
+from evalckpt.cli.show import content_text
 from evalckpt.datasets import DataFile
 from evalckpt.datasets.encodings import decode_text
-from evalckpt.datasets.fields import has_root, root_of
+from evalckpt.datasets.fields import has_root, resolve, root_of
 from evalckpt.errors import BadInput
 from evalckpt.fs import StorageOptions, read_file
 from evalckpt.models.chat import Chat
+from evalckpt.models.images import is_image_name
 from evalckpt.models.prompts import as_text_advice
 from evalckpt.runner.arguments import Arguments, Scorer
 from evalckpt.runner.evaluation import Evaluation, Start
@@ -110,10 +112,16 @@ def _inputs_of(chat: Chat, data: DataFile) -> list[str]:
     """The fields that the prompts use. Every row is tried first, so a mistake costs no call."""
     if names := chat._fields_among(data.fields):
         lacking = next((name for name in names if not has_root(name, data.fields)), None)
-        names = data.require(names, "the prompt", f" {as_text_advice(lacking)}" if lacking else "")
+        # A Jinja template can test whether an example has an image.
+        optional = [n for n in names if chat._is_jinja and is_image_name(n)]
+        required = [name for name in names if name not in optional]
+        names = data.require(
+            required, "the prompt", f" {as_text_advice(lacking)}" if lacking else ""
+        )
+        names += (resolve(name, data.fields) for name in optional)
     for number, row in enumerate(data.rows):
         try:
-            chat.messages(row)
+            chat._check(row, is_strict=True)
         except BadInput as error:
             raise BadInput(f"{data.place(number)} cannot fill the prompt. {error}") from None
     if not names:
@@ -165,6 +173,8 @@ def prepare(
         else _import_function(settings.task)
     )
     if settings.task is None:
+        if "://" not in (place := settings.data):
+            task._image_folders = (place if os.path.isdir(place) else os.path.dirname(place),)
         keywords["inputs"] = _inputs_of(task, data)
         if not (keywords.get("dry_run") or keywords.get("offline")):
             task.connect()
@@ -181,5 +191,5 @@ def launch(path: str, settings: RunSettings, folder: str, storage_options: Stora
     run, task = Evaluation(start).run(), start.arguments.task
     if start.arguments.dry_run and isinstance(task, Chat):
         for message in task.messages(next(iter(start.arguments.examples))):
-            print_out(f"\nThe first {message['role']} prompt:\n{message['content']}")
+            print_out(f"\nThe first {message['role']} prompt:\n{content_text(message['content'])}")
     return run

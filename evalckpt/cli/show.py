@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import textwrap
 from collections.abc import Iterator
 from typing import Any
@@ -19,6 +20,10 @@ _JSON_FIELDS = (
     "key repeat status input output error scores explanations score_errors started seconds usage "
     "metadata steps score_steps outage no_answers fallbacks conflicts"
 ).split()
+_IMAGE = re.compile(
+    r"(?:data:image/[\w.+-]+;base64,|\b(?=iVBORw0KGg|R0lGOD|UklGR)|(?<![\w+/])(?=/9j/))([\w+/]{60,}=*)",
+    re.ASCII,
+)
 
 
 def add_to(commands: Commands) -> None:
@@ -49,7 +54,8 @@ def _find(run: Run, text: str, repeat: int) -> list[Result]:
 
 def _text(value: Any) -> str:
     plain = to_plain(value)
-    return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
+    text = plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
+    return _IMAGE.sub(lambda found: f"[image, {len(found[1].rstrip('=')) * 3 // 4:,} bytes]", text)
 
 
 def _entry(label: str, value: Any) -> str:
@@ -61,7 +67,15 @@ def _entry(label: str, value: Any) -> str:
 def _part(part: Any) -> str:
     if not isinstance(part, dict):
         return _text(part)
+    if isinstance(source := part.get("image_url"), dict):
+        shown = _text(source.get("url"))
+        return shown if shown.startswith("[image") else f"[image, {brief(shown, 200)}]"
     return _text(part["text"]) if "text" in part else f"[{brief(_text(part), 100)}]"
+
+
+def content_text(content: Any) -> Any:
+    """Put each part of a message's content on a line, with a short note for an image."""
+    return "\n".join(map(_part, content)) if isinstance(content, list) else content or ""
 
 
 def _turn(message: Message) -> Iterator[str]:
@@ -71,8 +85,7 @@ def _turn(message: Message) -> Iterator[str]:
             yield _entry(f"{role} ({name.partition('_')[0]})", message[name])
     calls = message.get("tool_calls")
     if content or not (calls or message.get("refusal")):
-        is_parts = isinstance(content, list)
-        yield _entry(role, "\n".join(map(_part, content or ())) if is_parts else content or "")
+        yield _entry(role, content_text(content))
     for call in calls if isinstance(calls, list) else ():
         function = call.get("function") if isinstance(call, dict) else None
         if isinstance(function, dict):

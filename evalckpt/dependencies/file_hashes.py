@@ -14,6 +14,7 @@ from evalckpt.dependencies.project import Project, is_installed
 from evalckpt.fs import system
 
 MISSING = ""  # the hash and the signature of a file that does not exist
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".gif", ".webp", ".bmp", ".tif", ".tiff", ".avif")
 _MAX_TEXT_BYTES = 16 << 20
 _SECRET = re.compile(
     r"\.env(\..*)?|\.netrc|.*\.(pem|key|crt)|(.*[._-])?(token|credentials|secrets?|api_?key)(\.\w+)?"
@@ -92,6 +93,10 @@ def is_foreign(path: str, project: Project) -> bool:
 
     Such a file is never a dependency of a task.
     """
+    if path.lower().endswith(
+        IMAGE_SUFFIXES
+    ):  # A dataset may be in `~/.cache`, or have `token.png`.
+        return is_installed(path)
     if is_installed(path) or _SECRET.fullmatch(os.path.basename(path)) or path.endswith(".pyc"):
         return True
     if os.path.dirname(path).endswith((".egg-info", ".dist-info")):  # of an editable install

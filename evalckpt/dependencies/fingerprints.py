@@ -27,6 +27,11 @@ class Declared(ABC):
     """
 
     _uses_batches = False  # whether it spends its time waiting for a provider
+    _has_prompts = False  # whether it fills prompts, and so may read an example's images
+
+    @staticmethod
+    def has_prompts(value: Any) -> bool:
+        return issubclass(type(value), Declared) and value._has_prompts
 
     @abstractmethod
     def settings(self) -> dict[str, Any]:
@@ -38,6 +43,14 @@ class Declared(ABC):
     def _fields_among(self, known: list[str] | None) -> list[str]:
         """Return the fields that it reads from an example, given the `known` fields, if any."""
         return []
+
+    def _files_for(self, example: Any) -> list[str]:
+        """Return the absolute paths of the files that it would read for an example."""
+        return []
+
+    def _is_filled_otherwise(self, example: Any) -> bool:
+        """Whether the releases that wrote formats 1 and 2 made another prompt of an example."""
+        return False
 
     def _functions(self) -> dict[str, Any]:
         """Return the user's functions that it calls, by name."""
@@ -78,6 +91,7 @@ class Dependencies:
     caches: list[Cache] = field(default_factory=list)
     incidental: set[str] = field(default_factory=set)  # labels of values that may not matter
     opaque_objects: list[str] = field(default_factory=list)  # libraries' objects that it uses
+    declared: list[Declared] = field(default_factory=list)  # our own parts that it uses
     function: Any = None  # the task or scorer; None for a user's own loop
     # Returns the parts as the release that wrote format 2 found them. It walks the code again.
     earlier_parts: Callable[[], dict[str, str]] = dict
@@ -89,7 +103,8 @@ class Dependencies:
 
     @property
     def follows_files(self) -> bool:
-        return VERSION not in self.parts and (SETTINGS not in self.parts or bool(self.codes))
+        may_read = bool(self.codes) or any(map(Declared.has_prompts, self.declared))
+        return VERSION not in self.parts and (SETTINGS not in self.parts or may_read)
 
 
 def version_part(version: object) -> dict[str, str]:

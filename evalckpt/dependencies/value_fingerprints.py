@@ -59,6 +59,7 @@ def read(found: Findings, reading: Reading) -> None:
         encoder = Encoder(canonical=True, lenient=True, secrets=found.dependencies.secrets)
         fingerprint = digest_tree(encoder.encode(value.settings(), "the settings"))
         found.add(SETTINGS if ref.key == CODE else ref.key, ref.label or SETTINGS, fingerprint)
+        found.dependencies.declared.append(value)
         classes.read_members(found, ref, kind)
         for name, function in value._functions().items():
             found.read(ref.member(function, name, f".{name}"))

@@ -1,10 +1,13 @@
 """A model at any OpenAI-compatible chat endpoint: as a ready task, and for agents and judges."""
 
 import json
+import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
+from evalckpt.analysis.plain import members
 from evalckpt.calls.owners import request_owner
 from evalckpt.calls.providers import Answer
 from evalckpt.datasets.fields import field_of
@@ -12,11 +15,14 @@ from evalckpt.dependencies.fingerprints import Declared
 from evalckpt.errors import BadInput
 from evalckpt.models.chat_request import ChatRequest
 from evalckpt.models.endpoint import OPTIONS, STREAMING, Body, Endpoint, text_of
+from evalckpt.models.filling import Filling
+from evalckpt.models.images import BadImage, Image, as_image, has_image_suffix
 from evalckpt.models.prompts import JinjaPrompt, Prompt
 from evalckpt.recording.http_errors import EndpointError
 from evalckpt.recording.prices import as_price
 from evalckpt.records.conversation import Message
 from evalckpt.store.values import Output
+from evalckpt.text import tell
 
 _NOTED = ("refusal", "reasoning_content", "reasoning", "tool_calls", "function_call")
 
@@ -27,12 +33,26 @@ def _as_json(value: Any) -> Any:
         return value.model_dump(mode="json", exclude_none=True)
     if isinstance(value, Mapping):
         return dict(value)
+    if image := as_image(value):  # in place of a part's URL
+        return image.url()
     if hasattr(value, "tolist"):
         return value.tolist()
     raise TypeError(
         f"JSON has no form for a {type(value).__qualname__}. Write it as the API has it; an image "
         'is {"type": "image_url", "image_url": {"url": "data:image/png;base64,..."}}'
     )
+
+
+def _with_image_parts(message: Any) -> Any:
+    """Turn content such as `["What is this?", image]` into the API's parts."""
+    content = message.get("content") if isinstance(message, Mapping) else None
+    if not isinstance(content, list | tuple) or not any(images := list(map(as_image, content))):
+        return message
+    parts = (
+        image.part() if image else {"type": "text", "text": one} if isinstance(one, str) else one
+        for one, image in zip(content, images, strict=True)
+    )
+    return {**message, "content": list(parts)}
 
 
 def _flattened(given: Mapping[str, Any], key_name: str) -> dict[str, Any]:
@@ -69,7 +89,13 @@ class Chat(Declared):
 
     With `jinja`, the prompts are Jinja templates. `extra_body`, `extra_headers` and `extra_query`
     are as in OpenAI's SDK.
+
+    A field that holds an image is sent as an image, at its place in the prompt.
     """
+
+    _has_prompts = True
+    _image_folders: tuple[str, ...] = ()  # where a relative path is tried before the working folder
+    _has_advised = False
 
     def __init__(
         self,
@@ -126,11 +152,61 @@ class Chat(Declared):
         With no prompt, the example is itself the conversation, or has it in its field `messages`.
         """
         if self._prompt is not None:
-            return self._with_system(self._prompt.fill(example), example)
+            return self._with_system(
+                [{"role": "user", "content": self._content(self._prompt, example)}], example
+            )
         is_conversation = isinstance(example, str | list | tuple)
         return self._with_system(
             example if is_conversation else field_of(example, "messages"), example
         )
+
+    def _content(self, prompt: Prompt | JinjaPrompt, example: Any) -> Any:
+        filling = Filling()
+        return filling.content(prompt.fill(example, filling), self._image_folders)
+
+    def _images_for(self, example: Any) -> Iterator[Image]:
+        """Yield the images in the prompts, without reading them. Raise if a prompt has a fault."""
+        for prompt in self._prompts:
+            filling = Filling()
+            yield from filling.images_in(prompt.fill(example, filling))
+
+    def _check(self, example: Any, is_strict: bool = False) -> None:
+        """Raise if an image is missing. Other faults fail only their example, unless strict."""
+        try:
+            images = list(self._images_for(example))
+        except BadInput as error:
+            if is_strict or isinstance(error, BadImage):
+                raise
+            return
+        for image in images:
+            image.check(self._image_folders)
+        if not (images or self._has_advised):
+            self._advise_on_paths(members(example) or {})
+
+    def _advise_on_paths(self, fields: Mapping[str, Any]) -> None:
+        """Say once that a field is sent as text, if it might have been meant as an image."""
+        for name, value in fields.items():
+            if has_image_suffix(value) and any(
+                os.path.isfile(os.path.join(folder, value)) for folder in (*self._image_folders, "")
+            ):
+                texts = "".join(filter(None, self._texts.values()))
+                if name in self._fields_among(list(fields)) and "as_text" not in texts:
+                    self._has_advised = True
+                    how = f"{{{{ {name} | image }}}}" if self._is_jinja else f"{{{name}:image}}"
+                    tell(f"The field {name!r} is sent as text. To send its image, write {how}.")
+
+    def _files_for(self, example: Any) -> list[str]:
+        with suppress(BadInput):
+            paths = [image.path(self._image_folders) for image in self._images_for(example)]
+            return [os.path.abspath(path) for path in paths if path]
+        return []
+
+    def _is_filled_otherwise(self, example: Any) -> bool:
+        filling = Filling()
+        for prompt in self._prompts:
+            with suppress(BadInput):  # A judge's prompt also has fields that the example lacks.
+                prompt.fill(example, filling, is_lenient=True)
+        return filling.is_filled_otherwise
 
     def _with_system(self, given: Any, example: Any) -> list[Message]:
         """Put the system prompt first. With no example to fill it from, it is used as it is."""
@@ -140,7 +216,7 @@ class Chat(Declared):
         has_own = any(isinstance(m, Mapping) and m.get("role") == "system" for m in messages[:1])
         if self._system is None or has_own:
             return messages
-        system = self._texts["system"] if example is None else self._system.fill(example)
+        system = self._texts["system"] if example is None else self._content(self._system, example)
         return [{"role": "system", "content": system}, *messages]
 
     def connect(self) -> Any:
@@ -159,9 +235,12 @@ class Chat(Declared):
             schema = {"name": form.__name__, "schema": form.model_json_schema()}
             body["response_format"] = {"type": "json_schema", "json_schema": schema}
         try:
+            body["messages"] = list(map(_with_image_parts, messages))
             body = json.loads(json.dumps(body, default=_as_json, allow_nan=False))
         except (TypeError, ValueError) as error:
-            raise EndpointError(f"The request cannot be sent: {error}.", retry=False) from None
+            raise EndpointError(
+                f"The request cannot be sent: {str(error).rstrip('.')}.", retry=False
+            ) from None
         if not messages or not all(type(m) is dict and "role" in m for m in body["messages"]):
             raise EndpointError(
                 'A conversation needs messages such as {"role": "user", "content": "Hello"}, not '

@@ -64,7 +64,7 @@ def _size_of(value: Any, known: dict[int, int]) -> int:
     return known[id(value)]
 
 
-def _finalize(value: Any) -> Any:
+def _printable(value: Any) -> Any:
     """Return a value that is about to be printed, unless its text would be too long."""
     if type(value) is not str:
         _check_size(_size_of(value, {}))
@@ -138,35 +138,66 @@ def _limited_filter(name: str, function: Callable[..., Any]) -> Callable[..., An
     return limited
 
 
+def _filtered(node: nodes.Node, name: str, *arguments: nodes.Expr) -> nodes.Filter:
+    return nodes.Filter(node, name, list(arguments), [], None, None, lineno=node.lineno)
+
+
+def _as_shown(node: nodes.Expr) -> nodes.Filter:
+    return _filtered(node, "_shown", nodes.Const(node.name if type(node) is nodes.Name else ""))
+
+
 class _AddChecks(NodeTransformer):
-    """Routes loops and `~` through filters, since the sandbox has no hook for either."""
+    """Routes loops and `~` through filters, since the sandbox has no hook for either.
+
+    What is printed or joined also passes the filter `_shown`.
+    """
+
+    def visit_Output(self, node: nodes.Output) -> nodes.Node:
+        self.generic_visit(node)
+        node.nodes = [n if type(n) is nodes.TemplateData else _as_shown(n) for n in node.nodes]
+        return node
+
+    def visit_Filter(self, node: nodes.Filter) -> nodes.Node:
+        self.generic_visit(node)
+        if node.name == "join" and node.node and len(node.args) < 2 and not node.kwargs:
+            node.node = _filtered(node.node, "_each_shown")
+        return node
 
     def visit_For(self, node: nodes.For) -> nodes.Node:
         self.generic_visit(node)
-        node.iter = nodes.Filter(node.iter, "_counted", [], [], None, None, lineno=node.lineno)
+        node.iter = _filtered(node.iter, "_counted")
         return node
 
     def visit_Concat(self, node: nodes.Concat) -> nodes.Node:
         self.generic_visit(node)
         operands = nodes.List(node.nodes, lineno=node.lineno)
-        return nodes.Filter(operands, "join", [], [], None, None, lineno=node.lineno)
+        return _filtered(_filtered(operands, "_shown_unless_text"), "join")
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
-    """Compiles templates that `render` can fill within the limits."""
+    """Compiles templates that `render` can fill within the limits.
+
+    `shown` replaces a value that is about to become text, and may be given its variable's name.
+    """
 
     intercepted_binops = frozenset({"*", "**", "+", "%"})
     concat = staticmethod(_joined)
 
-    def __init__(self, filters: dict[str, Callable[..., Any]]) -> None:
-        super().__init__(
-            undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=_finalize
-        )
+    def __init__(self, filters: dict[str, Callable[..., Any]], shown: Callable[..., Any]) -> None:
+        super().__init__(undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
         self.filters = {
             name: _limited_filter(name, function)
             for name, function in (self.filters | filters).items()
         }
         self.filters["_counted"] = _counted
+        self.filters["_shown"] = lambda value, name: shown(_printable(value), name)
+        self.filters["_each_shown"] = lambda items: [
+            shown(_printable(item)) for item in _counted(items)
+        ]
+        # `~` may be building a path, so a text stays a text there.
+        self.filters["_shown_unless_text"] = lambda items: [
+            item if isinstance(item, str) else shown(_printable(item)) for item in items
+        ]
 
     def limited_template(self, source: str) -> Template:
         tree = _AddChecks().visit(self.parse(source))

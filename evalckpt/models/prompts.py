@@ -1,50 +1,48 @@
 """Fills a prompt from an example. A prompt has fields in braces, or is a Jinja template."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from difflib import get_close_matches
 from functools import lru_cache
-from string import ascii_uppercase
 from typing import Any, NamedTuple
 
-from evalckpt.analysis.plain import members, to_text
+from evalckpt.analysis.plain import members
 from evalckpt.compat.v1_prompts import with_fields_marked
-from evalckpt.datasets.fields import as_list, field_of, has_root, resolve, root_of
+from evalckpt.datasets.fields import field_of, has_root, is_gap, resolve, root_of
 from evalckpt.errors import BadInput
 from evalckpt.extras import require
+from evalckpt.models.filling import Filling
+from evalckpt.models.images import BadImage, is_image_name, with_named_images
 
+_FORMS = ("letters", "image", "as_text")  # the methods of `Filling` that a prompt may ask for
 _NAME = r"\w(?:[\w .-]*\w)?"
 _TOKEN = re.compile(
-    rf"\{{\{{|\{{(?P<path>{_NAME}(?:\[[^\[\]{{}}\n]{{1,80}}\](?:\.{_NAME})?)*)(?P<letters>:letters)?\}}"
-    r"|[{}]"
+    rf"\{{\{{|\{{(?P<path>{_NAME}(?:\[[^\[\]{{}}\n]{{1,80}}\](?:\.{_NAME})?)*)"
+    rf"(?::(?P<form>{'|'.join(_FORMS)}))?\}}|[{{}}]"
 )
 _AFTER_COMMAND = re.compile(r"\\[A-Za-z]{2,}\*?(?:\[\w*\])?\Z")
 
 
 class Field(NamedTuple):
     path: str
-    is_lettered: bool = False
+    form: str = ""
     otherwise: str = ""  # the literal text to use if the example has no such field
 
 
-def lettered(options: Any) -> str:
-    """Return lines such as `A. Paris` for a list of options, or for ARC's dict of options."""
-    if (fields := members(options)) is not None:
-        options = fields["text"] if "text" in fields else list(fields.values())
-    if (items := as_list(options)) is None or len(items) > len(ascii_uppercase):
-        raise BadInput(f"Only a list of up to 26 options can be lettered, not {options!r:.60}.")
-    texts = (to_text((members(item) or {}).get("text", item)) for item in items)
-    return "\n".join(
-        f"{letter}. {text}" for letter, text in zip(ascii_uppercase, texts, strict=False)
+def _no_image(name: str) -> BadImage:
+    return BadImage(
+        f"The field {name!r} has no image. If only some examples have one, write the prompt in "
+        f"Jinja, with {{% if {name} %}}."
     )
 
 
 def _field(token: re.Match[str], is_latex: bool) -> Field | str:
     path, before = token["path"], token.string[token.start() - 1 : token.start()]
-    if is_latex and not token["letters"]:
+    if is_latex and not token["form"]:
         return token[0]
     may_be_text = "[" in path or path.isdigit() or before in ("^", "_")
-    return Field(path, bool(token["letters"]), token[0] if may_be_text else "")
+    return Field(path, token["form"] or "", token[0] if may_be_text else "")
 
 
 def _pieces(template: str) -> Iterator[Field | str]:
@@ -84,8 +82,7 @@ class Prompt:
     def was_filled_otherwise(self) -> bool:
         """Whether version 1, which knew only plain names, filled this template differently."""
         now = (
-            f"\0{p.path}{'!' * p.is_lettered}\0" if isinstance(p, Field) else p
-            for p in self._pieces
+            f"\0{p.path}{'!' * bool(p.form)}\0" if isinstance(p, Field) else p for p in self._pieces
         )
         return with_fields_marked(self._template) != "".join(now)
 
@@ -105,23 +102,47 @@ class Prompt:
             get_close_matches(root_of(field.path, known), known, 1, 0.8)
         )
 
-    def _filled(self, field: Field, example: Any) -> str:
+    def _filled(self, field: Field, example: Any, filling: Filling) -> str:
         if field.otherwise and not self._is_field(field, list(members(example) or ())):
             return field.otherwise
         try:
             value = field_of(example, field.path)
         except BadInput as error:
             if has_root(field.path, members(example) or ()):
+                if field.form == "image" or (not field.form and is_image_name(field.path)):
+                    raise _no_image(field.path) from None
                 raise
             raise BadInput(f"{error} {as_text_advice(field.path)}") from None
-        return lettered(value) if field.is_lettered else to_text(value)
+        if field.form in ("", "letters"):
+            value = with_named_images(value, field.path)
+        return str(getattr(filling, field.form or "text")(value))
 
-    def fill(self, example: Any) -> str:
-        return "".join(p if isinstance(p, str) else self._filled(p, example) for p in self._pieces)
+    def fill(self, example: Any, filling: Filling, is_lenient: bool = False) -> str:
+        """With `is_lenient`, leave out the fields that the example lacks."""
+        known = list(members(example) or ()) if is_lenient else None
+        return "".join(
+            piece if isinstance(piece, str) else self._filled(piece, example, filling)
+            for piece in self._pieces
+            if known is None or isinstance(piece, str) or has_root(piece.path, known)
+        )
 
 
 def as_text_advice(name: str) -> str:
     return f"For {{{name}}} as text, double its braces: {{{{{name}}}}}."
+
+
+_FILLING: ContextVar[Filling] = ContextVar("evalckpt_filling")
+
+
+def _filter(form: str) -> Callable[[Any], Any]:
+    return lambda value: getattr(_FILLING.get(), form)(value)
+
+
+def _shown(value: Any, name: str = "") -> Any:
+    """Return what a template prints for a value. `name` is its variable's, if it is one."""
+    if is_image_name(name) and is_gap(value):
+        raise _no_image(name)
+    return _FILLING.get().with_placeholders(value)
 
 
 @lru_cache(64)
@@ -131,7 +152,7 @@ def _compiled(template: str) -> tuple[Any, list[str]]:
 
     from evalckpt.models.jinja_sandbox import Sandbox
 
-    sandbox = Sandbox({"letters": lettered})
+    sandbox = Sandbox({form: _filter(form) for form in _FORMS}, _shown)
     try:
         names = find_undeclared_variables(sandbox.parse(template))
         return sandbox.limited_template(template), sorted(names)
@@ -154,13 +175,18 @@ class JinjaPrompt:
         names, known = _compiled(self._template)[1], None if known is None else list(known)
         return [name for name in names if known is None or has_root(name, known)]
 
-    def fill(self, example: Any) -> str:
+    def fill(self, example: Any, filling: Filling, is_lenient: bool = False) -> str:
         from evalckpt.models.jinja_sandbox import TooMuchWork, render
 
         fields = members(example) or {}
-        values = {name: fields[resolve(name, fields)] for name in self.fields(fields)}
+        values: dict[str, Any] = dict.fromkeys(self.fields() if is_lenient else (), "")
+        for name in self.fields(fields):
+            values[name] = with_named_images(fields[resolve(name, fields)], name)
+        token = _FILLING.set(filling)
         try:
             return render(_compiled(self._template)[0], values)
+        except BadImage:
+            raise
         except TooMuchWork as error:
             raise BadInput(
                 f"The template was stopped, since {error}. Mend it, or build the prompt in Python."
@@ -168,3 +194,5 @@ class JinjaPrompt:
         except Exception as error:  # A template can raise whatever its expressions do.
             known = list(fields)[:30]
             raise BadInput(f"The template failed: {error}. The fields are {known}.") from None
+        finally:
+            _FILLING.reset(token)

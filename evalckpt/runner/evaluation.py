@@ -152,7 +152,7 @@ class Evaluation:
             trackers = trackers_for(recorder, self._all_dependencies, self._started)
             if not arguments.dry_run:
                 empty_inbox(recorder, trackers.get(""), arguments.shard)
-            jobs = source.jobs(recorder, planner, progress.say)
+            jobs = source.jobs(recorder, planner, self._all_dependencies, progress.say)
             if arguments.dry_run:
                 for _ in () if source.is_planned else jobs:
                     pass

@@ -90,6 +90,51 @@ def test_the_fields_of_a_prompt_with_code_in_it_can_be_the_inputs(path, endpoint
     assert run[0].output == f"Q PRINTS F{end}"
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["x", None, "y", float("nan")],
+        [{"label": "1", "text": "x"}, {"label": "2", "text": None}, {"label": "3", "text": "y"}],
+        {"text": numpy.array(["x", "y", None]), "label": ["1", "2", "3"]},
+        {"B": "x", "C": None, "A": "y"},
+        {1: "x", 2: "y"},
+        "['x', 'y', None]",
+    ],
+)
+def test_options_are_lettered_in_order_without_nulls(options):
+    for chat in (Chat("m", "{o:letters}"), Chat("m", "{{ o | letters }}", jinja=True)):
+        assert chat.messages({"o": options})[0]["content"] == "A. x\nB. y"
+
+
+GIF = b"GIF89a\1\0\1\0\0\0\0,\0\0\0\0\1\0\1\0\0\2\0;"
+RELEASED_ROWS = [
+    {"id": 0, "q": "photo.png", "o": ["x", "y"]},
+    {"id": 1, "q": "Which?", "o": {"text": ["x", "y"], "label": ["1", "2"]}},
+    {"id": 2, "q": "Which?", "o": ["x", None, "y"]},
+    {"id": 3, "q": GIF, "o": ["x", "y"]},
+]
+
+
+@pytest.mark.parametrize("kind", [list, iter])
+def test_a_released_run_redoes_only_the_prompts_that_are_now_filled_otherwise(
+    path, endpoint, kind, capsys
+):
+    shutil.copytree(needs.ROOT / "tests/golden/format-2/chat-with-nulls", path)
+    chat = Chat("m", "{q}\n{o:letters}", base_url=endpoint.url)
+
+    def resume(**keywords):
+        rows = kind(RELEASED_ROWS)
+        return evalckpt.evaluate(path, rows, chat, key="id", repeats=2, **keywords)
+
+    resume(dry_run=True)
+    assert "4 saved outputs will be made again" in capsys.readouterr().out
+    assert resume(limit=2).counts.done == 4 and not endpoint.requests
+    assert resume().counts.done == resume().counts.done == 8
+    prompts = endpoint.prompts()
+    assert prompts[:2] == ["Which?\nA. x\nB. y"] * 2
+    assert [parts[0]["type"] for parts in prompts[2:]] == ["image_url"] * 2
+
+
 def test_jinja_has_loops_and_is_sandboxed():
     template = "{% for c in choices %}\n{{ loop.index }} {{ c }}\n{% endfor %}\n"
     template += "{{ arc | letters }} {{ Q }}"

@@ -50,13 +50,15 @@ def _add_delta(whole: Json, delta: Json) -> None:
             whole[name] = piece
 
 
+def _as_parts(content: Any) -> list[Json]:
+    is_text = content and isinstance(content, str)
+    return [{"type": "text", "text": content}] if is_text else content or []
+
+
 def _joined_parts(known: Any, piece: Any) -> list[Json]:
     """Add to content that is a list of parts. Mistral streams thoughts so, and then plain text."""
-    parts, added = (
-        [{"type": "text", "text": one}] if one and type(one) is str else one or []
-        for one in (known, piece)
-    )
-    for part in added:
+    parts = _as_parts(known)
+    for part in _as_parts(piece):
         kind = part.get("type")
         if not (parts and kind in ("text", "thinking") and parts[-1].get("type") == kind):
             parts.append(deepcopy(part))

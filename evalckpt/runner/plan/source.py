@@ -2,14 +2,16 @@
 
 from array import array
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import filterfalse, islice
 from typing import Any
 
+from evalckpt.dependencies.fingerprints import Dependencies
 from evalckpt.errors import BadInput
 from evalckpt.records.schema import Key
 from evalckpt.runner.arguments import Arguments
 from evalckpt.runner.plan.edited_fields import EditedFields
+from evalckpt.runner.plan.outdated_prompts import OutdatedPrompts, check_images
 from evalckpt.runner.plan.planner import Job, Planner
 from evalckpt.runner.plan.targets import TargetCounts
 from evalckpt.store.examples import ExampleId, clone, in_shard, slot_of
@@ -82,7 +84,11 @@ class Source:
         return [repeat for repeat in repeats if repeat in wanted] if wanted else repeats
 
     def jobs(
-        self, recorder: Recorder, planner: Planner, say: Callable[[str], None]
+        self,
+        recorder: Recorder,
+        planner: Planner,
+        code: Mapping[str, Dependencies],
+        say: Callable[[str], None],
     ) -> Iterator[Job]:
         """Return the jobs. A sequence is planned at once, and a stream as it is read."""
         arguments = self._arguments
@@ -97,13 +103,16 @@ class Source:
                 recorder.record_dataset(self._ids, self.rows.columns(), ended=True, replaces=True)
             for example, row in self.rows.rows() if recorder.rules.header.adopts else ():
                 self._adopt(recorder, example, row, loose=False)
+            OutdatedPrompts(recorder, code).discard(self.rows)
             selected = array("L", self._select(range(len(self._ids))))
             numbers, planned = self._plan(recorder, planner, selected)
+            check_images(arguments.task, self.rows.rows(numbers))
             if self._checkers:
                 self._refuse_if_mostly_bad(self._targets.add_all(self.rows.rows(numbers)))
                 self._name_bad_targets(recorder, say)
             return self._with_rows(recorder, planner, planned, numbers, self.rows.rows(numbers))
         recorder.recognise(self.rows)
+        OutdatedPrompts(recorder, code).discard(self.rows)
         coming = self._select(self._read(recorder, say))
         if not self.is_planned:
             return self._plan_as_read(recorder, planner, coming, say)
@@ -112,6 +121,7 @@ class Source:
         self._refuse_if_mostly_bad(self._targets.add_all((self._ids[n], held[n]) for n in held))
         self._name_bad_targets(recorder, say)
         numbers, planned = self._plan(recorder, planner, list(held))
+        check_images(arguments.task, ((self._ids[number], held[number]) for number in numbers))
         rows = ((self._ids[number], held[number]) for number in numbers)
         return self._with_rows(recorder, planner, planned, numbers, rows)
 
@@ -265,6 +275,8 @@ class Source:
             jobs = planner.jobs(example, self._repeats(example.key), recorder.resolver)
             if len(jobs) > 1:
                 _link(jobs)
+            if jobs:
+                check_images(self._arguments.task, [(example, self._latest_row)])
             if jobs and self._checkers:
                 self._targets.add(example, self._latest_row)
                 self._refuse_if_mostly_bad(self._targets)

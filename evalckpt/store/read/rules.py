@@ -282,12 +282,16 @@ class Rules:
             return entry.retried
         return entry.retried or self.has_failed(slot, entry.hash)
 
+    def writer_of(self, entry: ResultEntry) -> Any:
+        return self.index.files.writer(entry.position)
+
+    def writers_before(self, format_version: int) -> set[Any]:
+        headers = self.index.control_records(Header)
+        return {writer for writer, header in headers if header.format < format_version}
+
     def is_cut_off(self, entry: ResultEntry) -> bool:
         """Return whether the token limit ended an output's last reply."""
-        if (
-            self.format1_chat_writers
-            and self.index.files.writer(entry.position) in self.format1_chat_writers
-        ):
+        if self.format1_chat_writers and self.writer_of(entry) in self.format1_chat_writers:
             return format1.is_cut_off(self.read(entry.position))
         return entry.cut_off
 

@@ -1,0 +1,81 @@
+"""`Filling`: the values that go into one prompt, as text and as images."""
+
+import os
+import re
+from collections.abc import Sequence
+from string import ascii_uppercase
+from typing import Any
+
+from evalckpt.analysis.plain import members, to_text
+from evalckpt.datasets.fields import as_list, is_gap
+from evalckpt.datasets.options import shown_options
+from evalckpt.errors import BadInput
+from evalckpt.models.images import MAX_DEPTH, Image, ImageList, as_image, as_images, items_of
+
+# While a prompt is text, a placeholder stands for each image. No example can guess its start.
+_START = f"\ufffc{int.from_bytes(os.urandom(8), 'big')}."
+_PLACEHOLDER = re.compile(re.escape(_START) + r"(\d+)\ufffc")
+
+
+def _earlier_options(value: Any) -> list[str]:
+    """Return the options as the releases that wrote formats 1 and 2 showed them."""
+    if (fields := members(value)) is not None:
+        value = fields["text"] if "text" in fields else list(fields.values())
+    return [to_text((members(item) or {}).get("text", item)) for item in as_list(value) or ()]
+
+
+class Filling:
+    def __init__(self) -> None:
+        self._images: list[Image] = []
+        self._imageless: dict[int, Any] = {}  # by id. A template can repeat a list many times.
+        self.is_filled_otherwise = False  # than by the releases that wrote formats 1 and 2
+
+    def with_placeholders(self, value: Any, depth: int = 0) -> Any:
+        """Replace the images in a value. Without any, return the value itself."""
+        if image := as_image(value):
+            self._images.append(image)
+            self.is_filled_otherwise = True
+            return f"{_START}{len(self._images) - 1}\ufffc"
+        if isinstance(value, str) or depth >= MAX_DEPTH or id(value) in self._imageless:
+            return value
+        before = len(self._images)
+        if type(value) is dict:
+            fields = {name: self.with_placeholders(one, depth + 1) for name, one in value.items()}
+            if len(self._images) > before:
+                return fields
+        items = [self.with_placeholders(one, depth + 1) for one in items_of(value) or ()]
+        if len(self._images) == before and type(value) is not ImageList:
+            return self._imageless.setdefault(id(value), value)
+        self.is_filled_otherwise = True
+        return "\n".join(to_text(item) for item in items if not is_gap(item))
+
+    def text(self, value: Any) -> str:
+        return to_text(self.with_placeholders(value))
+
+    def image(self, value: Any) -> str:
+        return self.text(as_images(value))
+
+    def as_text(self, value: Any) -> str:
+        return to_text(str(value) if isinstance(value, str) else value)
+
+    def letters(self, value: Any) -> str:
+        """Return lines such as `A. Paris` for the options of a question."""
+        options = shown_options(value)
+        if options is None or len(options) > len(ascii_uppercase):
+            raise BadInput(f"Only a list of up to 26 options can be lettered, not {value!r:.60}.")
+        texts = [self.text(option.text) for option in options]
+        self.is_filled_otherwise = self.is_filled_otherwise or texts != _earlier_options(value)
+        return "\n".join(map("{}. {}".format, ascii_uppercase, texts))
+
+    def images_in(self, text: str) -> list[Image]:
+        return [self._images[int(number)] for number in _PLACEHOLDER.findall(text)]
+
+    def content(self, text: str, folders: Sequence[str]) -> str | list[dict[str, Any]]:
+        """Return a message's content: the text or, if that has images, a list of parts."""
+        if len(pieces := _PLACEHOLDER.split(text) if self._images else ()) < 2:
+            return text
+        return [
+            self._images[int(piece)].part(folders) if place % 2 else {"type": "text", "text": piece}
+            for place, piece in enumerate(pieces)
+            if piece.strip()  # Some providers refuse a blank part.
+        ]
