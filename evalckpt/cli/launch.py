@@ -121,7 +121,7 @@ def _inputs_of(chat: Chat, data: DataFile) -> list[str]:
         names += (resolve(name, data.fields) for name in optional)
     for number, row in enumerate(data.rows):
         try:
-            chat._check(row, is_strict=True)
+            chat._check_images(row, is_strict=True)
         except BadInput as error:
             raise BadInput(f"{data.place(number)} cannot fill the prompt. {error}") from None
     if not names:

@@ -33,26 +33,32 @@ def _as_json(value: Any) -> Any:
         return value.model_dump(mode="json", exclude_none=True)
     if isinstance(value, Mapping):
         return dict(value)
-    if image := as_image(value):  # in place of a part's URL
-        return image.url()
     if hasattr(value, "tolist"):
         return value.tolist()
     raise TypeError(
         f"JSON has no form for a {type(value).__qualname__}. Write it as the API has it; an image "
-        'is {"type": "image_url", "image_url": {"url": "data:image/png;base64,..."}}'
+        'is an item of a content that is a list, such as ["What is this?", image]'
     )
+
+
+def _image_part(item: Any) -> Any:
+    """Return the API's part for an image, or for a part that has an image in place of its URL."""
+    if image := as_image(item):
+        return image.part()
+    source = item.get("image_url") if isinstance(item, Mapping) else None
+    url = source.get("url") if isinstance(source, Mapping) else None
+    if not isinstance(url, str) and (image := as_image(url)):
+        return {**item, "image_url": {**item["image_url"], "url": image.url()}}
+    return None
 
 
 def _with_image_parts(message: Any) -> Any:
     """Turn content such as `["What is this?", image]` into the API's parts."""
     content = message.get("content") if isinstance(message, Mapping) else None
-    if not isinstance(content, list | tuple) or not any(images := list(map(as_image, content))):
+    if not isinstance(content, list | tuple) or not any(images := list(map(_image_part, content))):
         return message
-    parts = (
-        image.part() if image else {"type": "text", "text": one} if isinstance(one, str) else one
-        for one, image in zip(content, images, strict=True)
-    )
-    return {**message, "content": list(parts)}
+    texts = ({"type": "text", "text": one} if isinstance(one, str) else one for one in content)
+    return {**message, "content": [a or b for a, b in zip(images, texts, strict=True)]}
 
 
 def _flattened(given: Mapping[str, Any], key_name: str) -> dict[str, Any]:
@@ -170,7 +176,7 @@ class Chat(Declared):
             filling = Filling()
             yield from filling.images_in(prompt.fill(example, filling))
 
-    def _check(self, example: Any, is_strict: bool = False) -> None:
+    def _check_images(self, example: Any, is_strict: bool = False) -> None:
         """Raise if an image is missing. Other faults fail only their example, unless strict."""
         try:
             images = list(self._images_for(example))

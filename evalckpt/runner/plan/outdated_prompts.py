@@ -27,7 +27,7 @@ def check_images(task: Any, rows: Iterable[tuple[ExampleId, Any]]) -> None:
     """If the task is a `Chat`, refuse an example whose image is missing or is no image."""
     for example, row in rows if Declared.has_prompts(task) else ():
         try:
-            task._check(row)
+            task._check_images(row)
         except BadInput as error:
             raise BadInput(f"The example {example.key!r:.60} cannot be sent. {error}") from None
 
