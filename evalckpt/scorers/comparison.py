@@ -16,7 +16,10 @@ from typing import Any
 import sympy
 from math_verify import LatexExtractionConfig, grader, parse, verify
 
+from evalckpt.scorers.numbers import SCALES
+
 _E_NOTATION = re.compile(r"(?<![\w.])(\d+\.?\d*|\.\d+)[eE]([-+]?)0*(\d{1,3})(?![\w.^])")
+_SCALE = re.compile(rf"(?<=\d)[ \\,]{{0,3}}(?:\\text\{{ ?)?({'|'.join(SCALES)})(?:[ a-z]*\}})?")
 _BASE = re.compile(r"(?<![A-Za-z\\\d])\d[\dA-F.]*\}?_\{? ?(\d+)")
 _UNITS = "cm|mm|km|dm|kg|gm|ft|lb|hr|yr|ml|cc|st|nd|rd|th"
 _ENDS_IN_VARIABLE = re.compile(rf"(?<![A-Za-z\\])(?!(?:{_UNITS})\s*\Z)[A-Za-z]{{1,2}}\s*\Z")
@@ -76,6 +79,7 @@ def _result_of(form: Any) -> Any:
 
 def _readings(formula: str) -> list[str]:
     """Return what a formula may mean: `2e-1` is a fifth, but may also contain Euler's number."""
+    formula = _SCALE.sub(lambda word: rf" \times 10^{{{SCALES[word[1]]}}}", formula)
     as_power = _E_NOTATION.sub(r"\1 \\times 10^{\2\3}", formula).replace("^{+", "^{")
     may_be_euler = re.search(r"(?<![\d.])\d+e[-+]\d(?!\d)", formula)
     return [as_power, formula] if may_be_euler else [as_power]

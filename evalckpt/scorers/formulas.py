@@ -42,6 +42,8 @@ def _last_in(text: str) -> Answer | None:
     tail = text[-_LAST_CHARACTERS:]
     spans = list(deque(_MATH.finditer(tail), 10))
     if spans and not re.search(r"\d", tail[spans[-1].end() :]):
+        if numbers.DENIED.search(tail[: spans[-1].start()][-20:]):
+            return None
         listed = [spans.pop()]
         while spans and _JOINT.fullmatch(tail, spans[-1].end(), listed[0].start()):
             listed.insert(0, spans.pop())
@@ -58,7 +60,8 @@ def _in_line(line: str) -> Answer | None:
     spans = [span for span in _MATH.finditer(sentence) if not _VARIABLE.fullmatch(_content(span))]
     if len(spans) == 1:
         return _formula(_content(spans[0]))
-    return _last_in(sentence) or _formula(sentence)
+    without_variables = sentence if spans else _MATH.sub("", sentence)
+    return _last_in(without_variables) or _last_in(sentence) or _formula(sentence)
 
 
 def _fallback(text: str) -> Answer | None:

@@ -37,7 +37,8 @@ _LONE = re.compile(
 )
 _AS_OPTION = re.compile(r"(?:(?<!\w)\(|\*\*|\n|(?i:option|choice) |选项)\Z")
 _DENIED_BEFORE = re.compile(
-    rf"(?:not|n't|\bneither|\bnor|\brules? out|\beliminates?|不是|排除)(?: be)?"
+    rf"(?:not|n't|\bneither|\bnor|\brules? out|\beliminates?|不是|排除|\bunlikely to)"
+    r"(?: be| think)?"
     rf"{_MARKUP}{_NAMED}{_MARKUP}\Z",
     re.IGNORECASE,
 )
@@ -123,7 +124,7 @@ def _fallback(text: str) -> Answer | None:
     A text that stops in the middle of a sentence was probably cut off, and has chosen nothing.
     """
     text = _cleaned(text)
-    is_one_sentence = len(text) < 80 and first_sentence(text) == text
+    is_one_sentence = first_sentence(text) == text and len(text) < 100
     named, chosen, end = dict[str, Answer](), None, 0
     for match in deque(_LONE.finditer(text), 100):
         if match.start() < end or not (found := _letters_at(text, match.start())):
@@ -139,7 +140,7 @@ def _fallback(text: str) -> Answer | None:
             chosen = answer
             if end == len(text):
                 return chosen
-    if not (is_one_sentence or _FINISHED.search(text)):
+    if not (len(text) < 40 and is_one_sentence) and not _FINISHED.search(text):
         return None
     return chosen or (next(iter(named.values())) if len(named) == 1 else None)
 

@@ -34,7 +34,7 @@ _NORMALISATIONS: list[tuple[re.Pattern[str], Any]] = [
     ]
 ]
 _PLAIN = r"(?:\d{1,3}(?:(?:,\d{2}){0,9}(?:,\d{3}){1,30}|(?: \d{3}){1,9})(?!\d)|\d+)(?:\.\d+)?"
-_SCALES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12, "万": 4, "亿": 8, "億": 8}
+SCALES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12, "万": 4, "亿": 8, "億": 8}
 _PART = rf" ?-? ?{_PLAIN} ?"
 _NUMBER = re.compile(
     r"(?P<minus>(?<![A-Za-z\d)\]}])-(?:[$€£¥]| (?=\\))?)?(?<!\d)(?:"
@@ -43,15 +43,16 @@ _NUMBER = re.compile(
     rf"|(?P<digits>{_PLAIN}|(?<![\w.])\.\d+)"
     r"(?:[eE](?P<power>[-+]?\d{1,4})\b"
     r"| ?(?:\\times|\\cdot|[\u00d7x*]) ?10\^\{?(?P<tens>-?\d{1,4})\}?)?"
-    rf")(?: {{0,2}}(?P<scale>(?i:{'|'.join(_SCALES)})))?"
+    rf")(?: {{0,2}}(?P<scale>(?i:{'|'.join(SCALES)})))?"
 )
 _MAX_DIGITS = 1000
 # Text before or after a number that makes it part of something else, such as a root or a power.
 _BEFORE = re.compile(r"(?:(?:\\sqrt(?:\[\d\])?|\\[dtc]?frac|[√^]|[A-Za-z\d]_)[{(]?|\}\{) ?\Z|\d:\Z")
-_AFTER = re.compile(r" ?(?:\\(?:sqrt|pi)|[√π^²³⁴])|:\d")
-_DENIED = re.compile(r"(?:not|n't)(?: be| equal to)? [$*]{0,2}\Z")
+_AFTER = re.compile(r" ?(?:\\(?:sqrt|pi)|[√π^²³⁴])|:\d|k\b")
+DENIED = re.compile(r"(?:not|n't)(?: be| equal to)? [$*]{0,2}\Z")
 _BETWEEN = re.compile(r"\bbetween [$*]{0,2}\Z", re.IGNORECASE)
 _AND = re.compile(r"[\w$*% ]{1,12}\band [$*]{0,2}")
+_INEXACT = re.compile(r"(?:(?:more|less|fewer|greater) than|\$?[\d.,]{1,20} to) \$?[\d.,]{0,20}\d")
 _OPERATOR = re.compile(r"(?:[-+*/^=()\u00d7÷$ ]|\\times|\\cdot|\\div|x ){1,12}")
 _OR = re.compile(r"[\s,$*%]{0,6}(?:or|oder|ou|o|или|或者?|または)[\s$*]{0,6}", re.IGNORECASE)
 _START = re.compile(
@@ -98,7 +99,7 @@ def _value(match: re.Match[str]) -> Fraction | None:
             value += _fraction(match["whole"] or match["units"])
     else:
         return None
-    value *= Fraction(10) ** _SCALES.get((match["scale"] or "").lower(), 0)
+    value *= Fraction(10) ** SCALES.get((match["scale"] or "").lower(), 0)
     return -value if match["minus"] else value
 
 
@@ -147,6 +148,8 @@ def _in_line(line: str) -> Answer | None:
         last, is_complete = last + 1, "=" in between
     if not is_complete:
         return Answer(line[numbers[0].start() : numbers[last].end()])
+    if inexact := _INEXACT.match(line):
+        return Answer(inexact[0], is_hedge=True)
     return _as_answer(numbers[last], next(iter(numbers[last + 1 :]), None))
 
 
@@ -169,7 +172,7 @@ def _opening(text: str) -> Answer | None:
 def _fallback(text: str) -> Answer | None:
     """Read the last number that the text does not deny."""
     numbers = deque(_NUMBER.finditer(_cleaned(text)), 10)
-    last = [number for number in numbers if not _DENIED.search(_before(number))][-2:]
+    last = [number for number in numbers if not DENIED.search(_before(number))][-2:]
     return _as_answer(last[-1], last[0] if len(last) > 1 else None) if last else None
 
 

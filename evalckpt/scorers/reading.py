@@ -23,7 +23,7 @@ _REASONING = re.compile(
 _NEW_TURN = re.compile(
     r"^[#* ]{0,5}(?:Q|Question|Problem|Instruction|Human|User|USER|Frage|Pregunta|Задача|Вопрос"
     r"|问题|問題|题目)(?P<number> \d{1,3})?\*{0,2} ?[:\uff1a]"
-    r"|^\[(?:Question|INST)\]|^Question$"
+    r"|^\[(?:Question|INST)\]|^Question$|(?<=\. )Question:|^The following are multiple.choice"
     r"|<\|(?:im_end|im_start|endoftext|end_of_text|eot_id|user)\|>|<end_of_turn>|</s>",
     re.MULTILINE,
 )

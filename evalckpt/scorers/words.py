@@ -9,6 +9,8 @@ from evalckpt.scorers.statements import WORKED_SOLUTION, first_sentence, unwrapp
 _EDGES = " *_`$\"'\u201c\u201d\u2018\u2019«»「」"
 _EMPHASIS = re.compile(r"\*\*|__|`|\\[()\[\]]")
 _SPACE_BY_A_SIGN = re.compile(r"(?<!\w) | (?!\w)")
+_LETTER = re.compile(r"\(([a-z])\)")
+_YES_OR_NO = re.compile(r"(yes|no|true|false)[,.;!](?!\d|yes|no\b|true|false)")  # before a reason
 _MOST_WORDS = 8  # in a bare answer
 
 
@@ -19,9 +21,11 @@ def _normalised(text: str) -> str:
     return _SPACE_BY_A_SIGN.sub("", text.removesuffix(".").removesuffix("。").strip(_EDGES))
 
 
-def _words(*texts: str) -> Answer | None:
+def _words(*texts: str, is_target: bool = False) -> Answer | None:
     """An answer whose value is the set of its possible readings. Any one of them may match."""
     forms = frozenset(filter(None, map(_normalised, texts)))
+    forms |= {found[1] for found in map(_LETTER.fullmatch, forms) if found}
+    forms |= {found[1] for found in map(_YES_OR_NO.match, forms) if found and not is_target}
     return Answer(texts[0], forms) if forms else None
 
 
@@ -45,4 +49,4 @@ def read(text: str) -> Answer | None:
 
 def read_target(text: str) -> Answer | None:
     """Read a target: a worked solution like an output, and anything else as it is."""
-    return read(text) if WORKED_SOLUTION.search(text) else _words(text)
+    return read(text) if WORKED_SOLUTION.search(text) else _words(text, is_target=True)

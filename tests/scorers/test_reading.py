@@ -16,6 +16,7 @@ WHERE_THE_ANSWER_ENDS = [
         [
             "The answer is (D)." + MADE_UP_QUESTION,
             "D" + MADE_UP_QUESTION,
+            "The answer is (D). Question: Which is red? The answer is (C).",
             "So the answer is (D).\n\nQ: And this?\nA: So the answer is (B).",
             "The answer is D.<|im_end|>The answer is A.",
             "The answer is (D).\n\nNow, let's summarize all the answers:\nThe answer is (A).",
@@ -46,7 +47,7 @@ THE_STRONGEST_STATEMENT = [
             "Final answer: B. Wait, that is too small. The answer is C.",
             "The answer is C. If the answer is A, the sum is odd.",
         ],
-        ["The answer is not C.", "It cannot be C.", "C is wrong."],
+        ["The answer is not C.", "It cannot be C.", "C is wrong.", "I don't think C fits."],
     ),
     ("choice", "BD", ["Answer: DB", "Answer: BD.", r"\boxed{B} and \boxed{D}"], ["Answer: B"]),
     ("answer", "> )", ["So the answer is > ).", "Answer:\n> )"], ["So the answer is )."]),
@@ -62,6 +63,9 @@ THE_STRONGEST_STATEMENT = [
         ["The answer is not 9.", r"So \boxed{9"],
     ),
     ("number", 5, [], ["between 5 and 6", "between 4 and 5", "The answer is between 5 and 6."]),
+    ("number", 5, [], ["The answer is 5 to 6.", "The answer is more than 5.", "It is 5k."]),
+    ("answer", "yes", ["Answer: Yes, it is.", "Yes. It is even."], ["Yes, no", "Yes and no"]),
+    ("answer", "(A)", ["The answer is A."], ["The answer is (B)."]),
     ("number", 3, [], ["3 million", r"\boxed{3 \text{ billion}}", "The answer is 3:45."]),
     ("number", "3,000,000", ["It is $3 million.", "300万"], []),
     ("number", 2, [], ["Réponse : 2,5"]),
@@ -95,10 +99,16 @@ FORMULAS = [
     ("6.1e24", [r"6.1 \times 10^{24}", r"61 \times 10^{23}"], [r"6.1 \times 10^{23}"]),
     ("2^3 = 8", ["8", "4 + 4 = 8"], ["3^2 = 9"]),
     (r"40 \mathrm{~kg}", ["40", r"40 \text{ kg}"], ["4"]),
+    ("5000000", [r"5 \text{ million}"], []),
     ("2e-1", ["0.2", "-1 + 2e"], []),
 ]
 SENTENCES_WITH_FORMULAS = [
-    ("math", 21, ["Final Answer: The smallest $k$ is 21."], []),
+    (
+        "math",
+        21,
+        ["Final Answer: The smallest $k$ is 21.", "Answer: There are 21 ways to pick $k$."],
+        ["The answer is not $21$."],
+    ),
     ("math", 1000.5, ["1 000.5", "1000,5"], ["1000, 5"]),
     ("math", "x^2", ["The answer is $x^2$ in all 3 cases."], []),
     (
