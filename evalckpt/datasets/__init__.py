@@ -160,6 +160,11 @@ def _by_question(file: DataFile) -> DataFile:
         if number == 0 and type(row) is dict and list(row) == ["header"]:  # as MRQA's files begin
             continue
         if (questions := questions_of(row)) is None:
+            if split.rows:
+                warn(
+                    f"{file.place(number)} is not a passage with questions, as the rows above it "
+                    "are, so all rows were kept whole. For a row for each question, mend that row."
+                )
             return file
         split.rows += questions
         split.places += (f"{file.place(number)}, question {n + 1}" for n in range(len(questions)))

@@ -1,4 +1,4 @@
-"""Reads a list or a dict that a table's cell holds as text, as JSON, pandas or numpy wrote it.
+"""Reads a table's cell as a list or a dict, even if JSON, pandas or numpy wrote it out as text.
 
 Rows keep such cells as text. They are read only where a list is wanted, so a formula that looks
 like a list is never changed, and neither is an example's hash.
@@ -6,17 +6,33 @@ like a list is never changed, and neither is an example's hash.
 
 import ast
 import json
+import math
 import re
 from contextlib import suppress
 from typing import Any
 
-from evalckpt.datasets.fields import as_list, is_gap
+from evalckpt.analysis.plain import members
 
 _STRING = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
 _TOKEN = re.compile(rf"{_STRING}|[\w.+<>-]+|\S")
 _CONSTANTS = {"nan": "None", "<NA>": "None", "null": "None"}
 _NUMPY_CALL = re.compile(r"(np\.)?array|np\.(str_|bool_?|u?int\d+|float\d+)")
 _PARSE_ERRORS = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
+
+
+def as_list(value: Any) -> list[Any] | None:
+    """Return the items of a list, tuple, set or array, or None for any other value."""
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=str)
+    is_array = bool(getattr(value, "shape", None)) and hasattr(value, "tolist")
+    is_listed = isinstance(value, list | tuple) and members(value) is None
+    return value.tolist() if is_array else list(value) if is_listed else None
+
+
+def is_gap(value: Any) -> bool:
+    """Tell whether a value is missing: None, or the NaN or NA that pandas uses."""
+    is_nan = isinstance(value, float) and math.isnan(value)
+    return value is None or is_nan or type(value).__name__ == "NAType"
 
 
 def _with_commas(text: str) -> str:

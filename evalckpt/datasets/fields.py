@@ -1,11 +1,13 @@
 """Finds a field by a loosely spelled name, or a value by a path such as `choices.text[0]`."""
 
-import math
 import re
 from collections.abc import Iterable
 from typing import Any
 
 from evalckpt.analysis.plain import members
+from evalckpt.datasets.cells import as_list as as_list
+from evalckpt.datasets.cells import is_gap as is_gap
+from evalckpt.datasets.cells import parse_cell
 from evalckpt.errors import BadInput
 
 _LINK = re.compile(r"\[(-?\d{1,9})\]|\[[\"']?([^\]\"']+)[\"']?\]|\.([^.\[]+)")
@@ -40,24 +42,9 @@ def has_root(path: str, fields: Iterable[str]) -> bool:
     return bool(_matching(root_of(path, known := list(fields)), known))
 
 
-def as_list(value: Any) -> list[Any] | None:
-    """Return the items of a list, tuple, set or array, or None for any other value."""
-    if isinstance(value, set | frozenset):
-        return sorted(value, key=str)
-    is_array = bool(getattr(value, "shape", None)) and hasattr(value, "tolist")
-    is_listed = isinstance(value, list | tuple) and members(value) is None
-    return value.tolist() if is_array else list(value) if is_listed else None
-
-
-def is_gap(value: Any) -> bool:
-    """Tell whether a value is missing: None, or the NaN or NA that pandas uses."""
-    is_nan = isinstance(value, float) and math.isnan(value)
-    return value is None or is_nan or type(value).__name__ == "NAType"
-
-
 def _follow(value: Any, link: str, path: str) -> Any:
     """Follow one index or name of a path. A name applied to a list is applied to each item."""
-    if (items := as_list(value)) is not None:
+    if (items := as_list(value := parse_cell(value))) is not None:
         if not re.fullmatch(r"-?\d+", link):
             return [_follow(item, link, path) for item in items]
         if not -len(items) <= int(link) < len(items):

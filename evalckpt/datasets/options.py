@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from evalckpt.analysis.plain import members, to_text
-from evalckpt.datasets.cells import parse_cell
-from evalckpt.datasets.fields import as_list, is_gap
+from evalckpt.datasets.cells import as_list, is_gap, parse_cell
 
 
 class Option(NamedTuple):

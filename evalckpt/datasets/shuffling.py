@@ -7,8 +7,8 @@ from string import ascii_uppercase
 from typing import Any
 
 from evalckpt.analysis.plain import to_plain, to_text
-from evalckpt.datasets.cells import items_in
-from evalckpt.datasets.fields import field_of, has_root, is_gap, resolve, root_of
+from evalckpt.datasets.cells import is_gap, items_in
+from evalckpt.datasets.fields import field_of, has_root, resolve, root_of
 from evalckpt.datasets.options import Option, options_in
 from evalckpt.errors import BadInput
 

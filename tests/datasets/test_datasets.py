@@ -278,7 +278,7 @@ def test_a_long_name_over_sentences_is_still_a_header(read, rows):
     [
         "Name the capital of France in one word,Paris\nName the capital of Peru please,Lima\n",
         "Say what the French word chat means.,cat\nSay what il pleut means.,it is raining.\n",
-        "A rose is a kind of,flower,B\nAn oak is a kind of,a tree that has many leaves,A\n",
+        "A rose is a kind of,the id,B\nAn oak is a kind of,a tree that has many leaves,A\n",
     ],
     ids=range(3),
 )

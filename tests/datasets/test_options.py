@@ -5,7 +5,9 @@ import numpy
 import pandas
 import pytest
 
+from evalckpt import Match, read_dataset
 from evalckpt.datasets.cells import items_in, parse_cell
+from evalckpt.datasets.fields import field_of
 from evalckpt.datasets.options import options_in, shown_options
 
 
@@ -51,6 +53,21 @@ def test_a_list_in_a_cell_is_read_as_each_tool_writes_it(items):
     for cell in (as_pandas_writes(items), json.dumps(items), str(array), repr(array)):
         assert items_in(cell) == items
     assert items_in(str(list(array))) == items_in(items) == items
+
+
+def test_either_item_of_a_cell_matches_and_the_row_keeps_the_text(tmp_path):
+    pandas.DataFrame([{"answer": ["Lyon", "Lyons"]}]).to_csv(tmp_path / "a.csv", index=False)
+    (row,) = read_dataset(tmp_path / "a.csv")
+    assert row == {"answer": "['Lyon', 'Lyons']"}
+    verdicts = [Match("exact", "answer")(row, city) for city in ("Lyon", "Lyons", "Nice")]
+    assert verdicts == [True, True, False]
+
+
+def test_a_path_leads_into_a_cell():
+    row = {"answers": as_pandas_writes({"text": numpy.array(["Lyon", "Lyons"], object)})}
+    assert field_of(row, "answers.text") == ["Lyon", "Lyons"]
+    assert field_of(row, "answers.text[1]") == "Lyons"
+    assert field_of(row, "answers") == row["answers"]
 
 
 def test_a_list_of_numbers_is_a_list_only_when_asked():

@@ -110,11 +110,15 @@ def test_multirc_and_mrqa_give_a_row_for_each_question(read):
         [{"context": "a", "question": "Why?", "questions": ["How?"]}],
         [{"text": "a", "problems": [{"kind": "typo"}]}],
         [{"text": "a", "questions": 3}],
-        [RACE, {"article": "b"}],
     ],
 )
 def test_other_rows_with_lists_stay_whole(read, rows):
     assert read(rows, split_questions=None) == rows
+
+
+def test_one_row_that_is_no_passage_is_named(read):
+    with pytest.warns(UserWarning, match="line 2 is not a passage"):
+        assert read(f'{json.dumps(RACE)}\n{{"id": 2}}', "a.jsonl") == [RACE, {"id": 2}]
 
 
 def test_python_warns_until_the_user_chooses(read):
