@@ -138,7 +138,8 @@ class Match(Declared):
 
     def _targets(self, example: Any) -> list[Answer]:
         target, method = field_of(example, self._target), METHODS[self._method]
-        items = [target] if (listed := items_in(target)) is None else listed
+        listed = items_in(target, numbers=self._method in ("number", "choice"))
+        items = [target] if listed is None else listed
         items = [item for item in items if not is_gap(item)]
         for item in items:
             self._check_not_a_dict(item)

@@ -242,3 +242,7 @@ def test_a_cell_that_spells_a_list_matches_either_item(method, cell):
 @pytest.mark.parametrize("method", ["answer", "exact", "math"])
 def test_numbers_in_brackets_are_one_answer(method):
     assert [Match(method, "t")({"t": "[1, 2]"}, o) for o in ("[1, 2]", "1")] == [True, False]
+
+
+def test_numbers_in_brackets_are_a_list_of_answers_for_number():
+    assert [Match("number", "t")({"t": "[1, 2]"}, o) for o in "123"] == [True, True, False]
