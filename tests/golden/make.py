@@ -100,6 +100,25 @@ def packed(path):
         evalckpt.evaluate(path, keys, lambda n: f"{n}" * 20_000, key=int, version=1)
 
 
+def voted(path):
+    """Repeats of a ready scorer, with every kind of reading and one malformed target."""
+    said = [
+        "The answer is 4.",
+        "It comes to 5",
+        "The answer is 5. No, the answer is 4.",
+        "No idea.",
+    ]
+    evalckpt.evaluate(
+        path,
+        [{"id": n, "t": target} for n, target in enumerate([4, 5, "n/a"])],
+        lambda example: said[evalckpt.current().repeat],
+        scorers={"m": evalckpt.Match("number", "t")},
+        key="id",
+        repeats=4,
+        version=1,
+    )
+
+
 def imported(path):
     """A table's outputs, which a task has taken over and which have a metric."""
     rows = [{"id": n, "question": "q" * n} for n in range(1, 4)]
@@ -170,7 +189,7 @@ if __name__ == "__main__":
         shutil.rmtree(folder / "locks")
         lines = [json.dumps(line) + "\n" for line in contents(folder)]
         folder.with_suffix(".expected").write_text("".join(lines))
-    for make in (packed, imported):
+    for make in (packed, voted, imported):
         with about:
             make(Path(sys.argv[1], make.__name__))
         shutil.rmtree(Path(sys.argv[1], make.__name__, "locks"))

@@ -118,3 +118,10 @@ def test_a_run_of_each_format_with_a_pack_and_a_shuffle_resumes_at_no_cost(path,
     assert found == [(n, f"{n}" * 20_000) for n in make.SHUFFLED]
     run = evalckpt.evaluate(path, make.SHUFFLED, lambda n: 1 / 0, key=int, version=1)
     assert run.counts.done == run.recovery.restored == len(make.SHUFFLED)
+
+
+@pytest.mark.parametrize("version", range(3, FORMAT + 1))
+def test_a_run_of_each_format_keeps_its_votes_and_unsure_verdicts(version):
+    run = evalckpt.open_run(GOLDEN / f"format-{version}/voted")
+    assert run.fallbacks == run.conflicts == run.no_answers == {"m": 2}
+    assert (run.bad_targets, run.summary()["m"].majority.mean) == ({"m": [2]}, 0.5)
