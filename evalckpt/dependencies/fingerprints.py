@@ -37,8 +37,9 @@ class Declared(ABC):
     def settings(self) -> dict[str, Any]:
         """Return the settings that results depend on. Credentials are left out of their hash."""
 
-    def _check(self, example: Any) -> None:  # noqa: B027
-        """Raise `BadInput` for an example that this callable could never work with."""
+    def _check(self, example: Any) -> str:
+        """Say why this callable cannot use an example, or raise `BadInput` to refuse the run."""
+        return ""
 
     def _fields_among(self, known: list[str] | None) -> list[str]:
         """Return the fields that it reads from an example, given the `known` fields, if any."""
