@@ -21,6 +21,8 @@ from evalckpt.extras import require
 from evalckpt.records.tags import form_of
 
 _SENT_AS_THEY_ARE = ("png", "jpeg", "gif", "webp")  # Providers take no other formats.
+# Such a file is checked like any image, and so is refused unless it is one that can be sent.
+_RARE_SUFFIXES = (".jfif", ".svg", ".heic", ".heif", ".ppm", ".pgm", ".dcm")
 _PNG_MODES = ("RGB", "RGBA", "L", "LA", "P", "1", "I;16")
 _BASE64_STARTS = ("iVBORw0KGg", "/9j/", "R0lGOD", "UklGR")
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
@@ -188,9 +190,10 @@ def as_image(value: Any) -> Image | None:
 
 
 def _spells_image(text: Any) -> bool:
-    return isinstance(text, str) and (
-        has_image_suffix(text) or _is_url(text) or bool(_decoded(text))
-    )
+    if not isinstance(text, str):
+        return False
+    is_rare = "\n" not in text and text[-5:].lower().endswith(_RARE_SUFFIXES)
+    return has_image_suffix(text) or is_rare or _is_url(text) or bool(_decoded(text))
 
 
 def with_named_images(value: Any, name: str, depth: int = 0) -> Any:

@@ -167,6 +167,7 @@ def test_a_path_that_is_sent_as_text_is_mentioned_once(path, looking, capsys):
         (Path("gone.png"), "no image at"),
         ({"bytes": None, "path": "gone.png"}, "no image at"),
         ("secret.png", "no PNG"),
+        ("drawing.svg", "Convert it"),
         (b"not an image", "no PNG"),
         ({"bytes": b"not an image", "path": "red.png"}, "no PNG"),
         (None, "has no image"),
@@ -175,6 +176,7 @@ def test_a_path_that_is_sent_as_text_is_mentioned_once(path, looking, capsys):
 @pytest.mark.parametrize("jinja", [False, True])
 def test_a_missing_image_is_an_error_before_any_call(path, looking, bad, cause, jinja):
     Path("secret.png").write_text("a password")
+    Path("drawing.svg").write_text("<svg></svg>")
     chat = Chat("m", "{{ image }}" if jinja else "{image}", base_url=looking.url, jinja=jinja)
     with pytest.raises(BadInput, match=f"example 1 .*{cause}"):
         evalckpt.evaluate(
@@ -213,6 +215,17 @@ def test_an_image_is_stored_once_and_is_not_counted_as_text(path, endpoint):
     limits = {"budget": {"prompt_tokens": 100}, "rate": {"prompt_tokens": 60_000}}
     assert evalckpt.evaluate(path, rows, chat, repeats=2, **limits).counts.done == 10
     assert sum(map(len, snapshot(path).values())) < 1.2 * os.path.getsize("noise.png")
+
+
+def test_an_edit_is_noticed_after_shards_are_merged(looking):
+    rows = [{"id": n, "image": saved(f"{n}.png")} for n in range(4)]
+    chat = Chat("m", "{image}", base_url=looking.url)
+    for index in range(2):
+        evalckpt.evaluate(f"part{index}", rows, chat, key="id", shard=(index, 2))
+    assert main(["merge", "run", "part0", "part1"]) == 0 and len(looking.taken()) == 4
+    saved("2.png", BLUE)
+    assert evalckpt.evaluate("run", iter(rows), chat, key="id").counts.done == 4
+    assert list(map(seen, looking.prompts())) == [[BLUE]]
 
 
 def test_a_conversation_may_hold_images(looking):

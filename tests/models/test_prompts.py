@@ -7,6 +7,7 @@ import pytest
 
 import evalckpt
 from evalckpt import BadInput, Chat
+from evalckpt.cli.main import main
 from tests.rigs import needs
 from tests.rigs.endpoint import reply
 
@@ -115,11 +116,13 @@ RELEASED_ROWS = [
 ]
 
 
-@pytest.mark.parametrize("kind", [list, iter])
+@pytest.mark.parametrize(("kind", "is_merged"), [(list, False), (iter, False), (list, True)])
 def test_a_released_run_redoes_only_the_prompts_that_are_now_filled_otherwise(
-    path, endpoint, kind, capsys
+    path, endpoint, kind, is_merged, capsys
 ):
-    shutil.copytree(needs.ROOT / "tests/golden/format-2/chat-with-nulls", path)
+    first = path.with_name("first") if is_merged else path
+    shutil.copytree(needs.ROOT / "tests/golden/format-2/chat-with-nulls", first)
+    assert not is_merged or main(["merge", str(path), str(first)]) == 0
     chat = Chat("m", "{q}\n{o:letters}", base_url=endpoint.url)
 
     def resume(**keywords):

@@ -67,6 +67,9 @@ PARTS_FOR_WINDOWS = {
         "test_a_stream_that_is_closed_early_is_not_saved",
     },
     "test_hooks.py": {"test_no_library_is_imported_and_one_that_a_task_imports_is_recorded"},
+    "test_images.py": {
+        "test_the_command_finds_images_beside_the_dataset_and_notices_another_folder",
+    },
     "test_merge.py": {
         "test_a_damaged_run_merges_into_a_sound_one",
         "test_a_merge_goes_only_into_a_new_folder",
