@@ -85,6 +85,7 @@ class Header(Record, tag="run"):
     launch: Any = None  # how `evalckpt resume` starts the run again
     lock: str = ""
     about: dict[str, Any] = {}
+    has_earlier_work: bool = False  # whether it merges results that have `is_earlier_work`
 
 
 class Chunk(Record, tag="chunk"):
@@ -293,6 +294,7 @@ class OutputRecord(OutputEntry, tag="output"):
     explanations: dict[str, str] | None = None
     steps: list[str] | None = None  # the calls of its outermost steps, in order
     unsaved: int = 0  # how many of its attempt's requests are not among the steps
+    is_earlier_work: bool = False  # A merge has copied it from a writer of format 1 or 2.
 
 
 class ErrorRecord(ErrorEntry, tag="error"):
@@ -329,6 +331,7 @@ class ScoreRecord(Record, tag="score"):
     fallback: bool = False
     conflict: bool = False
     bad_target: bool = False
+    is_earlier_work: bool = False  # as in `OutputRecord`
 
     @property
     def reading(self) -> Reading:

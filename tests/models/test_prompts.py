@@ -133,6 +133,9 @@ def test_a_released_run_redoes_only_the_prompts_that_are_now_filled_otherwise(
     assert "4 saved outputs will be made again" in capsys.readouterr().out
     assert resume(limit=2).counts.done == 4 and not endpoint.requests
     assert resume().counts.done == resume().counts.done == 8
+    assert main(["merge", f"{path}-again", str(path)]) == 0
+    path = f"{path}-again"
+    assert resume().counts.done == 8
     prompts = endpoint.prompts()
     assert prompts[:2] == ["Which?\nA. x\nB. y"] * 2
     assert [parts[0]["type"] for parts in prompts[2:]] == ["image_url"] * 2

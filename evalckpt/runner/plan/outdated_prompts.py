@@ -13,14 +13,12 @@ from evalckpt.dependencies.file_hashes import is_foreign
 from evalckpt.dependencies.fingerprints import Declared, Dependencies
 from evalckpt.errors import BadInput, EvalckptError
 from evalckpt.records.decoding import restore
-from evalckpt.records.schema import OutputEntry, ResultEntry
+from evalckpt.records.schema import OutputEntry, ResultEntry, ScoreEntry
 from evalckpt.store.examples import ExampleId, in_shard, slot_of
 from evalckpt.store.rows import DatasetPass
 from evalckpt.store.write.recorder import Recorder
 from evalckpt.store.write.reruns import Target
 from evalckpt.text import count
-
-_FIRST_FORMAT_WITH_IMAGES = 3
 
 
 def check_images(task: Any, rows: Iterable[tuple[ExampleId, Any]]) -> None:
@@ -41,8 +39,8 @@ class OutdatedPrompts:
 
     def __init__(self, recorder: Recorder, code: Mapping[str, Dependencies]) -> None:
         self._recorder, self._rules = recorder, recorder.rules
-        self._earlier_writers = self._rules.writers_before(_FIRST_FORMAT_WITH_IMAGES)
-        self._chats = {name: _chats_of(one) for name, one in code.items() if self._earlier_writers}
+        has_earlier_work = bool(self._rules.earlier_writers)
+        self._chats = {name: _chats_of(one) for name, one in code.items() if has_earlier_work}
         task = code[""]
         self._function = task.function
         has_images = Declared.has_prompts(task.function) and recorder.user_files.has_example_files
@@ -87,12 +85,14 @@ class OutdatedPrompts:
                     )
                     yield example, restore(stored, rules.read_blob, "The example")
 
-    def _is_filled_otherwise(self, name: str, writer: Any, row: Any) -> bool:
-        chats = self._chats.get(name, ()) if writer in self._earlier_writers else ()
+    def _is_filled_otherwise(self, name: str, entry: ResultEntry | ScoreEntry, row: Any) -> bool:
+        chats = self._chats.get(name)
+        if not (chats and self._rules.is_earlier_work(entry)):
+            return False
         return any(chat._is_filled_otherwise(row) for chat in chats)
 
     def _has_outdated_output(self, entry: ResultEntry, row: Any) -> bool:
-        if self._is_filled_otherwise("", self._rules.writer_of(entry), row):
+        if self._is_filled_otherwise("", entry, row):
             return True
         if not (self._task and entry.files):
             return False
@@ -106,4 +106,4 @@ class OutdatedPrompts:
 
     def _has_outdated_score(self, entry: ResultEntry, example: ExampleId, row: Any) -> bool:
         scores = self._rules.score_entries(entry, example.whole) if self._chats else {}
-        return any(self._is_filled_otherwise(n, score.writer, row) for n, score in scores.items())
+        return any(self._is_filled_otherwise(n, score, row) for n, score in scores.items())

@@ -153,6 +153,7 @@ class Copier:
         record.id, record.loose = next(self._result_ids), False
         if type(entry) is OutputEntry:  # Both may come from records that are not copied.
             record.cut_off, record.retried = rules.is_cut_off(entry), rules.is_retried(entry)
+            record.is_earlier_work = rules.is_earlier_work(entry)
         if not entry.whole and whole != entry.hash:  # It was saved with no input.
             record.whole = whole
         if not rules.are_intact(record.input_blobs):
@@ -172,6 +173,7 @@ class Copier:
         copies = []
         for kind, (source, output, _), entry in choice.scores(equal):
             score = read_score(source.rules, output, entry)
+            score.is_earlier_work = bool(entry.position) and source.rules.is_earlier_work(entry)
             steps.copy(source, in_log_order(of_score(source.rules, output, score, entry.position)))
             copies.append(score_for(best.record, score, kind.whole, scorer=kind.scorer))
             self._journal.append(copies[-1])

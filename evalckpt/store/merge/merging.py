@@ -6,6 +6,8 @@ has paid for. What a rerun has replaced is left out. The order of the parts chan
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from evalckpt.errors import BadInput
 from evalckpt.fs import Storage
 from evalckpt.fs.lock import Lock
@@ -57,7 +59,9 @@ class _MergeWriter:
     def __init__(self, out: Storage, plan: MergePlan) -> None:
         self._plan = plan
         self._index = Index(out)
-        self._journal = Journal(self._index, plan.present.header)
+        is_earlier = any(part.view.rules.earlier_writers for part in plan.parts)
+        header = replace(plan.present.header, has_earlier_work=is_earlier)
+        self._journal = Journal(self._index, header)
         self._journal.writer = WriterId.after(len(plan.revisions) - 1)
 
     def write(self) -> None:

@@ -285,9 +285,20 @@ class Rules:
     def writer_of(self, entry: ResultEntry) -> Any:
         return self.index.files.writer(entry.position)
 
-    def writers_before(self, format_version: int) -> set[Any]:
+    def is_earlier_work(self, entry: ResultEntry | ScoreEntry) -> bool:
+        """Return whether an output or a score was first written in format 1 or 2."""
+        writer = entry.writer if isinstance(entry, ScoreEntry) else self.writer_of(entry)
+        if (header := self.earlier_writers.get(writer)) is None:
+            return False
+        if not header.has_earlier_work:
+            return True
+        return bool(entry.position and self.read(entry.position).is_earlier_work)
+
+    @cached_property
+    def earlier_writers(self) -> dict[Any, Header]:
+        """The headers of the writers of formats 1 and 2, and of the merges of their work."""
         headers = self.index.control_records(Header)
-        return {writer for writer, header in headers if header.format < format_version}
+        return {writer: h for writer, h in headers if h.format < 3 or h.has_earlier_work}
 
     def is_cut_off(self, entry: ResultEntry) -> bool:
         """Return whether the token limit ended an output's last reply."""
