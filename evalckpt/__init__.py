@@ -12,6 +12,7 @@ from evalckpt.analysis.run import Run, open_run
 from evalckpt.analysis.suites import compare
 from evalckpt.analysis.summary import ScoreSummary
 from evalckpt.calls.context import current
+from evalckpt.calls.providers import NotAccepted
 from evalckpt.calls.step import step
 from evalckpt.datasets import read_dataset
 from evalckpt.datasets.shuffling import shuffle_options
@@ -57,6 +58,7 @@ __all__ = [
     "Metric",
     "MissingExtra",
     "NotARun",
+    "NotAccepted",
     "Output",
     "PerExampleCheckpointer",
     "Result",

@@ -27,7 +27,17 @@ def submit(questions: dict[str, str]) -> str:
         }
         for request_id, question in questions.items()
     ]
-    return client.messages.batches.create(requests=requests).id
+    try:
+        return client.messages.batches.create(requests=requests).id
+    except anthropic.APIStatusError as error:
+        if error.status_code not in (400, 401, 402, 403, 404, 413, 429):
+            raise  # After any other error, the batch may exist.
+        seconds = error.response.headers.get("retry-after", "")
+        raise evalckpt.NotAccepted(
+            str(error),
+            retry=error.status_code == 429,
+            after=int(seconds) if seconds.isdigit() else None,
+        ) from error
 
 
 def collect(batch_id: str) -> dict[str, Any] | None:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from evalckpt.calls.errors import Advised
@@ -32,10 +33,24 @@ class BatchStatus(NamedTuple):
     finished: int = 0
     is_too_large: bool = False  # whether it was rejected because the provider's queue is full
     problem: str = ""  # why it was rejected, if sending it again would not help
+    files: tuple[str, ...] = ()  # the provider's ids for the files that hold the replies
 
 
 class NotAccepted(Advised):
-    """The provider has certainly not taken the batch."""
+    """Raise this in a `Batch`'s `submit` if the provider has certainly not taken the batch.
+
+    The requests are submitted again, after at least `after` seconds. With `retry=False`, the run
+    stops instead, and the next start submits them.
+    """
+
+    def __init__(
+        self, message: str = "", *, retry: bool = True, after: float | None = None
+    ) -> None:
+        super().__init__(message, retry=retry, after=None if after is None else float(after))
+
+
+class QueueFull(NotAccepted):
+    """The provider's queue has no room for a batch of this size."""
 
 
 class Provider(ABC):
@@ -58,6 +73,28 @@ class Provider(ABC):
         """Do what is harmless to repeat, such as an upload. `submit` is given the result."""
         return payloads
 
+    def ceiling(self, payload: Any) -> Usage:
+        """Return the most that a request should use, under the usage names where that is known."""
+        return {}
+
+    def upload_of(self, prepared: Any) -> str:
+        """Return the id of the file that `prepare` has made at the provider, if it has made one."""
+        return ""
+
+    def is_ready(self, prepared: Any) -> bool:
+        """Whether the provider has finished checking what `prepare` has uploaded."""
+        return True
+
+    def is_busy(self) -> bool:
+        """Whether a batch of any run is known to be taking up room in this service's queue."""
+        return False
+
+    def delete_upload(self, upload: str) -> None:  # noqa: B027
+        """Delete a file of requests that no open batch uses. This never raises."""
+
+    def delete_results(self, status: BatchStatus) -> None:  # noqa: B027
+        """Delete results that are saved durably, unless they will expire. This never raises."""
+
     @abstractmethod
     def submit(self, name: str, prepared: Any) -> str:
         """Return the provider's id. After any error but `NotAccepted`, the batch may exist."""
@@ -71,7 +108,7 @@ class Provider(ABC):
         return True
 
     @abstractmethod
-    def poll(self, batch_id: str) -> BatchStatus: ...
+    def poll(self, batch: BatchRecord) -> BatchStatus: ...
 
 
 @dataclass(eq=False)
@@ -81,6 +118,10 @@ class BatchRequest:
     step: PendingStep  # with no value yet. If it is in a batch already, its record has an `id`.
     provider: Provider
     payload: Any
+
+    @cached_property
+    def ceiling(self) -> Usage:
+        return self.provider.ceiling(self.payload)
 
 
 def outside_a_task() -> Advised:

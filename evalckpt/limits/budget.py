@@ -17,9 +17,10 @@ _ROUNDING = 1e-9  # Ten calls of 0.1 have used up a budget of 1.
 class BudgetUsedUp(Exception):
     """The budget has no room for a call, and waiting for the calls in flight would not help."""
 
-    def __init__(self, error: RunStopped, has_open_batches: bool) -> None:
+    def __init__(self, error: RunStopped, has_open_batches: bool, is_provisional: bool) -> None:
         self.error = error  # what to tell the user
         self.has_open_batches = has_open_batches  # whether paid batches are yet to be collected
+        self.is_provisional = is_provisional  # whether there would be room but for their ceilings
 
 
 def _shards_part(whole: float, shards: int, spent_by_others: Iterable[float]) -> float:
@@ -49,6 +50,7 @@ class Budget(Limit):
         # The sums of `_reserved`. Calls settle soon, so they can be waited for. Batches take hours.
         self._for_calls: Usage = {}
         self._for_batches: Usage = {}
+        self._for_ceilings: Usage = {}  # for batches that will probably cost far less
         # For the calls around recorded requests, which report more than the requests show.
         self._for_wrappers: Usage = {}
         self._first_attempts: set[Reservation] = set()  # in flight, of tasks with no estimate yet
@@ -66,6 +68,7 @@ class Budget(Limit):
         """What remains after the open batches and a further `reserved` amount. At least 0."""
         cap = self.caps[name]
         left = cap - self._spent.get(name, 0) - self._for_batches.get(name, 0) - reserved
+        left -= self._for_ceilings.get(name, 0)
         return left if left > cap * _ROUNDING else 0
 
     def _free(self, name: str, estimator: CostEstimator) -> float:
@@ -79,19 +82,39 @@ class Budget(Limit):
         is_first = estimator.kind is Kind.TASK and not estimator.finished
         if is_first and any(other.estimator is not estimator for other in self._first_attempts):
             return POLL_SECONDS
-        if reservation.size > 1:
+        if reservation.size > 1 and reservation.ceiling is None:
             reservation.size = self._affordable_size(reservation)
         expected = reservation.estimate()
         is_unknown = estimator.may_cost and not estimator.finished and not reservation.is_prepaid
-        is_unknown |= reservation.has_unowned_costs
         for name in self.caps:
-            if (expected.get(name) or is_unknown) and not self._free(name, estimator):
+            will_cost = expected.get(name) or reservation.has_unowned_costs
+            # Ceilings do not hold back a first call, which may only be adding to a batch.
+            if is_unknown and not will_cost and self._is_provisional(name):
+                continue
+            if (will_cost or is_unknown) and not self._free(name, estimator):
                 # A step must not wait for the calls in flight, since they may be waiting for it.
                 if not self.left(name) or estimator.kind in (Kind.STEP, Kind.REQUEST):
                     raise self._used_up(name)
                 return POLL_SECONDS
         self.reserve(reservation)
         return 0
+
+    def _is_provisional(self, name: str) -> bool:
+        """Whether nothing is left, but something would be without the ceilings of open batches."""
+        return not self.left(name) and bool(self.left(name, -self._for_ceilings.get(name, 0)))
+
+    def fit(self, reservation: Reservation, ceilings: Iterable[Usage], share: float) -> None:
+        """Size a batch to the requests that `share` of the free budget is sure to pay for."""
+        room = {name: self._free(name, reservation.estimator) * share for name in self.caps}
+        size, total = 0, dict.fromkeys(room, 0.0)
+        for ceiling in ceilings:
+            more = {name: n + ceiling.get(name, math.inf) for name, n in total.items()}
+            if any(more[name] > room[name] * (1 + _ROUNDING) for name in room):
+                break
+            size, total = size + 1, more
+        if size:
+            reservation.is_cut_short = size < reservation.wanted_size
+            reservation.wanted_size, reservation.ceiling = size, total
 
     def _affordable_size(self, reservation: Reservation) -> int:
         """How many examples the budget can pay for, rounded up. It is 1 until a cost is known."""
@@ -106,7 +129,7 @@ class Budget(Limit):
 
     def _total_for(self, reservation: Reservation) -> Usage:
         if reservation.estimator.kind is Kind.BATCH:
-            return self._for_batches
+            return self._for_batches if reservation.ceiling is None else self._for_ceilings
         return self._for_wrappers if reservation.estimator.wraps_requests else self._for_calls
 
     def reserve(self, reservation: Reservation) -> None:
@@ -125,11 +148,16 @@ class Budget(Limit):
 
     def _used_up(self, name: str) -> BudgetUsedUp:
         whose = "The budget" if self._shards == 1 else "This shard's part of the budget"
+        state, first = "is used up", ""
+        if is_provisional := self._is_provisional(name):
+            state = "is held by open batches, which count at the most that they may cost"
+            first = "once they have ended, or "
         error = RunStopped(
-            f"{whose}, {amount(self.caps[name], name)}, is used up. {self.remark}What had finished "
-            f"is saved. To go on, run again with a higher {keyword('budget').rstrip('=')}."
+            f"{whose}, {amount(self.caps[name], name)}, {state}. {self.remark}What had finished "
+            f"is saved. To go on, run again {first}with a higher {keyword('budget').rstrip('=')}."
         )
-        return BudgetUsedUp(error, self._for_batches.get(name, 0) > self.caps[name] * _ROUNDING)
+        for_batches = self._for_batches.get(name, 0) + self._for_ceilings.get(name, 0)
+        return BudgetUsedUp(error, for_batches > self.caps[name] * _ROUNDING, is_provisional)
 
 
 class RoomToFinish(Limit):

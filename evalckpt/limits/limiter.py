@@ -12,7 +12,7 @@ from evalckpt.limits.reservations import (
     Kind,
     Limit,
     Reservation,
-    batch_estimator,
+    open_batch_reservation,
 )
 from evalckpt.limits.stop import Stop
 from evalckpt.records.schema import MONEY, BatchRecord, Usage
@@ -85,6 +85,7 @@ class SharedLimits:
         budget: Mapping[str, float] | None = None,
         rate: Mapping[str, float] | None = None,
         shard: Shard | None = None,
+        runs: int = 1,
     ) -> None:
         shards = shard[1] if shard else 1
         self.lock = threading.RLock()
@@ -96,6 +97,21 @@ class SharedLimits:
         self.for_calls: list[Limit] = [limit for limit in limits if limit is not None]
         # By the address of their run. A run with an entry has had its earlier spending counted.
         self._open_batches: dict[str, list[Reservation]] = {}
+        self.collecting_runs: set[str] = set()  # the runs that are waiting for an open batch
+        self._runs = runs
+        self._served_runs: set[str] = set()  # the runs that have taken their share, or have ended
+
+    def take_share(self, run: str) -> float:
+        """Return the part of the free budget that a run may hold for a batch's ceiling.
+
+        A ceiling is far above the real cost, so one run must not take the others' part for it.
+        """
+        self._served_runs.add(run)
+        return 1 / (1 + max(self._runs - len(self._served_runs), 0))
+
+    def end_run(self, run: str) -> None:
+        self._served_runs.add(run)
+        self.collecting_runs.discard(run)
 
     def add_run(self, run: str, spent: Usage) -> None:
         """Count what a run had spent before this start, unless that is counted already."""
@@ -115,7 +131,7 @@ class SharedLimits:
         if (budget := self.budget) is None:
             return
         reservations = [
-            Reservation(batch_estimator(batches, batch.service), [budget], size=sizes[batch.name])
+            open_batch_reservation(batches, batch, sizes[batch.name])
             for batch in batches
             if batch.name in sizes
         ]

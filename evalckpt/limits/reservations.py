@@ -81,9 +81,21 @@ class Reservation:
     size: int = 1  # what was granted. The budget may grant less than `wanted_size`.
     worker_requests: int = 0  # requests that the call made in a worker, where no limit saw them
     is_held: bool = False
+    ceiling: Usage | None = None  # the most that a batch may cost, while no mean cost is known
+    is_cut_short: bool = False  # whether more requests would have fitted, but for their ceilings
 
     def estimate(self) -> Usage:
-        return self.estimator.estimate(self.size)
+        return self.estimator.estimate(self.size) if self.ceiling is None else self.ceiling
+
+
+def open_batch_reservation(
+    batches: Iterable[BatchRecord], batch: BatchRecord, size: int
+) -> Reservation:
+    """What to count for `size` of the requests in a batch that has yet to be collected."""
+    reservation = Reservation(batch_estimator(batches, batch.service), [], size=size)
+    if batch.ceiling and not reservation.estimator.finished:
+        reservation.ceiling = {name: n * size / batch.size for name, n in batch.ceiling.items()}
+    return reservation
 
 
 class Limit(ABC):

@@ -34,7 +34,8 @@ class Batch(Declared):
 
     Args:
         submit: Takes `{request_id: request}`, where a request is what the `Batch` was called with,
-            and returns the provider's id for the batch. It must not retry by itself.
+            and returns the provider's id for the batch. It must not retry by itself. It raises
+            `NotAccepted` if the provider has certainly not taken the batch, as after a 429.
         collect: Takes that id. It returns `None` until the batch has ended, and then
             `{request_id: output}`. An exception as an output fails that request, and a request
             that is left out is submitted again.
@@ -163,7 +164,8 @@ class _UserProvider(Provider):
             f'  Batch(..., lost={{"{batch.name}": None}})  if it is not.'
         )
 
-    def poll(self, batch_id: str) -> BatchStatus:
+    def poll(self, batch: BatchRecord) -> BatchStatus:
+        batch_id = batch.id
         outputs: object = self.collect(batch_id)
         if outputs is None:
             return BatchStatus("waiting")

@@ -170,6 +170,8 @@ class BatchRecord(Record, tag="batch"):
     is_closed: bool = False  # whether every reply that will ever come has been saved
     answered: int = 0
     spent: Usage | None = None  # the replies' cost, which is counted through their own records
+    upload: str = ""  # the provider's id for the file of requests, if there is one
+    ceiling: Usage | None = None  # the most that it may cost, if it was sized from the price
 
 
 class StoredMetric(Struct, omit_defaults=True):

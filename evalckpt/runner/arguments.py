@@ -248,6 +248,9 @@ class Arguments:
     offline: bool = _keyword(
         False, "Make no paid call. Finish what can be replayed, and leave the rest.", flag=_SWITCH
     )
+    wait: bool = _keyword(
+        True, "Wait for batches. If not, submit, collect what is ready, and return.", flag=_SWITCH
+    )
     repeats: int = _keyword(
         1, "Samples for each example.", partial(_whole_number, least=1, most=MAX_REPEATS), _NUMBER
     )

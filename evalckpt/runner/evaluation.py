@@ -76,7 +76,7 @@ class Evaluation:
         self._all_dependencies = {"": self._settings.task} | {
             name: pair[0] for name, pair in scorers.items()
         }
-        self._has_worked = False
+        self._has_worked = self._has_left_rerun = False
         self._loop: AbstractEventLoop | None = None
 
     @property
@@ -209,7 +209,7 @@ class Evaluation:
             shared = SharedLimits(arguments.budget, arguments.rate, arguments.shard)
         shared.add_run(self._storage.address, recorder.spent_by_shard())
         limits = Limits(shared, stop, reported=recorder.spending.total())
-        batches = BatchQueue(recorder, limits, progress.say)
+        batches = BatchQueue(recorder, limits, progress.say, arguments.wait)
         attempts = Attempts(recorder, limits, batches, arguments.retries, progress.error)
         runner = JobRunner(
             checkpointer, arguments, self._inspection, trackers, limits, attempts, progress.note
@@ -234,6 +234,7 @@ class Evaluation:
                 stop.request(limits.delayed_stop)
         except BaseException as error:
             stop.request(error)
+        shared.end_run(self._storage.address)
         self._has_worked = scheduler.has_fed
         engine.close()  # outside `_breakable`, so that no signal can cut it short
         scheduler.deliver_rest()
@@ -244,6 +245,11 @@ class Evaluation:
         stopped_nothing = not (attempts.has_left_work or scheduler.has_skipped)
         if stop.cause is not None and not (isinstance(stop.cause, RunStopped) and stopped_nothing):
             raise stop.cause
+        if batches.waiting:
+            # The same command must then continue the rerun, even if only its scores are pending.
+            self._has_left_rerun = bool(arguments.rerun or arguments.rescore)
+            progress.close()
+            progress.say(f"{batches.describe_waiting()} {self._how_to('collect')}")
 
     def _call_back(self, result: Result) -> None:
         callback: Any = self._arguments.on_result
@@ -262,7 +268,8 @@ class Evaluation:
                 recorder.sync()  # A signal during this wait still counts as a stop.
                 has_synced = True
         finally:
-            recorder.finish(stopped=error is not None or self.stop.interrupted, died=not has_synced)
+            stopped = error is not None or self.stop.interrupted or self._has_left_rerun
+            recorder.finish(stopped=stopped, died=not has_synced)
         if self._has_worked:
             with suppress(RuntimeError) if self.is_on_own_thread else nullcontext():
                 self._inspection.learn_state()
@@ -275,7 +282,10 @@ class Evaluation:
             saved += "be made again. The rest is saved."
         if self._suite:  # The suite says how to resume.
             return tell(saved) if unsaved else None
-        hint = "To resume, run the same code again."
-        if self._settings.launch is not None:
-            hint = f"To resume: evalckpt resume {quoted(label)}"
-        tell(f"Interrupted. {saved} {hint}")
+        tell(f"Interrupted. {saved} {self._how_to('resume')}")
+
+    def _how_to(self, verb: str) -> str:
+        if self._settings.launch is None:
+            return f"To {verb}, run the same code again."
+        path = self._suite.root if self._suite else self._storage.label
+        return f"To {verb}: evalckpt resume {quoted(path)}"

@@ -49,7 +49,9 @@ class Scheduler:
         self._feed(self._without_suspects(jobs, suspects), self._engine.capacity)
         self._feed(iter(sorted(suspects, key=lambda job: job.crashes_alone)), 1)
         while self._batches.waiting and self._stop.cause is None:
-            self._feed(iter(self._batches.next_jobs(self._tick)), self._engine.capacity)
+            if not (ready := self._batches.next_jobs(self._tick)):
+                break
+            self._feed(iter(ready), self._engine.capacity)
         self.has_skipped = self.has_skipped or bool(self._batches.waiting)
 
     def _tick(self) -> None:

@@ -20,7 +20,7 @@ from evalckpt.analysis.run_summary import UnloadedRun
 from evalckpt.errors import EvalckptError, RunStopped
 from evalckpt.fs import Storage, open_storage
 from evalckpt.limits.limiter import SharedLimits
-from evalckpt.limits.reservations import batch_estimator
+from evalckpt.limits.reservations import open_batch_reservation
 from evalckpt.limits.stop import LAST_SAVE_SECONDS, Stop
 from evalckpt.runner.arguments import Arguments
 from evalckpt.runner.evaluation import Evaluation, Start
@@ -53,8 +53,9 @@ class Suite:
         self._stop = Stop()
         self._active: dict[str, Evaluation] = {}
         progress = SuiteProgress(len(members), False if shared.dry_run else shared.progress)
-        limits = SharedLimits(shared.budget, shared.rate, shared.shard)
-        self._suite = SuiteContext(self._stop, Signals(self._stop), limits, progress)
+        limits = SharedLimits(shared.budget, shared.rate, shared.shard, len(members))
+        root = open_storage(shared.path, shared.storage_options).label
+        self._suite = SuiteContext(self._stop, Signals(self._stop), limits, progress, root)
 
     def run(self) -> None:
         stop, signals = self._stop, self._suite.signals
@@ -110,7 +111,7 @@ class Suite:
                     continue
                 for batch in batches:  # These will be billed, but this start will not collect them.
                     size = sizes.get(batch.name, 0)
-                    budget.add_spent(batch_estimator(batches, batch.service).estimate(size))
+                    budget.add_spent(open_batch_reservation(batches, batch, size).estimate())
                 former += [storage.label] if sizes or spent.keys() & budget.caps else []
         if former:
             budget.remark = (

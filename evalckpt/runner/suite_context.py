@@ -16,6 +16,7 @@ class SuiteContext:
     signals: Signals
     limits: SharedLimits
     progress: SuiteProgress
+    root: str  # the suite's folder, as messages name it
     workers: WorkerSemaphore = field(default_factory=WorkerSemaphore)
     # A task that takes lists is scored on other workers than those that call it.
     scoring_workers: WorkerSemaphore = field(default_factory=WorkerSemaphore)

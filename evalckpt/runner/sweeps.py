@@ -147,6 +147,7 @@ class SweepKeywords(TypedDict, total=False):
     prices: Mapping[str, Mapping[str, float]] | None
     record: bool
     offline: bool
+    wait: bool
     repeats: int
     limit: int | None
     only: Iterable[Key] | None

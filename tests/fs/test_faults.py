@@ -286,6 +286,7 @@ class InBatches(Job):
 
     def prepare(self):
         self.provider.lines = {}
+        self.provider.expiry = "ignored"  # so that results are deleted once they are durable
 
     def run(self):
         chat = evalckpt.Chat("m", base_url=self.provider.url, batch=True)

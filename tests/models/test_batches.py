@@ -6,13 +6,14 @@ import json
 import os
 import sys
 import threading
+import time
 import uuid
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
 import evalckpt
-from evalckpt import Batch, Chat, Output, RunStopped
+from evalckpt import Batch, Chat, NotAccepted, Output, RunStopped
 from evalckpt.cli.main import main
 from evalckpt.models import openai_batches
 from evalckpt.runner.job import batch_queue
@@ -21,7 +22,7 @@ from tests.rigs.endpoint import reply
 from tests.rigs.evals import counts, outputs
 from tests.rigs.preloaded import Preloaded
 from tests.rigs.processes import finish
-from tests.rigs.provider import HANG_UP, failure
+from tests.rigs.provider import HABITS, HANG_UP, failure
 
 pytestmark = pytest.mark.usefixtures("short_pauses")
 
@@ -29,6 +30,14 @@ WORDS = list("abcde")
 CAPITALS = {word: word.upper() for word in WORDS}
 ONCE = dict.fromkeys(WORDS, 1)
 PRICE = {"input": 100_000, "output": 750_000}  # $2 for a request, and so $1 in a batch
+
+
+@pytest.fixture(params=HABITS)
+def each_habit(request, provider):
+    provider.act_as(request.param)
+
+
+at_each_provider = pytest.mark.usefixtures("each_habit")
 
 
 def chat_at(provider, model="m", batch=True):
@@ -54,6 +63,7 @@ def submit_and_leave(path, provider, *args, **keywords):
     provider.is_held = False
 
 
+@at_each_provider
 def test_requests_go_in_one_batch_and_cost_half(path, provider):
     run = ask(path, provider, repeats=2, timeout=0.5, workers=3)
     assert outputs(run) == CAPITALS and provider.sizes() == [10] and provider.requests == []
@@ -63,6 +73,7 @@ def test_requests_go_in_one_batch_and_cost_half(path, provider):
 
 
 @pytest.mark.parametrize("batch", [True, False], ids=["the same call", "without batch"])
+@at_each_provider
 def test_a_laptop_submits_is_closed_and_collects_later(path, provider, capsys, batch):
     submit_and_leave(path, provider, progress=True)
     assert "batch in_progress, 5 requests, " in capsys.readouterr().err
@@ -72,6 +83,7 @@ def test_a_laptop_submits_is_closed_and_collects_later(path, provider, capsys, b
     assert provider.submitted() == ONCE and provider.requests == []
 
 
+@at_each_provider
 def test_a_merged_run_collects_what_its_parts_submitted(tmp_path, provider):
     for index, keys in enumerate(["ab", "cde"]):
         submit_and_leave(tmp_path / str(index), provider, only=list(keys))
@@ -80,6 +92,7 @@ def test_a_merged_run_collects_what_its_parts_submitted(tmp_path, provider):
     assert outputs(run) == CAPITALS and provider.submitted() == ONCE and run.usage["usd"] == 5
 
 
+@at_each_provider
 def test_shards_of_another_count_collect_one_batch(path, provider):
     submit_and_leave(path, provider)
     for index in range(5):
@@ -112,6 +125,7 @@ def test_an_update_waits_for_the_old_batch_and_a_rerun_does_not(path, provider):
 
 
 @pytest.mark.parametrize("ending", ["expired", "cancelled"])
+@at_each_provider
 def test_what_a_batch_finished_is_kept_and_only_the_rest_is_sent_again(path, provider, ending):
     provider.endings = [(ending, 2), (ending, 0)]
     run = ask(path, provider)
@@ -137,11 +151,13 @@ def test_it_splits_by_count_by_size_and_by_model(path, provider, monkeypatch):
     assert "larger than a whole batch" in run["z" * 3000].error.message
 
 
+@at_each_provider
 def test_a_batch_that_is_too_large_for_the_queue_goes_in_smaller_ones(path, provider):
     provider.most_queued = 2
     assert outputs(ask(path, provider)) == CAPITALS and provider.submitted() == ONCE
 
 
+@at_each_provider
 def test_a_batch_that_is_turned_away_stops_the_run_and_says_why(path, provider):
     provider.most_requests = 1
     with pytest.raises(RunStopped, match="invalid_batch: Too many"):
@@ -150,6 +166,7 @@ def test_a_batch_that_is_turned_away_stops_the_run_and_says_why(path, provider):
     assert outputs(ask(path, provider)) == CAPITALS
 
 
+@at_each_provider
 def test_a_request_that_fails_costs_only_its_example_and_uses_its_retries(path, provider):
     failures = {"a": failure(400, "too long"), "b": failure(500, "oops"), "c": reply(None)}
     provider.answer = lambda body: failures.get(body["messages"][0]["content"], reply("ok"))
@@ -181,9 +198,10 @@ def test_results_that_come_incomplete_are_fetched_again(path, provider, cut):
     assert ask(path, provider).usage["usd"] == 5 and provider.submitted() == ONCE
 
 
+@at_each_provider
 def test_a_lost_batch_is_found_on_a_later_page(path, provider):
     def bury(name):
-        if name == "create":
+        if name == "create" and provider.batches:
             others = {f"other_{n}": {"id": f"other_{n}", "ended": True} for n in range(250)}
             provider.batches |= others
             return HANG_UP
@@ -202,6 +220,331 @@ def test_a_bad_key_or_a_batch_that_is_gone_stops_the_run(path, provider):
     with pytest.raises(RunStopped, match="does not have the batch batch_0"):
         ask(path, provider)
     assert provider.calls.count("create") == 2
+
+
+def once(provider, call, planned, times=1):
+    """Give `planned` in place of the real reply, for the first calls of one kind."""
+    left = [planned] * times
+    provider.before = lambda name: left.pop() if name == call and left else None
+
+
+@pytest.mark.parametrize("is_bare", [True, False], ids=["a bare list", "under data"])
+@pytest.mark.parametrize("line", [3, None])
+def test_a_completed_batch_with_errors_is_collected(path, provider, is_bare, line):
+    def add_errors(name):
+        if name == "retrieve" and "ended" in (batch := provider.batches["batch_0"]):
+            errors = [{"code": "invalid_method", "message": "No.", "line": line}]
+            return 200, batch | {"errors": errors if is_bare else {"data": errors}}, {}
+
+    provider.after = add_errors
+    assert outputs(ask(path, provider)) == CAPITALS and provider.submitted() == ONCE
+
+
+@at_each_provider
+@pytest.mark.parametrize("others", [3, 250])
+def test_the_search_for_a_batch_that_never_arrived_ends(path, provider, others):
+    provider.batches |= {f"other_{n}": {"id": f"other_{n}", "ended": True} for n in range(others)}
+    once(provider, "create", HANG_UP)
+    assert outputs(ask(path, provider)) == CAPITALS and provider.submitted() == ONCE
+    assert not provider.lasting_files()
+
+
+def test_a_list_that_never_shows_its_next_page_stops_the_run(path, provider):
+    page = 200, {"data": [{"id": "other"}], "has_more": True}, {}
+    provider.before = lambda name: page if name == "list" else None
+    provider.after = lambda name: HANG_UP if name == "create" else None
+    with pytest.raises(RunStopped, match="repeats a page"):
+        ask(path, provider)
+    assert provider.submitted() == ONCE
+
+
+def test_a_lost_batch_is_found_without_metadata_in_a_list_that_begins_with_old_ones(path, provider):
+    def lose(name):
+        if name == "create":
+            provider.batches["batch_0"]["metadata"] = None
+            times = range(150, 0, -1)
+            provider.batches |= {f"old_{n}": {"id": f"old_{n}", "created_at": n} for n in times}
+            return HANG_UP
+
+    provider.after = lose
+    assert outputs(ask(path, provider)) == CAPITALS and provider.submitted() == ONCE
+
+
+def test_a_file_that_is_pending_is_waited_for_and_uploaded_once(path, provider):
+    provider.checks_of_a_file = 3
+    once(provider, "file", failure(500, "oops"))
+    assert outputs(ask(path, provider)) == CAPITALS
+    assert provider.calls[:6] == ["upload", *["file"] * 4, "create"]
+
+
+@pytest.mark.parametrize(
+    ("status", "why"), [("error", "a bad line"), ("pending", "never finished")]
+)
+def test_a_file_that_is_never_processed_stops_the_run(path, provider, monkeypatch, status, why):
+    monkeypatch.setattr(batch_queue, "UPLOAD_CHECK_SECONDS", 0)
+    provider.checks_of_a_file = 1
+    once(provider, "file", (200, {"id": "f", "status": status, "status_details": why}, {}), 99)
+    with pytest.raises(RunStopped, match=why):
+        ask(path, provider)
+    assert provider.deleted == {"file_0"} and not provider.batches
+
+
+@pytest.mark.parametrize("expiry", ["kept", "ignored", "refused"])
+def test_no_file_stays_for_ever(path, provider, expiry):
+    provider.expiry, provider.most_lasting_files = expiry, 1
+    provider.endings = [("expired", 2)]
+    assert outputs(ask(path, provider)) == CAPITALS and provider.sizes() == [5, 3]
+    assert len(provider.files) == 5 and not provider.lasting_files()
+
+
+def test_a_file_is_deleted_only_once_the_batch_is_closed_on_disk(path, provider, capsys):
+    seen = []
+
+    def look(name):
+        if name == "delete":
+            main(["status", str(path), "--json"])
+            facts = json.loads(capsys.readouterr().out)
+            seen.append((facts["batches"], facts["usage"]["usd"]))
+
+    provider.expiry, provider.before = "ignored", look
+    ask(path, provider)
+    assert seen == [([], 5)] * 2
+
+
+@pytest.mark.parametrize("trouble", [HANG_UP, failure(401, "No.")], ids=["hang-up", "401"])
+def test_a_deletion_that_fails_does_not_stop_the_run(path, provider, trouble):
+    provider.expiry = "refused"
+    provider.before = lambda name: trouble if name in ("delete", "file") else None
+    assert outputs(ask(path, provider)) == CAPITALS and provider.calls.count("delete") == 2
+
+
+def test_a_copy_of_a_run_can_still_collect_results_that_expire(tmp_path, provider):
+    ask(tmp_path / "part", provider, wait=False)
+    main(["merge", str(tmp_path / "merged"), str(tmp_path / "part")])
+    for name in ("merged", "part"):
+        assert outputs(ask(tmp_path / name, provider)) == CAPITALS
+    assert provider.submitted() == ONCE
+
+
+def test_a_shard_leaves_the_results_that_other_shards_may_be_collecting(path, provider):
+    provider.act_as("groq")
+    ask(path, provider, wait=False)
+    ask(path, provider, shard=(0, 5))
+    assert provider.lasting_files() == {provider.batches["batch_0"]["output_file_id"]}
+
+
+@at_each_provider
+def test_a_later_start_knows_how_much_the_queue_takes(path, provider):
+    provider.most_queued, provider.is_held = 3, True
+    ask(path, provider, wait=False)
+    uploads = len(provider.files)
+    assert ask(path, provider, wait=False).counts.pending == 5 and len(provider.files) == uploads
+    provider.is_held, provider.calls = False, []
+    assert outputs(ask(path, provider)) == CAPITALS and provider.submitted() == ONCE
+    assert len(provider.batches) - provider.sizes().count(0) == 2 and not provider.lasting_files()
+
+
+@pytest.mark.parametrize("habit", ["openai", "azure"])
+@pytest.mark.parametrize("other", ["the same run", "another run"])
+def test_a_queue_that_our_own_batch_fills_is_waited_for(tmp_path, provider, habit, other):
+    provider.act_as(habit)
+    provider.most_queued, provider.is_held, words = 5, True, [*WORDS, *"vwxyz"]
+    first = tmp_path / ("run" if other == "the same run" else "other")
+    ask(first, provider, wait=False)
+    for _ in range(3):
+        ask(tmp_path / "run", provider, words[5 * (first.name == "other") :], wait=False)
+    assert provider.calls.count("upload") == 2
+    provider.is_held = False
+    ask(first, provider, words if first.name == "run" else WORDS)
+    ask(tmp_path / "run", provider, words[5 * (first.name == "other") :])
+    assert provider.submitted() == dict.fromkeys(words, 1) and set(provider.sizes()) <= {0, 5}
+
+
+@pytest.mark.parametrize("habit", ["openai", "azure"])
+def test_a_queue_that_a_stranger_fills_stops_the_run_for_now(path, provider, habit):
+    provider.act_as(habit)
+    provider.most_queued = 0
+    with pytest.raises(RunStopped, match=r"no room even for one request.*token_limit_exceeded"):
+        ask(path, provider)
+    provider.most_queued = 99
+    assert outputs(ask(path, provider)) == CAPITALS and provider.sizes()[-2:] == [1, 4]
+    assert not provider.lasting_files()
+
+
+def test_batches_grow_again_once_the_queue_has_room(path, provider):
+    provider.act_as("azure")
+
+    def make_room(name):
+        provider.most_queued = 99 if "content" in provider.calls else 1
+
+    provider.before = make_room
+    assert ask(path, provider, list("abcdefghi")).counts.done == 9
+    assert provider.sizes() == [1, 1, 1, 2, 4]
+
+
+def test_a_cap_on_open_batches_is_waited_for(path, provider, monkeypatch):
+    def refuse(name):
+        provider.is_held = provider.calls.count("create") < 7
+        if name == "create" and any("ended" not in one for one in provider.batches.values()):
+            return failure(429, "Too many batches.")
+
+    monkeypatch.setattr(openai_batches, "MOST_REQUESTS", 3)
+    provider.before = refuse
+    assert outputs(ask(path, provider)) == CAPITALS and provider.sizes() == [3, 2]
+
+
+def limited(provider, model="m"):
+    """A request costs $1, and the ceiling of one with a prompt of two letters is $1 as well."""
+    return Chat(model, base_url=provider.url, batch=True, price=PRICE, max_tokens=2)
+
+
+PAIRS = [str(n) for n in range(10, 30)]
+
+
+@pytest.mark.parametrize("budget", [{"usd": 20}, {"completion_tokens": 40, "usd": 99}])
+def test_a_known_price_needs_one_round_under_a_budget(path, provider, budget):
+    run = ask(path, provider, PAIRS, limited(provider), budget=budget)
+    assert run.counts.done == 20 and provider.sizes() == [20]
+
+
+@pytest.mark.parametrize(("model", "sizes"), [("gpt-4o-mini", [5]), ("unknown", [1])])
+def test_the_price_table_sizes_a_batch_with_no_token_limit(path, provider, model, sizes):
+    provider.is_held, chat = True, Chat(model, base_url=provider.url, batch=True)
+    ask(path, provider, task=chat, budget={"usd": 0.05}, wait=False)
+    assert provider.sizes() == sizes
+
+
+def test_a_batch_that_is_sized_from_the_price_keeps_the_budget_at_every_start(path, provider):
+    provider.is_held, keywords = True, {"task": limited(provider), "budget": {"usd": 8}}
+    for _ in range(3):
+        assert ask(path, provider, PAIRS, wait=False, **keywords).counts.pending == 20
+    provider.is_held = False
+    with pytest.raises(RunStopped, match=r"\$8.00, is used up"):
+        ask(path, provider, PAIRS, **keywords)
+    assert provider.sizes() == [8] and evalckpt.open_run(path).usage["usd"] == 8
+
+
+def test_what_a_ceiling_held_back_follows_in_a_second_round(path, provider, capsys):
+    chat = Chat("m", base_url=provider.url, batch=True, price=PRICE, max_tokens=10)
+    assert ask(path, provider, PAIRS, chat, budget={"usd": 20}).usage["usd"] == 20
+    assert provider.sizes() == [5, 15] and "lower max_tokens" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("content", "size"),
+    [("x" * 42, 10), ([{"type": "image_url", "image_url": {"url": "data:,"}}], 1)],
+    ids=["text", "an image"],
+)
+def test_a_ceiling_counts_the_prompt(path, provider, content, size):
+    chat, provider.is_held = limited(provider), True
+    messages = [{"role": "user", "content": content}]
+    ask(path, provider, PAIRS, lambda _: chat.complete(messages), budget={"usd": 20}, wait=False)
+    assert provider.sizes() == [size]
+
+
+def test_a_live_call_does_not_spend_what_an_open_batch_may_cost(path, provider):
+    chats = [limited(provider), chat_at(provider, "live", batch=False)]
+    keywords = {"task": lambda word: chats[len(word) == 1](word), "budget": {"usd": 20}}
+    provider.is_held = True
+    ask(path, provider, PAIRS, wait=False, **keywords)
+    with pytest.raises(RunStopped, match="held by open batches"):
+        ask(path, provider, PAIRS + WORDS, wait=False, **keywords)
+    assert len(provider.requests) == 1
+
+
+def sweep_of(path, provider, max_tokens=2, **keywords):
+    pg = pytest.importorskip("pyglove")
+
+    def chat(config):
+        return Chat(**config, base_url=provider.url, batch=True, price=PRICE, max_tokens=max_tokens)
+
+    config = {"model": pg.oneof(list("xyz"))}
+    return evalckpt.sweep(path, PAIRS[:6], chat, config=config, key=str, version=1, **keywords)
+
+
+@pytest.mark.parametrize("max_tokens", [2, 10])
+def test_the_runs_of_a_suite_share_a_budget_that_is_just_enough(path, provider, max_tokens):
+    runs = sweep_of(path, provider, max_tokens, budget={"usd": 18})
+    assert [run.usage["usd"] for run in runs] == [6] * 3
+    assert max_tokens > 2 or provider.sizes() == [6] * 3
+
+
+def test_a_suite_does_not_wait(path, provider):
+    provider.is_held = True
+    for _ in range(2):
+        runs = sweep_of(path, provider, wait=False, budget={"usd": 18})
+        assert [run.counts.pending for run in runs] == [6] * 3
+    provider.is_held = False
+    runs = sweep_of(path, provider, wait=False, budget={"usd": 18})
+    assert [run.counts.done for run in runs] == [6] * 3 and provider.sizes() == [6] * 3
+
+
+@at_each_provider
+def test_a_run_that_does_not_wait_goes_one_round_further_at_each_start(path, provider, capsys):
+    chat = chat_at(provider)
+    scorers = {n: lambda word, output, n=n: len(chat(f"{n} {output}").value) for n in "xy"}
+    for sizes in ([5], [5, 10]):
+        run = ask(path, provider, scorers=scorers, wait=False)
+        assert provider.sizes() == sizes and "Batch batch_" in repr(run)
+        said = capsys.readouterr().err
+        assert (
+            "Not waiting: 5 results are pending, with 1 batch at the provider. To collect" in said
+        )
+    run = ask(path, provider, scorers=scorers, wait=False)
+    assert run["a"].scores == {"x": 3, "y": 3} and run.usage["usd"] == 15
+    assert provider.sizes() == [5, 10] and "Not waiting" not in capsys.readouterr().err
+
+
+def test_shards_that_do_not_wait_are_collected_by_one_last_start(path, provider):
+    for index in range(2):
+        ask(path, provider, shard=(index, 2), wait=False)
+    assert outputs(ask(path, provider, wait=False)) == CAPITALS and provider.submitted() == ONCE
+
+
+def test_a_rerun_that_does_not_wait_is_not_begun_again(path, provider):
+    chat = chat_at(provider)
+    scorers = {"judge": lambda word, output: len(chat(f"judge {output}").value)}
+    ask(path, provider, scorers=scorers)
+    for _ in range(3):
+        run = ask(path, provider, scorers=scorers, rerun=True, wait=False)
+    assert run["a"].scores == {"judge": 7} and provider.sizes() == [5] * 4
+
+
+@pytest.mark.parametrize("trouble", [HANG_UP, failure(429, "Slow down.")], ids=["hang-up", "429"])
+def test_a_run_that_does_not_wait_still_sees_its_batch_submitted(path, provider, trouble):
+    once(provider, "create", trouble, 2)
+    assert ask(path, provider, wait=False).counts.pending == 5 and provider.submitted() == ONCE
+
+
+def test_a_run_that_does_not_wait_returns_while_the_provider_is_down(path, provider, capsys):
+    ask(path, provider, wait=False)
+    provider.before = lambda name: HANG_UP
+    assert ask(path, provider, wait=False).counts.pending == 5
+    assert "could not be collected" in capsys.readouterr().err
+
+
+def test_a_request_that_differs_at_each_start_is_pointed_out(path, provider, capsys):
+    chat, notes = chat_at(provider), []
+    for _ in range(2):
+        ask(path, provider, task=lambda word: chat(uuid.uuid4().hex), wait=False)
+        notes.append("differs at each start" in capsys.readouterr().err)
+    assert notes == [False, True]
+
+
+@pytest.mark.parametrize("models", ['"m"', '["m", "n"]'], ids=["a run", "a suite"])
+def test_the_command_leaves_and_a_resume_waits(tmp_path, provider, capsys, monkeypatch, models):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    (tmp_path / "d.csv").write_text("q\na\nb\n")
+    (tmp_path / "s.toml").write_text(f'model = {models}\ndata = "d.csv"\nprompt = "{{q}}"')
+    provider.is_held, flags = True, ["--batch", "--base-url", provider.url, "--no-wait"]
+    assert main(["run", "run", "s.toml", *flags]) == main(["resume", "run", "--no-wait"]) == 0
+    assert "evalckpt resume" in capsys.readouterr().err
+    provider.calls = []
+    provider.after = lambda name: setattr(provider, "is_held", len(provider.calls) < 4)
+    assert main(["resume", "run"]) == 0
+    assert {run.counts.done for run in evalckpt.find_runs(tmp_path)} == {2}
+    assert set(provider.sizes()) == {2} and len(provider.batches) == models.count('"') // 2
 
 
 def test_polling_starts_at_a_second_and_slows_to_a_minute(path, provider, monkeypatch):
@@ -312,13 +655,15 @@ def with_openai():
 @pytest.mark.slow
 @pytest.mark.posix
 def test_a_kill_at_any_request_gives_each_request_once(script, provider, with_openai):
+    provider.expiry = "ignored"  # so that results are deleted
     script.write(f"""
         from evalckpt.models import openai_batches
         from evalckpt.runner.job import batch_queue
         batch_queue.FIRST_POLL_SECONDS, openai_batches.SETTLING_SECONDS = 0.005, 0.02
         chat = evalckpt.Chat("m", base_url={provider.url!r}, batch=True)
         task = lambda word: chat(chat(word).value + "!")
-        evalckpt.evaluate(sys.argv[1], ["a", "b"], task, key=str)
+        while evalckpt.evaluate(sys.argv[1], ["a", "b"], task, key=str, wait=False).counts.pending:
+            pass
     """)
     moments = itertools.chain([("before", 2)], (("after", n) for n in itertools.count(1)))
     for when, number in moments:
@@ -326,7 +671,7 @@ def test_a_kill_at_any_request_gives_each_request_once(script, provider, with_op
         child = with_openai.start(script, name)
 
         def kill(_, child=child, number=number):
-            if len(provider.calls) == number:
+            if len([call for call in provider.calls if call != "file"]) == number:
                 child.kill()
                 child.wait()
                 return HANG_UP
@@ -361,9 +706,12 @@ def test_the_example_with_anthropics_sdk(script, provider):
         "ANTHROPIC_BASE_URL": provider.url.removesuffix("/v1"),
         "ANTHROPIC_API_KEY": "made-up",
     }
+    refusals = [(429, {"error": {"type": "rate_limit_error"}}, {"retry-after": "0"})]
+    provider.before = lambda name: refusals.pop() if refusals else None
     command = sys.executable, needs.ROOT / "examples/anthropic_batches.py"
     printed = finish(script.spawn(*command, env=os.environ | address)).stdout
     assert "3 of 3 done" in printed and "15 input_tokens" in printed and provider.sizes() == [3, 2]
+    assert provider.calls.count("create_messages") == 3
 
 
 class Queue:
@@ -391,6 +739,24 @@ def test_any_queue_works_through_batch(path, provider):
     run = ask(path, provider, task=Batch(queue.submit, queue.collect, max_requests=2))
     assert [len(job) for job in queue.jobs] == [2, 2, 1] and run.usage == {"calls": 4}
     assert (run["a"].output, run["e"].error.type) == ("A", "ValueError")
+
+
+def test_a_batch_that_was_not_accepted_is_submitted_again(path, provider):
+    queue = Queue()
+    queue.faults += [NotAccepted("Slow down.", after=0.1), NotAccepted()]
+    began = time.monotonic()
+    assert ask(path, provider, task=Batch(queue.submit, queue.collect)).counts.done == 4
+    assert len(queue.jobs) == 3 and time.monotonic() - began >= 0.1
+
+
+@pytest.mark.parametrize(("retry", "tries"), [(False, 1), (True, 6)])
+def test_a_batch_that_is_never_accepted_stops_the_run_and_is_not_lost(path, provider, retry, tries):
+    queue = Queue()
+    queue.faults += [NotAccepted("No credit.", retry=retry)] * tries
+    with pytest.raises(RunStopped, match="No credit"):
+        ask(path, provider, task=Batch(queue.submit, queue.collect))
+    assert ask(path, provider, task=Batch(queue.submit, queue.collect)).counts.done == 4
+    assert len(queue.jobs) == tries + 1
 
 
 @pytest.mark.parametrize("fault", [KeyboardInterrupt, ConnectionError])

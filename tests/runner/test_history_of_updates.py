@@ -51,7 +51,7 @@ def submit(requests):
 
 def collect(name):
     HISTORY.get().may_crash()
-    return HISTORY.get().batches[name]
+    return None if HISTORY.get().is_held else HISTORY.get().batches[name]
 
 
 def find(tickets):
@@ -131,6 +131,7 @@ class History(RuleBasedStateMachine):
         self.on_record = set()  # the calls that an update must not make again
         self.thrown_away = set()  # numbers
         self.identities, self.batches = set(), {}
+        self.is_held = False  # whether the provider is still working on every batch
         self.client = httpx.Client(transport=httpx.MockTransport(serve))
         self.failing = None  # the prompt, and perhaps the sample, that the server fails
 
@@ -249,6 +250,13 @@ class History(RuleBasedStateMachine):
         self.settings["prompt"] = value
         spent = self.evaluate(budget={"calls": cap}).usage["calls"]
         assert spent <= cap + 2 or any(self.batches)  # Those that were left open are paid already.
+
+    @precondition(lambda self: self.asks_by == "batch")
+    @rule(value=st.integers(0, 2), is_held=st.booleans(), crash=crashes, shard=shards)
+    def edit_and_leave(self, value, is_held, crash, shard):
+        self.settings["prompt"], self.is_held = value, is_held
+        self.evaluate(crash=crash, shard=shard, wait=False)
+        self.is_held = False
 
     @precondition(lambda self: self.asks_by == "client")
     @rule(failing=st.sampled_from([["first", 1], [0], [1], ["judge"]]), way=ways, crash=crashes)

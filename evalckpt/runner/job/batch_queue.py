@@ -7,14 +7,13 @@ Nothing is submitted twice, because a batch and its requests are saved before th
 them. If a saved batch lacks the provider's id, the batch is looked for at the provider.
 """
 
-import math
 import os
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from itertools import islice
+from typing import Any
 
 from msgspec.structs import asdict, replace
 
@@ -26,14 +25,16 @@ from evalckpt.calls.providers import (
     BatchStatus,
     NotAccepted,
     Provider,
+    QueueFull,
     Refusal,
 )
 from evalckpt.errors import RunStopped, StorageError, Unstorable
 from evalckpt.limits.budget import BudgetUsedUp
 from evalckpt.limits.limiter import Limits
-from evalckpt.limits.reservations import CostEstimator, Kind, Reservation, batch_estimator
+from evalckpt.limits.reservations import CostEstimator, Kind, Reservation
 from evalckpt.records.encoding import Packed, pack
 from evalckpt.records.schema import Attempt, BatchRecord, RequestEntry, RequestRecord, StepRecord
+from evalckpt.runner.job.batch_sizes import TOO_LARGE, BatchSizer
 from evalckpt.runner.plan.planner import Job
 from evalckpt.store.read.costs import batch_of
 from evalckpt.store.values import add_usage, describe, is_cut_off
@@ -43,10 +44,20 @@ from evalckpt.text import brief, count, encodable
 
 FIRST_POLL_SECONDS = 1.0
 LAST_POLL_SECONDS = 60.0
+UPLOAD_CHECK_SECONDS = 900.0  # how long a provider may take to check an uploaded file
 _POLL_GROWTH = 1.5
 _MOST_UNUSED_ROUNDS = 3
 _MOST_FAILURES = 6  # in a row: of submitting, of polling one batch, or batches with no answer
 _SUBMITTING, _NEVER_SUBMITTED = "submitting", "never submitted"
+_NOT_SUBMITTED = "A batch could not be submitted"
+_REQUEST_CHANGED = (
+    "now makes another request than the one that it has in a batch. If its request differs at each "
+    "start, it is paid for each time: put what varies, such as a random choice, in a step()."
+)
+_SIZED_FROM_THE_PRICE = (
+    "The budget is sure to cover that many. The other requests follow once the real cost is "
+    "known. With a lower max_tokens, more would fit into the first batch."
+)
 
 
 @dataclass(eq=False)
@@ -59,18 +70,24 @@ class _WaitingJob:
 class BatchQueue:
     """Any thread may call `add` and `forget`. The other methods are for the scheduler's thread."""
 
-    def __init__(self, recorder: Recorder, limits: Limits, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, recorder: Recorder, limits: Limits, say: Callable[[str], None], may_wait: bool
+    ) -> None:
         self.waiting: dict[int, _WaitingJob] = {}  # by the id of the job
         self.has_full_batch = False
         self._recorder, self._batches = recorder, recorder.batches
         self._limits, self._stop = limits, limits.stop
         self._say = say
+        self._run = recorder.storage.address
+        self._may_wait = may_wait
+        self._will_retry = False  # whether a short pause may let a failed submission or poll go on
+        self._not_before: dict[str, float] = {}  # by service: when it has asked us to submit again
+        self._blocked: set[str] = set()  # services that take no more until an open batch has ended
         self._lock = threading.Lock()
         self._owners: dict[BatchRequest, _WaitingJob] = {}
         self._unsent: dict[Hashable, list[BatchRequest]] = defaultdict(list)  # by provider group
         self._sent: dict[str, dict[str, BatchRequest]] = defaultdict(dict)  # by batch and request
         self._providers: dict[tuple[str, str], Provider] = {}  # by service and fingerprint
-        self._size_limits: dict[str, int] = {}  # by service, once a batch was rejected as too large
         self._failures: dict[str, int] = defaultdict(int)
         self._reported: set[str] = set()
         self._first_searches: dict[str, float] = {}  # when each lost batch was first looked for
@@ -101,6 +118,7 @@ class BatchQueue:
                     self._providers[provider.service, record.function] = provider
                 if record.id:
                     self._sent[batch_of(record.id)][record.id] = request
+                    self._limits.shared.collecting_runs.add(self._run)
                 else:
                     unsent = self._unsent[provider.group]
                     unsent.append(request)
@@ -123,25 +141,65 @@ class BatchQueue:
             self._ready.append(self.waiting.pop(id(job)).job)
 
     def next_jobs(self, tick: Callable[[], None]) -> list[Job]:
-        """Submit and poll until some jobs can go on. Return none if the run is stopping."""
+        """Submit and poll until some jobs can go on.
+
+        Return none if the run is stopping, or if it would have to wait for a batch and may not.
+        """
         pause = FIRST_POLL_SECONDS
+        if not self._may_wait:
+            self._point_out_changed_requests()
         self._poll_all()  # What an earlier start submitted may have ended long ago.
         while not self._ready and self._stop.cause is None:
-            if self.submit():
+            if has_sent := self.submit():
                 pause = FIRST_POLL_SECONDS
-            until = time.monotonic() + pause
-            while self._stop.cause is None and (left := until - time.monotonic()) > 0:
-                tick()
-                time.sleep(min(left, 0.05))
-            pause = min(pause * _POLL_GROWTH, LAST_POLL_SECONDS)
+            if self._may_wait or self._will_retry:
+                pause = self._sleep(pause, tick)
+            elif not has_sent:
+                break
             self._poll_all()
         ready, self._ready = self._ready, []
         return ready
 
+    def _point_out_changed_requests(self) -> None:
+        """A run that never waits cannot see a request change within one start, as `add` can."""
+        unsent = (request.step.record for some in self._unsent.values() for request in some)
+        askers = {(step.key, step.repeat, step.scorer_name) for step in unsent}
+        for batch in self._batches.open() if askers else ():
+            for id_ in set(self._batches.request_ids(batch)).difference(
+                self._sent.get(batch.name, ())
+            ):
+                old = self._batches.request(id_)
+                if old and (old.key, old.repeat, old.scorer_name) in askers:
+                    self._say_once("changed", f"Key {old.key!r:.60} {_REQUEST_CHANGED}")
+                    return
+
+    def _sleep(self, pause: float, tick: Callable[[], None] = lambda: None) -> float:
+        """Sleep unless the run stops, and return the next pause."""
+        until = time.monotonic() + pause
+        while self._stop.cause is None and (left := until - time.monotonic()) > 0:
+            tick()
+            time.sleep(min(left, 0.05))
+        return min(pause * _POLL_GROWTH, LAST_POLL_SECONDS)
+
+    def describe_waiting(self) -> str:
+        """Say what a run that does not wait leaves behind."""
+        results, batches = len(self.waiting), len(self._sent)
+        text = f"Not waiting: {count(results, 'result')} {'is' if results == 1 else 'are'} pending"
+        if batches:
+            text += f", with {batches:,} {'batch' if batches == 1 else 'batches'} at the provider"
+        if unsent := sum(map(len, self._unsent.values())):
+            text += f". The provider or the budget has no room yet for {count(unsent, 'request')}"
+        return f"{text}."
+
+    def _say_once(self, what: str, text: str) -> None:
+        if what not in self._reported:
+            self._reported.add(what)
+            self._say(text)
+
     # Submitting
 
     def submit(self, only_full: bool = False) -> bool:
-        """Submit what can be submitted now, and return whether a provider has taken anything."""
+        """Submit what can be submitted now, and return whether a provider was given anything."""
         has_sent = self.has_full_batch = False
         for unsent in list(self._unsent.values()):
             while unsent and self._stop.cause is None:
@@ -151,69 +209,124 @@ class BatchQueue:
                 if (reservation := self._reserve(provider, unsent)) is None:
                     break
                 try:
-                    is_taken = self._submit(provider, unsent, reservation.size)
+                    may_go_on = self._submit(provider, unsent, reservation)
                 finally:
                     with self._limits.shared.lock:
                         self._limits.release(reservation)
                         self._reserve_open_batches()
-                if not is_taken:
+                if not may_go_on:
                     break
                 has_sent = True
         return has_sent
 
+    def _has_open_batch(self, service: str, but: str = "") -> bool:
+        latest = self._batches.latest
+        return any(latest[name].service == service for name in list(self._sent) if name != but)
+
     def _reserve(self, provider: Provider, unsent: list[BatchRequest]) -> Reservation | None:
         """Reserve for the next batch, whose size the provider and the budget both limit."""
-        service, batches = provider.service, self._batches.latest
-        estimator = batch_estimator(batches.values(), service)
-        needs_estimate = self._limits.shared.budget and not estimator.finished
-        is_busy = any(batches[name].service == service for name in list(self._sent))
-        if is_busy and (needs_estimate or service in self._size_limits):
+        service, limits = provider.service, self._limits
+        if (left := self._not_before.get(service, 0) - time.monotonic()) > 0:
+            self._will_retry |= left <= LAST_POLL_SECONDS
             return None
-        size = total_bytes = 0
-        for request in islice(unsent, self._size_limits.get(service, provider.most_requests)):
-            total_bytes += provider.size_of(request.payload)
-            if size and total_bytes > provider.most_bytes:
-                break
-            size += 1
-        reservation = self._limits.for_batch(estimator, size)
+        sizer = BatchSizer(provider, self._batches.latest.values())
+        has_open = self._has_open_batch(service)
+        if service in self._blocked or not (size := sizer.most_requests(unsent, has_open)):
+            return None
+        others = limits.shared.collecting_runs - {self._run}
         try:
-            return None if self._limits.try_reserve(reservation) else reservation
+            return sizer.reserve(limits, self._run, unsent[:size], has_open)
         except BudgetUsedUp as used_up:
-            if not self._sent:  # Otherwise those batches are collected first.
-                self._limits.stop_at_budget(used_up.error)
+            others |= limits.shared.collecting_runs - {self._run}
+            will_be_freed = others or not self._may_wait
+            # Open batches are collected first, and may cost less than is held for them.
+            if not (self._sent or (used_up.is_provisional and will_be_freed)):
+                limits.stop_at_budget(used_up.error)
             return None
 
     def _reserve_open_batches(self) -> None:
-        batches = self._batches
+        batches, shared = self._batches, self._limits.shared
         sizes = {batch.name: batches.own_size(batch) for batch in batches.open()}
-        run = self._recorder.storage.address
-        self._limits.shared.reserve_open_batches(run, batches.latest.values(), sizes)
+        with shared.lock:
+            shared.reserve_open_batches(self._run, batches.latest.values(), sizes)
+            if not self._sent:
+                shared.collecting_runs.discard(self._run)
 
-    def _submit(self, provider: Provider, unsent: list[BatchRequest], size: int) -> bool:
-        name = os.urandom(8).hex()
+    def _prepare(self, provider: Provider, requests: dict[str, BatchRequest]) -> Any:
+        """Upload the requests, and wait until the provider has checked them or the run stops."""
+        prepared = provider.prepare({id_: one.payload for id_, one in requests.items()})
+        pause, until, is_ready = FIRST_POLL_SECONDS, time.monotonic() + UPLOAD_CHECK_SECONDS, False
+        try:
+            while self._stop.cause is None and not (is_ready := provider.is_ready(prepared)):
+                if time.monotonic() > until:
+                    raise Advised("The provider never finished checking its file.", retry=False)
+                pause = self._sleep(pause)
+        finally:
+            if not is_ready:
+                provider.delete_upload(provider.upload_of(prepared))
+        return prepared if is_ready else None
+
+    def _submit(
+        self, provider: Provider, unsent: list[BatchRequest], reservation: Reservation
+    ) -> bool:
+        """Submit one batch. Return whether the next may follow without a pause."""
+        name, size = os.urandom(8).hex(), reservation.size
         requests = {f"{name}-{number}": request for number, request in enumerate(unsent[:size])}
         try:
-            prepared = provider.prepare({id_: one.payload for id_, one in requests.items()})
+            if (prepared := self._prepare(provider, requests)) is None:
+                return False
         except Exception as error:
-            self._handle_error("submit", "A batch could not be submitted", error)
+            self._handle_error("submit", _NOT_SUBMITTED, error)
             return False
         self._recorder.store_blobs(*(Packed(b"", one.step.blobs) for one in requests.values()))
         batch = BatchRecord(0, name, provider.service, size, round(time.time(), 3), _SUBMITTING)
+        batch.upload, batch.ceiling = provider.upload_of(prepared), reservation.ceiling
         self._batches.begin(batch, [_request_record(one, id_) for id_, one in requests.items()])
         with self._lock:
             del unsent[:size]
             self._sent[name] = requests
         try:
             batch_id = provider.submit(name, prepared)
+        except QueueFull as error:
+            return self._close_for_lack_of_room(provider, batch, str(error))
+        except NotAccepted as error:
+            self._close_as_not_accepted(provider, batch, error)
+            return False
         except Exception as error:
-            if isinstance(error, NotAccepted):
-                self._close(replace(batch, state=_NEVER_SUBMITTED))
-            self._handle_error("submit", "A batch could not be submitted", error)
+            self._handle_error("submit", _NOT_SUBMITTED, error)
             return False
         self._batches.update(replace(batch, id=batch_id, state="submitted"))
         self._failures.pop("submit", None)
         self._say(f"Submitted {count(size, 'request')} as the batch {brief(batch_id)}.")
+        if reservation.ceiling and reservation.is_cut_short:
+            self._say_once("ceiling", _SIZED_FROM_THE_PRICE)
         return True
+
+    def _close_as_not_accepted(
+        self, provider: Provider, batch: BatchRecord, error: NotAccepted
+    ) -> None:
+        self._close(provider, replace(batch, state=_NEVER_SUBMITTED))
+        self._not_before[batch.service] = time.monotonic() + (error.after or 0)
+        is_last_try = error.retry and self._failures["submit"] == _MOST_FAILURES - 1
+        if is_last_try and self._has_open_batch(batch.service):  # There may be a cap on batches.
+            self._blocked.add(batch.service)
+            del self._failures["submit"]
+        else:
+            self._handle_error("submit", _NOT_SUBMITTED, error)
+
+    def _close_for_lack_of_room(self, provider: Provider, batch: BatchRecord, why: str) -> bool:
+        """Close a batch that did not fit into the queue. Return whether a smaller one may."""
+        sizer = BatchSizer(provider, self._batches.latest.values())
+        state = sizer.state_after_refusal(batch, self._has_open_batch(batch.service, batch.name))
+        self._close(provider, replace(batch, state=state))
+        if state == TOO_LARGE and batch.size == 1:
+            text = "The provider's queue has no room even for one request"
+            self._handle_error("queue", text, Advised(why))
+            return False
+        plan = "smaller batches go in turn" if state == TOO_LARGE else "earlier batches go first"
+        size = count(batch.size, "request")
+        self._say_once(state, f"The provider's queue has no room for {size}, so {plan}.")
+        return state == TOO_LARGE
 
     def _handle_error(self, what: str, text: str, error: Exception, is_poll: bool = False) -> None:
         """Report an error, and stop the run if it is permanent or keeps coming.
@@ -226,17 +339,18 @@ class BatchQueue:
         text = f"{text}: {brief(str(describe(error, self._recorder.secrets)), 600)}"
         if not (is_poll and isinstance(error, Advised)):
             self._failures[what] += 1
+            self._will_retry = True
         is_permanent = isinstance(error, Advised) and not error.retry
         if is_permanent or self._failures[what] >= _MOST_FAILURES:
             advice = "Nothing will be submitted twice. Fix the cause and run again."
             self._stop.request(RunStopped(f"{text}\n{advice}"))
-        elif what not in self._reported:
-            self._reported.add(what)
-            self._say(text)
+        else:
+            self._say_once(what, text)
 
     # Collecting
 
     def _poll_all(self) -> None:
+        self._will_retry = False
         for batch in self._batches.open():
             awaited = self._sent.get(batch.name, {}).values()
             first = self._batches.request(f"{batch.name}-0")
@@ -260,10 +374,12 @@ class BatchQueue:
             age = max(time.time() - batch.time, time.monotonic() - first_search)
             if not (found := provider.find(batch, self._batches.request_ids(batch))):
                 if provider.would_list(age):
-                    self._close(replace(batch, state=_NEVER_SUBMITTED))
+                    self._close(provider, replace(batch, state=_NEVER_SUBMITTED))
+                else:
+                    self._will_retry = True
                 return
             self._batches.update(batch := replace(batch, id=found, state="submitted"))
-        status = provider.poll(batch.id)
+        status = provider.poll(batch)
         batch = replace(batch, state=brief(status.state, 40), finished=status.finished)
         if status.replies is None:
             self._batches.update(batch)
@@ -283,19 +399,22 @@ class BatchQueue:
         for id_ in refusals.keys() & awaited.keys():
             self._deliver(awaited.pop(id_), refusals[id_])
         unanswered, answered = len(awaited), sum(one is None for one in refusals.values())
-        self._close(replace(batch, finished=len(refusals), answered=answered, spent=spent or None))
-        is_empty = not (refusals or status.is_too_large)
-        self._failures["empty"] = self._failures["empty"] + 1 if is_empty else 0
-        self._after_batch(provider.service, batch, status, unanswered)
+        if status.is_too_large and not refusals:
+            self._close_for_lack_of_room(provider, batch, status.problem)
+            return
+        # Other shards may be collecting the same batch, and have not seen what this one has saved.
+        is_shared = self._batches.own_size(batch) < batch.size
+        batch = replace(batch, finished=len(refusals), answered=answered, spent=spent or None)
+        self._close(provider, batch)
+        if not is_shared:
+            provider.delete_results(status)
+        self._failures["empty"] = 0 if refusals else self._failures["empty"] + 1
+        self._failures.pop("queue", None)
+        self._after_batch(batch, status, unanswered)
 
-    def _after_batch(
-        self, service: str, batch: BatchRecord, status: BatchStatus, unanswered: int
-    ) -> None:
+    def _after_batch(self, batch: BatchRecord, status: BatchStatus, unanswered: int) -> None:
         """Decide whether the requests that got no reply are worth sending again."""
-        can_shrink = batch.size > 1 or service not in self._size_limits or self._sent
-        if status.is_too_large and can_shrink:
-            self._size_limits[service] = math.ceil(batch.size / 2)
-        elif unanswered and (status.problem or self._failures["empty"] >= _MOST_FAILURES):
+        if unanswered and (status.problem or self._failures["empty"] >= _MOST_FAILURES):
             why = status.problem or f"so did the {_MOST_FAILURES - 1} before it, with no answer"
             self._stop.request(
                 RunStopped(
@@ -342,7 +461,7 @@ class BatchQueue:
         self._recorder.store_blobs(Packed(b"", step.blobs))
         self._recorder.record_step(record)
 
-    def _close(self, batch: BatchRecord) -> None:
+    def _close(self, provider: Provider, batch: BatchRecord) -> None:
         """Close a batch, and put its unanswered requests back at the front of the queue."""
         self._batches.update(replace(batch, is_closed=True))
         with self._lock:
@@ -351,7 +470,10 @@ class BatchQueue:
                 unanswered[request.provider.group].append(request)
             for group, requests in unanswered.items():
                 self._unsent[group][:0] = requests
+        self._blocked.discard(batch.service)
         self._reserve_open_batches()
+        if batch.upload:
+            provider.delete_upload(batch.upload)
 
 
 def _request_record(request: BatchRequest, request_id: str) -> RequestRecord:
