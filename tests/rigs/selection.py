@@ -39,6 +39,11 @@ TESTS_THE_SAME_EVERYWHERE = {
     "test_no_flipped_bit_gives_a_wrong_value",
     "test_the_harness_catches_a_removed_sync",
 }
+# The lowest openai that we allow has no Responses API.
+TESTS_THAT_NEED_A_NEWER_SDK = {
+    "test_a_conversation_that_the_provider_has_forgotten_starts_again",
+    "test_an_id_that_the_provider_never_knew_is_the_tasks_own_error",
+}
 
 FILES_THAT_NEED_DEV = {"test_frameworks.py", "test_other_tools.py", "test_programs.py"}
 # In test_clients.py, a test with the fixture `client` runs once for each HTTP library.
@@ -106,7 +111,7 @@ def _has_client(item):
 
 
 def item_can_differ(item, on_windows):
-    if item.originalname in TESTS_THE_SAME_EVERYWHERE:
+    if item.originalname in TESTS_THE_SAME_EVERYWHERE | TESTS_THAT_NEED_A_NEWER_SDK:
         return False
     client = item.callspec.params["client"] if _has_client(item) else None
     if not on_windows:
