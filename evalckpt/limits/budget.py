@@ -89,7 +89,8 @@ class Budget(Limit):
         for name in self.caps:
             will_cost = expected.get(name) or reservation.has_unowned_costs
             # Ceilings do not hold back a first call, which may only be adding to a batch.
-            if is_unknown and not will_cost and self._is_provisional(name):
+            may_be_free = is_unknown and not will_cost and estimator.kind is not Kind.REQUEST
+            if may_be_free and self._is_provisional(name):
                 continue
             if (will_cost or is_unknown) and not self._free(name, estimator):
                 # A step must not wait for the calls in flight, since they may be waiting for it.

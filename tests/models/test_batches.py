@@ -1,6 +1,7 @@
 """Providers' batches, through the real SDKs and against a stand-in."""
 
 import asyncio
+import importlib.util
 import itertools
 import json
 import os
@@ -449,7 +450,7 @@ def test_a_live_call_does_not_spend_what_an_open_batch_may_cost(path, provider):
     ask(path, provider, PAIRS, wait=False, **keywords)
     with pytest.raises(RunStopped, match="held by open batches"):
         ask(path, provider, PAIRS + WORDS, wait=False, **keywords)
-    assert len(provider.requests) == 1
+    assert provider.requests == []
 
 
 def sweep_of(path, provider, max_tokens=2, **keywords):
@@ -699,19 +700,44 @@ def test_the_command_submits_and_resumes(script, provider):
     assert (facts["counts"]["done"], facts["usage"]["usd"], provider.sizes()) == (2, 2, [1, 1])
 
 
+@pytest.fixture
+def anthropic_example(tmp_path, provider, monkeypatch):
+    """Runs the example at the stand-in, and returns its task."""
+    pytest.importorskip("anthropic")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", provider.url.removesuffix("/v1"))
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "made-up")
+
+    def run():
+        file = needs.ROOT / "examples/anthropic_batches.py"
+        spec = importlib.util.spec_from_file_location("example", file)
+        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+        return module.task
+
+    return run
+
+
 @pytest.mark.slow
-def test_the_example_with_anthropics_sdk(script, provider):
+def test_the_example_with_anthropics_sdk(path, provider, anthropic_example, capsys):
     provider.endings = [("expired", 1)]
-    address = {
-        "ANTHROPIC_BASE_URL": provider.url.removesuffix("/v1"),
-        "ANTHROPIC_API_KEY": "made-up",
-    }
-    refusals = [(429, {"error": {"type": "rate_limit_error"}}, {"retry-after": "0"})]
-    provider.before = lambda name: refusals.pop() if refusals else None
-    command = sys.executable, needs.ROOT / "examples/anthropic_batches.py"
-    printed = finish(script.spawn(*command, env=os.environ | address)).stdout
+    once(provider, "create_messages", (429, {"type": "error"}, {"retry-after": "0"}))
+    task, printed = anthropic_example(), capsys.readouterr().out
     assert "3 of 3 done" in printed and "15 input_tokens" in printed and provider.sizes() == [3, 2]
     assert provider.calls.count("create_messages") == 3
+    provider.is_held = True
+    for _ in range(2):
+        assert ask(path, provider, task=task, wait=False).counts.pending == 5
+    provider.is_held = False
+    assert outputs(ask(path, provider, task=task)) == CAPITALS and provider.sizes() == [3, 2, 5]
+
+
+@pytest.mark.slow
+def test_the_example_tells_a_refused_batch_from_a_lost_one(provider, anthropic_example):
+    for status, why in [(401, "could not be submitted"), (500, "its id never came back")]:
+        once(provider, "create_messages", failure(status, "No."))
+        with pytest.raises(RunStopped, match=why):
+            anthropic_example()
+    assert provider.calls == ["create_messages"] * 2
 
 
 class Queue:

@@ -232,6 +232,8 @@ class BatchQueue:
         sizer = BatchSizer(provider, self._batches.latest.values())
         has_open = self._has_open_batch(service)
         if service in self._blocked or not (size := sizer.most_requests(unsent, has_open)):
+            if not has_open:
+                self._say_once("busy", "Other runs' batches are filling the provider's queue.")
             return None
         others = limits.shared.collecting_runs - {self._run}
         try:
