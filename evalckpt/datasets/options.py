@@ -1,6 +1,7 @@
 """Reads the options of a multiple-choice question, in the shapes in which datasets hold them."""
 
 from collections.abc import Mapping
+from string import ascii_uppercase
 from typing import Any, NamedTuple
 
 from evalckpt.analysis.plain import members, to_text
@@ -32,6 +33,13 @@ def _from_mapping(fields: Mapping[Any, Any]) -> list[Option] | None:
     return list(map(_option, labels, texts))
 
 
+def _in_order(options: list[Option]) -> list[Option]:
+    """Sort options that are labelled A, B, C and so on, so that each keeps its letter."""
+    by_label = sorted(options, key=lambda option: option.label or "")
+    is_lettered = [option.label for option in by_label] == list(ascii_uppercase[: len(options)])
+    return by_label if is_lettered else options
+
+
 def options_in(value: Any) -> list[Option] | None:
     """Return the options in a value, null ones included, or None if the value is not options.
 
@@ -40,12 +48,7 @@ def options_in(value: Any) -> list[Option] | None:
     """
     value = parse_cell(value)
     if (items := as_list(value)) is not None:
-        return list(map(_from_item, items))
+        return _in_order(list(map(_from_item, items)))
     fields = value if isinstance(value, Mapping) else members(value)
-    return _from_mapping(fields) if fields else None
-
-
-def shown_options(value: Any) -> list[Option] | None:
-    """Return the options that a prompt shows as A, B, C and so on: those that are not null."""
-    options = options_in(value)
-    return None if options is None else [one for one in options if not is_gap(one.text)]
+    options = _from_mapping(fields) if fields else None
+    return options and _in_order(options)

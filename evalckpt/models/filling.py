@@ -8,7 +8,7 @@ from typing import Any
 
 from evalckpt.analysis.plain import members, to_text
 from evalckpt.datasets.fields import as_list, is_gap
-from evalckpt.datasets.options import shown_options
+from evalckpt.datasets.options import options_in
 from evalckpt.errors import BadInput
 from evalckpt.models.images import MAX_DEPTH, Image, ImageList, as_image, as_images, items_of
 
@@ -59,13 +59,18 @@ class Filling:
         return to_text(str(value) if isinstance(value, str) else value)
 
     def letters(self, value: Any) -> str:
-        """Return lines such as `A. Paris` for the options of a question."""
-        options = shown_options(value)
+        """Return lines such as `A. Paris` for the options of a question.
+
+        A null option is left out with its letter, so that the dataset's answers still hold.
+        """
+        options = options_in(value)
         if options is None or len(options) > len(ascii_uppercase):
             raise BadInput(f"Only a list of up to 26 options can be lettered, not {value!r:.60}.")
-        texts = [self.text(option.text) for option in options]
+        lettered = zip(ascii_uppercase, options, strict=False)
+        shown = {letter: self.text(one.text) for letter, one in lettered if not is_gap(one.text)}
+        texts = list(shown.values())
         self.is_filled_otherwise = self.is_filled_otherwise or texts != _earlier_options(value)
-        return "\n".join(map("{}. {}".format, ascii_uppercase, texts))
+        return "\n".join(map("{}. {}".format, shown, texts))
 
     def images_in(self, text: str) -> list[Image]:
         return [self._images[int(number)] for number in _PLACEHOLDER.findall(text)]

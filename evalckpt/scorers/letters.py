@@ -27,7 +27,7 @@ _ORDINARY_WORD = re.compile(
     r" (?!(?:is|and|or|as|because|since|which|for|due|with|seems|in)\b)[a-z]"
 )
 _ADJACENT_LETTERS = re.compile(rf"{_MARKUP}([A-J]{{2,6}}){_CLOSING}(?:[.。]|\s*\Z)")
-_LABEL = re.compile(rf"{_MARKUP}{_NAMED}{_MARKUP}(\d\d?)(?=[)}}*]|\.(?!\d)|[ \t]*(?:\n|\Z))")
+_LABEL = re.compile(rf"{_MARKUP}{_NAMED}{_MARKUP}(\d\d?|[A-Z])(?=[)}}*]|\.(?!\d)|[ \t]*(?:\n|\Z))")
 _LEADING = re.compile(r"^[ *]{0,9}\(?([A-Z])[).:]", re.MULTILINE)
 _BRACKETED = re.compile(r"\([A-Z]\)")
 # A letter on its own that is no English word, unit or symbol in a formula.
@@ -157,8 +157,9 @@ def read(text: str) -> Answer | None:
 def with_letters(text: str, labels: Sequence[str]) -> str:
     """Replace an option's own label, such as 2, by its letter wherever it is the whole answer."""
     letters = dict(zip(labels, ascii_uppercase, strict=False))
+    shown = set(letters.values())
     for start in [*(one.content_start for one in reversed(statements(text))), 0]:
-        if (found := _LABEL.match(text, start)) and found[1] in letters:
+        if (found := _LABEL.match(text, start)) and found[1] in letters.keys() - shown:
             text = text[: found.start(1)] + letters[found[1]] + text[found.end(1) :]
     return text
 

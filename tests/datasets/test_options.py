@@ -7,8 +7,8 @@ import pytest
 
 from evalckpt import Match, read_dataset
 from evalckpt.datasets.cells import items_in, parse_cell
-from evalckpt.datasets.fields import field_of
-from evalckpt.datasets.options import options_in, shown_options
+from evalckpt.datasets.fields import field_of, is_gap
+from evalckpt.datasets.options import options_in
 
 
 def as_pandas_writes(value):
@@ -31,17 +31,17 @@ def as_pandas_writes(value):
 def test_options_are_read_in_every_shape_and_nulls_are_not_shown(write, value, labels):
     wanted = list(zip(labels, ["oak", None, "fig"], strict=True))
     assert options_in(write(value)) == wanted
-    assert shown_options(write(value)) == wanted[::2]
 
 
 def test_arrays_and_nan_are_read_as_pandas_gives_them():
     value = {"text": numpy.array(["oak", numpy.nan], object), "label": numpy.array(["A", "B"])}
-    assert shown_options(value) == shown_options(as_pandas_writes(value)) == [("A", "oak")]
+    for options in options_in(value), options_in(as_pandas_writes(value)):
+        assert options[0] == ("A", "oak") and is_gap(options[1].text)
 
 
 @pytest.mark.parametrize("value", ["oak", "[0, 1)", 3, None, {}, {"text": "oak"}])
 def test_other_values_are_not_options(value):
-    assert options_in(value) is shown_options(value) is None
+    assert options_in(value) is None
 
 
 @pytest.mark.parametrize(

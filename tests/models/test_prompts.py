@@ -96,15 +96,14 @@ def test_the_fields_of_a_prompt_with_code_in_it_can_be_the_inputs(path, endpoint
     [
         ["x", None, "y", float("nan")],
         [{"label": "1", "text": "x"}, {"label": "2", "text": None}, {"label": "3", "text": "y"}],
-        {"text": numpy.array(["x", "y", None]), "label": ["1", "2", "3"]},
-        {"B": "x", "C": None, "A": "y"},
-        {1: "x", 2: "y"},
-        "['x', 'y', None]",
+        {"text": numpy.array(["x", None, "y"]), "label": ["1", "2", "3"]},
+        {"C": "y", "B": None, "A": "x"},
+        "['x', None, 'y']",
     ],
 )
-def test_options_are_lettered_in_order_without_nulls(options):
+def test_options_are_lettered_by_their_place_and_nulls_are_left_out(options):
     for chat in (Chat("m", "{o:letters}"), Chat("m", "{{ o | letters }}", jinja=True)):
-        assert chat.messages({"o": options})[0]["content"] == "A. x\nB. y"
+        assert chat.messages({"o": options})[0]["content"] == "A. x\nC. y"
 
 
 GIF = b"GIF89a\1\0\1\0\0\0\0,\0\0\0\0\1\0\1\0\0\2\0;"
@@ -137,7 +136,7 @@ def test_a_released_run_redoes_only_the_prompts_that_are_now_filled_otherwise(
     path = f"{path}-again"
     assert resume().counts.done == 8
     prompts = endpoint.prompts()
-    assert prompts[:2] == ["Which?\nA. x\nB. y"] * 2
+    assert prompts[:2] == ["Which?\nA. x\nC. y"] * 2
     assert [parts[0]["type"] for parts in prompts[2:]] == ["image_url"] * 2
 
 

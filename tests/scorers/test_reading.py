@@ -246,3 +246,8 @@ def test_numbers_in_brackets_are_one_answer(method):
 
 def test_numbers_in_brackets_are_a_list_of_answers_for_number():
     assert [Match("number", "t")({"t": "[1, 2]"}, o) for o in "123"] == [True, True, False]
+
+
+def test_options_with_other_letters_may_be_named_by_either():
+    example = {"options": dict(zip("FGHJ", "wxyz", strict=True)), "key": "G"}
+    assert [o for o in "ABFG" if Match("choice", "key")(example, f"Answer: {o}")] == ["B", "G"]
