@@ -51,8 +51,8 @@ class Runs(Shown, list[Run]):
         """Return a leaderboard whose rows and columns are two fields of the runs' configs.
 
         `score` names the score or the metric to show. For runs with repeats, `measure` may be
-        `"pass@k"` or the majority vote `"maj@k"`, with a number for k or else the most repeats that
-        a column's runs share.
+        `"pass@k"` or the majority vote `"maj@k"`, where k is a number. A literal `k` stands for the
+        most repeats that a column's runs share.
         """
         named = [(self._name(run.path), run) for run in self]
         ranking = Ranking(named, rows, columns, score, measure)

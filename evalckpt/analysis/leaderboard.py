@@ -108,16 +108,16 @@ class Leaderboard(Shown):
         return notes + overview.directions(lower) + self._unreadable
 
     def _measure_notes(self) -> list[str]:
-        """Say which columns have which k, if they differ, and why runs lack the measure."""
+        """Give each column's k if they differ, and say why any run lacks the measure."""
         columns, notes = self._ranking.columns, []
         ks = {name: column.measure.k for name, column in columns.items() if column.measure.k}
         if len(set(ks.values())) > 1:
             notes.append(f"k is {', '.join(f'{k:,} for {name}' for name, k in ks.items())}.")
         for line in self._ranking.lines:
             notes += [
-                f"{cell.entry.name} lacks {columns[name].measure} because {cell.lack}."
+                f"{cell.entry.name} lacks {columns[name].measure} because {cell.why_missing}."
                 for name, cell in line.cells.items()
-                if cell.lack
+                if cell.why_missing
             ]
         return notes
 

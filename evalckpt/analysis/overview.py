@@ -239,7 +239,7 @@ def unsure_note(scorer: str, fallbacks: int, conflicts: int, first: Result) -> s
 
 
 def bad_target_note(scorer: str, size: int, keys: list[Key], why: str) -> str:
-    """The note on `size` examples whose targets are malformed. `why` is about the first key."""
+    """The note on `size` examples whose targets are malformed. `why` explains the first."""
     named = [text.brief(repr(key), 60) for key in keys[:_MAX_KEYS]]
     more = f" and {size - len(named):,} more" if size > len(named) else ""
     which = (

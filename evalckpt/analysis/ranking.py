@@ -40,7 +40,7 @@ class Cell:
     yes: int | None = None  # for a yes/no score
     n: int = 0
     marks: list[str] = field(default_factory=list)  # caveats, such as `UNFINISHED`
-    lack: str = ""  # why the run has no pass@k or maj@k
+    why_missing: str = ""  # why the run has no pass@k or maj@k
     is_comparable: bool = False  # whether it covers the same examples as the rest of its column
 
 
@@ -127,20 +127,23 @@ def _unique_row_labels(
 
 
 def _largest_k(summary: ScoreSummary | None, measure: Measure) -> int:
-    """The largest k for which a score has the measure, or 0 if it has it for none."""
+    """The largest k for which a score has the measure, or 0 if there is no such k."""
     if summary is None or summary.yes is None or (measure.kind == "maj" and not summary.majority):
         return 0
     return max(summary.pass_at_k, default=1)
 
 
 def _shared_k(run_summaries: list[RunSummary], score: str, measure: Measure) -> int:
-    """The largest k that a column's runs share. Unfinished runs, and those of 1, come second."""
+    """Return the largest k that a column's finished runs with repeats all have.
+
+    If there are no such runs, the unfinished runs decide, and then those without repeats.
+    """
     ks = [(_largest_k(s.summary.get(score), measure), s.counts.pending) for s in run_summaries]
     finished = [k for k, pending in ks if k > 1 and not pending]
     return min(finished or [k for k, _ in ks if k > 1], default=max(k for k, _ in ks))
 
 
-def _lack(summary: ScoreSummary | None, measure: Measure) -> str:
+def _why_missing(summary: ScoreSummary | None, measure: Measure) -> str:
     """Say why a score does not have the measure, or return "" if it does."""
     if summary is None or summary.yes is None:
         return "it has no such yes/no score"
@@ -148,8 +151,8 @@ def _lack(summary: ScoreSummary | None, measure: Measure) -> str:
         return "it has no repeats"
     if not (largest := _largest_k(summary, measure)):
         return (
-            "its answers are not stored. Only Match stores them, except with contains, and a run "
-            "of an earlier release needs a resume"
+            "its answers are not stored. Only Match stores them, with any method but contains. A "
+            "run from an earlier release stores them when it is resumed"
         )
     return f"an example has only {count(largest, 'scored repeat')}" if largest < measure.k else ""
 
@@ -164,8 +167,8 @@ def _by_example(cell: Cell, score: str, measure: Measure) -> dict[Key, float]:
 def _fill_at_k(cell: Cell, score: str, measure: Measure) -> None:
     """Put pass@k or maj@k in a cell, in place of the mean."""
     cell.value = cell.stderr = cell.yes = None
-    cell.lack = _lack(cell.entry.run_summary.summary.get(score), measure)
-    if not cell.lack:
+    cell.why_missing = _why_missing(cell.entry.run_summary.summary.get(score), measure)
+    if not cell.why_missing:
         values = list(_by_example(cell, score, measure).values())
         (cell.value, cell.stderr), cell.n = estimates.mean_and_stderr(values), len(values)
 
@@ -262,10 +265,10 @@ class Ranking:
             name: _fill_column(cells, score, wanted) for name, cells in by_column.items()
         }
         every_cell = [cell for cells in by_column.values() for cell in cells]
-        if all(cell.lack for cell in every_cell):
+        if all(cell.why_missing for cell in every_cell):
             first = every_cell[0]
             raise BadInput(
-                f"No run has {wanted}. {first.entry.name} lacks it because {first.lack}."
+                f"No run has {wanted}. {first.entry.name} lacks it because {first.why_missing}."
             )
         directions = {column.lower_is_better for column in self.columns.values()}
         self.has_one_direction, self.lower_is_better = len(directions) == 1, directions == {True}

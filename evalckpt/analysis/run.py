@@ -188,7 +188,9 @@ class Run(overview.Shown, Mapping[Key, Result]):
         """The keys of the examples that are unscored for a malformed target, by `Match` scorer."""
         rows = self._result_table
         return {
-            name: list({self._entry_at(row).key: None for row in rows.naming(name, "bad_targets")})
+            name: list(
+                {self._entry_at(row).key: None for row in rows.flagged_by(name, "bad_targets")}
+            )
             for name in rows.count_by_scorer("bad_targets")
         }
 
@@ -363,17 +365,17 @@ class Run(overview.Shown, Mapping[Key, Result]):
         rows = (rows[0] for shape, rows in self._result_table.groups if shape.has_outage)
         return next((self._result(self._entry_at(row)) for row in rows), None)
 
-    def _first_naming(self, scorer: str, member: str) -> Result:
-        return self._result(self._entry_at(self._result_table.naming(scorer, member)[0]))
+    def _first_flagged_by(self, scorer: str, member: str) -> Result:
+        return self._result(self._entry_at(self._result_table.flagged_by(scorer, member)[0]))
 
     def _reading_notes(self) -> Iterator[str]:
         """Yield the notes on unsure readings and on malformed targets."""
         fallbacks, conflicts = self.fallbacks, self.conflicts
         for name in fallbacks | conflicts:
-            first = self._first_naming(name, "fallbacks" if name in fallbacks else "conflicts")
+            first = self._first_flagged_by(name, "fallbacks" if name in fallbacks else "conflicts")
             yield overview.unsure_note(name, fallbacks.get(name, 0), conflicts.get(name, 0), first)
         for name, keys in self.bad_targets.items():
-            why = self._first_naming(name, "bad_targets").explanations.get(name, "")
+            why = self._first_flagged_by(name, "bad_targets").explanations.get(name, "")
             yield overview.bad_target_note(name, len(keys), keys, why)
 
     def _overview(self) -> overview.Overview:

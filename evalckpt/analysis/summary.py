@@ -83,7 +83,7 @@ class Samples:
         values: list[Any],
         answers: Callable[[], Iterable[float]] | None = None,
     ) -> None:
-        """Add the values of some rising rows. A single value applies to all of the rows.
+        """Add the values of some rows, in ascending order. A single value applies to them all.
 
         `answers` gives a number for each row's answer, if the rows have answers that can vote.
         """
@@ -232,7 +232,7 @@ def _clustered(
 def _rate_interval(
     mean: float, stderr: float | None, n: int, examples: int, units: int
 ) -> tuple[float, float]:
-    """Return the 95% interval of a share, from `n` results in that many examples and units."""
+    """Return the 95% interval of a share, from `n` results in `units` independent groups."""
     # Results within one example or cluster are correlated, so they are worth fewer than n.
     worth = mean * (1 - mean) / stderr**2 if stderr else n if 0 < mean < 1 else 0
     if 1 < units < examples:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from math import comb
 
-# A repeat's vote is the number of its wrong answer, which is never negative, or one of these.
+# A repeat votes with one of these or, if its answer is wrong, with that answer's hash (>= 0).
 RIGHT, NO_VOTE = -1.0, -2.0
 _MOST_POOLED = 32  # Averaging over every choice among more repeats than this would be slow.
 
@@ -30,8 +30,8 @@ def _chance_of_winning(size: int, right: int, wrong: tuple[int, ...], k: int) ->
     wins = 0.0
     for drawn in range(max(1, k - (size - right)), min(right, k) + 1):  # of the right votes
         rivals = [count for count in wrong if count >= drawn]
-        harmless = size - right - sum(rivals)
-        # The ways to draw from the rivals so that none wins, by votes drawn and by rivals that tie.
+        other_votes = size - right - sum(rivals)
+        # Count the draws in which no rival beats the right answer, by (votes drawn, rivals tied).
         ways = {(0, 0): 1}
         for count in rivals:
             before, ways = ways, defaultdict(int)
@@ -39,6 +39,6 @@ def _chance_of_winning(size: int, right: int, wrong: tuple[int, ...], k: int) ->
                 for more in range(max(0, count - (size - k)), min(drawn, k - drawn - used) + 1):
                     ways[used + more, ties + (more == drawn)] += number * comb(count, more)
         for (used, ties), number in ways.items():
-            draws = comb(right, drawn) * number * comb(harmless, k - drawn - used)
+            draws = comb(right, drawn) * number * comb(other_votes, k - drawn - used)
             wins += draws / (comb(size, k) * (ties + 1))
     return min(round(wins, 14), 1.0)  # A sure win must be exactly 1.

@@ -74,7 +74,7 @@ class Provider(ABC):
         return payloads
 
     def ceiling(self, payload: Any) -> Usage:
-        """Return the most that a request should use, under the usage names where that is known."""
+        """Return an upper estimate of a request's usage, for the usage names that are known."""
         return {}
 
     def upload_of(self, prepared: Any) -> str:

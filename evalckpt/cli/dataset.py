@@ -5,7 +5,7 @@ from functools import partial
 
 from evalckpt.cli.settings import RunSettings
 from evalckpt.datasets import DataFile, read_data_file
-from evalckpt.datasets.shuffling import as_fields, shuffled
+from evalckpt.datasets.shuffling import shuffle_all
 from evalckpt.errors import BadInput
 from evalckpt.fs import StorageOptions
 from evalckpt.records.decoding import decode
@@ -24,16 +24,6 @@ def _began_on_passages(path: str, options: StorageOptions) -> bool:
     return isinstance(settings, dict) and not settings.get("split_questions")
 
 
-def _with_options_shuffled(data: DataFile, settings: RunSettings) -> DataFile:
-    fields, rows = as_fields(settings.shuffle_options or []), []
-    for number, row in enumerate(data.rows):
-        try:
-            rows.append(shuffled(row, fields, str(settings.target), settings.shuffle_seed or 0))
-        except BadInput as error:
-            raise BadInput(f"{data.place(number)} cannot be shuffled. {error}") from None
-    return replace(data, rows=rows)
-
-
 def read_examples(
     path: str, settings: RunSettings, options: StorageOptions
 ) -> tuple[DataFile, RunSettings]:
@@ -44,12 +34,14 @@ def read_examples(
         if _began_on_passages(path, options):
             data = read(False)
             tell(
-                f"This run keeps a row for each passage of {data.label}, as it began. For a row "
-                "for each question, use --split-questions."
+                f"This run was started with a row for each passage of {data.label}, and keeps "
+                "those rows. For a row for each question, use --split-questions."
             )
         settings = settings.model_copy(update={"split_questions": data.were_passages})
     if not data.rows:
         raise BadInput(f"{data.label} has no rows. The run is untouched.")
     if settings.shuffle_options is not None:
-        data = _with_options_shuffled(data, settings)
+        target, seed = str(settings.target), settings.shuffle_seed or 0
+        rows = shuffle_all(data.rows, settings.shuffle_options, target, seed, data.place)
+        data = replace(data, rows=rows)
     return data, settings

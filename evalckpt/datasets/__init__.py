@@ -142,7 +142,7 @@ def _files_under(folder: Storage, inner: str) -> Iterator[str]:
 
 
 def _data_files(folder: Storage) -> Iterator[tuple[str, bytes]]:
-    """Yield a folder's data files. Beside other data, YAML and text are settings and notes."""
+    """Yield a folder's data files. YAML and text files count only if there are no others."""
     names = list(_files_under(folder, ""))
     usual = [name for name in names if name.lower().removesuffix(".gz").endswith(_SUFFIXES)]
     for name in usual or (name for name in names if _suffix(name) in (*_YAML, "txt")):
@@ -163,7 +163,7 @@ def _by_question(file: DataFile) -> DataFile:
             if split.rows:
                 warn(
                     f"{file.place(number)} is not a passage with questions, as the rows above it "
-                    "are, so all rows were kept whole. For a row for each question, mend that row."
+                    "are, so all rows were kept whole. To split the passages, correct that row."
                 )
             return file
         split.rows += questions
@@ -174,12 +174,16 @@ def _by_question(file: DataFile) -> DataFile:
 def _unknown_format(label: str) -> BadInput:
     return BadInput(
         f"{label} is not JSON Lines, JSON, YAML, CSV, TSV or Parquet. Save it as one of these, or "
-        "end its name with the format that it has."
+        "give it the suffix of its format."
     )
 
 
 def _table(text: str, label: str, suffix: str, names: list[str] | None) -> DataFile:
-    """Read CSV or TSV. Any text is a table of one column, so that needs more evidence."""
+    """Read CSV or TSV.
+
+    Any text parses as a table of one column. So a file with an unknown suffix needs several
+    columns, or a header that looks like a name.
+    """
     is_unknown = suffix not in ("csv", "tsv", "txt") and not names
     if is_unknown and suffix in _OTHER_FORMATS:
         raise _unknown_format(label)

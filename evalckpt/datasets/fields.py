@@ -5,9 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from evalckpt.analysis.plain import members
-from evalckpt.datasets.cells import as_list as as_list
-from evalckpt.datasets.cells import is_gap as is_gap
-from evalckpt.datasets.cells import parse_cell
+from evalckpt.datasets.cells import as_list, is_gap, parse_cell
 from evalckpt.errors import BadInput
 
 _LINK = re.compile(r"\[(-?\d{1,9})\]|\[[\"']?([^\]\"']+)[\"']?\]|\.([^.\[]+)")

@@ -61,7 +61,7 @@ def _is_unlike(cell: str, column: Sequence[str]) -> bool:
 def example_like(first: Sequence[str], others: Sequence[Sequence[str]]) -> str | None:
     """Return a cell of the first row that looks like the data in its column, if there is one.
 
-    Cells that look like names count against it, so one long name does not spoil a header.
+    Cells that look like column names are evidence of a header, and can outweigh one long name.
     """
     first = [cell.strip() for cell in first]
     rows = [row for row in ([cell.strip() for cell in row] for row in others) if row != first]

@@ -47,7 +47,7 @@ def _records(value: Any) -> list[Any] | None:
     return value if type(value) is list else None
 
 
-def _lifted(row: Row) -> Row:
+def _unnested(row: Row) -> Row:
     """Move the members of a passage that holds its own questions, as MultiRC's does, to the top."""
     for name in row.keys() & _PASSAGES:
         if type(inner := row[name]) is dict and "text" in inner and inner.keys() & _LISTS:
@@ -94,7 +94,7 @@ def _answer_text(answer: Any) -> str:
 
 
 def _add_answer_texts(passage: Row, questions: list[Row]) -> None:
-    """Give the questions of DROP and CoQA `answers`, and those of CoQA the earlier turns."""
+    """Add `answers` to each question of DROP and CoQA, and the earlier turns to CoQA's."""
     others = passage.get("additional_answers")
     annotators = [_records(one) or [] for one in others.values()] if type(others) is dict else []
     if annotators:
@@ -123,7 +123,7 @@ def questions_of(row: Any) -> list[Row] | None:
     """Return a row for each question of a passage, or None if the row is not such a passage."""
     if type(row) is not dict or row.keys() & _QUESTIONS or not row.keys() & _PASSAGES:
         return None
-    passage = dict(_lifted(row))
+    passage = dict(_unnested(row))
     lists = [name for name in _LISTS if name in passage]
     if len(lists) != 1 or (items := _records(passage.pop(lists[0]))) is None:
         return None

@@ -1,7 +1,7 @@
-"""Shuffles the options of multiple-choice questions, in an order that each example decides."""
+"""Shuffles the options of multiple-choice questions, in an order that is fixed per example."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from hashlib import sha256
 from string import ascii_uppercase
 from typing import Any
@@ -42,7 +42,7 @@ def _order(row: Row, options: list[Option], target: str, seed: int) -> list[int]
     """Return the positions of the options that are not empty, in shuffled order.
 
     The order comes from a hash, since Python does not promise that `random.shuffle` stays the same.
-    It leaves out the row's other fields if there is a question, so a new column changes nothing.
+    If the row has a question, its other fields are not hashed, so a new column changes nothing.
     """
     if has_root("question", row):
         question = row[resolve("question", row)]
@@ -62,7 +62,7 @@ def _options(row: Row, fields: list[str]) -> list[Option]:
     return options
 
 
-def shuffled(example: Any, fields: list[str], target: str, seed: int) -> Row:
+def _shuffled(example: Any, fields: list[str], target: str, seed: int) -> Row:
     """Return one example with its options shuffled and its target as a letter."""
     if not isinstance(example, Mapping):
         raise BadInput(f"Only a dict's options can be shuffled, not those of {example!r:.60}.")
@@ -97,11 +97,28 @@ def shuffled(example: Any, fields: list[str], target: str, seed: int) -> Row:
     return row | {"options": texts}
 
 
-def as_fields(options: str | Sequence[str]) -> list[str]:
+def _as_fields(options: str | Sequence[str]) -> list[str]:
     fields = [name.strip() for name in options.split(",")] if isinstance(options, str) else options
     if not fields or not all(fields) or len(set(fields)) < len(fields):
         raise BadInput(f"The options to shuffle must be different fields, not {options!r:.80}.")
     return list(fields)
+
+
+def shuffle_all(
+    examples: Iterable[Any],
+    options: str | Sequence[str],
+    target: str,
+    seed: int,
+    place: Callable[[int], str],
+) -> list[Row]:
+    """Shuffle each example's options. `place` names an example, given its index, in an error."""
+    fields, rows = _as_fields(options), []
+    for number, example in enumerate(examples):
+        try:
+            rows.append(_shuffled(example, fields, target, seed))
+        except BadInput as error:
+            raise BadInput(f"{place(number)} cannot be shuffled. {error}") from None
+    return rows
 
 
 def shuffle_options(
@@ -117,10 +134,4 @@ def shuffle_options(
     `options`. `target` is the field that says which option is right, or the column that holds it.
     An example's order depends only on the seed and on that example.
     """
-    fields, rows = as_fields(options), []
-    for number, example in enumerate(examples):
-        try:
-            rows.append(shuffled(example, fields, target, seed))
-        except BadInput as error:
-            raise BadInput(f"The example at index {number} cannot be shuffled. {error}") from None
-    return rows
+    return shuffle_all(examples, options, target, seed, "The example at index {}".format)

@@ -24,7 +24,7 @@ def _scalar(text: str) -> Any:
 
 def _value(node: Any, label: str, seen: set[int]) -> Any:
     place = f"{label}, line {node.start_mark.line + 1}"
-    if id(node) in seen:  # Aliases let a small file stand for a value that no memory holds.
+    if id(node) in seen:  # With aliases, a small file could expand until memory runs out.
         raise BadInput(f"{place} is used again through an alias. Write the value out each time.")
     seen.add(id(node))
     if node.id == "scalar":
@@ -34,7 +34,7 @@ def _value(node: Any, label: str, seen: set[int]) -> Any:
     fields = {}
     for name, member in node.value:
         if name.id != "scalar" or name.value in fields:
-            raise BadInput(f"{place} has a field whose name is repeated or is no text. Rename it.")
+            raise BadInput(f"{place} has a field whose name is repeated or is not text. Rename it.")
         fields[name.value] = _value(member, label, seen)
     return fields
 

@@ -183,7 +183,7 @@ class _Stage:
                     found.read(method, is_described=is_tool)
 
     def changed_names(self) -> Iterator[str]:
-        """Yield the attributes that the code assigns on other objects, and the switches called."""
+        """Yield the attributes that the code sets on other objects, and the `SWITCHES` it calls."""
         walks = [self._outer, *self._walks] if self._models else []
         for code in {code for found in walks for code in found.dependencies.codes}:
             for analysis in list(self._shared.analyses.get((code, code.co_filename), {}).values()):

@@ -23,7 +23,7 @@ from evalckpt.fs.system import relative_path, slashed
 from evalckpt.records.secrets import scrub, texts_in
 
 _MAX_ITEMS = 2_000_000
-_MAX_SEARCHED_TEXTS = 2000  # for today's date. A long text counts as several.
+_MAX_SEARCHED_TEXTS = 2000  # texts searched for today's date. A long text counts as several.
 _CHUNK = 1 << 22
 # A path that starts with a drive or ends in a file name. Any other text with backslashes may be
 # LaTeX or a regular expression.

@@ -93,9 +93,8 @@ def is_foreign(path: str, project: Project) -> bool:
 
     Such a file is never a dependency of a task.
     """
-    if path.lower().endswith(
-        IMAGE_SUFFIXES
-    ):  # A dataset may be in `~/.cache`, or have `token.png`.
+    # A dataset's image counts even if it is in `~/.cache`, or has a name such as `token.png`.
+    if path.lower().endswith(IMAGE_SUFFIXES):
         return is_installed(path)
     if is_installed(path) or _SECRET.fullmatch(os.path.basename(path)) or path.endswith(".pyc"):
         return True

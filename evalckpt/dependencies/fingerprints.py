@@ -49,8 +49,8 @@ class Declared(ABC):
         """Return the absolute paths of the files that it would read for an example."""
         return []
 
-    def _is_filled_otherwise(self, example: Any) -> bool:
-        """Whether the releases that wrote formats 1 and 2 made another prompt of an example."""
+    def _prompt_differs_from_format2(self, example: Any) -> bool:
+        """Whether the releases that wrote formats 1 and 2 gave this example another prompt."""
         return False
 
     def _functions(self) -> dict[str, Any]:
@@ -92,7 +92,7 @@ class Dependencies:
     caches: list[Cache] = field(default_factory=list)
     incidental: set[str] = field(default_factory=set)  # labels of values that may not matter
     opaque_objects: list[str] = field(default_factory=list)  # libraries' objects that it uses
-    declared: list[Declared] = field(default_factory=list)  # our own parts that it uses
+    declared: list[Declared] = field(default_factory=list)  # each `Chat`, `Match` etc. it uses
     function: Any = None  # the task or scorer; None for a user's own loop
     # Returns the parts as the release that wrote format 2 found them. It walks the code again.
     earlier_parts: Callable[[], dict[str, str]] = dict

@@ -1,6 +1,6 @@
 """Tells text that varies by itself, such as today's date, from text that someone has written.
 
-A date that stands in one of the project's files was written there, so a change to it is an edit.
+A date that appears in one of the project's files was written there, so a change to it is an edit.
 """
 
 import datetime as dt
@@ -85,7 +85,7 @@ class Variation:
         return is_stamp or _fields(text) in self._today
 
     def is_written(self, found: re.Match[str]) -> bool:
-        """Whether a match of `VARYING` stands in one of the project's files.
+        """Whether a match of `VARYING` appears in one of the project's files.
 
         Today's date may be there by chance, as in a comment, so the text around it must be too.
         """

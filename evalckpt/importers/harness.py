@@ -38,8 +38,8 @@ class _Line(Struct):
     target: Any = None
     arguments: Any = None
     filtered_resps: Any = None
-    filter: str | None = None  # Older versions do not name it,
-    metrics: list[str] | None = None  # nor list these.
+    filter: str | None = None  # Older versions do not name it.
+    metrics: list[str] | None = None  # Older versions do not list them.
 
 
 class _Totals(Struct, rename={"shots": "n-shot"}):
@@ -91,7 +91,7 @@ def _output(responses: list[Any]) -> Any:
 
 
 def _log_likelihood(value: Any) -> float | None:
-    """Return a document's log-likelihood. A positive value is a task's own kind of perplexity."""
+    """Return a document's log-likelihood, or None if the value cannot be one."""
     with suppress(ValueError):
         number = as_score(value[0] if type(value) is list and len(value) == 2 else value)
         if number is not None and number <= 0:

@@ -4,7 +4,8 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 from evalckpt.datasets import DataFile, parse_data_file
-from evalckpt.datasets.fields import is_gap, resolve
+from evalckpt.datasets.cells import is_gap
+from evalckpt.datasets.fields import resolve
 from evalckpt.datasets.unpacking import Allowance
 from evalckpt.errors import BadInput
 from evalckpt.fs import Storage

@@ -20,7 +20,7 @@ class BudgetUsedUp(Exception):
     def __init__(self, error: RunStopped, has_open_batches: bool, is_provisional: bool) -> None:
         self.error = error  # what to tell the user
         self.has_open_batches = has_open_batches  # whether paid batches are yet to be collected
-        self.is_provisional = is_provisional  # whether there would be room but for their ceilings
+        self.is_provisional = is_provisional  # whether only those batches' ceilings fill it
 
 
 def _shards_part(whole: float, shards: int, spent_by_others: Iterable[float]) -> float:
@@ -88,7 +88,7 @@ class Budget(Limit):
         is_unknown = estimator.may_cost and not estimator.finished and not reservation.is_prepaid
         for name in self.caps:
             will_cost = expected.get(name) or reservation.has_unowned_costs
-            # Ceilings do not hold back a first call, which may only be adding to a batch.
+            # A call of unknown cost may only add a request to a batch, so ceilings do not block it.
             may_be_free = is_unknown and not will_cost and estimator.kind is not Kind.REQUEST
             if may_be_free and self._is_provisional(name):
                 continue
@@ -114,7 +114,7 @@ class Budget(Limit):
                 break
             size, total = size + 1, more
         if size:
-            reservation.is_cut_short = size < reservation.wanted_size
+            reservation.is_limited_by_ceiling = size < reservation.wanted_size
             reservation.wanted_size, reservation.ceiling = size, total
 
     def _affordable_size(self, reservation: Reservation) -> int:

@@ -104,7 +104,7 @@ class SharedLimits:
     def take_share(self, run: str) -> float:
         """Return the part of the free budget that a run may hold for a batch's ceiling.
 
-        A ceiling is far above the real cost, so one run must not take the others' part for it.
+        A ceiling is far above the real cost, so one run could otherwise hold the whole budget.
         """
         self._served_runs.add(run)
         return 1 / (1 + max(self._runs - len(self._served_runs), 0))

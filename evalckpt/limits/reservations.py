@@ -82,7 +82,7 @@ class Reservation:
     worker_requests: int = 0  # requests that the call made in a worker, where no limit saw them
     is_held: bool = False
     ceiling: Usage | None = None  # the most that a batch may cost, while no mean cost is known
-    is_cut_short: bool = False  # whether more requests would have fitted, but for their ceilings
+    is_limited_by_ceiling: bool = False  # whether the ceilings made the batch smaller
 
     def estimate(self) -> Usage:
         return self.estimator.estimate(self.size) if self.ceiling is None else self.ceiling

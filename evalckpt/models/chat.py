@@ -15,8 +15,8 @@ from evalckpt.dependencies.fingerprints import Declared
 from evalckpt.errors import BadInput
 from evalckpt.models.chat_request import ChatRequest
 from evalckpt.models.endpoint import OPTIONS, STREAMING, Body, Endpoint, text_of
-from evalckpt.models.filling import Filling
 from evalckpt.models.images import BadImage, Image, as_image, has_image_suffix
+from evalckpt.models.prompt_values import PromptValues
 from evalckpt.models.prompts import JinjaPrompt, Prompt
 from evalckpt.recording.http_errors import EndpointError
 from evalckpt.recording.prices import as_price
@@ -36,8 +36,8 @@ def _as_json(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
     raise TypeError(
-        f"JSON has no form for a {type(value).__qualname__}. Write it as the API has it; an image "
-        'is an item of a content that is a list, such as ["What is this?", image]'
+        f"JSON has no form for a {type(value).__qualname__}. Write it as the API has it. To send "
+        'an image, make the content a list, such as ["What is this?", image]'
     )
 
 
@@ -89,8 +89,8 @@ class Chat(Declared):
     `evaluate`, which then waits as long as the server asks.
 
     `price` is in dollars for a million tokens: `{"input": 2, "output": 8}`, and `"cached"` if that
-    differs. With `batch`, requests go through the provider's batch API. With `stream`, any other
-    reply is received as a stream, which keeps its connection busy. All three may change between
+    differs. With `batch`, requests go through the provider's batch API. With `stream`, replies
+    outside a batch are streamed, so that the connection is never idle. All three may change between
     starts.
 
     With `jinja`, the prompts are Jinja templates. `extra_body`, `extra_headers` and `extra_query`
@@ -167,17 +167,17 @@ class Chat(Declared):
         )
 
     def _content(self, prompt: Prompt | JinjaPrompt, example: Any) -> Any:
-        filling = Filling()
-        return filling.content(prompt.fill(example, filling), self._image_folders)
+        values = PromptValues()
+        return values.content(prompt.fill(example, values), self._image_folders)
 
     def _images_for(self, example: Any) -> Iterator[Image]:
         """Yield the images in the prompts, without reading them. Raise if a prompt has a fault."""
         for prompt in self._prompts:
-            filling = Filling()
-            yield from filling.images_in(prompt.fill(example, filling))
+            values = PromptValues()
+            yield from values.images_in(prompt.fill(example, values))
 
     def _check_images(self, example: Any, is_strict: bool = False) -> None:
-        """Raise if an image is missing. Other faults fail only their example, unless strict."""
+        """Raise if an image is missing or invalid. With `is_strict`, raise for any bad prompt."""
         try:
             images = list(self._images_for(example))
         except BadInput as error:
@@ -207,12 +207,12 @@ class Chat(Declared):
             return [os.path.abspath(path) for path in paths if path]
         return []
 
-    def _is_filled_otherwise(self, example: Any) -> bool:
-        filling = Filling()
+    def _prompt_differs_from_format2(self, example: Any) -> bool:
+        values = PromptValues()
         for prompt in self._prompts:
             with suppress(BadInput):  # A judge's prompt also has fields that the example lacks.
-                prompt.fill(example, filling, is_lenient=True)
-        return filling.is_filled_otherwise
+                prompt.fill(example, values, is_lenient=True)
+        return values.differs_from_format2
 
     def _with_system(self, given: Any, example: Any) -> list[Message]:
         """Put the system prompt first. With no example to fill it from, it is used as it is."""

@@ -21,16 +21,17 @@ from evalckpt.extras import require
 from evalckpt.records.tags import form_of
 
 _SENT_AS_THEY_ARE = ("png", "jpeg", "gif", "webp")  # Providers take no other formats.
-# Such a file is checked like any image, and so is refused unless it is one that can be sent.
+# A name with one of these suffixes counts as an image, so that a format which cannot be sent is
+# refused instead of being sent as a name.
 _RARE_SUFFIXES = (".jfif", ".svg", ".heic", ".heif", ".ppm", ".pgm", ".dcm")
 _PNG_MODES = ("RGB", "RGBA", "L", "LA", "P", "1", "I;16")
 _BASE64_STARTS = ("iVBORw0KGg", "/9j/", "R0lGOD", "UklGR")
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
-_HOLDER = r"( ?(path|file|name|url|uri|data|bytes|base|b|list|[a-d])s?)*"  # as in `image_b64`
-_IMAGE_NAME = re.compile(rf"(.* )?(image|img)s?{_HOLDER}")
+_NAME_ENDING = r"( ?(path|file|name|url|uri|data|bytes|base|b|list|[a-d])s?)*"  # as in `image_b64`
+_IMAGE_NAME = re.compile(rf"(.* )?(image|img)s?{_NAME_ENDING}")
 _PICTURE_NAME = re.compile(
     r"(.* )?(picture|pic|photo|photograph|screenshot|figure|diagram|chart|frame|scan|thumbnail)s?"
-    + _HOLDER
+    + _NAME_ENDING
 )
 MAX_DEPTH = 6  # of the lists and dicts in which images are looked for
 _MAX_ITEMS = 1000  # A longer list holds something else, such as tokens.
@@ -41,13 +42,13 @@ class BadImage(BadInput):
 
 
 class ImageText(str):
-    """A path, a URL or base64 that stands for an image. To a template it is a text as before."""
+    """A path, a URL or base64 that stands for an image. A template can use it as a string."""
 
     __slots__ = ()
 
 
 class ImageList(list[Any]):
-    """A list that stands for images even if it has none."""
+    """A list of images. If it is empty, a prompt shows nothing instead of `[]`."""
 
 
 class Image:
@@ -109,7 +110,7 @@ def _unreadable(name: str, error: Exception) -> BadImage:
 
 def _kind(data: bytes, name: str) -> str:
     if (kind := kind_of(data)) in (None, "svg+xml"):
-        raise BadImage(f"{name}: this is no PNG, JPEG, GIF, WebP, BMP, TIFF or AVIF. Convert it.")
+        raise BadImage(f"{name}: this is not PNG, JPEG, GIF, WebP, BMP, TIFF or AVIF. Convert it.")
     return str(kind)
 
 
@@ -206,7 +207,7 @@ def with_named_images(value: Any, name: str, depth: int = 0) -> Any:
             return ImageList(map(ImageText, cell)) if cell or is_image_name(name) else value
         return ImageText(value) if _spells_image(value) else value
     if is_image_name(name) and isinstance(value, bytes | bytearray) and value:
-        return value if as_image(value) else Image(value)  # That is an error once it is used.
+        return value if as_image(value) else Image(value)  # This raises if a prompt uses it.
     if is_named and _tag_of(value) == "array" and value.dtype == "uint8":
         return Image(value) if value.shape[2:] in ((3,), (4,)) else value
     if depth >= MAX_DEPTH:
@@ -223,7 +224,7 @@ def with_named_images(value: Any, name: str, depth: int = 0) -> Any:
 
 
 def as_images(value: Any) -> ImageList:
-    """Return the images in a value that a prompt says is one, or is a list of them."""
+    """Return the images in a value that a prompt marks as an image or a list of images."""
     items = items_of(parse_cell(value))
     images = ImageList()
     for item in [value] if items is None else items:

@@ -149,7 +149,7 @@ def _as_shown(node: nodes.Expr) -> nodes.Filter:
 class _AddChecks(NodeTransformer):
     """Routes loops and `~` through filters, since the sandbox has no hook for either.
 
-    What is printed or joined also passes the filter `_shown`.
+    Values that are printed or joined also go through a filter, which can replace images.
     """
 
     def visit_Output(self, node: nodes.Output) -> nodes.Node:
@@ -177,7 +177,8 @@ class _AddChecks(NodeTransformer):
 class Sandbox(ImmutableSandboxedEnvironment):
     """Compiles templates that `render` can fill within the limits.
 
-    `shown` replaces a value that is about to become text, and may be given its variable's name.
+    `shown` is called with each value that is about to become text, and with the variable's name
+    if there is one. Its result is used in place of the value.
     """
 
     intercepted_binops = frozenset({"*", "**", "+", "%"})

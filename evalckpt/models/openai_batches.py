@@ -32,7 +32,8 @@ _TOKENS_PER_MESSAGE = 4
 _TOKENS_PER_ATTACHMENT = 50_000  # Some models count this many for a large image.
 _TOKENS_WITHOUT_LIMIT = 32_768  # of a reply, if the request has no `max_tokens`
 
-_refuse_expiry: WeakSet[Endpoint] = WeakSet()  # so that a large file is not uploaded twice again
+# The endpoints that have refused a file's expiry. Later files are uploaded without trying one.
+_refuse_expiry: WeakSet[Endpoint] = WeakSet()
 
 
 def _most_tokens(body: Body) -> tuple[int, int]:
@@ -183,7 +184,7 @@ class OpenAIBatches(Provider):
         """Yield the list of batches. OpenAI and Azure page by `after`, and Groq by `cursor`."""
         seen: set[str] = set()
         query: Body = {}
-        is_promised = False  # whether the last page has said that another follows
+        has_next = False  # whether the last page has said that another follows
         while True:
             with self._endpoint.client() as client:
                 listing = client.batches.with_raw_response.list(limit=_PAGE_SIZE, extra_query=query)
@@ -191,15 +192,15 @@ class OpenAIBatches(Provider):
             batches = page["data"] or []
             ids = {batch["id"] for batch in batches}
             if ids and ids <= seen:
-                if is_promised:  # The batch that is looked for may be on a page that never comes.
+                if has_next:  # The batch that is looked for may be on a page that never comes.
                     raise EndpointError("The list of batches repeats a page.", retry=False)
                 return
             seen |= ids
             yield batches
             cursor, has_more = (page.get("paging") or {}).get("next_cursor"), page.get("has_more")
-            is_promised = bool(cursor or has_more)
-            is_silent = has_more is None and "paging" not in page and "cursor" not in query
-            if not (batches and (is_promised or (is_silent and len(ids) >= _DEFAULT_PAGE_SIZE))):
+            has_next = bool(cursor or has_more)
+            lacks_paging = has_more is None and "paging" not in page and "cursor" not in query
+            if not (batches and (has_next or (lacks_paging and len(ids) >= _DEFAULT_PAGE_SIZE))):
                 return
             query = {"cursor": cursor} if cursor else {"after": batches[-1]["id"]}
 
@@ -312,7 +313,7 @@ class OpenAIBatches(Provider):
         self._delete(upload)
 
     def delete_results(self, status: BatchStatus) -> None:
-        """Results that expire are left, since a copy of the run may have yet to collect them."""
+        """Keep the files that will expire, since a copy of the run may still need them."""
         for file in status.files:
             with suppress(Exception), self._endpoint.client() as client:
                 if client.files.retrieve(file, timeout=_CLEANUP_SECONDS).expires_at:

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 from evalckpt.analysis.plain import members
 from evalckpt.compat.v1_prompts import with_fields_marked
-from evalckpt.datasets.fields import field_of, has_root, is_gap, resolve, root_of
+from evalckpt.datasets.cells import is_gap
+from evalckpt.datasets.fields import field_of, has_root, resolve, root_of
 from evalckpt.errors import BadInput
 from evalckpt.extras import require
-from evalckpt.models.filling import Filling
 from evalckpt.models.images import BadImage, is_image_name, with_named_images
+from evalckpt.models.prompt_values import PromptValues
 
-_FORMS = ("letters", "image", "as_text")  # the methods of `Filling` that a prompt may ask for
+_FORMS = ("letters", "image", "as_text")  # the methods of `PromptValues` that a prompt may ask for
 _NAME = r"\w(?:[\w .-]*\w)?"
 _TOKEN = re.compile(
     rf"\{{\{{|\{{(?P<path>{_NAME}(?:\[[^\[\]{{}}\n]{{1,80}}\](?:\.{_NAME})?)*)"
@@ -102,7 +103,7 @@ class Prompt:
             get_close_matches(root_of(field.path, known), known, 1, 0.8)
         )
 
-    def _filled(self, field: Field, example: Any, filling: Filling) -> str:
+    def _filled(self, field: Field, example: Any, values: PromptValues) -> str:
         if field.otherwise and not self._is_field(field, list(members(example) or ())):
             return field.otherwise
         try:
@@ -115,13 +116,13 @@ class Prompt:
             raise BadInput(f"{error} {as_text_advice(field.path)}") from None
         if field.form in ("", "letters"):
             value = with_named_images(value, field.path)
-        return str(getattr(filling, field.form or "text")(value))
+        return str(getattr(values, field.form or "text")(value))
 
-    def fill(self, example: Any, filling: Filling, is_lenient: bool = False) -> str:
+    def fill(self, example: Any, values: PromptValues, is_lenient: bool = False) -> str:
         """With `is_lenient`, leave out the fields that the example lacks."""
         known = list(members(example) or ()) if is_lenient else None
         return "".join(
-            piece if isinstance(piece, str) else self._filled(piece, example, filling)
+            piece if isinstance(piece, str) else self._filled(piece, example, values)
             for piece in self._pieces
             if known is None or isinstance(piece, str) or has_root(piece.path, known)
         )
@@ -131,18 +132,18 @@ def as_text_advice(name: str) -> str:
     return f"For {{{name}}} as text, double its braces: {{{{{name}}}}}."
 
 
-_FILLING: ContextVar[Filling] = ContextVar("evalckpt_filling")
+_VALUES: ContextVar[PromptValues] = ContextVar("evalckpt_prompt_values")
 
 
 def _filter(form: str) -> Callable[[Any], Any]:
-    return lambda value: getattr(_FILLING.get(), form)(value)
+    return lambda value: getattr(_VALUES.get(), form)(value)
 
 
 def _shown(value: Any, name: str = "") -> Any:
-    """Return what a template prints for a value. `name` is its variable's, if it is one."""
+    """Return what a template prints for a value. `name` is the variable's name, if any."""
     if is_image_name(name) and is_gap(value):
         raise _no_image(name)
-    return _FILLING.get().with_placeholders(value)
+    return _VALUES.get().with_placeholders(value)
 
 
 @lru_cache(64)
@@ -175,16 +176,16 @@ class JinjaPrompt:
         names, known = _compiled(self._template)[1], None if known is None else list(known)
         return [name for name in names if known is None or has_root(name, known)]
 
-    def fill(self, example: Any, filling: Filling, is_lenient: bool = False) -> str:
+    def fill(self, example: Any, values: PromptValues, is_lenient: bool = False) -> str:
         from evalckpt.models.jinja_sandbox import TooMuchWork, render
 
         fields = members(example) or {}
-        values: dict[str, Any] = dict.fromkeys(self.fields() if is_lenient else (), "")
+        variables: dict[str, Any] = dict.fromkeys(self.fields() if is_lenient else (), "")
         for name in self.fields(fields):
-            values[name] = with_named_images(fields[resolve(name, fields)], name)
-        token = _FILLING.set(filling)
+            variables[name] = with_named_images(fields[resolve(name, fields)], name)
+        token = _VALUES.set(values)
         try:
-            return render(_compiled(self._template)[0], values)
+            return render(_compiled(self._template)[0], variables)
         except BadImage:
             raise
         except TooMuchWork as error:
@@ -195,4 +196,4 @@ class JinjaPrompt:
             known = list(fields)[:30]
             raise BadInput(f"The template failed: {error}. The fields are {known}.") from None
         finally:
-            _FILLING.reset(token)
+            _VALUES.reset(token)

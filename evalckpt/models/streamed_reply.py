@@ -21,7 +21,7 @@ class StreamedReply:
         self._chunks: list[bytes] = []
         self._events: list[Json] = []
         self._is_done = False
-        self._has_gap = False  # whether a broken event came before a sound one
+        self._has_gap = False  # whether a broken event came before a valid one
 
     @contextmanager
     def receiving(self) -> Iterator[None]:

@@ -76,7 +76,7 @@ class Evaluation:
         self._all_dependencies = {"": self._settings.task} | {
             name: pair[0] for name, pair in scorers.items()
         }
-        self._has_worked = self._has_left_rerun = False
+        self._has_worked = self._has_unfinished_rerun = False
         self._loop: AbstractEventLoop | None = None
 
     @property
@@ -247,7 +247,7 @@ class Evaluation:
             raise stop.cause
         if batches.waiting:
             # The same command must then continue the rerun, even if only its scores are pending.
-            self._has_left_rerun = bool(arguments.rerun or arguments.rescore)
+            self._has_unfinished_rerun = bool(arguments.rerun or arguments.rescore)
             progress.close()
             progress.say(f"{batches.describe_waiting()} {self._how_to('collect')}")
 
@@ -268,7 +268,7 @@ class Evaluation:
                 recorder.sync()  # A signal during this wait still counts as a stop.
                 has_synced = True
         finally:
-            stopped = error is not None or self.stop.interrupted or self._has_left_rerun
+            stopped = error is not None or self.stop.interrupted or self._has_unfinished_rerun
             recorder.finish(stopped=stopped, died=not has_synced)
         if self._has_worked:
             with suppress(RuntimeError) if self.is_on_own_thread else nullcontext():

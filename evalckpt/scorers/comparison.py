@@ -1,7 +1,7 @@
 """Compares two formulas with math-verify. Only the child processes of `equality` import this.
 
-By itself, math-verify takes all tiny numbers for equal, drops a number's base, takes some variables
-for units, and does not read `6.1e24`. Each of those is corrected here.
+By itself, math-verify treats all tiny numbers as equal, drops a number's base, mistakes some
+variables for units, and does not read `6.1e24`. Each of those is corrected here.
 """
 
 import faulthandler
@@ -73,7 +73,7 @@ def _parsed(formula: str) -> Any:
 
 
 def _result_of(form: Any) -> Any:
-    """Reduce a calculation to its result, since math-verify takes all true equations for equal."""
+    """Reduce a calculation to its result, since to math-verify all true equations are equal."""
     return form.rhs if isinstance(form, sympy.Eq) and not form.free_symbols else form
 
 

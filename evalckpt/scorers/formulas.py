@@ -11,7 +11,7 @@ _MATH = re.compile(
     r"(?<!\\)\$\$?([^$]{1,1000})\$|\\\((.{1,300}?)\\\)|\\\[(.{1,300}?)\\\]", re.DOTALL
 )
 _PROSE = re.compile(r"(?<![\\A-Za-z{])(?!and |or )(?:[^\W\d_]{2,} |[A-Za-z]{4})")
-_JOINT = re.compile(r",? ?(?:and|or)? ?")
+_LIST_SEPARATOR = re.compile(r",? ?(?:and|or)? ?")
 _VARIABLE = re.compile(r"\s*\\?[A-Za-z]{1,12}(?:_\w|\(\w\))?\s*")
 _NOTATION = re.compile(r"\\(?:left|right|displaystyle|[,;! ])|(?<=\\)[dt](?=frac)|[\s{}$]")
 _LAST_CHARACTERS = 2000
@@ -45,7 +45,7 @@ def _last_in(text: str) -> Answer | None:
         if numbers.DENIED.search(tail[: spans[-1].start()][-20:]):
             return None
         listed = [spans.pop()]
-        while spans and _JOINT.fullmatch(tail, spans[-1].end(), listed[0].start()):
+        while spans and _LIST_SEPARATOR.fullmatch(tail, spans[-1].end(), listed[0].start()):
             listed.insert(0, spans.pop())
         return _formula(", ".join(map(_content, listed)))
     number = numbers.read(tail)
@@ -55,7 +55,7 @@ def _last_in(text: str) -> Answer | None:
 
 
 def _in_line(line: str) -> Answer | None:
-    """Read a sentence's only formula, unless that just names a variable, or else its last."""
+    """Read a sentence's only formula, or else its last. A lone variable is a last resort."""
     sentence = first_sentence(line)
     spans = [span for span in _MATH.finditer(sentence) if not _VARIABLE.fullmatch(_content(span))]
     if len(spans) == 1:

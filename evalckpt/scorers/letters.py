@@ -30,7 +30,7 @@ _ADJACENT_LETTERS = re.compile(rf"{_MARKUP}([A-J]{{2,6}}){_CLOSING}(?:[.。]|\s*
 _LABEL = re.compile(rf"{_MARKUP}{_NAMED}{_MARKUP}(\d\d?|[A-Z])(?=[)}}*]|\.(?!\d)|[ \t]*(?:\n|\Z))")
 _LEADING = re.compile(r"^[ *]{0,9}\(?([A-Z])[).:]", re.MULTILINE)
 _BRACKETED = re.compile(r"\([A-Z]\)")
-# A letter on its own that is no English word, unit or symbol in a formula.
+# A letter on its own that is not an English word, unit or symbol in a formula.
 _LONE = re.compile(
     r"(?<![A-Za-z0-9\u00c0-\u024f°'\u2019_^\\/])(?<!\d )(?![AI] (?!(?:is|or|and)\b)[A-Za-z])"
     rf"[A-J]{_WORD_END}(?![_^(]|\.[A-Za-z]| ?[=+])"

@@ -6,8 +6,8 @@ from string import ascii_uppercase
 from typing import Any, NamedTuple
 
 from evalckpt.analysis.plain import members, to_text
-from evalckpt.datasets.cells import items_in
-from evalckpt.datasets.fields import as_list, field_of, is_gap
+from evalckpt.datasets.cells import as_list, is_gap, items_in
+from evalckpt.datasets.fields import field_of
 from evalckpt.datasets.options import options_in
 from evalckpt.dependencies.fingerprints import Declared
 from evalckpt.errors import BadInput
@@ -23,7 +23,7 @@ _MOST_COMPARED = 3  # other statements of an output, to see whether they differ 
 
 
 class _TargetIsRecord(BadInput):
-    """The target's path stops short of the answer, which is a mistake in the settings."""
+    """The target names a whole record instead of its answer, which is a mistake in the settings."""
 
 
 class MatchMethod(NamedTuple):
@@ -33,7 +33,7 @@ class MatchMethod(NamedTuple):
     read_target: Reader
     is_right: Callable[[Any, Any], bool | None]  # given the values of the target and the answer
     target_problem: str  # completes the error message for a target that cannot be read
-    canonical: Callable[[Any], str] = str  # spells a value, so that equal answers can be counted
+    canonical: Callable[[Any], str] = str  # gives equal answers the same text, for a vote
 
 
 def _verbatim(text: str) -> Answer | None:
@@ -198,7 +198,7 @@ class Match(Declared):
         method, value = METHODS[self._method], answer.value
         right = method.canonical(target.value)
         vote = right if is_right else answer.text if value is None else method.canonical(value)
-        if vote and vote == right and not is_right:  # They differ in what the spelling leaves out.
+        if vote and vote == right and not is_right:  # `canonical` has hidden the difference.
             vote += "?"
         others = answer.other_values[-_MOST_COMPARED:] if value is not None else ()
         has_conflict = any(method.is_right(value, other) is False for other in others)

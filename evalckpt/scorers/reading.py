@@ -66,7 +66,7 @@ class _Stated(NamedTuple):
 
     @property
     def strength(self) -> tuple[bool, bool, bool]:
-        return not self.statement.is_aside, self.is_direct, self.statement.is_final
+        return not self.statement.is_tentative, self.is_direct, self.statement.is_final
 
 
 def without_reasoning(text: str) -> str:
@@ -120,7 +120,7 @@ def _strongest(text: str, found: list[_Stated]) -> _Stated:
     """Return the statement that counts. After "no" or "wait", a weaker one can replace it."""
     best = found[0]
     for later in found[1:]:
-        can_correct = later.is_direct and not later.statement.is_aside
+        can_correct = later.is_direct and not later.statement.is_tentative
         if later.strength >= best.strength or (
             can_correct and _is_corrected(text, best.statement, later.statement)
         ):
@@ -145,7 +145,7 @@ def read_answer(text: str, readers: Readers) -> Answer | None:
             return None
     others = (one.answer.value for one in found if one.strength[:2] >= best.strength[:2])
     values = dict.fromkeys(value for value in others if value not in (None, best.answer.value))
-    return best.answer._replace(is_fallback=best.statement.is_aside, other_values=tuple(values))
+    return best.answer._replace(is_fallback=best.statement.is_tentative, other_values=tuple(values))
 
 
 def opening_line(text: str) -> str:

@@ -35,7 +35,7 @@ _PHRASE = re.compile(
 )
 _FINAL = re.compile(r'final|####|最[终終]|"', re.IGNORECASE)  # A quotation mark is JSON's.
 # Words before a phrase which show that it only tests or supposes an answer.
-_ASIDE = re.compile(
+_TENTATIVE = re.compile(
     r"(?:\b(?:if|whether|suppose|assume|assuming)(?: that)? (?:the|our|my)(?: \w+)?"
     r"|\b(?:this|that|wrong|incorrect|previous)"
     r"|\b(?:check|test|verify|confirm)\w{0,3} (?:the|our|my|your)(?: final)?|不) ?\Z",
@@ -66,7 +66,7 @@ class Statement(NamedTuple):
     text: str  # a box's content, or the rest of the line after a phrase
     is_box: bool = False
     is_final: bool = False  # whether it is marked as the final answer, as a box is
-    is_aside: bool = False  # whether it only tests or supposes an answer
+    is_tentative: bool = False  # whether it only tests or supposes an answer
 
 
 def unwrapped(text: str) -> str:
@@ -126,8 +126,8 @@ def _phrases(text: str) -> Iterator[Statement]:
         if line:
             before = text[max(phrase.start() - 40, 0) : phrase.start()]
             is_final = bool(_FINAL.search(before[-6:] + phrase[0]))
-            is_aside = bool(_ASIDE.search(before))
-            yield Statement(phrase.start(), start, start, line, False, is_final, is_aside)
+            is_tentative = bool(_TENTATIVE.search(before))
+            yield Statement(phrase.start(), start, start, line, False, is_final, is_tentative)
 
 
 def statements(text: str) -> list[Statement]:

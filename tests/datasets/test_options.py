@@ -6,8 +6,8 @@ import pandas
 import pytest
 
 from evalckpt import Match, read_dataset
-from evalckpt.datasets.cells import items_in, parse_cell
-from evalckpt.datasets.fields import field_of, is_gap
+from evalckpt.datasets.cells import is_gap, items_in, parse_cell
+from evalckpt.datasets.fields import field_of
 from evalckpt.datasets.options import options_in
 
 

@@ -136,7 +136,7 @@ def test_a_run_that_began_on_passages_keeps_them_until_asked(tmp_path, path, end
     for calls in (3, 0):
         assert main(["resume", str(path)]) == 0 and len(endpoint.taken()) == calls
     assert list(evalckpt.open_run(path)) == ["game_0", "game_1", "game_2"]
-    assert "keeps a row for each passage" in capsys.readouterr().err
+    assert "started with a row for each passage" in capsys.readouterr().err
     assert main(["resume", str(path), "--split-questions"]) == 0
     assert main(["run", str(path), *flags, "--prompt", "{passage}"]) == 0
     assert list(evalckpt.open_run(path)) == ["game_1-1", "game_1-2", "game_2-1"]

@@ -16,7 +16,7 @@ from evalckpt import BadInput, read_dataset
 from evalckpt.cli.main import main
 from evalckpt.datasets import unpacking
 from evalckpt.models import jinja_sandbox
-from evalckpt.models.filling import Filling
+from evalckpt.models.prompt_values import PromptValues
 from evalckpt.models.prompts import JinjaPrompt
 
 MEBIBYTE = gzip.compress(b"x" * 2**20)
@@ -167,14 +167,14 @@ def test_a_template_that_asks_for_too_much_is_stopped_at_a_named_limit(
 ):
     monkeypatch.setattr(jinja_sandbox, "MAX_SECONDS", 600)
     with pytest.raises(BadInput, match=f"The template was stopped.*{limit}"):
-        JinjaPrompt(template).fill({}, Filling())
+        JinjaPrompt(template).fill({}, PromptValues())
 
 
 def test_a_template_whose_calls_double_at_each_level_is_stopped(monkeypatch):
     monkeypatch.setattr(jinja_sandbox, "MAX_SECONDS", 0.05)
     macro = "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}"
     with pytest.raises(BadInput, match="processor time"):
-        JinjaPrompt(macro + "{{ f(60) }}").fill({}, Filling())
+        JinjaPrompt(macro + "{{ f(60) }}").fill({}, PromptValues())
 
 
 @pytest.mark.parametrize(
@@ -196,7 +196,7 @@ def test_a_template_whose_calls_double_at_each_level_is_stopped(monkeypatch):
 def test_a_large_ordinary_template_gives_what_jinja_gives(template):
     example = {"docs": [f"a document, {'word ' * 200}{number}" for number in range(5000)]}
     plain = jinja2.sandbox.SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
-    is_same = JinjaPrompt(template).fill(example, Filling()) == plain.from_string(template).render(
-        example
-    )
+    is_same = JinjaPrompt(template).fill(example, PromptValues()) == plain.from_string(
+        template
+    ).render(example)
     assert is_same

@@ -105,7 +105,7 @@ def test_a_conversation_goes_out_whole_and_its_reply_can_be_appended(endpoint):
 
 @pytest.mark.parametrize(
     ("messages", "cause"),
-    [([], "needs messages"), (["hi"], "needs messages"), ([user(b"\x89PNG")], "an image is")],
+    [([], "needs messages"), (["hi"], "needs messages"), ([user(b"\x89PNG")], "send an image")],
 )
 def test_what_cannot_be_sent_fails_once_and_says_why(path, chat, endpoint, messages, cause):
     run = evalckpt.evaluate(path, [0], lambda _: chat.complete(messages), key=int, retries=3)

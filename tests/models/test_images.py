@@ -166,10 +166,10 @@ def test_a_path_that_is_sent_as_text_is_mentioned_once(path, looking, capsys):
         ("gone.png", "no image at .*gone.png"),
         (Path("gone.png"), "no image at"),
         ({"bytes": None, "path": "gone.png"}, "no image at"),
-        ("secret.png", "no PNG"),
+        ("secret.png", "not PNG"),
         ("drawing.svg", "Convert it"),
-        (b"not an image", "no PNG"),
-        ({"bytes": b"not an image", "path": "red.png"}, "no PNG"),
+        (b"not an image", "not PNG"),
+        ({"bytes": b"not an image", "path": "red.png"}, "not PNG"),
         (None, "has no image"),
     ],
 )

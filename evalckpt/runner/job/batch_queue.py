@@ -15,12 +15,10 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
-from evalckpt.calls.cache import pending_step
 from evalckpt.calls.errors import Advised
 from evalckpt.calls.providers import (
-    Answer,
     BatchRequest,
     BatchStatus,
     NotAccepted,
@@ -28,35 +26,35 @@ from evalckpt.calls.providers import (
     QueueFull,
     Refusal,
 )
-from evalckpt.errors import RunStopped, StorageError, Unstorable
+from evalckpt.errors import RunStopped, StorageError
 from evalckpt.limits.budget import BudgetUsedUp
 from evalckpt.limits.limiter import Limits
-from evalckpt.limits.reservations import CostEstimator, Kind, Reservation
-from evalckpt.records.encoding import Packed, pack
-from evalckpt.records.schema import Attempt, BatchRecord, RequestEntry, RequestRecord, StepRecord
+from evalckpt.limits.reservations import Reservation
+from evalckpt.records.encoding import Packed
+from evalckpt.records.schema import BatchRecord, RequestRecord
+from evalckpt.runner.job.batch_errors import MOST_FAILURES, BatchErrors
+from evalckpt.runner.job.batch_replies import ReplySaver
 from evalckpt.runner.job.batch_sizes import TOO_LARGE, BatchSizer
 from evalckpt.runner.plan.planner import Job
 from evalckpt.store.read.costs import batch_of
-from evalckpt.store.values import add_usage, describe, is_cut_off
 from evalckpt.store.write.outcomes import StepSummary
 from evalckpt.store.write.recorder import Recorder
-from evalckpt.text import brief, count, encodable
+from evalckpt.text import brief, count
 
 FIRST_POLL_SECONDS = 1.0
 LAST_POLL_SECONDS = 60.0
 UPLOAD_CHECK_SECONDS = 900.0  # how long a provider may take to check an uploaded file
 _POLL_GROWTH = 1.5
 _MOST_UNUSED_ROUNDS = 3
-_MOST_FAILURES = 6  # in a row: of submitting, of polling one batch, or batches with no answer
 _SUBMITTING, _NEVER_SUBMITTED = "submitting", "never submitted"
 _NOT_SUBMITTED = "A batch could not be submitted"
 _REQUEST_CHANGED = (
-    "now makes another request than the one that it has in a batch. If its request differs at each "
-    "start, it is paid for each time: put what varies, such as a random choice, in a step()."
+    "now makes a request that differs from the one in its open batch. If its request differs at "
+    "each start, it is paid for each time: put what varies, such as a random choice, in a step()."
 )
-_SIZED_FROM_THE_PRICE = (
-    "The budget is sure to cover that many. The other requests follow once the real cost is "
-    "known. With a lower max_tokens, more would fit into the first batch."
+_FIRST_BATCH_LIMITED = (
+    "The first batch has only the requests that the budget covers at their highest cost. The "
+    "others follow once the real cost is known. With a lower max_tokens, more would fit."
 )
 
 
@@ -78,18 +76,16 @@ class BatchQueue:
         self._recorder, self._batches = recorder, recorder.batches
         self._limits, self._stop = limits, limits.stop
         self._say = say
+        self._errors = BatchErrors(recorder, limits.stop, say)
         self._run = recorder.storage.address
         self._may_wait = may_wait
-        self._will_retry = False  # whether a short pause may let a failed submission or poll go on
-        self._not_before: dict[str, float] = {}  # by service: when it has asked us to submit again
+        self._not_before: dict[str, float] = {}  # by service: the earliest time to submit again
         self._blocked: set[str] = set()  # services that take no more until an open batch has ended
         self._lock = threading.Lock()
         self._owners: dict[BatchRequest, _WaitingJob] = {}
         self._unsent: dict[Hashable, list[BatchRequest]] = defaultdict(list)  # by provider group
         self._sent: dict[str, dict[str, BatchRequest]] = defaultdict(dict)  # by batch and request
         self._providers: dict[tuple[str, str], Provider] = {}  # by service and fingerprint
-        self._failures: dict[str, int] = defaultdict(int)
-        self._reported: set[str] = set()
         self._first_searches: dict[str, float] = {}  # when each lost batch was first looked for
         self._ready: list[Job] = []
         self._batches.close_answered()
@@ -143,16 +139,16 @@ class BatchQueue:
     def next_jobs(self, tick: Callable[[], None]) -> list[Job]:
         """Submit and poll until some jobs can go on.
 
-        Return none if the run is stopping, or if it would have to wait for a batch and may not.
+        Return no jobs if the run is stopping, or if only waiting would help and `wait` is off.
         """
         pause = FIRST_POLL_SECONDS
         if not self._may_wait:
-            self._point_out_changed_requests()
+            self._warn_of_changed_requests()
         self._poll_all()  # What an earlier start submitted may have ended long ago.
         while not self._ready and self._stop.cause is None:
             if has_sent := self.submit():
                 pause = FIRST_POLL_SECONDS
-            if self._may_wait or self._will_retry:
+            if self._may_wait or self._errors.will_retry:
                 pause = self._sleep(pause, tick)
             elif not has_sent:
                 break
@@ -160,17 +156,20 @@ class BatchQueue:
         ready, self._ready = self._ready, []
         return ready
 
-    def _point_out_changed_requests(self) -> None:
-        """A run that never waits cannot see a request change within one start, as `add` can."""
+    def _warn_of_changed_requests(self) -> None:
+        """Warn if an example asks for something other than its request in an open batch.
+
+        `add` notices such a change only within one start, and so never in a run that does not wait.
+        """
         unsent = (request.step.record for some in self._unsent.values() for request in some)
-        askers = {(step.key, step.repeat, step.scorer_name) for step in unsent}
-        for batch in self._batches.open() if askers else ():
+        callers = {(step.key, step.repeat, step.scorer_name) for step in unsent}
+        for batch in self._batches.open() if callers else ():
             for id_ in set(self._batches.request_ids(batch)).difference(
                 self._sent.get(batch.name, ())
             ):
                 old = self._batches.request(id_)
-                if old and (old.key, old.repeat, old.scorer_name) in askers:
-                    self._say_once("changed", f"Key {old.key!r:.60} {_REQUEST_CHANGED}")
+                if old and (old.key, old.repeat, old.scorer_name) in callers:
+                    self._errors.say_once("changed", f"Key {old.key!r:.60} {_REQUEST_CHANGED}")
                     return
 
     def _sleep(self, pause: float, tick: Callable[[], None] = lambda: None) -> float:
@@ -190,11 +189,6 @@ class BatchQueue:
         if unsent := sum(map(len, self._unsent.values())):
             text += f". The provider or the budget has no room yet for {count(unsent, 'request')}"
         return f"{text}."
-
-    def _say_once(self, what: str, text: str) -> None:
-        if what not in self._reported:
-            self._reported.add(what)
-            self._say(text)
 
     # Submitting
 
@@ -219,21 +213,25 @@ class BatchQueue:
                 has_sent = True
         return has_sent
 
-    def _has_open_batch(self, service: str, but: str = "") -> bool:
+    def _has_open_batch(self, service: str, except_for: str = "") -> bool:
         latest = self._batches.latest
-        return any(latest[name].service == service for name in list(self._sent) if name != but)
+        return any(
+            latest[name].service == service for name in list(self._sent) if name != except_for
+        )
 
     def _reserve(self, provider: Provider, unsent: list[BatchRequest]) -> Reservation | None:
         """Reserve for the next batch, whose size the provider and the budget both limit."""
         service, limits = provider.service, self._limits
         if (left := self._not_before.get(service, 0) - time.monotonic()) > 0:
-            self._will_retry |= left <= LAST_POLL_SECONDS
+            self._errors.will_retry |= left <= LAST_POLL_SECONDS
             return None
         sizer = BatchSizer(provider, self._batches.latest.values())
         has_open = self._has_open_batch(service)
         if service in self._blocked or not (size := sizer.most_requests(unsent, has_open)):
             if not has_open:
-                self._say_once("busy", "Other runs' batches are filling the provider's queue.")
+                self._errors.say_once(
+                    "busy", "Other runs' batches are filling the provider's queue."
+                )
             return None
         others = limits.shared.collecting_runs - {self._run}
         try:
@@ -278,7 +276,7 @@ class BatchQueue:
             if (prepared := self._prepare(provider, requests)) is None:
                 return False
         except Exception as error:
-            self._handle_error("submit", _NOT_SUBMITTED, error)
+            self._errors.handle("submit", _NOT_SUBMITTED, error)
             return False
         self._recorder.store_blobs(*(Packed(b"", one.step.blobs) for one in requests.values()))
         batch = BatchRecord(0, name, provider.service, size, round(time.time(), 3), _SUBMITTING)
@@ -295,13 +293,13 @@ class BatchQueue:
             self._close_as_not_accepted(provider, batch, error)
             return False
         except Exception as error:
-            self._handle_error("submit", _NOT_SUBMITTED, error)
+            self._errors.handle("submit", _NOT_SUBMITTED, error)
             return False
         self._batches.update(replace(batch, id=batch_id, state="submitted"))
-        self._failures.pop("submit", None)
+        self._errors.failures.pop("submit", None)
         self._say(f"Submitted {count(size, 'request')} as the batch {brief(batch_id)}.")
-        if reservation.ceiling and reservation.is_cut_short:
-            self._say_once("ceiling", _SIZED_FROM_THE_PRICE)
+        if reservation.ceiling and reservation.is_limited_by_ceiling:
+            self._errors.say_once("ceiling", _FIRST_BATCH_LIMITED)
         return True
 
     def _close_as_not_accepted(
@@ -309,50 +307,35 @@ class BatchQueue:
     ) -> None:
         self._close(provider, replace(batch, state=_NEVER_SUBMITTED))
         self._not_before[batch.service] = time.monotonic() + (error.after or 0)
-        is_last_try = error.retry and self._failures["submit"] == _MOST_FAILURES - 1
+        is_last_try = error.retry and self._errors.failures["submit"] == MOST_FAILURES - 1
         if is_last_try and self._has_open_batch(batch.service):  # There may be a cap on batches.
             self._blocked.add(batch.service)
-            del self._failures["submit"]
+            del self._errors.failures["submit"]
         else:
-            self._handle_error("submit", _NOT_SUBMITTED, error)
+            self._errors.handle("submit", _NOT_SUBMITTED, error)
 
     def _close_for_lack_of_room(self, provider: Provider, batch: BatchRecord, why: str) -> bool:
-        """Close a batch that did not fit into the queue. Return whether a smaller one may."""
+        """Close a batch that did not fit into the queue. Return whether to try a smaller one."""
         sizer = BatchSizer(provider, self._batches.latest.values())
         state = sizer.state_after_refusal(batch, self._has_open_batch(batch.service, batch.name))
         self._close(provider, replace(batch, state=state))
         if state == TOO_LARGE and batch.size == 1:
             text = "The provider's queue has no room even for one request"
-            self._handle_error("queue", text, Advised(why))
+            self._errors.handle("queue", text, Advised(why))
             return False
-        plan = "smaller batches go in turn" if state == TOO_LARGE else "earlier batches go first"
+        plan = (
+            "smaller batches will be sent one at a time"
+            if state == TOO_LARGE
+            else "they will be sent after the earlier batches have ended"
+        )
         size = count(batch.size, "request")
-        self._say_once(state, f"The provider's queue has no room for {size}, so {plan}.")
+        self._errors.say_once(state, f"The provider's queue has no room for {size}, so {plan}.")
         return state == TOO_LARGE
-
-    def _handle_error(self, what: str, text: str, error: Exception, is_poll: bool = False) -> None:
-        """Report an error, and stop the run if it is permanent or keeps coming.
-
-        A poll whose error is worth a retry is retried for ever, as a laptop may be offline.
-        """
-        if isinstance(error, RunStopped | StorageError):
-            self._stop.request(error)
-            return
-        text = f"{text}: {brief(str(describe(error, self._recorder.secrets)), 600)}"
-        if not (is_poll and isinstance(error, Advised)):
-            self._failures[what] += 1
-            self._will_retry = True
-        is_permanent = isinstance(error, Advised) and not error.retry
-        if is_permanent or self._failures[what] >= _MOST_FAILURES:
-            advice = "Nothing will be submitted twice. Fix the cause and run again."
-            self._stop.request(RunStopped(f"{text}\n{advice}"))
-        else:
-            self._say_once(what, text)
 
     # Collecting
 
     def _poll_all(self) -> None:
-        self._will_retry = False
+        self._errors.will_retry = False
         for batch in self._batches.open():
             awaited = self._sent.get(batch.name, {}).values()
             first = self._batches.request(f"{batch.name}-0")
@@ -364,11 +347,11 @@ class BatchQueue:
                 continue
             try:
                 self._poll(provider, batch)
-                self._failures.pop(batch.name, None)
+                self._errors.failures.pop(batch.name, None)
             except Exception as error:
                 if awaited or isinstance(error, StorageError):
                     text = f"The batch {brief(batch.id or batch.name)} could not be collected"
-                    self._handle_error(batch.name, text, error, is_poll=True)
+                    self._errors.handle(batch.name, text, error, is_poll=True)
 
     def _poll(self, provider: Provider, batch: BatchRecord) -> None:
         if not batch.id:
@@ -378,7 +361,7 @@ class BatchQueue:
                 if provider.would_list(age):
                     self._close(provider, replace(batch, state=_NEVER_SUBMITTED))
                 else:
-                    self._will_retry = True
+                    self._errors.will_retry = True
                 return
             self._batches.update(batch := replace(batch, id=found, state="submitted"))
         status = provider.poll(batch)
@@ -389,15 +372,9 @@ class BatchQueue:
             self._collect(provider, batch, status)
 
     def _collect(self, provider: Provider, batch: BatchRecord, status: BatchStatus) -> None:
-        awaited, spent = self._sent.get(batch.name, {}), dict[str, float]()
-        refusals: dict[str, Refusal | None] = {}  # by request id, with None for an answer
-        for id_, reply in status.replies or ():
-            if batch_of(id_) != batch.name:  # To ignore it would be to pay for everything again.
-                raise Advised(f"{id_!r:.60} is none of its request ids.", retry=False)
-            if id_ not in refusals and (request := self._batches.request(id_)):
-                refusals[id_] = self._save_reply(request, reply, provider, batch)
-                add_usage(spent, reply.usage)
-        self._recorder.sync()  # The answers must be durable before the batch is marked as closed.
+        awaited = self._sent.get(batch.name, {})
+        # This returns once the answers are durable, as they must be before the batch is closed.
+        refusals, spent = ReplySaver(self._recorder, self._limits, provider, batch).save_all(status)
         for id_ in refusals.keys() & awaited.keys():
             self._deliver(awaited.pop(id_), refusals[id_])
         unanswered, answered = len(awaited), sum(one is None for one in refusals.values())
@@ -410,14 +387,14 @@ class BatchQueue:
         self._close(provider, batch)
         if not is_shared:
             provider.delete_results(status)
-        self._failures["empty"] = 0 if refusals else self._failures["empty"] + 1
-        self._failures.pop("queue", None)
+        self._errors.failures["empty"] = 0 if refusals else self._errors.failures["empty"] + 1
+        self._errors.failures.pop("queue", None)
         self._after_batch(batch, status, unanswered)
 
     def _after_batch(self, batch: BatchRecord, status: BatchStatus, unanswered: int) -> None:
         """Decide whether the requests that got no reply are worth sending again."""
-        if unanswered and (status.problem or self._failures["empty"] >= _MOST_FAILURES):
-            why = status.problem or f"so did the {_MOST_FAILURES - 1} before it, with no answer"
+        if unanswered and (status.problem or self._errors.failures["empty"] >= MOST_FAILURES):
+            why = status.problem or f"so did the {MOST_FAILURES - 1} before it, with no answer"
             self._stop.request(
                 RunStopped(
                     f"The batch {brief(batch.id)} ended as {batch.state}: {brief(why, 600)}\n"
@@ -427,41 +404,6 @@ class BatchQueue:
         if unanswered and self._stop.cause is None:
             again = f"{count(unanswered, 'request')} will be sent again"
             self._say(f"The batch {brief(batch.id)} ended as {batch.state}, and {again}.")
-
-    def _save_reply(
-        self, request: RequestEntry, reply: Answer | Refusal, provider: Provider, batch: BatchRecord
-    ) -> Refusal | None:
-        """Save an answer for the example and settings that asked for it, or a refusal's cost."""
-        if self._recorder.has_step(request):  # An earlier start died while it was collecting.
-            return None
-        if isinstance(reply, Answer):
-            try:
-                self._save_answer(request, reply, provider, batch)
-            except Unstorable as error:
-                reply = Refusal(error, reply.usage)
-        refusal = reply if isinstance(reply, Refusal) else None
-        if refusal and refusal.usage:
-            attempt = Attempt(request.identity, request.key, request.hash, request.repeat)
-            attempt.spent, attempt.keep_steps = refusal.usage, True
-            attempt.scorer_name, attempt.model = request.scorer_name, request.model
-            self._batches.charge(attempt)
-        unreserved = self._limits.for_batch(CostEstimator(Kind.BATCH, provider.model), 1)
-        self._limits.settle(unreserved, reply.usage or {}, has_finished=refusal is None)
-        return refusal
-
-    def _save_answer(
-        self, request: RequestEntry, answer: Answer, provider: Provider, batch: BatchRecord
-    ) -> None:
-        record = StepRecord(**asdict(self._recorder.rules.read(request.position)), batched=True)
-        record.function = provider.step_fingerprint(record.function)
-        record.usage = record.spent = answer.usage or None
-        record.seconds = round(max(time.time() - batch.time, 0), 3)
-        record.served = encodable(str(answer.details.get("model") or "")) if record.model else ""
-        record.cut_off = is_cut_off(answer.details)
-        value = pack(answer.value, "The batch's output")
-        step = pending_step(record, value, pack(answer.details or None, "metadata", lenient=True))
-        self._recorder.store_blobs(Packed(b"", step.blobs))
-        self._recorder.record_step(record)
 
     def _close(self, provider: Provider, batch: BatchRecord) -> None:
         """Close a batch, and put its unanswered requests back at the front of the queue."""

@@ -29,11 +29,14 @@ class BatchSizer:
             key=lambda batch: batch.time,
         )
 
-    def _was_last_crowded_out(self) -> bool:
+    def _was_queue_full_last_time(self) -> bool:
         return bool(self._history) and self._history[-1].state == QUEUE_FULL
 
     def state_after_refusal(self, batch: BatchRecord, has_open_batch: bool) -> str:
-        """Wait once for other batches to leave the queue. If that has not helped, split."""
+        """Return the state for a batch that did not fit into the provider's queue.
+
+        `QUEUE_FULL` waits once for other batches to end. `TOO_LARGE` halves the next batch.
+        """
         earlier = [other for other in self._history if other.name != batch.name]
         has_waited = batch.size > 1 and earlier and earlier[-1].state == QUEUE_FULL
         is_crowded = not has_waited and (has_open_batch or self._provider.is_busy())
@@ -58,9 +61,12 @@ class BatchSizer:
         return limit
 
     def most_requests(self, unsent: list[BatchRequest], has_open_batch: bool) -> int:
-        """Return how many requests the provider would take now. A tight queue takes one batch."""
+        """Return how many requests the provider would take now.
+
+        Once its queue has been full, only one batch is open at a time.
+        """
         provider, limit = self._provider, self._queue_limit()
-        if limit and (has_open_batch or (self._was_last_crowded_out() and provider.is_busy())):
+        if limit and (has_open_batch or (self._was_queue_full_last_time() and provider.is_busy())):
             return 0
         size = total_bytes = 0
         for request in islice(unsent, min(limit or len(unsent), provider.most_requests)):
@@ -85,7 +91,9 @@ class BatchSizer:
         with shared.lock:
             if budget:
                 budget.fit(reservation, ceilings, shared.take_share(run))
-                if has_open_batch and (reservation.ceiling is None or reservation.is_cut_short):
+                if has_open_batch and (
+                    reservation.ceiling is None or reservation.is_limited_by_ceiling
+                ):
                     return None  # The open batch will tell what a request really costs.
             if limits.try_reserve(reservation):
                 return None

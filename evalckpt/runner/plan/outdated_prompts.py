@@ -1,8 +1,8 @@
 """Finds saved work whose prompt a `Chat` would now fill differently, under the same settings.
 
-Earlier releases sent an image as text, and showed a null among the options. And the same relative
-path leads to another image once the dataset is read from another folder. Either concerns single
-examples, so only those are set back to pending.
+Earlier releases sent an image as text, and showed a null among the options. Also, a relative
+path leads to another image if the dataset is read from another folder. Both affect only some
+examples, so only those examples are set back to pending.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -35,7 +35,10 @@ def _chats_of(code: Dependencies) -> list[Declared]:
 
 
 class OutdatedPrompts:
-    """`code` is by scorer, with "" for the task."""
+    """Discards the outputs and scores whose prompts are out of date.
+
+    `code` has each scorer's dependencies by its name, and the task's under "".
+    """
 
     def __init__(self, recorder: Recorder, code: Mapping[str, Dependencies]) -> None:
         self._recorder, self._rules = recorder, recorder.rules
@@ -44,10 +47,10 @@ class OutdatedPrompts:
         task = code[""]
         self._function = task.function
         has_images = Declared.has_prompts(task.function) and recorder.user_files.has_example_files
-        self._task = task.function if has_images and task.follows_files else None
+        self._image_task = task.function if has_images and task.follows_files else None
 
     def discard(self, rows: DatasetPass) -> None:
-        if not (self._task or any(self._chats.values())):
+        if not (self._image_task or any(self._chats.values())):
             return
         outputs: list[Target] = []
         scores: list[Target] = []
@@ -85,19 +88,19 @@ class OutdatedPrompts:
                     )
                     yield example, restore(stored, rules.read_blob, "The example")
 
-    def _is_filled_otherwise(self, name: str, entry: ResultEntry | ScoreEntry, row: Any) -> bool:
+    def _had_other_prompt(self, name: str, entry: ResultEntry | ScoreEntry, row: Any) -> bool:
         chats = self._chats.get(name)
         if not (chats and self._rules.is_earlier_work(entry)):
             return False
-        return any(chat._is_filled_otherwise(row) for chat in chats)
+        return any(chat._prompt_differs_from_format2(row) for chat in chats)
 
     def _has_outdated_output(self, entry: ResultEntry, row: Any) -> bool:
-        if self._is_filled_otherwise("", entry, row):
+        if self._had_other_prompt("", entry, row):
             return True
-        if not (self._task and entry.files):
+        if not (self._image_task and entry.files):
             return False
         checker = self._recorder.user_files.checker
-        paths = {checker.project.name_of(path): path for path in self._task._files_for(row)}
+        paths = {checker.project.name_of(path): path for path in self._image_task._files_for(row)}
         return not entry.files.keys() <= paths.keys() and any(
             checker.at(path, is_raw=True).hash not in entry.files.values()
             for name, path in paths.items()
@@ -106,4 +109,4 @@ class OutdatedPrompts:
 
     def _has_outdated_score(self, entry: ResultEntry, example: ExampleId, row: Any) -> bool:
         scores = self._rules.score_entries(entry, example.whole) if self._chats else {}
-        return any(self._is_filled_otherwise(n, score, row) for n, score in scores.items())
+        return any(self._had_other_prompt(n, score, row) for n, score in scores.items())

@@ -109,7 +109,7 @@ class Source:
             check_images(arguments.task, self.rows.rows(numbers))
             if self._checkers:
                 self._refuse_if_mostly_bad(self._targets.add_all(self.rows.rows(numbers)))
-                self._name_bad_targets(recorder, say)
+                self._report_bad_targets(recorder, say)
             return self._with_rows(recorder, planner, planned, numbers, self.rows.rows(numbers))
         recorder.recognise(self.rows)
         OutdatedPrompts(recorder, code).discard(self.rows)
@@ -119,7 +119,7 @@ class Source:
         held = {number: self._latest_row for number in coming}
         self.record(recorder)
         self._refuse_if_mostly_bad(self._targets.add_all((self._ids[n], held[n]) for n in held))
-        self._name_bad_targets(recorder, say)
+        self._report_bad_targets(recorder, say)
         numbers, planned = self._plan(recorder, planner, list(held))
         check_images(arguments.task, ((self._ids[number], held[number]) for number in numbers))
         rows = ((self._ids[number], held[number]) for number in numbers)
@@ -171,7 +171,7 @@ class Source:
                 raise selected.refusal(name)
 
     def _extend_sample(self, scorer: str) -> None:
-        """Sample a sequence evenly. Read ahead in a stream, and further while most are bad."""
+        """Sample a sequence evenly, or read ahead in a stream: further if most targets are bad."""
         sample = self._sample
         if self.rows.is_sequence and not sample.size:
             stride = 1 + len(self._ids) // _SAMPLE_OF_SEQUENCE
@@ -184,7 +184,7 @@ class Source:
             sample.add(*pair)
             self._read_ahead.append((pair[0], clone(pair[1])))
 
-    def _name_bad_targets(self, recorder: Recorder, say: Callable[[str], None]) -> None:
+    def _report_bad_targets(self, recorder: Recorder, say: Callable[[str], None]) -> None:
         for note in self._targets.notes():
             (recorder.notes.append if self._arguments.dry_run else say)(note)
 
@@ -283,7 +283,7 @@ class Source:
             for job in jobs:
                 job.example, job.loose = self._latest_row, example.key not in recorder.known
                 yield job
-        self._name_bad_targets(recorder, say)
+        self._report_bad_targets(recorder, say)
 
     def record(self, recorder: Recorder) -> None:
         """Record the part of a stream that was read, if its end was never reached."""

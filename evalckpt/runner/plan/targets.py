@@ -17,13 +17,13 @@ _KEYS_KEPT = 20
 
 
 class TargetCounts:
-    """How many of some examples have a target that each ready scorer cannot use.
+    """Counts, for each ready scorer, the examples whose target it cannot use.
 
-    A scorer's `_check` says what is wrong with one target, or raises if no run may have it.
+    A scorer's `_check` says what is wrong with one target, or raises to refuse the whole run.
     """
 
     def __init__(self, scorers: Mapping[str, Any], is_sample: bool = False) -> None:
-        """The examples of a sample may not be run at all, so none of them is refused alone."""
+        """With `is_sample`, no single example raises, since it may never be run."""
         self.size = 0
         self.bad: Counter[str] = Counter()
         self._scorers = scorers

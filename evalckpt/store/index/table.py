@@ -39,13 +39,13 @@ class Shape(Struct, frozen=True, omit_defaults=True):
     has_input: bool = False  # whether the output's record also holds the example
     has_files: bool = False  # whether the row depends on files that belong to its example alone
     is_settled: bool = False  # whether a resume has nothing to do or to check for the row
-    # The ready scorers that:
+    # Each of the next four lists the ready scorers that:
     no_answers: tuple[str, ...] = ()  # found no answer in the output
     fallbacks: tuple[str, ...] = ()  # read an answer that no statement marked
     conflicts: tuple[str, ...] = ()  # found two different answers
     bad_targets: tuple[str, ...] = ()  # could not use the example's target
-    # read an answer that can vote, if the run has repeats. After the numbers of its scores, the row
-    # has the `answer_number` of each of these answers.
+    # In a run with repeats, the scorers that read an answer which can vote. The row stores the
+    # `answer_number` of each such answer after the numbers of its scores.
     voters: tuple[str, ...] = ()
 
     @property
@@ -211,7 +211,7 @@ class Rows:
             found.update(dict.fromkeys(getattr(shape, member), len(rows)))
         return dict(found)
 
-    def naming(self, scorer: str, member: str) -> list[int]:
+    def flagged_by(self, scorer: str, member: str) -> list[int]:
         """Return the rows that name a scorer in a member of the shape."""
         return sorted(chain(*(rows for s, rows in self.groups if scorer in getattr(s, member))))
 

@@ -228,7 +228,7 @@ class View:
         """The names of the scores whose repeats can vote, because their answers are stored."""
         shapes = [shape for shape, _ in self.result_table.groups] if self.width != 1 else []
         names = {name for shape in shapes for name in shape.voters}
-        # If no output states an answer, the vote is known to be lost.
+        # If no output states an answer, maj@k is still known: it is 0.
         for name in {name for shape in shapes for name in shape.no_answers}:
             if all(name in s.no_answers + s.bad_targets for s in shapes if name in s.answered):
                 names.add(name)

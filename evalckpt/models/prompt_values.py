@@ -1,4 +1,4 @@
-"""`Filling`: the values that go into one prompt, as text and as images."""
+"""Formats the values that go into one prompt, as text and as images."""
 
 import os
 import re
@@ -7,12 +7,13 @@ from string import ascii_uppercase
 from typing import Any
 
 from evalckpt.analysis.plain import members, to_text
-from evalckpt.datasets.fields import as_list, is_gap
+from evalckpt.datasets.cells import as_list, is_gap
 from evalckpt.datasets.options import options_in
 from evalckpt.errors import BadInput
 from evalckpt.models.images import MAX_DEPTH, Image, ImageList, as_image, as_images, items_of
 
-# While a prompt is text, a placeholder stands for each image. No example can guess its start.
+# While a prompt is text, a placeholder stands for each image. Its start is random, so that no
+# text of an example is mistaken for one.
 _START = f"\ufffc{int.from_bytes(os.urandom(8), 'big')}."
 _PLACEHOLDER = re.compile(re.escape(_START) + r"(\d+)\ufffc")
 
@@ -24,17 +25,21 @@ def _earlier_options(value: Any) -> list[str]:
     return [to_text((members(item) or {}).get("text", item)) for item in as_list(value) or ()]
 
 
-class Filling:
+class PromptValues:
+    """Formats values for one prompt, and keeps the images that its placeholders stand for."""
+
     def __init__(self) -> None:
         self._images: list[Image] = []
-        self._imageless: dict[int, Any] = {}  # by id. A template can repeat a list many times.
-        self.is_filled_otherwise = False  # than by the releases that wrote formats 1 and 2
+        # Values that hold no image, by id, since a template may print one list many times.
+        self._imageless: dict[int, Any] = {}
+        # Whether the releases that wrote formats 1 and 2 would have made a different prompt.
+        self.differs_from_format2 = False
 
     def with_placeholders(self, value: Any, depth: int = 0) -> Any:
         """Replace the images in a value. Without any, return the value itself."""
         if image := as_image(value):
             self._images.append(image)
-            self.is_filled_otherwise = True
+            self.differs_from_format2 = True
             return f"{_START}{len(self._images) - 1}\ufffc"
         if isinstance(value, str) or depth >= MAX_DEPTH or id(value) in self._imageless:
             return value
@@ -46,7 +51,7 @@ class Filling:
         items = [self.with_placeholders(one, depth + 1) for one in items_of(value) or ()]
         if len(self._images) == before and type(value) is not ImageList:
             return self._imageless.setdefault(id(value), value)
-        self.is_filled_otherwise = True
+        self.differs_from_format2 = True
         return "\n".join(to_text(item) for item in items if not is_gap(item))
 
     def text(self, value: Any) -> str:
@@ -61,7 +66,7 @@ class Filling:
     def letters(self, value: Any) -> str:
         """Return lines such as `A. Paris` for the options of a question.
 
-        A null option is left out with its letter, so that the dataset's answers still hold.
+        A null option is left out with its letter, so the other options keep their letters.
         """
         options = options_in(value)
         if options is None or len(options) > len(ascii_uppercase):
@@ -69,7 +74,7 @@ class Filling:
         lettered = zip(ascii_uppercase, options, strict=False)
         shown = {letter: self.text(one.text) for letter, one in lettered if not is_gap(one.text)}
         texts = list(shown.values())
-        self.is_filled_otherwise = self.is_filled_otherwise or texts != _earlier_options(value)
+        self.differs_from_format2 = self.differs_from_format2 or texts != _earlier_options(value)
         return "\n".join(map("{}. {}".format, shown, texts))
 
     def images_in(self, text: str) -> list[Image]:
