@@ -44,6 +44,7 @@ class Current(Struct, eq=False):
     _steps: Any = None  # the `AttemptSteps`
     _summary: Any = None  # the `StepSummary`, if the attempt ran in a worker
     _has_ended: bool = False
+    _was_halted: bool = False
     _has_returned: bool = False  # whether it has ended with a value, and was not halted
 
     def add_usage(self, usage: Mapping[str, Any] | None = None, /, **amounts: float) -> None:

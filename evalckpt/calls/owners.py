@@ -3,7 +3,7 @@
 import threading
 
 from evalckpt.calls.attempt_steps import AttemptSteps, refuse_call
-from evalckpt.calls.context import ACTIVE, STARTED_BY, Current, outside_attempt
+from evalckpt.calls.context import ACTIVE, IS_BARE_THREAD, STARTED_BY, Current, outside_attempt
 from evalckpt.calls.unsaved import ListSteps, UnownedSteps
 from evalckpt.store.write.outcomes import StepSummary
 
@@ -29,12 +29,21 @@ def active_steps() -> AttemptSteps | None:
     return _steps_of(context) or refuse_call()
 
 
+def _is_abandoned(context: Current) -> bool:
+    """Whether the caller's code works only for an attempt that has ended without waiting for it.
+
+    That is a call that has timed out, or a job that a halted attempt had put into a pool.
+    """
+    is_in_pool = STARTED_BY.get() is context and not IS_BARE_THREAD.get()
+    return threading.current_thread().name == CALL_THREAD or (is_in_pool and context._was_halted)
+
+
 def request_owner() -> Current | None:
     """Return the attempt that the caller runs in, or that has started the caller's thread."""
     context = ACTIVE.get(None) or STARTED_BY.get()
     if context is None or context._scope is None:
         return None
-    if not context._has_ended or threading.current_thread().name == CALL_THREAD:
+    if not context._has_ended or _is_abandoned(context):
         return context
     # The thread may have outlived its whole run, and be serving the next start or another run.
     if (scope := context._scope.or_successor()) is context._scope:
@@ -46,8 +55,8 @@ def steps_for_request(context: Current) -> AttemptSteps:
     """Return the steps that a request to a model goes through, given its `request_owner`."""
     if steps := _steps_of(context):
         return steps
-    if threading.current_thread().name == CALL_THREAD:
-        refuse_call()  # The call has timed out.
+    if _is_abandoned(context):
+        refuse_call()
     # A thread or an asyncio task that outlives the attempt may be serving other examples by now.
     return UnownedSteps(context)
 
@@ -74,6 +83,7 @@ def stop_saving() -> None:
 
 def end_steps(context: Current, error: BaseException | None) -> StepSummary | None:
     """End an attempt, and return the summary of its steps if it had any."""
+    context._was_halted = bool(context._steps and context._steps.summary.is_halted)
     context._has_ended = True
     steps, context._steps = context._steps, None  # This breaks a reference cycle.
     summary: StepSummary | None = steps.end(error) if steps else context._summary

@@ -115,6 +115,24 @@ def test_a_budget_halts_the_threads_and_a_resume_pays_for_the_rest(
     assert outputs(start(path, task)) == GOOD and len(endpoint.requests) == 12
 
 
+def test_a_job_that_a_halted_example_left_in_a_pool_sends_nothing(path, endpoint, url):
+    may_go_on, left = threading.Event(), []
+
+    def task(word):
+        left.append(POOLS["executor"].submit(lambda: may_go_on.wait() and ask(url, "late")))
+        return [ask(url, f"{word}{n}") for n in range(3)]
+
+    with pytest.raises(RunStopped, match="budget"):
+        start(path, task, budget={"usd": 1})
+
+    def let_it_go_on(word):  # Requests are seen only while a run is working.
+        may_go_on.set()
+        return left[0].exception() is not None
+
+    assert all(outputs(start(path.with_name("other"), let_it_go_on)).values())
+    assert endpoint.prompts() == ["a0"]
+
+
 @in_each_way
 def test_a_lists_threads_count_towards_the_cost(path, endpoint, url, spread, capsys):
     task = partial(spread, partial(ask, url))
