@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -46,7 +47,10 @@ class NotAccepted(Advised):
     def __init__(
         self, message: str = "", *, retry: bool = True, after: float | None = None
     ) -> None:
-        super().__init__(message, retry=retry, after=None if after is None else float(after))
+        seconds = None
+        with suppress(TypeError, ValueError):  # A `Retry-After` header may also be a date.
+            seconds = float(after)  # type: ignore[arg-type]
+        super().__init__(message, retry=retry, after=seconds)
 
 
 class QueueFull(NotAccepted):

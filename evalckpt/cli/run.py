@@ -145,6 +145,15 @@ def run(arguments: argparse.Namespace) -> int:
     return _start(arguments, arguments.path, base, os.getcwd())
 
 
+def _is_in_a_copy(storage: Storage, folder: str) -> bool:
+    """Whether a run lies in the working directory just where another lies in the first folder."""
+    here = os.path.join(os.getcwd(), "")
+    if not storage.address.startswith(here) or os.path.samefile(folder, here):
+        return False
+    original = os.path.join(folder, storage.address.removeprefix(here))
+    return os.path.isdir(original) and not os.path.samefile(original, storage.address)
+
+
 def _restart(
     arguments: argparse.Namespace,
     storage: Storage,
@@ -152,10 +161,10 @@ def _restart(
     settings: dict[str, Any],
     folder: str,
 ) -> int:
-    """Start with recorded settings. If their `folder` is gone, use the working directory."""
+    """Start with recorded settings. In a moved or copied project, use the working directory."""
     from evalckpt.cli.settings import relocated
 
-    if not os.path.isdir(folder):
+    if not os.path.isdir(folder) or _is_in_a_copy(storage, folder):
         settings, folder = relocated(settings, folder, os.getcwd()), os.getcwd()
     moves = "://" not in storage.address and folder != os.getcwd()
     return _start(arguments, storage.address if moves else path, settings, folder)

@@ -127,6 +127,8 @@ def questions_of(row: Any) -> list[Row] | None:
     lists = [name for name in _LISTS if name in passage]
     if len(lists) != 1 or (items := _records(passage.pop(lists[0]))) is None:
         return None
+    if lists == ["problems"] and any(type(item) is str for item in items):
+        return None  # These are as likely to be a patient's or a program's problems.
     questions = [dict(question) for question in map(_as_question, items) if question]
     if len(questions) < len(items):
         return None

@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from hashlib import sha256
+from itertools import starmap
 from string import ascii_uppercase
 from typing import Any
 
@@ -11,8 +13,13 @@ from evalckpt.datasets.cells import is_gap, items_in
 from evalckpt.datasets.fields import field_of, has_root, resolve, root_of
 from evalckpt.datasets.options import Option, options_in
 from evalckpt.errors import BadInput
+from evalckpt.text import count, warn
 
 Row = dict[str, Any]
+
+
+class _NamesNoOption(BadInput):
+    """One example's target is malformed."""
 
 
 def _replaced(row: Any, path: str, value: Any) -> Row:
@@ -24,18 +31,37 @@ def _replaced(row: Any, path: str, value: Any) -> Row:
     return {**row, name: _replaced(row[name], rest, value) if rest else value}
 
 
-def _positions(target: Any, options: list[Option]) -> list[int]:
-    """Return the options that a target names by label, by letter, by index from 0 or by text."""
+def _by_name(target: Any, options: list[Option]) -> list[int]:
+    """Return the option that a target names by its label, its letter or its index from 0."""
+    text, numbers = to_text(target).strip().strip("()").removesuffix(".0"), range(len(options))
+    labels = [(one.label or "").upper() for one in options]
+    for names in labels, list(ascii_uppercase[: len(options)]), list(map(str, numbers)):
+        if text and text.upper() in names:
+            return [names.index(text.upper())]
+    return []
+
+
+def _by_text(target: Any, options: list[Option]) -> list[int]:
+    text = to_text(target).strip()
+    return [n for n, one in enumerate(options) if to_text(one.text).strip() == text][:1]
+
+
+def _are_targets_texts(examples: list[Any], fields: list[str], target: str) -> bool:
+    """Whether the dataset's targets are options' texts, though some may also look like names."""
+    with suppress(BadInput, TypeError):
+        pairs = [(field_of(one, target), _options(one, fields)) for one in examples]
+        return all(starmap(_by_text, pairs)) and not all(starmap(_by_name, pairs))
+    return False
+
+
+def _positions(target: Any, options: list[Option], is_text: bool) -> list[int]:
+    """Return the options that a target names."""
     text, letters = to_text(target).strip(), ascii_uppercase[: len(options)]
-    for names in ([one.label for one in options], list(letters), [*map(str, range(len(options)))]):
-        if found := [n for n, name in enumerate(names) if name == text.strip("()").upper()]:
-            return found[:1]
-    for names in ([one.label for one in options], [to_text(one.text).strip() for one in options]):
-        if text in names:
-            return [names.index(text)]
+    if found := (not is_text and _by_name(target, options)) or _by_text(target, options):
+        return found
     if text and len(set(text)) == len(text) and set(text) <= set(letters):
         return list(map(letters.index, text))
-    raise BadInput(f"The target {text!r:.60} names none of the {len(options)} options.")
+    raise _NamesNoOption(f"The target {text!r:.60} names none of the {len(options)} options.")
 
 
 def _order(row: Row, options: list[Option], target: str, seed: int) -> list[int]:
@@ -62,8 +88,13 @@ def _options(row: Row, fields: list[str]) -> list[Option]:
     return options
 
 
-def _shuffled(example: Any, fields: list[str], target: str, seed: int) -> Row:
-    """Return one example with its options shuffled and its target as a letter."""
+def _shuffled(
+    example: Any, fields: list[str], target: str, seed: int, is_text: bool
+) -> tuple[Row, str]:
+    """Return one example with its options shuffled and its target as a letter.
+
+    If the target names no option, it becomes None, and the second value says why.
+    """
     if not isinstance(example, Mapping):
         raise BadInput(f"Only a dict's options can be shuffled, not those of {example!r:.60}.")
     options, answer = _options(row := dict(example), fields), field_of(row, target)
@@ -75,18 +106,23 @@ def _shuffled(example: Any, fields: list[str], target: str, seed: int) -> Row:
 
     def letters(positions: list[int]) -> str:
         if not set(positions) <= set(order):
-            raise BadInput(f"The target {target!r} names an option that is empty.")
+            raise _NamesNoOption(f"The target {target!r} names an option that is empty.")
         return "".join(sorted(ascii_uppercase[order.index(number)] for number in positions))
 
-    if target_field in columns:
-        row = _replaced(row, target, letters([columns.index(target_field)]))
-    elif answers is None:
-        row = _replaced(row, target, letters(_positions(answer, options)))
-    else:
-        row = _replaced(row, target, [letters(_positions(one, options)) for one in answers])
+    def new_target() -> str | list[str]:
+        if target_field in columns:
+            return letters([columns.index(target_field)])
+        if answers is None or (isinstance(answer, str) and _by_text(answer, options)):
+            return letters(_positions(answer, options, is_text))
+        return [letters(_positions(one, options, is_text)) for one in answers]
+
+    try:
+        row, problem = _replaced(row, target, new_target()), ""
+    except _NamesNoOption as error:
+        row, problem = _replaced(row, target, None), str(error)
     texts = [options[number].text for number in order]
     if not columns:
-        return _replaced(row, fields[0], texts)
+        return _replaced(row, fields[0], texts), problem
     row = {
         name: value for name, value in row.items() if name not in columns or name == target_field
     }
@@ -94,7 +130,7 @@ def _shuffled(example: Any, fields: list[str], target: str, seed: int) -> Row:
         raise BadInput(
             "The shuffled columns become the field 'options', which is taken. Rename it."
         )
-    return row | {"options": texts}
+    return row | {"options": texts}, problem
 
 
 def _as_fields(options: str | Sequence[str]) -> list[str]:
@@ -112,12 +148,20 @@ def shuffle_all(
     place: Callable[[int], str],
 ) -> list[Row]:
     """Shuffle each example's options. `place` names an example, given its index, in an error."""
-    fields, rows = _as_fields(options), []
-    for number, example in enumerate(examples):
+    fields, given, rows = _as_fields(options), list(examples), []
+    problems: list[str] = []
+    is_text = _are_targets_texts(given, fields, target)
+    for number, example in enumerate(given):
         try:
-            rows.append(_shuffled(example, fields, target, seed))
+            row, problem = _shuffled(example, fields, target, seed, is_text)
         except BadInput as error:
             raise BadInput(f"{place(number)} cannot be shuffled. {error}") from None
+        rows.append(row)
+        problems += [f"{place(number)} cannot be shuffled. {problem}"] * bool(problem)
+    if 2 * len(problems) > len(rows):
+        raise BadInput(problems[0])
+    if problems:
+        warn(f"{count(len(problems), 'example')} will have no target. {problems[0]}")
     return rows
 
 

@@ -52,9 +52,12 @@ def surroundings(project: Project) -> dict[str, str]:
 
 
 def project_texts(project: Project) -> list[str]:
-    """Return the text of the project's code, and of the settings and prompts that it names."""
+    """Return the project's code, the files and variables that it names, and its arguments."""
     code = _code(project)
-    return [*code.values(), *map(_text_of, _named_files(project, code, _arguments(project)))]
+    arguments = _arguments(project)
+    variables = {name for text in code.values() for name in _VARIABLE.findall(text)}
+    given = [*arguments, *(value for _, value in _values_of(project, variables))]
+    return [*code.values(), *map(_text_of, _named_files(project, code, arguments)), *given]
 
 
 def _code(project: Project) -> dict[str, str]:

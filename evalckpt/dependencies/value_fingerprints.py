@@ -1,6 +1,7 @@
 """Fingerprints a whole value: hashes plain data, and queues the members of other objects."""
 
 import argparse
+import ast
 import datetime as dt
 import enum
 import re
@@ -112,6 +113,9 @@ def _read_volatile(found: Findings, ref: Reference) -> bool:
         is_prose = type(value) is str and value.count(" ") > 8
         words = re.sub(r"\S*\d\S*|\b[A-Z][a-z]+\b", "", value) if is_prose else ""
         found.add(ref.key, ref.label, digest([outline.hash_of(origin[0]), words]))
+        if type(value) is str and "argv" in ast.dump(origin[0]):  # The walk does not follow it.
+            undated = found.shared.variation.undated(value)
+            found.add(f"{ref.key} undated", ref.label, digest(undated)[:16])
         found.expressions.append((*origin, ref))
     found.exclude(ref.label, _VOLATILE)
     return True

@@ -34,6 +34,7 @@ VARYING = re.compile(
         ]
     )
 )
+_DAY_OF_A_YEAR = re.compile(r"\d{4}[-/.]\d\d?[-/.]\d\d?T?|[\w ,/.-]{4,20}[ /.-]\d{4}")
 _READS_CLOCK = re.compile(r"\b(today|now|utcnow|strftime|ctime|asctime|uuid[14])\b")
 # Code whose results may come in another order at each start. The last pattern is for a set.
 _REORDERS = re.compile(
@@ -111,5 +112,14 @@ class Variation:
         return self._reads_clock and any(map(self._is_from_this_start, VARYING.finditer(text)))
 
     def undated(self, text: str) -> str:
-        """Mask the dates, times and ids in a text, except those that someone has written."""
-        return VARYING.sub(lambda found: found[0] if self.is_written(found) else MASK, text)
+        """Mask the dates, times and ids in a text, except those that someone has chosen."""
+        return VARYING.sub(lambda found: found[0] if self._is_chosen(found) else MASK, text)
+
+    def _is_chosen(self, found: re.Match[str]) -> bool:
+        """A day other than today comes from the clock only if the project calculates dates."""
+        is_other_day = _DAY_OF_A_YEAR.fullmatch(found[0]) and not self._is_today(found[0])
+        return self.is_written(found) or bool(is_other_day and not self._calculates_dates)
+
+    @cached_property
+    def _calculates_dates(self) -> bool:
+        return bool(re.search(r"(time|relative)delta|DateOffset|\.shift\(", self._text, re.I))

@@ -284,8 +284,10 @@ class Limits:
         if has_finished and estimator.model and budget and MONEY in budget.caps.keys() - cost:
             if estimator.is_recorded:
                 self._unpriced = estimator.model
-            else:
+            elif cost:
                 self.stop_at_budget(_unknown_price(estimator.model, is_recorded=False))
+            else:
+                self.stop_at_budget(_no_usage(estimator.model))
 
     def _check_prices(self) -> None:
         """Stop if a recorded request had no cost, unless the user's code works out costs itself."""
@@ -311,6 +313,14 @@ def _never_reported(name: str, reported: set[str]) -> BadInput:
         f"The budget is on {name!r:.60}, but the first result came and nothing has "
         f"reported that{f', only {known}' if known else ''}. The result is saved. {advice} "
         "with current().add_usage(), or choose another name."
+    )
+
+
+def _no_usage(model: str) -> BadInput:
+    return BadInput(
+        f"The budget is on {MONEY!r}, but a reply from {model!r:.80} had no usage, so its cost is "
+        "unknown. What had finished is saved. Resume if that was an accident, such as a stream "
+        "that broke off. If the server never reports usage, leave out the budget."
     )
 
 

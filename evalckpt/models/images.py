@@ -31,7 +31,7 @@ _NAME_ENDING = r"( ?(path|file|name|url|uri|data|bytes|base|b|list|[a-d])s?)*"  
 _IMAGE_NAME = re.compile(rf"(.* )?(image|img)s?{_NAME_ENDING}")
 _PICTURE_NAME = re.compile(
     r"(.* )?(picture|pic|photo|photograph|screenshot|figure|diagram|chart|frame|scan|thumbnail)s?"
-    + _NAME_ENDING
+    + _NAME_ENDING.replace("|name", "")
 )
 MAX_DEPTH = 6  # of the lists and dicts in which images are looked for
 _MAX_ITEMS = 1000  # A longer list holds something else, such as tokens.
@@ -205,7 +205,9 @@ def with_named_images(value: Any, name: str, depth: int = 0) -> Any:
             return value
         if type(cell := parse_cell(value)) is list and all(map(_spells_image, cell)):
             return ImageList(map(ImageText, cell)) if cell or is_image_name(name) else value
-        return ImageText(value) if _spells_image(value) else value
+        # Under a name such as `scan_url`, a URL is more often that of a page.
+        is_page = _is_url(value) and not (is_image_name(name) or has_image_suffix(value))
+        return ImageText(value) if _spells_image(value) and not is_page else value
     if is_image_name(name) and isinstance(value, bytes | bytearray) and value:
         return value if as_image(value) else Image(value)  # This raises if a prompt uses it.
     if is_named and _tag_of(value) == "array" and value.dtype == "uint8":

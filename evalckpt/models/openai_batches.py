@@ -316,6 +316,5 @@ class OpenAIBatches(Provider):
         """Keep the files that will expire, since a copy of the run may still need them."""
         for file in status.files:
             with suppress(Exception), self._endpoint.client() as client:
-                if client.files.retrieve(file, timeout=_CLEANUP_SECONDS).expires_at:
-                    continue
-            self._delete(file)
+                if not client.files.retrieve(file, timeout=_CLEANUP_SECONDS).expires_at:
+                    self._delete(file)

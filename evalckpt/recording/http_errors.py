@@ -16,8 +16,8 @@ _LONGEST_WAIT_SECONDS = 900
 _NO_CREDIT = re.compile(
     r"insufficient.(quota|balance|credit|funds)|credit.balance|spend(ing)?.(limit|cap)"
     r"|usage_limit_exceeded|billing.(hard_limit|not_active|disabled)|enable billing|arrearage"
-    r"|any credits|credits are depleted|budget.(has been )?exceeded|exceeded_current_quota"
-    r"|key limit exceeded|api usage limits|quota \w*perday",
+    r"|any credits|credits are depleted|(?<!token )budget.(has been )?exceeded"
+    r"|exceeded_current_quota|key limit exceeded|api usage limits|quota \w*perday",
     re.IGNORECASE,
 )
 _BAD_KEY = re.compile(
@@ -31,7 +31,7 @@ _BAD_KEY = re.compile(
 _BAD_MODEL = re.compile(
     r"model.(not.(found|exist|available|supported)|decommissioned|terms_required)"
     r"|(invalid|unknown).model(?!.(output|input|response))|not a valid model"
-    r"|model\b.{0,80} does not exist|unexpected model name|model (name|identifier) is invalid"
+    r"|model:? (\S+ )?does not exist|unexpected model name|model (name|identifier) is invalid"
     r"|access to (this |the )?model",
     re.IGNORECASE,
 )

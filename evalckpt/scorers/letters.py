@@ -79,6 +79,8 @@ def _letters_at(text: str, start: int) -> tuple[Answer, int] | None:
     """Read the letter at `start` and any listed after it. Returns them, and where they end."""
     if not (first := _FIRST.match(text, start)):
         return None
+    if text.startswith("N/A", first.start("letter")):
+        return None
     letter, end, is_hedge = first["letter"], first.end(), False
     is_bare = first.end("letter") == end
     if is_bare and (letter.islower() or letter in "AI") and _ORDINARY_WORD.match(text, end):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from evalckpt.analysis.plain import members, to_text
 from evalckpt.datasets.cells import as_list, is_gap, items_in
 from evalckpt.datasets.fields import field_of
-from evalckpt.datasets.options import options_in
+from evalckpt.datasets.options import Option, options_in
 from evalckpt.dependencies.fingerprints import Declared
 from evalckpt.errors import BadInput
 from evalckpt.records.encoding import digest
@@ -85,16 +85,21 @@ METHODS = {
 }
 
 
-def _own_labels(example: Any, depth: int = 2) -> list[str]:
-    """Return the labels that an example's options carry, as ARC's do, or [] if they have none."""
+def _options_of(example: Any, depth: int = 2) -> list[Option]:
+    """Return the options in a field that is named for them, or [] if there is no such field."""
     for name, value in (members(example) or {}).items():
-        if re.search("choices|options", str(name), re.IGNORECASE):
-            labels = [option.label or "" for option in options_in(value) or ()]
-            if labels and all(0 < len(label) < 4 for label in labels):
-                return labels
-        if depth > 1 and not isinstance(value, str) and (labels := _own_labels(value, depth - 1)):
-            return labels
+        is_named = re.search("choices|options", str(name), re.IGNORECASE)
+        if is_named and (options := options_in(value)):
+            return options
+        if depth > 1 and not isinstance(value, str) and (options := _options_of(value, depth - 1)):
+            return options
     return []
+
+
+def _own_labels(options: list[Option]) -> list[str]:
+    """Return the labels that options carry, as ARC's do, or [] if they have none."""
+    labels = [option.label or "" for option in options]
+    return labels if all(0 < len(label) < 4 for label in labels) else []
 
 
 def _vote(answer: str) -> str:
@@ -133,8 +138,8 @@ class Match(Declared):
                     f"member with the answer, such as {self._target}.{inner}."
                 )
 
-    def _labels(self, example: Any) -> list[str]:
-        return _own_labels(example) if self._method == "choice" else []
+    def _options(self, example: Any) -> list[Option]:
+        return _options_of(example) if self._method == "choice" else []
 
     def _targets(self, example: Any) -> list[Answer]:
         target, method = field_of(example, self._target), METHODS[self._method]
@@ -146,8 +151,15 @@ class Match(Declared):
         texts = [to_text(item) for item in items]
         if listed and isinstance(target, str) and self._method in ("exact", "answer"):
             texts.append(target)  # The answer may be the list itself.
-        letter_of = dict(zip(self._labels(example), ascii_uppercase, strict=False))
-        answers = filter(None, (method.read_target(letter_of.get(t.strip(), t)) for t in texts))
+        options = self._options(example)
+        letter_of = dict(zip(_own_labels(options), ascii_uppercase, strict=False))
+        texts = [letter_of.get(text.strip(), text) for text in texts]
+        if len(options) > 1 and str(len(options)) in texts:
+            raise BadInput(
+                f"The target {len(options)} is past the last option, since options are counted "
+                "from 0. If the dataset counts from 1, subtract 1 from every target."
+            )
+        answers = filter(None, map(method.read_target, texts))
         if usable := [answer for answer in answers if answer.value is not None]:
             return usable
         why = method.target_problem if items else "lists no answer"
@@ -172,7 +184,7 @@ class Match(Declared):
         if self._method == "exact" and any(target.value == output_text for target in targets):
             return ReadScore(True, f'Read "{brief(output_text)}".', answer=_vote(output_text))
         text = without_reasoning(output_text)
-        labels = self._labels(example)
+        labels = _own_labels(self._options(example))
         answer = method.read(letters.with_letters(text, labels) if labels else text)
         if answer is None:
             is_reasoning = output_text and not text

@@ -43,7 +43,7 @@ _NUMBER = re.compile(
     rf"|(?P<digits>{_PLAIN}|(?<![\w.])\.\d+)"
     r"(?:[eE](?P<power>[-+]?\d{1,4})\b"
     r"| ?(?:\\times|\\cdot|[\u00d7x*]) ?10\^\{?(?P<tens>-?\d{1,4})\}?)?"
-    rf")(?: {{0,2}}(?P<scale>(?i:{'|'.join(SCALES)})))?"
+    rf")(?: {{0,2}}(?P<scale>(?i:{'|'.join(SCALES)}))s?(?![a-z]))?"
 )
 _MAX_DIGITS = 1000
 # Text before or after a number that makes it part of something else, such as a root or a power.

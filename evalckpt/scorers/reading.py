@@ -28,10 +28,11 @@ _NEW_TURN = re.compile(
     re.MULTILINE,
 )
 _MOST_TURNS = 5  # that are searched for the end of the answer
-_LONGEST_PREAMBLE = 100
+_PREAMBLE = re.compile(r"\A(?:Here|Sure|Let|Okay|Certainly|Of course|To solve|I will|I'll)\b|:\Z")
+_LONGEST_PREAMBLE = 200
 _CORRECTION = re.compile(
     r"\b(?:no[,.!]|wait|actually|sorry|oops|however|correction|mistake|wrong|instead|on second"
-    r"|re(?:check|consider|calculat|-?evaluat))",
+    r"|hmm|re(?:do|check|consider|calculat|-?evaluat))",
     re.IGNORECASE,
 )
 
@@ -104,10 +105,11 @@ def _until_new_turn(text: str, readers: Readers) -> str:
         before = text[: turn.start()].strip()
         if turn["number"] == " 1":
             break
-        is_preamble = len(before) < _LONGEST_PREAMBLE or _NEW_TURN.match(before)
-        if not is_preamble or _stated(before, readers) or readers.opening(before):
+        if _stated(before, readers) or readers.opening(before):
             return before
-        if not before.endswith(":") and not _NEW_TURN.match(before) and readers.fallback(before):
+        # A chat model sets a repeated question in Markdown, or introduces it.
+        is_introduced = len(before) < _LONGEST_PREAMBLE and _PREAMBLE.search(before)
+        if before and not (turn[0][0] in "#*" or is_introduced or _NEW_TURN.match(before)):
             return before
     return text
 

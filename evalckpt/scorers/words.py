@@ -10,7 +10,9 @@ _EDGES = " *_`$\"'\u201c\u201d\u2018\u2019«»「」"
 _EMPHASIS = re.compile(r"\*\*|__|`|\\[()\[\]]")
 _SPACE_BY_A_SIGN = re.compile(r"(?<!\w) | (?!\w)")
 _LETTER = re.compile(r"\(([a-z])\)")
-_YES_OR_NO = re.compile(r"(yes|no|true|false)[,.;!](?!\d|yes|no\b|true|false)")  # before a reason
+_YES_OR_NO = re.compile(
+    r"(yes|no|true|false)[,.;!](?!\d|(?:.{0,200}[,.;!])?(?:yes|no|true|false)\b)"
+)  # before a reason
 _MOST_WORDS = 8  # in a bare answer
 
 

@@ -1,4 +1,5 @@
 import json
+import shutil
 import signal
 import sys
 
@@ -97,6 +98,18 @@ def test_a_model_runs_from_a_toml_file_and_sees_only_the_prompts_fields(folder, 
     assert "temperature: 0.0 -> 1.0" in (printed := capsys.readouterr().err)
     assert "--on-change restart" in printed
     assert b"sk-made-up" not in b"".join(snapshot(folder / "run").values())
+
+
+def test_a_copied_project_resumes_with_its_own_files(folder, endpoint, monkeypatch):
+    (first := folder / "first").mkdir()
+    (first / "data.jsonl").write_text('{"q": "old"}\n')
+    monkeypatch.chdir(first)
+    flags = f"--data data.jsonl --model m --prompt {{q}} --base-url {endpoint.url}"
+    assert main(["run", "run", *flags.split()]) == 0
+    monkeypatch.chdir(shutil.copytree(first, folder / "copy"))
+    (folder / "copy/data.jsonl").write_text('{"q": "new"}\n')
+    assert main(["resume", "run"]) == 0
+    assert endpoint.prompts() == ["old", "new"]
 
 
 def test_a_wrong_key_exits_1_after_one_request(folder, endpoint, capsys):

@@ -109,6 +109,7 @@ def test_multirc_and_mrqa_give_a_row_for_each_question(read):
         [{"topic": "a", "questions": ["Why?", "How?"]}],
         [{"context": "a", "question": "Why?", "questions": ["How?"]}],
         [{"text": "a", "problems": [{"kind": "typo"}]}],
+        [{"text": "a", "problems": ["flu", "cough"]}],
         [{"text": "a", "questions": 3}],
     ],
 )

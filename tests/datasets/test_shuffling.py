@@ -72,3 +72,17 @@ def test_columns_become_one_field_without_the_empty_ones(target):
 def test_what_cannot_be_shuffled_is_refused(row, options, message):
     with pytest.raises(BadInput, match=message):
         shuffle_options([row], options, "t")
+
+
+@pytest.mark.parametrize(
+    ("targets", "right"), [(["2", "4"], ["2", "4"]), (["2", "0"], ["3", "1"]), ([1.0], ["2"])]
+)
+def test_targets_are_read_the_same_way_in_every_example(targets, right):
+    rows = shuffle_options([{"o": list("1234"), "t": target} for target in targets], "o", "t")
+    assert [row["o"]["ABCD".index(row["t"])] for row in rows] == right
+
+
+def test_a_few_targets_that_name_no_option_are_left_empty():
+    with pytest.warns(UserWarning, match="1 example will have no target.*index 2"):
+        rows = shuffle_options([{"o": TEXTS, "t": t} for t in ("A", "B", "n/a")], "o", "t")
+    assert [row["t"] is None for row in rows] == [False, False, True]

@@ -43,6 +43,8 @@ DATED = [
     'P = Agent("Be brief. It is " + date.today().strftime("%d/%m/%Y"))',
     'P = string.Template(f"Be brief, $name. Today is {date.today()}.")',
     'P = "Be brief."\nP += f" Today is {date.today():%A}."',
+    "from datetime import timedelta\n"
+    'P = [f"Be brief. {date.today() - timedelta(9)} to {date.today()}"]',
     'P = [f"Be brief. Session {uuid.uuid4()}.", os.path.abspath("notes")]',
 ]
 
@@ -78,6 +80,20 @@ def test_a_written_date_counts_beside_todays(start):
     prompt = 'P = [f"Today is {date.today()}. Use only what is known by 2023-01-01."]'
     assert start(prompt) == ""
     assert "task: P" in start(prompt.replace("2023-01-01", "2019-06-30"), days=1)
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        "P = [f\"Today is {date.today()}. Use only what is known by {open('data').read()}.\"]",
+        'sys.argv.append(open("data").read())\nP = f"{date.today()} {sys.argv[-1]}"',
+    ],
+)
+def test_a_date_from_the_data_or_the_command_line_counts_beside_todays(script, start, prompt):
+    (script.folder / "data").write_text("2023-01-01")
+    assert start(prompt) == start(prompt, days=1) == ""
+    (script.folder / "data").write_text("2019-06-30")
+    assert "task: P" in start(prompt, days=1)
 
 
 def test_a_written_date_counts_even_if_it_is_todays(start):

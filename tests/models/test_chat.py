@@ -67,6 +67,15 @@ def test_what_cannot_succeed_is_not_retried_and_the_rest_go_on(path, endpoint, s
 
 
 @pytest.mark.parametrize(
+    "message",
+    ["Token budget exceeded", "The model could not load the image: the URL does not exist"],
+)
+def test_an_error_that_only_sounds_hopeless_fails_one_example(path, endpoint, message):
+    endpoint.replies = [(400, {"error": {"message": message}}, {})]
+    assert counts(ask(path, endpoint, 3)) == (3, 2, 1, 0)
+
+
+@pytest.mark.parametrize(
     ("status", "code", "advice"),
     [(401, "", "OPENAI_API_KEY"), (404, "", "model's name"), (429, "insufficient_quota", "credit")],
 )

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import shutil
 from base64 import b64decode, b64encode
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
@@ -144,6 +145,8 @@ def test_several_images_and_images_inside_fields(template, parts):
         ("image", "ubuntu:24.04"),
         ("image", "pyproject.toml"),
         ("question", BASE64),
+        ("scan_url", "https://example.invalid/login"),
+        ("frame_name", "red.png"),
         ("link", "https://example.invalid/cat.png"),
         ("question", "\ufffc0.0\ufffc"),
     ],
@@ -226,6 +229,17 @@ def test_an_edit_is_noticed_after_shards_are_merged(looking):
     saved("2.png", BLUE)
     assert evalckpt.evaluate("run", iter(rows), chat, key="id").counts.done == 4
     assert list(map(seen, looking.prompts())) == [[BLUE]]
+
+
+def test_a_merge_with_an_older_copy_keeps_the_output_for_the_newer_image(looking):
+    rows, chat = [{"image": saved("a.png")}], Chat("m", "{image}", base_url=looking.url)
+    evalckpt.evaluate("run", rows, chat)
+    shutil.copytree("run", "backup")
+    saved("a.png", BLUE)
+    evalckpt.evaluate("run", rows, chat)
+    assert main(["merge", "joined", "backup", "run"]) == 0
+    (result,) = evalckpt.evaluate("joined", rows, chat).values()
+    assert result.output == str([BLUE]) and len(looking.requests) == 2
 
 
 def test_a_conversation_may_hold_images(looking):

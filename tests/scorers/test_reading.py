@@ -65,6 +65,18 @@ THE_STRONGEST_STATEMENT = [
     ("number", 5, [], ["between 5 and 6", "between 4 and 5", "The answer is between 5 and 6."]),
     ("number", 5, [], ["The answer is 5 to 6.", "The answer is more than 5.", "It is 5k."]),
     ("answer", "yes", ["Answer: Yes, it is.", "Yes. It is even."], ["Yes, no", "Yes and no"]),
+    ("answer", "no", ["No, it is odd."], ["No, wait. Yes"]),
+    (
+        "number",
+        3,
+        [
+            "There are 3 millionaires.",
+            "Final answer: 4. Hmm, let me redo it. The answer is 3.",
+            "Here is the solution in 2 steps.\n\nQuestion: What is 1 + 2?\nThe answer is 3.",
+            LONG * 2 + "\n\n**Problem:** What is 1 + 2?\nThe answer is 3.",
+        ],
+        [],
+    ),
     ("answer", "(A)", ["The answer is A."], ["The answer is (B)."]),
     ("number", 3, [], ["3 million", r"\boxed{3 \text{ billion}}", "The answer is 3:45."]),
     ("number", "3,000,000", ["It is $3 million.", "300万"], []),
@@ -251,3 +263,8 @@ def test_numbers_in_brackets_are_a_list_of_answers_for_number():
 def test_options_with_other_letters_may_be_named_by_either():
     example = {"options": dict(zip("FGHJ", "wxyz", strict=True)), "key": "G"}
     assert [o for o in "ABFG" if Match("choice", "key")(example, f"Answer: {o}")] == ["B", "G"]
+
+
+def test_a_target_that_counts_options_from_one_is_noticed():
+    with pytest.raises(BadInput, match="counts from 1"):
+        Match("choice", "t")({"choices": list("wxyz"), "t": 4}, "D")

@@ -15,6 +15,7 @@ from evalckpt.records.schema import (
     ExampleEntry,
     ExampleRecord,
     FileRecord,
+    Header,
     Key,
     OutputEntry,
     Rerun,
@@ -35,6 +36,11 @@ from evalckpt.store.read.rules import Discarded, Rules, identity_of, is_final
 from evalckpt.store.write import reruns
 from evalckpt.store.write.copying import RecordCopier, read_score, score_for
 from evalckpt.store.write.journal import Journal
+
+
+def _last_start(part: Part) -> float:
+    times = (header.about.get("time") for _, header in part.index.control_records(Header))
+    return max((time for time in times if isinstance(time, float)), default=0.0)
 
 
 class Copier:
@@ -62,8 +68,8 @@ class Copier:
         self._copy_spending()
 
     def _copy_files(self) -> None:
-        """Copy the file records. If the parts saw different content, the first part's counts."""
-        for part in reversed(self._plan.parts):
+        """Copy the file records. If the parts saw different content, the last to look counts."""
+        for part in sorted(reversed(self._plan.parts), key=_last_start):
             table = part.index.user_files
             records = [FileRecord(0, name, written=True) for name in sorted(table.written)]
             for old_owner, files in table.owned.items():
