@@ -16,7 +16,7 @@ from evalckpt.records.encoding import digest
 from evalckpt.records.schema import NULL, StepRecord
 from evalckpt.records.secrets import HIDDEN
 from evalckpt.runner.arguments import Arguments
-from evalckpt.runner.check.differences import Pair, describe, varying_parts
+from evalckpt.runner.check.differences import Pair, varying_parts
 from evalckpt.runner.check.trial import OUTPUT, Options, Trial, run_trial
 from evalckpt.store.examples import clone
 from evalckpt.store.index.file_table import FileChecker
@@ -203,7 +203,7 @@ def _finding(cases: list[Case], trials: list[list[Trial]]) -> Finding:
             names = [name for name in names if name not in varying]
             if names and len(pairs) == len(its_trials) > 1:
                 is_later = 0 < number < len(attempt.requests)
-                lines = describe(first, names, f"request {number + 1}, " if is_later else "")
+                lines = first.describe(names, f"request {number + 1}, " if is_later else "")
                 heading = f"{what} differs, for the key {attempt.entry.key!r:.60}:"
                 shown = [heading, *(f"  {line}" for line in lines)]
                 return Finding(shown, number != OUTPUT, len(cases), hash=first.hash_of(names))

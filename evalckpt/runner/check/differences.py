@@ -5,53 +5,19 @@ has been edited, unless it differs only by dates or ids that nobody wrote, or by
 project may have shuffled, or is not the same from one trial to the next.
 """
 
-import difflib
-import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from evalckpt.dependencies.variation import MASK, VARYING, Variation
 from evalckpt.records.encoding import digest
-from evalckpt.text import brief
-
-Parts = dict[str, str]  # texts, by the name that messages show
+from evalckpt.records.request_differences import Parts, describe, differing
 
 _TOKEN = re.compile(r"\d+(?:\.\d+)?|\w+|[^\w\s]|\s+")
 _DURATION = re.compile(
     r"(time|latency|seconds|secs|elapsed|duration|ttft|_ms|_s)\]?$", re.IGNORECASE
 )
-_ID = re.compile(r"(^|[._])id$")
-_MOST_LINES, _MOST_PARTS, _WIDTH = 6, 4, 120
-
-
-def flattened(value: Any, name: str) -> Parts:
-    """Return the texts and numbers in a value of JSON's types, by their paths."""
-    if isinstance(value, dict) and value:
-        inner = ((f"{name}.{key}" if name else str(key), one) for key, one in value.items())
-    elif isinstance(value, list) and value:
-        inner = ((f"{name}[{number}]", one) for number, one in enumerate(value))
-    else:
-        return {name: value if isinstance(value, str) else json.dumps(value)}
-    return {path: text for key, one in inner for path, text in flattened(one, key).items()}
-
-
-def request_parts(model: str, settings: Any, messages: Sequence[Any]) -> Parts:
-    parts = {"model": model} | (flattened(settings, "") if settings else {})
-    parts["model"], roles = model, Counter[str]()
-    for message in messages:
-        role = str(message.get("role"))
-        roles[role] += 1
-        name = f"{role} message" + f" {roles[role]}" * (roles[role] > 1)
-        rest = {key: one for key, one in message.items() if key not in ("role", "content") and one}
-        parts |= flattened(message.get("content") or "", name) | (
-            flattened(rest, name) if rest else {}
-        )
-    # The ids of tool calls say nothing, and some libraries make them up.
-    return {
-        name: text for name, text in parts.items() if not ("message" in name and _ID.search(name))
-    }
 
 
 def _without_dates(text: str) -> str:
@@ -83,9 +49,11 @@ class Pair(NamedTuple):
         return self.old, self.new
 
     def differing(self) -> list[str]:
-        return [
-            name for name in {**self.old, **self.new} if self.old.get(name) != self.new.get(name)
-        ]
+        return differing(self.old, self.new)
+
+    def describe(self, names: Sequence[str], prefix: str = "") -> Iterator[str]:
+        masks = _without_dates, self.variation.undated  # The second shows an edit to a date.
+        return describe(self.old, self.new, names, prefix, masks)
 
     def _unexplained(self) -> list[str]:
         """Return the parts that differ by more than dates and ids."""
@@ -146,41 +114,3 @@ def varying_parts(pairs: Sequence[Pair]) -> set[str]:
     """Return the parts whose words differ between trials of one request or output."""
     names = {name for pair in pairs for name in pair.new}
     return {n for n in names if any(p.stable_text(n) != pairs[0].stable_text(n) for p in pairs)}
-
-
-def describe(pair: Pair, names: Sequence[str], prefix: str = "") -> Iterator[str]:
-    """Yield lines such as `model: gpt-4o -> gpt-4o-mini`, or a prompt's changed lines."""
-    for name in names[:_MOST_PARTS]:
-        old, new = (side.get(name, "(not set)") for side in pair.sides)
-        label = prefix + brief(name)
-        if "\n" not in old + new and len(old) + len(new) <= _WIDTH:
-            yield f"{label}: {_shown(old)} -> {_shown(new)}"
-            continue
-        yield f"{label}:"
-        lines = list(_changed_lines(old.split("\n"), new.split("\n"), pair.variation))
-        yield from lines[:_MOST_LINES]
-        if len(lines) > _MOST_LINES:
-            yield f"  and {len(lines) - _MOST_LINES:,} more lines"
-    if len(names) > _MOST_PARTS:
-        yield f"and {len(names) - _MOST_PARTS:,} more differences"
-
-
-def _shown(text: str) -> str:
-    return brief(text if text and text == " ".join(text.split()) else repr(text), _WIDTH)
-
-
-def _changed_lines(old: list[str], new: list[str], variation: Variation) -> Iterator[str]:
-    before, after = (list(map(_without_dates, side)) for side in (old, new))
-    if before == after:  # The edit is to a date.
-        before, after = (list(map(variation.undated, side)) for side in (old, new))
-    for kind, a, a_end, b, b_end in difflib.SequenceMatcher(None, before, after).get_opcodes():
-        if kind != "equal":
-            removed, added = old[a:a_end], new[b:b_end]
-            # A long line is shown from shortly before the place where it begins to differ.
-            pairs = enumerate(zip("".join(removed[:1]), "".join(added[:1]), strict=False))
-            common = min(len("".join(removed[:1])), len("".join(added[:1])))
-            start = next((place for place, (x, y) in pairs if x != y), common) - 30
-            for sign, lines in (("-", removed), ("+", added)):
-                for number, line in enumerate(lines):
-                    is_cut = not number and start > 20
-                    yield f"  {sign} {_shown(f'...{line[start:]}' if is_cut else line)}"

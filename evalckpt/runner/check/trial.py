@@ -23,8 +23,9 @@ from evalckpt.recording.hooks import recording
 from evalckpt.recording.model_request import ModelRequest
 from evalckpt.records.decoding import reopen, unpack
 from evalckpt.records.encoding import pack
+from evalckpt.records.request_differences import Parts, flattened, request_parts
 from evalckpt.records.schema import NULL, StepRecord
-from evalckpt.runner.check.differences import Pair, Parts, flattened, request_parts
+from evalckpt.runner.check.differences import Pair
 from evalckpt.runner.engines.threads import call_and_wait
 from evalckpt.runner.files.open_hooks import WRITTEN, watching_opens
 from evalckpt.runner.job.caller import ends_the_program
