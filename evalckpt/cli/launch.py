@@ -13,7 +13,7 @@ from typing import Any
 from evalckpt.analysis.metrics import Metric, as_metrics
 from evalckpt.analysis.run import Run
 from evalckpt.cli.dataset import read_examples
-from evalckpt.cli.settings import RunSettings
+from evalckpt.cli.settings import RunSettings, Table
 from evalckpt.cli.show import content_text
 from evalckpt.datasets import DataFile
 from evalckpt.datasets.encodings import decode_text
@@ -148,7 +148,7 @@ def _chat(settings: RunSettings, storage_options: StorageOptions) -> Chat:
 
 
 def prepare(
-    path: str, settings: RunSettings, folder: str, storage_options: StorageOptions
+    path: str, settings: RunSettings, folder: str, storage_options: StorageOptions, origin: Table
 ) -> Start:
     """Read the dataset, import the code from `folder`, and build the runner's arguments."""
     data, settings = read_examples(path, settings, storage_options)
@@ -181,13 +181,15 @@ def prepare(
     elif settings.inputs:
         keywords["inputs"] = data.require(settings.inputs, "--inputs")
     keywords.setdefault("retries", _ENDPOINT_RETRIES if isinstance(task, Chat) else 0)
-    record = {"folder": folder, "settings": settings.to_record()}
+    record = {"folder": folder, "settings": settings.to_record(), **origin}
     return Start(Arguments(path, data.rows, task, **keywords), record, data.place)
 
 
-def launch(path: str, settings: RunSettings, folder: str, storage_options: StorageOptions) -> Run:
+def launch(
+    path: str, settings: RunSettings, folder: str, storage_options: StorageOptions, origin: Table
+) -> Run:
     """Run an evaluation with these settings. A dry run also prints the first prompt."""
-    start = prepare(path, settings, folder, storage_options)
+    start = prepare(path, settings, folder, storage_options, origin)
     run, task = Evaluation(start).run(), start.arguments.task
     if start.arguments.dry_run and isinstance(task, Chat):
         for message in task.messages(next(iter(start.arguments.examples))):

@@ -100,33 +100,44 @@ def add_to(commands: Commands) -> None:
     _add_settings(parser)
 
 
-def _start(arguments: argparse.Namespace, path: str, base: dict[str, Any], folder: str) -> int:
-    """Run one evaluation or a suite, with the flags overriding the `base` settings."""
-    from evalckpt.cli import suite  # pydantic is slow to import.
-    from evalckpt.cli.launch import launch
-    from evalckpt.cli.settings import (
-        DICT_SETTINGS,
-        SETTING_NAMES,
-        checked,
-        overridden,
-        with_absolute_paths,
-    )
+def _flags(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return the settings that were given on the command line."""
+    # These imports are inside functions because pydantic is slow to import.
+    from evalckpt.cli.settings import DICT_SETTINGS, SETTING_NAMES, with_absolute_paths
 
-    flags = {
+    flags = dict.fromkeys(("limit", "only", "shard") if vars(arguments).get("all") else ())
+    flags |= {
         n: dict(v) if n in DICT_SETTINGS else v
         for n, v in vars(arguments).items()
         if n in SETTING_NAMES
     }
-    flags = with_absolute_paths(flags, "")
-    if suite.is_suite(base):
-        return suite.run_suite(arguments, path, base, flags, folder)
+    return with_absolute_paths(flags, "")
+
+
+def _start(
+    arguments: argparse.Namespace,
+    path: str,
+    base: dict[str, Any],
+    folder: str,
+    origin: dict[str, Any],
+) -> int:
+    """Run one evaluation or a suite, with the flags overriding the `base` settings."""
+    from evalckpt.cli.launch import launch
+    from evalckpt.cli.origin import remembering
+    from evalckpt.cli.settings import checked, is_suite, overridden
+    from evalckpt.cli.suite import run_suite
+
+    flags = _flags(arguments)
+    origin = remembering(origin, flags)
+    if is_suite(base):
+        return run_suite(arguments, path, base, flags, folder, origin)
     settings = checked(overridden(base, flags))
     dry_run = settings.keywords.get("dry_run")
     if os.path.isdir(folder):
         os.chdir(folder)  # The task may open files by relative paths.
     # A task's prints go to stderr, so that stdout holds only the result.
     with redirect_stdout(sys.stdout if dry_run and not arguments.json else sys.stderr):
-        result = launch(path, settings, folder, arguments.storage_options)
+        result = launch(path, settings, folder, arguments.storage_options, origin)
     if arguments.json or not dry_run:
         print_result(arguments, run_as_json(result), repr(result))
     if dry_run:
@@ -139,10 +150,11 @@ def _start(arguments: argparse.Namespace, path: str, base: dict[str, Any], folde
 
 def run(arguments: argparse.Namespace) -> int:
     """Run a task or a model on a dataset file, or continue such a run."""
+    from evalckpt.cli.origin import origin_of_file
     from evalckpt.cli.settings import from_file
 
     base = from_file(arguments.file) if arguments.file else {}
-    return _start(arguments, arguments.path, base, os.getcwd())
+    return _start(arguments, arguments.path, base, os.getcwd(), origin_of_file(arguments.file))
 
 
 def _is_in_a_copy(storage: Storage, folder: str) -> bool:
@@ -154,35 +166,12 @@ def _is_in_a_copy(storage: Storage, folder: str) -> bool:
     return os.path.isdir(original) and not os.path.samefile(original, storage.address)
 
 
-def _restart(
-    arguments: argparse.Namespace,
-    storage: Storage,
-    path: str,
-    settings: dict[str, Any],
-    folder: str,
-) -> int:
-    """Start with recorded settings. In a moved or copied project, use the working directory."""
-    from evalckpt.cli.settings import relocated
-
-    if not os.path.isdir(folder) or _is_in_a_copy(storage, folder):
-        settings, folder = relocated(settings, folder, os.getcwd()), os.getcwd()
-    moves = "://" not in storage.address and folder != os.getcwd()
-    return _start(arguments, storage.address if moves else path, settings, folder)
-
-
-def resume(arguments: argparse.Namespace) -> int:
-    """Continue a run, with the settings that it was started with.
-
-    This imports and calls the task and the scorers that the run names.
-    """
-    storage, revision = locate(arguments.path, arguments.storage_options)
+def _recorded_command(storage: Storage, revision: int | None) -> tuple[dict[str, Any], str | None]:
+    """Return the command that last started a run or a suite, and the shard to resume, if any."""
     if not is_run(storage) and SUITE in storage.list().files:
-        from evalckpt.cli.suite import load_settings
+        from evalckpt.cli.suite import load_command
 
-        settings, folder = load_settings(storage)
-        if arguments.all:
-            settings |= dict.fromkeys(("limit", "only"))
-        return _restart(arguments, storage, arguments.path, settings, folder)
+        return load_command(storage), None
     headers = RunReader(storage, revision).headers()
     record = decode(headers[-1].launch) if headers else None
     if not isinstance(record, dict) or not isinstance(record.get("settings"), dict):
@@ -190,12 +179,31 @@ def resume(arguments: argparse.Namespace) -> int:
             f"{storage.label} holds no record of a command. Resume it as it was started: run the "
             "same script again, or the same `evalckpt run`."
         )
-    settings, folder = record["settings"], str(record.get("folder"))
     # If only one shard has written here, resume that shard. Other machines run the others.
     (lock, *others) = {header.lock for header in headers}
-    if not others and (shard := re.fullmatch(r"shard-(\d+)-of-(\d+)", lock)):
-        settings["shard"] = f"{shard[1]}/{shard[2]}"
-    if arguments.all:
-        settings |= dict.fromkeys(("limit", "only", "shard"))
+    shard = None if others else re.fullmatch(r"shard-(\d+)-of-(\d+)", lock)
+    return record, f"{shard[1]}/{shard[2]}" if shard else None
+
+
+def resume(arguments: argparse.Namespace) -> int:
+    """Continue a run or a suite, with its settings file as it is now and its earlier flags.
+
+    This imports and calls the task and the scorers that the run names.
+    """
+    from evalckpt.cli.origin import origin_in, read_again
+    from evalckpt.cli.settings import relocated
+
+    storage, revision = locate(arguments.path, arguments.storage_options)
+    record, shard = _recorded_command(storage, revision)
+    folder = str(record.get("folder"))
+    # In a moved or copied project, use the files under the working directory.
+    if not os.path.isdir(folder) or _is_in_a_copy(storage, folder):
+        record, folder = relocated(record, folder, os.getcwd()), os.getcwd()
+    settings, origin = record["settings"], origin_in(record)
+    if origin and revision is None:  # A numbered revision stands for the settings that it had.
+        settings = read_again(origin, _flags(arguments)) or settings
+    if shard:
+        settings["shard"] = shard
     path = arguments.path if revision is None else arguments.path.rpartition("@")[0]
-    return _restart(arguments, storage, path, settings, folder)
+    moves = "://" not in storage.address and folder != os.getcwd()
+    return _start(arguments, storage.address if moves else path, settings, folder, origin)

@@ -19,6 +19,8 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
+Table = dict[str, Any]
+
 _MODEL_ONLY = (
     "prompt system prompt_file system_file jinja "
     "base_url temperature max_tokens sampling price batch stream"
@@ -26,8 +28,10 @@ _MODEL_ONLY = (
 DICT_SETTINGS = ("sampling", "config", "custom", "price", "prices", "budget", "rate")
 # A suite has several of each, as tables under the plural name or as a list under the singular.
 SUITE_AXES = {"models": "model", "datasets": "data"}
-_PATH_SETTINGS = "data prompt_file system_file task scorers metrics watch".split()
+SUITE_WIDE = ("workers", "budget", "rate", "shard", "progress", "dry_run")
+_PATH_SETTINGS = "file data prompt_file system_file task scorers metrics watch".split()
 _FLAGS = {keyword.name: keyword.metadata["flag"] for keyword in FLAGS}
+_NOT_RECORDED = {"shard", *(name for name, flag in _FLAGS.items() if not flag.is_remembered)}
 
 
 class RunSettings(pydantic.BaseModel):
@@ -95,9 +99,7 @@ class RunSettings(pydantic.BaseModel):
 
     def to_record(self) -> dict[str, Any]:
         """The settings for a later resume. `limit` is kept, so a resume does not go past it."""
-        once = {"shard", *(name for name, flag in _FLAGS.items() if not flag.is_remembered)}
-        data = without_password(self.data)
-        return self.model_dump(exclude=once, exclude_defaults=True) | {"data": data}
+        return recordable(self.model_dump(exclude_defaults=True))
 
 
 _FIELDS: dict[str, Any] = {name: (flag.type | None, None) for name, flag in _FLAGS.items()}
@@ -170,12 +172,16 @@ def relocated(value: Any, old: str, new: str, name: str = "") -> Any:
 
 def from_file(path: str) -> dict[str, Any]:
     """Read a TOML file of settings. Paths in it are relative to the file."""
-    label, data = read_file(path, None)
+    return parsed(*read_file(path, None), os.path.dirname(path))
+
+
+def parsed(label: str, data: bytes, folder: str) -> Table:
+    """Parse the content of a settings file that lies in `folder`."""
     try:
         table = tomllib.loads(decode_text(data, label, None))
     except tomllib.TOMLDecodeError as error:
         raise BadInput(f"{label} is not valid TOML: {error}.") from None
-    return _normalised(table, os.path.dirname(path))
+    return _normalised(table, folder)
 
 
 def _normalised(table: dict[str, Any], folder: str) -> dict[str, Any]:
@@ -209,3 +215,32 @@ def overridden(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]
         if all(isinstance(given.get(n), dict) for given in (earlier, later))
     ]
     return earlier | later | {name: earlier[name] | later[name] for name in tables}
+
+
+def is_suite(settings: Table) -> bool:
+    return any(
+        n in settings or isinstance(settings.get(singular), list)
+        for n, singular in SUITE_AXES.items()
+    )
+
+
+def with_flags(settings: Table, flags: Table) -> Table:
+    """Apply flags over the settings, and over a suite's table for each model and dataset."""
+    found = overridden(settings, flags)
+    local = {name: value for name, value in flags.items() if name not in SUITE_WIDE}
+    for plural in SUITE_AXES:
+        if isinstance(tables := found.get(plural), dict):
+            found[plural] = {name: overridden(own, local) for name, own in tables.items()}
+    return found
+
+
+def recordable(settings: Table) -> Table:
+    """Return the settings without passwords, and without those that hold for one start only."""
+    kept = {name: value for name, value in settings.items() if name not in _NOT_RECORDED}
+    if isinstance(data := kept.get("data"), list | str):
+        kept["data"] = (
+            list(map(without_password, data)) if isinstance(data, list) else without_password(data)
+        )
+    for plural in SUITE_AXES.keys() & kept.keys():
+        kept[plural] = {name: recordable(own) for name, own in kept[plural].items()}
+    return kept

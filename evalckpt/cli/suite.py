@@ -15,32 +15,28 @@ from evalckpt.analysis.run import Run, open_run
 from evalckpt.analysis.run_summary import UnloadedRun
 from evalckpt.cli.command import EXIT_FAILURE, EXIT_OK, EXIT_REFUSED, print_result
 from evalckpt.cli.launch import prepare
-from evalckpt.cli.settings import SUITE_AXES, RunSettings, checked, overridden
+from evalckpt.cli.settings import (
+    SUITE_AXES,
+    SUITE_WIDE,
+    RunSettings,
+    Table,
+    checked,
+    overridden,
+    recordable,
+    with_flags,
+)
 from evalckpt.cli.status import exit_status, run_as_json
 from evalckpt.errors import BadInput, EvalckptError, RunStopped
 from evalckpt.fs import Storage, StorageOptions, open_storage
-from evalckpt.fs.storage import without_password
 from evalckpt.fs.system import quoted, slashed
 from evalckpt.records.decoding import decode
 from evalckpt.records.encoding import Encoder
 from evalckpt.records.secrets import environment_secrets
-from evalckpt.runner.arguments import FLAGS, Arguments
+from evalckpt.runner.arguments import Arguments
 from evalckpt.runner.suite import Member, Suite
 from evalckpt.runner.sweeps import places
 from evalckpt.store.folder import SUITE, is_run
 from evalckpt.text import tell
-
-Table = dict[str, Any]
-
-_SUITE_WIDE = ("workers", "budget", "rate", "shard", "progress", "dry_run")
-_NOT_RECORDED = {"shard", *(flag.name for flag in FLAGS if not flag.metadata["flag"].is_remembered)}
-
-
-def is_suite(settings: Table) -> bool:
-    return any(
-        n in settings or isinstance(settings.get(singular), list)
-        for n, singular in SUITE_AXES.items()
-    )
 
 
 def _name_of(data: str, depth: int) -> str:
@@ -59,7 +55,7 @@ def _axis(settings: Table, plural: str) -> dict[str, Table]:
         if not (isinstance(tables, dict) and tables) or isinstance(settings.get(singular), list):
             raise BadInput(f"Give either a list as {singular}, or tables such as [{plural}.NAME].")
         for name, own in tables.items():
-            if stray := own.keys() & _SUITE_WIDE:
+            if stray := own.keys() & SUITE_WIDE:
                 raise BadInput(
                     f"{min(stray)} holds for the whole suite. Move it out of [{plural}.{name}]."
                 )
@@ -84,59 +80,44 @@ def _axis(settings: Table, plural: str) -> dict[str, Table]:
     raise BadInput("Two datasets have one name. Name them in tables such as [datasets.NAME].")
 
 
-def _members(settings: Table, flags: Table) -> Iterator[tuple[Table, RunSettings]]:
-    """Yield each run's names and settings.
-
-    From lowest to highest, the precedence is: common settings, the dataset's, the model's, flags.
-    """
+def _tables(settings: Table) -> Iterator[tuple[Table, Table]]:
+    """Yield each run's names and settings. A model's override a dataset's, and both the common."""
     common = {name: value for name, value in settings.items() if name not in SUITE_AXES}
     for model, model_settings in _axis(settings, "models").items():
         for task, task_settings in _axis(settings, "datasets").items():
             names, own = {"model": model, "task": task}, common
-            for later in (task_settings, model_settings, flags, {"config": names}):
+            for later in (task_settings, model_settings, {"config": names}):
                 own = overridden(own, later)
-            try:
-                yield names, checked(own)
-            except BadInput as error:
-                raise BadInput(f"For the model {model!r} on {task!r}: {error}") from None
+            yield names, own
 
 
-def _save_settings(root: Storage, settings: Table, flags: Table, folder: str) -> None:
-    """Record the suite's settings in its folder, without credentials, for `evalckpt resume`."""
+def settings_of_member(settings: Table, names: Table) -> Table | None:
+    """Return the settings of the suite's run that has these names, if there is one."""
+    return next((own for found, own in _tables(settings) if found == names), None)
 
-    def recordable(table: Table) -> Table:
-        return {name: value for name, value in table.items() if name not in _NOT_RECORDED}
 
-    kept = overridden(recordable(settings), recordable(flags))
-    for plural in SUITE_AXES.keys() & kept.keys():
-        kept[plural] = {
-            name: {
-                n: v for n, v in overridden(own, recordable(flags)).items() if n not in _SUITE_WIDE
-            }
-            for name, own in kept[plural].items()
-        }
-    record = {"folder": folder, "settings": _without_passwords(kept)}
+def checked_members(settings: Table, flags: Table) -> Iterator[tuple[Table, RunSettings]]:
+    """Yield each run's names, and its settings under the flags."""
+    for names, own in _tables(settings):
+        try:
+            yield names, checked(overridden(overridden(own, flags), {"config": names}))
+        except BadInput as error:
+            raise BadInput(
+                f"For the model {names['model']!r} on {names['task']!r}: {error}"
+            ) from None
+
+
+def _save_command(root: Storage, record: Table) -> None:
+    """Record the suite's command in its folder, without credentials, for `evalckpt resume`."""
     stored = Encoder(secrets=environment_secrets()).encode(record, "the command's settings")
     root.put(SUITE, json.dumps(stored, indent=2).encode() + b"\n")
 
 
-def _without_passwords(value: Any, name: str = "") -> Any:
-    if isinstance(value, dict):
-        return {n: _without_passwords(member, n) for n, member in value.items()}
-    if name == "data":
-        return (
-            list(map(without_password, value))
-            if isinstance(value, list)
-            else without_password(value)
-        )
-    return value
-
-
-def load_settings(root: Storage) -> tuple[Table, str]:
-    """Read the suite's recorded settings, and the folder that it was started in."""
+def load_command(root: Storage) -> Table:
+    """Read the suite's recorded settings, their origin, and the folder that it was started in."""
     try:
         record = decode(json.loads(root.read(SUITE)))
-        return dict(record["settings"]), str(record["folder"])
+        return {**record, "settings": dict(record["settings"]), "folder": str(record["folder"])}
     except (ValueError, LookupError, TypeError, EvalckptError) as error:
         raise BadInput(
             f"{root.label}/{SUITE} cannot be read ({error}). The runs are untouched. Repeat "
@@ -145,29 +126,38 @@ def load_settings(root: Storage) -> tuple[Table, str]:
 
 
 def run_suite(
-    arguments: argparse.Namespace, path: str, settings: Table, flags: Table, folder: str
+    arguments: argparse.Namespace,
+    path: str,
+    settings: Table,
+    flags: Table,
+    folder: str,
+    origin: Table,
 ) -> int:
     options = arguments.storage_options
     if stray := flags.keys() & SUITE_AXES.values():
         raise BadInput(
             f"A suite has its {min(stray)} from its settings file. Edit that, and run it again."
         )
-    root, members = open_storage(path, options), list(_members(settings, flags))
+    root, members = open_storage(path, options), list(checked_members(settings, flags))
     if is_run(root):
         raise BadInput(f"{root.label} is one run. Give a suite a folder of its own.")
     first = members[0][1]
-    suite_wide = {name: value for name, value in first.keywords.items() if name in _SUITE_WIDE}
+    suite_wide = {name: value for name, value in first.keywords.items() if name in SUITE_WIDE}
     shared = Arguments(
         path, [], repr, shard=first.shard_pair, storage_options=options, **suite_wide
     )
     if not shared.dry_run:
-        _save_settings(root, settings, flags, folder)
+        kept = recordable(with_flags(settings, flags))
+        _save_command(root, {"folder": folder, "settings": kept, **origin})
     if os.path.isdir(folder):
         os.chdir(folder)
     paths = places(path, options, [(names, own.config) for names, own in members])
     starts = [
-        Member(place, partial(prepare, place, own, folder, options))
-        for place, (_, own) in zip(paths, members, strict=True)
+        Member(
+            place,
+            partial(prepare, place, own, folder, options, origin and origin | {"member": names}),
+        )
+        for place, (names, own) in zip(paths, members, strict=True)
     ]
     suite = Suite(shared, starts, f"To resume: evalckpt resume {quoted(root.label)}")
     with redirect_stdout(sys.stdout if shared.dry_run and not arguments.json else sys.stderr):
