@@ -248,7 +248,7 @@ class Comparison(Shown):
     def _report(self, leading: Sequence[str] = (), name: str = "") -> "Report":
         from evalckpt.analysis.report.model import PairedResults, Report
 
-        sides = [opened(run)._side(self._options.failed) for run in (self.a, self.b)]
+        sides = [opened(run)._side(self._options.failed, True) for run in (self.a, self.b)]
         paired = PairedResults(self.verdict, self.scores, self.metrics, self.edited)
         return Report(
             with_leading_notes(leading, self._overview(with_keys=False)), sides, paired, name

@@ -19,7 +19,6 @@ from evalckpt.store.read.view import Counts
 _MAX_ERRORS = 5
 _MAX_BATCHES = 10
 _MAX_KEYS = 10
-_MAX_SCORES = 3  # in the table of revisions
 _MARKUP = re.compile(
     r"[\\`*\[\]<>|&~#$@!]|(?<![^\W_])_|_(?![^\W_])|://|(?<=www)\.|^[-+]\s|(?<=^\d)[.)] "
 )
@@ -110,17 +109,6 @@ def usage_table(split: Mapping[str, Any]) -> list[list[str]]:
     }
     rows = [[payer, costs(None, usage)] for payer, usage in payers.items() if any(usage.values())]
     return [["spent by", "amount"], *rows] if rows else []
-
-
-def revision_table(revisions: list[dict[str, Any]]) -> list[list[str]]:
-    """Tabulate a run's revisions. The table is empty if there is only one."""
-    names = list(dict.fromkeys(name for one in revisions for name in one["means"]))[:_MAX_SCORES]
-    table = [["revision", "done", *names, "changed"]]
-    for one in revisions:
-        means = [number(one["means"].get(name)) for name in names]
-        name = f"{one['path']} (present)" if one["present"] else one["path"]
-        table.append([name, f"{one['counts'].done:,}", *means, "; ".join(one["changes"])])
-    return table if revisions[1:] else []
 
 
 def interval(low: float | None, high: float | None, sign: str = "") -> str:

@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, overload
 
 from evalckpt.analysis import export, overview, table
+from evalckpt.analysis.history import History
 from evalckpt.analysis.metrics import MetricValue, value_of
 from evalckpt.analysis.plain import to_text
 from evalckpt.analysis.summary import ScoreSummary, collect, collect_from, summarise
@@ -17,7 +18,7 @@ from evalckpt.store.index.table import Rows
 from evalckpt.store.read.bulk import Values, Wanted, read_values, values_of
 from evalckpt.store.read.metrics import last_metric_names, stored_metrics
 from evalckpt.store.read.result import Result
-from evalckpt.store.read.revisions import locate
+from evalckpt.store.read.revisions import Revision, locate
 from evalckpt.store.read.view import Counts, Recovery, RunReader, View, count_rows
 
 if TYPE_CHECKING:
@@ -95,13 +96,26 @@ class Run(overview.Shown, Mapping[Key, Result]):
 
     @property
     def path(self) -> str:
-        """The run's path or URL, followed by `@N` for a numbered revision."""
+        """The run's path or URL, followed by `@N` or `@N.M` for a numbered revision."""
         return self._view.label
 
     @cached_property
     def revisions(self) -> list["Run"]:
         """The run under each config and task that it has had, in the order of first use."""
         return [Run(self._view.at(revision)) for revision in self._view.revisions()]
+
+    def history(self) -> History:
+        """Return a table of the revisions and of the edits to scorers, with scores and costs."""
+        return History(self)
+
+    def _at(self, revision: Revision) -> "Run":
+        view = self._view
+        is_same = revision.header == view.header and revision.last_writer == view.last_writer
+        return self if is_same and self._selection is None else Run(view.at(revision))
+
+    def _history_overview(self) -> overview.Overview | None:
+        """The history as `status` and the report show it, unless it has only one row."""
+        return self.history()._overview() if self._view.scorings()[1:] else None
 
     @property
     def changes(self) -> list[str]:
@@ -332,18 +346,20 @@ class Run(overview.Shown, Mapping[Key, Result]):
         else:
             export.write_table(self._read, columns, export.suffix_of(path), target)
 
-    def _side(self, failed: float | None = None) -> "Side":
+    def _side(self, failed: float | None = None, is_compared: bool = False) -> "Side":
         from evalckpt.analysis.report.model import Side
 
         settings = {"config": self.config, "custom": self.custom}
-        tables = {
-            "Cost": overview.usage_table(self.usage_by),
-            "Revisions": overview.revision_table(revision_facts(self)),
-        }
-        samples, shown = (
-            collect(self._view, self._rows, failed),
-            {n: t for n, t in tables.items() if t},
+        view = self._view
+        spending = view.own_spending() if is_compared or view.revision else view.spending
+        tables = (
+            [overview.Overview("Cost", overview.usage_table(spending.split()), [])]
+            if spending
+            else []
         )
+        if history := self._history_overview():
+            tables.append(history._replace(title="Revisions"))
+        samples, shown = collect(view, self._rows, failed), [one for one in tables if one.table]
         figures = self.summary(failed=failed), self.metrics
         return Side(self.path, self._view, self._rows, samples, *figures, settings, shown)
 
@@ -403,7 +419,8 @@ class Run(overview.Shown, Mapping[Key, Result]):
 def open_run(path: PathLike, *, storage_options: StorageOptions = None) -> Run:
     """Open a run for reading, even while it is being written. Nothing is changed.
 
-    A path that ends in `@2` opens the run's second revision.
+    A path that ends in `@2` opens the run's second revision, and `@2.1` opens that revision with
+    the first scorers that it had.
     """
     return Run(RunReader(*locate(path, storage_options)).view())
 
@@ -421,19 +438,3 @@ def select(run: Run) -> Rows:
 def rows_of(run: Run) -> tuple[View, list[ResultEntry]]:
     """Return a run's view, and the record of each row that the run has selected."""
     return run._view, run._rows
-
-
-def revision_facts(run: Run) -> list[dict[str, Any]]:
-    """Return the path, changes, counts and means of each of a run's revisions."""
-    view = run._view
-    revisions = view.revisions()
-    return [
-        {
-            "path": view.label_of(revision),
-            "present": revision.last_writer is None,
-            "changes": one.changes,
-            "counts": one.counts,
-            "means": {name: score.mean for name, score in one.summary().items()},
-        }
-        for revision, one in zip(revisions, run.revisions if revisions[1:] else [run], strict=False)
-    ]

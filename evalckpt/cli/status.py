@@ -8,7 +8,7 @@ from typing import Any
 from evalckpt import text
 from evalckpt.analysis import overview
 from evalckpt.analysis.catalogue import Runs, scan
-from evalckpt.analysis.run import Run, revision_facts, view_of
+from evalckpt.analysis.run import Run, view_of
 from evalckpt.analysis.run_summary import UnloadedRun, has_errors, opened
 from evalckpt.cli.command import EXIT_FAILURE, EXIT_OK, Commands, add_command, print_result
 from evalckpt.errors import BadInput, NotARun
@@ -109,9 +109,10 @@ def _by_field(run: Run, field: str) -> tuple[list[dict[str, Any]], list[str]]:
 def _show_run(arguments: argparse.Namespace, run: Run) -> int:
     data, lines = run_as_json(run), run._overview()
     lines.notes.append(f"State: {_STATES.get(data['state'], data['state'])}.")
-    data["revisions"] = revisions = revision_facts(run)
-    if table := overview.revision_table(revisions):
-        lines.notes.extend(["", *text.table(table).split("\n")])
+    if arguments.json:
+        data["revisions"] = list(run.history())
+    elif history := run._history_overview():
+        lines.notes.extend(["", *text.table(history.table).split("\n"), *history.notes])
     if arguments.by:
         data["by"], shown = _by_field(run, arguments.by)
         lines.notes.extend(["", *shown])

@@ -59,7 +59,8 @@ def test_a_revision_is_named_wherever_a_run_is(run, capsys):
     main(["status", "run@1"])
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert lines[0].startswith("run@1: 3 of 3 done")
-    assert "run@2 (present) 4 0.7500 task: SHIFT (changed)" in lines
+    (present,) = [line for line in lines if line.startswith("run@2 (present) ")]
+    assert present.endswith(" 4 0.7500 task: SHIFT (changed)")
 
 
 def test_a_revision_that_is_not_there_is_refused_and_a_folder_of_that_name_wins(run):

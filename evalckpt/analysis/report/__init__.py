@@ -74,7 +74,8 @@ def _heading(report: Report, contents: Contents) -> str:
     folded = {"All figures": _table(table) + _notes(rates)} if table else {}
     for letter, side in zip(("a", "b") if report.paired else ("",), report.sides, strict=True):
         folded |= {
-            f"{name} of {letter}".removesuffix(" of "): _table(t) for name, t in side.tables.items()
+            f"{one.title} of {letter}".removesuffix(" of "): _table(one.table) + _notes(one.notes)
+            for one in side.tables
         }
     folded["Settings"] = f"<pre>{_text(settings)}</pre>"
     return (

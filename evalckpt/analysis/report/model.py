@@ -25,7 +25,7 @@ class Side:
     summary: dict[str, ScoreSummary]
     metrics: dict[str, MetricValue]
     settings: dict[str, Any]
-    tables: dict[str, list[list[str]]]  # such as its cost and its revisions, by title
+    tables: list[Overview]  # such as its cost and its revisions
 
     @cached_property
     def entries(self) -> dict[Key, list[ResultEntry]]:

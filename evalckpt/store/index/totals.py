@@ -67,6 +67,13 @@ class Spending:
             for share, usage in self.by_payer.get(payer, {}).copy().items():
                 yield share, usage.copy()
 
+    def of(self, payers: Iterable[str]) -> "Spending":
+        """Return the part of the spending that these payers paid."""
+        part = Spending()
+        for share, usage in self.shares(set(payers)):
+            part.add("", share, usage)
+        return part
+
     def total(self, payers: Iterable[str] | None = None) -> Usage:
         total: Usage = {}
         for _, usage in self.shares(payers):
@@ -104,6 +111,7 @@ class StoredTotals(Struct):
     flights: list[tuple[WriterId, InFlight]]
     unsynced: list[tuple[WriterId, list[BlobRecord]]]
     served: list[tuple[str, str, list[str]]]
+    merged_by: WriterId | None
 
 
 class Totals:
@@ -122,6 +130,7 @@ class Totals:
         self.unsynced: dict[WriterId, deque[BlobRecord]] = defaultdict(deque)
         # By identity and requested model, the first few models that the replies have named.
         self.served: dict[tuple[str, str], list[str]] = defaultdict(list)
+        self.merged_by: WriterId | None = None  # the writer that holds the work of a merge
         self.has_work = self.has_blobs = self.has_repeats = self.has_own_files = False
         self.has_requests = False  # whether any step is a request to a model
         self.highest_generation = 0  # of any score or step
@@ -136,6 +145,7 @@ class Totals:
             [flight for flights in self.flights.values() for flight in flights.items()],
             [(writer, list(blobs)) for writer, blobs in self.unsynced.items()],
             [(*request, names) for request, names in self.served.items()],
+            self.merged_by,
         )
 
     def restore(self, stored: StoredTotals) -> None:
@@ -144,6 +154,7 @@ class Totals:
         for spent in stored.spending:
             self.spending.add(*spent)
         self.seconds.update(stored.seconds)
+        self.merged_by = stored.merged_by
         for flight in stored.flights:
             self._count_flight(*flight)
         self.unsynced.update((writer, deque(blobs)) for writer, blobs in stored.unsynced)
@@ -197,6 +208,8 @@ class Totals:
         share = share_of(attempt.scorer_name, attempt.model, attempt.spent or {})
         self.spending.add(attempt.payer or writer.id, share, attempt.spent)
         self.seconds[attempt.payer or writer.id] += attempt.seconds
+        if attempt.payer:
+            self.merged_by = writer
 
     def _count_flight(self, writer: WriterId, flight: InFlight) -> None:
         slot = slot_of(flight.key, flight.repeat)

@@ -1,4 +1,7 @@
-"""A run's revisions, which are the settings it has had. They are named `RUN@1`, `RUN@2`, ..."""
+"""A run's revisions, which are the settings it has had. They are named `RUN@1`, `RUN@2`, ...
+
+The sets of scorers that a revision has had are its *scorings*, named `RUN@2.1`, `RUN@2.2`, ...
+"""
 
 import os
 import re
@@ -13,11 +16,19 @@ from evalckpt.store.index.index import Index
 from evalckpt.store.read.headers import headers_of
 from evalckpt.text import count
 
+ScoringId = tuple[str, frozenset[tuple[str, str]]]
+
 
 class Revision(NamedTuple):
     number: int  # from 1, in the order of first use, so that it never changes
     header: Header  # the revision's last header
     last_writer: WriterId | None  # None for the run's present settings
+    scoring: int = 0  # from 1 if only one of the revision's scorings is meant
+
+    @property
+    def name(self) -> str:
+        """What follows the `@` in a path."""
+        return f"{self.number}.{self.scoring}" if self.scoring else str(self.number)
 
 
 def revisions_of(index: Index) -> list[Revision]:
@@ -29,23 +40,47 @@ def revisions_of(index: Index) -> list[Revision]:
     ]
 
 
-def revision_of(index: Index, number: int) -> Revision:
-    revisions = revisions_of(index)
-    if not 1 <= number <= len(revisions):
+def scoring_id(header: Header) -> ScoringId:
+    return header.identity, frozenset(header.scorers.items())
+
+
+def scorings_of(index: Index, revision: Revision) -> list[Revision]:
+    """Return a revision under each set of scorers that it has had, in the order of first use."""
+    last: dict[ScoringId, tuple[Header, WriterId | None]] = {
+        scoring_id(header): (header, writer)
+        for writer, header in index.control_records(Header)
+        if header.identity == revision.header.identity
+    }
+    last[scoring_id(revision.header)] = revision.header, revision.last_writer
+    return [Revision(revision.number, *one, n) for n, one in enumerate(last.values(), 1)]
+
+
+def revision_of(index: Index, name: str) -> Revision:
+    revisions, (number, _, scoring) = revisions_of(index), name.partition(".")
+    if not 1 <= int(number) <= len(revisions):
         raise NotARun(
             f"{index.storage.label} has {count(len(revisions), 'revision')}, numbered from 1, so "
-            f"there is no @{number}. `evalckpt status` lists them."
+            f"there is no @{name}. `evalckpt status` lists them."
         )
-    return revisions[number - 1]
+    revision = revisions[int(number) - 1]
+    if not scoring:
+        return revision
+    scorings = scorings_of(index, revision)
+    if not 1 <= int(scoring) <= len(scorings):
+        raise NotARun(
+            f"{index.storage.label}@{number} has had {count(len(scorings), 'set')} of scorers, "
+            f"numbered from 1, so there is no @{name}. `evalckpt status` lists them."
+        )
+    return scorings[int(scoring) - 1]
 
 
-def locate(path: PathLike, options: StorageOptions) -> tuple[Storage, int | None]:
-    """Return a run's folder, and the number of the revision that the path names, if any.
+def locate(path: PathLike, options: StorageOptions) -> tuple[Storage, str | None]:
+    """Return a run's folder, and the name of the revision that the path ends in, if any.
 
     If a folder is really named `RUN@2`, the path means that folder.
     """
     storage = open_storage(path, options)
-    match = re.fullmatch(r"(.+)@(\d{1,9})", os.fspath(path), re.DOTALL)
+    match = re.fullmatch(r"(.+)@(\d{1,9}(?:\.\d{1,9})?)", os.fspath(path), re.DOTALL)
     if match and not any(storage.list()) and is_run(run := open_storage(match[1], options)):
-        return run, int(match[2])
+        return run, match[2]
     return storage, None

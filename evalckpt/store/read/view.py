@@ -37,8 +37,16 @@ from evalckpt.store.read.headers import (
 )
 from evalckpt.store.read.resolver import Resolver
 from evalckpt.store.read.result import Result
-from evalckpt.store.read.revisions import Revision, revision_of, revisions_of
+from evalckpt.store.read.revisions import (
+    Revision,
+    revision_of,
+    revisions_of,
+    scoring_id,
+    scorings_of,
+)
 from evalckpt.store.read.rules import Rules, Scores, flatten, has_given_up
+from evalckpt.store.read.starts import Calls, Start, calls_by_payer, starts_of
+from evalckpt.text import brief
 
 
 @dataclass(frozen=True)
@@ -172,10 +180,43 @@ class View:
         return self.storage.label if self.revision is None else self.label_of(self.revision)
 
     def label_of(self, revision: Revision) -> str:
-        return f"{self.storage.label.rstrip('/')}@{revision.number}"
+        return f"{self.storage.label.rstrip('/')}@{revision.name}"
 
     def revisions(self) -> list[Revision]:
         return revisions_of(self._index)
+
+    def scorings(self) -> list[Revision]:
+        """Return every revision under each set of scorers that it has had."""
+        return [one for revision in self.revisions() for one in scorings_of(self._index, revision)]
+
+    def starts(self) -> list[Start]:
+        return starts_of(self._index)
+
+    def calls_by_payer(self) -> dict[str, Calls]:
+        return calls_by_payer(self._index)
+
+    def spending_of(self, scorings: list[Revision]) -> Spending | None:
+        """Return what was spent under these scorings, or `None` if the run does not say."""
+        wanted = {scoring_id(one.header) for one in scorings}
+        if len(wanted) == len(self.scorings()):
+            return self.spending
+        starts = self.starts()
+        if not self.spending.by_payer.keys() <= {start.payer for start in starts}:
+            # Some spending has lost its start. Only scorings that are newer than that are known.
+            first = starts[0].payer if starts else ""
+            for writer, header in self._index.control_records(Header):
+                if writer.id == first:
+                    break
+                if scoring_id(header) in wanted:
+                    return None
+        return self.spending.of(s.payer for s in starts if scoring_id(s.header) in wanted)
+
+    def own_spending(self) -> Spending | None:
+        """Return what was spent under this revision, or under this scoring if one was named."""
+        if self.revision and self.revision.scoring:
+            return self.spending_of([self.revision])
+        identity = self.header.identity
+        return self.spending_of([one for one in self.scorings() if one.header.identity == identity])
 
     def at(self, revision: Revision) -> "View":
         """Return the view of another revision of the run."""
@@ -324,6 +365,15 @@ def changed_scorers(a: View, b: View) -> list[str]:
     return [name for name in a.header.scorers if name in b.header.scorers and not is_same(name)]
 
 
+def scorer_differences(a: View, b: View) -> list[str]:
+    """Describe which scorers were changed, added and removed between two views."""
+    old, new = a.header.scorers, b.header.scorers
+    kinds = dict.fromkeys(changed_scorers(a, b), "changed")
+    kinds |= {name: "added" for name in new if name not in old}
+    kinds |= {name: "removed" for name in old if name not in new}
+    return [f"scorer: {brief(name)} ({kind})" for name, kind in kinds.items()]
+
+
 def is_being_written(index: Index) -> bool | None:
     """Return whether a writer is at work, or `None` if one on another machine may be."""
     ended = index.ends()
@@ -348,7 +398,7 @@ class RunReader:
     later view's `result_table`.
     """
 
-    def __init__(self, storage: Storage, revision: int | None = None) -> None:
+    def __init__(self, storage: Storage, revision: str | None = None) -> None:
         require_run(storage)
         self._revision = revision
         self._index = Index(storage, reads_only=True)
@@ -358,9 +408,10 @@ class RunReader:
         self._index.refresh()
         headers = headers_of(self._index)
         if self._revision is not None:
-            identity = revision_of(self._index, self._revision).header.identity
-            while headers[-1].identity != identity:
+            wanted = revision_of(self._index, self._revision).header
+            while headers and scoring_id(headers[-1]) != scoring_id(wanted):
                 headers.pop()
+            return headers or [wanted]
         return headers
 
     def spending(self, shard: Shard | None) -> tuple[Usage, list[BatchRecord]]:
