@@ -1,9 +1,11 @@
 """Finding the runs under a folder, and showing them in one table."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from evalckpt import text
+from evalckpt.analysis import folder_tables
+from evalckpt.analysis.export import is_page
 from evalckpt.analysis.leaderboard import Leaderboard
 from evalckpt.analysis.overview import Overview, Shown, number, unsure_readings
 from evalckpt.analysis.plain import to_text
@@ -13,7 +15,8 @@ from evalckpt.analysis.run_summary import UnloadedRun, flat, summary_of
 from evalckpt.errors import EvalckptError
 from evalckpt.extras import require
 from evalckpt.fs import PathLike, Storage, StorageOptions, open_storage
-from evalckpt.store.folder import MARKERS, candidates
+from evalckpt.store.folder import MARKER, MARKERS, candidates
+from evalckpt.store.planned import planned_runs
 from evalckpt.store.read.view import RunReader
 
 if TYPE_CHECKING:
@@ -27,15 +30,34 @@ def _with_error(figures: Any) -> str:
 
 
 class Runs(Shown, list[Run]):
-    """A list of runs. `unreadable` maps each folder that could not be opened to the reason."""
+    """A list of runs. `unreadable` maps each folder that could not be opened to the reason.
 
-    def __init__(self, root: str, runs: Iterable[Run], unreadable: dict[str, str]) -> None:
+    `not_begun` has the paths of the runs that a suite has planned, and that do not exist yet.
+    """
+
+    def __init__(
+        self,
+        root: str,
+        runs: Iterable[Run],
+        unreadable: dict[str, str],
+        not_begun: Iterable[str] = (),
+    ) -> None:
         super().__init__(runs)
         self._root = root
         self.unreadable = unreadable
+        self.not_begun = list(not_begun)
 
     def _name(self, path: str) -> str:
         return path.removeprefix("./").removeprefix(self._root.removeprefix("./").rstrip("/") + "/")
+
+    def _named(self) -> list[tuple[str, Run]]:
+        return [(self._name(run.path), run) for run in self]
+
+    def _size(self) -> str:
+        if not (left := len(self.not_begun)):
+            return text.count(len(self), "run")
+        total = text.count(len(self) + len(self.unreadable) + left, "run")
+        return f"{total}, of which {left:,} {'has' if left == 1 else 'have'} not begun"
 
     def _problems(self) -> list[str]:
         return [f"{self._name(path)} does not open: {why}" for path, why in self.unreadable.items()]
@@ -54,9 +76,9 @@ class Runs(Shown, list[Run]):
         `"pass@k"` or the majority vote `"maj@k"`, where k is a number. A literal `k` stands for the
         most repeats that a column's runs share.
         """
-        named = [(self._name(run.path), run) for run in self]
-        ranking = Ranking(named, rows, columns, score, measure)
-        return Leaderboard(self._root, rows, ranking, self._problems())
+        ranking = Ranking(self._named(), rows, columns, score, measure)
+        absent = [f"There are {self._size()}."] if self and self.not_begun else []
+        return Leaderboard(self._root, rows, ranking, absent + self._problems())
 
     def to_pandas(self) -> "pandas.DataFrame":
         """Return a DataFrame with each run's config, counts, scores and standard errors."""
@@ -70,6 +92,29 @@ class Runs(Shown, list[Run]):
             rows.append(row)
         frame: pandas.DataFrame = require("pandas", "to_pandas()").DataFrame(rows)
         return frame
+
+    def results_to_pandas(self, columns: Sequence[str] | None = None) -> "pandas.DataFrame":
+        """Return every run's `to_pandas()` as one DataFrame, with each row's `run` and config."""
+        frame: pandas.DataFrame = folder_tables.results_frame(self._named(), columns)
+        return frame
+
+    def steps_to_pandas(self) -> "pandas.DataFrame":
+        """Return every run's `steps_to_pandas()` as one DataFrame, with the `run` and config."""
+        frame: pandas.DataFrame = folder_tables.steps_frame(self._named())
+        return frame
+
+    def export(
+        self,
+        path: PathLike,
+        *,
+        columns: Sequence[str] | None = None,
+        storage_options: StorageOptions = None,
+    ) -> None:
+        """Write all results as one `.jsonl`, `.csv` or `.parquet` table, or an `.html` report."""
+        if is_page(path):
+            self.table().export(path, storage_options=storage_options)
+        else:
+            folder_tables.write_results(self._named(), path, columns, storage_options)
 
     def _overview(self) -> Overview:
         configs = [{n: to_text(v) for n, v in flat(run.config).items()} for run in self]
@@ -100,17 +145,19 @@ class Runs(Shown, list[Run]):
                 unsure = facts.fallbacks.get(score, 0), facts.conflicts.get(score, 0)
                 notes.append(f"{name}, {text.brief(score)}: {unsure_readings(*unsure)}")
         notes += self._problems()
-        return Overview(
-            f"{self._root}: {text.count(len(self), 'run')}", table if self else [], notes
-        )
+        for path in self.not_begun:
+            row = [self._name(path), *["-"] * len(varied), "not begun"]
+            table.append(row + ["-"] * (len(table[0]) - len(row)))
+        return Overview(f"{self._root}: {self._size()}", table if table[1:] else [], notes)
 
 
 def scan(
     root: Storage, markers: Collection[str], readers: dict[str, RunReader] | None = None
 ) -> Runs:
     """Open the runs under a folder. `readers` keeps live runs' readers for a quicker next scan."""
-    runs, unreadable = [], {}
-    for folder in candidates(root, markers):
+    runs, unreadable, suites = [], {}, list[Storage]()
+    folders = list(candidates(root, markers, suites.append))
+    for folder in folders:
         try:
             reader = (readers or {}).pop(folder.address, None) or RunReader(folder)
             run = Run(reader.view())
@@ -121,7 +168,9 @@ def scan(
             runs.append(run)
         except EvalckptError as error:
             unreadable[folder.label] = str(error)
-    return Runs(root.label, runs, unreadable)
+    begun = {folder.address for folder in folders}
+    planned = [run for suite in suites if MARKER in markers for run in planned_runs(suite)]
+    return Runs(root.label, runs, unreadable, [r.label for r in planned if r.address not in begun])
 
 
 def find_runs(

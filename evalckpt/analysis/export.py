@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from itertools import chain, islice
 from typing import Any, BinaryIO
@@ -35,6 +35,11 @@ def is_markdown(path: PathLike) -> bool:
     return suffix_of(path) in ("md", "markdown")
 
 
+def is_named_like_records(path: PathLike, options: StorageOptions) -> bool:
+    """Whether a file's folder has the name of a folder in which runs keep their records."""
+    return open_parent(path, options)[0].address.rpartition("/")[2] in (LOG, COPIES, BLOBS)
+
+
 def writing(
     path: PathLike, options: StorageOptions, *runs: Storage
 ) -> AbstractContextManager[BinaryIO]:
@@ -51,7 +56,7 @@ class _Widened(Exception):
 
 def write_table(
     read: Reader,
-    names: Sequence[str] | None,
+    columns: Columns,
     suffix: str,
     target: Callable[[], AbstractContextManager[BinaryIO]],
 ) -> None:
@@ -67,7 +72,6 @@ def write_table(
         )
     if suffix == "parquet":
         require("pyarrow.parquet", "A Parquet export")
-    columns = Columns(names)
     slices = columns.slices(read)
     first = list(islice(slices, 1))
     seen = survey({}, first)

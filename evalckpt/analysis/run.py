@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, overload
 
-from evalckpt.analysis import export, overview, table
+from evalckpt.analysis import export, overview, step_table, table
 from evalckpt.analysis.history import History
 from evalckpt.analysis.metrics import MetricValue, value_of
 from evalckpt.analysis.plain import to_text
@@ -326,7 +326,12 @@ class Run(overview.Shown, Mapping[Key, Result]):
 
     def to_pandas(self, columns: Sequence[str] | None = None) -> "pandas.DataFrame":
         """Return a DataFrame with one row for each repeat. Only these `columns` are decoded."""
-        frame: pandas.DataFrame = table.to_frame(self._read, columns)
+        frame: pandas.DataFrame = table.to_frame(self._read, table.Columns(columns))
+        return frame
+
+    def steps_to_pandas(self) -> "pandas.DataFrame":
+        """Return a DataFrame with one row for each saved call of the task and of the scorers."""
+        frame: pandas.DataFrame = step_table.to_frame(step_table.step_rows(self.results()))
         return frame
 
     def export(
@@ -344,7 +349,7 @@ class Run(overview.Shown, Mapping[Key, Result]):
             with target() as file:
                 write_page(file, self._report())
         else:
-            export.write_table(self._read, columns, export.suffix_of(path), target)
+            export.write_table(self._read, table.Columns(columns), export.suffix_of(path), target)
 
     def _side(self, failed: float | None = None, is_compared: bool = False) -> "Side":
         from evalckpt.analysis.report.model import Side

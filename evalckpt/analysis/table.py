@@ -15,8 +15,8 @@ from evalckpt.text import encodable, warn
 Kinds = dict[str, set[type]]  # the types that each column holds
 Reader = Callable[[Wanted], Iterator[list[Values]]]
 
-_SINGLE = ("key", "repeat", "status", "error", "seconds", "started")
-_FAMILIES = ("score", "score_error", "explanation", "usage")
+_SINGLE = ("key", "repeat", "status", "error", "seconds", "started", "steps")
+_FAMILIES = ("score", "score_error", "explanation", "usage", "score_steps")
 _VALUES = ("input", "output", "metadata")
 _DEFAULT = "key repeat status input output score error score_error seconds usage".split()
 _NO_FIELDS = {str, int, float, bool, list, type(None)}
@@ -58,7 +58,7 @@ def _spread(group: str, chosen: set[str] | None, rows: list[Values]) -> dict[str
     """Return a column for each field of the values, and one for values that have no fields."""
     values = list(map(attrgetter(group), rows))
     spreads: list[Mapping[Any, Any]]
-    if group in _FAMILIES:
+    if group in (*_FAMILIES, "config"):
         spreads = [value or _NOTHING for value in values]
     elif set(map(type, values)) <= _NO_FIELDS:
         return {group: values} if chosen is None and values.count(None) < len(values) else {}
@@ -77,17 +77,25 @@ def _spread(group: str, chosen: set[str] | None, rows: list[Values]) -> dict[str
 
 
 class Columns:
-    """A choice of columns, in which a group such as `input` stands for every `input.<field>`."""
+    """A choice of columns, in which a group such as `input` stands for every `input.<field>`.
 
-    def __init__(self, names: Sequence[str] | None) -> None:
+    A table that `has_runs` holds many runs. It always has the column `run`, and may have `config`.
+    """
+
+    def __init__(self, names: Sequence[str] | None, has_runs: bool = False) -> None:
         self._names = _DEFAULT if names is None else [names] if isinstance(names, str) else names
+        self._single, groups = list(_SINGLE), [*_VALUES, *_FAMILIES]
+        if has_runs:
+            self._single, groups = ["run", *_SINGLE], ["config", *groups]
+            labels = ["run", "config"] if names is None else [] if "run" in self._names else ["run"]
+            self._names = [*labels, *self._names]
         self.wanted: dict[str, set[str] | None] = {}
         for name in self._names:
             group, dot, member = str(name).partition(".")
-            if group not in (*_FAMILIES, *_VALUES) and name not in _SINGLE:
+            if group not in groups and name not in self._single:
                 raise BadInput(
-                    f"There is no column {name!r:.60}. There are {', '.join(_SINGLE)}, and "
-                    f"<group> or <group>.<name> for {', '.join((*_VALUES, *_FAMILIES))}."
+                    f"There is no column {name!r:.60}. There are {', '.join(self._single)}, and "
+                    f"<group> or <group>.<name> for {', '.join(groups)}."
                 )
             chosen = self.wanted.setdefault(group, set())
             self.wanted[group] = chosen | {member} if dot and chosen is not None else None
@@ -101,7 +109,9 @@ class Columns:
         columns: dict[str, list[Any]] = {}
         for group, chosen in self.wanted.items():
             columns |= (
-                {group: _single(group, rows)} if group in _SINGLE else _spread(group, chosen, rows)
+                {group: _single(group, rows)}
+                if group in self._single
+                else _spread(group, chosen, rows)
             )
         for column in columns.values():
             for number in odd:
@@ -116,7 +126,7 @@ class Columns:
         ordered: Kinds = {}
         for name in self._names:
             found = [column for column in seen if column == name or column.startswith(f"{name}.")]
-            if not found and name not in (*_FAMILIES, "metadata"):
+            if not found and name not in (*_FAMILIES, "metadata", "config"):
                 found = [name]
                 if "." in name and warns:
                     warn(f"No result has {name!r}, so that column is empty.")
@@ -136,9 +146,8 @@ def survey(seen: Kinds, slices: Iterable[Slice]) -> Kinds:
     return seen
 
 
-def to_frame(read: Reader, names: Sequence[str] | None) -> Any:
+def to_frame(read: Reader, columns: Columns) -> Any:
     pandas = require("pandas", "to_pandas()")
-    columns = Columns(names)
     slices, series = list(columns.slices(read)), {}
     for name, kinds in columns.arrange(survey({}, slices)).items():
         values = list(chain.from_iterable(one.column(name) for one in slices))
@@ -172,6 +181,8 @@ def _dtype(name: str, kinds: set[type], values: list[Any], odd: Iterable[Any]) -
 def columns_meant_by(field: str) -> list[str]:
     """Return the columns that a bare field name may mean, the likeliest first."""
     names = [f"input.{field}"]
+    if field == "steps":  # A list of steps is no value to group by, but a count in metadata is.
+        return [*names, f"metadata.{field}"]
     if field in (*_SINGLE, "input", "output") or field.split(".")[0] in (*_FAMILIES, *_VALUES):
         names.append(field)
     return [*names, f"metadata.{field}"]

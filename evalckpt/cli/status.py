@@ -90,7 +90,11 @@ def show_runs(arguments: argparse.Namespace, runs: Runs) -> int:
         lines.notes.extend(["", run.path, *shown])
     if refusals and len(refusals) == len(runs):
         raise refusals[0]
-    print_result(arguments, {"runs": data, "unreadable": unreadable}, overview.as_text(lines))
+    print_result(
+        arguments,
+        {"runs": data, "unreadable": unreadable, "not_begun": runs.not_begun},
+        overview.as_text(lines),
+    )
     return EXIT_FAILURE if unreadable else exit_status(*runs)
 
 
@@ -162,7 +166,7 @@ def status(arguments: argparse.Namespace) -> int:
         for run in live:
             watchers.setdefault(run.path, _ProgressWatcher()).update(arguments, run)
         time.sleep(arguments.interval if 0.01 <= arguments.interval < 1e6 else 2)
-    if not runs and not runs.unreadable:
+    if not (runs or runs.unreadable or runs.not_begun):
         found = "no run in or under it" if any(root.list()) else "nothing there"
         raise NotARun(f"{root.label} is not a run: there is {found}. Check the path.")
     return _show_run(arguments, runs[0]) if single else show_runs(arguments, runs)

@@ -394,6 +394,7 @@ class StepRecord(StepEntry, tag="step"):
     ended: Moment | None = None
     retried: bool = False  # whether it was made after a failed attempt
     batched: bool = False
+    replayed: bool = False  # whether it is a copy of a step that earlier work has paid for
     cut_off: bool = False
     inside: list[str] | None = None  # the calls of the steps that were made inside it
     offered: Usage | None = None  # the part of `usage` that the task may also report itself

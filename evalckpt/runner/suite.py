@@ -27,6 +27,7 @@ from evalckpt.runner.evaluation import Evaluation, Start
 from evalckpt.runner.progress import SuiteProgress
 from evalckpt.runner.signals import Signals
 from evalckpt.runner.suite_context import SuiteContext
+from evalckpt.store.planned import update_plan
 from evalckpt.store.read.view import RunReader
 from evalckpt.text import brief, count, tell
 
@@ -63,6 +64,7 @@ class Suite:
             with closing(self._suite.progress):
                 try:
                     with signals.breakable(patient=False):
+                        self._update_plan()
                         self._count_earlier_spending()
                     for member in self._members:
                         self._wait(self._has_room)
@@ -75,6 +77,13 @@ class Suite:
                 tell(f"Interrupted. Finished work is saved in {self._shared.path}. {self._hint}")
             if stop.cause is not None:
                 raise stop.cause
+        self._update_plan()
+
+    def _update_plan(self) -> None:
+        """Let `status` know of the runs that have not begun."""
+        if not self._shared.dry_run:
+            root = open_storage(self._shared.path, self._shared.storage_options)
+            update_plan(root, [member.path.rpartition("/")[2] for member in self._members])
 
     def raise_problems(self) -> None:
         """Raise the first error that ended a run, or one `RunStopped` for all stopped runs."""

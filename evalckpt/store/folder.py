@@ -1,6 +1,6 @@
 """A run's folder: its layout, the marker file that identifies it, and finding runs under a root."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 import msgspec
 
@@ -13,6 +13,7 @@ from evalckpt.records.schema import FORMAT, UNDECODABLE
 MARKER = "evalckpt.json"
 MARKERS = (MARKER,)
 SUITE = "evalckpt-suite.json"  # in the folder above the runs of a suite that the command began
+PLANNED = "evalckpt-planned.json"  # in the folder of a suite, until all its runs have begun
 LOG = "log"
 COPIES = "copies"
 BLOBS = "blobs"
@@ -21,6 +22,7 @@ SNAPSHOT = "snapshot"
 _LOCKS = "locks"
 _LITTER = (
     TEMPORARY,
+    PLANNED,
     ".DS_Store",
     "desktop.ini",
     "Thumbs.db",
@@ -122,9 +124,16 @@ def _is_marked(folder: Storage, listing: Listing, markers: Collection[str]) -> b
     return MARKER in markers and LOG in listing.folders and has_log(folder)
 
 
-def candidates(root: Storage, markers: Collection[str]) -> Iterator[Storage]:
-    """Yield the folders that hold one of the markers, or a log that has lost its marker."""
+def candidates(
+    root: Storage, markers: Collection[str], on_plan: Callable[[Storage], None] | None = None
+) -> Iterator[Storage]:
+    """Yield the folders that hold one of the markers, or a log that has lost its marker.
+
+    `on_plan` is called with each folder that has a list of planned runs.
+    """
     for folder, listing in walk(root):
+        if on_plan and listing and PLANNED in listing.files:
+            on_plan(folder)
         try:
             found = listing is None or _is_marked(folder, listing, markers)
         except EvalckptError:

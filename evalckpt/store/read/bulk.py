@@ -20,6 +20,7 @@ from evalckpt.store.read.view import View
 # The members of `Values` to read, each with its fields or `None` for all.
 Wanted = Mapping[str, Collection[str] | None]
 
+_STEPS = ("steps", "score_steps")
 _ROWS_AT_ONCE = 512
 _BLOB_BYTES_AT_ONCE = 8 << 20
 
@@ -41,6 +42,11 @@ class Values(msgspec.Struct, gc=False):
     score: Any = None
     score_error: Any = None
     explanation: Any = None
+    # A line's `steps` only names the calls, so this member is kept from being decoded.
+    steps: Any = msgspec.field(default=None, name="decoded steps")
+    score_steps: Any = None
+    run: str | None = None  # with `config`, only in a table of many runs
+    config: Any = None
     is_json: bool = True  # whether the values are known to be strict JSON
     damage: Any = None
 
@@ -48,13 +54,22 @@ class Values(msgspec.Struct, gc=False):
 _decode = msgspec.json.Decoder(Values).decode
 
 
+def _stored_value(result: Result, name: str, fields: Collection[str] | None) -> Any:
+    """Read a value that may have a damaged blob. Steps are given as dicts."""
+    if name == "steps":
+        return list(map(vars, result.steps))
+    if name == "score_steps":
+        return {scorer: list(map(vars, steps)) for scorer, steps in result.score_steps.items()}
+    return read_fields(result, name, fields)
+
+
 def values_of(result: Result, wanted: Wanted) -> Values:
     """Read the wanted values of one result."""
     values = Values(result.key, result.repeat, status=result.status, is_json=False)
     for name, fields in wanted.items():
-        if name in ("input", "output", "metadata"):
+        if name in ("input", "output", "metadata", *_STEPS):
             try:
-                setattr(values, name, read_fields(result, name, fields))
+                setattr(values, name, _stored_value(result, name, fields))
             except Damaged as error:
                 values.damage = error
         elif name in ("seconds", "started") and result.started:
@@ -77,8 +92,9 @@ def read_values(
 ) -> Iterator[list[Values]]:
     """Yield the values of the rows in order, a few megabytes at a time."""
     index = view.rules.index
+    needs_results = any(name in wanted for name in ("explanation", *_STEPS))
     is_plain = [
-        shape.has_input and not shape.score_errors and "explanation" not in wanted
+        shape.has_input and not shape.score_errors and not needs_results
         for shape in result_table.shapes
     ]
     scores = [None if shape.has_numbers else dict(shape.scores) for shape in result_table.shapes]

@@ -48,6 +48,8 @@ class Step:
     metadata: dict[str, Any] = field(default_factory=dict, repr=False)
     depth: int = 0  # how many other steps enclose this one
     model: str | None = None  # the model that a request asked for
+    # Whether the step was copied from earlier work, such as another revision, and so was not paid.
+    replayed: bool = field(default=False, repr=False, compare=False)
 
 
 def _nested(rules: Rules, calls: Iterable[str], steps: list[StepEntry]) -> Nested:
@@ -149,7 +151,10 @@ def joined_pieces(
 def as_steps(rules: Rules, entry: ResultEntry, nested: Nested) -> list[Step]:
     """Decode step records into the `Step` objects that users are given."""
     records = [record for record, _ in nested]
-    messages = joined_pieces(rules, slot_of(entry.key, entry.repeat), records)
+    slot = slot_of(entry.key, entry.repeat)
+    messages = joined_pieces(rules, slot, records)
+    # Format 2 does not mark a copy, but only the original has spent the usage that both show.
+    paid = {step.call for step in rules.index.steps(slot) if step.spent}
     return [
         Step(
             record.name,
@@ -160,6 +165,7 @@ def as_steps(rules: Rules, entry: ResultEntry, nested: Nested) -> list[Step]:
             unpack(record.metadata, rules.read_blob) or {},
             depth,
             record.model or None,
+            record.replayed or bool(record.usage and record.spent is None and record.call in paid),
         )
         for record, depth in nested
     ]

@@ -46,6 +46,7 @@ def inherited_step(step: StepRecord, template: StepEntry) -> StepRecord:
         scorer_name=template.scorer_name,
         id="",
         batched=False,
+        replayed=True,
     )
 
 
