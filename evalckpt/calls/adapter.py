@@ -5,6 +5,7 @@ from typing import Any
 from evalckpt.calls.call import Call
 from evalckpt.calls.providers import Provider
 from evalckpt.records.encoding import NOTHING, Packed
+from evalckpt.records.request_differences import Parts
 
 
 class Adapter:
@@ -40,6 +41,14 @@ class Adapter:
     def pack_request(self) -> tuple[Packed, Packed] | None:
         """Return the messages and the settings that were sent, if it is a request to a model."""
         return None
+
+    def parts(self) -> Parts | None:
+        """Return the model, the settings and the messages, if it is a request that has those."""
+        return None
+
+    def function_under(self, salt: str) -> str:
+        """Return the fingerprint that a request has under another scorer's cache salt."""
+        return self.function
 
     def pack_reply(self) -> Packed:
         """Return the server's exact reply, if a replay needs more than the value."""

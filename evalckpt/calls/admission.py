@@ -73,7 +73,7 @@ def _request_from_batch(steps: AttemptSteps, call: Call, adapter: Adapter) -> bo
     step = PendingStep(cache.new_record(call))
     step.record.id, step.record.function = request_id, adapter.sender
     add_request(step, adapter.pack_request())
-    steps.add_batch_request(BatchRequest(step, *adapter.for_batch()), adapter.arguments)
+    steps.add_batch_request(BatchRequest(step, *adapter.for_batch()), call)
     return True
 
 

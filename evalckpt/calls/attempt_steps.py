@@ -5,7 +5,7 @@ from contextvars import ContextVar
 from time import perf_counter
 from typing import Any, NoReturn
 
-from evalckpt.calls.cache import StepCache
+from evalckpt.calls.cache import NEW_CALL, StepCache
 from evalckpt.calls.call import Call, Interval, Path, covered_seconds, saved_calls, saved_ids
 from evalckpt.calls.context import IS_BARE_THREAD, STEP_PATH, Current
 from evalckpt.calls.errors import AttemptEnded, NotSent, TimedOut, causes_of
@@ -31,6 +31,12 @@ def refuse_call() -> NoReturn:
     for outer in STEP_PATH.get():
         outer.is_halted = True
     raise AttemptEnded
+
+
+def _id_prefix(outer_ids: list[str], name: str, arguments: str) -> str:
+    if name.isascii():  # the same hash as below, without the general encoder
+        return digest_tree([{TAG: "tuple", "v": outer_ids}, name, arguments])
+    return digest([tuple(outer_ids), name, arguments])
 
 
 class AttemptSteps:
@@ -66,11 +72,7 @@ class AttemptSteps:
     ) -> Call:
         """Give a call its id, which is the same in every attempt that makes the same calls."""
         outer = self.outer_path()
-        outer_ids = [outer[-1].id] if outer else []
-        if name.isascii():  # the same hash as below, without the general encoder
-            prefix = digest_tree([{TAG: "tuple", "v": outer_ids}, name, arguments])
-        else:
-            prefix = digest([tuple(outer_ids), name, arguments])
+        prefix = _id_prefix([outer[-1].id] if outer else [], name, arguments)
         with self.cache.lock:
             if self.cache.is_closed:
                 refuse_call()
@@ -84,6 +86,8 @@ class AttemptSteps:
             self.calls.append(call)
             if outer:
                 outer[-1].inside.append(call)
+        if outer and is_request:
+            call.content = _id_prefix([], name, arguments) + call_id.removeprefix(prefix)
         if reservation := outer[-1].reservation if outer else self.context._reservation:
             reservation.estimator.has_steps = True
         if self._is_unwinding and _HALT_SEEN.get() is self.summary:
@@ -213,16 +217,18 @@ class AttemptSteps:
         self.summary.starts_again = self.summary.keep_steps = True
         self.halt(call)
 
-    def add_batch_request(self, request: BatchRequest, arguments: str) -> None:
+    def add_batch_request(self, request: BatchRequest, call: Call) -> None:
         """Have the request submitted when the attempt has ended, unless it only repeats one.
 
         After a halt, a request that equals an earlier one is assumed to be the user's retry, and
         is dropped. If it was meant as a second sample, the next attempt asks for it again.
         """
         with self.cache.lock:
-            if not (self._is_unwinding and arguments in self._batched_arguments):
-                self._batched_arguments.add(arguments)
+            if not (self._is_unwinding and call.arguments in self._batched_arguments):
+                self._batched_arguments.add(call.arguments)
                 self.summary.batch_requests.append(request)
+                if not request.step.record.id:
+                    self.summary.miss_reasons.append(call.miss_reason or NEW_CALL)
 
     # The end
 

@@ -1,5 +1,6 @@
 """The step cache: where one attempt looks for saved steps, and puts new ones."""
 
+import re
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol, runtime_checkable
@@ -11,8 +12,10 @@ from evalckpt.calls.adapter import Adapter
 from evalckpt.calls.call import Call
 from evalckpt.calls.errors import AttemptEnded
 from evalckpt.records.encoding import NOTHING, Packed
+from evalckpt.records.request_differences import Parts, differing
 from evalckpt.records.schema import StepRecord, Usage
 from evalckpt.store.write.inbox import PendingStep
+from evalckpt.text import brief
 
 # Stands in for the fingerprint of a step that was saved under the present settings, for example
 # before a crash. The code is then known to be the same, so no fingerprint is compared.
@@ -33,6 +36,17 @@ class SavedStep(NamedTuple):
     was_reported: bool = False  # whether an earlier attempt got as far as reporting its usage
 
 
+class StepFinder(Protocol):
+    """Searches what was saved for other input, under a scorer's old name, or by other runs."""
+
+    def find(self, call: Call, adapter: Adapter) -> SavedStep | None: ...
+
+    def outer_calls(self) -> set[str]: ...
+
+    def loaded(self) -> "StepFinder":
+        """Return a finder that can be sent to a worker."""
+
+
 class StepHistory(Struct):
     """What earlier attempts have left for this one. A tuple key is (call id, fingerprint)."""
 
@@ -45,11 +59,19 @@ class StepHistory(Struct):
     # Only for an offline run: the calls that had other steps inside when they were saved.
     outer_calls: set[str] = set()
     has_earlier_steps: bool = False  # whether any key of `saved` has `EARLIER`
+    elsewhere: StepFinder | None = None
+    # Only for an update: the requests of the attempt that this one replaces, read when needed.
+    previous_requests: Iterable[Parts] = ()
 
     def loaded(self) -> "StepHistory":
         """Return a copy that can be sent to a worker, which may be unable to read the log."""
         best = {key: next(iter(candidates), None) for key, candidates in self.saved.items()}
-        return replace(self, saved={key: [step] for key, step in best.items() if step})
+        return replace(
+            self,
+            saved={key: [step] for key, step in best.items() if step},
+            elsewhere=self.elsewhere and self.elsewhere.loaded(),
+            previous_requests=list(self.previous_requests),
+        )
 
 
 NO_HISTORY = StepHistory()
@@ -115,6 +137,10 @@ class StepCache:
             for step in self.history.saved.get((call.id, EARLIER + adapter.earlier_function()), ()):
                 first, *inside = step.records
                 return step._replace(records=[replace(first, function=call.function), *inside])
+        if self.history.elsewhere and (found := self.history.elsewhere.find(call, adapter)):
+            first, *inside = found.records
+            first = replace(first, call=call.id, content=call.content, function=call.function)
+            return found._replace(records=[first, *inside])
         return None
 
     def new_record(self, call: Call) -> StepRecord:
@@ -125,6 +151,7 @@ class StepCache:
             function=call.function,
             reader=call.reader,
             model=call.model,
+            content=call.content,
         )
 
     def put(self, step: PendingStep, on_save: Callable[[StepRecord], None] | None = None) -> None:
@@ -137,14 +164,27 @@ class StepCache:
                 on_save(step.record)
             self.writer.append(step)
 
-    def miss_reason(self, call: str) -> str:
+    def miss_reason(self, call: Call, adapter: Adapter) -> str:
         """Say why `get` has found nothing, in a phrase for users."""
-        return self.history.miss_reasons.get(call, NEW_CALL)
+        if reason := self.history.miss_reasons.get(call.id):
+            return reason
+        previous = list(self.history.previous_requests) if call.is_request else []
+        if not (previous and (parts := adapter.parts())):
+            return NEW_CALL
+        names = min((differing(old, parts) for old in previous), key=len)
+        return f"the request differed in {_outline(names)}" if names else NEW_CALL
 
     def request_id(self, call: str, function: str) -> str:
         """Return the id that the call has in an open batch, or "" if it is in none."""
         ids = self.history.request_ids
         return ids.get((call, ANY_FUNCTION)) or ids.get((call, function), "")
+
+
+def _outline(names: list[str]) -> str:
+    """Name the settings that differ, and the first message, from which later ones may follow."""
+    places = dict.fromkeys(re.split(r"[.\[]| \d+", name)[0] for name in names)
+    messages = [place for place in places if place.endswith(" message")]
+    return " and ".join(f"its {brief(place)}" for place in places if place not in messages[1:])
 
 
 def pending_step(record: StepRecord, value: Packed, metadata: Packed) -> PendingStep:

@@ -37,6 +37,8 @@ def begin_call(steps: AttemptSteps, adapter: Adapter) -> tuple[Call, SavedStep |
         if has_history and (saved := outside_attempt(steps.cache.get, call, adapter)):
             replay(steps, call, adapter, saved)
             return call, saved
+        if has_history:
+            call.miss_reason = outside_attempt(steps.cache.miss_reason, call, adapter)
         if steps.is_saving:
             steps.cache.writer.wait_until_ready()
     except StorageError as error:

@@ -7,7 +7,7 @@ from typing import Any
 
 from evalckpt.calls.adapter import Adapter
 from evalckpt.calls.attempt_steps import AttemptSteps
-from evalckpt.calls.cache import add_reply, add_request, pending_step
+from evalckpt.calls.cache import NEW_CALL, add_reply, add_request, pending_step
 from evalckpt.calls.call import Call, covered_seconds, saved_ids
 from evalckpt.calls.context import IS_BARE_THREAD, outside_attempt
 from evalckpt.calls.errors import AttemptEnded
@@ -96,7 +96,7 @@ def _count_saved(steps: AttemptSteps, call: Call, adapter: Adapter, record: Step
     if not record.inside:
         steps.manual_reports.finished.append(call)
         summary.made += 1
-        summary.miss_reasons.append(steps.cache.miss_reason(call.id))
+        summary.miss_reasons.append(call.miss_reason or NEW_CALL)
     if call.is_request:
         steps.outages.note_success(call)
         summary.cut_off = record.cut_off

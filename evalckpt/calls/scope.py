@@ -25,8 +25,8 @@ class CallOptions(NamedTuple):
 
 
 @lru_cache(256)
-def _salted(salt: str, fingerprint: str) -> str:
-    return digest(salt + fingerprint)[:16]
+def salted(salt: str, fingerprint: str) -> str:
+    return fingerprint and digest(salt + fingerprint)[:16]
 
 
 _task_scopes: list["ref[StepScope]"] = []  # of every start in this process, the latest last
@@ -86,4 +86,4 @@ class StepScope:
 
     def salted(self, fingerprint: str) -> str:
         """Add the cache salt. An empty fingerprint stays empty: its step cannot be inherited."""
-        return fingerprint and _salted(self._cache_salt, fingerprint)
+        return salted(self._cache_salt, fingerprint)

@@ -29,7 +29,7 @@ DICT_SETTINGS = ("sampling", "config", "custom", "price", "prices", "budget", "r
 # A suite has several of each, as tables under the plural name or as a list under the singular.
 SUITE_AXES = {"models": "model", "datasets": "data"}
 SUITE_WIDE = ("workers", "budget", "rate", "shard", "progress", "dry_run")
-_PATH_SETTINGS = "file data prompt_file system_file task scorers metrics watch".split()
+_PATH_SETTINGS = "file data prompt_file system_file task scorers metrics watch reuse".split()
 _FLAGS = {keyword.name: keyword.metadata["flag"] for keyword in FLAGS}
 _NOT_RECORDED = {"shard", *(name for name, flag in _FLAGS.items() if not flag.is_remembered)}
 
@@ -148,6 +148,7 @@ def with_absolute_paths(given: dict[str, Any], folder: str) -> dict[str, Any]:
         ("scorers", function),
         ("metrics", function),
         ("watch", absolute),
+        ("reuse", absolute),
         ("data", absolute),
     ):
         if isinstance(found.get(name), list):
@@ -190,7 +191,7 @@ def _normalised(table: dict[str, Any], folder: str) -> dict[str, Any]:
     for name in ("scorer", "metric"):
         if name in found and f"{name}s" not in found:
             found[f"{name}s"] = found.pop(name)
-    for name in ("scorers", "metrics", "lower_is_better", "inputs", "only", "watch", "ignore"):
+    for name in "scorers metrics lower_is_better inputs only watch ignore reuse".split():
         if isinstance(found.get(name), str):
             found[name] = [found[name]]
     for plural, singular in SUITE_AXES.items():

@@ -15,6 +15,7 @@ from evalckpt.calls.errors import Advised
 from evalckpt.calls.owners import active_steps
 from evalckpt.calls.providers import Answer, BatchStatus, Provider, Refusal, outside_a_task
 from evalckpt.calls.saved_call import saved_call
+from evalckpt.calls.scope import salted
 from evalckpt.dependencies.fingerprints import Declared
 from evalckpt.errors import BadInput, RunStopped
 from evalckpt.records.decoding import reopen
@@ -89,6 +90,7 @@ class _BatchCall(Adapter):
         submit = scope.fingerprint(queue.submit_all, request)
         collect = scope.fingerprint(queue.collect, ())
         self._scope, self._earlier = scope, (submit.earlier, collect.earlier)
+        self._submit = submit.function
         self._sender = scope.salted(submit.function)
         self._queue = queue.for_code(self._sender, collect.function)
         self.function = self._queue.step_fingerprint(self._sender)
@@ -100,6 +102,9 @@ class _BatchCall(Adapter):
     def sender(self) -> str:
         """After an edit to `collect` alone, the batch that `submit` has sent is still found."""
         return self._sender
+
+    def function_under(self, salt: str) -> str:
+        return self._queue.step_fingerprint(salted(salt, self._submit))
 
     def earlier_function(self) -> str:
         submit, collect = map(outside_attempt, self._earlier)

@@ -8,9 +8,11 @@ from typing import Any
 from evalckpt.calls.adapter import Adapter
 from evalckpt.calls.attempt_steps import AttemptSteps
 from evalckpt.calls.call import Call
+from evalckpt.calls.scope import salted
 from evalckpt.calls.usage import Charge
 from evalckpt.records.conversation import Conversation, Message
 from evalckpt.records.encoding import Packed, pack_json
+from evalckpt.records.request_differences import Parts, request_parts
 from evalckpt.records.schema import Usage
 from evalckpt.records.secrets import without_credentials
 
@@ -45,6 +47,12 @@ class ModelRequest(Adapter):
         charge.recorded = dict(usage) if self.is_recorded else None
         self.steps.context._charges.append(charge)
         return charge
+
+    def parts(self) -> Parts:
+        return request_parts(self.model, self.settings, self.messages)
+
+    def function_under(self, salt: str) -> str:
+        return salted(salt, "request")
 
     def pack_request(self) -> tuple[Packed, Packed]:
         messages = self._earlier_messages.pieces(self.messages, self._hashes)

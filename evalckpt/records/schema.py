@@ -85,6 +85,7 @@ class Header(Record, tag="run"):
     launch: Any = None  # how `evalckpt resume` starts the run again
     lock: str = ""
     about: dict[str, Any] = {}
+    is_update: bool = False  # whether requests saved for other input may be replayed
     has_earlier_work: bool = False  # whether it merges results that have `is_earlier_work`
 
 
@@ -384,6 +385,7 @@ class StepEntry(Record, tag="step"):
     scorer_name: str = ""
     model: str = ""
     served: str = ""  # the model that the reply names
+    content: str = ""  # for a request inside another step, the `call` that it would have outside
     position: int = 0
 
 
@@ -400,6 +402,7 @@ class StepRecord(StepEntry, tag="step"):
     offered: Usage | None = None  # the part of `usage` that the task may also report itself
     recorded: Usage | None = None  # the part of `usage` from the recorded requests inside it
     reported: bool = False  # for a copy: whether the original's usage was reported by hand
+    sample: str = ""  # for a copy from other work, an id of the original reply
     reply: Raw = NULL  # a recorded request's exact reply: its content type and its body
     settings: Raw = NULL  # the rest of a request's body, stored like a conversation of one message
     messages: Raw = NULL  # a request's messages, in the form that `conversation` describes

@@ -2,6 +2,7 @@
 
 import inspect
 import operator
+import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, fields
 from functools import partial
@@ -98,6 +99,14 @@ def _amounts(name: str, given: Any) -> dict[str, float]:
         sample = '{"usd": 20}' if name == "budget" else '{"requests": 500}'
         raise BadInput(f"{name} must be amounts above 0, such as {sample}, not {given!r:.60}.")
     return dict(given)
+
+
+def _paths(name: str, given: Any) -> list[str]:
+    several = given if isinstance(given, Iterable) and not isinstance(given, str | Run) else [given]
+    paths = [one.path if isinstance(one, Run) else one for one in several]
+    if not all(isinstance(one, str | os.PathLike) and os.fspath(one) for one in paths):
+        raise BadInput(f"{name} must be a list of paths or URLs of runs, not {given!r:.60}.")
+    return list(map(os.fspath, paths))
 
 
 def _executor(name: str, value: Any) -> Any:
@@ -277,6 +286,12 @@ class Arguments:
         "What to do if the config or the task has changed. `update` pays only for what differs.",
         flag=Flag(OnChange, None, False),
     )
+    reuse: PathLike | Iterable[PathLike] | None = _keyword(
+        None,
+        "Other runs, or folders of runs, whose calls may be replayed. They are only read.",
+        _paths,
+        Flag(list[str], "PATH"),
+    )
     executor: "Executor | None" = _keyword(
         None, "A `concurrent.futures.Executor` to call the task on.", _executor
     )
@@ -297,12 +312,13 @@ class Arguments:
             check, value = one.metadata["check"], getattr(self, one.name)
             if check and not (value is None and one.default is None):
                 setattr(self, one.name, check(one.name, value))
-        # The checks have converted these four arguments, so they get more exact types here.
+        # The checks have converted these arguments, so they get more exact types here.
         self.named_scorers = cast(dict[str, Scorer], self.scorers or {})
         self.named_metrics = cast(dict[str, Metric], self.metrics or {})
         if clash := self.named_metrics.keys() & self.named_scorers.keys():
             raise BadInput(f"A scorer and a metric are both named {min(clash)!r}. Rename one.")
         self.wanted_repeats = cast(dict[Key, set[int] | None] | None, self.only)
+        self.reused_paths = cast(list[str], self.reuse or [])
         self.input_names = cast(list[str] | None, self.inputs)
         self._plain_chat = self._chat_without_indexes()
         if self._plain_chat and self.input_names:  # `Chat.fields` cannot tell that `x[0]` is code.

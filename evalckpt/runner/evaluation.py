@@ -1,7 +1,7 @@
 """One call of `evaluate`, from opening the run to closing it."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, nullcontext, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -25,7 +25,9 @@ from evalckpt.runner.files.tracker import FileTracker, trackers_for
 from evalckpt.runner.job.attempts import Attempts
 from evalckpt.runner.job.batch_queue import BatchQueue
 from evalckpt.runner.job.job_runner import JobRunner
+from evalckpt.runner.job.reuse import Reuse, open_runs
 from evalckpt.runner.job.step_log import empty_inbox
+from evalckpt.runner.job.step_search import StepSearch
 from evalckpt.runner.plan.planner import Job, Planner
 from evalckpt.runner.plan.source import Source
 from evalckpt.runner.progress import Display, MemberProgress, Progress
@@ -34,7 +36,9 @@ from evalckpt.runner.schedule import Scheduler
 from evalckpt.runner.signals import Signals
 from evalckpt.runner.suite_context import SuiteContext
 from evalckpt.store.checkpointer import PerExampleCheckpointer
+from evalckpt.store.folder import is_run
 from evalckpt.store.read.result import Result
+from evalckpt.store.read.saved_steps import SavedSteps
 from evalckpt.store.read.view import View
 from evalckpt.store.rows import Place
 from evalckpt.store.write.recorder import Recorder
@@ -77,6 +81,7 @@ class Evaluation:
             name: pair[0] for name, pair in scorers.items()
         }
         self._has_worked = self._has_unfinished_rerun = False
+        self._reused: list[SavedSteps] | None = None
         self._loop: AbstractEventLoop | None = None
 
     @property
@@ -110,6 +115,8 @@ class Evaluation:
             ]
             source = Source(arguments, self._place, ignore)
             say = (self._suite.progress if self._suite else Display(arguments.progress)).say
+            if arguments.reuse and not is_run(self._storage):  # A bad path must leave no run.
+                self._reused = self._open_reused(say)
             self._settings.checker = RecordChecker(
                 arguments, self._all_dependencies, source.rows, loop, say
             )
@@ -134,6 +141,10 @@ class Evaluation:
             raise
         return Run(recorder.view())
 
+    def _open_reused(self, say: Callable[[str], None]) -> list[SavedSteps]:
+        arguments = self._arguments
+        return open_runs(arguments.reused_paths, arguments.storage_options, self._storage, say)
+
     def _breakable(self, patient: bool = True) -> Any:
         is_on_main = self._loop is None and not self.is_on_own_thread
         return self.signals.breakable(patient) if is_on_main else nullcontext()
@@ -153,6 +164,10 @@ class Evaluation:
             if not arguments.dry_run:
                 empty_inbox(recorder, trackers.get(""), arguments.shard)
             jobs = source.jobs(recorder, planner, self._all_dependencies, progress.say)
+            # A run that has nothing left to do stands alone, even if the other runs are gone.
+            has_work = not source.is_planned or any(planner.calls_left().values())
+            if self._reused is None and has_work:
+                self._reused = self._open_reused(progress.say)
             if arguments.dry_run:
                 for _ in () if source.is_planned else jobs:
                     pass
@@ -211,8 +226,20 @@ class Evaluation:
         limits = Limits(shared, stop, reported=recorder.spending.total())
         batches = BatchQueue(recorder, limits, progress.say, arguments.wait)
         attempts = Attempts(recorder, limits, batches, arguments.retries, progress.error)
+        header = recorder.rules.header
+        reuse = Reuse([] if arguments.rerun else self._reused or [], header)
+        redone = [""] if arguments.rerun else []
+        redone += arguments.named_scorers if arguments.rerun or arguments.rescore else ()
+        search = StepSearch(recorder, reuse, self._all_dependencies, redone)
         runner = JobRunner(
-            checkpointer, arguments, self._inspection, trackers, limits, attempts, progress.note
+            checkpointer,
+            arguments,
+            self._inspection,
+            trackers,
+            limits,
+            attempts,
+            search,
+            progress.note,
         )
         engine = engine_for(
             arguments,
@@ -238,7 +265,8 @@ class Evaluation:
         self._has_worked = scheduler.has_fed
         engine.close()  # outside `_breakable`, so that no signal can cut it short
         scheduler.deliver_rest()
-        for line in attempts.counts.describe(is_update=bool(recorder.rules.header.replays)):
+        is_update = bool(header.replays or header.is_update)
+        for line in (*attempts.counts.describe(is_update), *reuse.describe()):
             progress.close()
             progress.say(line)
         # If the error limit is reached by the very last jobs, the run has not stopped early.

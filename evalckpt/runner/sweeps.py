@@ -160,6 +160,7 @@ class SweepKeywords(TypedDict, total=False):
     timeout: float | None
     max_errors: int | None
     on_change: OnChange
+    reuse: PathLike | Iterable[PathLike] | None
     executor: "Executor | None"
     custom: Any
     progress: bool | None

@@ -16,9 +16,9 @@ from evalckpt.runner.job.attempts import Attempts
 from evalckpt.runner.job.callees import ScorerCallee, TaskCallee
 from evalckpt.runner.job.caller import Caller
 from evalckpt.runner.job.step_log import StepLog
+from evalckpt.runner.job.step_search import StepSearch
 from evalckpt.runner.plan.planner import Job
 from evalckpt.store.checkpointer import PerExampleCheckpointer
-from evalckpt.store.read.replays import Replays
 
 RunJob = Callable[[Any, Caller], Awaitable[ResultEntry | None]]
 # If the last writer died before its first output, then for this long each in-flight record is
@@ -37,6 +37,7 @@ class JobRunner:
         trackers: dict[str, FileTracker],
         limits: Limits,
         attempts: Attempts,
+        search: StepSearch,
         note: Callable[[str], None],
     ) -> None:
         self._checkpointer = checkpointer
@@ -44,13 +45,13 @@ class JobRunner:
         self._limits = limits
         self._attempts = attempts
         self._is_update = bool(recorder.rules.header.replays)
-        replays, logs = Replays(recorder.rules), {}
+        logs = {}
         called = ["", *arguments.named_scorers]
         for name in ["", *recorder.rules.header.scorers]:
             inspector = inspection.step_inspector(called.index(name)) if name in called else None
             salt = recorder.scorer_salts.get(name, "")
             scope = StepScope(limits, inspector, arguments.call_options, salt)
-            logs[name] = StepLog(checkpointer, replays, name, scope, trackers.get(name), note)
+            logs[name] = StepLog(checkpointer, search, name, scope, trackers.get(name), note)
         self._step_logs = logs
         # A run keeps its earlier scorers if none are given. Their scores can still be inherited.
         self._absent_scorers = tuple(name for name in logs if name not in called)

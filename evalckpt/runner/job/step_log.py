@@ -18,17 +18,18 @@ from evalckpt.calls.cache import (
 )
 from evalckpt.calls.context import Current
 from evalckpt.calls.scope import StepScope
-from evalckpt.dependencies.step_fingerprints import ANY_FILE
 from evalckpt.errors import Damaged
 from evalckpt.records.encoding import NOTHING, Packed, digest
+from evalckpt.records.request_differences import Parts, request_parts
 from evalckpt.records.schema import ResultEntry, StepEntry, StepRecord, Usage
 from evalckpt.runner.files.tracker import FileTracker, owner_of
+from evalckpt.runner.job.step_search import StepSearch, file_owner
 from evalckpt.runner.plan.planner import Job
 from evalckpt.store.checkpointer import PerExampleCheckpointer
 from evalckpt.store.examples import Shard, in_shard, slot_of
 from evalckpt.store.read.replays import Replays, Work
-from evalckpt.store.read.result import of_score, with_inner_steps
-from evalckpt.store.read.rules import Rejection, identity_of
+from evalckpt.store.read.result import joined_pieces, of_score, with_inner_steps
+from evalckpt.store.read.rules import Rejection, Rules, identity_of
 from evalckpt.store.settings.earlier_steps import earlier_sources
 from evalckpt.store.values import Verdict, add_usage
 from evalckpt.store.write.copying import inherited_step, read_score
@@ -37,9 +38,31 @@ from evalckpt.store.write.outcomes import Outcome, StepSummary
 from evalckpt.store.write.recorder import Recorder
 
 
-def _file_owner(source: str, reader: str) -> str:
-    """The name under which the log lists the files that a step depends on."""
-    return source if reader == ANY_FILE else f"{source}+{reader}"
+class _PreviousRequests:
+    """The requests of the attempt that an update replaces. They are read at the first miss."""
+
+    def __init__(self, rules: Rules, replays: Replays, work: Work) -> None:
+        self._rules, self._replays, self._work = rules, replays, work
+
+    def __iter__(self) -> Iterator[Parts]:
+        return iter(self._parts)
+
+    @cached_property
+    def _parts(self) -> list[Parts]:
+        rules, slot = self._rules, self._work.slot
+        try:
+            steps = self._replays.previous_attempt(self._work)
+            records = [rules.read(step.position) for step in steps if step.model]
+            settings, messages = (
+                joined_pieces(rules, slot, records, member) for member in ("settings", "messages")
+            )
+        except Damaged:
+            return []
+        return [
+            request_parts(record.model, settings[record.call][0], messages[record.call])
+            for record in records
+            if record.call in settings and record.call in messages
+        ]
 
 
 class StepLog:
@@ -48,7 +71,7 @@ class StepLog:
     def __init__(
         self,
         checkpointer: PerExampleCheckpointer,
-        replays: Replays,
+        search: StepSearch,
         name: str,
         scope: StepScope,
         files: FileTracker | None,
@@ -60,7 +83,7 @@ class StepLog:
         self.wait_until_ready = recorder.wait_until_ready
         self._recorder, self._rules = recorder, recorder.rules
         self._checkpointer = checkpointer
-        self._replays = replays
+        self._search, self._replays = search, search.own.replays
         self.scope, scope.log = scope, self
         self.note = note
         self._served: set[tuple[str, str]] = set()  # the requested and named models of this start
@@ -88,7 +111,7 @@ class StepLog:
             template.scorer, template.scorer_name = self._scorer, self.name
             template.given = digest([job.id.whole, output.json])[:16]
         is_first_attempt = job.failures is None and job.awaited is None
-        if is_first_attempt and self._recorder.is_first_writer:
+        if is_first_attempt and self._recorder.is_first_writer and not self._search.runs:
             return StepCache(template, NO_HISTORY, self, job)
         work = Work(slot_of(job.id.key, job.repeat), job.id.hash, self._scorer, template.given)
         template.generation = max(job.generation, self._replays.newest_rerun(work.slot))
@@ -113,8 +136,12 @@ class StepLog:
             history.saved[call, function] = self._load(steps, function != ANY_FUNCTION, history)
         history.miss_reasons = {step.call: why for step, why in self._replays.rejected(work)}
         history.miss_reasons.update((step.call, "the function was edited") for step in inherited)
+        history.elsewhere = self._search.finder(self.name, job.id.key, job.repeat, work)
+        if self._rules.header.is_update or self._rules.header.replays:
+            history.previous_requests = _PreviousRequests(self._rules, self._replays, work)
         if self.scope.options.offline:
             history.outer_calls = {s.call for s in inherited if self._rules.read(s.position).inside}
+            history.outer_calls |= history.elsewhere.outer_calls() if history.elsewhere else set()
         if self._recorder.batches.has_requests(job.id.key, job.repeat):
             history.has_batch_requests, history.request_ids = True, self._request_ids(work)
         return history
@@ -135,8 +162,8 @@ class StepLog:
         rules = self._rules
         for step in steps:
             source, files = step.scorer or identity_of(step), self.files if step.reader else None
-            file_owner = _file_owner(source, step.reader)
-            if is_inherited and files and files.have_changed(file_owner):
+            owner = file_owner(source, step.reader)
+            if is_inherited and files and files.have_changed(owner):
                 history.miss_reasons[step.call] = Rejection.EDITED_FILE.value
                 continue
             records = [record for record, _ in with_inner_steps(rules, step)]
@@ -154,7 +181,7 @@ class StepLog:
                 history.miss_reasons[step.call] = "damaged"
                 continue
             is_copied = is_inherited or identity_of(step) != rules.header.identity
-            read = files.paths_of(file_owner) if files else ()
+            read = files.paths_of(owner) if files else ()
             was_reported = records[0].reported or self._replays.was_reported(step)
             yield SavedStep(records, blobs, source if is_copied else "", read, was_reported)
 
@@ -170,9 +197,9 @@ class StepLog:
             self._recorder.store_blobs(Packed(b"", step.blobs))
         if files is None or not record.reader:
             return
-        owner = _file_owner(self._owner, record.reader)
+        owner = file_owner(self._owner, record.reader)
         if step.inherited_from:
-            files.inherit(_file_owner(step.inherited_from, record.reader), owner)
+            files.inherit(file_owner(step.inherited_from, record.reader), owner)
             return
         if record.files:
             files.add_to(job, record.files)
@@ -183,6 +210,8 @@ class StepLog:
         record = step.record
         with self._appending:
             self._recorder.record_step(record)
+        if step.inherited_from and not record.inside:
+            self._search.reuse.count(step.inherited_from)
         if record.served and (record.model, record.served) not in self._served:
             self._served.add((record.model, record.served))
             if names := self._rules.changed_models().get(record.model):

@@ -66,13 +66,9 @@ class Replays:
         """Return the highest `min_generation` among the identities of the present settings."""
         return max(self.min_generation(name, slot, of_scorers) for name in self._rules.identities)
 
-    def _has_not_ended(self, work: Work) -> Callable[[StepEntry], bool]:
-        """Return a test of whether the attempt that made a step is still unfinished.
-
-        A later result ends an attempt, and so does a failure that the steps may have caused.
-        """
-        rules, order = self._rules, self._index.order
-        entries = [] if work.scorer else rules.history(work.slot)
+    def _endings(self, work: Work) -> list[tuple[Any, int]]:
+        """Return the results and failures that void earlier steps, with their positions."""
+        entries = [] if work.scorer else self._rules.history(work.slot)
         endings: list[tuple[Any, int]] = [
             (entry, entry.position) for entry in entries if not getattr(entry, "keep_steps", False)
         ]
@@ -82,6 +78,29 @@ class Replays:
             if (attempt.scorer, attempt.given) == (work.scorer, work.given)
             and (attempt.drops or not attempt.keep_steps)
         ]
+        return endings
+
+    def may_replay_from_elsewhere(self, work: Work) -> Callable[[str], bool]:
+        """Return a test of whether a call may take a reply that was saved for other work.
+
+        It may not once such a reply may have made the work fail, or a retry would fail for ever.
+        """
+        endings = [
+            ending
+            for ending, _ in self._endings(work)
+            if ending.hash == work.hash
+            and (work.scorer or identity_of(ending) == self._rules.header.identity)
+        ]
+        return lambda call: all(
+            getattr(ending, "keep_steps", False) and call not in ending.drops for ending in endings
+        )
+
+    def _has_not_ended(self, work: Work) -> Callable[[StepEntry], bool]:
+        """Return a test of whether the attempt that made a step is still unfinished.
+
+        A later result ends an attempt, and so does a failure that the steps may have caused.
+        """
+        rules, order, endings = self._rules, self._index.order, self._endings(work)
 
         def has_not_ended(step: StepEntry) -> bool:
             concerned = identity_of(step) if identity_of(step) in rules.identities else ""
@@ -171,6 +190,19 @@ class Replays:
             sources = ((h, "") for h in headers if h.identity == identity_of(step))
         before = next((observed_version(*source) for source in sources), "")
         return before != observed_version(self._rules.header, name)
+
+    def previous_attempt(self, work: Work) -> list[StepEntry]:
+        """Return the steps that the task, or a scorer, last saved for other work on the slot."""
+        name = next((n for n, one in self._rules.header.scorers.items() if one == work.scorer), "")
+        steps = [
+            step
+            for step in self._index.steps(work.slot)
+            if step.scorer_name == name
+            and not (step.hash == work.hash and self._is_same_work(step, work))
+        ]
+        steps.sort(key=lambda step: self._index.order(step.position))
+        made_for = [(step.identity, step.hash, step.scorer, step.given) for step in steps]
+        return [step for step, one in zip(steps, made_for, strict=True) if one == made_for[-1]]
 
     def has_steps(self, slot: Slot) -> bool:
         return bool(self._index.of(slot).steps.get(slot))

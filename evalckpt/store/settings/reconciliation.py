@@ -93,7 +93,7 @@ def config_hash(config: Any, secrets: list[str]) -> str:
     return digest_tree(Encoder(canonical=True, secrets=secrets).encode(config, "config"))
 
 
-def _cache_salt(config: str, dependencies: Dependencies, watched: Mapping[str, str]) -> str:
+def cache_salt(config: str, dependencies: Dependencies, watched: Mapping[str, str]) -> str:
     """Hash the config, the version and the watched files, which stand for unseen dependencies.
 
     No step is replayed across a change of this hash.
@@ -209,7 +209,7 @@ class Reconciliation:
         header.surroundings = settings.surroundings
         header.watched = self._files.watched(task.watch, task.ignore)
         header.libraries = dict(task.libraries)
-        header.cache_salt = _cache_salt(settings.given_config_hash, task, header.watched)
+        header.cache_salt = cache_salt(settings.given_config_hash, task, header.watched)
         header.repeats, header.imported = settings.repeats, settings.imported
         header.custom, header.launch = settings.custom, settings.launch or None
         if settings.given_config_hash != settings.config_hash:
@@ -352,8 +352,10 @@ class Reconciliation:
         if on_change == "update":
             others = _latest_of_each(self._headers, lambda old: old.identity)
             header.replays = [old.identity for old in others if old.identity != header.identity]
+            header.is_update = bool(self._with_work)
         elif match and on_change != "restart":
             header.replays = match.replays  # An interrupted update continues.
+            header.is_update = match.is_update
 
     # Files
 
@@ -393,7 +395,7 @@ class Reconciliation:
         header = self.header
         watched = self._files.watched(scorer.watch, scorer.ignore)
         scorer.parts |= watched
-        self.scorer_salts[name] = _cache_salt(scorer.parts["config"], scorer, watched) + name
+        self.scorer_salts[name] = cache_salt(scorer.parts["config"], scorer, watched) + name
         header.libraries |= scorer.libraries
         candidates = _latest_of_each(self._headers, lambda old: old.scorers.get(name))
         same = [old for old in candidates if not self._scorer_changes(old, name, scorer, config)]

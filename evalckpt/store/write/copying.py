@@ -40,6 +40,8 @@ def inherited_step(step: StepRecord, template: StepEntry) -> StepRecord:
     return unpaid_copy(
         step,
         identity=template.identity,
+        key=template.key,
+        hash=template.hash,
         generation=template.generation,
         scorer=template.scorer,
         given=template.given,
