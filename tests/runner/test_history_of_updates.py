@@ -1,6 +1,6 @@
 """Any history of edits to the code, updates, restarts, reruns, budgets, batches, outages, offline
-starts, crashes, damage and merges ends like a fresh run that got the same replies. An update pays
-for no call on record."""
+starts, crashes, damage, merges and reuse ends like a fresh run that got the same replies. An update
+pays for no call on record."""
 
 import itertools
 import json
@@ -246,9 +246,9 @@ class History(RuleBasedStateMachine):
 
     @rule(value=st.integers(0, 2), more=st.integers(1, 5))
     def edit_on_a_budget(self, value, more):
-        cap = self.evaluate().usage["calls"] + more
+        cap = self.evaluate().usage.get("calls", 0) + more
         self.settings["prompt"] = value
-        spent = self.evaluate(budget={"calls": cap}).usage["calls"]
+        spent = self.evaluate(budget={"calls": cap}).usage.get("calls", 0)
         assert spent <= cap + 2 or any(self.batches)  # Those that were left open are paid already.
 
     @precondition(lambda self: self.asks_by == "batch")
@@ -302,6 +302,21 @@ class History(RuleBasedStateMachine):
         self.path = self.folder / str(next(self.numbers))
         merge(open_storage(self.path), views)
         self.check()
+
+    @precondition(lambda self: not self.is_damaged)
+    @rule(crash=crashes, shard=shards)
+    def go_on_in_a_run_that_reuses_this_one(self, crash, shard):
+        outputs = [result.output for result in self.evaluate().results()]
+        source, self.path = self.path, self.folder / str(next(self.numbers))
+        self.identities = set()
+        self.evaluate(crash=crash, shard=shard, reuse=[source])
+        run = self.evaluate(reuse=[source])
+        shutil.rmtree(source)
+        assert [result.output for result in run.results()] == outputs
+        assert not run.usage.get("calls")
+        replies = [reply for output in outputs for reply in output[0]]
+        replies += [json.loads(result.explanations["judge"]) for result in run.results()]
+        self.on_record = {(self.settings["config"], *reply[2:]) for reply in replies}
 
     def teardown(self):
         try:

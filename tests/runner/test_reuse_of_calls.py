@@ -260,5 +260,5 @@ def test_the_command_and_a_settings_file_reuse_and_a_resume_remembers(server):
     main(["run", "flag", *flags, "--limit", "1", "--reuse", "old"])
     assert main(["resume", "flag", "--all"]) == 0
     Path("eval.toml").write_text('reuse = "old"')
-    assert main(["run", "file", *flags, "--settings", "eval.toml"]) == 0
+    assert main(["run", "file", "eval.toml", *flags]) == 0
     assert len(server.taken()) == 2
