@@ -6,7 +6,19 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from evalckpt.cli import compare, demo, export, importing, merge, run, show, status, table, verify
+from evalckpt.cli import (
+    compare,
+    demo,
+    export,
+    importing,
+    merge,
+    prune,
+    run,
+    show,
+    status,
+    table,
+    verify,
+)
 from evalckpt.cli.command import EXIT_FAILURE, EXIT_INTERRUPTED, EXIT_REFUSED
 from evalckpt.errors import Damaged, EvalckptError, RunStopped
 from evalckpt.fs import system
@@ -25,7 +37,19 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"evalckpt {VERSION}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for module in (demo, run, status, table, show, verify, export, compare, merge, importing):
+    for module in (
+        demo,
+        run,
+        status,
+        table,
+        show,
+        verify,
+        export,
+        compare,
+        merge,
+        prune,
+        importing,
+    ):
         module.add_to(commands)
     return parser
 

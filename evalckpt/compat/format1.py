@@ -34,11 +34,11 @@ def read_blob(storage: Storage, file: str) -> bytes | None:
 
 
 def chat_writers(headers: Iterable[tuple[Writer, Header]]) -> set[Writer]:
-    """Return the writers of format 1 whose task was a `Chat`."""
+    """Return the writers of format 1 whose task was a `Chat`, but not merges of their work."""
     return {
         writer
         for writer, header in headers
-        if header.format == 1 and "settings" in (header.task or ())
+        if header.format == 1 and "settings" in (header.task or ()) and not header.has_earlier_work
     }
 
 

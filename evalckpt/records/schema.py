@@ -87,6 +87,11 @@ class Header(Record, tag="run"):
     about: dict[str, Any] = {}
     is_update: bool = False  # whether requests saved for other input may be replayed
     has_earlier_work: bool = False  # whether it merges results that have `is_earlier_work`
+    is_pruned: bool = False  # whether a prune has dropped the revision
+    # For a copy of a start's header in a merged run: the id of the start's writer, and how many
+    # calls the start paid for and replayed, with the usage of the replayed ones.
+    payer: str = ""
+    calls: tuple[int, int, Usage] | None = None
 
 
 class Chunk(Record, tag="chunk"):

@@ -17,6 +17,7 @@ from evalckpt.cli.main import main
 from evalckpt.errors import NotARun, StorageError
 from evalckpt.fs import open_storage
 from evalckpt.store.merge.merging import merge
+from evalckpt.store.merge.pruning import prune
 from evalckpt.store.read.view import RunReader
 from evalckpt.store.write import snapshots
 from tests.rigs.disk import ERRORS, FAULTS, POWER_CUTS, Disk
@@ -438,15 +439,21 @@ def test_the_harness_catches_a_removed_sync(tmp_path, monkeypatch, kind, removed
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_merge_that_fails_leaves_nothing_wrong(tmp_path, monkeypatch, fault):
+@pytest.mark.parametrize("is_pruned", [False, True], ids=["merge", "prune"])
+def test_a_copy_that_fails_leaves_nothing_wrong(tmp_path, monkeypatch, fault, is_pruned):
     job = Restart(tmp_path / "part", Disk(monkeypatch, Random(0)))
     job.prepare()
     job.run()
+    if is_pruned:
+        del job.acknowledged[1]
     for call in itertools.count():
         disk, out = Disk(monkeypatch, Random(call)), tmp_path / str(call)
         disk.arm(fault, call)
         try:
-            merge(open_storage(out), [RunReader(open_storage(job.path)).view()])
+            if is_pruned:
+                list(prune(open_storage(job.path), open_storage(out), 1, ["1"]))
+            else:
+                merge(open_storage(out), [RunReader(open_storage(job.path)).view()])
         except StorageError:
             assert disk.struck
         disk.power_cut(fault if fault in POWER_CUTS else "dropped")

@@ -1,4 +1,4 @@
-"""Any history of edits, crashes, damage, copies and merges ends like a fresh run.
+"""Any history of edits, crashes, damage, copies, merges and prunes ends like a fresh run.
 
 It also makes the fewest calls. Every call has a number, which is saved with what it made.
 """
@@ -20,6 +20,7 @@ import evalckpt
 from evalckpt.fs import open_storage
 from evalckpt.store.examples import in_shard
 from evalckpt.store.merge.merging import merge
+from evalckpt.store.merge.pruning import prune
 from evalckpt.store.read.view import RunReader
 from evalckpt.store.values import ReadScore
 from tests.rigs.evals import records, uninspected
@@ -257,6 +258,31 @@ class History(RuleBasedStateMachine):
             check_nothing_is_lost(part, other, merged)
         self.run, self.other = merged, self.other if keeps_a_part else None
 
+    @precondition(lambda self: self.run.path.exists())
+    @rule(keep=st.none() | st.integers(1, 2), key=st.none() | keys)
+    def prune(self, keep, key):
+        run, path = self.run, self.folder / str(next(self.numbers))
+        self.evaluate(run, limit=0)
+        forget = [str(key)] if key in self.dataset else []
+        list(prune(open_storage(run.path), open_storage(path), keep, forget))
+        configs = {revision.config for revision in evalckpt.open_run(path).revisions}
+        assert self.config in configs and len(configs) <= (keep or 3)
+
+        def remains(piece):
+            return piece[0] in configs and str(piece[1]) not in forget
+
+        self.run = model_of(path)
+        assert all(map(remains, [*self.run.steps, *self.run.outputs]))
+        run.steps, run.outputs = (
+            {piece: call for piece, call in table.items() if remains(piece)}
+            for table in (run.steps, run.outputs)
+        )
+        run.scores = {name: call for name, call in run.scores.items() if remains(name[0])}
+        check_nothing_is_lost(run, Model(path), self.run)
+        self.run.replaced, self.run.rerun = run.replaced, run.rerun
+        self.run.rescored, self.run.unfinished = run.rescored, run.unfinished & configs
+        self.other = None  # It may hold what a rerun replaced, which a prune may have forgotten.
+
     @invariant()
     def the_snapshot_changes_nothing(self):
         if (file := self.run.path / "snapshot").exists():
@@ -302,6 +328,10 @@ def made_by(record):
 
 def merged_from(path, views):
     merge(open_storage(path), views)
+    return model_of(path)
+
+
+def model_of(path):
     kinds = [map(made_by, records(path, kind)) for kind in ("step", "output", "score")]
     return Model(path, *({name: call for call, name in kind} for kind in kinds), has_gaps=True)
 

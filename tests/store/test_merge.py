@@ -206,6 +206,18 @@ def test_runs_that_differ_are_refused(attempt, tmp_path, capsys, examples, keywo
     assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
 
 
+def test_runs_with_other_keys_and_scorers_of_other_names_are_joined(attempt, tmp_path):
+    attempt(rows(2))
+    scorers = {"long": lambda example, output: len(output) > 5}
+    Eval(tmp_path / "other")(rows(4)[2:], scorers=scorers)
+    assert merge(tmp_path / "out", attempt.path, tmp_path / "other") == 0
+    scores = [result.scores for result in evalckpt.open_run(tmp_path / "out").values()]
+    assert sorted(scores, key=str) == [{"correct": True}] * 2 + [{"long": False}] * 2
+    joined = Eval(tmp_path / "out")
+    assert joined(rows(4), scorers=scorers | {"correct": is_correct}).state == "complete"
+    assert joined.calls == []
+
+
 @pytest.mark.parametrize("out", ["run", "run/inside", "."])
 def test_a_merge_goes_only_into_a_new_folder(attempt, tmp_path, out):
     attempt(rows(2))

@@ -48,6 +48,8 @@ class ReplySaver:
         if self._recorder.has_step(request):  # An earlier start died while it was collecting.
             return None
         if isinstance(reply, Answer):
+            if request.call == request.id:  # A prune has left its example out.
+                reply = Answer(None, {}, reply.usage)
             try:
                 self._save_answer(request, reply)
             except Unstorable as error:

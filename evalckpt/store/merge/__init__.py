@@ -1,1 +1,1 @@
-"""Makes one run from several. `merging` is the entry point, and the source runs are only read."""
+"""Copies runs into a new run: all of several runs in a merge, or part of one in a prune."""

@@ -1,7 +1,7 @@
 """Copies the work, the files, the open batches and the spending of the parts into a merged run."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import count
 from typing import Any
@@ -18,6 +18,7 @@ from evalckpt.records.schema import (
     Header,
     Key,
     OutputEntry,
+    RequestRecord,
     Rerun,
     ResultEntry,
     ScoreRecord,
@@ -26,7 +27,7 @@ from evalckpt.records.schema import (
 from evalckpt.store.examples import ExampleId, Slot, slot_of
 from evalckpt.store.index.index import Index
 from evalckpt.store.merge.choosing import MERGED, Candidate, Choice, SavedSteps, Source
-from evalckpt.store.merge.plan import MergePlan, Part
+from evalckpt.store.merge.plan import MergePlan, Part, time_of
 from evalckpt.store.merge.step_copier import StepCopier, in_log_order
 from evalckpt.store.read.costs import batch_of, latest_batches
 from evalckpt.store.read.dataset import Known
@@ -39,8 +40,7 @@ from evalckpt.store.write.journal import Journal
 
 
 def _last_start(part: Part) -> float:
-    times = (header.about.get("time") for _, header in part.index.control_records(Header))
-    return max((time for time in times if isinstance(time, float)), default=0.0)
+    return max((time_of(header) for _, header in part.index.control_records(Header)), default=0.0)
 
 
 class Copier:
@@ -50,6 +50,7 @@ class Copier:
         self._index = index
         self._journal = journal
         self._plan = plan
+        self._selection = plan.selection
         self._records = RecordCopier(journal, index.blobs)
         self._result_ids = count(1)
         self._copied_inputs: set[tuple[Key, str]] = set()  # by key and hash of the whole example
@@ -61,7 +62,7 @@ class Copier:
             self._copy_work(revision.identity, revision.sources(), revision.examples)
         for identity, sources in plan.sources_without_header().items():
             self._copy_work(identity, sources, plan.present.examples)
-        for example in dict.fromkeys(e for one in plan.revisions for e in one.examples.values()):
+        for example in dict.fromkeys(e for one in plan.listed for e in one.examples.values()):
             self._copy_example(example)
         self._copy_open_batches()
         self._copy_limits_on_inheritance()
@@ -71,6 +72,7 @@ class Copier:
         """Copy the file records. If the parts saw different content, the last to look counts."""
         for part in sorted(reversed(self._plan.parts), key=_last_start):
             table = part.index.user_files
+            has_file = self._selection.has_file
             records = [FileRecord(0, name, written=True) for name in sorted(table.written)]
             for old_owner, files in table.owned.items():
                 old_id, plus, reader = old_owner.partition("+")
@@ -79,7 +81,8 @@ class Copier:
                     records += [FileRecord(0, name, one, owner=owner) for one in sorted(hashes)]
             records += [replace(record, owner="") for record in table.latest.values()]
             for record in records:
-                if not self._index.user_files.has(record):
+                is_taken = has_file(record.path, record.owner.partition("+")[0])
+                if is_taken and not self._index.user_files.has(record):
                     self._journal.append_file(record)
 
     # The work of one identity
@@ -92,7 +95,7 @@ class Copier:
             slots |= dict.fromkeys([*saved.results, *saved.steps, *source.rules.voided_slots()])
         # The slots that reruns have set back, by minimum generation and whether only for scores.
         voided: dict[tuple[int, bool], list[Any]] = defaultdict(list)
-        for slot in slots:
+        for slot in filter(partial(self._selection.has_work, identity), slots):
             choice = Choice(sources, slot, self._index.user_files.holds)
             for input_hash, candidates in choice.results().items():
                 self._copy_slot(identity, Work(slot, input_hash), choice, candidates, examples)
@@ -108,12 +111,19 @@ class Copier:
         open_reruns = {repr(rerun): rerun for one in sources for rerun in one.rules.open_reruns}
         records += [
             replace(rerun, identities=[identity], generation=0, steps_of=[], scores_of=[])
-            for rerun in open_reruns.values()
+            for rerun in self._for_remaining_keys(open_reruns.values())
+            if self._selection.has_revision(identity)
         ]
         if records:
             self._journal.append_control(
                 *(piece for record in records for piece in reruns.split(record))
             )
+
+    def _for_remaining_keys(self, records: Iterable[Rerun]) -> Iterator[Rerun]:
+        for rerun in records:
+            targets = [target for target in rerun.targets if self._selection.has_key(target[0])]
+            if targets or not rerun.targets:
+                yield replace(rerun, targets=targets)
 
     def _copy_slot(
         self,
@@ -231,8 +241,12 @@ class Copier:
             for entries in part.index.all.requests.values():
                 requests |= {e.id: (source, e) for e in entries if batch_of(e.id) in batches}
         for source, entry in requests.values():
-            request = source.rules.read(entry.position)
             slot = slot_of(entry.key, entry.repeat)
+            if not self._selection.has_work(identity_of(entry), slot):
+                if all(step.id != entry.id for step in source.part.index.steps(slot)):
+                    self._journal.append(self._blank_request(entry))
+                continue
+            request = source.rules.read(entry.position)
             work = Discarded.SCORER_STEPS if entry.scorer else Discarded.TASK_STEPS
             # A request that a rerun has voided is collected for its cost, and answers no call.
             if entry.generation < source.rules.min_generation(identity_of(entry), slot, work):
@@ -241,11 +255,18 @@ class Copier:
         if batches:
             self._journal.append_control(*batches.values())
 
+    def _blank_request(self, entry: StepEntry) -> RequestRecord:
+        """Return a request that belongs to no example, so that only its reply's cost is saved."""
+        request = RequestRecord(self._plan.present.identity, "", "", call=entry.id, id=entry.id)
+        request.function, request.model = entry.function, entry.model
+        request.scorer_name = entry.scorer_name
+        return request
+
     def _copy_limits_on_inheritance(self) -> None:
         """Keep a revision from inheriting, from another revision, what a rerun has thrown away."""
         limits = {}
         for part in self._plan.parts:
-            for _, rerun in part.index.control_records(Rerun):
+            for rerun in self._for_remaining_keys(r for _, r in part.index.control_records(Rerun)):
                 if rerun.scores_of:
                     limit = replace(rerun, order=0, id=MERGED, identities=[""])
                     limit.steps_of = part.merged_ids(rerun.steps_of)

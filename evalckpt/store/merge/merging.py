@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from evalckpt.errors import BadInput
 from evalckpt.fs import Storage
 from evalckpt.fs.lock import Lock
+from evalckpt.fs.system import slashed
 from evalckpt.log.files import WriterId
 from evalckpt.records.schema import End, Header, MetricsRecord
 from evalckpt.store import folder
@@ -18,6 +19,7 @@ from evalckpt.store.ids import Ids
 from evalckpt.store.index.index import Index
 from evalckpt.store.merge.copier import Copier
 from evalckpt.store.merge.plan import MergedRevision, MergePlan, check_same_settings
+from evalckpt.store.merge.selection import Selection
 from evalckpt.store.read.metrics import (
     basis_of,
     have_same_results,
@@ -33,13 +35,21 @@ from evalckpt.store.write.snapshots import Snapshots
 
 def merge(out: Storage, runs: Sequence[View]) -> None:
     check_same_settings(runs)
-    plan = MergePlan(runs)
+    plan = MergePlan(runs, Selection())
     plan.present.check_same_examples()
-    is_inside = any(f"{out.address}/".startswith(f"{run.storage.address}/") for run in runs)
-    if is_inside or any(out.list()):
+    if any(is_inside(out, run.storage) for run in runs) or any(out.list()):
         raise BadInput(f"{out.label} is in use. Merge into a new folder, outside the runs.")
-    for run in runs:
-        run.verify()  # This reads the blobs concurrently, which matters on a slow bucket.
+    write_copy(out, plan)
+
+
+def is_inside(inner: Storage, outer: Storage) -> bool:
+    first, second = (f"{slashed(one.real_address()).rstrip('/')}/" for one in (inner, outer))
+    return first.startswith(second)
+
+
+def write_copy(out: Storage, plan: MergePlan) -> None:
+    for part in plan.parts:
+        part.view.verify()  # This reads the blobs concurrently, which matters on a slow bucket.
     folder.write_marker(out)
     lock = Lock(out, plan.present.header.lock)
     try:
@@ -49,7 +59,7 @@ def merge(out: Storage, runs: Sequence[View]) -> None:
 
 
 class _MergeWriter:
-    """Writes a merged run, with one writer for each revision.
+    """Writes a merged run, with one writer for each scoring of each revision.
 
     A revision reads with the dataset, the metrics and the end record of its last writer, so each
     needs a writer. The present revision's writer holds all the work. It has the highest epoch but
@@ -59,10 +69,18 @@ class _MergeWriter:
     def __init__(self, out: Storage, plan: MergePlan) -> None:
         self._plan = plan
         self._index = Index(out)
-        is_earlier = any(part.view.rules.earlier_writers for part in plan.parts)
-        header = replace(plan.present.header, has_earlier_work=is_earlier)
-        self._journal = Journal(self._index, header)
-        self._journal.writer = WriterId.after(len(plan.revisions) - 1)
+        self._has_earlier_work = any(part.view.rules.earlier_writers for part in plan.parts)
+        self._earlier = [revision for revision in plan.listed if revision is not plan.present]
+        # Once a writer has seen the end of a dataset, all later writers' totals count as known.
+        self._earlier.sort(key=lambda revision: revision.has_ended)
+        self._history = plan.history()  # These headers go to the writer with the lowest epoch.
+        before = [] if self._earlier else self._history
+        self._journal = self._new_journal(self._index, *before, plan.present.header)
+        self._journal.writer = WriterId.after(len(self._earlier))
+
+    def _new_journal(self, index: Index, *headers: Header) -> Journal:
+        marked = (replace(one, has_earlier_work=self._has_earlier_work) for one in headers)
+        return Journal(index, *marked)
 
     def write(self) -> None:
         plan, journal, end = self._plan, self._journal, None
@@ -80,19 +98,11 @@ class _MergeWriter:
         Snapshots(self._index, journal).take(is_last=True)
 
     def _write_earlier_revisions(self) -> None:
-        plan = self._plan
-        earlier = [revision for revision in plan.revisions if revision is not plan.present]
-        # Once a writer has seen the end of a dataset, all later writers' totals count as known.
-        earlier.sort(key=lambda revision: revision.has_ended)
-        # Revisions are numbered by their first headers. If the writers are in another order, the
-        # first writer lists all the headers.
-        numbering: list[Header] = []
-        if [*earlier, plan.present] != plan.revisions:
-            numbering = [revision.header for revision in plan.revisions]
+        before = self._history
         # An index takes only one writer as its own, and reads the files of all others.
         index = Index(self._index.storage)
-        for revision in earlier:
-            journal, end = Journal(index, *numbering, revision.header), None
+        for revision in self._earlier:
+            journal, end = self._new_journal(index, *before, revision.header), None
             try:
                 self._write_dataset(journal, revision)
                 self._index.refresh(skip=self._journal.writer)
@@ -101,7 +111,7 @@ class _MergeWriter:
             finally:
                 journal.close(end)
             self._index.refresh(skip=self._journal.writer)
-            numbering = []
+            before = []
 
     def _write_dataset(self, journal: Journal, revision: MergedRevision) -> None:
         # If an earlier revision said `ended`, the present one's total would count as known too.

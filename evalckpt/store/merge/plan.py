@@ -5,7 +5,8 @@ different ids for the same settings or scorer, for example if they ran on differ
 every id is translated on its way into the merged run.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import combinations
 from typing import Any
@@ -14,9 +15,11 @@ from msgspec.structs import replace
 
 from evalckpt.errors import BadInput, ConfigMismatch
 from evalckpt.records.encoding import digest
-from evalckpt.records.schema import FORMAT, IDENTITY_DIGITS, Header
+from evalckpt.records.schema import IDENTITY_DIGITS, Header
 from evalckpt.store.examples import ExampleId
+from evalckpt.store.merge.selection import NO_SETTINGS, Selection
 from evalckpt.store.read.dataset import Columns, Known, RecordedDataset
+from evalckpt.store.read.revisions import revisions_with_pruned, scorings_of
 from evalckpt.store.read.rules import Rules
 from evalckpt.store.read.view import View, changed_scorers, settings_differences
 
@@ -38,6 +41,15 @@ def _another_id(taken: str) -> str:
     return digest([taken, "merged"])[:IDENTITY_DIGITS]
 
 
+def time_of(header: Header) -> float:
+    time = header.about.get("time")
+    return time if isinstance(time, float) else 0.0
+
+
+def _how_pruned(header: Header) -> tuple[bool, bool]:
+    return header.is_pruned, header.config_hash == NO_SETTINGS
+
+
 class Part:
     """One of the runs that are merged."""
 
@@ -45,8 +57,12 @@ class Part:
         self.view = view
         self.index = view.rules.index
         # Each revision by its identity, in the order of the revisions' numbers.
-        self.revisions = {one.header.identity: view.at(one) for one in view.revisions()}
+        revisions = revisions_with_pruned(self.index)
+        self.revisions = {one.header.identity: view.at(one) for one in revisions}
         self.revisions[view.header.identity] = view
+        self.scorings = {
+            one.header.identity: scorings_of(self.index, one) for one in view.revisions()
+        }
         self._merged_ids: dict[str, str] = {}
 
     def rename(self, old: str, new: str) -> None:
@@ -60,25 +76,50 @@ class Part:
         # If this id has gone to something else in this part, the two must be kept apart.
         return _another_id(old) if old in self._merged_ids.values() else old
 
+    def copied_starts(self) -> Iterator[Header]:
+        """Yield the header of each of the part's starts, with the ids of the merged run."""
+        calls = self.view.calls_by_payer()
+        for payer, header in self.view.starts():
+            own = calls.get(payer)
+            yield replace(
+                header,
+                identity=self.merged_id(header.identity),
+                accepts=self.merged_ids(header.accepts),
+                replays=self.merged_ids(header.replays),
+                adopts=self.merged_ids(header.adopts),
+                scorers=self.merged_scorers(header),
+                lock="all",
+                payer=payer,
+                calls=own and (own.paid, own.replayed, own.replayed_usage),
+            )
+
     def merged_ids(self, ids: Sequence[str]) -> list[str]:
         return [self.merged_id(old) for old in ids]
+
+    def merged_scorers(self, header: Header) -> dict[str, str]:
+        return {name: self.merged_id(scorer) for name, scorer in header.scorers.items()}
 
 
 class MergedRevision:
     """A revision of the merged run. `views` has that revision of each part that has had it."""
 
-    def __init__(self, identity: str, parts: Sequence[Part]) -> None:
+    def __init__(self, identity: str, parts: Sequence[Part], selection: Selection) -> None:
         self.identity = identity
+        self._selection = selection
         self.views: dict[Part, View] = {}
         self._all_parts = parts
 
     def add(self, part: Part, view: View) -> None:
-        self.views[part] = view
+        # The first view gives the settings, so the views of which a prune has left less go last.
+        views = [*self.views.items(), (part, view)]
+        self.views = dict(sorted(views, key=lambda pair: _how_pruned(pair[1].header)))
         part.rename(view.header.identity, self.identity)
 
     def has_settings_of(self, other: View) -> bool:
         view = next(iter(self.views.values()))
         a, b = view.header, other.header
+        if NO_SETTINGS in (a.config_hash, b.config_hash):
+            return a.identity == b.identity
         # An import or a user's own loop has no task, so it would seem to match any task.
         is_same_kind = a.imported == b.imported and (a.task is None) == (b.task is None)
         return (a.identity == b.identity or is_same_kind) and not settings_differences(view, other)
@@ -121,9 +162,10 @@ class MergedRevision:
     def header(self) -> Header:
         headers = {part: view.header for part, view in self.views.items()}
         owners = self._scorer_owners.items()
-        return replace(
+        header = replace(
             next(iter(headers.values())),
-            format=FORMAT,
+            payer="",
+            calls=None,
             identity=self.identity,
             accepts=self._accepts,
             replays=self._union("replays"),
@@ -138,6 +180,7 @@ class MergedRevision:
             repeats=max(header.repeats or 0 for header in headers.values()) or None,
             lock="all",
         )
+        return self._selection.header(header)
 
     def sources(self) -> dict[Part, Rules]:
         """For each part, the rules that select the records to copy under this identity.
@@ -155,7 +198,11 @@ class MergedRevision:
 
     @cached_property
     def _datasets(self) -> dict[Part, RecordedDataset]:
-        return {part: RecordedDataset(part.index, v.last_writer) for part, v in self.views.items()}
+        return {
+            part: RecordedDataset(part.index, view.last_writer)
+            for part, view in self.views.items()
+            if not view.header.is_pruned
+        }
 
     @property
     def has_ended(self) -> bool:
@@ -168,7 +215,8 @@ class MergedRevision:
         known: Known = {}
         for dataset in sorted(self._datasets.values(), key=lambda dataset: not dataset.ended):
             for example in dataset:
-                known.setdefault(example.key, example)
+                if self._selection.has_key(example.key):
+                    known.setdefault(example.key, example)
         return known
 
     def check_same_examples(self) -> None:
@@ -195,13 +243,40 @@ class MergedRevision:
         return any(view.state() == "interrupted" for view in self.views.values())
 
 
-class MergePlan:
-    """The revisions of the merged run in the order of their numbers, and the present one."""
+class EarlierScoring(MergedRevision):
+    """A revision of the merged run under a set of scorers that it had before its last."""
 
-    def __init__(self, runs: Sequence[View]) -> None:
+    def __init__(self, revision: MergedRevision) -> None:
+        super().__init__(revision.identity, revision._all_parts, revision._selection)
+        self._revision = revision
+        self._accepts = revision._accepts
+
+    @property
+    def has_ended(self) -> bool:
+        return super().has_ended and self._revision.has_ended
+
+
+def _with_earlier_scorings(revision: MergedRevision) -> list[MergedRevision]:
+    found: dict[frozenset[tuple[str, str]], MergedRevision] = {}
+    for part, view in revision.views.items():
+        for scoring in part.scorings.get(view.header.identity, ()):
+            scorers = frozenset(part.merged_scorers(scoring.header).items())
+            found.setdefault(scorers, EarlierScoring(revision)).views[part] = view.at(scoring)
+    found.pop(frozenset(revision.header.scorers.items()), None)
+    return [*found.values(), revision]
+
+
+class MergePlan:
+    """The revisions of the merged run in the order of their numbers, and the present one.
+
+    `listed` has the revisions that were not pruned, each after its earlier scorings.
+    """
+
+    def __init__(self, runs: Sequence[View], selection: Selection) -> None:
+        self.selection = selection
         # Sorted, so that the order in which the runs were given changes nothing.
         self.parts = [Part(view) for view in sorted(runs, key=lambda view: view.storage.address)]
-        self.present = MergedRevision(self.parts[0].view.header.identity, self.parts)
+        self.present = MergedRevision(self.parts[0].view.header.identity, self.parts, selection)
         self.revisions = [self.present]
         for part in self.parts:
             self.present.add(part, part.view)
@@ -209,6 +284,12 @@ class MergePlan:
             self._add_revisions(part)
         for revision in (self.present, *self.revisions):
             revision.unify_scorers()
+        self.listed = [
+            scoring
+            for revision in self.revisions
+            if not revision.header.is_pruned
+            for scoring in _with_earlier_scorings(revision)
+        ]
 
     def _add_revisions(self, part: Part) -> None:
         """Join each of a part's revisions to its match, or insert it where the part has it."""
@@ -216,7 +297,8 @@ class MergePlan:
         for view in reversed(part.revisions.values()):
             revision = self.present if view is part.view else self._match(part, view)
             if revision is None:
-                revision = MergedRevision(self._free_id(view.header.identity), self.parts)
+                identity = self._free_id(view.header.identity)
+                revision = MergedRevision(identity, self.parts, self.selection)
                 self.revisions.insert(place, revision)
             revision.add(part, view)
             place = min(place, self.revisions.index(revision))
@@ -225,6 +307,32 @@ class MergePlan:
         candidates = [revision for revision in self.revisions if part not in revision.views]
         candidates.sort(key=lambda revision: revision.identity != view.header.identity)
         return next((one for one in candidates if one.has_settings_of(view)), None)
+
+    def history(self) -> list[Header]:
+        """Return a copy of the header of each start of any part, revision by revision.
+
+        Revisions and scorings are numbered by their first headers, so this list numbers them too.
+        """
+        starts: dict[str, list[Header]] = defaultdict(list)
+        for part in self.parts:
+            for header in part.copied_starts():
+                starts[header.payer].append(header)
+        # Several parts may have one start, if they were copied from one run.
+        fullest = [
+            max(copies, key=lambda header: (not header.is_pruned, (header.calls or (0, 0))[:2]))
+            for copies in starts.values()
+        ]
+        if len(self.parts) > 1:
+            fullest.sort(key=time_of)
+        headers = []
+        for revision in self.revisions:
+            own = [
+                replace(self.selection.header(header), payer=header.payer)
+                for header in fullest
+                if header.identity == revision.identity
+            ]
+            headers += own if own and not revision.header.is_pruned else [*own, revision.header]
+        return headers
 
     def _free_id(self, identity: str) -> str:
         while any(revision.identity == identity for revision in self.revisions):

@@ -32,6 +32,10 @@ class Revision(NamedTuple):
 
 
 def revisions_of(index: Index) -> list[Revision]:
+    return [one for one in revisions_with_pruned(index) if not one.header.is_pruned]
+
+
+def revisions_with_pruned(index: Index) -> list[Revision]:
     headers = headers_of(index)
     writers = {header.identity: writer for writer, header in index.control_records(Header)}
     return [
@@ -49,20 +53,25 @@ def scorings_of(index: Index, revision: Revision) -> list[Revision]:
     last: dict[ScoringId, tuple[Header, WriterId | None]] = {
         scoring_id(header): (header, writer)
         for writer, header in index.control_records(Header)
-        if header.identity == revision.header.identity
+        if header.identity == revision.header.identity and not header.is_pruned
     }
     last[scoring_id(revision.header)] = revision.header, revision.last_writer
     return [Revision(revision.number, *one, n) for n, one in enumerate(last.values(), 1)]
 
 
 def revision_of(index: Index, name: str) -> Revision:
-    revisions, (number, _, scoring) = revisions_of(index), name.partition(".")
+    revisions, (number, _, scoring) = revisions_with_pruned(index), name.partition(".")
     if not 1 <= int(number) <= len(revisions):
         raise NotARun(
             f"{index.storage.label} has {count(len(revisions), 'revision')}, numbered from 1, so "
             f"there is no @{name}. `evalckpt status` lists them."
         )
     revision = revisions[int(number) - 1]
+    if revision.header.is_pruned:
+        raise NotARun(
+            f"{index.storage.label} was pruned, and no longer has @{number}. `evalckpt status` "
+            "lists the revisions that were kept."
+        )
     if not scoring:
         return revision
     scorings = scorings_of(index, revision)

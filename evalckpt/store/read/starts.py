@@ -52,9 +52,18 @@ _decode_step = msgspec.json.Decoder(_Step).decode
 
 
 def starts_of(index: Index) -> list[Start]:
-    """Return the run's starts, oldest first. A merge, whose writers come first, is not a start."""
+    """Return the run's starts, oldest first.
+
+    A merge, whose writers come first, is not a start. It has copies of its parts' starts.
+    """
     merge, headers = index.totals.merged_by, index.control_records(Header)
-    return [Start(writer.id, header) for writer, header in headers if not merge or writer > merge]
+    copiers = [writer for writer, header in headers if header.payer]
+    merge = merge or max(copiers, default=None)
+    return [
+        Start(header.payer or writer.id, header)
+        for writer, header in headers
+        if header.payer or not merge or writer > merge
+    ]
 
 
 def calls_by_payer(index: Index) -> dict[str, Calls]:
@@ -66,6 +75,9 @@ def calls_by_payer(index: Index) -> dict[str, Calls]:
             for position, line in zip(positions, index.files.lines(positions), strict=True):
                 if b'"kind":"step"' in line[:_KIND_ENDS_BY]:
                     _count(_decode_step(line), found[index.files.writer(position).id], seen)
+    for _, header in index.control_records(Header):
+        if header.calls:
+            found[header.payer] = Calls(*header.calls)
     return dict(found)
 
 

@@ -198,14 +198,15 @@ class View:
     def spending_of(self, scorings: list[Revision]) -> Spending | None:
         """Return what was spent under these scorings, or `None` if the run does not say."""
         wanted = {scoring_id(one.header) for one in scorings}
-        if len(wanted) == len(self.scorings()):
+        is_pruned = any(header.is_pruned for _, header in self._index.control_records(Header))
+        if len(wanted) == len(self.scorings()) and not is_pruned:
             return self.spending
         starts = self.starts()
         if not self.spending.by_payer.keys() <= {start.payer for start in starts}:
             # Some spending has lost its start. Only scorings that are newer than that are known.
             first = starts[0].payer if starts else ""
             for writer, header in self._index.control_records(Header):
-                if writer.id == first:
+                if (header.payer or writer.id) == first:
                     break
                 if scoring_id(header) in wanted:
                     return None

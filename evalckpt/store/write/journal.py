@@ -81,7 +81,9 @@ class Journal:
                 self._copies = open_writer(self._index.files, COPIES, self.writer)
             self._order = 1
             about = {} if self._dry_run else _about()
-            self.append_control(*(replace(header, about=about) for header in self._headers))
+            self.append_control(
+                *(replace(h, about=h.about if h.payer else about) for h in self._headers)
+            )
             self._has_begun = True
 
     def append(self, record: Record, awaited: bool = False) -> Any:
