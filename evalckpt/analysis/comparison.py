@@ -2,19 +2,22 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 from evalckpt.analysis import differences, export, overview
 from evalckpt.analysis.differences import Difference
+from evalckpt.analysis.history import is_score_of
 from evalckpt.analysis.metrics import Finished, Metric
 from evalckpt.analysis.overview import Overview, Shown, interval, number
+from evalckpt.analysis.request_changes import Rows, request_changes
 from evalckpt.analysis.run import Run, rows_of
 from evalckpt.analysis.run_summary import opened
 from evalckpt.analysis.summary import collect
 from evalckpt.analysis.verdict import Tolerance, regression, tolerance_by_name, verdict_sentence
 from evalckpt.errors import BadInput
 from evalckpt.fs import PathLike, StorageOptions
-from evalckpt.records.schema import ErrorEntry, Key, OutputEntry, ResultEntry, StoredMetric
+from evalckpt.records.schema import ErrorEntry, Key, OutputEntry, ResultEntry, StoredMetric, Usage
 from evalckpt.store.read.metrics import stored_metrics
 from evalckpt.store.read.rules import is_final
 from evalckpt.store.read.view import View, changed_scorers, settings_differences
@@ -25,8 +28,6 @@ if TYPE_CHECKING:
 
 _SHOWN_KEYS = 8
 TABLE_HEADING = ["score", "a", "b", "b - a", "95% interval", "p", "better", "worse", "n"]
-
-Rows = tuple[View, list[ResultEntry]]
 
 
 class CompareOptions(NamedTuple):
@@ -112,12 +113,44 @@ def _shortfalls(a: Rows, b: Rows) -> tuple[list[Key], list[Key], dict[str, list[
     return list(failed), list(lacking), {name: list(keys) for name, keys in unscored.items()}
 
 
+def _paid(view: View) -> Usage | None:
+    spending = view.own_spending()
+    return None if spending is None else spending.total()
+
+
+def _cost_notes(paid: Mapping[str, Usage | None]) -> list[str]:
+    if not any(paid.values()):
+        return []
+    amounts = (
+        "an unknown amount" if usage is None else overview.costs(None, usage) or "nothing"
+        for usage in paid.values()
+    )
+    return [f"{side} paid {amount}." for side, amount in zip(paid, amounts, strict=True)]
+
+
+def _like_for_like(a: View, b: View) -> tuple[str, str] | None:
+    """Return paths under which the same scorers have scored both sides, the latest if several."""
+    if (a.storage.address, a.header.identity) == (b.storage.address, b.header.identity):
+        return None
+    first, second = (
+        [view.at(one) for one in view.scorings() if one.header.identity == view.header.identity]
+        for view in (a, b)
+    )
+    pairs = ((x, y) for y in reversed(second) for x in reversed(first))
+    for x, y in pairs:
+        has_all = set(changed_scorers(a, b)) <= x.header.scorers.keys() & y.header.scorers.keys()
+        if has_all and not changed_scorers(x, y):
+            return x.label, y.label
+    return None
+
+
 class Comparison(Shown):
     """How run `b` differs from run `a`, on the examples that both have.
 
     `scores` and `metrics` map each name that both runs have to its `Difference`. `only_in_a` and
     `only_in_b` list the keys that only one run has, and `edited` those whose example differs.
-    `config` describes the differences in settings.
+    `config` describes the differences in settings, and `paid` has what each side's own revision
+    has spent, under "a" and "b".
     """
 
     def __init__(self, a: Run, b: Run, options: CompareOptions) -> None:
@@ -152,6 +185,9 @@ class Comparison(Shown):
                 first[name].is_binary and second[name].is_binary,
                 name in lower or view_a.is_lower_better(name) or view_b.is_lower_better(name),
             )
+        self._rescored = changed_scorers(view_a, view_b)
+        for name, diff in self.scores.items():
+            self.scores[name] = replace(diff, rescored=is_score_of(name, self._rescored))
         self.metrics = {
             n: d for n, d in _metric_differences(*sides, metrics).items() if options.wants(n)
         }
@@ -162,7 +198,8 @@ class Comparison(Shown):
         self._options = options
         self._unmatched = sorted(first.keys() ^ second.keys())
         self._unmatched += sorted((a.metrics.keys() ^ b.metrics.keys()) - metrics.keys())
-        self._rescored = changed_scorers(view_a, view_b)
+        self.paid = {"a": _paid(view_a), "b": _paid(view_b)}
+        self._like_for_like = _like_for_like(view_a, view_b) if self._rescored else None
         self._shortfalls = _shortfalls(*sides)
         self._missing_in_b = [name for name in first if first[name].size and name not in second]
         self._missing_in_b += [
@@ -175,6 +212,12 @@ class Comparison(Shown):
 
     def _differences(self) -> list[tuple[str, Difference]]:
         return [*self.scores.items(), *self.metrics.items()]
+
+    @cached_property
+    def requests(self) -> list[str]:
+        """Lines that say how the requests to models differ, such as a prompt's edited lines."""
+        a, b = (rows_of(opened(run)) for run in (self.a, self.b))
+        return request_changes(a, b, self._rescored, self.config)
 
     @property
     def verdict(self) -> str:
@@ -234,6 +277,8 @@ class Comparison(Shown):
         ]
         if self._rescored:
             notes.append(f"The runs used different scorers for: {', '.join(self._rescored)}.")
+        if self._like_for_like:
+            notes.append(f"The same scorers have scored {' and '.join(self._like_for_like)}.")
         if self._unmatched:
             notes.append(f"Only one of the runs has: {', '.join(self._unmatched)}.")
         for side, run in (("a", self.a), ("b", self.b)):
@@ -266,9 +311,15 @@ class Comparison(Shown):
             f"{s}: {r.path}, {progress}"
             for s, r, progress in zip("ab", (self.a, self.b), self._progress, strict=True)
         ]
-        notes += [f"changed: {line}" for line in self.config] or ["The settings are the same."]
+        notes += _cost_notes(self.paid)
+        changes = [*self.config, *(f"scorer: {brief(name)} (changed)" for name in self._rescored)]
+        notes += [f"changed: {line}" for line in changes] or ["The settings are the same."]
+        notes += self.requests
         for name, s in self.scores.items() if with_keys else ():
-            notes += [f"{name} got {w} on: {_key_list(s[w])}" for w in ("better", "worse") if s[w]]
+            ways = {"got better": s.better, "got worse": s.worse}
+            if s.rescored:
+                ways = {"is scored better": s.better, "is scored worse": s.worse}
+            notes += [f"{name} {way} on: {_key_list(keys)}" for way, keys in ways.items() if keys]
         notes += overview.directions([n for n, diff in self._differences() if diff.lower_is_better])
         title = f"{self.b.path} against {self.a.path}"
         return Overview(title, table if table[1:] else [], notes + self.notes)

@@ -35,6 +35,7 @@ class Difference(Fields):
     worse: list[Key] = field(default_factory=list, repr=False)
     lower_is_better: bool = False
     is_share: bool = False  # whether the score is a yes/no score
+    rescored: bool = False  # whether different scorers gave the two runs' scores
     # These two are corrected for the other tests in the same comparison:
     beyond_chance: bool = False
     detectable: float | None = None  # the smallest difference that the test finds with 80% power

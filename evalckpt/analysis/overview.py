@@ -19,6 +19,7 @@ from evalckpt.store.read.view import Counts
 _MAX_ERRORS = 5
 _MAX_BATCHES = 10
 _MAX_KEYS = 10
+_INDENTED = ' style="white-space:pre-wrap;font-family:monospace"'
 _MARKUP = re.compile(
     r"[\\`*\[\]<>|&~#$@!]|(?<![^\W_])_|_(?![^\W_])|://|(?<=www)\.|^[-+]\s|(?<=^\d)[.)] "
 )
@@ -315,7 +316,9 @@ def as_html(overview: Overview) -> str:
     ]
     body = "".join(f"<tr>{row}</tr>" for row in rows)
     table = f'<div style="overflow-x:auto"><table>{body}</table></div>' if rows else ""
-    notes = "".join(f"<div>{_html(note)}</div>" for note in overview.notes)
+    notes = "".join(
+        f"<div{_INDENTED * note.startswith(' ')}>{_html(note)}</div>" for note in overview.notes
+    )
     return f"<div><p><b>{_html(overview.title)}</b></p>{table}{notes}</div>"
 
 
@@ -335,5 +338,7 @@ def markdown_table(rows: list[list[str]]) -> list[str]:
 def as_markdown(overview: Overview) -> str:
     cells = [list(map(markdown_text, row)) for row in overview.table]
     table = [*markdown_table(cells), ""] if cells else []
-    notes = [f"- {markdown_text(note)}" for note in overview.notes if note]
+    notes = [
+        f"{'  ' * note.startswith(' ')}- {markdown_text(note)}" for note in overview.notes if note
+    ]
     return "\n".join([f"**{markdown_text(overview.title)}**", "", *table, *notes, ""])

@@ -57,6 +57,12 @@ def _pairs(a: Runs, b: Runs) -> dict[str, tuple[Run, Run]]:
     return {}
 
 
+def _outcome(diff: Difference) -> str:
+    if diff.rescored:
+        return "scorers differ"
+    return ("better" if diff.gain > 0 else "worse") if diff.beyond_chance else ""
+
+
 class SuiteComparison(Shown):
     """How the runs of suite `b` differ from those of suite `a`.
 
@@ -128,7 +134,7 @@ class SuiteComparison(Shown):
             [
                 run,
                 *table_row(name, diff),
-                ("better" if diff.gain > 0 else "worse") if diff.beyond_chance else "",
+                _outcome(diff),
             ]
             for run, comparison in self.runs.items()
             for name, diff in comparison._differences()

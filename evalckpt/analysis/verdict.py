@@ -25,10 +25,24 @@ def _listed(differences: NamedDifferences) -> str:
 
 
 def verdict_sentence(a: str, b: str, differences: NamedDifferences) -> str:
-    """Describe the differences that are beyond chance or, if there are none, the first one."""
-    measured = [(name, diff) for name, diff in differences if diff.n]
-    if not measured:
+    """Say which run is better. A score that different scorers gave does not decide that."""
+    measured = [(name, diff) for name, diff in differences if diff.n and not diff.rescored]
+    rescored = [(name, diff) for name, diff in differences if diff.n and diff.rescored]
+    if not (measured or rescored):
         return f"{a} and {b} have no scored example in common, so neither can be called better."
+    if not rescored:
+        return _judgement(a, b, measured)
+    if not measured:
+        return (
+            f"{b} and {a} were scored by different scorers on {_listed(rescored)}, so neither can "
+            "be called better."
+        )
+    judgement = _judgement(a, b, measured).removesuffix(".")
+    return f"{judgement}; that leaves out {_listed(rescored)}, where the scorers differ."
+
+
+def _judgement(a: str, b: str, measured: NamedDifferences) -> str:
+    """Describe the differences that are beyond chance or, if there are none, the first one."""
     significant = [(name, diff) for name, diff in measured if diff.beyond_chance]
     ways = {
         "better": [pair for pair in significant if pair[1].gain > 0],
@@ -72,6 +86,7 @@ def regression(name: str, diff: Difference, allowed: float) -> list[str]:
     if not diff.beyond_chance or -diff.gain <= allowed or math.isclose(-diff.gain, allowed):
         return []
     more = f", where {points(allowed, diff.is_share)} would pass" if allowed else ""
+    more += ", but the scorers differ" if diff.rescored else ""
     return [
         f"{brief(name)} is worse by {points(diff.gain, diff.is_share)} ({_figures(diff)}){more}."
     ]

@@ -60,7 +60,9 @@ def _as_json(compared: Comparison | SuiteComparison) -> dict[str, Any]:
     if isinstance(compared, SuiteComparison):
         runs = {name: _as_json(one) for name, one in compared.runs.items()}
         return {"a": compared.a._root, "b": compared.b._root, "runs": runs} | facts
-    facts |= {name: getattr(compared, name) for name in ("scores", "metrics", "config", "edited")}
+    names = ("scores", "metrics", "config", "requests", "edited")
+    facts |= {name: getattr(compared, name) for name in names}
+    facts["paid"] = compared.paid
     return {"a": compared.a.path, "b": compared.b.path} | facts
 
 

@@ -56,7 +56,11 @@ def _table(rows: list[list[str]], links: Links | None = None) -> str:
 
 
 def _notes(notes: Iterable[str], css_class: str = "note") -> str:
-    return "".join(f'<p class="{css_class}">{_text(note)}</p>' for note in notes if note)
+    """An indented note is a line of a difference, whose spaces matter."""
+    classes = (
+        (note, "difference" if note.startswith(" ") else css_class) for note in notes if note
+    )
+    return "".join(f'<p class="{name}">{_text(note)}</p>' for note, name in classes)
 
 
 def _folded(title: str, html: str) -> str:

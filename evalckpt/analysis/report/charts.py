@@ -117,8 +117,9 @@ def _difference(report: Report, name: str, diff: Difference, is_a_score: bool) -
     if is_a_score and not diff.is_share:
         a, b = (side.means[name] for side in report.sides)
         chart = _histogram([[side[key] for key in a if key in b] for side in (a, b)])
+    verb = "scored" if diff.rescored else "got"
     changes = [
-        link(f"{len(diff[way]):,} got {way}", run=report.name, show=brief(f"{way}:{name}", 220))
+        link(f"{len(diff[way]):,} {verb} {way}", run=report.name, show=brief(f"{way}:{name}", 220))
         for way in ("better", "worse")
         if diff[way]
     ]
@@ -126,6 +127,7 @@ def _difference(report: Report, name: str, diff: Difference, is_a_score: bool) -
     chance = (
         "beyond chance" if diff.beyond_chance else "not beyond chance" if diff.gain else "level"
     )
+    chance = "by different scorers" if diff.rescored else chance
     return (
         f'<p class="big"><span class="a">{first}</span> → <span class="b">{second}</span></p>'
         f"{chart}<p>on the {diff.n:,} in both, {chance}</p><p>{', '.join(changes)}</p>"
