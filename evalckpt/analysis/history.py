@@ -1,13 +1,15 @@
 """A run's history: a row for each revision, and for each set of scorers that a revision has had."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from evalckpt import text
+from evalckpt.analysis.metrics import MetricValue
 from evalckpt.analysis.overview import Overview, Shown, costs, number
 from evalckpt.analysis.plain import to_text
+from evalckpt.analysis.summary import ScoreSummary
 from evalckpt.extras import require
 from evalckpt.records.decoding import decode
 from evalckpt.records.schema import MONEY, Usage
@@ -17,8 +19,6 @@ from evalckpt.store.read.view import Counts, View, changed_scorers, scorer_diffe
 
 if TYPE_CHECKING:
     import pandas
-
-    from evalckpt.analysis.run import Run
 
 _MAX_SCORES = 3
 _NOTE_WIDTH = 60
@@ -44,6 +44,15 @@ class HistoryRow:
     paid_calls: int | None
     replayed: Usage | None  # what the replayed calls cost when they were first made
     replayed_calls: int | None
+
+
+class Figures(NamedTuple):
+    """What a run shows under one revision."""
+
+    view: View
+    counts: Counts
+    summary: dict[str, ScoreSummary]
+    metrics: dict[str, MetricValue]
 
 
 def is_score_of(score: str, scorers: Sequence[str]) -> bool:
@@ -76,21 +85,19 @@ def _notes(scoring: Revision, starts: list[Start]) -> str | None:
     return "; ".join(filter(None, notes)) or None
 
 
-def _rows(run: "Run") -> Iterator[HistoryRow]:
-    whole = run._view
+def _rows(whole: View, figures_at: Callable[[Revision], Figures]) -> Iterator[HistoryRow]:
     scorings, starts, calls = whole.scorings(), whole.starts(), whole.calls_by_payer()
     before: View | None = None
     last_with: dict[str, View] = {}  # the last row that has each scorer
     for scoring in scorings:
         is_only = sum(other.number == scoring.number for other in scorings) == 1
         named = scoring._replace(scoring=0) if is_only else scoring
-        one = run._at(named)
-        view, summary, metrics = one._view, one.summary(), one.metrics
+        view, counts, summary, metrics = figures_at(named)
         own = [start for start in starts if scoring_id(start.header) == scoring_id(scoring.header)]
         total, spending = Calls(), whole.spending_of([scoring])
         for start in own:
             total.add(calls.get(start.payer, Calls()))
-        changes = one.changes if scoring.scoring == 1 else []
+        changes = view.changes() if scoring.scoring == 1 else []
         changes += scorer_differences(before, view) if before else []
         scorers = [
             name
@@ -106,7 +113,7 @@ def _rows(run: "Run") -> Iterator[HistoryRow]:
             commit if isinstance(commit, str) else None,
             _notes(scoring, starts),
             changes,
-            one.counts,
+            counts,
             {n: s.mean for n, s in summary.items()} | {n: m.value for n, m in metrics.items()},
             {n: s.stderr for n, s in summary.items()} | {n: m.stderr for n, m in metrics.items()},
             [name for name in summary if is_score_of(name, scorers)],
@@ -146,9 +153,9 @@ def _cells(row: HistoryRow, scores: list[str]) -> list[tuple[str, str]]:
 class History(Shown, list[HistoryRow]):
     """A list of a run's revisions, with a row for each set of scorers that a revision has had."""
 
-    def __init__(self, run: "Run") -> None:
-        super().__init__(_rows(run))
-        self._path = run._view.storage.label
+    def __init__(self, view: View, figures_at: Callable[[Revision], Figures]) -> None:
+        super().__init__(_rows(view, figures_at))
+        self._path = view.storage.label
 
     def _overview(self) -> Overview:
         # The newest scores come first, since there may be no room for all.

@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, overload
 
 from evalckpt.analysis import export, overview, step_table, table
-from evalckpt.analysis.history import History
+from evalckpt.analysis.history import Figures, History
 from evalckpt.analysis.metrics import MetricValue, value_of
 from evalckpt.analysis.plain import to_text
 from evalckpt.analysis.summary import ScoreSummary, collect, collect_from, summarise
@@ -106,12 +106,13 @@ class Run(overview.Shown, Mapping[Key, Result]):
 
     def history(self) -> History:
         """Return a table of the revisions and of the edits to scorers, with scores and costs."""
-        return History(self)
+        return History(self._view, self._figures_at)
 
-    def _at(self, revision: Revision) -> "Run":
+    def _figures_at(self, revision: Revision) -> Figures:
         view = self._view
         is_same = revision.header == view.header and revision.last_writer == view.last_writer
-        return self if is_same and self._selection is None else Run(view.at(revision))
+        run = self if is_same and self._selection is None else Run(view.at(revision))
+        return Figures(run._view, run.counts, run.summary(), run.metrics)
 
     def _history_overview(self) -> overview.Overview | None:
         """The history as `status` and the report show it, unless it has only one row."""

@@ -5,7 +5,7 @@ The sets of scorers that a revision has had are its *scorings*, named `RUN@2.1`,
 
 import os
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from evalckpt.errors import NotARun
 from evalckpt.fs import PathLike, Storage, StorageOptions, open_storage
@@ -83,7 +83,7 @@ def revision_of(index: Index, name: str) -> Revision:
     return scorings[int(scoring) - 1]
 
 
-def locate(path: PathLike, options: StorageOptions) -> tuple[Storage, str | None]:
+def locate(path: PathLike, options: StorageOptions) -> tuple[Storage, Any]:
     """Return a run's folder, and the name of the revision that the path ends in, if any.
 
     If a folder is really named `RUN@2`, the path means that folder.
