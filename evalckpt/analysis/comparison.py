@@ -20,7 +20,12 @@ from evalckpt.fs import PathLike, StorageOptions
 from evalckpt.records.schema import ErrorEntry, Key, OutputEntry, ResultEntry, StoredMetric, Usage
 from evalckpt.store.read.metrics import stored_metrics
 from evalckpt.store.read.rules import is_final
-from evalckpt.store.read.view import View, changed_scorers, settings_differences
+from evalckpt.store.read.view import (
+    View,
+    changed_scorers,
+    settings_differences,
+    surely_changed_scorers,
+)
 from evalckpt.text import brief, count
 
 if TYPE_CHECKING:
@@ -185,7 +190,8 @@ class Comparison(Shown):
                 first[name].is_binary and second[name].is_binary,
                 name in lower or view_a.is_lower_better(name) or view_b.is_lower_better(name),
             )
-        self._rescored = changed_scorers(view_a, view_b)
+        self._rescored = surely_changed_scorers(view_a, view_b)
+        self._maybe_rescored = changed_scorers(view_a, view_b)
         for name, diff in self.scores.items():
             self.scores[name] = replace(diff, rescored=is_score_of(name, self._rescored))
         self.metrics = {
@@ -277,6 +283,11 @@ class Comparison(Shown):
         ]
         if self._rescored:
             notes.append(f"The runs used different scorers for: {', '.join(self._rescored)}.")
+        if unknown := [name for name in self._maybe_rescored if name not in self._rescored]:
+            notes.append(
+                "One run is from the first release, so it is unknown whether the scorers are the "
+                f"same for: {', '.join(unknown)}."
+            )
         if self._like_for_like:
             notes.append(f"The same scorers have scored {' and '.join(self._like_for_like)}.")
         if self._unmatched:

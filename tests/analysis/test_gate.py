@@ -101,13 +101,14 @@ def test_lower_may_be_better_and_saying_so_scores_nothing_again(make, capsys):
 
 
 def test_repeats_in_another_order_are_no_change(make):
-    def scorers(values):
-        return {"s": lambda n, output: values[evalckpt.current().repeat]}
+    def run(name, values):
+        def task(n):
+            return values[evalckpt.current().repeat]
 
-    a, b = (
-        make(name, 0, 20, repeats=3, scorers=scorers(v))
-        for name, v in (("a", [0.1, 0.2, 0.3]), ("b", [0.3, 0.2, 0.1]))
-    )
+        scorers = {"s": lambda n, output: output}
+        return evalckpt.evaluate(name, range(20), task, repeats=3, scorers=scorers)
+
+    a, b = run("a", [0.1, 0.2, 0.3]), run("b", [0.3, 0.2, 0.1])
     compared = evalckpt.compare(a, b)
     assert (
         compared.scores["s"].worse == compared.scores["s"].better == []

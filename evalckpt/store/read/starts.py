@@ -46,6 +46,7 @@ class _Step(msgspec.Struct, gc=False):
     ended: float | None = None
     inside: list[str] | None = None
     batched: bool = False
+    sample: str = ""
 
 
 _decode_step = msgspec.json.Decoder(_Step).decode
@@ -92,7 +93,7 @@ def _count(step: _Step, calls: Calls, seen: set[int]) -> None:
             return
         is_copy = step.spent is None and bool(step.function) and mark in seen
         seen.add(mark)
-    if is_copy:
+    if is_copy or step.sample:
         calls.replayed += 1
         add_usage(calls.replayed_usage, step.usage)
     else:

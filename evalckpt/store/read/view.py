@@ -357,6 +357,11 @@ def changed_scorers(a: View, b: View) -> list[str]:
     """Return the names of the scorers that both runs have, but in different versions."""
 
     def is_same(name: str) -> bool:
+        if (
+            a.storage.address == b.storage.address
+            and a.header.scorers[name] == b.header.scorers[name]
+        ):
+            return True
         files_a, files_b = a.files(a.header.scorers[name]), b.files(b.header.scorers[name])
         has_same_files = all(
             files_b.get(file, hashes) == hashes for file, hashes in files_a.items()
@@ -364,6 +369,19 @@ def changed_scorers(a: View, b: View) -> list[str]:
         return has_same_files and is_same_scorer(a.header, b.header, name)
 
     return [name for name in a.header.scorers if name in b.header.scorers and not is_same(name)]
+
+
+def surely_changed_scorers(a: View, b: View) -> list[str]:
+    """Like `changed_scorers`, without those that only the first release fingerprinted on one side.
+
+    Between two runs, such a scorer looks changed even if it is the same.
+    """
+    return [
+        name
+        for name in changed_scorers(a, b)
+        if a.storage.address == b.storage.address
+        or (name in a.header.scorer_parts) == (name in b.header.scorer_parts)
+    ]
 
 
 def scorer_differences(a: View, b: View) -> list[str]:
@@ -399,9 +417,9 @@ class RunReader:
     later view's `result_table`.
     """
 
-    def __init__(self, storage: Storage, revision: str | None = None) -> None:
+    def __init__(self, storage: Storage, revision: str | int | None = None) -> None:
         require_run(storage)
-        self._revision = revision
+        self._revision = None if revision is None else str(revision)
         self._index = Index(storage, reads_only=True)
 
     def headers(self) -> list[Header]:
