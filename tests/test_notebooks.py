@@ -19,6 +19,16 @@ def text_of(notebook):
         ("wrap-and-resume", ["Interrupted after", "200 calls in all", "201 calls", "200/200"]),
         ("analyse-and-compare", ["image/png", "pass@2", "paired t", "<table>"]),
         ("leaderboard", ["Interrupted", "5,276 calls", "56.3% (742 of 1,319)", "image/png"]),
+        (
+            "prompt-work",
+            [
+                "Reused 20 calls from runs/smoke",
+                "runs/sums@4.2",
+                "image/png",
+                "2 of 4 revisions",
+                "paid for 362 calls. Fresh runs would have paid for 740.",
+            ],
+        ),
     ],
 )
 def test_a_notebook_is_saved_with_its_outputs_and_runs_in_a_real_kernel(

@@ -1,6 +1,7 @@
 """Steps as a column and as a table, and a folder of runs as one table."""
 
 import json
+from random import Random
 
 import pandas
 import pytest
@@ -51,6 +52,26 @@ def test_a_replayed_call_is_marked_even_after_a_merge(start, path, tmp_path):
     for run in map(evalckpt.open_run, (path, tmp_path / "merged")):
         marks = [list(one.steps_to_pandas().replayed) for one in run.revisions]
         assert marks == [[False] * 6, [True, False, False] * 2]
+
+
+def test_a_call_that_is_reused_from_another_run_is_marked(tmp_path, endpoint):
+    chat = evalckpt.Chat("m", "{q}", base_url=endpoint.url)
+    evalckpt.evaluate(tmp_path / "smoke", [{"q": "a"}], chat)
+    run = evalckpt.evaluate(
+        tmp_path / "full", [{"q": "a"}, {"q": "b"}], chat, reuse=[tmp_path / "smoke"]
+    )
+    assert list(run.steps_to_pandas().replayed) == [True, False]
+
+
+def test_a_row_whose_step_is_damaged_says_so(path):
+    evalckpt.evaluate(path, [1], lambda n: len(step("big", Random(n).randbytes, 200_000)))
+    for blob in (path / "blobs").rglob("*"):
+        if blob.is_file():
+            blob.write_bytes(b"damage")
+    run = evalckpt.open_run(path)
+    assert list(run.to_pandas(["status", "steps"]).status) == ["damaged"]
+    with pytest.raises(evalckpt.Damaged):
+        run.steps_to_pandas()
 
 
 def test_an_outer_step_has_only_its_own_usage(path):

@@ -132,3 +132,14 @@ def test_a_suite_that_recorded_no_file_resumes_with_its_recorded_settings(
     file.write_text(json.dumps({name: record[name] for name in ("folder", "settings")}))
     write(model=["m", "n"], prompt="{q}?")
     assert command("resume run --all") == 0 and asked(endpoint) == ["m a", "m b", "m c"]
+
+
+@pytest.mark.parametrize("model", ["m", ["m"]], ids=["run", "suite"])
+def test_a_pruned_copy_has_no_forgotten_key_among_its_flags(write, endpoint, tmp_path, model):
+    (data := tmp_path / "project/data.jsonl").write_text('{"q": "ann"}\n{"q": "robert"}\n')
+    write(model=model, key="q")
+    assert command("run run s.toml --only ann robert") == 0 and len(endpoint.taken()) == 2
+    assert command("prune run copy --forget robert") == 0
+    assert b"robert" not in b"".join(snapshot(tmp_path / "project/copy").values())
+    data.write_text('{"q": "ann"}\n')
+    assert command("resume copy") == 0 and not endpoint.requests

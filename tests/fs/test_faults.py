@@ -18,6 +18,7 @@ from evalckpt.errors import NotARun, StorageError
 from evalckpt.fs import open_storage
 from evalckpt.store.merge.merging import merge
 from evalckpt.store.merge.pruning import prune
+from evalckpt.store.planned import update_plan
 from evalckpt.store.read.view import RunReader
 from evalckpt.store.write import snapshots
 from tests.rigs.disk import ERRORS, FAULTS, POWER_CUTS, Disk
@@ -489,6 +490,23 @@ def test_an_export_that_fails_leaves_the_earlier_file_whole(tmp_path, monkeypatc
             break
         assert target.read_bytes() in (b"earlier", whole)
     assert target.read_bytes() == whole
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_suites_list_of_runs_is_whole_or_absent_after_a_fault(tmp_path, monkeypatch, fault):
+    for call in itertools.count():
+        disk, root = Disk(monkeypatch, Random(call)), tmp_path / str(call)
+        disk.arm(fault, call)
+        try:
+            update_plan(open_storage(root), ["a", "b"])
+        except StorageError:
+            assert disk.struck
+        disk.power_cut("dropped" if fault in (*ERRORS, "kill") else fault)
+        listed = len(evalckpt.find_runs(root).not_begun)
+        if not disk.struck:
+            break
+        assert listed in (0, 2)
+    assert listed == 2
 
 
 def test_a_removed_log_acknowledges_nothing_more(path):
