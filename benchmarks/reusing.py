@@ -3,8 +3,9 @@
 import shutil
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import redirect_stderr, suppress
 from contextvars import ContextVar
+from io import StringIO
 from pathlib import Path
 from statistics import median
 
@@ -12,7 +13,7 @@ import httpx
 
 import evalckpt
 
-RUNS, RESULTS, REPEATS = 20, 10_000, 3
+RUNS, RESULTS, REPEATS = 20, 10_000, 5
 REPLY = {"choices": [{"message": {"role": "assistant", "content": "An answer. " * 50}}]}
 CLIENT = httpx.Client(transport=httpx.MockTransport(lambda _: httpx.Response(200, json=REPLY)))
 FIRST_CALLS: ContextVar[list[float] | None] = ContextVar("first_calls", default=None)
@@ -35,7 +36,7 @@ def evaluate(path: Path, key: str, question: str, reuse: Path | None = None) -> 
 def first_call(folder: Path, key: str, question: str, reuse: Path | None) -> float:
     FIRST_CALLS.set(times := [])
     began = time.process_time()
-    with suppress(KeyboardInterrupt):
+    with suppress(KeyboardInterrupt), redirect_stderr(StringIO()):
         evaluate(folder / "new", key, question, reuse)
     shutil.rmtree(folder / "new")
     return times[0] - began

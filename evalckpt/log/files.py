@@ -99,6 +99,14 @@ class Files:
                     raise self._changed(position)
         return list(map(found.__getitem__, positions))
 
+    def blocks(self, overlap: int) -> Iterator[bytes]:
+        """Yield the bytes of all files, unchecked. Blocks overlap by `overlap` bytes."""
+        for name in dict(self.numbered):
+            for start in range(0, self.prefixes[name].size, WHOLE_READ_BYTES):
+                size = min(WHOLE_READ_BYTES + overlap, self.prefixes[name].size - start)
+                data = self.kept.get(name, b"")[start : start + size]
+                yield data if len(data) == size else self._read(name, start, size)
+
     def _changed(self, position: int) -> Damaged:
         name, offset, _ = self.locate(position)
         return Damaged(

@@ -19,7 +19,6 @@ from tests.rigs.endpoint import Endpoint, ask, by_chat, reply
 ROWS = [{"id": n, "q": q} for n, q in enumerate("abb")]  # Two examples send the same request.
 WIDER = [{**row, "topic": "t"} for row in ROWS]
 SERVER = ContextVar("server")  # out of the sight of inspection
-GOLDEN = Path(__file__).parents[1] / "golden"
 
 
 @pytest.fixture
@@ -215,6 +214,21 @@ def test_other_keys_shards_and_offline_runs_reuse(server):
         outputs, paid = run("shards", key="id", reuse="old", shard=(index, 2))
         assert paid == 0
     assert outputs == first
+
+
+def test_an_interrupted_run_goes_on_reusing_and_pays_for_nothing_twice(server):
+    def stopping(url, row):
+        text = recorded(url, row)
+        if row["id"] == 1 and vars(SERVER.get()).pop("stops", False):
+            raise KeyboardInterrupt
+        return text
+
+    first, _ = run("old", key="id")
+    server.stops = True
+    with pytest.raises(KeyboardInterrupt):
+        run("new", call=stopping, reuse="old")
+    outputs, paid = run("new", call=stopping, reuse="old")
+    assert (sorted(outputs), paid) == (first, 0)
 
 
 def test_workers_of_an_executor_replay_by_content_and_from_other_runs(server, capsys):

@@ -170,6 +170,8 @@ class StepSearch:
     def former_steps(self, run: SavedSteps, repeat: int, content: str) -> list[StepEntry]:
         """Return the steps for a request, of a run's examples that are not in the dataset."""
         with self._lock:
+            if run is not self.own and (run.has_only(self._chunks) or not run.may_have(content)):
+                return []
             if (run, repeat) not in self._former:
                 keys = dict.fromkeys(run.keys(self._chunks))
                 former = (key for key in keys if key not in self._recorder.known)

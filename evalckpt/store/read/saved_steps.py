@@ -1,5 +1,6 @@
 """Reads a run's steps for work other than that which saved them, perhaps in another run."""
 
+import re
 from collections import defaultdict
 from collections.abc import Container, Iterator
 from functools import cached_property
@@ -11,6 +12,9 @@ from evalckpt.store.read.dataset import RecordedDataset
 from evalckpt.store.read.headers import headers_of
 from evalckpt.store.read.replays import Replays
 from evalckpt.store.read.rules import Rules, identity_of
+
+_IDS = [re.compile(rb'%b":"([0-9a-f]{8,64}-\d{1,9})"' % name) for name in (b"call", b"content")]
+_LONGEST_MATCH = 100
 
 
 def content_of(step: StepEntry) -> str:
@@ -46,6 +50,15 @@ class SavedSteps:
     def of(self, slot: Slot) -> list[StepEntry]:
         """Return all of a slot's steps, whether or not they count."""
         return list(self._index.steps(slot))
+
+    def may_have(self, content: str) -> bool:
+        """Whether any step may be for this request. This is far quicker than loading the steps."""
+        return content.encode() in self._ids
+
+    @cached_property
+    def _ids(self) -> set[bytes]:
+        blocks = self._index.files.blocks(_LONGEST_MATCH)
+        return {found for block in blocks for pattern in _IDS for found in pattern.findall(block)}
 
     def best_first(self, steps: list[StepEntry]) -> list[StepEntry]:
         """Put the steps of the run's present settings first, and otherwise the latest."""
@@ -85,6 +98,10 @@ class SavedSteps:
 
     def present_chunks(self) -> list[str]:
         return RecordedDataset(self._index).chunk_names() or []
+
+    def has_only(self, chunks: set[str]) -> bool:
+        """Whether every example that the run has had is in one of these chunks."""
+        return self._index.chunks.places.keys() <= chunks and not self._index.totals.loose
 
     def keys(self, without_chunks: Container[str]) -> Iterator[Key]:
         """Yield the keys of every dataset that the run has had, except those of some chunks."""
