@@ -257,6 +257,16 @@ def test_a_missing_or_damaged_run_gives_a_clear_message(server, capsys):
     assert "old is damaged in places" in said and "later cannot be reused, and is left out" in said
 
 
+def test_runs_of_earlier_releases_are_opened_and_left_as_they_are(server, capsys):
+    for name in ("format-1", "format-2"):
+        shutil.copytree(Path(__file__).parents[1] / "golden" / name, f"runs/{name}")
+    before = files_of("runs")
+    assert run("new", reuse="runs")[1] == 3
+    said = capsys.readouterr().err
+    assert "is from the first release" in said and "left out" not in said
+    assert files_of("runs") == before
+
+
 def test_a_sweep_reuses_a_run_at_a_url(server, tmp_path):
     url = f"memory://{tmp_path.name}/old"
     evalckpt.evaluate(url, ROWS, Chat("a", "{q}", base_url=server.url))

@@ -80,7 +80,9 @@ def work(path, version, names=NAMES, rubric=0, **keywords):
 
 
 def history(path):
-    return [replace(row, path="", changes=[], rescored=[]) for row in evalckpt.open_run(path).history()]
+    return [
+        replace(row, path="", changes=[], rescored=[]) for row in evalckpt.open_run(path).history()
+    ]
 
 
 def test_the_last_revisions_keep_their_numbers_and_their_history(capsys):
@@ -114,7 +116,9 @@ def test_it_says_how_much_smaller_the_copy_is(capsys):
         Eval("run")(rows(50), config=version, on_change="restart")
     assert prune("run", "out", "--keep", 1, "--json") == 0
     told = json.loads(capsys.readouterr().out)
-    assert told["bytes_after"] == sum(f.stat().st_size for f in Path("out").rglob("*") if f.is_file())
+    assert told["bytes_after"] == sum(
+        f.stat().st_size for f in Path("out").rglob("*") if f.is_file()
+    )
     assert told["bytes_after"] < told["bytes_before"] / 2
 
 

@@ -43,6 +43,8 @@ def open_runs(
                     raise BadInput(f"{folder.label} cannot be reused: {error}") from error
                 say(f"{folder.label} cannot be reused, and is left out: {error}")
                 continue
+            if all(header.format == 1 for header in run.headers.values()):
+                say(f"{run.label} is from the first release, whose calls cannot be reused.")
             if run.has_damage():
                 say(f"{run.label} is damaged in places. Only its intact calls can be reused.")
     return runs
