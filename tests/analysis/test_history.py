@@ -236,3 +236,34 @@ def test_the_runs_of_earlier_releases_have_a_history(folder):
     for row in history:
         assert evalckpt.open_run(row.path).counts == row.counts
         assert repr(evalckpt.compare(row.path, run))
+
+
+def test_a_merge_keeps_the_history_and_a_later_start_adds_to_it(edited, capsys):
+    dates = [row.date for row in work(edited).history()]
+    for command in ("merge once run", "merge twice once run"):
+        printed(capsys, command)
+        merged = evalckpt.open_run(command.split()[1])
+        assert figures(merged) == FIGURES
+        assert [row.date for row in merged.history()] == dates
+    assert evalckpt.open_run("twice@1.1")[0].explanations == {"judge": "above 5"}
+    assert evalckpt.compare("twice@1", "twice@2").paid == {"a": {"calls": 24}, "b": {"calls": 4}}
+    edited.url = "twice"
+    added = ("2.2", "shifted", {"judge": 0.25}, {"calls": 8}, 0, 0)
+    assert figures(edited.set(LIMIT=6).run(range(8)))[2:] == [("2.1", *FIGURES[2][1:]), added]
+
+
+def test_shards_in_folders_of_their_own_merge_into_one_history(edited, capsys):
+    for shard in (0, 1):
+        edited.url = f"part{shard}"
+        work(edited, shard=(shard, 2))
+    printed(capsys, "merge whole part0 part1")
+    assert figures(evalckpt.open_run("whole")) == FIGURES
+
+
+def test_calls_from_another_run_count_as_replayed(edited, endpoint):
+    endpoint.answer = costing(0.25)
+    edited.write(PROMPTS).set(URL=endpoint.url).run(range(1))
+    edited.url = "full"
+    (row,) = edited.run(range(3), reuse=["run"]).history()
+    assert (row.paid_calls, row.paid["usd"]) == (6, 1.5)
+    assert (row.replayed_calls, row.replayed["usd"]) == (3, 0.75)
