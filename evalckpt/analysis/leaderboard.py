@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 from evalckpt import text
 from evalckpt.analysis import export, overview
+from evalckpt.analysis.history import is_score_of
 from evalckpt.analysis.overview import Overview, Shown, figure
 from evalckpt.analysis.ranking import (
     FAILURES,
@@ -20,6 +21,7 @@ from evalckpt.analysis.ranking import (
     Row,
 )
 from evalckpt.analysis.run_summary import opened
+from evalckpt.dependencies.fingerprints import changed_parts
 from evalckpt.errors import BadInput
 from evalckpt.extras import require
 from evalckpt.fs import PathLike, StorageOptions
@@ -104,7 +106,7 @@ class Leaderboard(Shown):
         elif any(line.mean is None for line in ranking.lines):
             notes.append("A row has a mean only if it has every column, on that column's examples.")
         lower = [name for name, column in ranking.columns.items() if column.lower_is_better]
-        notes += self._measure_notes() + self._unsure_notes()
+        notes += self._measure_notes() + self._unsure_notes() + self._scorer_notes()
         return notes + overview.directions(lower) + self._unreadable
 
     def _measure_notes(self) -> list[str]:
@@ -120,6 +122,22 @@ class Leaderboard(Shown):
                 if cell.why_missing
             ]
         return notes
+
+    def _scorer_notes(self) -> list[str]:
+        """Name the columns whose runs were scored by different scorers."""
+        mixed = []
+        for name, column in self._ranking.columns.items():
+            scorers = [
+                parts
+                for line in self._ranking.lines
+                if name in line.cells
+                for scorer, parts in line.cells[name].entry.run_summary.scorer_parts.items()
+                if is_score_of(column.score, [scorer])
+            ]
+            if any(changed_parts(scorers[0], other) for other in scorers[1:]):
+                mixed.append(name)
+        names = text.brief(", ".join(mixed), 200)
+        return [f"The runs of {names} were scored by different scorers."] if mixed else []
 
     def _unsure_notes(self) -> list[str]:
         """Name the run with the largest share of unsure readings, if any run has one."""

@@ -33,6 +33,7 @@ class RunSummary:
     tried: tuple[int, str]  # the count and the hash of the examples with no pending repeat
     fallbacks: dict[str, int]
     conflicts: dict[str, int]
+    scorer_parts: dict[str, dict[str, str]]  # the fingerprints of each scorer and of its files
 
 
 def flat(value: Any, name: str = "config") -> dict[str, Any]:
@@ -46,6 +47,15 @@ def flat(value: Any, name: str = "config") -> dict[str, Any]:
 def _hash(examples: dict[Any, str]) -> str:
     ordered = [(str(key), examples[key]) for key in sorted(examples, key=key_order)]
     return sha256(msgspec.json.encode(ordered)).hexdigest()[:24]
+
+
+def _scorer_parts(view: View) -> dict[str, dict[str, str]]:
+    header = view.header
+    return {
+        name: parts | {f: "".join(sorted(h)) for f, h in view.files(header.scorers[name]).items()}
+        for name, parts in header.scorer_parts.items()
+        if name in header.scorers
+    }
 
 
 def has_errors(run: Run) -> bool:
@@ -77,6 +87,7 @@ def summary_of(run: Run) -> RunSummary:
         (len(tried), _hash(tried) if pending else dataset),
         run.fallbacks,
         run.conflicts,
+        _scorer_parts(view),
     )
 
 

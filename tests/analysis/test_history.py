@@ -267,3 +267,25 @@ def test_calls_from_another_run_count_as_replayed(edited, endpoint):
     (row,) = edited.run(range(3), reuse=["run"]).history()
     assert (row.paid_calls, row.paid["usd"]) == (6, 1.5)
     assert (row.replayed_calls, row.replayed["usd"]) == (3, 0.75)
+
+
+def test_a_leaderboard_says_where_the_scorers_differ(edited):
+    edited.write(SOURCE)
+    for model, task, limit in [("a", "x", 5), ("b", "x", -1), ("a", "y", 5), ("b", "y", 5)]:
+        edited.url = f"suite/{model}-{task}"
+        edited.set(LIMIT=limit).run(range(2), config={"model": model, "task": task})
+    table = evalckpt.find_runs("suite").table()
+    assert "The runs of x were scored by different scorers." in repr(table)
+
+
+def test_a_rubric_in_a_file_is_part_of_the_history(edited):
+    edited.write(SOURCE).edit("output > LIMIT", "output > int(pathlib.Path('rubric').read_text())")
+    edited.edit("SHIFT = 0", "import pathlib\nSHIFT = 0")
+    for limit in ("5", "-1"):
+        Path("rubric").write_text(limit)
+        run = edited.run(range(8))
+    assert [(row.means, row.rescored) for row in run.history()] == [
+        ({"judge": 0.25}, []),
+        ({"judge": 1}, ["judge"]),
+    ]
+    assert "different scorers" in evalckpt.compare("run@1.1", "run@1.2").verdict

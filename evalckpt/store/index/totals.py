@@ -112,6 +112,7 @@ class StoredTotals(Struct):
     unsynced: list[tuple[WriterId, list[BlobRecord]]]
     served: list[tuple[str, str, list[str]]]
     merged_by: WriterId | None
+    has_steps: bool
 
 
 class Totals:
@@ -132,6 +133,7 @@ class Totals:
         self.served: dict[tuple[str, str], list[str]] = defaultdict(list)
         self.merged_by: WriterId | None = None  # the writer that holds the work of a merge
         self.has_work = self.has_blobs = self.has_repeats = self.has_own_files = False
+        self.has_steps = False
         self.has_requests = False  # whether any step is a request to a model
         self.highest_generation = 0  # of any score or step
 
@@ -146,6 +148,7 @@ class Totals:
             [(writer, list(blobs)) for writer, blobs in self.unsynced.items()],
             [(*request, names) for request, names in self.served.items()],
             self.merged_by,
+            self.has_steps,
         )
 
     def restore(self, stored: StoredTotals) -> None:
@@ -154,7 +157,7 @@ class Totals:
         for spent in stored.spending:
             self.spending.add(*spent)
         self.seconds.update(stored.seconds)
-        self.merged_by = stored.merged_by
+        self.merged_by, self.has_steps = stored.merged_by, stored.has_steps
         for flight in stored.flights:
             self._count_flight(*flight)
         self.unsynced.update((writer, deque(blobs)) for writer, blobs in stored.unsynced)
@@ -191,6 +194,7 @@ class Totals:
             self.loose[writer].append(id_of(example))
 
     def _count_step(self, writer: WriterId, step: StepEntry) -> None:
+        self.has_steps = True
         if step.model or step.served:
             self.has_requests = True
         if step.served:

@@ -46,7 +46,7 @@ class _Step(msgspec.Struct, gc=False):
     ended: float | None = None
     inside: list[str] | None = None
     batched: bool = False
-    sample: str = ""
+    replayed: bool = False  # Earlier releases did not mark their copies.
 
 
 _decode_step = msgspec.json.Decoder(_Step).decode
@@ -68,11 +68,11 @@ def starts_of(index: Index) -> list[Start]:
 
 
 def calls_by_payer(index: Index) -> dict[str, Calls]:
-    """Count each start's calls. This reads the whole log."""
+    """Count each start's calls. If the run has steps, this reads the whole log."""
     found: dict[str, Calls] = defaultdict(Calls)
     seen: set[int] = set()  # hashes of the calls whose cost does not show whether they were paid
     with index.lock:
-        for positions in index.directory.all_positions():
+        for positions in index.directory.all_positions() if index.totals.has_steps else ():
             for position, line in zip(positions, index.files.lines(positions), strict=True):
                 if b'"kind":"step"' in line[:_KIND_ENDS_BY]:
                     _count(_decode_step(line), found[index.files.writer(position).id], seen)
@@ -93,7 +93,7 @@ def _count(step: _Step, calls: Calls, seen: set[int]) -> None:
             return
         is_copy = step.spent is None and bool(step.function) and mark in seen
         seen.add(mark)
-    if is_copy or step.sample:
+    if is_copy or step.replayed:
         calls.replayed += 1
         add_usage(calls.replayed_usage, step.usage)
     else:
