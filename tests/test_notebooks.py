@@ -23,6 +23,7 @@ def text_of(notebook):
             "prompt-work",
             [
                 "Reused 20 calls from runs/smoke",
+                "+ Think step by step.",
                 "runs/sums@4.2",
                 "image/png",
                 "2 of 4 revisions",

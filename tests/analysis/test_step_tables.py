@@ -11,6 +11,7 @@ from evalckpt import Output, step
 from evalckpt.cli.main import main
 from tests.analysis.test_tables import read
 from tests.rigs.endpoint import by_chat, costing
+from tests.rigs.needs import ROOT
 
 
 @pytest.fixture
@@ -52,6 +53,11 @@ def test_a_replayed_call_is_marked_even_after_a_merge(start, path, tmp_path):
     for run in map(evalckpt.open_run, (path, tmp_path / "merged")):
         marks = [list(one.steps_to_pandas().replayed) for one in run.revisions]
         assert marks == [[False] * 6, [True, False, False] * 2]
+
+
+def test_a_released_run_shows_which_calls_its_update_replayed():
+    run = evalckpt.open_run(ROOT / "tests/golden/format-2/agent-run")
+    assert [one.steps_to_pandas().replayed.sum() for one in run.revisions] == [0, 4]
 
 
 def test_a_call_that_is_reused_from_another_run_is_marked(tmp_path, endpoint):

@@ -148,13 +148,22 @@ def joined_pieces(
     return known
 
 
+def _unmarked_copies(rules: Rules, slot: Slot, records: list[StepRecord]) -> set[str]:
+    """Return the calls of the records that are copies, although format 2 does not mark them so.
+
+    A copy has the usage and the time of its original, but only the original has spent anything.
+    """
+    unspent = {r.call: r for r in records if r.usage and r.spent is None and not r.replayed}
+    others = (rules.read(s.position) for s in rules.index.steps(slot) if s.call in unspent)
+    return {one.call for one in others if one.spent and one.seconds == unspent[one.call].seconds}
+
+
 def as_steps(rules: Rules, entry: ResultEntry, nested: Nested) -> list[Step]:
     """Decode step records into the `Step` objects that users are given."""
     records = [record for record, _ in nested]
     slot = slot_of(entry.key, entry.repeat)
     messages = joined_pieces(rules, slot, records)
-    # Format 2 does not mark a copy, but only the original has spent the usage that both show.
-    paid = {step.call for step in rules.index.steps(slot) if step.spent}
+    copies = _unmarked_copies(rules, slot, records)
     return [
         Step(
             record.name,
@@ -165,7 +174,7 @@ def as_steps(rules: Rules, entry: ResultEntry, nested: Nested) -> list[Step]:
             unpack(record.metadata, rules.read_blob) or {},
             depth,
             record.model or None,
-            record.replayed or bool(record.usage and record.spent is None and record.call in paid),
+            record.replayed or record.call in copies,
         )
         for record, depth in nested
     ]
