@@ -163,6 +163,21 @@ def test_an_unfinished_update_still_replays_the_dropped_revision():
     assert evalckpt.open_run("again").state == "complete"
 
 
+def test_an_unfinished_update_still_replays_examples_whose_keys_have_changed(endpoint):
+    def run(path, column, **keywords):
+        chat = Chat("m", base_url=endpoint.url)
+        examples = [{"name": name, "column": column} for name in NAMES]
+        task = (lambda e: [chat.complete(e["name"])]) if column else lambda e: chat(e["name"])
+        return evalckpt.evaluate(path, examples, task, on_change="update", **keywords)
+
+    run("run", 0)
+    run("run", 1, limit=1)
+    assert prune("run", "out", "--keep", 1) == 0 and main(["merge", "merged", "out"]) == 0
+    assert len(evalckpt.open_run("run").revisions) == 2
+    for path in ("run", "out", "merged"):
+        assert counts(run(path, 1)) == (3, 3, 0, 0) and len(endpoint.requests) == 3
+
+
 def test_imported_outputs_that_were_not_taken_over_yet_survive():
     shutil.copytree(GOLDEN / "format-2/imported", "run")
     examples, calls = [{"id": n, "question": "q" * n} for n in range(1, 4)], []

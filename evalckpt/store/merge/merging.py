@@ -85,6 +85,8 @@ class _MergeWriter:
     def write(self) -> None:
         plan, journal, end = self._plan, self._journal, None
         try:
+            for examples in plan.former_datasets():
+                journal.record_dataset(Ids(examples), {}, ended=False, replaces=True)
             self._write_dataset(journal, plan.present)
             Copier(self._index, journal, plan).copy_all()
             journal.sync_all()

@@ -15,9 +15,9 @@ from msgspec.structs import replace
 
 from evalckpt.errors import BadInput, ConfigMismatch
 from evalckpt.records.encoding import digest
-from evalckpt.records.schema import IDENTITY_DIGITS, Header
+from evalckpt.records.schema import IDENTITY_DIGITS, Dataset, Header
 from evalckpt.store.examples import ExampleId
-from evalckpt.store.merge.selection import NO_SETTINGS, Selection
+from evalckpt.store.merge.selection import NO_SETTINGS, Selection, may_replay_former_keys
 from evalckpt.store.read.dataset import Columns, Known, RecordedDataset
 from evalckpt.store.read.revisions import revisions_with_pruned, scorings_of
 from evalckpt.store.read.rules import Rules
@@ -333,6 +333,18 @@ class MergePlan:
             ]
             headers += own if own and not revision.header.is_pruned else [*own, revision.header]
         return headers
+
+    def former_datasets(self) -> list[list[ExampleId]]:
+        """Return the earlier datasets in which an unfinished update would look for replies."""
+        found: dict[tuple[ExampleId, ...], None] = {}
+        for part in (part for part in self.parts if may_replay_former_keys(part.view)):
+            chunks, records = part.index.chunks, part.index.control_records(Dataset)
+            for names in dict.fromkeys(tuple(record.chunks) for _, record in records):
+                examples = (one for name in names if name in chunks for one in chunks.ids(name))
+                kept = tuple(one for one in examples if self.selection.has_key(one.key))
+                if any(one.key not in self.present.examples for one in kept):
+                    found[kept] = None
+        return list(map(list, found))
 
     def _free_id(self, identity: str) -> str:
         while any(revision.identity == identity for revision in self.revisions):

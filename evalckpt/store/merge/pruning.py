@@ -15,7 +15,7 @@ from evalckpt.store import folder
 from evalckpt.store.examples import slot_of
 from evalckpt.store.merge.merging import is_inside, write_copy
 from evalckpt.store.merge.plan import MergePlan
-from evalckpt.store.merge.selection import Pruned, without_keys
+from evalckpt.store.merge.selection import Pruned, key_of, without_keys
 from evalckpt.store.read.rules import identity_of
 from evalckpt.store.read.view import RunReader, View
 from evalckpt.store.write.inbox import Inbox
@@ -66,7 +66,7 @@ def _keys_of(view: View) -> set[str]:
     slots = [*saved.results, *saved.steps, *saved.requests, *saved.attempts, *saved.examples]
     slots += (target for _, rerun in index.control_records(Rerun) for target in rerun.targets)
     slots += (one.key for name in index.chunks.places for one in index.chunks.ids(name))
-    return {str(slot[0] if isinstance(slot, tuple) else slot) for slot in slots}
+    return {str(key_of(slot)) for slot in slots}
 
 
 def _check_keys(source: Storage, runs: list[Storage], forget: Collection[str]) -> None:

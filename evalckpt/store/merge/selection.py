@@ -22,6 +22,10 @@ from evalckpt.store.read.view import View
 NO_SETTINGS = "pruned"  # the config hash of a dropped revision's header, which matches no config
 
 
+def key_of(slot: Slot) -> Key:
+    return slot[0] if isinstance(slot, tuple) else slot
+
+
 class Selection:
     """Takes everything."""
 
@@ -64,6 +68,14 @@ def _is_finished(view: View, entry: ResultEntry) -> bool:
     return is_final(entry) and len(scores) == len(view.header.scorers)
 
 
+def may_replay_former_keys(view: View) -> bool:
+    """Return whether a resume may take replies from keys that have left the dataset.
+
+    Without `key`, an edit gives an example a new key, and an update finds its requests by content.
+    """
+    return view.header.is_update and not all(_is_finished(view, entry) for entry in view.rows)
+
+
 def _files_by_key(index: Index) -> Iterator[tuple[Key, dict[str, str] | None]]:
     saved = index.all
     for slot in saved.results:
@@ -98,6 +110,11 @@ class Pruned(Selection):
         header = view.header
         if view.total is None:
             self._needed_whole.update(header.adopts)
+        if may_replay_former_keys(view):
+            keys = set(view.keys())
+            former = [slot for slot in self._index.all.steps if key_of(slot) not in keys]
+            for identity in header.accepts + header.replays if former else ():
+                self._needed[identity].update(former)
         for entry in view.rows:
             if not self.has_key(entry.key):
                 continue
@@ -120,7 +137,7 @@ class Pruned(Selection):
         return is_needed or self.has_revision(identity)
 
     def has_work(self, identity: str, slot: Slot) -> bool:
-        return self.has_key(slot[0] if isinstance(slot, tuple) else slot) and (
+        return self.has_key(key_of(slot)) and (
             self.has_revision(identity)
             or identity in self._needed_whole
             or slot in self._needed.get(identity, ())
