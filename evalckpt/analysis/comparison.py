@@ -133,8 +133,8 @@ def _cost_notes(paid: Mapping[str, Usage | None]) -> list[str]:
     return [f"{side} paid {amount}." for side, amount in zip(paid, amounts, strict=True)]
 
 
-def _like_for_like(a: View, b: View) -> tuple[str, str] | None:
-    """Return paths under which the same scorers have scored both sides, the latest if several."""
+def _paths_with_same_scorers(a: View, b: View) -> tuple[str, str] | None:
+    """Return the latest scoring of each side such that both have the same scorers, as paths."""
     if (a.storage.address, a.header.identity) == (b.storage.address, b.header.identity):
         return None
     first, second = (
@@ -205,7 +205,9 @@ class Comparison(Shown):
         self._unmatched = sorted(first.keys() ^ second.keys())
         self._unmatched += sorted((a.metrics.keys() ^ b.metrics.keys()) - metrics.keys())
         self.paid = {"a": _paid(view_a), "b": _paid(view_b)}
-        self._like_for_like = _like_for_like(view_a, view_b) if self._rescored else None
+        self._paths_with_same_scorers = (
+            _paths_with_same_scorers(view_a, view_b) if self._rescored else None
+        )
         self._shortfalls = _shortfalls(*sides)
         self._missing_in_b = [name for name in first if first[name].size and name not in second]
         self._missing_in_b += [
@@ -288,8 +290,10 @@ class Comparison(Shown):
                 "One run is from the first release, so it is unknown whether the scorers are the "
                 f"same for: {', '.join(unknown)}."
             )
-        if self._like_for_like:
-            notes.append(f"The same scorers have scored {' and '.join(self._like_for_like)}.")
+        if self._paths_with_same_scorers:
+            notes.append(
+                f"The same scorers have scored {' and '.join(self._paths_with_same_scorers)}."
+            )
         if self._unmatched:
             notes.append(f"Only one of the runs has: {', '.join(self._unmatched)}.")
         for side, run in (("a", self.a), ("b", self.b)):

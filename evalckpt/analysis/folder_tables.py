@@ -11,7 +11,7 @@ from evalckpt.analysis.run_summary import flat, opened
 from evalckpt.fs import PathLike, StorageOptions
 from evalckpt.store.read.bulk import Values, Wanted
 
-Named = Sequence[tuple[str, Run]]
+NamedRuns = Sequence[tuple[str, Run]]
 
 
 def _config(run: Run) -> dict[str, Any]:
@@ -19,7 +19,7 @@ def _config(run: Run) -> dict[str, Any]:
     return {name: to_plain(value) for name, value in flat(run.config).items() if value is not None}
 
 
-def _read(runs: Named, wanted: Wanted) -> Iterator[list[Values]]:
+def _read(runs: NamedRuns, wanted: Wanted) -> Iterator[list[Values]]:
     """Yield the rows of one run after another. Only one run is in memory at a time."""
     for name, run in runs:
         config = {column.partition(".")[2] or None: v for column, v in _config(run).items()}
@@ -29,11 +29,11 @@ def _read(runs: Named, wanted: Wanted) -> Iterator[list[Values]]:
             yield rows
 
 
-def results_frame(runs: Named, columns: Sequence[str] | None) -> Any:
+def results_frame(runs: NamedRuns, columns: Sequence[str] | None) -> Any:
     return table.to_frame(partial(_read, runs), table.Columns(columns, has_runs=True))
 
 
-def steps_frame(runs: Named) -> Any:
+def steps_frame(runs: NamedRuns) -> Any:
     labels = [{"run": name, **_config(run)} for name, run in runs]
     rows = (
         label | row
@@ -44,14 +44,15 @@ def steps_frame(runs: Named) -> Any:
 
 
 def write_results(
-    runs: Named, path: PathLike, columns: Sequence[str] | None, options: StorageOptions
+    runs: NamedRuns, path: PathLike, columns: Sequence[str] | None, options: StorageOptions
 ) -> None:
-    # Opening a run is slow, and is needed only to check a folder that is named like one of a run's.
-    is_suspect = export.is_named_like_records(path, options)
-    holders = [view_of(opened(run)).storage for _, run in runs] if is_suspect else []
+    # An export must not write among a run's records. Opening the runs to check that is slow, so
+    # it is done only if the target's folder has a name such as `log`.
+    needs_check = export.is_named_like_records(path, options)
+    run_folders = [view_of(opened(run)).storage for _, run in runs] if needs_check else []
     export.write_table(
         partial(_read, runs),
         table.Columns(columns, has_runs=True),
         export.suffix_of(path),
-        partial(export.writing, path, options, *holders),
+        partial(export.writing, path, options, *run_folders),
     )

@@ -22,12 +22,12 @@ if TYPE_CHECKING:
 
 _MAX_SCORES = 3
 _NOTE_WIDTH = 60
-_OTHER_SCORER = "*"
+_RESCORED_MARK = "*"
 
 
 @dataclass(frozen=True)
 class HistoryRow:
-    """One revision under one set of scorers. What the run has not recorded is `None`."""
+    """One revision under one set of scorers. A value that was not recorded is `None`."""
 
     revision: str  # such as "2", or "2.1" if the revision has had several sets of scorers
     path: str
@@ -39,7 +39,7 @@ class HistoryRow:
     counts: Counts
     means: dict[str, float | None]  # the scores' means and the metrics' values
     stderrs: dict[str, float | None]
-    rescored: list[str]  # the scores whose scorer is another than in the last row that has them
+    rescored: list[str]  # the scores whose scorer has changed since the last row with that score
     paid: Usage | None
     paid_calls: int | None
     replayed: Usage | None  # what the replayed calls cost when they were first made
@@ -47,7 +47,7 @@ class HistoryRow:
 
 
 class Figures(NamedTuple):
-    """What a run shows under one revision."""
+    """The counts, scores and metrics of one revision."""
 
     view: View
     counts: Counts
@@ -74,7 +74,7 @@ def _note(custom: Any) -> str:
 
 
 def _notes(scoring: Revision, starts: list[Start]) -> str | None:
-    """Join the notes of a scoring's starts. A start with no `custom` carries on the one before."""
+    """Join the notes of a scoring's starts. A later start adds one only if `custom` changed."""
     customs, before = list[Any](), None
     for start in starts:
         is_own = scoring_id(start.header) == scoring_id(scoring.header)
@@ -126,8 +126,8 @@ def _rows(whole: View, figures_at: Callable[[Revision], Figures]) -> Iterator[Hi
         last_with |= dict.fromkeys(view.header.scorers, view)
 
 
-def _work(calls: int | None, usage: Usage | None) -> str:
-    """Format calls and their cost. Money, where it is known, stands for all usage."""
+def _calls_and_cost(calls: int | None, usage: Usage | None) -> str:
+    """Format calls and their cost. If the cost in money is known, other usage is left out."""
     if usage is None:
         return "?"
     cost = costs(None, {MONEY: usage[MONEY]} if usage.get(MONEY) else usage)
@@ -136,18 +136,22 @@ def _work(calls: int | None, usage: Usage | None) -> str:
 
 def _cells(row: HistoryRow, scores: list[str]) -> list[tuple[str, str]]:
     """Return a row's cells, each with the heading of its column."""
-    marks = dict.fromkeys(row.rescored, _OTHER_SCORER)
+    marks = dict.fromkeys(row.rescored, _RESCORED_MARK)
     return [
         ("revision", f"{row.path} (present)" if row.present else row.path),
         ("date", f"{row.date.astimezone():%Y-%m-%d %H:%M}" if row.date else ""),
         ("commit", (row.commit or "")[:7]),
         ("done", f"{row.counts.done:,}"),
         *((name, number(row.means.get(name)) + marks.get(name, "")) for name in scores),
-        ("paid", _work(row.paid_calls, row.paid)),
-        ("replayed", _work(row.replayed_calls, row.replayed or {})),
+        ("paid", _calls_and_cost(row.paid_calls, row.paid)),
+        ("replayed", _calls_and_cost(row.replayed_calls, row.replayed or {})),
         ("note", text.brief(row.note or "", _NOTE_WIDTH)),
         ("changed", "; ".join(row.changes)),
     ]
+
+
+def _empty_cell(heading: str) -> str:
+    return "" if heading == "changed" else "-"
 
 
 class History(Shown, list[HistoryRow]):
@@ -163,14 +167,14 @@ class History(Shown, list[HistoryRow]):
         shown, hidden = names[:_MAX_SCORES], names[_MAX_SCORES:]
         columns = zip(*(_cells(row, shown) for row in self), strict=True)
         filled = [
-            [column[0][0], *(cell or "-" * (heading != "changed") for heading, cell in column)]
+            [column[0][0], *(cell or _empty_cell(heading) for heading, cell in column)]
             for column in columns
             if any(cell for _, cell in column)
         ]
         notes = []
         if any(name in shown for row in self for name in row.rescored):
             notes.append(
-                f"{_OTHER_SCORER} The scorer has changed, so this score is not comparable with "
+                f"{_RESCORED_MARK} The scorer has changed, so this score is not comparable with "
                 "the one above it."
             )
         if any(row.paid is None for row in self):

@@ -17,7 +17,7 @@ _INSTRUCTIONS = ("system message", "developer message")
 
 
 def _pairs(a: Rows, b: Rows) -> list[Pair]:
-    """Pair one result of each example that both runs have tried, with the same content."""
+    """Return one pair of results for each example that both runs tried with the same input."""
     theirs = {(entry.key, entry.repeat): entry for entry in b[1] if entry.position}
     pairs: dict[Key, Pair] = {}
     for entry in a[1]:
@@ -49,9 +49,9 @@ def _edits(old: list[Request], new: list[Request]) -> dict[str, tuple[Parts, Par
     """
     unmatched, others, has_diverged = [], list(new), False
     for request in old:
-        if twin := next((other for other in others if other.parts == request.parts), None):
-            others.remove(twin)
-            has_diverged |= twin.reply != request.reply
+        if identical := next((other for other in others if other.parts == request.parts), None):
+            others.remove(identical)
+            has_diverged |= identical.reply != request.reply
         else:
             unmatched.append((request, has_diverged))
     found: dict[str, tuple[Parts, Parts]] = {}
@@ -71,7 +71,9 @@ def _sample(pairs: list[Pair]) -> list[Pair]:
     return [pairs[n * len(pairs) // size] for n in range(size)]
 
 
-def _lines(a: View, b: View, pairs: list[Pair], scorer: str, known: Sequence[str]) -> Iterator[str]:
+def _lines(
+    a: View, b: View, pairs: list[Pair], scorer: str, config_changes: Sequence[str]
+) -> Iterator[str]:
     # By part: how many examples give each description, and the first such example.
     described: dict[str, Counter[tuple[str, ...]]] = defaultdict(Counter)
     keys: dict[tuple[str, ...], Key] = {}
@@ -83,7 +85,9 @@ def _lines(a: View, b: View, pairs: list[Pair], scorer: str, known: Sequence[str
             lines = tuple(describe(*sides, [name]))
             described[name][lines] += 1
             keys.setdefault(lines, first.key)
-    names = [name for name in described if not any(k.startswith(f"{name}: ") for k in known)]
+    names = [
+        name for name in described if not any(k.startswith(f"{name}: ") for k in config_changes)
+    ]
     if not names:
         return
     examples = count(len(sample), "sampled example" if len(sample) < len(pairs) else "example")

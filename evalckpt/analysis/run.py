@@ -115,7 +115,7 @@ class Run(overview.Shown, Mapping[Key, Result]):
         return Figures(run._view, run.counts, run.summary(), run.metrics)
 
     def _history_overview(self) -> overview.Overview | None:
-        """The history as `status` and the report show it, unless it is one row with no note."""
+        """The history for `status` and the report, or `None` if it is one row with no note."""
         is_shown = self._view.scorings()[1:] or self._view.header.custom is not None
         return self.history()._overview() if is_shown else None
 

@@ -181,7 +181,7 @@ def _dtype(name: str, kinds: set[type], values: list[Any], odd: Iterable[Any]) -
 def columns_meant_by(field: str) -> list[str]:
     """Return the columns that a bare field name may mean, the likeliest first."""
     names = [f"input.{field}"]
-    if field == "steps":  # A list of steps is no value to group by, but a count in metadata is.
+    if field == "steps":  # The column is a list, which cannot be grouped by.
         return [*names, f"metadata.{field}"]
     if field in (*_SINGLE, "input", "output") or field.split(".")[0] in (*_FAMILIES, *_VALUES):
         names.append(field)

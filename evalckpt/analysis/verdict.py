@@ -25,7 +25,7 @@ def _listed(differences: NamedDifferences) -> str:
 
 
 def verdict_sentence(a: str, b: str, differences: NamedDifferences) -> str:
-    """Say which run is better. A score that different scorers gave does not decide that."""
+    """Say which run is better. Scores from different scorers are left out of the verdict."""
     measured = [(name, diff) for name, diff in differences if diff.n and not diff.rescored]
     rescored = [(name, diff) for name, diff in differences if diff.n and diff.rescored]
     if not (measured or rescored):

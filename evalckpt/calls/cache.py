@@ -59,7 +59,7 @@ class StepHistory(Struct):
     # Only for an offline run: the calls that had other steps inside when they were saved.
     outer_calls: set[str] = set()
     has_earlier_steps: bool = False  # whether any key of `saved` has `EARLIER`
-    elsewhere: StepFinder | None = None
+    elsewhere: StepFinder | None = None  # searched if `saved` does not have a call
     # Only for an update: the requests of the attempt that this one replaces, read when needed.
     previous_requests: Iterable[Parts] = ()
 
@@ -181,7 +181,7 @@ class StepCache:
 
 
 def _outline(names: list[str]) -> str:
-    """Name the settings that differ, and the first message, from which later ones may follow."""
+    """Name the settings that differ, and only the first message, which may cause the others."""
     places = dict.fromkeys(re.split(r"[.\[]| \d+", name)[0] for name in names)
     messages = [place for place in places if place.endswith(" message")]
     return " and ".join(f"its {brief(place)}" for place in places if place not in messages[1:])

@@ -20,7 +20,7 @@ class Call(Struct, eq=False):
     began: float
     arguments: str = ""  # their hash
     model: str = ""
-    content: str = ""  # for a request inside another step, the id that it would have outside
+    content: str = ""  # for a nested request, the id that it would have with no outer step
     miss_reason: str = ""  # why it could not be replayed, in a phrase for users
     inside: list["Call"] = []
     read: set[str] = set()  # the paths of the files that were opened inside it

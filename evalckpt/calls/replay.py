@@ -37,7 +37,7 @@ def _save_copies(steps: AttemptSteps, adapter: Adapter, saved: SavedStep) -> Non
         )
         for record in saved.records
     ]
-    copies[-1].blobs = dict(saved.blobs)  # They may come from another run.
+    copies[-1].blobs = dict(saved.blobs)  # The blobs may come from another run.
     for copy in copies:
         copy.record.reported = saved.was_reported
     add_request(copies[0], adapter.pack_request())  # Its stored messages may cite other steps.

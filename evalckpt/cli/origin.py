@@ -23,7 +23,7 @@ from evalckpt.fs import read_file
 from evalckpt.fs.storage import without_password
 from evalckpt.text import tell
 
-# These throw finished work away. `evalckpt run` has done that, and a resume must not do it again.
+# These settings discard finished work. `evalckpt run` has done so, and a resume must not.
 _ONLY_FOR_RUN = ("rerun", "rescore")
 
 
@@ -31,8 +31,8 @@ def origin_of_file(path: str | None) -> Table:
     """Return the origin of a new command. A pipe or a signed URL cannot be read a second time."""
     if path and "://" in path:
         return {} if "?" in path else {"file": without_password(path)}
-    is_lasting = path and os.path.isfile(path) and not path.startswith(("/dev/", "/proc/"))
-    return {"file": os.path.abspath(path)} if path and is_lasting else {}
+    is_regular_file = path and os.path.isfile(path) and not path.startswith(("/dev/", "/proc/"))
+    return {"file": os.path.abspath(path)} if path and is_regular_file else {}
 
 
 def origin_in(record: Table) -> Table:
@@ -41,7 +41,7 @@ def origin_in(record: Table) -> Table:
     return {name: record[name] for name in ("file", "flags", "member") if name in record}
 
 
-def remembering(origin: Table, flags: Table) -> Table:
+def with_remembered_flags(origin: Table, flags: Table) -> Table:
     """Return the origin with these flags added to those of earlier starts."""
     kept = overridden(origin.get("flags", {}), recordable(flags))
     return origin | {"flags": kept} if origin and kept else origin
@@ -53,20 +53,20 @@ def _tables(settings: Table) -> list[Table]:
     return [settings, *(own for axis in axes if isinstance(axis, dict) for own in axis.values())]
 
 
-def _overriding(flags: Table, settings: Table) -> list[str]:
-    """Return the flags that set aside something that the file says."""
+def _overriding_flags(flags: Table, settings: Table) -> list[str]:
+    """Return the flags that override a setting in the file, as they are spelled for users."""
 
-    def hides(name: str, table: Table) -> bool:
+    def overrides(name: str, table: Table) -> bool:
         after = overridden(table, {name: flags[name]})
         return any(after.get(other) != value for other, value in table.items())
 
-    names = [name for name in flags if any(hides(name, table) for table in _tables(settings))]
+    names = [name for name in flags if any(overrides(name, table) for table in _tables(settings))]
     spelled = ("all" if flags[name] is None else name for name in names)
     singular = {"scorers": "scorer", "metrics": "metric"}
     return list(dict.fromkeys(f"--{singular.get(n, n).replace('_', '-')}" for n in spelled))
 
 
-def _usable(settings: Table, origin: Table, new_flags: Table) -> Table | None:
+def _settings_to_resume(settings: Table, origin: Table, new_flags: Table) -> Table | None:
     """Return the part of a file's settings that is to be resumed. Raise if it has a mistake."""
     if "member" in origin:
         own = settings_of_member(settings, origin["member"]) if is_suite(settings) else None
@@ -82,7 +82,10 @@ def _usable(settings: Table, origin: Table, new_flags: Table) -> Table | None:
 
 
 def read_again(origin: Table, new_flags: Table) -> Table | None:
-    """Return the file's present settings under the remembered flags, or `None` if it is gone."""
+    """Return the file's present settings, overridden by the remembered flags.
+
+    Return `None` if the file cannot be read, or if its suite no longer has this run.
+    """
     file, flags = origin["file"], origin.get("flags", {})
     recorded = "the settings that were recorded at the last start"
     try:
@@ -96,7 +99,9 @@ def read_again(origin: Table, new_flags: Table) -> Table | None:
         )
         return None
     try:
-        settings = _usable(parsed(label, data, os.path.dirname(file)), origin, new_flags)
+        settings = _settings_to_resume(
+            parsed(label, data, os.path.dirname(file)), origin, new_flags
+        )
     except BadInput as error:
         raise BadInput(
             f"{error} Nothing was run. The settings come from {file} and the flags. Correct "
@@ -106,7 +111,7 @@ def read_again(origin: Table, new_flags: Table) -> Table | None:
         tell(f"The suite in {file} no longer has this run, so this resume uses {recorded}.")
         return None
     if (settings | new_flags).get("progress") is not False:
-        names = _overriding({n: v for n, v in flags.items() if n not in new_flags}, settings)
+        names = _overriding_flags({n: v for n, v in flags.items() if n not in new_flags}, settings)
         still = f" Flags of earlier starts still override it: {', '.join(names)}." if names else ""
         tell(f"Reading the settings from {file}.{still}")
     for table in _tables(settings):

@@ -29,7 +29,7 @@ def _size(size: float) -> str:
     return f"{size:,.1f} {unit}"
 
 
-def _saving(before: int, after: int) -> str:
+def _size_comparison(before: int, after: int) -> str:
     if after >= before:
         return f"The copy is no smaller: {_size(after)}, against {_size(before)}."
     share = 100 * (before - after) // before
@@ -58,7 +58,7 @@ def prune(arguments: argparse.Namespace) -> int:
         lines.append(f"{copy.label}: {kept} ({', '.join(f'@{number}' for number in numbers)})")
         before += pruning.size_of(view.storage)
         after += pruning.size_of(copy)
-    lines += [f"{_saving(before, after)} {source.label} is unchanged."]
+    lines += [f"{_size_comparison(before, after)} {source.label} is unchanged."]
     if forget:
         lines.append(
             f"Left out {count(len(forget), 'example')}. A resume runs any of them that your "

@@ -123,12 +123,12 @@ def _start(
 ) -> int:
     """Run one evaluation or a suite, with the flags overriding the `base` settings."""
     from evalckpt.cli.launch import launch
-    from evalckpt.cli.origin import remembering
+    from evalckpt.cli.origin import with_remembered_flags
     from evalckpt.cli.settings import checked, is_suite, overridden
     from evalckpt.cli.suite import run_suite
 
     flags = _flags(arguments)
-    origin = remembering(origin, flags)
+    origin = with_remembered_flags(origin, flags)
     if is_suite(base):
         return run_suite(arguments, path, base, flags, folder, origin)
     settings = checked(overridden(base, flags))
@@ -166,7 +166,7 @@ def _is_in_a_copy(storage: Storage, folder: str) -> bool:
     return os.path.isdir(original) and not os.path.samefile(original, storage.address)
 
 
-def _recorded_command(storage: Storage, revision: int | None) -> tuple[dict[str, Any], str | None]:
+def _recorded_command(storage: Storage, revision: str | None) -> tuple[dict[str, Any], str | None]:
     """Return the command that last started a run or a suite, and the shard to resume, if any."""
     if not is_run(storage) and SUITE in storage.list().files:
         from evalckpt.cli.suite import load_command
@@ -200,7 +200,7 @@ def resume(arguments: argparse.Namespace) -> int:
     if not os.path.isdir(folder) or _is_in_a_copy(storage, folder):
         record, folder = relocated(record, folder, os.getcwd()), os.getcwd()
     settings, origin = record["settings"], origin_in(record)
-    if origin and revision is None:  # A numbered revision stands for the settings that it had.
+    if origin and revision is None:  # `RUN@N` resumes with its recorded settings.
         settings = read_again(origin, _flags(arguments)) or settings
     if shard:
         settings["shard"] = shard

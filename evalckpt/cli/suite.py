@@ -80,8 +80,11 @@ def _axis(settings: Table, plural: str) -> dict[str, Table]:
     raise BadInput("Two datasets have one name. Name them in tables such as [datasets.NAME].")
 
 
-def _tables(settings: Table) -> Iterator[tuple[Table, Table]]:
-    """Yield each run's names and settings. A model's override a dataset's, and both the common."""
+def _member_settings(settings: Table) -> Iterator[tuple[Table, Table]]:
+    """Yield each run's names and settings.
+
+    From lowest to highest, the precedence is: common settings, the dataset's, the model's.
+    """
     common = {name: value for name, value in settings.items() if name not in SUITE_AXES}
     for model, model_settings in _axis(settings, "models").items():
         for task, task_settings in _axis(settings, "datasets").items():
@@ -93,12 +96,12 @@ def _tables(settings: Table) -> Iterator[tuple[Table, Table]]:
 
 def settings_of_member(settings: Table, names: Table) -> Table | None:
     """Return the settings of the suite's run that has these names, if there is one."""
-    return next((own for found, own in _tables(settings) if found == names), None)
+    return next((own for found, own in _member_settings(settings) if found == names), None)
 
 
 def checked_members(settings: Table, flags: Table) -> Iterator[tuple[Table, RunSettings]]:
-    """Yield each run's names, and its settings under the flags."""
-    for names, own in _tables(settings):
+    """Yield each run's names, and its checked settings, which the flags override."""
+    for names, own in _member_settings(settings):
         try:
             yield names, checked(overridden(overridden(own, flags), {"config": names}))
         except BadInput as error:

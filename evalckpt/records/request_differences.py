@@ -10,7 +10,8 @@ from typing import Any
 from evalckpt.text import brief
 
 Parts = dict[str, str]  # texts, by the name that messages show
-Masks = Sequence[Callable[[str], str]]  # Each hides what should not count in a line, such as dates.
+# A mask hides the parts of a line that should not count as a difference, such as dates.
+Masks = Sequence[Callable[[str], str]]
 
 _ID = re.compile(r"(^|[._])id$")
 _MOST_LINES, _MOST_PARTS, _WIDTH = 6, 4, 120

@@ -88,10 +88,9 @@ class Header(Record, tag="run"):
     is_update: bool = False  # whether requests saved for other input may be replayed
     has_earlier_work: bool = False  # whether it merges results that have `is_earlier_work`
     is_pruned: bool = False  # whether a prune has dropped the revision
-    # For a copy of a start's header in a merged run: the id of the start's writer, and how many
-    # calls the start paid for and replayed, with the usage of the replayed ones.
-    payer: str = ""
-    calls: tuple[int, int, Usage] | None = None
+    # These two are set only in a header that a merge has copied from a source run:
+    payer: str = ""  # the id of the original writer
+    calls: tuple[int, int, Usage] | None = None  # calls paid, calls replayed, replayed usage
 
 
 class Chunk(Record, tag="chunk"):
@@ -390,7 +389,7 @@ class StepEntry(Record, tag="step"):
     scorer_name: str = ""
     model: str = ""
     served: str = ""  # the model that the reply names
-    content: str = ""  # for a request inside another step, the `call` that it would have outside
+    content: str = ""  # for a nested request, the `call` that it would have with no outer step
     position: int = 0
 
 

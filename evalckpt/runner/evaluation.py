@@ -38,7 +38,7 @@ from evalckpt.runner.suite_context import SuiteContext
 from evalckpt.store.checkpointer import PerExampleCheckpointer
 from evalckpt.store.folder import is_run
 from evalckpt.store.read.result import Result
-from evalckpt.store.read.saved_steps import SavedSteps
+from evalckpt.store.read.saved_steps import RunSteps
 from evalckpt.store.read.view import View
 from evalckpt.store.rows import Place
 from evalckpt.store.write.recorder import Recorder
@@ -81,7 +81,7 @@ class Evaluation:
             name: pair[0] for name, pair in scorers.items()
         }
         self._has_worked = self._has_unfinished_rerun = False
-        self._reused: list[SavedSteps] | None = None
+        self._reused: list[RunSteps] | None = None
         self._loop: AbstractEventLoop | None = None
 
     @property
@@ -115,7 +115,7 @@ class Evaluation:
             ]
             source = Source(arguments, self._place, ignore)
             say = (self._suite.progress if self._suite else Display(arguments.progress)).say
-            if arguments.reuse and not is_run(self._storage):  # A bad path must leave no run.
+            if arguments.reuse and not is_run(self._storage):  # Fail before creating the run.
                 self._reused = self._open_reused(say)
             self._settings.checker = RecordChecker(
                 arguments, self._all_dependencies, source.rows, loop, say
@@ -141,7 +141,7 @@ class Evaluation:
             raise
         return Run(recorder.view())
 
-    def _open_reused(self, say: Callable[[str], None]) -> list[SavedSteps]:
+    def _open_reused(self, say: Callable[[str], None]) -> list[RunSteps]:
         arguments = self._arguments
         return open_runs(arguments.reused_paths, arguments.storage_options, self._storage, say)
 
@@ -164,7 +164,7 @@ class Evaluation:
             if not arguments.dry_run:
                 empty_inbox(recorder, trackers.get(""), arguments.shard)
             jobs = source.jobs(recorder, planner, self._all_dependencies, progress.say)
-            # A run that has nothing left to do stands alone, even if the other runs are gone.
+            # A finished run must still open if the runs that it reused are gone.
             has_work = not source.is_planned or any(planner.calls_left().values())
             if self._reused is None and has_work:
                 self._reused = self._open_reused(progress.say)

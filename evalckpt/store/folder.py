@@ -7,6 +7,7 @@ import msgspec
 from evalckpt.errors import EvalckptError, NotARun, UnsupportedFormat
 from evalckpt.fs import Storage
 from evalckpt.fs.storage import TEMPORARY, Listing
+from evalckpt.fs.system import slashed
 from evalckpt.log.files import WriterId
 from evalckpt.records.schema import FORMAT, UNDECODABLE
 
@@ -122,6 +123,12 @@ def _is_marked(folder: Storage, listing: Listing, markers: Collection[str]) -> b
     if any(name in listing.files or name in listing.folders for name in markers):
         return True
     return MARKER in markers and LOG in listing.folders and has_log(folder)
+
+
+def is_inside(inner: Storage, outer: Storage) -> bool:
+    """Return whether `inner` is the folder `outer`, or lies anywhere under it."""
+    first, second = (f"{slashed(one.real_address()).rstrip('/')}/" for one in (inner, outer))
+    return first.startswith(second)
 
 
 def candidates(

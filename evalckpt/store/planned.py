@@ -1,6 +1,6 @@
-"""The list of a suite's runs, by which a reader knows of those that have not begun.
+"""The list of a suite's planned runs, which lets a reader show the runs that have not begun.
 
-The list lies in the suite's folder, and only until every run has begun.
+The list is a file in the suite's folder, and is removed once every run has begun.
 """
 
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ def update_plan(root: Storage, names: Sequence[str]) -> None:
 
 
 def planned_runs(root: Storage) -> list[Storage]:
-    """Return the folders in a suite's list. The list only informs, so a damaged one is empty."""
+    """Return the folders in a suite's list, or none if it is damaged. No result depends on it."""
     try:
         plan = msgspec.json.decode(root.read(PLANNED), type=_Plan)
     except (FileNotFoundError, EvalckptError, *UNDECODABLE):

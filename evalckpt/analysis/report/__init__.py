@@ -56,7 +56,7 @@ def _table(rows: list[list[str]], links: Links | None = None) -> str:
 
 
 def _notes(notes: Iterable[str], css_class: str = "note") -> str:
-    """An indented note is a line of a difference, whose spaces matter."""
+    """Render notes as paragraphs. An indented note is a line of a diff, and keeps its spaces."""
     classes = (
         (note, "difference" if note.startswith(" ") else css_class) for note in notes if note
     )

@@ -48,7 +48,7 @@ class ReplySaver:
         if self._recorder.has_step(request):  # An earlier start died while it was collecting.
             return None
         if isinstance(reply, Answer):
-            if request.call == request.id:  # A prune has left its example out.
+            if request.call == request.id:  # A prune dropped this request, so save only its cost.
                 reply = Answer(None, {}, reply.usage)
             try:
                 self._save_answer(request, reply)

@@ -7,27 +7,22 @@ from collections.abc import Callable, Iterator, Sequence
 from evalckpt.errors import BadInput, EvalckptError
 from evalckpt.fs import Storage, StorageOptions, open_storage
 from evalckpt.records.schema import Header
-from evalckpt.store.folder import MARKERS, candidates
+from evalckpt.store.folder import MARKERS, candidates, is_inside
 from evalckpt.store.read.headers import config_changes
-from evalckpt.store.read.saved_steps import SavedSteps
+from evalckpt.store.read.saved_steps import RunSteps
 from evalckpt.store.read.view import RunReader
 from evalckpt.text import brief, count, keyword
 
 
-def _is_within(inner: Storage, outer: Storage) -> bool:
-    folder, path = (one.real_address().replace("\\", "/").rstrip("/") for one in (outer, inner))
-    return f"{path}/".startswith(f"{folder}/")
-
-
 def open_runs(
     paths: Sequence[str], options: StorageOptions, own: Storage, say: Callable[[str], None]
-) -> list[SavedSteps]:
+) -> list[RunSteps]:
     """Open the runs at or under the paths for reading, except the run `own`."""
     runs, seen = [], {own.real_address()}
     for path in paths:
         root = open_storage(path, options)
         folders = list(candidates(root, MARKERS))
-        if not folders and not _is_within(own, root):
+        if not folders and not is_inside(own, root):
             raise BadInput(
                 f"There is no run at or under {root.label} to reuse. Check the path, or take it "
                 f"out of {keyword('reuse')}."
@@ -37,7 +32,7 @@ def open_runs(
                 continue
             seen.add(address)
             try:
-                runs.append(run := SavedSteps(RunReader(folder).view().rules))
+                runs.append(run := RunSteps(RunReader(folder).view().rules))
             except EvalckptError as error:
                 if address == root.real_address():
                     raise BadInput(f"{folder.label} cannot be reused: {error}") from error
@@ -53,17 +48,18 @@ def open_runs(
 class Reuse:
     """The other runs whose calls may be replayed, and a count of the calls taken from them."""
 
-    def __init__(self, runs: list[SavedSteps], header: Header) -> None:
+    def __init__(self, runs: list[RunSteps], header: Header) -> None:
         self.runs = runs
         self._header = header
         self._origins: dict[str, tuple[str, Header, str]] = {}
         self._taken: Counter[str] = Counter()
         self._lock = threading.Lock()
 
-    def origin(self, run: SavedSteps, identity: str, other_scorer: str) -> str:
+    def origin(self, run: RunSteps, identity: str, other_scorer: str) -> str:
         """Return a name for the settings of another run, to pass to `count`.
 
-        `other_scorer` names the scorer that takes the call, if its config was different.
+        `other_scorer` names the scorer that reuses the call, if that scorer had another config
+        in the other run. Otherwise it is empty.
         """
         name = f"{run.label} {identity} {other_scorer}"
         self._origins[name] = run.label, run.headers[identity], other_scorer

@@ -1,9 +1,9 @@
 """Finds a saved reply for a request that the attempt's own example and scorer have not saved.
 
-A request to a model is known by its content, so its reply may come from the example as it was
-before an edit, from a scorer under its old name, or from another run. Each reply is one sample, and
-goes to one call only. So a repeat takes only from the same repeat, and an example takes from
-another key only if that key is not in the dataset.
+A request to a model is matched by its content, so its reply may come from the example as it was
+before an edit, from a scorer under its old name, or from another run. A reply and its copies are
+one *sample*, which goes to one call only. So a reply must have been saved for the same repeat, and
+either under the same key or under a *former* key, which is one that the dataset does not have.
 
 A user's own step may read more than its arguments. It is taken from another run only for the same
 example, function and config, and only if it has read no file.
@@ -29,7 +29,7 @@ from evalckpt.store.examples import Slot, slot_of
 from evalckpt.store.read.replays import Work
 from evalckpt.store.read.result import with_inner_steps
 from evalckpt.store.read.rules import identity_of
-from evalckpt.store.read.saved_steps import SavedSteps, content_of, sample_of
+from evalckpt.store.read.saved_steps import RunSteps, content_of, sample_of
 from evalckpt.store.settings.reconciliation import cache_salt
 from evalckpt.store.write.recorder import Recorder
 
@@ -50,10 +50,10 @@ def _by_content(steps: Iterable[StepEntry]) -> ByContent:
 
 
 class _Candidate(NamedTuple):
-    run: SavedSteps
+    run: RunSteps
     step: StepEntry
-    salt: str  # the cache salt in the step's fingerprint, if it was saved under fitting settings
-    is_same_work: bool  # whether it may stand for a user's own step too
+    salt: str  # the cache salt in the step's fingerprint, if the step's settings still apply
+    is_same_work: bool  # whether the example and config are the same, as a user's own step needs
 
 
 class StepSearch:
@@ -66,12 +66,12 @@ class StepSearch:
         dependencies: Mapping[str, Dependencies],
         excluded: Iterable[str],
     ) -> None:
-        """`excluded` names the scorers, and has "" for the task, whose work is being done again."""
+        """`excluded` names the scorers whose work is being done again. The task's name is ""."""
         self.reuse = reuse
-        self.own = SavedSteps(recorder.rules)
+        self.own = RunSteps(recorder.rules)
         self._recorder, self._header = recorder, recorder.rules.header
         is_update = self._header.is_update and recorder.has_saved_work
-        self.runs = [self.own] * is_update + reuse.runs
+        self.runs = [self.own, *reuse.runs] if is_update else list(reuse.runs)
         self._dependencies = dependencies
         self._searching = set(dependencies) - set(excluded) if self.runs else set()
         checker = recorder.user_files.checker
@@ -79,21 +79,21 @@ class StepSearch:
             name: checker.watched(dependencies[name].watch, dependencies[name].ignore)
             for name in self._searching - {""}
         }
-        self._identities = {run: self._fitting_identities(run) for run in self.runs}
-        self._former: dict[tuple[SavedSteps, int], ByContent] = {}
-        self._unused: dict[tuple[SavedSteps, int, str], dict[int, StepEntry]] = {}
+        self._identities = {run: self._compatible_identities(run) for run in self.runs}
+        self._former: dict[tuple[RunSteps, int], ByContent] = {}
+        self._unused: dict[tuple[RunSteps, int, str], dict[int, StepEntry]] = {}
         self._held: dict[int, ByContent] = {}
         self._held_samples: dict[tuple[int, str], set[str]] = {}
         self._takers: dict[str, tuple[Slot, str, str]] = {}  # by sample
         self._lock = threading.RLock()
 
     def finder(self, name: str, key: Key, repeat: int, work: Work) -> StepFinder | None:
-        """Return what searches for one attempt of the scorer `name`, or of the task."""
+        """Return the finder for one attempt of the scorer `name`, or of the task."""
         return _Finder(self, name, key, repeat, work) if name in self._searching else None
 
-    # Which steps fit
+    # Which steps may be replayed
 
-    def _fitting_identities(self, run: SavedSteps) -> set[str]:
+    def _compatible_identities(self, run: RunSteps) -> set[str]:
         """Return a run's identities that have the present version and watched files."""
         header = self._header
         if run is self.own:
@@ -107,9 +107,7 @@ class StepSearch:
             == cache_salt(old.given_config_hash or old.config_hash, task, header.watched)
         }
 
-    def candidate(
-        self, run: SavedSteps, step: StepEntry, name: str, work: Work
-    ) -> _Candidate | None:
+    def candidate(self, run: RunSteps, step: StepEntry, name: str, work: Work) -> _Candidate | None:
         """Return a step as a candidate, unless its settings or a rerun rule it out."""
         header, identity = self._header, identity_of(step)
         if bool(step.scorer) != bool(name) or identity not in self._identities[run]:
@@ -127,7 +125,7 @@ class StepSearch:
         if (is_same_work and run is self.own) or run.is_discarded(step):
             return None  # `Replays` has judged the run's own steps for this work.
         is_same_work &= run.headers[identity].cache_salt == header.cache_salt
-        if not step.function:  # Only a version can then say that the code is the same.
+        if not step.function:  # With no fingerprint, only `version` identifies the code.
             is_same_code = (step.scorer, step.given) == (work.scorer, work.given)
             if not (is_same_work and is_same_code and VERSION in self._dependencies[name].parts):
                 return None
@@ -144,7 +142,8 @@ class StepSearch:
             for record in (first, *inside):
                 if run.has_read_files(record, file_owner(source, record.reader)):
                     return None
-            # The fingerprint of a step may miss an edit to its requests, which are found singly.
+            # A step's fingerprint may miss an edit to the requests inside it. So the step runs
+            # again, and each request is looked up by itself.
             if any(record.model for record in inside):
                 return None
             records = [replace(record, sample=sample_of(record)) for record in (first, *inside)]
@@ -167,8 +166,8 @@ class StepSearch:
     def _chunks(self) -> set[str]:
         return set(self.own.present_chunks())
 
-    def former_steps(self, run: SavedSteps, repeat: int, content: str) -> list[StepEntry]:
-        """Return the steps for a request, of a run's examples that are not in the dataset."""
+    def former_steps(self, run: RunSteps, repeat: int, content: str) -> list[StepEntry]:
+        """Return the unused steps that a run has saved for this request under former keys."""
         with self._lock:
             if run is not self.own and (run.has_only(self._chunks) or not run.may_have(content)):
                 return []
@@ -184,7 +183,7 @@ class StepSearch:
                 self._unused[run, repeat, content] = {step.position: step for step in steps}
             return list(self._unused[run, repeat, content].values())
 
-    def _share_of_shard(self, run: SavedSteps, steps: list[StepEntry]) -> list[StepEntry]:
+    def _share_of_shard(self, run: RunSteps, steps: list[StepEntry]) -> list[StepEntry]:
         """Divide several samples of one request among shards, which cannot see what others take."""
         if (shard := self._recorder.shard) is None:
             return steps
@@ -193,8 +192,8 @@ class StepSearch:
         own = set(distinct if len(distinct) == 1 else distinct[shard[0] :: shard[1]])
         return [step for step, sample in zip(steps, samples, strict=True) if sample in own]
 
-    def mark_used(self, run: SavedSteps, step: StepEntry) -> None:
-        """Spare later examples a look at this step, since thousands may send the same request."""
+    def mark_used(self, run: RunSteps, step: StepEntry) -> None:
+        """Stop offering this step, since thousands of later examples may send the same request."""
         with self._lock:
             self._unused.get((run, step.repeat, content_of(step)), {}).pop(step.position, None)
 
@@ -202,8 +201,8 @@ class StepSearch:
     def _places(self) -> dict[Key, int]:
         return {key: place for place, key in enumerate(self._recorder.known)}
 
-    def former_keys_at(self, run: SavedSteps, key: Key) -> list[Key]:
-        """Return the keys that a run once had at this key's place, and the dataset lacks."""
+    def former_keys_at(self, run: RunSteps, key: Key) -> list[Key]:
+        """Return the former keys that a run's datasets had at this key's position."""
         with self._lock:
             place = self._places.get(key)
             keys = [keys[place] for keys in run.datasets if place is not None and place < len(keys)]
@@ -235,32 +234,33 @@ class StepSearch:
         )
 
     def take(self, sample: str, taker: tuple[Slot, str, str]) -> bool:
+        """Claim a sample for one call. Return `False` if another call has claimed it."""
         return self._takers.setdefault(sample, taker) == taker
 
 
 class _Finder:
-    """Searches for one attempt, in the driver."""
+    """Finds saved steps for one attempt. It reads the logs, so it works only in the driver."""
 
     def __init__(self, search: StepSearch, name: str, key: Key, repeat: int, work: Work) -> None:
         self._search = search
         self._name, self._key, self._repeat, self._work = name, key, repeat, work
-        self._in_slot: dict[SavedSteps, ByContent] = {}
+        self._in_slot: dict[RunSteps, ByContent] = {}
         replays = search.own.replays
         self._may_replay = replays.may_replay_from_elsewhere(work)
         # After a rerun, only what the slot itself has saved since is known to be a new sample.
         self._was_rerun = replays.highest_min_generation(work.slot, bool(name)) > 0
         self._runs = [run for run in search.runs if run is search.own or not self._was_rerun]
 
-    def _of_slot(self, run: SavedSteps) -> ByContent:
+    def _of_slot(self, run: RunSteps) -> ByContent:
         if run not in self._in_slot:
             self._in_slot[run] = _by_content(run.best_first(run.of(self._work.slot)))
         return self._in_slot[run]
 
-    def _candidates(self, run: SavedSteps, steps: Iterable[StepEntry]) -> Iterator[_Candidate]:
+    def _candidates(self, run: RunSteps, steps: Iterable[StepEntry]) -> Iterator[_Candidate]:
         found = (self._search.candidate(run, step, self._name, self._work) for step in steps)
         return filter(None, found)
 
-    def _may_have_other_key(self, run: SavedSteps) -> bool:
+    def _may_have_other_key(self, run: RunSteps) -> bool:
         return not self._was_rerun and (run is self._search.own or not self._of_slot(run))
 
     def _with_content(self, call: Call) -> Iterator[_Candidate]:
@@ -306,7 +306,10 @@ class _Finder:
         }
 
     def loaded(self) -> StepFinder:
-        """A worker cannot search. Of the other keys, it gets those that had its example's place."""
+        """Load the candidates in advance, for a worker that cannot read the logs.
+
+        Former keys are searched only if they had this example's position in their dataset.
+        """
         found: dict[tuple[str, str], dict[str, tuple[SavedStep, bool]]] = {}
         for run in self._runs:
             steps = [step for some in self._of_slot(run).values() for step in some]
@@ -325,7 +328,7 @@ class _Finder:
 
 
 class _LoadedFinder:
-    """The candidates of one attempt, in a worker. Each says whether it fits a user's step too."""
+    """The candidates of one attempt in a worker, each paired with its `is_same_work`."""
 
     def __init__(self, saved: dict[tuple[str, str], list[tuple[SavedStep, bool]]]) -> None:
         self._saved = saved

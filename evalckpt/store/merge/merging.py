@@ -11,7 +11,6 @@ from msgspec.structs import replace
 from evalckpt.errors import BadInput
 from evalckpt.fs import Storage
 from evalckpt.fs.lock import Lock
-from evalckpt.fs.system import slashed
 from evalckpt.log.files import WriterId
 from evalckpt.records.schema import End, Header, MetricsRecord
 from evalckpt.store import folder
@@ -37,14 +36,9 @@ def merge(out: Storage, runs: Sequence[View]) -> None:
     check_same_settings(runs)
     plan = MergePlan(runs, Selection())
     plan.present.check_same_examples()
-    if any(is_inside(out, run.storage) for run in runs) or any(out.list()):
+    if any(folder.is_inside(out, run.storage) for run in runs) or any(out.list()):
         raise BadInput(f"{out.label} is in use. Merge into a new folder, outside the runs.")
     write_copy(out, plan)
-
-
-def is_inside(inner: Storage, outer: Storage) -> bool:
-    first, second = (f"{slashed(one.real_address()).rstrip('/')}/" for one in (inner, outer))
-    return first.startswith(second)
 
 
 def write_copy(out: Storage, plan: MergePlan) -> None:

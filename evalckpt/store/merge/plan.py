@@ -110,7 +110,7 @@ class MergedRevision:
         self._all_parts = parts
 
     def add(self, part: Part, view: View) -> None:
-        # The first view gives the settings, so the views of which a prune has left less go last.
+        # The first view gives the settings, so pruned views go last, as they may have none.
         views = [*self.views.items(), (part, view)]
         self.views = dict(sorted(views, key=lambda pair: _how_pruned(pair[1].header)))
         part.rename(view.header.identity, self.identity)
@@ -244,7 +244,7 @@ class MergedRevision:
 
 
 class EarlierScoring(MergedRevision):
-    """A revision of the merged run under a set of scorers that it had before its last."""
+    """A revision of the merged run, with one of its earlier sets of scorers."""
 
     def __init__(self, revision: MergedRevision) -> None:
         super().__init__(revision.identity, revision._all_parts, revision._selection)

@@ -13,7 +13,7 @@ from evalckpt.fs import Storage
 from evalckpt.records.schema import Rerun
 from evalckpt.store import folder
 from evalckpt.store.examples import slot_of
-from evalckpt.store.merge.merging import is_inside, write_copy
+from evalckpt.store.merge.merging import write_copy
 from evalckpt.store.merge.plan import MergePlan
 from evalckpt.store.merge.selection import Pruned, key_of, without_keys
 from evalckpt.store.read.rules import identity_of
@@ -26,7 +26,7 @@ def prune(
     source: Storage, out: Storage, keep: int | None, forget: Collection[str]
 ) -> Iterator[tuple[View, Storage]]:
     """Copy each run under `source`, and yield the original with the folder of its copy."""
-    if is_inside(out, source):
+    if folder.is_inside(out, source):
         raise BadInput(f"{out.label} is inside {source.label}. Prune into a new folder outside it.")
     if ("://" not in out.address and os.path.lexists(out.address)) or any(out.list()):
         raise BadInput(f"{out.label} exists already, and is untouched. Prune into a new folder.")
@@ -42,7 +42,7 @@ def prune(
         write_copy(copy, MergePlan([view], selection))
         _copy_inbox(view, copy, selection)
         yield view, copy
-    if suite:  # This comes last, or resuming half a copy would pay again for the missing runs.
+    if suite:  # Written last, since resuming a partial copy would pay again for missing runs.
         out.put(folder.SUITE, suite)
 
 

@@ -27,7 +27,7 @@ def key_of(slot: Slot) -> Key:
 
 
 class Selection:
-    """Takes everything."""
+    """Says which keys, revisions, work and files a copy has. This base class takes them all."""
 
     def has_key(self, key: Key) -> bool:
         return True
@@ -166,7 +166,8 @@ class Pruned(Selection):
             return False
         if not self._forget or name in self._files_of_examples[0]:
             return True
-        # No result depends on any other file, and nothing says which example it is named after.
+        # Of the other files, only the shared ones matter to a result. The rest are dropped, since
+        # their names may come from a forgotten example.
         return name in self._shared_files and not self._is_named_after_a_key(name)
 
     @cached_property

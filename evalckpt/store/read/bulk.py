@@ -42,7 +42,7 @@ class Values(msgspec.Struct, gc=False):
     score: Any = None
     score_error: Any = None
     explanation: Any = None
-    # A line's `steps` only names the calls, so this member is kept from being decoded.
+    # A record's own `steps` has only call ids. The unused name keeps msgspec from decoding it here.
     steps: Any = msgspec.field(default=None, name="decoded steps")
     score_steps: Any = None
     run: str | None = None  # with `config`, only in a table of many runs

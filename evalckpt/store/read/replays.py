@@ -83,7 +83,8 @@ class Replays:
     def may_replay_from_elsewhere(self, work: Work) -> Callable[[str], bool]:
         """Return a test of whether a call may take a reply that was saved for other work.
 
-        It may not once such a reply may have made the work fail, or a retry would fail for ever.
+        The test fails after an attempt that such a reply may have caused to fail. Otherwise every
+        retry would get the same reply, and fail again.
         """
         endings = [
             ending

@@ -48,7 +48,7 @@ class Step:
     metadata: dict[str, Any] = field(default_factory=dict, repr=False)
     depth: int = 0  # how many other steps enclose this one
     model: str | None = None  # the model that a request asked for
-    # Whether the step was copied from earlier work, such as another revision, and so was not paid.
+    # Whether the step was copied from earlier work, such as another revision, at no new cost.
     replayed: bool = field(default=False, repr=False, compare=False)
 
 
@@ -149,7 +149,7 @@ def joined_pieces(
 
 
 def _unmarked_copies(rules: Rules, slot: Slot, records: list[StepRecord]) -> set[str]:
-    """Return the calls of the records that are copies, although format 2 does not mark them so.
+    """Return the call ids of the steps that are copies. Format 2 had no `replayed` to mark them.
 
     A copy has the usage and the time of its original, but only the original has spent anything.
     """

@@ -5,7 +5,7 @@ The sets of scorers that a revision has had are its *scorings*, named `RUN@2.1`,
 
 import os
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from evalckpt.errors import NotARun
 from evalckpt.fs import PathLike, Storage, StorageOptions, open_storage
@@ -23,7 +23,7 @@ class Revision(NamedTuple):
     number: int  # from 1, in the order of first use, so that it never changes
     header: Header  # the revision's last header
     last_writer: WriterId | None  # None for the run's present settings
-    scoring: int = 0  # from 1 if only one of the revision's scorings is meant
+    scoring: int = 0  # the number of one scoring, from 1, or 0 for the revision as a whole
 
     @property
     def name(self) -> str:
@@ -83,7 +83,7 @@ def revision_of(index: Index, name: str) -> Revision:
     return scorings[int(scoring) - 1]
 
 
-def locate(path: PathLike, options: StorageOptions) -> tuple[Storage, Any]:
+def locate(path: PathLike, options: StorageOptions) -> tuple[Storage, str | None]:
     """Return a run's folder, and the name of the revision that the path ends in, if any.
 
     If a folder is really named `RUN@2`, the path means that folder.

@@ -1,4 +1,4 @@
-"""Reads a run's steps for work other than that which saved them, perhaps in another run."""
+"""Reads a run's saved steps, so that another example, scorer or run can replay them."""
 
 import re
 from collections import defaultdict
@@ -30,7 +30,7 @@ def sample_of(record: StepRecord) -> str:
     return digest([*place, record.ended, record.seconds, bytes(record.output)])[:16]
 
 
-class SavedSteps:
+class RunSteps:
     """The steps of one run, in all its revisions. Records are read only when they are needed."""
 
     def __init__(self, rules: Rules) -> None:
@@ -61,7 +61,7 @@ class SavedSteps:
         return {found for block in blocks for pattern in _IDS for found in pattern.findall(block)}
 
     def best_first(self, steps: list[StepEntry]) -> list[StepEntry]:
-        """Put the steps of the run's present settings first, and otherwise the latest."""
+        """Sort the steps of the run's present settings first, and each group newest first."""
         present, order = self.rules.header.identity, self._index.order
         return sorted(
             steps, key=lambda s: (identity_of(s) == present, order(s.position)), reverse=True

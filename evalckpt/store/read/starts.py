@@ -55,7 +55,8 @@ _decode_step = msgspec.json.Decoder(_Step).decode
 def starts_of(index: Index) -> list[Start]:
     """Return the run's starts, oldest first.
 
-    A merge, whose writers come first, is not a start. It has copies of its parts' starts.
+    In a merged run, the first writers are the merge's own, and are not starts. The headers that the
+    merge copied from the source runs are returned instead.
     """
     merge, headers = index.totals.merged_by, index.control_records(Header)
     copiers = [writer for writer, header in headers if header.payer]

@@ -203,7 +203,8 @@ class View:
             return self.spending
         starts = self.starts()
         if not self.spending.by_payer.keys() <= {start.payer for start in starts}:
-            # Some spending has lost its start. Only scorings that are newer than that are known.
+            # An earlier release's merge kept the spending, but not the starts that paid it. So the
+            # cost is unknown for any scoring that was in use before the first recorded start.
             first = starts[0].payer if starts else ""
             for writer, header in self._index.control_records(Header):
                 if (header.payer or writer.id) == first:
@@ -372,9 +373,9 @@ def changed_scorers(a: View, b: View) -> list[str]:
 
 
 def surely_changed_scorers(a: View, b: View) -> list[str]:
-    """Like `changed_scorers`, without those that only the first release fingerprinted on one side.
+    """Like `changed_scorers`, but without the scorers whose fingerprints cannot be compared.
 
-    Between two runs, such a scorer looks changed even if it is the same.
+    If only one of two runs is from the first release, even an unchanged scorer looks changed.
     """
     return [
         name
