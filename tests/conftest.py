@@ -126,6 +126,12 @@ def short_pauses(monkeypatch):
 
 
 @pytest.fixture
+def empty_project(tmp_path_factory, monkeypatch):
+    """For a test that makes hundreds of starts, each of which would list the whole checkout."""
+    monkeypatch.chdir(tmp_path_factory.mktemp("project"))
+
+
+@pytest.fixture
 def no_syncs(monkeypatch):
     """For a test that makes thousands of runs, and cuts no power."""
     monkeypatch.setattr(disk, "sync", lambda descriptor: None)

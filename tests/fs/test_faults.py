@@ -26,6 +26,8 @@ from tests.rigs.endpoint import reply
 from tests.rigs.evals import outputs, uninspected
 from tests.rigs.readings import check_snapshot
 
+pytestmark = pytest.mark.usefixtures("empty_project")
+
 KEYS = [0, 1, 2]
 JOB = ContextVar("job")
 

@@ -315,8 +315,13 @@ def test_a_file_is_deleted_only_once_the_batch_is_closed_on_disk(path, provider,
 @pytest.mark.parametrize("trouble", [HANG_UP, failure(401, "No.")], ids=["hang-up", "401"])
 def test_a_deletion_that_fails_does_not_stop_the_run(path, provider, trouble):
     provider.expiry = "refused"
-    provider.before = lambda name: trouble if name in ("delete", "file") else None
+    provider.before = lambda name: trouble if name == "delete" else None
     assert outputs(ask(path, provider)) == CAPITALS and provider.calls.count("delete") == 2
+
+
+def test_results_are_kept_if_their_expiry_cannot_be_read(path, provider):
+    provider.before = lambda name: failure(500, "Busy.") if name == "file" else None
+    assert outputs(ask(path, provider)) == CAPITALS and provider.deleted == {"file_0"}
 
 
 def test_a_copy_of_a_run_can_still_collect_results_that_expire(tmp_path, provider):

@@ -13,6 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
@@ -27,6 +28,8 @@ from tests.rigs.evals import records, uninspected
 from tests.rigs.folds import fold
 from tests.rigs.histories import in_parts, run_histories
 from tests.rigs.readings import check_snapshot
+
+pytestmark = pytest.mark.usefixtures("empty_project")
 
 keys = st.integers(0, 5)
 small = st.integers(0, 2)

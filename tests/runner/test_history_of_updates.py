@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from pathlib import Path
 
 import httpx
+import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
@@ -23,6 +24,8 @@ from tests.rigs.endpoint import reply as http_reply
 from tests.rigs.folds import fold
 from tests.rigs.histories import in_parts, run_histories
 from tests.rigs.readings import check_snapshot
+
+pytestmark = pytest.mark.usefixtures("empty_project")
 
 KEYS = [0, 3]
 HISTORY = ContextVar("history")  # out of the sight of inspection

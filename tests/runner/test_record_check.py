@@ -219,7 +219,7 @@ def test_a_refusal_for_an_edit_that_inspection_finds_shows_the_difference_too(pr
 @pytest.mark.parametrize(
     ("inserted", "before", "after"),
     [
-        ("PER_START", "time.ctime(1e9)", "time.ctime(1e9 + 1e6)"),
+        ("PER_START", "time.ctime(1e9)", "time.ctime()"),
         ("PER_START", "time.strftime('%x %X', time.gmtime(1e9))", "time.strftime('%x %X')"),
         ("PER_START", "str(uuid.uuid4())", "str(uuid.uuid4())"),
         ("PER_START", "'one, two, three'", "'three, one, two'"),  # The program imports `random`.

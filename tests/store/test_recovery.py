@@ -44,6 +44,7 @@ def test_no_flipped_bit_gives_a_wrong_value(attempt):
     for bit in range(len(data) * 8):
         flipped = bytearray(data)
         flipped[bit // 8] ^= 1 << bit % 8
+        log.unlink()  # Some file systems sync a file that is truncated and written again.
         log.write_bytes(flipped)
         run = evalckpt.open_run(attempt.path)
         assert outputs(run).items() <= expected.items()

@@ -49,6 +49,7 @@ def test_any_changed_byte_or_cut_of_the_snapshot_changes_nothing(attempt, path):
     whole, wanted = (path / "snapshot").read_bytes(), from_the_log(path)
     for position in range(len(whole)):
         for data in [flipped(whole, position), *[whole[:position]] * (position % 7 == 0)]:
+            (path / "snapshot").unlink()  # Truncating a file makes some file systems sync it.
             (path / "snapshot").write_bytes(data)
             assert reading(path) == wanted
 

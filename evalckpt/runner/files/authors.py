@@ -16,6 +16,8 @@ _STARTS_PROCESSES = frozenset(
     "create_subprocess_exec create_subprocess_shell".split()
 )
 
+Listing = dict[str, set[str]]  # the names in each folder
+
 
 class Author(Enum):
     CALLS = "calls"
@@ -23,9 +25,9 @@ class Author(Enum):
     UNKNOWN = "unknown"  # The next read of the file will tell.
 
 
-def _listing(folder: str) -> dict[str, set[str]]:
+def listing_of(folder: str) -> Listing:
     """Return the names in `folder` and in as many of the nearest folders as is cheap."""
-    listed: dict[str, set[str]] = {}
+    listed: Listing = {}
     queue, room = deque([folder]), _MAX_LISTED
     while queue and room > 0:
         folder, names = queue.popleft(), set[str]()
@@ -44,12 +46,12 @@ def _listing(folder: str) -> dict[str, set[str]]:
 class Authors:
     """The evidence of one start, for the task or one scorer."""
 
-    def __init__(self, folder: str, dependencies: Dependencies) -> None:
+    def __init__(self, at_start: Listing, dependencies: Dependencies) -> None:
         names = (name for code in dependencies.codes for name in code.co_names)
         self.may_start_processes = not _STARTS_PROCESSES.isdisjoint(names)
         self._may_write_unseen = self.may_start_processes or dependencies.is_opaque
         self._may_cache = bool(dependencies.caches or dependencies.readers)
-        self._at_start = _listing(folder)
+        self._at_start = at_start
         # By path: the file's signature at its first read, and when the job that read it began.
         # None once any read has found the file older than its job.
         self._first_reads: dict[str, tuple[str, float] | None] = {}

@@ -24,7 +24,7 @@ from evalckpt.dependencies.fingerprints import Dependencies, is_ignored
 from evalckpt.fs.system import CLOCK_TICK, slashed
 from evalckpt.records import objects
 from evalckpt.records.schema import FileRecord
-from evalckpt.runner.files.authors import Author, Authors
+from evalckpt.runner.files.authors import Author, Authors, Listing, listing_of
 from evalckpt.runner.files.open_hooks import RAW, WRITTEN
 from evalckpt.runner.plan.planner import Job
 from evalckpt.store.write.recorder import Recorder
@@ -65,7 +65,12 @@ class FileTracker:
     """
 
     def __init__(
-        self, recorder: Recorder, dependencies: Dependencies, owner: str, started: float
+        self,
+        recorder: Recorder,
+        dependencies: Dependencies,
+        owner: str,
+        started: float,
+        at_start: Listing,
     ) -> None:
         self.in_flight: dict[int, Job] = {}
         self.has_seen_files = False
@@ -74,7 +79,7 @@ class FileTracker:
         self._dependencies = dependencies
         self._owner = owner
         self._started = started
-        self._authors = Authors(self._checker.project.folder, dependencies)
+        self._authors = Authors(at_start, dependencies)
         self._lock = threading.Lock()
         # Each file that is not recorded yet: its path, its signature, and its possible readers.
         self._opened: deque[tuple[str, str, list[Job]]] = deque()
@@ -278,10 +283,11 @@ def owner_of(recorder: Recorder, name: str) -> str:
 def trackers_for(
     recorder: Recorder, all_dependencies: Mapping[str, Dependencies], started: float
 ) -> dict[str, FileTracker]:
+    followed = {name: one for name, one in all_dependencies.items() if one.follows_files}
+    listing = listing_of(recorder.user_files.checker.project.folder) if followed else {}
     trackers = {
-        name: FileTracker(recorder, dependencies, owner_of(recorder, name), started)
-        for name, dependencies in all_dependencies.items()
-        if dependencies.follows_files
+        name: FileTracker(recorder, dependencies, owner_of(recorder, name), started, listing)
+        for name, dependencies in followed.items()
     }
     if trackers:  # A file that the first call writes must have a later time than the run's start.
         time.sleep(min(max(0, started + CLOCK_TICK - time.time()), CLOCK_TICK))
