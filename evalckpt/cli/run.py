@@ -159,10 +159,10 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _is_in_a_copy(storage: Storage, folder: str) -> bool:
     """Whether a run lies in the working directory just where another lies in the first folder."""
-    here = os.path.join(os.getcwd(), "")
-    if not storage.address.startswith(here) or os.path.samefile(folder, here):
+    here, run = os.path.join(os.getcwd(), ""), os.path.normpath(storage.address)
+    if not run.startswith(here) or os.path.samefile(folder, here):
         return False
-    original = os.path.join(folder, storage.address.removeprefix(here))
+    original = os.path.join(folder, run.removeprefix(here))
     return os.path.isdir(original) and not os.path.samefile(original, storage.address)
 
 

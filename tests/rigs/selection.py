@@ -39,8 +39,9 @@ TESTS_THE_SAME_EVERYWHERE = {
     "test_no_flipped_bit_gives_a_wrong_value",
     "test_the_harness_catches_a_removed_sync",
 }
-# The lowest openai that we allow has no Responses API.
-TESTS_THAT_NEED_A_NEWER_SDK = {
+# The lowest openai that we allow has no Responses API, and genai-prices needs Python 3.11.
+TESTS_THAT_NEED_NEWER_LIBRARIES = {
+    "test_the_price_table_sizes_a_batch_with_no_token_limit",
     "test_a_conversation_that_the_provider_has_forgotten_starts_again",
     "test_an_id_that_the_provider_never_knew_is_the_tasks_own_error",
 }
@@ -111,7 +112,7 @@ def _has_client(item):
 
 
 def item_can_differ(item, on_windows):
-    if item.originalname in TESTS_THE_SAME_EVERYWHERE | TESTS_THAT_NEED_A_NEWER_SDK:
+    if item.originalname in TESTS_THE_SAME_EVERYWHERE | TESTS_THAT_NEED_NEWER_LIBRARIES:
         return False
     client = item.callspec.params["client"] if _has_client(item) else None
     if not on_windows:

@@ -286,3 +286,26 @@ def test_the_command_and_a_settings_file_reuse_and_a_resume_remembers(server):
     Path("eval.toml").write_text('reuse = "old"')
     assert main(["run", "file", "eval.toml", *flags]) == 0
     assert len(server.taken()) == 2
+
+
+def replies(path, server, rows=ROWS, task=recorded, **keywords):
+    run = evalckpt.evaluate(path, rows, partial(task, server.url), progress=False, **keywords)
+    return [result.output for result in run.results()]
+
+
+def test_a_reply_that_was_made_with_the_same_config_is_preferred(server):
+    made = [replies(f"runs/{n}", server, key="id", config={"n": n}) for n in range(3)]
+    for n in range(3):
+        assert replies(f"new{n}", server, key="id", config={"n": n}, reuse=["runs"]) == made[n]
+    assert len(server.requests) == 9
+
+
+def test_a_reply_stays_discarded_when_its_example_gets_its_earlier_key_back(server):
+    def stripped(url, row):
+        return recorded(url, row).strip()
+
+    replies("run", server, ROWS[:2])
+    replies("run", server, WIDER[:2], on_change="update")
+    fresh = replies("run", server, WIDER[:2], rerun=True)
+    assert replies("run", server, ROWS[:2], stripped, on_change="update") == fresh
+    assert len(server.requests) == 4

@@ -30,6 +30,7 @@ from evalckpt.store.examples import Shard, in_shard, slot_of
 from evalckpt.store.read.replays import Replays, Work
 from evalckpt.store.read.result import joined_pieces, of_score, with_inner_steps
 from evalckpt.store.read.rules import Rejection, Rules, identity_of
+from evalckpt.store.read.saved_steps import content_of, sample_of
 from evalckpt.store.settings.earlier_steps import earlier_sources
 from evalckpt.store.values import Verdict, add_usage
 from evalckpt.store.write.copying import inherited_step, read_score
@@ -155,6 +156,11 @@ class StepLog:
             if self._recorder.batches.is_open(request.id) and not self._recorder.has_step(request)
         }
 
+    def _has_discarded_copy(self, records: list[StepRecord]) -> bool:
+        """Whether a rerun has thrown away one of these replies, under any key."""
+        discarded = self._search.own.has_discarded
+        return any(one.model and discarded(content_of(one), sample_of(one)) for one in records)
+
     def _load(
         self, steps: list[StepEntry], is_inherited: bool, history: StepHistory
     ) -> Iterator[SavedStep]:
@@ -167,6 +173,9 @@ class StepLog:
                 history.miss_reasons[step.call] = Rejection.EDITED_FILE.value
                 continue
             records = [record for record, _ in with_inner_steps(rules, step)]
+            if is_inherited and self._has_discarded_copy(records):
+                history.miss_reasons[step.call] = Rejection.RERUN.value
+                continue
             # The step's fingerprint may have missed the change. Its requests are replayed instead.
             has_requests = any(record.model for record in records[1:])
             if (

@@ -13,6 +13,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
+from itertools import groupby
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -54,6 +55,11 @@ class _Candidate(NamedTuple):
     step: StepEntry
     salt: str  # the cache salt in the step's fingerprint, if the step's settings still apply
     is_same_work: bool  # whether the example and config are the same, as a user's own step needs
+    is_same_config: bool
+
+
+def _same_config_first(candidates: Iterable[_Candidate]) -> list[_Candidate]:
+    return sorted(candidates, key=lambda candidate: not candidate.is_same_config)
 
 
 class StepSearch:
@@ -113,12 +119,14 @@ class StepSearch:
         if bool(step.scorer) != bool(name) or identity not in self._identities[run]:
             return None
         old_name, salt = "", ""
+        is_same_config = run.headers[identity].cache_salt == header.cache_salt
         if name:
             old_name, config = run.scorers.get(step.scorer, ("", ""))
             if old_name != name and old_name in header.scorers:
                 return None  # That scorer keeps its own samples.
             if run is self.own:
                 config = header.scorer_parts[name]["config"]
+            is_same_config &= config == header.scorer_parts[name]["config"]
             salt = cache_salt(config, self._dependencies[name], self._watched[name]) + old_name
         place = slot_of(step.key, step.repeat), step.hash, old_name
         is_same_work = place == (work.slot, work.hash, name)
@@ -129,11 +137,11 @@ class StepSearch:
             is_same_code = (step.scorer, step.given) == (work.scorer, work.given)
             if not (is_same_work and is_same_code and VERSION in self._dependencies[name].parts):
                 return None
-        return _Candidate(run, step, salt, is_same_work)
+        return _Candidate(run, step, salt, is_same_work, is_same_config)
 
     def load(self, candidate: _Candidate, name: str) -> SavedStep | None:
         """Read a candidate, unless it is damaged, thrown away, or possibly stale."""
-        run, step, _, is_same_work = candidate
+        run, step, _, is_same_work, _ = candidate
         try:
             first, *inside = (record for record, _ in with_inner_steps(run.rules, step))
             if not (is_same_work or first.model or first.name in _REQUEST_NAMES):
@@ -264,12 +272,22 @@ class _Finder:
         return not self._was_rerun and (run is self._search.own or not self._of_slot(run))
 
     def _with_content(self, call: Call) -> Iterator[_Candidate]:
+        of_other_configs = []  # These come last, so that an exact match in any run wins.
+        for run, steps in self._steps_by_run(call):
+            for candidate in self._candidates(run, steps):
+                if candidate.is_same_config:
+                    yield candidate
+                else:
+                    of_other_configs.append(candidate)
+        yield from of_other_configs
+
+    def _steps_by_run(self, call: Call) -> Iterator[tuple[RunSteps, list[StepEntry]]]:
         search, content = self._search, call.content or call.id
         for run in self._runs:
             steps = self._of_slot(run).get(content, ())
-            yield from self._candidates(run, sorted(steps, key=lambda step: step.call != call.id))
+            yield run, sorted(steps, key=lambda step: step.call != call.id)
         for run in filter(self._may_have_other_key, self._runs if call.is_request else ()):
-            yield from self._candidates(run, search.former_steps(run, self._repeat, content))
+            yield run, search.former_steps(run, self._repeat, content)
 
     def _load_unused(self, candidate: _Candidate) -> SavedStep | None:
         search, content = self._search, content_of(candidate.step)
@@ -311,13 +329,17 @@ class _Finder:
         Former keys are searched only if they had this example's position in their dataset.
         """
         found: dict[tuple[str, str], dict[str, tuple[SavedStep, bool]]] = {}
+        candidates: list[_Candidate] = []
         for run in self._runs:
             steps = [step for some in self._of_slot(run).values() for step in some]
             if self._may_have_other_key(run):
                 for key in self._search.former_keys_at(run, self._key):
                     steps += run.best_first(run.of(slot_of(key, self._repeat)))
+            candidates += self._candidates(run, steps)
+        ordered = _same_config_first(candidates)
+        for _, group in groupby(ordered, lambda one: (one.run, one.is_same_config)):
             earlier = set(found)
-            for candidate in self._candidates(run, steps):
+            for candidate in group:
                 step = candidate.step
                 call = content_of(step), step.function
                 is_wanted = call not in earlier and self._may_replay(step.call)
