@@ -68,8 +68,10 @@ def _date(starts: list[Start]) -> datetime | None:
 def _note(custom: Any) -> str:
     """Return `custom["note"]` if there is one, and otherwise all of `custom` as text."""
     value = decode(custom)
-    if isinstance(value, dict) and value.get("note"):
-        value = value["note"]
+    note = value.get("note") if isinstance(value, dict) else None
+    # An array has no truth value, so the note is tested as text.
+    if note is not None and (shown := to_text(note)):
+        return shown
     return "" if value is None or (type(value) is dict and not value) else to_text(value)
 
 

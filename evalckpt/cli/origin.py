@@ -23,8 +23,8 @@ from evalckpt.fs import read_file
 from evalckpt.fs.storage import without_password
 from evalckpt.text import tell
 
-# These settings discard finished work. `evalckpt run` has done so, and a resume must not.
-_ONLY_FOR_RUN = ("rerun", "rescore")
+# These settings can discard finished work, so a resume takes them only from its own flags.
+_ONLY_FOR_RUN = ("rerun", "rescore", "on_change")
 
 
 def origin_of_file(path: str | None) -> Table:

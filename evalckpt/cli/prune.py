@@ -7,7 +7,6 @@ from evalckpt.errors import BadInput
 from evalckpt.fs import open_storage
 from evalckpt.store.merge import pruning
 from evalckpt.store.read.revisions import locate
-from evalckpt.store.read.view import RunReader
 from evalckpt.text import count, tell
 
 
@@ -46,13 +45,18 @@ def prune(arguments: argparse.Namespace) -> int:
         raise BadInput(f"Only a whole run can be pruned. Leave out @{revision}, and use --keep.")
     out = open_storage(arguments.out, arguments.storage_options)
     runs, lines, before, after, status = [], [], 0, 0, EXIT_OK
-    for view, copy in pruning.prune(source, out, keep, forget):
+    is_only_changed = False
+    for pruned in pruning.prune(source, out, keep, forget):
+        view, copy = pruned.original, pruned.copy.storage
+        is_only_changed |= pruned.is_only_changed
+        for warning in pruned.warnings:
+            tell(warning)
         if damaged := view.damage()[0]:
             tell(f"{view.label}: skipped damage in {count(len(damaged), 'place')}.")
             status = EXIT_FAILURE
         if view.state() == "running":
             tell(f"{view.label} is still being written, and its later results are not copied.")
-        numbers = [one.number for one in RunReader(copy).view().revisions()]
+        numbers = [one.number for one in pruned.copy.revisions()]
         runs.append({"path": copy.label, "revisions": numbers})
         kept = f"{len(numbers)} of {count(len(view.revisions()), 'revision')}"
         lines.append(f"{copy.label}: {kept} ({', '.join(f'@{number}' for number in numbers)})")
@@ -60,9 +64,14 @@ def prune(arguments: argparse.Namespace) -> int:
         after += pruning.size_of(copy)
     lines += [f"{_size_comparison(before, after)} {source.label} is unchanged."]
     if forget:
+        later = (
+            "The recorded --only no longer lists them. A resume with --all runs"
+            if is_only_changed
+            else "A resume of all examples runs"
+        )
         lines.append(
-            f"Left out {count(len(forget), 'example')}. A resume runs any of them that your "
-            "dataset still has."
+            f"Left out {count(len(forget), 'example')}. {later} any of them that your dataset "
+            "still has."
         )
     data = {"runs": runs, "forgotten": len(forget), "bytes_before": before, "bytes_after": after}
     print_result(arguments, data, "\n".join(lines))

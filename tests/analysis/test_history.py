@@ -99,6 +99,21 @@ def test_status_and_the_report_list_the_history_with_its_commit(edited, capsys):
     assert all(words in page for words in (day, commit[:7], ">strict<", "* The scorer has changed"))
 
 
+def test_a_note_may_be_any_value(tmp_path, monkeypatch, capsys):
+    numpy = pytest.importorskip("numpy")
+    monkeypatch.chdir(tmp_path)
+    notes = [
+        (numpy.arange(3), "[0,1,2]"),
+        (numpy.arange(0), "[]"),
+        (0, "0"),
+        ({1: b"x"}, '{"1":"eA=="}'),
+    ]
+    for n, (note, shown) in enumerate(notes):
+        run = evalckpt.evaluate(f"run{n}", [1], str, custom={"note": note})
+        assert run.history()[0].note == shown and shown in printed(capsys, f"status run{n}")
+        printed(capsys, f"export run{n} report{n}.html")
+
+
 def test_an_earlier_rubric_stays_readable_and_keeps_its_number(edited):
     work(edited)
     edited.set(SHIFT=0, LIMIT=5)

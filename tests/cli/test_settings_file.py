@@ -83,8 +83,9 @@ def test_a_suite_gains_a_model_and_one_of_its_runs_sees_its_own_edit(write, endp
     assert command("run run s.toml") == 0 and asked(endpoint) == ["m a"]
     write("[models.m]\n[models.n]", limit=1)
     assert command("resume run") == 0 and asked(endpoint) == ["n a"]
-    write('[models.n]\nprompt = "{q}!"', limit=2, on_change="update")
-    assert command("resume run/model=n,task=data") == 0 and asked(endpoint) == ["n a!", "n b!"]
+    write('[models.n]\nprompt = "{q}!"', limit=2)
+    assert command("resume run/model=n,task=data --on-change update") == 0
+    assert asked(endpoint) == ["n a!", "n b!"]
     assert command("resume run/model=m,task=data") == 0 and not endpoint.requests
     assert "no longer has this run" in capsys.readouterr().err
 
@@ -112,6 +113,15 @@ def test_a_broken_file_is_refused_and_a_missing_one_is_noted(
 def test_a_rerun_in_the_file_is_not_paid_for_at_each_resume(write, endpoint):
     write(rerun=True)
     assert command("run run s.toml") == command("resume run") == 0 and len(endpoint.taken()) == 3
+
+
+@pytest.mark.parametrize("model", ["m", ["m"]])
+def test_on_change_in_the_file_does_not_apply_to_a_resume(write, endpoint, model):
+    write(model=model, on_change="restart")
+    assert command("run run s.toml") == 0 and endpoint.taken()
+    write(model=model, on_change="restart", prompt="{q}?")
+    assert command("resume run") != 0 and endpoint.taken() == []
+    assert command("run run s.toml") == 0 and len(endpoint.taken()) == 3
 
 
 def test_a_copied_project_reads_its_own_file(write, endpoint, tmp_path, monkeypatch):

@@ -272,12 +272,59 @@ def test_a_suite_is_pruned_and_resumes_at_no_cost(endpoint):
     assert [counts(run) for run in evalckpt.find_runs("out")] == [(2, 1, 0, 1)] * 2
 
 
-def test_forgetting_all_that_a_command_had_selected_starts_no_other_example(endpoint):
+def test_forgetting_all_that_a_command_had_selected_starts_no_other_example(endpoint, capsys):
     write_data(NAMES)
     flags = f"--data data.jsonl --key id --model m --prompt {{q}} --base-url {endpoint.url}"
     assert main(["run", "run", *flags.split(), "--only", "zelda"]) == 0 and endpoint.taken()
     assert prune("run", "out", "--forget", "zelda") == 0 and b"zelda" not in all_bytes("out")
+    assert "--only no longer lists them. A resume with --all runs" in capsys.readouterr().out
     assert main(["resume", "out"]) == 0 and endpoint.taken() == []
+    assert main(["resume", "out", "--all"]) == 0 and len(endpoint.taken()) == 3
+
+
+@pytest.mark.parametrize("keep", [[], ["--keep", 1]])
+def test_the_earlier_keys_of_a_forgotten_example_are_forgotten_too(endpoint, capsys, keep):
+    chat = Chat("m", base_url=endpoint.url)
+
+    def task(example):
+        return [chat("the same for all"), chat(example["name"])]
+
+    for column in range(3):
+        examples = [{"name": name, "column": column} for name in NAMES]
+        keys = list(evalckpt.evaluate("run", examples, task, on_change="update"))
+    assert prune("run", "out", *keep, "--forget", keys[1]) == 0
+    assert b"zelda" not in all_bytes("out") and "still has" not in capsys.readouterr().err
+    assert endpoint.taken()
+    for column in (2, 0):
+        examples = [{"name": name, "column": column} for name in NAMES[::2]]
+        assert evalckpt.evaluate("out", examples, task, on_change="update").counts.done == 2
+    assert endpoint.taken() == []
+
+
+def test_earlier_keys_that_match_no_example_are_warned_of(capsys):
+    (old,), (new,) = (list(evalckpt.evaluate("run", [["zelda", n]], str)) for n in (0, 1))
+    assert prune("run", "out", "--forget", new) == 0
+    assert f"edited or removed: {old}." in capsys.readouterr().err
+    assert prune("run", "both", "--forget", new, old) == 0
+    assert b"zelda" not in all_bytes("both") and "still has" not in capsys.readouterr().err
+
+
+def test_a_watched_file_of_a_forgotten_example_is_warned_of(capsys):
+    files = [f"{name}.txt" for name in NAMES]
+    for file in files:
+        Path(file).write_text("notes")
+    work("run", 1, watch=files)
+    assert prune("run", "out", "--forget", "zelda") == 0
+    warning = capsys.readouterr().err.partition("still has the name of")[2]
+    assert "zelda.txt" in warning and "ann.txt" not in warning
+    assert work("out", 1, NAMES[::2], watch=files, on_change="refuse") == []
+
+
+def test_an_example_that_only_a_dropped_revision_had_is_paid_for_again():
+    work("run", 1)
+    work("run", 2, NAMES[:2])
+    assert prune("run", "out", "--keep", 1) == 0
+    assert work("out", 2, NAMES[:2]) == [] and work("out", 2) == ["about bob", "judge"]
 
 
 def test_runs_in_a_bucket_are_pruned():

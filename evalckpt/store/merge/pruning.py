@@ -7,25 +7,37 @@ the original's files is copied, so what is left out is in no blob, snapshot or c
 import json
 import os
 from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 from evalckpt.errors import BadInput, NotARun
 from evalckpt.fs import Storage
 from evalckpt.records.schema import Rerun
 from evalckpt.store import folder
 from evalckpt.store.examples import slot_of
+from evalckpt.store.merge.earlier_keys import EarlierKeys
 from evalckpt.store.merge.merging import write_copy
 from evalckpt.store.merge.plan import MergePlan
 from evalckpt.store.merge.selection import Pruned, key_of, without_keys
+from evalckpt.store.read.headers import headers_of
 from evalckpt.store.read.rules import identity_of
 from evalckpt.store.read.view import RunReader, View
 from evalckpt.store.write.inbox import Inbox
-from evalckpt.text import brief
+from evalckpt.text import brief, count
+
+
+class PrunedRun(NamedTuple):
+    """A run and its pruned copy."""
+
+    original: View
+    copy: View
+    warnings: list[str]  # about what the copy may still hold of the forgotten examples
+    is_only_changed: bool  # whether a forgotten key was taken out of the recorded `--only`
 
 
 def prune(
     source: Storage, out: Storage, keep: int | None, forget: Collection[str]
-) -> Iterator[tuple[View, Storage]]:
-    """Copy each run under `source`, and yield the original with the folder of its copy."""
+) -> Iterator[PrunedRun]:
+    """Copy each run under `source` to the same place under `out`."""
     if folder.is_inside(out, source):
         raise BadInput(f"{out.label} is inside {source.label}. Prune into a new folder outside it.")
     if ("://" not in out.address and os.path.lexists(out.address)) or any(out.list()):
@@ -38,12 +50,57 @@ def prune(
     for run in runs:
         name = run.address.removeprefix(source.address).replace(os.sep, "/").strip("/")
         view, copy = RunReader(run).view(), out.child(name) if name else out
-        selection = Pruned(view, keep, forget)
-        write_copy(copy, MergePlan([view], selection))
-        _copy_inbox(view, copy, selection)
-        yield view, copy
+        yield _prune_run(view, copy, keep, forget)
     if suite:  # Written last, since resuming a partial copy would pay again for missing runs.
         out.put(folder.SUITE, suite)
+
+
+def _prune_run(view: View, out: Storage, keep: int | None, forget: Collection[str]) -> PrunedRun:
+    earlier = EarlierKeys(view) if forget else None
+    forgotten = {*forget, *(earlier.linked_to(forget) & earlier.all if earlier else ())}
+    selection = Pruned(view, keep, forgotten)
+    write_copy(out, MergePlan([view], selection))
+    _copy_inbox(view, out, selection)
+    copy, warnings = RunReader(out).view(), list[str]()
+    if earlier:
+        warnings += _key_warnings(copy, earlier, forget)
+        warnings += _watch_warnings(copy, selection)
+    launches = [header.launch for header in headers_of(view.rules.index)][-1:]
+    return PrunedRun(view, copy, warnings, without_keys(launches, forgotten) != launches)
+
+
+def _listed(names: Collection[str]) -> str:
+    return ", ".join(sorted(names)[:5]) + (", ..." if len(names) > 5 else "")
+
+
+def _key_warnings(copy: View, earlier: EarlierKeys, forget: Collection[str]) -> Iterator[str]:
+    remaining = _keys_of(copy)
+    if linked := earlier.linked_to(forget) & remaining:
+        yield (
+            f"{copy.label} still has {_listed(linked)}, for which the task made the same request "
+            "as for a forgotten example. If it is the same example, prune again and forget it too."
+        )
+    of_others = earlier.linked_to(earlier.present - set(forget))
+    if unknown := (earlier.all & remaining) - of_others:
+        yield (
+            f"{copy.label} still has {count(len(unknown), 'earlier key')} of examples that were "
+            f"edited or removed: {_listed(unknown)}. A forgotten example may be among them, since "
+            "without `key` an edit gives it a new key. If so, prune again and forget that key too."
+        )
+
+
+def _watch_warnings(copy: View, selection: Pruned) -> Iterator[str]:
+    names = {
+        name
+        for header in headers_of(copy.rules.index)
+        for parts in (header.watched, *header.scorer_parts.values())
+        for name in parts
+    }
+    if kept := set(filter(selection.is_file_of_forgotten, names)):
+        yield (
+            f"{copy.label} still has the name of {_listed(kept)}, which may belong to a forgotten "
+            "example. Names that were given to `watch` stay, since a resume compares them."
+        )
 
 
 def _suite_settings(source: Storage, forget: Collection[str]) -> bytes:

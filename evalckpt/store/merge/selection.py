@@ -160,6 +160,10 @@ class Pruned(Selection):
     def _is_named_after_a_key(self, name: str) -> bool:
         return bool(self._key_in_a_name.search(name.rpartition("/")[2]))
 
+    def is_file_of_forgotten(self, name: str) -> bool:
+        """Return whether only forgotten examples read a file, or it is named after one."""
+        return name in self._files_of_examples[1] or self._is_named_after_a_key(name)
+
     def has_file(self, name: str, owner: str = "") -> bool:
         """Return whether to copy a file's record. `owner` is an identity or a scorer's id."""
         if owner in self._identities and not self._has_settings(owner):
@@ -187,8 +191,7 @@ class Pruned(Selection):
         surroundings = {
             name: content
             for name, content in header.surroundings.items()
-            if not self._forget
-            or not (name in self._files_of_examples[1] or self._is_named_after_a_key(name))
+            if not (self._forget and self.is_file_of_forgotten(name))
         }
         launch = without_keys(header.launch, self._forget)
         return replace(header, launch=launch, surroundings=surroundings)
