@@ -134,6 +134,7 @@ class History(RuleBasedStateMachine):
         self.on_record = set()  # the calls that an update must not make again
         self.thrown_away = set()  # numbers
         self.identities, self.batches = set(), {}
+        self.rerun_elsewhere = set()  # (identity, key), for a key that another identity has rerun
         self.is_held = False  # whether the provider is still working on every batch
         self.client = httpx.Client(transport=httpx.MockTransport(serve))
         self.failing = None  # the prompt, and perhaps the sample, that the server fails
@@ -161,9 +162,12 @@ class History(RuleBasedStateMachine):
         assert all(reply[0] > self.afresh_after for reply in replies), "a restart replayed"
         self.may_crash()
 
+    @property
+    def identity(self):
+        return self.settings["config"], self.settings["prompt"], self.settings["parser"]
+
     def evaluate(self, way="update", crash=None, **keywords):
-        now = self.settings
-        identity = now["config"], now["prompt"], now["parser"]
+        now, identity = self.settings, self.identity
         is_restart = way == "restart" and identity not in self.identities
         self.way, self.afresh_after = way, next(self.numbers) * is_restart
         self.left = -2 if crash is None else crash
@@ -243,6 +247,7 @@ class History(RuleBasedStateMachine):
             if call[1] != key
             or (call[3] != "judge" and (what == "rescore" or call[0] != self.settings["config"]))
         }
+        self.rerun_elsewhere |= {(other, key) for other in self.identities - {self.identity}}
         self.evaluate(crash=crash, only=[key], **{what: True})
         if then_edits:
             self.edit("parser", next(self.numbers), "update", None, None)
@@ -310,14 +315,17 @@ class History(RuleBasedStateMachine):
     @rule(crash=crashes, shard=shards)
     def go_on_in_a_run_that_reuses_this_one(self, crash, shard):
         outputs = [result.output for result in self.evaluate().results()]
+        # An earlier revision keeps its outputs after a rerun, but their replies are not reused.
+        redone = {key for identity, key in self.rerun_elsewhere if identity == self.identity}
         source, self.path = self.path, self.folder / str(next(self.numbers))
-        self.identities = set()
+        self.identities, self.rerun_elsewhere = set(), set()
         self.evaluate(crash=crash, shard=shard, reuse=[source])
         run = self.evaluate(reuse=[source])
         shutil.rmtree(source)
-        assert [result.output for result in run.results()] == outputs
-        assert not run.usage.get("calls")
-        replies = [reply for output in outputs for reply in output[0]]
+        for output, result in zip(outputs, run.results(), strict=True):
+            assert result.output == output or result.key in redone
+        assert redone or not run.usage.get("calls")
+        replies = [reply for result in run.results() for reply in result.output[0]]
         replies += [json.loads(result.explanations["judge"]) for result in run.results()]
         self.on_record = {(self.settings["config"], *reply[2:]) for reply in replies}
 

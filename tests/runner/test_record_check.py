@@ -57,6 +57,7 @@ RUN = evalckpt.evaluate("run", ["a", "b", "c", "d"], task, key=str, **KEYWORDS)
 """
 WITH_JUDGE = ("key=str,", 'key=str, scorers={"grade": grade},')
 COMMENT = ("import evalckpt", "import evalckpt  # A note.")
+LONG_DATE = "'%A, %B %d, %Y'"
 NEW_PROMPT = ("Be careful", "Be quick")
 
 
@@ -219,7 +220,11 @@ def test_a_refusal_for_an_edit_that_inspection_finds_shows_the_difference_too(pr
 @pytest.mark.parametrize(
     ("inserted", "before", "after"),
     [
-        ("PER_START", "time.ctime(1e9)", "time.ctime()"),
+        (
+            "PER_START",
+            f"time.strftime({LONG_DATE}, time.gmtime(1e9))",
+            f"time.strftime({LONG_DATE})",
+        ),
         ("PER_START", "time.strftime('%x %X', time.gmtime(1e9))", "time.strftime('%x %X')"),
         ("PER_START", "str(uuid.uuid4())", "str(uuid.uuid4())"),
         ("PER_START", "'one, two, three'", "'three, one, two'"),  # The program imports `random`.
