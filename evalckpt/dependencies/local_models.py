@@ -132,13 +132,13 @@ class Model:
         pretrained = [
             (p, m) for p, m in modules if _has_transformers_base(type(m), "PreTrainedModel")
         ]
-        for name in ("config", "generation_config") if pretrained else ():
-            settings = [vars(module).get(name) for _, module in pretrained]
-            yield self._settings(name, settings, "transformers")
         if pretrained:
+            for name in ("config", "generation_config"):
+                settings = [vars(module).get(name) for _, module in pretrained]
+                yield self._settings(name, settings, "transformers")
             kinds = [getattr(vars(m).get("config"), "model_type", "") for _, m in pretrained]
             yield self._settings("model_type", kinds, "transformers")
-        if not pretrained:
+        else:
             yield self._settings("layers", [_layer(*pair) for pair in modules], "torch")
         yield from self._adapters([vars(module) for _, module in modules])
         yield from self._changes_in_memory(modules)

@@ -43,7 +43,7 @@ def surroundings(project: Project) -> dict[str, str]:
         found[project.name_of(path)] = _text_of(path)
     found |= _last_assignments(_notebook_cells())
     found[COMMAND_LINE] = repr([_portable(project, argument) for argument in arguments])
-    variables = {name for text in code.values() for name in _VARIABLE.findall(text)}
+    variables = _variables_in(code)
     found |= {f"${name}": value for name, value in _values_of(project, variables)}
     # These are hashed together, so that setting or unsetting one is an edit too.
     unnamed = set(filter(_MODEL_VARIABLE.search, os.environ)) - variables
@@ -53,10 +53,8 @@ def surroundings(project: Project) -> dict[str, str]:
 
 def project_texts(project: Project) -> list[str]:
     """Return the project's code, the files and variables that it names, and its arguments."""
-    code = _code(project)
-    arguments = _arguments(project)
-    variables = {name for text in code.values() for name in _VARIABLE.findall(text)}
-    given = [*arguments, *(value for _, value in _values_of(project, variables))]
+    code, arguments = _code(project), _arguments(project)
+    given = [*arguments, *(value for _, value in _values_of(project, _variables_in(code)))]
     return [*code.values(), *map(_text_of, _named_files(project, code, arguments)), *given]
 
 
@@ -70,6 +68,10 @@ def _arguments(project: Project) -> list[str]:
     script = namespace_of(sys.modules.get("__main__"))
     is_script = bool(script.get("__file__")) and project.has_namespace(script)
     return sys.argv[1:] if is_script else []  # A notebook's kernel has random ones.
+
+
+def _variables_in(code: dict[str, str]) -> set[str]:
+    return {name for text in code.values() for name in _VARIABLE.findall(text)}
 
 
 def _values_of(project: Project, variables: set[str]) -> Iterator[tuple[str, str]]:
