@@ -33,7 +33,7 @@ class Bench:
     def __init__(self, scratch: Path, peers: str, scale: float) -> None:
         self.scratch = scratch
         self._peers = peers
-        self._scale = scale
+        self.scale = scale
 
     def python(self, who: str) -> str:
         return self._peers if who in PEERS else sys.executable
@@ -59,7 +59,7 @@ class Bench:
 
         With no `folder`, one is made for this process alone. A failure gives no `seconds`.
         """
-        examples = examples and max(20, round(examples * self._scale))
+        examples = examples and max(20, round(examples * self.scale))
         place = folder if "://" in folder else str(self.scratch / (folder or "once"))
         case |= {"do": do, "examples": examples, "folder": place}
         if who == "inspect":
@@ -170,6 +170,13 @@ def reports(bench: Bench) -> Figures:
     yield "report images", bench.run("report", "export", 1000, option="images")
 
 
+def viewer(bench: Bench) -> Figures:
+    bench.run("evalckpt", "begin", 1_000_000, "viewed")
+    yield "viewer live", bench.run("viewer", "live", 1_000_000, "viewed")
+    bench.run("evalckpt", "evaluate", 1_000_000, "viewed")
+    yield "viewer ended", bench.run("viewer", "ended", 1_000_000, "viewed")
+
+
 def memory(bench: Bench) -> Figures:
     for size, examples in [(1000, 1000), (100_000, 1000), (1_000_000, 300)]:
         case = {"workers": 8, "output_bytes": size, "sync_seconds": 0.05}
@@ -254,8 +261,16 @@ def recording(bench: Bench) -> Figures:
         yield f"sdk {what}", bench.run("sdk", what, 100, "cassette")
 
 
+def stopping(bench: Bench) -> Figures:
+    """These are counts and not times, so they need no process of their own."""
+    sys.path.insert(0, str(HERE.parent))
+    from stopping import figures
+
+    yield from figures(bench.scratch, bench.scale)
+
+
 SECTIONS = [
     *(throughput, releases, resuming, slow_tasks, inspecting, saving, scaling),
     *(many_scorers, dask, reports, memory, starting, faults, exporting, bucket, limited),
-    recording,
+    *(recording, stopping, viewer),
 ]

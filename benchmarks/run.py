@@ -22,12 +22,14 @@ NEEDS = {
     "reading": "scaling many_scorers",
     "exports": "exporting",
     "reports": "reports",
+    "viewer": "viewer",
     "others": "memory starting",
     "inspection": "inspecting",
     "faults": "faults",
     "bucket": "bucket",
     "limits": "limited",
     "recording": "recording",
+    "stopping": "stopping",
 }
 
 

@@ -1,6 +1,7 @@
 """The figures as the tables and the chart of docs/performance.md."""
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -118,6 +119,27 @@ class Tables:
             seconds = [f"{self.of(f'report {name}', step):.2f}" for step in steps]
             yield [label, *seconds, f"{self.of(f'report {name}', 'size'):.0f}"]
 
+    def viewer(self) -> Iterator[Row]:
+        def cells(figure: str, digits: int = 2) -> list[str]:
+            return [
+                f"{self.of(name, figure):.{digits}f}" if figure in self._samples[name][0] else ""
+                for name in ("viewer ended", "viewer live")
+            ]
+
+        yield ["seconds, with a million examples", "finished", "being written"]
+        for figure, label in {
+            "seconds": "from the command to the first page",
+            "next": "the next page",
+            "filter": "filtered by a score",
+            "sort": "sorted by a score",
+            "key": "opened by key",
+            "redraw": "from one drawing to the next",
+            "sample": "the sample order, the first time",
+            "search": "a search, to its end",
+        }.items():
+            yield [label, *cells(figure)]
+        yield ["the server's peak MB", *cells("mb", 0)]
+
     def rates(self) -> Iterator[Row]:
         yield [
             "examples a second (peak MB)",
@@ -189,6 +211,22 @@ class Tables:
             name = f"limited {burst}"
             counted = (self.span(name, figure) for figure in ("failed", "refusals"))
             yield [burst, *counted, f"{self.of(name, 'share'):.0%}"]
+
+    def stopping(self) -> Iterator[Row]:
+        heading = ["calls", "gap in points", "median", "90th percentile", "saved", "undecided"]
+        yield [*heading, "wrong winner", "extra, 1 worker", "extra, 16 workers"]
+        for name in (name for name in self._samples if name.startswith("stopping ")):
+            of = partial(self.of, name)
+            yield [
+                name.removeprefix("stopping "),
+                f"{of('gap'):.1f}",
+                f"{of('median'):,.0f} of {of('all'):,.0f}",
+                f"{of('90th'):,.0f}",
+                f"{1 - of('median') / of('all'):.1%}",
+                f"{of('undecided'):.1%}",
+                f"{of('wrong'):.2%}",
+                *(f"{of(f'extra {n}'):.0f} ({of(f'most extra {n}'):.0f})" for n in (1, 16)),
+            ]
 
     def markdown(self, table: str) -> str:
         heading, *rows = getattr(self, table)()

@@ -7,6 +7,8 @@ To resume after a crash, run the same code again. Only the names in `__all__` ar
 
 from evalckpt.analysis.catalogue import Runs, find_runs
 from evalckpt.analysis.comparison import Comparison
+from evalckpt.analysis.decision import Decision
+from evalckpt.analysis.labels import label
 from evalckpt.analysis.metrics import Metric
 from evalckpt.analysis.run import Run, open_run
 from evalckpt.analysis.suites import compare
@@ -37,6 +39,8 @@ from evalckpt.records.tags import register_type
 from evalckpt.runner.arguments import Scorer
 from evalckpt.runner.evaluate import aevaluate, evaluate
 from evalckpt.runner.sweeps import sweep
+from evalckpt.runner.until import Until
+from evalckpt.scorers.judge.scorer import Judge
 from evalckpt.scorers.match import Match
 from evalckpt.store.checkpointer import PerExampleCheckpointer
 from evalckpt.store.read.result import Result, Step
@@ -52,8 +56,10 @@ __all__ = [
     "Comparison",
     "ConfigMismatch",
     "Damaged",
+    "Decision",
     "EvalckptError",
     "GiveUp",
+    "Judge",
     "Match",
     "Metric",
     "MissingExtra",
@@ -73,11 +79,13 @@ __all__ = [
     "StorageError",
     "Unstorable",
     "UnsupportedFormat",
+    "Until",
     "aevaluate",
     "compare",
     "current",
     "evaluate",
     "find_runs",
+    "label",
     "langfun_plugin",
     "open_run",
     "read_dataset",

@@ -3,6 +3,7 @@
 import re
 import sys
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from contextvars import ContextVar
 from decimal import Decimal
@@ -21,10 +22,26 @@ def encodable(text: str) -> str:
     return text if text.isascii() else text.encode("utf-8", "backslashreplace").decode()
 
 
+def _one_line(text: str) -> str:
+    return printable(" ".join(text.split()))
+
+
 def brief(text: str, width: int = 100) -> str:
-    """One printable line of at most `width` characters."""
-    line = printable(" ".join(text[: width * 4].split()))
-    return line if len(line) <= width else line[: width - 3] + "..."
+    """One printable line of at most `width` characters.
+
+    A longer text loses its middle, since names and paths often differ only at their ends.
+    """
+    is_huge = len(text) > width * 8
+    line = _one_line(f"{text[: width * 4]}...{text[-width * 4 :]}" if is_huge else text)
+    tail = width // 3
+    return line if len(line) <= width else f"{line[: width - tail - 3]}...{line[-tail:]}"
+
+
+def briefs(texts: Sequence[str], width: int = 100) -> list[str]:
+    """Shorten each text with `brief`, except different texts that would then look the same."""
+    lines = {text: brief(text, width) for text in texts}
+    uses = Counter(lines.values())
+    return [lines[text] if uses[lines[text]] == 1 else _one_line(text) for text in texts]
 
 
 def count(number: int, noun: str) -> str:
@@ -57,8 +74,11 @@ def duration(seconds: float) -> str:
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
-    cells = [[brief(cell, 200) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    """Align the columns. The last is never shortened, since its width moves no other column."""
+    *first, last = list(zip(*rows, strict=True)) or [()]
+    columns = [*(briefs(column, 200) for column in first), list(map(_one_line, last))]
+    widths = [max(map(len, column), default=0) for column in columns]
+    cells = zip(*columns, strict=True)
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 

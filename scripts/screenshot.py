@@ -17,7 +17,7 @@ def stand_in(example: dict[str, str]) -> str:
         raise ConnectionError("The server closed the connection.")
     total = int(example["answer"]) + 10 * (random.random() < 0.25)
     working = f"```\n{example['sum']}\n```"
-    return f"Multiply the boxes by the pencils in each:\n\n{working}\n\nThat makes **{total}**."
+    return f"Multiply the boxes by the pencils in each:\n\n{working}\n\nThe answer is **{total}**."
 
 
 def made_up_run(folder: Path) -> evalckpt.Run:

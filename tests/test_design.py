@@ -32,7 +32,8 @@ def test_every_module_says_what_it_is_for():
 def test_one_file_knows_how_systems_differ():
     marks = ("sys.platform", "os.name", "os.uname", "os.getuid", "os.register_at_fork", "fcntl")
     nodes = [(name, node) for name, tree in TREES.items() for node in ast.walk(tree)]
-    named = [(name, node) for name, node in nodes if isinstance(node, ast.Attribute | ast.Name)]
+    endings = {mark.rpartition(".")[2] for mark in marks}  # Unparsing every node is slow.
+    named = [(name, n) for name, n in nodes if getattr(n, "attr", getattr(n, "id", "")) in endings]
     assert {name for name, node in named if ast.unparse(node) in marks} == {"fs/system.py"}
 
 

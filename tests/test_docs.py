@@ -13,6 +13,7 @@ from evalckpt.log.lines import is_whole
 from evalckpt.records import schema, secrets
 from evalckpt.records.objects import FAMILIES
 from evalckpt.records.tags import REBUILDERS
+from tests.rigs.judge import judging
 from tests.rigs.needs import ROOT
 from tests.rigs.processes import finish
 
@@ -39,6 +40,8 @@ def test_a_pages_code_runs_from_top_to_bottom(script, endpoint, name):
     (script.folder / "page.py").write_text("\n".join(parts), encoding="utf-8")
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     environment = os.environ | {"BASE_URL": endpoint.url, "PATH": path}
+    usual = endpoint.answer
+    endpoint.answer = lambda body: (judging if body["model"] == "my-judge" else usual)(body)
     printed = finish(script.spawn(sys.executable, "page.py", env=environment))
     assert "failed on key" not in printed.stderr and "Warning" not in printed.stderr
 
@@ -69,6 +72,11 @@ def test_the_format_has_a_sound_example_line_of_each_kind():
     lines = re.findall(rb"^```jsonl\n(.*)\n", PAGES["format"].read_bytes(), re.M)
     kinds = [type(schema.decode_entry(line)).__struct_config__.tag for line in lines]
     assert all(map(is_whole, lines)) and sorted(kinds) == sorted(schema.KINDS)
+
+
+def test_the_format_has_a_sound_example_label_with_every_member():
+    (line,) = re.findall(rb'^```json\n(.*"kind":"label".*)\n', PAGES["format"].read_bytes(), re.M)
+    assert is_whole(line) and {*schema.decode_label(line).__struct_fields__} <= quoted("format")
 
 
 def test_the_guarantees_name_tests_that_exist():

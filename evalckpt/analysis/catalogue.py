@@ -12,12 +12,14 @@ from evalckpt.analysis.plain import to_text
 from evalckpt.analysis.ranking import Ranking
 from evalckpt.analysis.run import Run
 from evalckpt.analysis.run_summary import UnloadedRun, flat, summary_of
+from evalckpt.analysis.unfinished import is_partial, marked, partial_notes, withdrawn_notes
 from evalckpt.errors import EvalckptError
 from evalckpt.extras import require
 from evalckpt.fs import PathLike, Storage, StorageOptions, open_storage
 from evalckpt.store.folder import MARKER, MARKERS, candidates
 from evalckpt.store.planned import planned_runs
-from evalckpt.store.read.view import RunReader
+from evalckpt.store.read.run_reader import RunReader
+from evalckpt.store.read.view import Counts
 
 if TYPE_CHECKING:
     import pandas
@@ -27,6 +29,11 @@ _MOST_SETTINGS = 4
 
 def _with_error(figures: Any) -> str:
     return " ± ".join(number(one) for one in figures or () if one is not None) or "-"
+
+
+def relative_name(root: str, path: str) -> str:
+    """The name of a run in the tables and links of the folder `root`."""
+    return path.removeprefix("./").removeprefix(root.removeprefix("./").rstrip("/") + "/")
 
 
 class Runs(Shown, list[Run]):
@@ -48,7 +55,7 @@ class Runs(Shown, list[Run]):
         self.not_begun = list(not_begun)
 
     def _name(self, path: str) -> str:
-        return path.removeprefix("./").removeprefix(self._root.removeprefix("./").rstrip("/") + "/")
+        return relative_name(self._root, path)
 
     def _named(self) -> list[tuple[str, Run]]:
         return [(self._name(run.path), run) for run in self]
@@ -78,14 +85,23 @@ class Runs(Shown, list[Run]):
         """
         ranking = Ranking(self._named(), rows, columns, score, measure)
         absent = [f"There are {self._size()}."] if self and self.not_begun else []
-        return Leaderboard(self._root, rows, ranking, absent + self._problems())
+        return Leaderboard(self._root, (rows, columns), ranking, absent + self._problems())
+
+    def _front_html(self, empty_message: str) -> str:
+        """The viewer's front page. `empty_message` is for a folder with no planned runs either."""
+        from evalckpt.analysis.report.elements import front_html
+
+        if self:
+            return self.table()._front_html()
+        notes = [f"There are {self._size()}." if self.not_begun else empty_message]
+        return front_html(Overview(self._root, [], notes + self._problems()), "", {})
 
     def to_pandas(self) -> "pandas.DataFrame":
         """Return a DataFrame with each run's config, counts, scores and standard errors."""
         rows = []
         for run in self:
             row = {"run": self._name(run.path), **flat(run.config), "state": run.state}
-            row |= vars(run.counts)
+            row |= vars(run.counts) | ({"decision": run.decision.outcome} if run.decision else {})
             for name, score in run.summary().items():
                 row |= {f"score.{name}": score.mean, f"stderr.{name}": score.stderr}
             row |= {f"metric.{name}": metric.value for name, metric in run.metrics.items()}
@@ -125,16 +141,20 @@ class Runs(Shown, list[Run]):
         scores = list(dict.fromkeys(name for summary in summaries for name in summary))
         settings = [name.removeprefix("config.") for name in varied]
         table = [["run", *settings, "state", "done", "failed", "pending", *scores, *metrics]]
-        notes = []
-        for run, config, summary in zip(self, configs, summaries, strict=True):
+        notes, withdrawn, parts = list[str](), list[str](), list[tuple[str, Counts, bool]]()
+        values = [text.briefs([config.get(n, "-") for config in configs], 24) for n in varied]
+        for run, summary, *own_values in zip(self, summaries, *values, strict=True):
             name, counts = self._name(run.path), run.counts
             pending = "?" if counts.total is None else f"{counts.pending:,}"
-            row = [name, *(text.brief(config.get(n, "-"), 24) for n in varied), run.state]
+            row = [name, *own_values, run.state]
             row += [f"{counts.done:,}", f"{counts.failed:,}", pending]
-            row += [_with_error(s and (s.mean, s.stderr)) for s in map(summary.get, scores)]
-            row += [_with_error(m and (m.value, m.stderr)) for m in map(run.metrics.get, metrics)]
-            table.append(row)
+            means = [_with_error(s and (s.mean, s.stderr)) for s in map(summary.get, scores)]
+            means += [_with_error(m and (m.value, m.stderr)) for m in map(run.metrics.get, metrics)]
+            table.append(row + [marked(mean, is_partial(counts)) for mean in means])
             facts = summary_of(run)
+            parts += [(name, counts, facts.stopped_early)] if scores or metrics else []
+            notes += [f"{name}: {facts.decision}"] if facts.decision else []
+            withdrawn += [name] if facts.is_withdrawn else []
             staleness_notes = {
                 "unscored": max((score.unscored for score in summary.values()), default=0),
                 "from earlier settings": run.earlier_outputs,
@@ -144,19 +164,28 @@ class Runs(Shown, list[Run]):
             for score in facts.fallbacks | facts.conflicts:
                 unsure = facts.fallbacks.get(score, 0), facts.conflicts.get(score, 0)
                 notes.append(f"{name}, {text.brief(score)}: {unsure_readings(*unsure)}")
-        notes += self._problems()
+        notes += partial_notes(parts) + withdrawn_notes(withdrawn) + self._problems()
         for path in self.not_begun:
             row = [self._name(path), *["-"] * len(varied), "not begun"]
             table.append(row + ["-"] * (len(table[0]) - len(row)))
         return Overview(f"{self._root}: {self._size()}", table if table[1:] else [], notes)
 
 
+def find_folders(root: Storage, markers: Collection[str]) -> tuple[list[Storage], list[str]]:
+    """Return the runs' folders under `root`, and the paths of planned runs that have not begun."""
+    suites = list[Storage]()
+    folders = list(candidates(root, markers, suites.append))
+    begun = {folder.address for folder in folders}
+    planned = [run for suite in suites if MARKER in markers for run in planned_runs(suite)]
+    return folders, [run.label for run in planned if run.address not in begun]
+
+
 def scan(
     root: Storage, markers: Collection[str], readers: dict[str, RunReader] | None = None
 ) -> Runs:
     """Open the runs under a folder. `readers` keeps live runs' readers for a quicker next scan."""
-    runs, unreadable, suites = [], {}, list[Storage]()
-    folders = list(candidates(root, markers, suites.append))
+    runs, unreadable = [], {}
+    folders, not_begun = find_folders(root, markers)
     for folder in folders:
         try:
             reader = (readers or {}).pop(folder.address, None) or RunReader(folder)
@@ -168,9 +197,7 @@ def scan(
             runs.append(run)
         except EvalckptError as error:
             unreadable[folder.label] = str(error)
-    begun = {folder.address for folder in folders}
-    planned = [run for suite in suites if MARKER in markers for run in planned_runs(suite)]
-    return Runs(root.label, runs, unreadable, [r.label for r in planned if r.address not in begun])
+    return Runs(root.label, runs, unreadable, not_begun)
 
 
 def find_runs(

@@ -1,27 +1,40 @@
 """Compares two runs: whether each difference is significant, and which examples cause it."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
-from evalckpt.analysis import differences, export, overview
+from evalckpt.analysis import (
+    differences,
+    export,
+    gate,
+    label_messages,
+    overview,
+    stopped,
+    unfinished,
+)
 from evalckpt.analysis.differences import Difference
+from evalckpt.analysis.estimates import mean_of
+from evalckpt.analysis.exported import ExportedRun, with_keys_like
+from evalckpt.analysis.gate import GateResult, Tolerance
 from evalckpt.analysis.history import is_score_of
 from evalckpt.analysis.metrics import Finished, Metric
-from evalckpt.analysis.overview import Overview, Shown, interval, number
+from evalckpt.analysis.overview import Overview, Shown, interval, key_list, number
 from evalckpt.analysis.request_changes import Rows, request_changes
 from evalckpt.analysis.run import Run, rows_of
 from evalckpt.analysis.run_summary import opened
-from evalckpt.analysis.summary import collect
-from evalckpt.analysis.verdict import Tolerance, regression, tolerance_by_name, verdict_sentence
+from evalckpt.analysis.summary import Samples, collect
+from evalckpt.analysis.unfinished import marked
+from evalckpt.analysis.verdict import verdict_sentence
 from evalckpt.errors import BadInput
 from evalckpt.fs import PathLike, StorageOptions
-from evalckpt.records.schema import ErrorEntry, Key, OutputEntry, ResultEntry, StoredMetric, Usage
+from evalckpt.records.schema import Key, OutputEntry, ResultEntry, StoredMetric, Usage
 from evalckpt.store.read.metrics import stored_metrics
-from evalckpt.store.read.rules import is_final
-from evalckpt.store.read.view import (
-    View,
+from evalckpt.store.read.rules import has_given_up
+from evalckpt.store.read.view import View
+from evalckpt.store.read.view_differences import (
     changed_scorers,
     settings_differences,
     surely_changed_scorers,
@@ -31,7 +44,6 @@ from evalckpt.text import brief, count
 if TYPE_CHECKING:
     from evalckpt.analysis.report.model import Report
 
-_SHOWN_KEYS = 8
 TABLE_HEADING = ["score", "a", "b", "b - a", "95% interval", "p", "better", "worse", "n"]
 
 
@@ -52,16 +64,11 @@ class CompareOptions(NamedTuple):
         return not pairs or any(a.startswith(b) or b.startswith(a) for a, b in pairs)
 
 
-def _key_list(keys: list[Key]) -> str:
-    shown = ", ".join(brief(repr(key), 30) for key in keys[:_SHOWN_KEYS])
-    return shown + (f" and {len(keys) - _SHOWN_KEYS:,} more" if len(keys) > _SHOWN_KEYS else "")
-
-
-def table_row(name: str, diff: Difference) -> list[str]:
+def table_row(name: str, diff: Difference, is_partial: bool, is_metric: bool) -> list[str]:
     """The cells under `TABLE_HEADING` for one score or metric."""
     p_value = "-" if diff.p_value is None else f"{diff.p_value:.2g} ({diff.test})"
-    figures = [number(diff.a), number(diff.b), number(diff.difference, "+")]
-    is_metric = "bootstrap" in (diff.test or "")
+    figures = [marked(number(mean), is_partial) for mean in (diff.a, diff.b)]
+    figures.append(number(diff.difference, "+"))
     sizes = ["-" if is_metric else f"{len(keys):,}" for keys in (diff.better, diff.worse)]
     return [name, *figures, interval(diff.low, diff.high, "+"), p_value, *sizes, f"{diff.n:,}"]
 
@@ -92,30 +99,47 @@ def _metric_differences(a: Rows, b: Rows, given: Mapping[str, Metric]) -> dict[s
     return dict.fromkeys(given, Difference(0)) | found
 
 
-def _shortfalls(a: Rows, b: Rows) -> tuple[list[Key], list[Key], dict[str, list[Key]]]:
-    """Among the examples that `a` finished, return those that `b` failed, lacks or has not scored.
+def _with_give_ups_as_yes(side: Rows, score: str, failed: float | None) -> dict[Key, list[float]]:
+    """Return each example's values of a yes/no score for which "yes" is the worse value."""
+    view, rows = side
+    others = collect(view, [entry for entry in rows if not has_given_up(entry)], failed).get(score)
+    values = others.by_example() if others else {}
+    for entry in filter(has_given_up, rows):
+        values.setdefault(entry.key, []).append(True)
+    return values
 
-    The unscored examples are grouped by scorer.
-    """
-    (view_a, rows_a), (view_b, rows_b) = a, b
-    theirs = {(entry.key, entry.repeat): entry for entry in rows_b}
-    keys = {entry.key for entry in rows_b}
-    failed, lacking = dict[Key, None](), dict[Key, None]()
-    unscored: dict[str, dict[Key, None]] = {}
-    for entry in filter(is_final, rows_a):
-        other = theirs.get((entry.key, entry.repeat))
-        if other is None and entry.key in keys:
-            continue  # b has fewer repeats.
-        if other is None or not is_final(other):
-            has_failed = other is not None and (type(other) is ErrorEntry or other.outage)
-            (failed if has_failed else lacking)[entry.key] = None
-        elif type(entry) is type(other) is OutputEntry:
-            scores = view_b.score_entries(other).items()
-            answered = {name for name, score in scores if score.has_verdict and not score.outage}
-            for name, score in view_a.score_entries(entry).items():
-                if score.has_verdict and name not in answered and name in view_b.header.scorers:
-                    unscored.setdefault(name, {})[entry.key] = None
-    return list(failed), list(lacking), {name: list(keys) for name, keys in unscored.items()}
+
+def _means(values: Mapping[Key, list[float]]) -> dict[Key, float]:
+    return {key: mean_of(some) for key, some in values.items() if some}
+
+
+def _counts_give_ups_as_yes(side: Rows, score: str, samples: Samples, is_lower: bool) -> bool:
+    return is_lower and bool(samples.given_up) and score not in side[0].header.scales
+
+
+def _raw_means(
+    side: Rows, score: str, samples: Samples, is_lower: bool, failed: float | None
+) -> dict[Key, float]:
+    """Return each example's mean with the scorer's values in place of the labels."""
+    view, rows = side
+    if _counts_give_ups_as_yes(side, score, samples, is_lower):
+        values = _with_give_ups_as_yes(side, score, failed)
+    else:
+        values = samples.by_example()
+    for label in view.select(rows).labels():
+        if label.score == score:
+            values[label.key].remove(label.value)
+            values[label.key] += [] if label.raw_value is None else [label.raw_value]
+    return _means(values)
+
+
+def _with_raw_figures(diff: Difference, a: dict[Key, float], b: dict[Key, float]) -> Difference:
+    """Add the means without labels, if those differ by another amount."""
+    if not (keys := [key for key in a if key in b]):
+        return diff
+    first, second = (mean_of([side[key] for key in keys]) for side in (a, b))
+    is_same = math.isclose(second - first, diff.difference or 0, abs_tol=1e-12)
+    return diff if is_same else replace(diff, without_labels=(first, second))
 
 
 def _paid(view: View) -> Usage | None:
@@ -133,8 +157,8 @@ def _cost_notes(paid: Mapping[str, Usage | None]) -> list[str]:
     return [f"{side} paid {amount}." for side, amount in zip(paid, amounts, strict=True)]
 
 
-def _paths_with_same_scorers(a: View, b: View) -> tuple[str, str] | None:
-    """Return the latest scoring of each side such that both have the same scorers, as paths."""
+def _views_with_same_scorers(a: View, b: View) -> tuple[View, View] | None:
+    """Return the latest scoring of each side such that both have the same scorers."""
     if (a.storage.address, a.header.identity) == (b.storage.address, b.header.identity):
         return None
     first, second = (
@@ -145,7 +169,7 @@ def _paths_with_same_scorers(a: View, b: View) -> tuple[str, str] | None:
     for x, y in pairs:
         has_all = set(changed_scorers(a, b)) <= x.header.scorers.keys() & y.header.scorers.keys()
         if has_all and not changed_scorers(x, y):
-            return x.label, y.label
+            return x, y
     return None
 
 
@@ -160,7 +184,12 @@ class Comparison(Shown):
 
     def __init__(self, a: Run, b: Run, options: CompareOptions) -> None:
         failed, metrics, lower, _ = options
+        if isinstance(a, ExportedRun):
+            a = with_keys_like(a, opened(b))
+        if isinstance(b, ExportedRun):
+            b = with_keys_like(b, opened(a))
         self.a, self.b = a, b
+        self._tables = [run.path for run in (a, b) if isinstance(run, ExportedRun)]
         runs = opened(a), opened(b)
         sides = (view_a, rows_a), (view_b, rows_b) = rows_of(runs[0]), rows_of(runs[1])
         self._progress = [run._progress() for run in runs]
@@ -172,7 +201,7 @@ class Comparison(Shown):
         self.edited = [
             key for key in shared if hashes_a[key] and hashes_b[key] not in ("", hashes_a[key])
         ]
-        self.config = settings_differences(view_a, view_b)
+        self.config = [] if self._tables else settings_differences(view_a, view_b)
         first, second = (
             {
                 name: samples
@@ -182,39 +211,99 @@ class Comparison(Shown):
             for side in sides
         )
         self.scores: dict[str, Difference] = {}
+        self._on_all_examples: dict[str, Difference] = {}  # for a score that `until` decided
+        self._give_ups_are_yes: list[str] = []
+        is_stopped = any(run._stopped_early for run in runs)
         for name in filter(second.__contains__, first):
-            means = first[name].means()
-            self.scores[name] = differences.of_scores(
-                {key: means[key] for key in shared if key in means},
-                second[name].means(),
-                first[name].is_binary and second[name].is_binary,
-                name in lower or view_a.is_lower_better(name) or view_b.is_lower_better(name),
+            is_lower_better = name in lower or any(view.is_lower_better(name) for view, _ in sides)
+            means_a, means_b = (
+                _means(_with_give_ups_as_yes(side, name, failed))
+                if _counts_give_ups_as_yes(side, name, samples, is_lower_better)
+                else samples.means()
+                for side, samples in zip(sides, (first[name], second[name]), strict=True)
             )
+            has_give_ups = first[name].given_up or second[name].given_up
+            if is_lower_better and has_give_ups and name not in view_b.header.scales:
+                self._give_ups_are_yes.append(name)
+            both = {key: means_a[key] for key in shared if key in means_a}, means_b
+            is_share = first[name].is_binary and second[name].is_binary
+            self.scores[name] = differences.of_scores(*both, is_share, is_lower_better)
+            if is_stopped:
+                fixed = self.scores[name]
+                self.scores[name] = stopped.retested(fixed, name, runs, both)
+                if self.scores[name].is_stopping_test:
+                    on_all = stopped.on_all_examples(fixed, name, runs, both, wants_interval=False)
+                    self._on_all_examples |= differences.judged({name: on_all})
         self._rescored = surely_changed_scorers(view_a, view_b)
         self._maybe_rescored = changed_scorers(view_a, view_b)
         for name, diff in self.scores.items():
+            if first[name].labels or second[name].labels:
+                raw = (
+                    _raw_means(side, name, samples[name], diff.lower_is_better, failed)
+                    for side, samples in zip(sides, (first, second), strict=True)
+                )
+                diff = _with_raw_figures(diff, *raw)
             self.scores[name] = replace(diff, rescored=is_score_of(name, self._rescored))
         self.metrics = {
-            n: d for n, d in _metric_differences(*sides, metrics).items() if options.wants(n)
+            n: stopped.without_test(d) if is_stopped else d
+            for n, d in _metric_differences(*sides, metrics).items()
+            if options.wants(n)
         }
         for name in self.metrics.keys() & lower:
             self.metrics[name] = replace(self.metrics[name], lower_is_better=True)
         correct_for_multiple_tests(self)
+        # If the same outputs got other scores, the scorer has changed, even where no fingerprint
+        # shows it, as when a user's own loop saves the scores.
+        for name, diff in self.scores.items():
+            is_cost = diff.lower_is_better and not diff.is_share  # such as a latency
+            is_suspect = diff.beyond_chance and not (is_cost or diff.rescored or self.edited)
+            if is_suspect and (first[name].labels or second[name].labels):
+                is_suspect = not gate.have_same_raw_scores(*sides, name)
+            if is_suspect and gate.have_same_outputs(*sides, name):
+                self.scores[name] = replace(diff, rescored=True)
         self._shared = len(shared)
         self._options = options
         self._unmatched = sorted(first.keys() ^ second.keys())
         self._unmatched += sorted((a.metrics.keys() ^ b.metrics.keys()) - metrics.keys())
-        self.paid = {"a": _paid(view_a), "b": _paid(view_b)}
-        self._paths_with_same_scorers = (
-            _paths_with_same_scorers(view_a, view_b) if self._rescored else None
-        )
-        self._shortfalls = _shortfalls(*sides)
-        self._missing_in_b = [name for name in first if first[name].size and name not in second]
+        self.paid = {
+            side: None if isinstance(run, ExportedRun) else _paid(view)
+            for side, run, view in (("a", a, view_a), ("b", b, view_b))
+        }
+        views = _views_with_same_scorers(view_a, view_b) if self._rescored else None
+        self._paths_with_same_scorers = [view.label for view in views or ()]
+        self._values = {
+            name: {*first[name].values, *second[name].values, *view_b.header.scales.get(name, ())}
+            for name in self.scores
+        }
+        counts_giving_up = [
+            name
+            for name, diff in self.scores.items()
+            if gate.counts_giving_up(view_b, name, diff, failed)
+        ]
+        self._decision = stopped.decision_against(runs[1], runs[0], self.scores)
+        self._shortfalls = gate.shortfalls(*sides, counts_giving_up)
+        self._from_labels = view_a.label_only_scores | view_b.label_only_scores
+        self._label_notes = [
+            label_messages.comparison_note(name, first[name], second[name])
+            for name in self.scores
+            if first[name].labels or second[name].labels
+        ]
+        self._one_sided_labels = {
+            name: label_messages.one_sided_note(name, first[name], second[name])
+            for name, diff in self.scores.items()
+            if diff.without_labels and not (first[name].labels and second[name].labels)
+        }
+        self._missing_in_b = [
+            name
+            for name in first
+            if first[name].size and name not in second and name not in view_a.label_only_scores
+        ]
         self._missing_in_b += [
             name
             for name, metric in a.metrics.items()
             if options.wants(name)
             and metric.value is not None
+            and not isinstance(b, ExportedRun)
             and not self.metrics.get(name, Difference(0)).n
         ]
 
@@ -224,44 +313,96 @@ class Comparison(Shown):
     @cached_property
     def requests(self) -> list[str]:
         """Lines that say how the requests to models differ, such as a prompt's edited lines."""
+        if self._tables:
+            return []
         a, b = (rows_of(opened(run)) for run in (self.a, self.b))
         return request_changes(a, b, self._rescored, self.config)
 
     @property
     def verdict(self) -> str:
-        """One sentence that says which run is better, and whether that is beyond chance."""
-        return verdict_sentence(self.a.path, self.b.path, self._differences())
+        """Which run is better, whether that is beyond chance, and whether only one has labels."""
+        sentence = verdict_sentence(self.a.path, self.b.path, self._differences())
+        return " ".join([sentence, *self._one_sided_labels.values()])
 
-    def regressions(self, tolerance: Tolerance = 0) -> list[str]:
+    def regressions(self, tolerance: Tolerance = 0, *, strict: bool = False) -> list[str]:
         """The reasons why a CI gate should fail, one line each. Empty if it should pass.
 
-        `tolerance` is the loss to accept: one number for all scores, or a dict by name.
+        `tolerance` is the loss to accept: one number for all scores, or a dict by name. With
+        `strict`, the gate passes only if b is shown to have lost no more than that.
         """
-        allowed = tolerance_by_name(tolerance, [name for name, _ in self._differences()])
-        lines = [
-            line for n, diff in self._differences() for line in regression(n, diff, allowed[n])
-        ]
-        failed, lacking, unscored = self._shortfalls
-        losses = {"has failed": failed, "lacks": lacking}
-        losses |= {
-            f"has no {brief(name)} for": keys
-            for name, keys in unscored.items()
-            if self._options.wants(name)
-        }
-        lines += [
-            f"b {what} {count(len(keys), 'example')} that a finished: {_key_list(keys)}."
-            for what, keys in losses.items()
-            if keys
-        ]
-        lines += [f"b has no {brief(name)}, which a has." for name in self._missing_in_b]
-        if not lines and not any(diff.n for _, diff in self._differences()):
-            lines.append("No score could be compared.")
-        return lines
+        return self._gate(tolerance, strict).failures
+
+    def _gate(self, tolerance: Tolerance, strict: bool) -> GateResult:
+        allowed = gate.tolerance_by_name(tolerance, [name for name, _ in self._differences()])
+        result = GateResult([], [])
+
+        def add(name: str, found: GateResult) -> None:
+            if note := self._one_sided_labels.get(name):
+                failures = [f"{reason} {note}" for reason in found.failures]
+                found = GateResult(failures, [*found.remarks, note])
+            result.add(found)
+
+        if changed := [name for name in self.scores if self._has_other_scorer(name)]:
+            way_out = "Score both runs with the same scorers"
+            if self._paths_with_same_scorers:
+                way_out = f"Compare {' with '.join(self._paths_with_same_scorers)} instead"
+            result.failures.append(
+                f"The scorers differ for {brief(', '.join(changed))}, so b cannot be judged on "
+                f"that. {way_out}, or name other scores with --score."
+            )
+        decision, lost = self._decision, self._shortfalls
+        if decision and not stopped.is_random_part(opened(self.b), lost.pending + lost.absent):
+            result.failures.append(gate.NOT_RANDOM)
+        elif decision:
+            lost = lost._replace(pending=[])
+        scores = {name: diff for name, diff in self.scores.items() if name not in changed}
+        if decision and (name := decision.score) in scores:
+            tests = scores.pop(name), self._on_all_examples[name]
+            add(name, gate.check_decision(decision, *tests, allowed[name], strict))
+            if strict and (scores or self.metrics):
+                result.remarks.append(
+                    "Only that score was checked strictly, since the run stopped on it."
+                )
+        for name, diff in [*scores.items(), *self.metrics.items()]:
+            if decision:
+                add(name, gate.check_after_stop(name, diff, allowed[name], False))
+            else:
+                values = self._values[name] if diff is scores.get(name) else ()
+                add(name, gate.check_difference(name, diff, allowed[name], strict, values))
+        if edited := [n for n, diff in self.scores.items() if diff.rescored and n not in changed]:
+            result.remarks.append(
+                f"The scorer of {brief(', '.join(edited))} was edited, but gives the same scores."
+            )
+        result.failures.extend(gate.shortfall_lines(lost, list(self.scores)))
+        result.failures.extend(f"b has no {brief(n)}, which a has." for n in self._missing_in_b)
+        if not result.failures and not any(diff.n for _, diff in self._differences()):
+            result.failures.append("No score could be compared.")
+        return result
+
+    def _has_other_scorer(self, name: str) -> bool:
+        """Whether a score's scorer differs, and is not seen to score the same outputs alike."""
+        if not (diff := self.scores[name]).rescored:
+            return False
+        a, b = (rows_of(opened(run)) for run in (self.a, self.b))
+        is_alike = not (diff.better or diff.worse)
+        if a[0].labels(name) or b[0].labels(name):
+            is_alike = gate.have_same_raw_scores(a, b, name)
+        if is_alike and gate.have_same_outputs(a, b, name):
+            return False
+        views = _views_with_same_scorers(a[0], b[0]) if is_score_of(name, self._rescored) else None
+        if not views:
+            return True
+
+        def means(view: View) -> dict[Key, float] | None:
+            samples = collect(view, view.rows).get(name)
+            return samples.means() if samples else None
+
+        return means(views[0]) != means(a[0]) or means(views[1]) != means(b[0])
 
     @property
     def notes(self) -> list[str]:
         """What a reader should know before trusting the figures."""
-        notes = []
+        notes = stopped.comparison_notes([self.a, self.b], self._differences())
         if self.only_in_a or self.only_in_b:
             notes.append(
                 f"The runs cover different examples: {self._shared:,} are in both, "
@@ -275,14 +416,18 @@ class Comparison(Shown):
         if self.edited:
             notes.append(
                 f"Under the same key, {count(len(self.edited), 'example')} had other content in "
-                f"b: {_key_list(self.edited)}."
+                f"b: {key_list(self.edited)}."
             )
         notes += [
             f"{name} leaves out {count(self._shared - score.n, 'example')} that one of the "
-            "runs has no score for (failed, pending or unscored)."
+            "runs has no score for (failed, pending or "
+            f"{'unlabelled' if name in self._from_labels else 'unscored'})."
             for name, score in self.scores.items()
-            if score.n < self._shared
+            if score.n < self._shared and not score.is_stopping_test
         ]
+        notes += self._label_notes
+        if names := ", ".join(self._give_ups_are_yes):
+            notes.append(f'Giving up counts as "yes" for {names}, since lower is better.')
         if self._rescored:
             notes.append(f"The runs used different scorers for: {', '.join(self._rescored)}.")
         if unknown := [name for name in self._maybe_rescored if name not in self._rescored]:
@@ -294,6 +439,13 @@ class Comparison(Shown):
             notes.append(
                 f"The same scorers have scored {' and '.join(self._paths_with_same_scorers)}."
             )
+        if self._tables:
+            notes.append(
+                "An exported table has no metrics, and does not tell whether the settings, the "
+                "scorers or the examples have changed."
+            )
+        if self._tables[1:] and not self._options.lower_is_better:
+            notes.append("Both sides are tables, so higher is taken to be better for every score.")
         if self._unmatched:
             notes.append(f"Only one of the runs has: {', '.join(self._unmatched)}.")
         for side, run in (("a", self.a), ("b", self.b)):
@@ -319,8 +471,12 @@ class Comparison(Shown):
 
         write_page(file, self._report(leading))
 
+    def _row(self, name: str, diff: Difference) -> list[str]:
+        is_partial = any(unfinished.is_partial(run.counts) for run in (self.a, self.b))
+        return table_row(name, diff, is_partial, diff is self.metrics.get(name))
+
     def _overview(self, with_keys: bool = True) -> Overview:
-        table = [TABLE_HEADING, *(table_row(name, diff) for name, diff in self._differences())]
+        table = [TABLE_HEADING, *(self._row(name, diff) for name, diff in self._differences())]
         notes = [self.verdict]
         notes += [
             f"{s}: {r.path}, {progress}"
@@ -328,13 +484,14 @@ class Comparison(Shown):
         ]
         notes += _cost_notes(self.paid)
         changes = [*self.config, *(f"scorer: {brief(name)} (changed)" for name in self._rescored)]
-        notes += [f"changed: {line}" for line in changes] or ["The settings are the same."]
+        notes += [f"changed: {line}" for line in changes]
+        notes += [] if changes or self._tables else ["The settings are the same."]
         notes += self.requests
         for name, s in self.scores.items() if with_keys else ():
             ways = {"got better": s.better, "got worse": s.worse}
             if s.rescored:
                 ways = {"is scored better": s.better, "is scored worse": s.worse}
-            notes += [f"{name} {way} on: {_key_list(keys)}" for way, keys in ways.items() if keys]
+            notes += [f"{name} {way} on: {key_list(keys)}" for way, keys in ways.items() if keys]
         notes += overview.directions([n for n, diff in self._differences() if diff.lower_is_better])
         title = f"{self.b.path} against {self.a.path}"
         return Overview(title, table if table[1:] else [], notes + self.notes)

@@ -36,6 +36,10 @@ class Difference(Fields):
     lower_is_better: bool = False
     is_share: bool = False  # whether the score is a yes/no score
     rescored: bool = False  # whether different scorers gave the two runs' scores
+    stopped_early: bool = False  # whether `until` stopped either run, which rules out a fixed test
+    is_stopping_test: bool = False  # whether this test stopped the run, and so is not corrected
+    # `a` and `b` as the scorers gave them, if labels have changed the difference.
+    without_labels: tuple[float, float] | None = None
     # These two are corrected for the other tests in the same comparison:
     beyond_chance: bool = False
     detectable: float | None = None  # the smallest difference that the test finds with 80% power
@@ -106,6 +110,8 @@ def of_metrics(a: StoredMetric, b: StoredMetric, examples: int, are_paired: bool
 
 
 def _detectable(diff: Difference, tests: int) -> float | None:
+    if diff.stopped_early:
+        return None
     size = estimates.detectable(diff.stderr, diff.n, tests) if diff.stderr and diff.n > 1 else None
     if not diff.is_share:
         return size
@@ -117,6 +123,8 @@ def judged(differences: Mapping[K, Difference]) -> dict[K, Difference]:
     """Set `beyond_chance` and `detectable` on each difference, correcting for multiple tests."""
     p_values = {name: d.p_value for name, d in differences.items() if d.p_value is not None}
     significant, tests = estimates.beyond_chance(p_values), max(1, len(p_values))
+    planned = {name for name in p_values if differences[name].is_stopping_test}
+    significant |= {name for name in planned if p_values[name] <= estimates.ALPHA}
     return {
         name: replace(
             diff,

@@ -10,6 +10,7 @@ ALPHA = 0.05
 
 _Z = 1.959963984540054  # the normal distribution's 97.5% quantile
 _BLOCK = 1 << 16  # `math.dist` makes three copies of the values that it is given.
+_MAX_FRACTION_STEPS = 10_000
 _SERIES_DEGREES = 200  # Above this, the series for the t quantile is accurate to 1e-10.
 
 
@@ -43,24 +44,37 @@ def wilson_interval(rate: float, n: float) -> tuple[float, float]:
     return 0.0 if rate == 0 else centre - half, 1.0 if rate == 1 else centre + half
 
 
-def t_test(t: float, degrees: int) -> float:
-    """The two-sided p-value of Student's t, by the finite series for integer degrees of freedom."""
-    angle = math.atan(abs(t) / math.sqrt(degrees))
-    cosine, odd = math.cos(angle), degrees % 2
-    term, total = cosine if odd else 1.0, 0.0
-    for k in range(odd + 2, degrees + 1, 2):
-        total += term
-        term *= cosine * cosine * (k - 1) / k
-    scale = 2 / math.pi if odd else 1.0
-    p_value = 1 - scale * (odd * angle + math.sin(angle) * total)
-    if p_value > 1e-4:
-        return p_value
-    # The infinite series sums to 1, so its tail gives the digits that the subtraction loses.
-    rest, k = 0.0, degrees
-    while rest + term > rest and term > 1e-300:  # Subnormal floats stop shrinking.
-        rest, k = rest + term, k + 2
-        term *= cosine * cosine * (k - 1) / k
-    return scale * math.sin(angle) * rest
+def _beta_fraction(a: float, b: float, x: float) -> float:
+    """The continued fraction of the incomplete beta function, by Lentz's method."""
+    upper, lower, value = 1.0, 0.0, 1.0
+    for step in range(1, _MAX_FRACTION_STEPS):
+        m, is_odd = divmod(step, 2)
+        factor = -(a + m) * (a + b + m) if is_odd else m * (b - m)
+        term = factor * x / ((a + step - 1) * (a + step))
+        upper, lower = 1 + term / upper or 1e-300, 1 / (1 + term * lower or 1e-300)
+        value *= upper * lower
+        if is_odd and abs(upper * lower - 1) < 1e-15:
+            break
+    return 1 / value
+
+
+def wilson_reach(mean: float, variance: float, n: int) -> float:
+    """The distance from a mean of values from 0 to 1 to the farther end of Wilson's interval."""
+    pull = _Z * _Z / n
+    return (abs(mean - 0.5) * pull + _Z * math.sqrt(variance / n + pull / (4 * n))) / (1 + pull)
+
+
+def t_test(t: float, degrees: float) -> float:
+    """The two-sided p-value of Student's t. The degrees of freedom need not be whole."""
+    ratio, half = t * t / degrees, degrees / 2
+    if ratio in (0, math.inf):
+        return 0.0 if ratio else 1.0
+    x, rest = 1 / (1 + ratio), ratio / (1 + ratio)
+    log_beta = math.lgamma(half) + math.lgamma(0.5) - math.lgamma(half + 0.5)
+    factor = math.exp(math.log(rest) / 2 - half * math.log1p(ratio) - log_beta)
+    if x < (half + 1) / (half + 2.5):  # Each form converges quickly on its own side.
+        return factor * _beta_fraction(half, 0.5, x) / half
+    return 1 - 2 * factor * _beta_fraction(0.5, half, rest)
 
 
 def t_interval(mean: float, stderr: float, n: int) -> tuple[float, float]:
@@ -121,7 +135,7 @@ def welch_test(total: float, parts: Sequence[tuple[float, int]]) -> float:
     """Welch's p-value for a sum of independent means. `parts` has each one's stderr and size."""
     stderr = math.hypot(*(error for error, _ in parts))
     degrees = 1 / math.fsum((error / stderr) ** 4 / (n - 1) for error, n in parts if error)
-    return t_test(total / stderr, max(1, int(degrees + 1e-9)))
+    return t_test(total / stderr, degrees)
 
 
 def beyond_chance(p_values: Mapping[K, float]) -> set[K]:

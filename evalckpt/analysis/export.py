@@ -3,20 +3,26 @@
 import csv
 import io
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from itertools import chain, islice
 from typing import Any, BinaryIO
 
 import msgspec
 
+from evalckpt.analysis.label_checks import LABEL_CHECK, label_check
 from evalckpt.analysis.plain import to_plain, to_text
 from evalckpt.analysis.table import Columns, Kinds, Reader, Slice, is_float_column, survey
 from evalckpt.errors import BadInput
 from evalckpt.extras import require
 from evalckpt.fs import PathLike, Storage, StorageOptions, open_parent
 from evalckpt.records.schema import one_line
-from evalckpt.store.folder import BLOBS, COPIES, LOG
+from evalckpt.store.folder import RECORD_FOLDERS
+from evalckpt.store.read.bulk import Values
+from evalckpt.store.read.view import View
+
+TABLE_SUFFIXES = ("jsonl", "ndjson", "csv", "parquet")
+STOPPED_EARLY = "stopped_early"
 
 _BATCH_BYTES = 16 << 20
 # Text that a spreadsheet would run as a formula. A plain signed number is harmless.
@@ -37,7 +43,7 @@ def is_markdown(path: PathLike) -> bool:
 
 def is_named_like_records(path: PathLike, options: StorageOptions) -> bool:
     """Whether a file's folder has the name of a folder in which runs keep their records."""
-    return open_parent(path, options)[0].address.rpartition("/")[2] in (LOG, COPIES, BLOBS)
+    return open_parent(path, options)[0].address.rpartition("/")[2] in RECORD_FOLDERS
 
 
 def writing(
@@ -45,9 +51,59 @@ def writing(
 ) -> AbstractContextManager[BinaryIO]:
     """Open an export's file, unless it would lie among the records of one of the runs."""
     folder, name = open_parent(path, options)
-    if any(folder.address == f"{run.address}/{n}" for run in runs for n in (LOG, COPIES, BLOBS)):
+    if any(folder.address == f"{run.address}/{n}" for run in runs for n in RECORD_FOLDERS):
         raise BadInput(f"{folder.label} holds the run's own records. Export to another folder.")
     return folder.writing(name)
+
+
+class ExportColumns(Columns):
+    """The chosen columns and, if `until` stopped a run, one that tells `compare` so.
+
+    `stopped` has the names of those runs. In the table of a single run, the name is `None`.
+    """
+
+    def __init__(
+        self, names: Sequence[str] | None, stopped: Collection[str | None], has_runs: bool = False
+    ) -> None:
+        super().__init__(names, has_runs)
+        self._stopped = stopped
+        # These tell `compare` which scores are labels. A run with no labels has no such columns.
+        for group in ("raw_score", "label"):
+            if "score" in self.wanted and group not in self.wanted:
+                self.wanted[group], self._names = self.wanted["score"], [*self._names, group]
+
+    def slice(self, rows: list[Values]) -> Slice:
+        one = super().slice(rows)
+        if self._stopped:
+            one.columns[STOPPED_EARLY] = [row.run in self._stopped for row in rows]
+        return one
+
+    def arrange(self, seen: Kinds, warns: bool = True) -> Kinds:
+        kinds = super().arrange(seen, warns)
+        return kinds | {STOPPED_EARLY: {bool}} if self._stopped else kinds
+
+
+class RunColumns(ExportColumns):
+    """The columns of one run's export, with `label_check` if the table is likely to be labelled."""
+
+    def __init__(
+        self, names: Sequence[str] | None, view: View, is_stopped: bool, is_sample: bool
+    ) -> None:
+        super().__init__(names, [None] if is_stopped else [])
+        self._view = view
+        shows_labels = "label" in self.wanted and bool(view.labels())
+        self._has_check = "key" in self.wanted and (is_sample or shows_labels)
+
+    def slice(self, rows: list[Values]) -> Slice:
+        one, view = super().slice(rows), self._view
+        if self._has_check:
+            results = (view.result(view.entries_of(row.key)[row.repeat]) for row in rows)
+            one.columns[LABEL_CHECK] = list(map(label_check, results))
+        return one
+
+    def arrange(self, seen: Kinds, warns: bool = True) -> Kinds:
+        kinds = super().arrange(seen, warns)
+        return kinds | {LABEL_CHECK: {str}} if self._has_check else kinds
 
 
 class _Widened(Exception):
@@ -121,6 +177,11 @@ def _speller(name: str, kinds: set[type]) -> Callable[[Any], str]:
 def inert(text: str) -> str:
     """Return text that a spreadsheet will not run as a formula."""
     return ("'" if _FORMULA.match(text) else "") + text.replace("\0", "\\x00")
+
+
+def without_guard(cell: str) -> str:
+    """Remove the apostrophe that `inert` puts before a formula."""
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell[1:]) else cell
 
 
 def _cells(one: Slice, name: str, kinds: set[type]) -> list[Any]:

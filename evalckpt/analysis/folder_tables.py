@@ -52,7 +52,7 @@ def write_results(
     run_folders = [view_of(opened(run)).storage for _, run in runs] if needs_check else []
     export.write_table(
         partial(_read, runs),
-        table.Columns(columns, has_runs=True),
+        export.ExportColumns(columns, {n for n, run in runs if run._stopped_early}, has_runs=True),
         export.suffix_of(path),
         partial(export.writing, path, options, *run_folders),
     )

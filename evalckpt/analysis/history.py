@@ -6,22 +6,24 @@ from datetime import datetime, timezone
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from evalckpt import text
+from evalckpt.analysis.decision import Decision
 from evalckpt.analysis.metrics import MetricValue
 from evalckpt.analysis.overview import Overview, Shown, costs, number
 from evalckpt.analysis.plain import to_text
 from evalckpt.analysis.summary import ScoreSummary
+from evalckpt.analysis.unfinished import is_partial, marked, partial_notes
 from evalckpt.extras import require
 from evalckpt.records.decoding import decode
 from evalckpt.records.schema import MONEY, Usage
 from evalckpt.store.read.revisions import Revision, scoring_id
 from evalckpt.store.read.starts import Calls, Start
-from evalckpt.store.read.view import Counts, View, changed_scorers, scorer_differences
+from evalckpt.store.read.view import Counts, View
+from evalckpt.store.read.view_differences import changed_scorers, scorer_differences
 
 if TYPE_CHECKING:
     import pandas
 
 _MAX_SCORES = 3
-_NOTE_WIDTH = 60
 _RESCORED_MARK = "*"
 
 
@@ -44,6 +46,8 @@ class HistoryRow:
     paid_calls: int | None
     replayed: Usage | None  # what the replayed calls cost when they were first made
     replayed_calls: int | None
+    decision: Decision | None = None  # why `until` stopped it
+    stopped_early: bool = False  # true also if the decision is out of date
 
 
 class Figures(NamedTuple):
@@ -53,6 +57,8 @@ class Figures(NamedTuple):
     counts: Counts
     summary: dict[str, ScoreSummary]
     metrics: dict[str, MetricValue]
+    decision: Decision | None
+    stopped_early: bool
 
 
 def is_score_of(score: str, scorers: Sequence[str]) -> bool:
@@ -94,7 +100,7 @@ def _rows(whole: View, figures_at: Callable[[Revision], Figures]) -> Iterator[Hi
     for scoring in scorings:
         is_only = sum(other.number == scoring.number for other in scorings) == 1
         named = scoring._replace(scoring=0) if is_only else scoring
-        view, counts, summary, metrics = figures_at(named)
+        view, counts, summary, metrics, decision, stopped_early = figures_at(named)
         own = [start for start in starts if scoring_id(start.header) == scoring_id(scoring.header)]
         total, spending = Calls(), whole.spending_of([scoring])
         for start in own:
@@ -123,6 +129,8 @@ def _rows(whole: View, figures_at: Callable[[Revision], Figures]) -> Iterator[Hi
             total.paid if own else None,
             total.replayed_usage if own else None,
             total.replayed if own else None,
+            decision,
+            stopped_early,
         )
         before = view
         last_with |= dict.fromkeys(view.header.scorers, view)
@@ -136,18 +144,19 @@ def _calls_and_cost(calls: int | None, usage: Usage | None) -> str:
     return ", ".join(filter(None, [text.count(calls, "call") if calls else "", cost]))
 
 
-def _cells(row: HistoryRow, scores: list[str]) -> list[tuple[str, str]]:
+def _cells(row: HistoryRow, scores: list[str], note: str) -> list[tuple[str, str]]:
     """Return a row's cells, each with the heading of its column."""
     marks = dict.fromkeys(row.rescored, _RESCORED_MARK)
+    means = {name: number(row.means.get(name)) + marks.get(name, "") for name in scores}
     return [
         ("revision", f"{row.path} (present)" if row.present else row.path),
         ("date", f"{row.date.astimezone():%Y-%m-%d %H:%M}" if row.date else ""),
         ("commit", (row.commit or "")[:7]),
         ("done", f"{row.counts.done:,}"),
-        *((name, number(row.means.get(name)) + marks.get(name, "")) for name in scores),
+        *((name, marked(mean, is_partial(row.counts))) for name, mean in means.items()),
         ("paid", _calls_and_cost(row.paid_calls, row.paid)),
         ("replayed", _calls_and_cost(row.replayed_calls, row.replayed or {})),
-        ("note", text.brief(row.note or "", _NOTE_WIDTH)),
+        ("note", note),
         ("changed", "; ".join(row.changes)),
     ]
 
@@ -167,7 +176,9 @@ class History(Shown, list[HistoryRow]):
         # The newest scores come first, since there may be no room for all.
         names = list(dict.fromkeys(name for row in reversed(self) for name in row.means))
         shown, hidden = names[:_MAX_SCORES], names[_MAX_SCORES:]
-        columns = zip(*(_cells(row, shown) for row in self), strict=True)
+        own_notes = text.briefs([row.note or "" for row in self], 200)
+        rows = [_cells(row, shown, note) for row, note in zip(self, own_notes, strict=True)]
+        columns = zip(*rows, strict=True)
         filled = [
             [column[0][0], *(cell or _empty_cell(heading) for heading, cell in column)]
             for column in columns
@@ -179,6 +190,9 @@ class History(Shown, list[HistoryRow]):
                 f"{_RESCORED_MARK} The scorer has changed, so this score is not comparable with "
                 "the one above it."
             )
+        if shown:
+            notes += partial_notes([(row.path, row.counts, row.stopped_early) for row in self])
+        notes += [f"{row.path}: {row.decision}" for row in self if row.decision and not row.present]
         if any(row.paid is None for row in self):
             notes.append("? The run was merged, and did not record what this revision paid.")
         if hidden:
@@ -198,6 +212,7 @@ class History(Shown, list[HistoryRow]):
         for row in self:
             cells = {name: getattr(row, name) for name in plain} | vars(row.counts)
             cells |= {"changes": "; ".join(row.changes), "rescored": bool(row.rescored)}
+            cells |= {"decision": row.decision.outcome} if row.decision else {}
             for kind, usage in (("paid", row.paid), ("replayed", row.replayed)):
                 cells |= (
                     {f"{kind}.{n}": usage.get(n, 0) for n in units} if usage is not None else {}

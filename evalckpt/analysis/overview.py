@@ -3,7 +3,7 @@
 import re
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from html import escape
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -11,11 +11,13 @@ from typing import Any, NamedTuple
 from evalckpt import text
 from evalckpt.analysis.metrics import MetricValue
 from evalckpt.analysis.summary import ScoreSummary
+from evalckpt.analysis.unfinished import marked
 from evalckpt.records.schema import MONEY, BatchRecord, Key
 from evalckpt.store.index.totals import Spending
 from evalckpt.store.read.result import Result
 from evalckpt.store.read.view import Counts
 
+_SHOWN_KEYS = 8
 _MAX_ERRORS = 5
 _MAX_BATCHES = 10
 _MAX_KEYS = 10
@@ -116,9 +118,21 @@ def interval(low: float | None, high: float | None, sign: str = "") -> str:
     return "-" if low is None else f"{number(low, sign)} to {number(high, sign)}"
 
 
-def progress(counts: Counts) -> str:
+def progress(counts: Counts, unit: str = "") -> str:
     total = "an unknown total" if counts.total is None else f"{counts.total:,}"
+    if unit:
+        total += f" of {unit}" if counts.total is None else f" {unit}"
     return f"{counts.done:,} of {total} done, {counts.failed:,} failed, {counts.pending:,} pending"
+
+
+def state_text(state: str) -> str:
+    why_unknown = "its writer is on another machine, or writes to a bucket"
+    return f"{state}: {why_unknown}" if state == "unknown" else state
+
+
+def key_list(keys: Collection[Key]) -> str:
+    shown = ", ".join(text.brief(repr(key), 30) for key in list(keys)[:_SHOWN_KEYS])
+    return shown + (f" and {len(keys) - _SHOWN_KEYS:,} more" if len(keys) > _SHOWN_KEYS else "")
 
 
 def left_out(score: ScoreSummary) -> str:
@@ -129,16 +143,25 @@ def left_out(score: ScoreSummary) -> str:
 
 
 def score_table(
-    summary: Mapping[str, ScoreSummary], metrics: Mapping[str, MetricValue] | None = None
+    summary: Mapping[str, ScoreSummary],
+    metrics: Mapping[str, MetricValue] | None = None,
+    is_partial: bool = False,
 ) -> list[list[str]]:
     rows = [
-        [name, number(s.mean), number(s.stderr), interval(s.low, s.high), f"{s.n:,}", left_out(s)]
+        [
+            name,
+            marked(number(s.mean), is_partial or s.pending > 0),
+            number(s.stderr),
+            interval(s.low, s.high),
+            f"{s.n:,}",
+            left_out(s),
+        ]
         for name, s in summary.items()
     ]
     rows += [
         [
             f"{name} (metric)",
-            number(m.value),
+            marked(number(m.value), is_partial),
             number(m.stderr),
             interval(m.low, m.high),
             f"{m.n:,}",
@@ -149,16 +172,30 @@ def score_table(
     return [["score", "mean", "stderr", "95% interval", "n", "left out"], *rows] if rows else []
 
 
-def pass_rates(summary: Mapping[str, ScoreSummary]) -> list[str]:
-    lines = []
-    for name, score in summary.items():
-        rates = [f"pass@{k} {number(rate)}" for k, rate in score.pass_at_k.items()]
-        if vote := score.majority:
-            span = interval(vote.low, vote.high)
-            rates.append(f"maj@{vote.k} {number(vote.mean)} (95% interval {span})")
-        rates += [] if score.pass_all is None else [f"right every time {number(score.pass_all)}"]
-        lines += [f"{name}: {', '.join(rates)}"] if rates else []
-    return lines
+def repeat_rates(
+    score: ScoreSummary, is_lower_better: bool, form: Callable[[float], str], ks: list[int]
+) -> list[str]:
+    """Name and format the shares of examples that repeats give, with pass@k for each of `ks`.
+
+    Where lower is better, a "yes" is no pass, so the words say only what was counted.
+    """
+    name = '"yes" at least once in {}:' if is_lower_better else "pass@{}"
+    rates = [f"{name.format(k)} {form(score.pass_at_k[k])}" for k in ks]
+    if vote := score.majority:
+        span = f"{form(vote.low)} to {form(vote.high)}"
+        rates.append(f"maj@{vote.k} {form(vote.mean)} (95% interval {span})")
+    if score.pass_all is not None:
+        always = '"yes" every time:' if is_lower_better else "right every time"
+        rates.append(f"{always} {form(score.pass_all)}")
+    return rates
+
+
+def pass_rates(summary: Mapping[str, ScoreSummary], lower_is_better: Collection[str]) -> list[str]:
+    return [
+        f"{name}: {', '.join(rates)}"
+        for name, score in summary.items()
+        if (rates := repeat_rates(score, name in lower_is_better, number, list(score.pass_at_k)))
+    ]
 
 
 def absent_metrics(metrics: Mapping[str, MetricValue], last_names: list[str]) -> list[str]:
@@ -174,14 +211,17 @@ def directions(lower_is_better: list[str]) -> list[str]:
     return [f"Lower is better for {', '.join(lower_is_better)}."] if lower_is_better else []
 
 
-def commonest_errors(errors: Mapping[str, list[Result]]) -> list[str]:
+def commonest_errors(
+    errors: Mapping[str, list[int]], result_at: Callable[[int], Result]
+) -> list[str]:
+    """Notes on the first kinds of error, given the rows that have each kind."""
     notes = []
-    for kind, results in list(errors.items())[:_MAX_ERRORS]:
-        first = results[0]
+    for kind, rows in list(errors.items())[:_MAX_ERRORS]:
+        first = result_at(rows[0])
         error = first.error or first.score_errors[kind.partition(" in scorer ")[2]]
         key, message = text.brief(repr(first.key), 60), text.brief(error.message, 160)
         example = f"key {key}: {message}".removesuffix(": ")
-        notes.append(f"{len(results):,} x {text.brief(kind)}, such as {example}")
+        notes.append(f"{len(rows):,} x {text.brief(kind)}, such as {example}")
     if len(errors) > _MAX_ERRORS:
         notes.append(f"and {text.count(len(errors) - _MAX_ERRORS, 'more kind')} of error")
     return notes
@@ -240,11 +280,12 @@ def bad_target_note(scorer: str, size: int, keys: list[Key], why: str) -> str:
     return f"{text.brief(scorer)}: {which} {text.brief(why, 300)}"
 
 
-def retry_notes(given_up: int, retried: int) -> list[str]:
+def retry_notes(given_up: int, retried: int, has_lower_is_better: bool) -> list[str]:
     """Notes on examples that the task gave up on, and on outputs that needed a retry."""
     notes = []
     if given_up:
-        notes.append(f'The task gave up on {given_up:,}, which yes/no scores count as "no".')
+        other = ', or as "yes" if lower is better' if has_lower_is_better else ""
+        notes.append(f'The task gave up on {given_up:,}, which yes/no scores count as "no"{other}.')
     if retried:
         notes.append(f"{text.count(retried, 'output')} came only after a failed try.")
     return notes

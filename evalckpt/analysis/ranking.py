@@ -7,19 +7,25 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from evalckpt.analysis import differences, estimates
+from evalckpt.analysis import differences, estimates, stopped
 from evalckpt.analysis.differences import Difference
 from evalckpt.analysis.plain import to_text
-from evalckpt.analysis.run import Run, rows_of
+from evalckpt.analysis.run import Run, rows_of, view_of
 from evalckpt.analysis.run_summary import RunSummary, flat, opened, summary_of
+from evalckpt.analysis.strays import NO_VALUE, stray_positions
 from evalckpt.analysis.summary import ScoreSummary, collect
 from evalckpt.errors import BadInput
 from evalckpt.records.schema import Key, StoredMetric
+from evalckpt.store.read.decisions import last_decision
 from evalckpt.store.read.metrics import stored_metrics
+from evalckpt.store.sampling import sample_rank
 from evalckpt.text import brief, count
 
 UNFINISHED, FAILURES, OTHER_EXAMPLES = "unfinished", "has failures", "other examples"
+STOPPED_EARLY = "stopped early"
 _DEFAULT_FIELDS = ("model", "task")  # These may be missing, as in a suite of one model or task.
+
+TestData = dict[Key, float] | StoredMetric
 
 
 class RankedRun(NamedTuple):
@@ -42,6 +48,8 @@ class Cell:
     marks: list[str] = field(default_factory=list)  # caveats, such as `UNFINISHED`
     why_missing: str = ""  # why the run has no pass@k or maj@k
     is_comparable: bool = False  # whether it covers the same examples as the rest of its column
+    outcome: str | None = None  # what `until` decided about the figure that the cell shows
+    has_won: bool = False  # whether it was the best in a search, which may have had fewer runs
 
 
 @dataclass
@@ -84,6 +92,7 @@ class Column(NamedTuple):
     lower_is_better: bool
     is_share: bool
     measure: Measure
+    is_fraction: bool  # whether every run's value is between 0 and 1
 
 
 def _labels(entries: Sequence[RankedRun], name: str) -> list[str] | None:
@@ -92,11 +101,33 @@ def _labels(entries: Sequence[RankedRun], name: str) -> list[str] | None:
     dotted = f"config.{name.removeprefix('config.')}"
     values = [{n: v for n, v in c.items() if f"{n}.".startswith(f"{dotted}.")} for c in configs]
     if any(values):
-        return [", ".join(map(to_text, some.values())) or "-" for some in values]
+        return [", ".join(map(to_text, some.values())) or NO_VALUE for some in values]
     if name in _DEFAULT_FIELDS:
         return None
     known = ", ".join(dict.fromkeys(n.removeprefix("config.") for c in configs for n in c))
     raise BadInput(f"No run has {name!r:.60} in its config. They have: {brief(known, 200)}.")
+
+
+def _row_labels(entries: Sequence[RankedRun], name: str, has_columns: bool) -> list[str]:
+    """Each run's row. In a table of one column, a run with no config goes by its name."""
+    labels = _labels(entries, name)
+    if has_columns:
+        return labels or [NO_VALUE] * len(entries)
+    return [
+        labels[n] if labels and entry.run_summary.config else entry.name
+        for n, entry in enumerate(entries)
+    ]
+
+
+def _without_strays(
+    entries: list[RankedRun], rows: str, columns: str
+) -> tuple[list[RankedRun], list[RankedRun]]:
+    """Return the runs that have a place in the table, and those that have none."""
+    if not (across := _labels(entries, columns)):
+        return entries, []
+    positions = list(zip(_row_labels(entries, rows, has_columns=True), across, strict=True))
+    strays, pairs = stray_positions(positions), list(zip(entries, positions, strict=True))
+    return [e for e, at in pairs if at not in strays], [e for e, at in pairs if at in strays]
 
 
 def _unique_row_labels(
@@ -173,6 +204,47 @@ def _fill_at_k(cell: Cell, score: str, measure: Measure) -> None:
         (cell.value, cell.stderr), cell.n = estimates.mean_and_stderr(values), len(values)
 
 
+def _is_random_part(part: RankedRun, whole: RankedRun) -> bool:
+    """Whether `until` stopped a run on a random part of the examples that another run has tried.
+
+    Up to the decision, both must have tried the same examples, which `limit` or `only` may prevent.
+    """
+    if not part.run_summary.stopped_early or part.run_summary.dataset != whole.run_summary.dataset:
+        return False
+    views = [view_of(opened(entry.run)) for entry in (part, whole)]
+    if (decision := last_decision(views[0])) is None:
+        return False
+    last = sample_rank(decision.last_key)
+    in_part, in_whole = (
+        {row.key for row in view.rows if row.position and sample_rank(row.key) <= last}
+        for view in views
+    )
+    return in_part == in_whole
+
+
+def _drop_partial_wins(cells: list[Cell]) -> None:
+    """Show the outcome "best" only for a run that has beaten all others in its column."""
+    winners = [cell for cell in cells if cell.has_won]
+    for cell in winners:
+        decision = cell.entry.run_summary.decision
+        if winners[1:] or (decision and len(decision.rivals) < len(cells) - 1):
+            cell.outcome = None
+
+
+def _mark_other_labels(cells: list[Cell], score: str) -> None:
+    """If only labels give a score, runs are comparable only where the same examples have labels."""
+    summaries = [cell.entry.run_summary.summary.get(score) for cell in cells]
+    if not any(one and 0 < one.labels == one.n and one.not_applicable for one in summaries):
+        return
+    scored = [cell for cell in cells if cell.value is not None]
+    keys = [frozenset(_by_example(cell, score, Measure("mean"))) for cell in scored]
+    usual = max(keys, key=lambda some: (keys.count(some), len(some)), default=None)
+    for cell, own in zip(scored, keys, strict=True):
+        if own != usual:
+            cell.is_comparable = False
+            cell.marks += [] if OTHER_EXAMPLES in cell.marks else [OTHER_EXAMPLES]
+
+
 def _fill_column(cells: list[Cell], wanted: str | None, measure: Measure) -> Column:
     """Fill in a column's cells. By default it shows the score that most of its runs list first."""
     run_summaries = [cell.entry.run_summary for cell in cells]
@@ -180,6 +252,7 @@ def _fill_column(cells: list[Cell], wanted: str | None, measure: Measure) -> Col
     score = wanted or max(firsts, key=firsts.__getitem__, default="")
     datasets = Counter(s.dataset for s in run_summaries)
     usual = max(run_summaries, key=lambda s: (datasets[s.dataset], s.tried[0]))
+    usual_entry = next(cell.entry for cell in cells if cell.entry.run_summary is usual)
     lower_is_better, is_at_k = False, measure.kind != "mean"
     if is_at_k and not measure.k:
         measure = measure._replace(k=_shared_k(run_summaries, score, measure))
@@ -196,21 +269,35 @@ def _fill_column(cells: list[Cell], wanted: str | None, measure: Measure) -> Col
         if is_at_k:
             _fill_at_k(cell, score, measure)
         counts = run_summary.counts
+        is_unfinished = (
+            counts.pending or counts.total is None or (unscored and run_summary.state != "complete")
+        )
         marks = {
-            UNFINISHED: counts.pending
-            or counts.total is None
-            or (unscored and run_summary.state != "complete"),
+            UNFINISHED: is_unfinished and not run_summary.stopped_early,
+            STOPPED_EARLY: is_unfinished and run_summary.stopped_early,
             FAILURES: (summary.failed if summary else counts.failed)
             or (unscored and run_summary.has_errors),
             OTHER_EXAMPLES: run_summary.dataset != usual.dataset,
         }
         cell.marks = [mark for mark, applies in marks.items() if applies]
-        cell.is_comparable = cell.value is not None and run_summary.tried == usual.tried
+        cell.is_comparable = cell.value is not None and (
+            run_summary.tried == usual.tried or _is_random_part(cell.entry, usual_entry)
+        )
+        decision = run_summary.decision if run_summary.stopped_early else None
+        if decision and decision.score == score and not is_at_k:
+            cell.outcome, cell.has_won = decision.outcome, decision.outcome == "best"
+    _drop_partial_wins(cells)
+    _mark_other_labels(cells, score)
     is_share = is_at_k or all(cell.yes is not None for cell in cells if cell.value is not None)
-    return Column(score, lower_is_better, is_share, measure)
+    for cell in () if is_share else cells:
+        # A run that only gave up looks like one with a yes/no score, but this score is a number.
+        if not cell.entry.run_summary.counts.done:
+            cell.value, cell.stderr, cell.yes, cell.is_comparable = None, None, None, False
+    is_fraction = all(0 <= (cell.value or 0) <= 1 for cell in cells)
+    return Column(score, lower_is_better, is_share, measure, is_fraction)
 
 
-def _test_data(cell: Cell, column: Column) -> dict[Key, float] | StoredMetric:
+def _test_data(cell: Cell, column: Column) -> TestData:
     """What a paired test needs: a score's value for each example, or a metric's resamples."""
     if column.score in cell.entry.run_summary.summary:
         return _by_example(cell, column.score, column.measure)
@@ -230,8 +317,73 @@ def _p_value(parts: list[Difference]) -> float | None:
     return estimates.mcnemar_test(*changed)
 
 
+def _has_stopped(line: Row) -> bool:
+    return any(cell.entry.run_summary.stopped_early for cell in line.cells.values())
+
+
+def _is_beaten(line: Row) -> bool:
+    cells = line.cells.values()
+    return any(c.outcome == "beaten" for c in cells) and not any(c.has_won for c in cells)
+
+
+def _is_partial(cell: Cell) -> bool:
+    return UNFINISHED in cell.marks or STOPPED_EARLY in cell.marks
+
+
+def _has_no_claim(cell: Cell) -> bool:
+    """Whether a run is unfinished and has won nothing, or is finished and was beaten."""
+    decision = cell.entry.run_summary.decision
+    outcome = decision.outcome if decision else None
+    return outcome not in ("best", "better") if _is_partial(cell) else outcome == "beaten"
+
+
+def _is_left_unfinished(line: Row) -> bool:
+    """Whether a row that has no mean might get one when it is resumed, and is not yet beaten."""
+    return not _is_beaten(line) and any(map(_is_partial, line.cells.values()))
+
+
+def _difference(top: Cell, cell: Cell, column: Column, best: TestData) -> Difference:
+    """How a cell differs from the top row's cell, whose test data is `best`."""
+    other, facts = _test_data(cell, column), (top.entry.run_summary, cell.entry.run_summary)
+    is_stopped = any(one.stopped_early for one in facts)
+    if isinstance(best, dict) and isinstance(other, dict):
+        fixed = differences.of_scores(best, other, column.is_share, column.lower_is_better)
+        if not is_stopped:
+            return fixed
+        score = column.score if column.measure.kind == "mean" else None
+        runs = opened(top.entry.run), opened(cell.entry.run)
+        return stopped.retested(fixed, score, runs, (best, other), wants_interval=False)
+    if isinstance(best, StoredMetric) and isinstance(other, StoredMetric) and not is_stopped:
+        are_paired = not any(one.counts.failed for one in facts)
+        return differences.of_metrics(best, other, facts[0].tried[0], are_paired)
+    return Difference(0, stopped_early=is_stopped)
+
+
+def _has_lost(parts: list[Difference]) -> bool:
+    """Whether `until` has decided against a row in some column, and for it in none."""
+    gains = [part.gain for part in parts if part.is_stopping_test and _is_significant(part)]
+    return bool(gains) and max(gains) < 0
+
+
+def _is_significant(part: Difference, tests: int = 1) -> bool:
+    return part.p_value is not None and part.p_value * tests <= estimates.ALPHA
+
+
+def _sequential_p_value(parts: list[Difference]) -> float | None:
+    """The p-value for being behind in some column. It is 1 for a row that is ahead in any."""
+    if any(part.gain > 0 and _is_significant(part) for part in parts):
+        return 1.0
+    if len(parts) == 1:
+        return parts[0].p_value
+    behind = [part.p_value for part in parts if part.gain < 0 and part.p_value is not None]
+    return min(1.0, len(parts) * min(behind, default=1.0))
+
+
 class Ranking:
-    """The numbers behind a `Leaderboard`. `lines` has the rows, best first."""
+    """The numbers behind a `Leaderboard`. `lines` has the rows, best first.
+
+    `strays` has the runs that are left out, since they fit no column.
+    """
 
     def __init__(
         self,
@@ -249,10 +401,9 @@ class Ranking:
         if not entries or (score is not None and score not in known):
             problem = f"No run has {score!r:.60}. They have: {brief(', '.join(known), 200)}."
             raise BadInput(problem if entries else "There is no run to make a table of.")
+        entries, self.strays = _without_strays(entries, rows, columns)
         across = _labels(entries, columns)
-        down = _labels(entries, rows) or (
-            ["-"] * len(entries) if across else [e.name for e in entries]
-        )
+        down = _row_labels(entries, rows, has_columns=bool(across))
         across = across or [score or next(iter(known), "score")] * len(entries)
         lines: dict[str, Row] = {}
         by_column: dict[str, list[Cell]] = defaultdict(list)
@@ -272,13 +423,25 @@ class Ranking:
             )
         directions = {column.lower_is_better for column in self.columns.values()}
         self.has_one_direction, self.lower_is_better = len(directions) == 1, directions == {True}
-        for line in lines.values() if self.has_one_direction else ():
+        self.has_unlike_scales = len({column.is_fraction for column in self.columns.values()}) > 1
+        for line in lines.values() if self.has_one_direction and not self.has_unlike_scales else ():
             self._average(line)
         sign = 1 if self.lower_is_better else -1
         self.lines = sorted(
             lines.values(), key=lambda one: (one.mean is None, sign * (one.mean or 0))
         )
-        self._test_against_best([line for line in self.lines if line.mean is not None])
+        self.is_sequential = False  # whether any row was tested as one that stopped early
+        self.untestable: dict[str, None] = {}  # the columns that have no test, for that reason
+        ranked = [line for line in self.lines if line.mean is not None]
+        if any(map(_has_stopped, ranked)):
+            ranked = self.lines[: len(ranked)] = self._ordered_by_test(ranked)
+        # A run that is first only because its rivals have no mean is not shown to be the best.
+        self.lacks_rivals = (
+            bool(ranked)
+            and all(map(_has_no_claim, ranked[0].cells.values()))
+            and any(map(_is_left_unfinished, self.lines[len(ranked) :]))
+        )
+        self._test_against_best(ranked)
 
     def _average(self, line: Row) -> None:
         cells = [cell for cell in line.cells.values() if cell.is_comparable]
@@ -287,29 +450,41 @@ class Ranking:
             if all(cell.stderr is not None for cell in cells):
                 line.stderr = math.hypot(*(cell.stderr or 0 for cell in cells)) / len(cells)
 
+    def _differences(self, top: Row, others: list[Row]) -> list[list[Difference]]:
+        """How each row differs from `top`, by column. Only two runs are in memory at a time."""
+        parts: list[list[Difference]] = [[] for _ in others]
+        for name, column in self.columns.items() if others else ():
+            best = _test_data(top.cells[name], column)
+            for line, row_parts in zip(others, parts, strict=True):
+                row_parts.append(_difference(top.cells[name], line.cells[name], column, best))
+        return parts
+
+    def _ordered_by_test(self, ranked: list[Row]) -> list[Row]:
+        """Reorder the rows, since the means of runs of different lengths can mislead."""
+        top, *others = sorted(ranked, key=_is_beaten)
+        for line, parts in zip(others, self._differences(top, others), strict=True):
+            gains = [part.gain for part in parts if _is_significant(part, len(parts))]
+            if gains and min(gains) > 0 and not _is_beaten(line):
+                return [line, top, *(other for other in others if other is not line)]
+        return [top, *others]
+
     def _test_against_best(self, ranked: list[Row]) -> None:
-        """Set each row's `p_value` and `is_best`. Only two runs are in memory at a time."""
-        parts: list[list[Difference]] = [[] for _ in ranked[1:]]
-        for name, column in self.columns.items() if parts else ():
-            best = _test_data(top := ranked[0].cells[name], column)
-            for line, row_parts in zip(ranked[1:], parts, strict=True):
-                other = _test_data(cell := line.cells[name], column)
-                if isinstance(best, dict) and isinstance(other, dict):
-                    row_parts.append(differences.of_scores(best, other, column.is_share, False))
-                elif isinstance(best, StoredMetric) and isinstance(other, StoredMetric):
-                    are_paired = not (
-                        top.entry.run_summary.counts.failed or cell.entry.run_summary.counts.failed
-                    )
-                    row_parts.append(
-                        differences.of_metrics(
-                            best, other, top.entry.run_summary.tried[0], are_paired
-                        )
-                    )
-                else:
-                    row_parts.append(Difference(0))
-        for line, row_parts in zip(ranked[1:], parts, strict=True):
-            line.p_value = _p_value(row_parts)
+        """Set each row's `p_value` and `is_best`."""
+        if not ranked:
+            return
+        top, *others = ranked
+        lost = {line.label for line in ranked if _is_beaten(line)}
+        for line, parts in zip(others, self._differences(top, others), strict=True):
+            if not any(part.stopped_early for part in parts):
+                line.p_value = _p_value(parts)
+                continue
+            self.is_sequential = True
+            line.p_value = _sequential_p_value(parts)
+            lost |= {line.label} if _has_lost(parts) else set()
+            for name, part in zip(self.columns, parts, strict=True):
+                self.untestable |= {name: None} if part.stopped_early and not part.test else {}
         tested = {line.label: line.p_value for line in ranked if line.p_value is not None}
-        behind = estimates.beyond_chance(tested)
+        has_stars = not (self.untestable or self.lacks_rivals)
+        behind = estimates.beyond_chance(tested) | lost
         for line in ranked:
-            line.is_best = line.label not in behind
+            line.is_best = has_stars and line.label not in behind

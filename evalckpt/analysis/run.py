@@ -1,25 +1,37 @@
 """`Run`, the mapping from key to result through which users read a run."""
 
+import heapq
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
+from itertools import chain, product
 from typing import TYPE_CHECKING, Any, overload
 
-from evalckpt.analysis import export, overview, step_table, table
+from evalckpt.analysis import export, label_messages, overview, step_table, table
+from evalckpt.analysis.agreement import Agreement, agreement_of
+from evalckpt.analysis.baseline import valid_decision
+from evalckpt.analysis.decision import Decision, decision_from
 from evalckpt.analysis.history import Figures, History
 from evalckpt.analysis.metrics import MetricValue, value_of
 from evalckpt.analysis.plain import to_text
-from evalckpt.analysis.summary import ScoreSummary, collect, collect_from, summarise
+from evalckpt.analysis.population import Population
+from evalckpt.analysis.summary import ScoreSummary, collect_from, summarise
+from evalckpt.analysis.unfinished import is_partial, partial_notes, withdrawn_notes
+from evalckpt.analysis.wins import Wins, wins_by_scorer
 from evalckpt.errors import BadInput
 from evalckpt.fs import PathLike, StorageOptions
 from evalckpt.records.decoding import decode
-from evalckpt.records.schema import ErrorEntry, Key, ResultEntry, Usage
+from evalckpt.records.schema import Key, ResultEntry, Usage
 from evalckpt.store.index.table import Rows
 from evalckpt.store.read.bulk import Values, Wanted, read_values, values_of
+from evalckpt.store.read.decisions import last_decision
+from evalckpt.store.read.labels import labelled_slots
 from evalckpt.store.read.metrics import last_metric_names, stored_metrics
 from evalckpt.store.read.result import Result
 from evalckpt.store.read.revisions import Revision, locate
-from evalckpt.store.read.view import Counts, Recovery, RunReader, View, count_rows
+from evalckpt.store.read.run_reader import RunReader
+from evalckpt.store.read.view import Counts, Recovery, View, count_rows
+from evalckpt.store.sampling import sample_rank
 
 if TYPE_CHECKING:
     import pandas
@@ -36,6 +48,8 @@ class Run(overview.Shown, Mapping[Key, Result]):
     It shows the run as it was when it was opened, and reads outputs only when they are asked for.
     `open_run` and `evaluate` return one.
     """
+
+    _is_sample = False
 
     def __init__(self, view: View, rows: list[ResultEntry] | None = None) -> None:
         self._view = view
@@ -57,6 +71,14 @@ class Run(overview.Shown, Mapping[Key, Result]):
     @property
     def _can_look_up(self) -> bool:
         return self._selection is None and self._view.can_look_up
+
+    def _show_latest_labels(self) -> None:
+        """Take in the labels that the run has now, and forget every figure computed so far."""
+        view = self._view.with_latest_labels()
+        for name in list(vars(self)):
+            if isinstance(getattr(type(self), name, None), cached_property):
+                del vars(self)[name]
+        self._view = view
 
     def _entry_at(self, row: int) -> ResultEntry:
         return self._view.entry_at(row) if self._selection is None else self._selection[row]
@@ -94,6 +116,30 @@ class Run(overview.Shown, Mapping[Key, Result]):
         """Return a run of the results that match. Pass it as `only=` to select just those."""
         return Run(self._view, [entry for entry in self._rows if predicate(self._result(entry))])
 
+    def sample(self, n: int) -> "Run":
+        """Return a run of `n` random examples that have an output, in the sample order.
+
+        They are the ones to label for `agreement`, and a larger sample begins with a smaller one.
+        """
+        if isinstance(n, bool) or not hasattr(n, "__index__") or n < 1:
+            raise BadInput(f"The size of a sample must be a whole number from 1, not {n!r:.60}.")
+        done = self._result_table.with_status("done")
+        keys = [key for key, _ in self._slots()]
+        first = heapq.nsmallest(n, {keys[row] for row in done}, sample_rank)
+        chosen: dict[Key, list[ResultEntry]] = {key: [] for key in first}
+        for row, key in enumerate(keys):
+            if key in chosen:
+                chosen[key].append(self._entry_at(row))
+        sample = Run(self._view, list(chain(*chosen.values())))
+        sample._is_sample = True
+        return sample
+
+    def _slots(self) -> Iterator[tuple[Key, int]]:
+        """Yield each row's key and repeat, if possible without loading any record."""
+        if self._can_look_up:
+            return product(self._view.keys(), range(self._view.width or 1))
+        return ((entry.key, entry.repeat) for entry in self._rows)
+
     @property
     def path(self) -> str:
         """The run's path or URL, followed by `@N` or `@N.M` for a numbered revision."""
@@ -112,7 +158,9 @@ class Run(overview.Shown, Mapping[Key, Result]):
         view = self._view
         is_same = revision.header == view.header and revision.last_writer == view.last_writer
         run = self if is_same and self._selection is None else Run(view.at(revision))
-        return Figures(run._view, run.counts, run.summary(), run.metrics)
+        return Figures(
+            run._view, run.counts, run.summary(), run.metrics, run.decision, run._stopped_early
+        )
 
     def _history_overview(self) -> overview.Overview | None:
         """The history for `status` and the report, or `None` if it is one row with no note."""
@@ -211,11 +259,18 @@ class Run(overview.Shown, Mapping[Key, Result]):
         }
 
     @property
+    def wins(self) -> dict[str, Wins]:
+        """The wins, ties and losses, by the name of each `Judge` that has a baseline."""
+        if not self._view.header.baselines:
+            return {}
+        return wins_by_scorer(self._view, self._result_table, self._example_of_row())
+
+    @property
     def state(self) -> str:
         """`"running"`, `"complete"`, `"partial"`, `"interrupted"` or `"unknown"`.
 
-        A partial run was narrowed by `limit`, `only` or `shard`. The state is unknown if a writer
-        on another machine may be at work.
+        A partial run was narrowed by `limit`, `sample`, `only` or `shard`, or ended by `until`. The
+        state is unknown if a writer on another machine may be at work.
         """
         return self._view.state()
 
@@ -224,6 +279,20 @@ class Run(overview.Shown, Mapping[Key, Result]):
         """The stored metrics by name. This is empty if the results have changed since."""
         stored = stored_metrics(self._view, self._selection)
         return {name: value_of(metric) for name, metric in stored.items()}
+
+    @cached_property
+    def decision(self) -> Decision | None:
+        """What `until` decided. It is `None` if nothing was, or if the results have changed."""
+        stored = valid_decision(self._view) if self._selection is None else None
+        return decision_from(stored) if stored else None
+
+    @cached_property
+    def _stopped_early(self) -> bool:
+        """Whether `until` ended the run, and the run has not been finished since."""
+        view = self._view
+        if not (self.decision or last_decision(view)):
+            return False
+        return is_partial(count_rows(view.result_table, view.total))
 
     @overload
     def summary(
@@ -258,16 +327,17 @@ class Run(overview.Shown, Mapping[Key, Result]):
     def _usual_summary(self) -> Summary:
         return self._summarise(None, None)
 
+    def _example_of_row(self, needs_keys: bool = False) -> Callable[[int], Key]:
+        """Return a function that gives a row's key. Without `needs_keys`, it may give a number."""
+        if needs_keys or not self._can_look_up:
+            rows = self._rows
+            return lambda row: rows[row].key
+        width = self._view.width or 1
+        return lambda row: row // width
+
     def _summarise(self, failed: float | None, clusters: dict[Key, int] | None) -> Summary:
-        view, width = self._view, self._view.width or 1
-        needs_keys = clusters is not None or not self._can_look_up
-        rows = self._rows if needs_keys else []
-        samples = collect_from(
-            view,
-            self._result_table,
-            lambda row: rows[row].key if needs_keys else row // width,
-            failed,
-        )
+        view, key_of = self._view, self._example_of_row(needs_keys=clusters is not None)
+        samples = collect_from(view, self._result_table, key_of, failed)
         return {
             n: summarise(s, self.counts, view.has_repeats, clusters) for n, s in samples.items()
         }
@@ -312,18 +382,53 @@ class Run(overview.Shown, Mapping[Key, Result]):
             groups[value if isinstance(value, Hashable) else to_text(value)].append(entry)
         return dict(groups)
 
+    def agreement(self, score: str | None = None) -> Agreement:
+        """Compare a score's labels with what its scorer gave. The default is the first with labels.
+
+        If the labels include a random sample, `corrected` estimates what people would have scored.
+        """
+        summary = self.summary()
+        labelled = sorted({name for _, _, name in labelled_slots(self._view.rules)})
+        name = next(chain(self._agreements, labelled, summary), None) if score is None else score
+        if not isinstance(name, str) or name not in (*summary, *labelled):
+            names = ", ".join(summary) or "none"
+            raise BadInput(f"{self.path} has no score {score!r:.60}. Its scores: {names:.300}.")
+        return self._agreements.get(name) or self._agreement(name)
+
+    def _population(self) -> Population:
+        is_whole = len(self._result_table) == len(self._view.result_table)
+        whole = None if is_whole else Run(self._view)._population()
+        return Population(self._view, self._result_table, self._slots, self._read, whole)
+
+    def _agreement(self, score: str) -> Agreement:
+        return agreement_of(self._population(), score, self.summary().get(score))
+
+    @cached_property
+    def _agreements(self) -> dict[str, Agreement]:
+        summary = self.summary() if self._view.rules.labels else {}
+        return {name: self._agreement(name) for name, score in summary.items() if score.labels}
+
+    def _agreement_notes(self) -> list[str]:
+        return [note for one in self._agreements.values() for note in one.notes]
+
     def errors(self) -> dict[str, list[Result]]:
         """Return the failed results by type of error, the commonest first.
 
         A scorer's errors are listed as `<type> in scorer <name>`.
         """
+        return {
+            kind: [self._result(self._entry_at(row)) for row in rows]
+            for kind, rows in self._error_rows().items()
+        }
+
+    def _error_kinds(self, row: int) -> Sequence[str]:
+        return error_kinds(self._result(self._entry_at(row)))
+
+    def _error_rows(self) -> dict[str, list[int]]:
         kinds = defaultdict(list)
-        for entry in map(self._entry_at, self._result_table.with_errors()):
-            result = self._result(entry)  # `result` caches its record, so list fresh ones.
-            if type(entry) is ErrorEntry:
-                kinds[result.error.type if result.error else "Error"].append(self._result(entry))
-            for name, error in result.score_errors.items():
-                kinds[f"{error.type} in scorer {name}"].append(self._result(entry))
+        for row in self._result_table.with_errors():
+            for kind in self._error_kinds(row):
+                kinds[kind].append(row)
         return dict(sorted(kinds.items(), key=lambda item: -len(item[1])))
 
     def to_pandas(self, columns: Sequence[str] | None = None) -> "pandas.DataFrame":
@@ -351,10 +456,11 @@ class Run(overview.Shown, Mapping[Key, Result]):
             with target() as file:
                 write_page(file, self._report())
         else:
-            export.write_table(self._read, table.Columns(columns), export.suffix_of(path), target)
+            chosen = export.RunColumns(columns, self._view, self._stopped_early, self._is_sample)
+            export.write_table(self._read, chosen, export.suffix_of(path), target)
 
     def _side(self, failed: float | None = None, is_compared: bool = False) -> "Side":
-        from evalckpt.analysis.report.model import Side
+        from evalckpt.analysis.report.model import Layout, Side
 
         settings = {"config": self.config, "custom": self.custom}
         view = self._view
@@ -366,22 +472,50 @@ class Run(overview.Shown, Mapping[Key, Result]):
         )
         if history := self._history_overview():
             tables.append(history._replace(title="Revisions"))
-        samples, shown = collect(view, self._rows, failed), [one for one in tables if one.table]
-        figures = self.summary(failed=failed), self.metrics
-        return Side(self.path, self._view, self._rows, samples, *figures, settings, shown)
+        result_table, width = self._result_table, view.width if self._selection is None else None
+        layout = Layout(len(result_table), width, self._entry_at)
+        return Side(
+            self.path,
+            view,
+            result_table,
+            layout,
+            lambda: self._rows,
+            collect_from(view, result_table, layout.place_of, failed),
+            self.summary(failed=failed),
+            self.metrics,
+            settings,
+            [one for one in tables if one.table],
+            is_partial(self.counts),
+        )
 
     def _report(self, name: str = "") -> "Report":
         from evalckpt.analysis.report.model import Report
 
-        return Report(self._overview(), [self._side()], name=name)
+        return Report(self._report_overview(), [self._side()], name=name)
 
-    def _progress(self) -> str:
-        words, size = overview.progress(self.counts), len(self._view.result_table)
+    def _report_overview(self) -> overview.Overview:
+        # The page's filters count examples, so its title must say if it counts repeats.
+        progress = self._progress("repeats" if self._view.has_repeats else "")
+        return self._overview()._replace(title=f"{self.path}: {progress}")
+
+    def _progress(self, unit: str = "") -> str:
+        words, size = overview.progress(self.counts, unit), len(self._view.result_table)
         is_whole = len(self._result_table) == size
         return (
             words
             if is_whole
             else f"a selection of {len(self._result_table):,} of its {size:,} results; {words}"
+        )
+
+    def _error_notes(self) -> list[str]:
+        return overview.commonest_errors(
+            self._error_rows(), lambda row: self._result(self._entry_at(row))
+        )
+
+    def _metric_notes(self) -> list[str]:
+        is_whole = self._selection is None
+        return (
+            overview.absent_metrics(self.metrics, last_metric_names(self._view)) if is_whole else []
         )
 
     def _first_outage(self) -> Result | None:
@@ -401,26 +535,46 @@ class Run(overview.Shown, Mapping[Key, Result]):
             why = self._first_flagged_by(name, "bad_targets").explanations.get(name, "")
             yield overview.bad_target_note(name, len(keys), keys, why)
 
+    @property
+    def _is_withdrawn(self) -> bool:
+        """Whether `until` stopped the run, by a decision that no longer holds."""
+        is_undecided = self._selection is None and self._stopped_early and not self.decision
+        return is_undecided and self.state != "running"
+
     def _overview(self) -> overview.Overview:
         summary = self.summary()
-        notes = overview.pass_rates(summary) + overview.commonest_errors(self.errors())
-        notes += overview.outage_notes(self.outages, self._first_outage())
-        if self._selection is None:
-            notes += overview.absent_metrics(self.metrics, last_metric_names(self._view))
+        notes = [str(self.decision)] if self.decision else []
+        notes += withdrawn_notes(["The run"] if self._is_withdrawn else [])
+        if any(score.n for score in summary.values()) or self.metrics:
+            notes += partial_notes([("The run", self.counts, self._stopped_early)])
+        notes += (f"{name}: {wins}" for name, wins in self.wins.items())
         lower = [name for name in summary if self._view.is_lower_better(name)]
+        notes += overview.pass_rates(summary, lower) + self._error_notes()
+        notes += overview.outage_notes(self.outages, self._first_outage())
+        notes += self._metric_notes()
         notes += overview.directions(
             lower + [n for n, m in self.metrics.items() if m.lower_is_better]
         )
         notes += overview.no_answer_notes(self.cut_off, self.no_answers)
         notes += self._reading_notes()
-        notes += overview.retry_notes(self._result_table.count("gave_up"), self.retried_outputs)
+        notes += label_messages.summary_notes(self._view, summary, self._result_table.labels())
+        notes += self._agreement_notes()
+        notes += label_messages.unused_notes(self._view) if self._selection is None else ()
+        given_up = self._result_table.count("gave_up")
+        notes += overview.retry_notes(given_up, self.retried_outputs, bool(lower))
         notes += [f"changed: {line}" for line in self.changes] if self._view.revision else []
         notes += overview.staleness_notes(self.earlier_outputs, len(self._view.damage()[0]))
         notes += map(overview.changed_model, self._view.rules.changed_models().items())
         notes += overview.spending(self._view.spending, self.seconds)
         notes += overview.batches(self._view.open_batches())
-        title = f"{self.path}: {self._progress()}"
-        return overview.Overview(title, overview.score_table(summary, self.metrics), notes)
+        scores = overview.score_table(summary, self.metrics, is_partial(self.counts))
+        return overview.Overview(f"{self.path}: {self._progress()}", scores, notes)
+
+
+def error_kinds(result: Result) -> list[str]:
+    """Return the names under which `Run.errors` lists a result."""
+    own = [result.error.type if result.error else "Error"] if result.status == "failed" else []
+    return own + [f"{error.type} in scorer {name}" for name, error in result.score_errors.items()]
 
 
 def open_run(path: PathLike, *, storage_options: StorageOptions = None) -> Run:

@@ -7,9 +7,11 @@ from typing import Any
 
 import msgspec
 
+from evalckpt.analysis.decision import Decision
 from evalckpt.analysis.metrics import MetricValue
 from evalckpt.analysis.plain import members
 from evalckpt.analysis.run import Run, Summary, rows_of, select, view_of
+from evalckpt.records.schema import Key
 from evalckpt.store.examples import clone
 from evalckpt.store.read.metrics import key_order
 from evalckpt.store.read.view import Counts, View
@@ -34,6 +36,9 @@ class RunSummary:
     fallbacks: dict[str, int]
     conflicts: dict[str, int]
     scorer_parts: dict[str, dict[str, str]]  # the fingerprints of each scorer and of its files
+    decision: Decision | None
+    stopped_early: bool  # true also if the decision is out of date, until the run is finished
+    is_withdrawn: bool  # whether it stopped early, and the decision is out of date
 
 
 def flat(value: Any, name: str = "config") -> dict[str, Any]:
@@ -64,13 +69,23 @@ def has_errors(run: Run) -> bool:
     return len(result_table.with_errors()) > result_table.count("gave_up") or bool(run.outages)
 
 
+def _examples(run: Run) -> tuple[dict[Key, str], set[Key]]:
+    """Return each example's hash, and the keys with a pending repeat. Records are seldom loaded."""
+    view = view_of(run)
+    if not run._can_look_up:
+        rows = rows_of(run)[1]
+        return {e.key: view.whole(e) for e in rows}, {e.key for e in rows if not e.position}
+    width = view.width or 1
+    places = {row // width for row in view.result_table.with_status("pending")}
+    return {one.key: one.whole for one in view.examples()}, set(view.keys_at(sorted(places)))
+
+
 def summary_of(run: Run) -> RunSummary:
     if isinstance(run, UnloadedRun):
         return run.run_summary
-    (view, rows), summary = rows_of(run), run.summary()
-    examples = {entry.key: view.whole(entry) for entry in rows}
-    pending = {entry.key for entry in rows if not entry.position} if run.counts.pending else ()
-    tried = {key: whole for key, whole in examples.items() if key not in pending}
+    view, summary = view_of(run), run.summary()
+    examples, pending = _examples(run)
+    tried = {k: whole for k, whole in examples.items() if k not in pending} if pending else examples
     dataset = _hash(examples)
     return RunSummary(
         run.path,
@@ -88,6 +103,9 @@ def summary_of(run: Run) -> RunSummary:
         run.fallbacks,
         run.conflicts,
         _scorer_parts(view),
+        run.decision,
+        run._stopped_early,
+        run._is_withdrawn,
     )
 
 
@@ -98,7 +116,19 @@ class UnloadedRun(Run):
         self._selection = None
         self.run_summary = summary_of(run)
         self.counts, self.metrics = self.run_summary.counts, self.run_summary.metrics
+        self.decision, self._stopped_early = run.decision, run._stopped_early
         self.reopen = view_of(run).bookmark()
+
+    def keep_loaded(self, view: View) -> None:
+        """Answer from the view that the summary was made of, until `unload` is called."""
+        self._view = view
+
+    def unload(self) -> None:
+        vars(self).pop("_view", None)
+
+    def _show_latest_labels(self) -> None:
+        super()._show_latest_labels()
+        vars(self).update(vars(UnloadedRun(Run(self._view))))
 
     @cached_property
     def _view(self) -> View:  # type: ignore[override]

@@ -11,22 +11,23 @@ from evalckpt.analysis.comparison import (
     CompareOptions,
     Comparison,
     correct_for_multiple_tests,
-    table_row,
     with_leading_notes,
     write,
 )
 from evalckpt.analysis.differences import Difference
+from evalckpt.analysis.exported import ExportedRun, is_table, read_table
+from evalckpt.analysis.gate import GateResult, Tolerance, tolerance_by_name
 from evalckpt.analysis.metrics import MetricFunction, as_metrics
 from evalckpt.analysis.overview import Overview, Shown
 from evalckpt.analysis.plain import to_text
 from evalckpt.analysis.run import Run
 from evalckpt.analysis.run_summary import flat
-from evalckpt.analysis.verdict import Tolerance, tolerance_by_name, verdict_sentence
+from evalckpt.analysis.verdict import verdict_sentence
 from evalckpt.errors import BadInput
 from evalckpt.fs import PathLike, StorageOptions
 from evalckpt.store.folder import MARKERS, is_run
 from evalckpt.store.read.revisions import locate
-from evalckpt.store.read.view import RunReader
+from evalckpt.store.read.run_reader import RunReader
 from evalckpt.text import brief
 
 Metrics = Mapping[str, MetricFunction] | None
@@ -105,17 +106,20 @@ class SuiteComparison(Shown):
             notes += [f"{side}: {problem}" for problem in runs._problems()]
         return notes
 
-    def regressions(self, tolerance: Tolerance = 0) -> list[str]:
+    def regressions(self, tolerance: Tolerance = 0, *, strict: bool = False) -> list[str]:
         """The reasons why a CI gate should fail, as in `Comparison.regressions`."""
+        return self._gate(tolerance, strict).failures
+
+    def _gate(self, tolerance: Tolerance, strict: bool) -> GateResult:
         names = [name for one in self.runs.values() for name, _ in one._differences()]
         allowed = tolerance_by_name(tolerance, list(dict.fromkeys(names)))
-        lines = [
-            f"{run}: {line}"
-            for run, one in self.runs.items()
-            for line in one.regressions({name: allowed[name] for name, _ in one._differences()})
-        ]
-        lines += [f"b lacks the run {name}." for name in self.only_in_a]
-        return lines + self.a._problems() + self.b._problems()
+        result = GateResult([], [])
+        for run, one in self.runs.items():
+            own = {name: allowed[name] for name, _ in one._differences()}
+            result.add(one._gate(own, strict), f"{run}: ")
+        result.failures.extend(f"b lacks the run {name}." for name in self.only_in_a)
+        result.failures.extend(self.a._problems() + self.b._problems())
+        return result
 
     def export(self, path: PathLike, *, storage_options: StorageOptions = None) -> None:
         """Write an `.html` report or Markdown (`.md`)."""
@@ -123,17 +127,19 @@ class SuiteComparison(Shown):
 
     def _write_page(self, file: BinaryIO, leading: Sequence[str]) -> None:
         from evalckpt.analysis.report import write_suite
+        from evalckpt.analysis.report.elements import front_html
 
         front = with_leading_notes(leading, self._overview())
         links = {(number, 0): row[0] for number, row in enumerate(front.table) if number}
         ordered = sorted(self.runs.items(), key=lambda item: item[1].b.counts.done)
-        write_suite(file, front, links, [partial(one._report, (), name) for name, one in ordered])
+        reports = [partial(one._report, (), name) for name, one in ordered]
+        write_suite(file, front.title, front_html(front, self.verdict, links), reports)
 
     def _overview(self) -> Overview:
         table = [
             [
                 run,
-                *table_row(name, diff),
+                *comparison._row(name, diff),
                 _outcome(diff),
             ]
             for run, comparison in self.runs.items()
@@ -152,6 +158,14 @@ def open_any(path: PathLike, storage_options: StorageOptions = None) -> Run | Ru
     return Run(RunReader(storage, revision).view())
 
 
+def open_side(path: PathLike, storage_options: StorageOptions = None) -> Run | Runs:
+    """Open one side of a comparison: a run, a folder of runs, or the exported table of either."""
+    if not is_table(path, storage_options):
+        return open_any(path, storage_options)
+    label, runs = read_table(path, storage_options)
+    return runs[0] if runs[0].path == label else Runs(label, runs, {})
+
+
 def compare_any(
     a: Run | Runs, b: Run | Runs, options: CompareOptions
 ) -> Comparison | SuiteComparison:
@@ -161,6 +175,11 @@ def compare_any(
             "A run cannot be compared with a folder of runs. Give two runs, or two folders."
         )
     runs = [run for side in (a, b) for run in (side if isinstance(side, Runs) else [side])]
+    if options.metrics and any(isinstance(run, ExportedRun) for run in runs):
+        raise BadInput(
+            "A metric cannot be computed from an exported table, which does not keep the types of "
+            "inputs and outputs. Compare the runs themselves, or leave the metric out."
+        )
     if named := [*options.only, *options.lower_is_better]:
         known = dict.fromkeys(
             [*(n for run in runs for n in [*run.summary(), *run.metrics]), *options.metrics]
@@ -191,9 +210,9 @@ def compare(a: Any, b: Any, *, failed: float | None = None, metrics: Metrics = N
 
     Failed examples are left out, unless `failed` gives them a score. `metrics` are functions of a
     list of results, which are compared by a paired bootstrap. Two folders of runs are compared run
-    by run.
+    by run. Either side may be a table that `export` wrote.
     """
-    first, second = (one if isinstance(one, Run | Runs) else open_any(one) for one in (a, b))
+    first, second = (one if isinstance(one, Run | Runs) else open_side(one) for one in (a, b))
     return compare_any(
         first, second, CompareOptions(failed, {} if metrics is None else as_metrics(metrics))
     )

@@ -3,7 +3,7 @@
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from itertools import chain, groupby, repeat
 from typing import Any
@@ -54,7 +54,7 @@ class ScoreSummary(Fields):
     n: int  # how many results are in the mean
     low: float | None  # with `high`, the 95% confidence interval
     high: float | None
-    failed: int  # failed results, except given-up ones that count as "no"
+    failed: int  # failed results, except those that count as the worst score
     pending: int
     unscored: int  # outputs whose scorer raised, has not run yet, or met a malformed target
     not_applicable: int  # outputs for which the scorer gave no such score
@@ -62,6 +62,8 @@ class ScoreSummary(Fields):
     pass_all: float | None = None  # with repeats, the share of examples that are always right
     yes: int | None = None  # for a yes/no score, how many of the `n` are "yes"
     majority: MajorityVote | None = None  # for a `Match` with repeats
+    labels: int = 0  # how many of the `n` are labels that people gave
+    changed_by_labels: int = 0  # how many of those labels differ from a value that the scorer gave
 
 
 class Samples:
@@ -71,8 +73,9 @@ class Samples:
         self.size = 0
         self.unscored = 0
         self.scored = 0
-        self.given_up = 0  # failures that count as "no"
+        self.given_up = 0  # failures that count as the worst score
         self.can_vote = False
+        self.labels = self.changed_by_labels = 0
         self._answers: dict[int, Callable[[], Iterable[float]]] = {}  # by index into `_parts`
         self._parts: list[tuple[Sequence[int], list[Any]]] = []
         self._key_of = key_of
@@ -108,6 +111,15 @@ class Samples:
     def yes(self) -> int:
         """How many values are "yes", for a score that is only ever yes or no."""
         return sum(int(sum(values)) * (len(rows) // len(values)) for rows, values in self._parts)
+
+    def by_row(self, size: int) -> list[Any]:
+        """Return the value of each of `size` rows as a float, or `None` if the row has none."""
+        found: list[Any] = [None] * size
+        for rows, values in self._parts:
+            floats = repeat(float(values[0])) if len(values) == 1 else map(float, values)
+            for row, value in zip(rows, floats, strict=False):
+                found[row] = value
+        return found
 
     def by_example(self) -> dict[Key, list[float]]:
         grouped = defaultdict(list)
@@ -171,21 +183,37 @@ def collect_from(
                 samples.add(rows, values, answers if name in shape.voters else None)
         if shape.status == "failed":
             (given_up if shape.gave_up else others).extend(rows)
-    yes_or_no = {name: found[name] for name in view.yes_or_no_scores} if given_up else {}
+    worst: dict[str, Any] = view.given_up_scores if given_up else {}
+    found.update({name: found[name] for name in worst})
     ordered: dict[str, Samples] = {}
     for scorer in view.header.scorers:
         names = [name for name in found if name == scorer or name.startswith(f"{scorer}.")]
         for name in names or [scorer]:
             ordered[name] = found[name]
-            ordered[name].unscored = done - answered[scorer]
+            ordered[name].unscored = (
+                done
+                - answered[scorer]
+                - sum(
+                    len(rows)
+                    for shape, rows in result_table.groups
+                    if name in shape.labelled
+                    and (scorer not in shape.answered or scorer in shape.bad_targets)
+                )
+            )
     ordered.update(found)
+    for label in result_table.labels():
+        ordered[label.score].labels += 1
+        ordered[label.score].changed_by_labels += label.overrules
     for name, samples in ordered.items():
         samples.scored, samples.can_vote = samples.size, name in view.voting_scores
-        if name in yes_or_no:
+        if name in worst:
             samples.given_up = len(given_up)
-            samples.add(sorted(given_up), [False])
-        if failed is not None:
-            samples.add(sorted(others if name in yes_or_no else others + given_up), [failed])
+            samples.add(sorted(given_up), [worst[name]])
+        if failed is not None and name not in view.partly_labelled_scores:
+            samples.add(sorted(others if name in worst else others + given_up), [failed])
+        elif name in view.header.baselines:  # With no output, the run has lost to its baseline.
+            samples.given_up += len(others)
+            samples.add(sorted(others), [0.0])
     return ordered
 
 
@@ -193,6 +221,13 @@ def summarise(
     samples: Samples, counts: Counts, has_repeats: bool, clusters: Mapping[Key, int] | None = None
 ) -> ScoreSummary:
     """Summarise one score. `clusters` gives the number of each example's cluster."""
+    summary = _estimate(samples, counts, has_repeats, clusters)
+    return replace(summary, labels=samples.labels, changed_by_labels=samples.changed_by_labels)
+
+
+def _estimate(
+    samples: Samples, counts: Counts, has_repeats: bool, clusters: Mapping[Key, int] | None
+) -> ScoreSummary:
     left_out = counts.failed - samples.given_up, counts.pending, samples.unscored
     not_applicable = counts.done - samples.scored - samples.unscored
     n, is_binary = samples.size, samples.is_binary

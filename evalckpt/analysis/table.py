@@ -9,16 +9,17 @@ from typing import Any, NamedTuple
 from evalckpt.analysis.plain import members
 from evalckpt.errors import BadInput
 from evalckpt.extras import require
-from evalckpt.store.read.bulk import Values, Wanted
+from evalckpt.store.read.bulk import LABEL_MEMBERS, Values, Wanted
 from evalckpt.text import encodable, warn
 
 Kinds = dict[str, set[type]]  # the types that each column holds
 Reader = Callable[[Wanted], Iterator[list[Values]]]
 
 _SINGLE = ("key", "repeat", "status", "error", "seconds", "started", "steps")
-_FAMILIES = ("score", "score_error", "explanation", "usage", "score_steps")
+_FAMILIES = ("score", *LABEL_MEMBERS, "score_error", "explanation", "usage", "score_steps")
 _VALUES = ("input", "output", "metadata")
-_DEFAULT = "key repeat status input output score error score_error seconds usage".split()
+_DEFAULT = [*"key repeat status input output score".split(), *LABEL_MEMBERS]
+_DEFAULT += "error score_error seconds usage".split()
 _NO_FIELDS = {str, int, float, bool, list, type(None)}
 _NOTHING: dict[Any, Any] = {}
 _BARE: Any = None  # stands for a field's name where a value has no fields
@@ -58,6 +59,8 @@ def _spread(group: str, chosen: set[str] | None, rows: list[Values]) -> dict[str
     """Return a column for each field of the values, and one for values that have no fields."""
     values = list(map(attrgetter(group), rows))
     spreads: list[Mapping[Any, Any]]
+    if group in LABEL_MEMBERS and not any(values):
+        return {}
     if group in (*_FAMILIES, "config"):
         spreads = [value or _NOTHING for value in values]
     elif set(map(type, values)) <= _NO_FIELDS:
@@ -74,6 +77,11 @@ def _spread(group: str, chosen: set[str] | None, rows: list[Values]) -> dict[str
         for name in dict.fromkeys(chain.from_iterable(spreads))
         if chosen is None or name in chosen
     }
+
+
+def is_group(name: str) -> bool:
+    """Whether a table of results may have a column of this name, or columns `<name>.<member>`."""
+    return name in ("run", "config", *_SINGLE, *_VALUES, *_FAMILIES)
 
 
 class Columns:
@@ -157,7 +165,8 @@ def to_frame(read: Reader, columns: Columns) -> Any:
 
 
 def is_float_column(name: str, kinds: set[type]) -> bool:
-    return name == "seconds" or name.startswith("score.") or kinds in ({float}, {int, float})
+    is_score = name.startswith(("score.", "raw_score.", "label."))
+    return name == "seconds" or is_score or kinds in ({float}, {int, float})
 
 
 def _dtype(name: str, kinds: set[type], values: list[Any], odd: Iterable[Any]) -> str | None:

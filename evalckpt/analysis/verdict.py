@@ -1,27 +1,34 @@
-"""Puts a comparison into words: a one-sentence verdict, and the reasons why a gate fails."""
+"""Puts a comparison into words, as a verdict of one sentence."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from evalckpt.analysis.differences import Difference
-from evalckpt.analysis.overview import figure, points
-from evalckpt.errors import BadInput
+from evalckpt.analysis.overview import figure, interval, points
 from evalckpt.text import brief
 
-Tolerance = float | Mapping[str, float]  # for all scores, or by name with "" as the default
 NamedDifferences = Sequence[tuple[str, Difference]]
 
 _MAX_NAMED = 3
 
 
-def _figures(diff: Difference) -> str:
-    return f"{figure(diff.b, diff.is_share)} against {figure(diff.a, diff.is_share)}"
+def figures(diff: Difference) -> str:
+    def against(a: float | None, b: float | None) -> str:
+        return f"{figure(b, diff.is_share)} against {figure(a, diff.is_share)}"
+
+    if diff.without_labels:
+        return f"{against(diff.a, diff.b)} with labels, but {against(*diff.without_labels)} without"
+    return against(diff.a, diff.b)
+
+
+def first_few(names: Sequence[str]) -> str:
+    """List names for a sentence, such as "a, b, c and 2 more"."""
+    parts = list(names[:_MAX_NAMED])
+    parts += [f"{len(names) - _MAX_NAMED:,} more"] if len(names) > _MAX_NAMED else []
+    return " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
 
 
 def _listed(differences: NamedDifferences) -> str:
-    parts = [f"{brief(name)} ({_figures(diff)})" for name, diff in differences[:_MAX_NAMED]]
-    parts += [f"{len(differences) - _MAX_NAMED:,} more"] if len(differences) > _MAX_NAMED else []
-    return " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
+    return first_few([f"{brief(name)} ({figures(diff)})" for name, diff in differences])
 
 
 def verdict_sentence(a: str, b: str, differences: NamedDifferences) -> str:
@@ -37,8 +44,8 @@ def verdict_sentence(a: str, b: str, differences: NamedDifferences) -> str:
             f"{b} and {a} were scored by different scorers on {_listed(rescored)}, so neither can "
             "be called better."
         )
-    judgement = _judgement(a, b, measured).removesuffix(".")
-    return f"{judgement}; that leaves out {_listed(rescored)}, where the scorers differ."
+    judgement = _judgement(a, b, measured)
+    return f"The scorers differ on {_listed(rescored)}; leaving that out, {judgement}"
 
 
 def _judgement(a: str, b: str, measured: NamedDifferences) -> str:
@@ -54,10 +61,15 @@ def _judgement(a: str, b: str, measured: NamedDifferences) -> str:
         if differences
     ]:
         return f"{b} is {' but '.join(claims)}, and that is beyond chance."
-    name, first = measured[0]
+    name, first = min(measured, key=lambda pair: not pair[1].is_stopping_test)
     way = "ahead of" if first.gain > 0 else "behind" if first.gain else "level with"
     others = ", nor is any other difference" if measured[1:] else ""
-    if first.detectable is not None:
+    if first.stopped_early and first.test is None:
+        return f"{b} is {way} {a} on {brief(name)} ({figures(first)}), which was not tested."
+    if first.stopped_early:
+        span = interval(first.low, first.high, "+")
+        sensitivity = f"the sequential test puts the difference at {span}"
+    elif first.detectable is not None:
         sensitivity = (
             f"a difference of about {points(first.detectable, first.is_share)} would have shown"
         )
@@ -65,28 +77,6 @@ def _judgement(a: str, b: str, measured: NamedDifferences) -> str:
         sensitivity = "there are too few examples to detect a difference"
     else:
         sensitivity = "no example differs"
-    position = f"{b} is {way} {a} on {brief(name)} ({_figures(first)})"
+    position = f"{b} is {way} {a} on {brief(name)} ({figures(first)})"
     chance = "but that is not beyond chance" if first.gain else "so neither is better beyond chance"
     return f"{position}, {chance}{others if first.gain else ''}; {sensitivity}."
-
-
-def tolerance_by_name(tolerance: Tolerance, names: Sequence[str]) -> dict[str, float]:
-    """Check a tolerance, and return the loss that is allowed for each of the names."""
-    given = dict(tolerance) if isinstance(tolerance, Mapping) else {"": tolerance}
-    for name, amount in given.items():
-        if name and name not in names:
-            raise BadInput(f"There is no score {name!r:.60}. There are: {brief(', '.join(names))}.")
-        if not (isinstance(amount, int | float) and 0 <= amount < math.inf):
-            raise BadInput(f"A tolerance is a loss of 0 or more, such as 0.02, not {amount!r:.60}.")
-    return {name: given.get(name, given.get("", 0)) for name in names}
-
-
-def regression(name: str, diff: Difference, allowed: float) -> list[str]:
-    """One line if the score is worse beyond chance and by more than is allowed, or else none."""
-    if not diff.beyond_chance or -diff.gain <= allowed or math.isclose(-diff.gain, allowed):
-        return []
-    more = f", where {points(allowed, diff.is_share)} would pass" if allowed else ""
-    more += ", but the scorers differ" if diff.rescored else ""
-    return [
-        f"{brief(name)} is worse by {points(diff.gain, diff.is_share)} ({_figures(diff)}){more}."
-    ]

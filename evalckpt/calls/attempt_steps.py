@@ -1,6 +1,7 @@
 """The steps of one attempt: their ids, their nesting, and what happens when one is halted."""
 
 from collections import Counter
+from collections.abc import Sequence
 from contextvars import ContextVar
 from time import perf_counter
 from typing import Any, NoReturn
@@ -8,7 +9,7 @@ from typing import Any, NoReturn
 from evalckpt.calls.cache import NEW_CALL, StepCache
 from evalckpt.calls.call import Call, Interval, Path, covered_seconds, saved_calls, saved_ids
 from evalckpt.calls.context import IS_BARE_THREAD, STEP_PATH, Current
-from evalckpt.calls.errors import AttemptEnded, NotSent, TimedOut, causes_of
+from evalckpt.calls.errors import AttemptEnded, NotSent, TimedOut, UnusableReply, causes_of
 from evalckpt.calls.outages import Outages
 from evalckpt.calls.providers import BatchRequest
 from evalckpt.calls.scope import StepScope
@@ -211,11 +212,17 @@ class AttemptSteps:
         if not replayed:
             return
         made = [one for one in self.calls[:] if one.is_saved and one.model == call.model]
-        for one in (*made, *(one for _, one, _ in replayed)):
-            self.summary.drops += [step.id for step in (*one.outer, one)]
-        self.summary.drops += [step.call for _, _, records in replayed for step in records]
-        self.summary.starts_again = self.summary.keep_steps = True
+        self._drop([*made, *(one for _, one, _ in replayed)])
+        self.summary.starts_again = True
         self.halt(call)
+
+    def _drop(self, calls: Sequence[Call]) -> None:
+        """Let the next attempt replay all steps but these, and those around and inside them."""
+        for one in calls:
+            self.summary.drops += [step.id for step in (*one.outer, one)]
+        for _, one, records in self.replayed_requests:
+            self.summary.drops += [step.call for step in records] if one in calls else []
+        self.summary.keep_steps = True
 
     def add_batch_request(self, request: BatchRequest, call: Call) -> None:
         """Have the request submitted when the attempt has ended, unless it only repeats one.
@@ -276,6 +283,9 @@ class AttemptSteps:
 
         If other code raised, a step's value may be the cause, and a replay would fail for ever.
         """
+        if isinstance(error, UnusableReply):
+            self._drop(error.calls)
+            return
         causes = causes_of(error)
         failed = [call for call, raised in self._errors if id(raised) in causes]
         # For a failed request an SDK raises its own error, which does not have ours as a cause.

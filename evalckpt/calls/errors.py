@@ -1,9 +1,11 @@
 """The ways in which a call can end without a value, and the time limit that it runs under."""
 
 import time
+from collections.abc import Sequence
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from evalckpt.calls.call import Call
 from evalckpt.errors import EvalckptError
 
 
@@ -32,6 +34,21 @@ class Advised(EvalckptError):
     @property
     def cause(self) -> str:
         return f"HTTP {self.status}" if self.status else self.reason
+
+
+class UnusableReply(Advised):
+    """The replies of some `calls` cannot be used. The next start makes only those calls again.
+
+    It is not retried, since each retry is paid for and is likely to get the same reply.
+    """
+
+    def __init__(self, message: str, calls: Sequence[Call] = ()) -> None:
+        super().__init__(message, retry=False)
+        self.calls = calls
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A `Call` may hold locks and an event loop, which cannot be pickled.
+        return UnusableReply, self.args, {**vars(self), "calls": ()}
 
 
 class AttemptEnded(BaseException):

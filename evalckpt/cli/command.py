@@ -35,6 +35,17 @@ def name_and_value(text: str) -> tuple[str, Any]:
         return name, value
 
 
+def amount(text: str) -> float:
+    """Parse a number or a percentage, or raise `ValueError`."""
+    return float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+
+
+def name_and_amount(text: str) -> tuple[str, float]:
+    """Parse `[NAME=]AMOUNT`, or raise `ValueError`."""
+    name, _, number = text.rpartition("=")
+    return name, amount(number)
+
+
 def add_command(commands: Commands, name: str, handler: Handler) -> argparse.ArgumentParser:
     """Register a subcommand with the common options. The handler's docstring is its help."""
     about = handler.__doc__ or name

@@ -8,15 +8,21 @@ from typing import Any
 
 from evalckpt.analysis import overview
 from evalckpt.analysis.comparison import CompareOptions, Comparison, with_leading_notes, write
-from evalckpt.analysis.suites import SuiteComparison, compare_any, open_any
-from evalckpt.cli.command import EXIT_FAILURE, EXIT_OK, Commands, add_command, print_result
+from evalckpt.analysis.suites import SuiteComparison, compare_any, open_side
+from evalckpt.cli.command import (
+    EXIT_FAILURE,
+    EXIT_OK,
+    Commands,
+    add_command,
+    name_and_amount,
+    print_result,
+)
 from evalckpt.errors import BadInput
 
 
 def _tolerance(text: str) -> tuple[str, float]:
-    name, _, amount = text.rpartition("=")
     try:
-        return name, float(amount.removesuffix("%")) / (100 if amount.endswith("%") else 1)
+        return name_and_amount(text)
     except ValueError:
         raise argparse.ArgumentTypeError(
             "expected a loss such as 0.02, 2% or correct=0.02"
@@ -25,14 +31,19 @@ def _tolerance(text: str) -> tuple[str, float]:
 
 def add_to(commands: Commands) -> None:
     add = add_command(commands, "compare", compare).add_argument
-    add("a", help="the run to compare against, or a folder of runs")
-    add("b", help="the newer run or folder")
+    add("a", help="the run to compare against, a folder of runs, or an exported table")
+    add("b", help="the newer run, folder or table")
     add("out", nargs="?", help="also write a report to this .html or .md file")
     add("--failed", type=float, metavar="SCORE", help="the score of a failed example")
     gate = (
         "exit with 1 if a score is worse beyond chance, or if B has failed or lacks what A finished"
     )
     add("--fail-if-worse", action="store_true", help=gate)
+    add(
+        "--strict",
+        action="store_true",
+        help="exit with 1 unless B is shown to be no worse than the tolerance",
+    )
     repeatable: dict[str, Any] = {"action": "append", "default": []}
     add(
         "--tolerance", type=_tolerance, metavar="[NAME=]LOSS", **repeatable, help="a loss to accept"
@@ -71,23 +82,25 @@ def compare(arguments: argparse.Namespace) -> int:
 
     A and B may also be two folders of runs.
     """
-    if arguments.tolerance and not arguments.fail_if_worse:
-        raise BadInput("--tolerance has no effect alone. Add --fail-if-worse.")
+    is_gate = arguments.fail_if_worse or arguments.strict
+    if arguments.tolerance and not is_gate:
+        raise BadInput("--tolerance has no effect alone. Add --fail-if-worse or --strict.")
     options, metrics = arguments.storage_options, None
     if arguments.metric:
         from evalckpt.cli.launch import metrics_named
 
         sys.path.insert(0, os.getcwd())
         metrics = metrics_named(arguments.metric)
-    a, b = (open_any(path, options) for path in (arguments.a, arguments.b))
+    a, b = (open_side(path, options) for path in (arguments.a, arguments.b))
     compare_options = CompareOptions(
         arguments.failed, metrics or {}, arguments.lower_is_better, arguments.score
     )
     compared = compare_any(a, b, compare_options)
     facts, lines, reasons = _as_json(compared), [], []
-    if arguments.fail_if_worse:
-        facts["regressions"] = reasons = compared.regressions(dict(arguments.tolerance))
-        lines = [f"The gate fails: {reason}" for reason in reasons] or ["The gate passes."]
+    if is_gate:
+        result = compared._gate(dict(arguments.tolerance), arguments.strict)
+        lines, reasons = result.lines(), result.failures
+        facts |= {"regressions": reasons, "gate": lines}
     if arguments.out:
         write(compared, arguments.out, options, lines)
     if arguments.markdown and isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():

@@ -11,7 +11,7 @@ from evalckpt.fs import StorageOptions
 from evalckpt.records.decoding import decode
 from evalckpt.store.folder import is_run
 from evalckpt.store.read.revisions import locate
-from evalckpt.store.read.view import RunReader
+from evalckpt.store.read.run_reader import RunReader
 from evalckpt.text import tell
 
 

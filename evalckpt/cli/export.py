@@ -8,6 +8,7 @@ from evalckpt.analysis.catalogue import Runs
 from evalckpt.analysis.run_summary import summary_of
 from evalckpt.analysis.suites import open_any
 from evalckpt.cli.command import EXIT_FAILURE, EXIT_OK, Commands, add_command, print_result
+from evalckpt.errors import BadInput
 
 
 def add_to(commands: Commands) -> None:
@@ -15,11 +16,16 @@ def add_to(commands: Commands) -> None:
     parser.add_argument("path", help="a run, or a folder of runs")
     parser.add_argument("out", help="a path or URL that ends in .jsonl, .csv, .parquet or .html")
     parser.add_argument("--columns", metavar="A,B", help="such as key,output,score,steps")
+    parser.add_argument("--sample", type=int, metavar="N", help="only N random examples, to label")
 
 
 def export(arguments: argparse.Namespace) -> int:
     """Write the results of a run, or of a folder of runs, as one table or a report."""
     run = open_any(arguments.path, arguments.storage_options)
+    if arguments.sample is not None:
+        if isinstance(run, Runs):
+            raise BadInput(f"--sample needs one run, but {arguments.path} is a folder of runs.")
+        run = run.sample(arguments.sample)
     columns = [name.strip() for name in arguments.columns.split(",")] if arguments.columns else None
     run.export(arguments.out, columns=columns, storage_options=arguments.storage_options)
     if isinstance(run, Runs):

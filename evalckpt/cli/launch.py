@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Container
 from dataclasses import replace
 from functools import reduce
-from typing import Any
+from typing import Any, cast
 
 from evalckpt.analysis.metrics import Metric, as_metrics
 from evalckpt.analysis.run import Run
@@ -16,15 +16,16 @@ from evalckpt.cli.dataset import read_examples
 from evalckpt.cli.settings import RunSettings, Table
 from evalckpt.cli.show import content_text
 from evalckpt.datasets import DataFile
-from evalckpt.datasets.encodings import decode_text
 from evalckpt.datasets.fields import has_root, resolve, root_of
 from evalckpt.errors import BadInput
+from evalckpt.formats.encodings import decode_text
 from evalckpt.fs import StorageOptions, read_file
 from evalckpt.models.chat import Chat
 from evalckpt.models.images import is_image_name
 from evalckpt.models.prompts import as_text_advice
 from evalckpt.runner.arguments import Arguments, Scorer
 from evalckpt.runner.evaluation import Evaluation, Start
+from evalckpt.scorers.judge.scorer import Judge
 from evalckpt.scorers.match import METHODS, Match
 from evalckpt.text import print_out
 
@@ -72,26 +73,72 @@ def _import_function(name: str) -> Any:
         raise BadInput(f"{place} has no function {attribute!r}.") from None
 
 
-def _scorers(settings: RunSettings, data: DataFile) -> dict[str, Any] | None:
+def _image_folders(settings: RunSettings) -> tuple[str, ...]:
+    if "://" in (place := settings.data):
+        return ()
+    return (place if os.path.isdir(place) else os.path.dirname(place),)
+
+
+def _judge(settings: RunSettings, target: str | None, storage_options: StorageOptions) -> Judge:
+    sampling, file = settings.judge_sampling or {}, settings.rubric_file
+    # A key that was named for the task's endpoint is not sent to another.
+    is_elsewhere = settings.judge_base_url not in (None, settings.base_url)
+    usual_key = "OPENAI_API_KEY" if is_elsewhere else settings.api_key_env
+    connection: dict[str, Any] = {
+        "model": settings.judge,
+        "base_url": settings.judge_base_url or settings.base_url,
+        "api_key_env": settings.judge_api_key_env or usual_key,
+        "batch": bool(settings.judge_batch),
+    }
+    if clash := connection.keys() & sampling:
+        raise BadInput(f"{min(clash)} is a separate setting. Take it out of judge_sampling.")
+    chat = Chat(**connection, **sampling)
+    judge = Judge(
+        chat,
+        _read_prompt_file(file, storage_options) if file else settings.rubric or "",
+        scale=cast(Any, settings.judge_scale),
+        against=settings.judge_against,
+        fields=settings.judge_fields,
+        jinja=str(file).endswith(_JINJA_FILES),
+    )
+    judge._prompt.target, judge._prompt.image_folders = target, _image_folders(settings)
+    if _will_call(settings):
+        chat.connect()
+    return judge
+
+
+def _will_call(settings: RunSettings) -> bool:
+    return not (settings.keywords.get("dry_run") or settings.keywords.get("offline"))
+
+
+def _scorers(
+    settings: RunSettings, data: DataFile, storage_options: StorageOptions
+) -> dict[str, Any] | None:
     if target := settings.target:
         root = root_of(target, data.fields)
         target = data.require([root], "--target")[0] + target.removeprefix(root)
-    if target and not settings.scorers:
+    if target and not (settings.scorers or settings.judge):
         raise BadInput(f"--target needs a --scorer: {', '.join(METHODS)}, or module:function.")
-    scorers, lower = {}, settings.lower_is_better or []
+    functions: dict[str, Any] = {}
     for name in dict.fromkeys(settings.scorers or ()):
         if name in METHODS and not target:
             raise BadInput(f"The scorer {name} needs --target, the field with the right answer.")
         label = name.rpartition(":")[2]
-        if label in scorers:
+        if label in functions or (settings.judge and label == "judge"):
             raise BadInput(f"Two scorers are named {label!r}. Rename one.")
-        function = Match(name, str(target)) if name in METHODS else _import_function(name)
+        functions[label] = Match(name, str(target)) if name in METHODS else _import_function(name)
+    if settings.judge:
+        functions["judge"] = _judge(
+            settings, target and root_of(target, data.fields), storage_options
+        )
+    scorers, lower = {}, settings.lower_is_better or []
+    for label, function in functions.items():
         scorer = function if isinstance(function, Scorer) else Scorer(function)
         members = [n.removeprefix(f"{label}.") for n in lower if n.startswith(f"{label}.")]
         scorers[label] = replace(
             scorer, lower_is_better=label in lower or members or scorer.lower_is_better
         )
-    return None if settings.scorers is None else scorers
+    return None if settings.scorers is None and not scorers else scorers
 
 
 def metrics_named(names: list[str], lower: Container[str] = ()) -> dict[str, Metric]:
@@ -155,7 +202,7 @@ def prepare(
     if sys.path[:1] != [folder]:
         sys.path.insert(0, folder)
     keywords: dict[str, Any] = settings.keywords | {"storage_options": storage_options}
-    keywords["scorers"] = _scorers(settings, data)
+    keywords["scorers"] = _scorers(settings, data, storage_options)
     if settings.metrics is not None:
         keywords["metrics"] = metrics_named(settings.metrics, settings.lower_is_better or ())
     named = [*(keywords["scorers"] or ()), *keywords.get("metrics", ())]
@@ -163,7 +210,7 @@ def prepare(
         if not any(f"{name}.".startswith(f"{other}.") for other in named):
             raise BadInput(f"--lower-is-better names {name!r}, which is no scorer or metric here.")
     keywords["key"] = key = settings.key and data.require([settings.key], "--key")[0]
-    keywords["shard"] = settings.shard_pair
+    keywords["shard"], keywords["until"] = settings.shard_pair, settings.until
     if settings.only is not None:  # A flag cannot say whether the key 7 is a number or a string.
         typed = {str(row[key]): row[key] for row in data.rows} if key else {}
         keywords["only"] = [typed.get(str(name), name) for name in settings.only]
@@ -173,14 +220,14 @@ def prepare(
         else _import_function(settings.task)
     )
     if settings.task is None:
-        if "://" not in (place := settings.data):
-            task._image_folders = (place if os.path.isdir(place) else os.path.dirname(place),)
+        task._image_folders = _image_folders(settings)
         keywords["inputs"] = _inputs_of(task, data)
-        if not (keywords.get("dry_run") or keywords.get("offline")):
+        if _will_call(settings):
             task.connect()
     elif settings.inputs:
         keywords["inputs"] = data.require(settings.inputs, "--inputs")
-    keywords.setdefault("retries", _ENDPOINT_RETRIES if isinstance(task, Chat) else 0)
+    has_endpoint = isinstance(task, Chat) or settings.judge
+    keywords.setdefault("retries", _ENDPOINT_RETRIES if has_endpoint else 0)
     record = {"folder": folder, "settings": settings.to_record(), **origin}
     return Start(Arguments(path, data.rows, task, **keywords), record, data.place)
 

@@ -11,6 +11,7 @@ from evalckpt.cli import (
     demo,
     export,
     importing,
+    label,
     merge,
     prune,
     run,
@@ -18,6 +19,7 @@ from evalckpt.cli import (
     status,
     table,
     verify,
+    view,
 )
 from evalckpt.cli.command import EXIT_FAILURE, EXIT_INTERRUPTED, EXIT_REFUSED
 from evalckpt.errors import Damaged, EvalckptError, RunStopped
@@ -41,8 +43,10 @@ def _parser() -> argparse.ArgumentParser:
         demo,
         run,
         status,
+        view,
         table,
         show,
+        label,
         verify,
         export,
         compare,

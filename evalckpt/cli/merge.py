@@ -8,7 +8,7 @@ from evalckpt.cli.status import run_as_json
 from evalckpt.fs import open_storage
 from evalckpt.store.merge import merging
 from evalckpt.store.read.revisions import locate
-from evalckpt.store.read.view import RunReader
+from evalckpt.store.read.run_reader import RunReader
 from evalckpt.text import count, tell
 
 

@@ -9,6 +9,7 @@ import os
 
 from evalckpt.cli.settings import (
     SUITE_AXES,
+    UNTIL_SETTINGS,
     Table,
     checked,
     is_suite,
@@ -53,6 +54,10 @@ def _tables(settings: Table) -> list[Table]:
     return [settings, *(own for axis in axes if isinstance(axis, dict) for own in axis.values())]
 
 
+def _dropped_by(name: str) -> str:
+    return "no_until" if name in UNTIL_SETTINGS else "all"
+
+
 def _overriding_flags(flags: Table, settings: Table) -> list[str]:
     """Return the flags that override a setting in the file, as they are spelled for users."""
 
@@ -61,7 +66,7 @@ def _overriding_flags(flags: Table, settings: Table) -> list[str]:
         return any(after.get(other) != value for other, value in table.items())
 
     names = [name for name in flags if any(overrides(name, table) for table in _tables(settings))]
-    spelled = ("all" if flags[name] is None else name for name in names)
+    spelled = (name if flags[name] is not None else _dropped_by(name) for name in names)
     singular = {"scorers": "scorer", "metrics": "metric"}
     return list(dict.fromkeys(f"--{singular.get(n, n).replace('_', '-')}" for n in spelled))
 

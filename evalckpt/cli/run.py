@@ -7,15 +7,23 @@ import sys
 from contextlib import redirect_stdout
 from typing import Any, get_args
 
-from evalckpt.cli.command import EXIT_OK, Commands, add_command, name_and_value, print_result
+from evalckpt.cli.command import (
+    EXIT_OK,
+    Commands,
+    add_command,
+    amount,
+    name_and_value,
+    print_result,
+)
 from evalckpt.cli.status import exit_status, run_as_json
 from evalckpt.errors import BadInput
-from evalckpt.fs import Storage
+from evalckpt.fs import Storage, StorageOptions, open_storage
+from evalckpt.fs.system import quoted, slashed
 from evalckpt.records.decoding import decode
 from evalckpt.runner.arguments import FLAGS
 from evalckpt.store.folder import SUITE, is_run
 from evalckpt.store.read.revisions import locate
-from evalckpt.store.read.view import RunReader
+from evalckpt.store.read.run_reader import RunReader
 from evalckpt.text import count, tell
 
 
@@ -71,6 +79,31 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
     add("--only", nargs="+", action="extend", metavar="KEY", help="these examples only")
     add("--shard", metavar="I/N", help="part I of N only, counted from 0")
 
+    add = parser.add_argument_group("a judge", argument_default=argparse.SUPPRESS).add_argument
+    add("--judge", metavar="MODEL", help="a model that scores each output as `judge`; 4 retries")
+    add("--rubric", metavar="TEXT", help="what it judges; may have fields in braces")
+    add("--rubric-file", metavar="FILE", help="a file with the rubric")
+    marks = "give a mark, and not a yes or no"
+    add("--judge-scale", nargs=2, type=float, metavar=("LOW", "HIGH"), help=marks)
+    add("--judge-against", metavar="RUN", help="compare with the outputs of that run or revision")
+    shown = "the fields it sees; the question and any reference by default"
+    add("--judge-fields", nargs="*", action="extend", metavar="FIELD", help=shown)
+    add("--judge-base-url", metavar="URL", help="its endpoint, if that is not --base-url")
+    add("--judge-api-key-env", metavar="NAME", help="the variable with its key")
+    add("--judge-sampling", **pairs, help="a field of its requests, such as temperature=0")
+    add("--judge-batch", action=argparse.BooleanOptionalAction, help="use the batch API for it")
+
+    add = parser.add_argument_group("when to stop", argument_default=argparse.SUPPRESS).add_argument
+    against = "once this run is better or worse than that run, revision or exported table"
+    add("--until-against", metavar="RUN", help=against)
+    add("--until-tolerance", type=amount, metavar="T", help="or no worse by more than T")
+    add("--until-within", type=amount, metavar="W", help="once the mean is known to within W")
+    add("--until-best", action="store_true", help="in a suite, once one model is the best")
+    add("--until-score", metavar="NAME", help="the score to go by; the first by default")
+    span = "the lowest and the highest score, unless it is a yes or no, or a judge's"
+    add("--until-range", nargs=2, type=float, metavar=("LOW", "HIGH"), help=span)
+    add("--no-until", action="store_true", help="drop the question, and finish the run")
+
     add = parser.add_argument_group("how", argument_default=argparse.SUPPRESS).add_argument
     for keyword in FLAGS:
         kind, metavar, _ = keyword.metadata["flag"]
@@ -95,7 +128,9 @@ def add_to(commands: Commands) -> None:
     parser = add_command(commands, "resume", resume)
     parser.add_argument("path", help="a run or a suite that `evalckpt run` started")
     parser.add_argument(
-        "--all", action="store_true", help="drop the run's --limit, --only and --shard"
+        "--all",
+        action="store_true",
+        help="drop the run's --limit, --sample, --only, --shard and --until flags",
     )
     _add_settings(parser)
 
@@ -103,9 +138,18 @@ def add_to(commands: Commands) -> None:
 def _flags(arguments: argparse.Namespace) -> dict[str, Any]:
     """Return the settings that were given on the command line."""
     # These imports are inside functions because pydantic is slow to import.
-    from evalckpt.cli.settings import DICT_SETTINGS, SETTING_NAMES, with_absolute_paths
+    from evalckpt.cli.settings import (
+        DICT_SETTINGS,
+        SETTING_NAMES,
+        UNTIL_SETTINGS,
+        with_absolute_paths,
+    )
 
-    flags = dict.fromkeys(("limit", "only", "shard") if vars(arguments).get("all") else ())
+    flags = dict.fromkeys(
+        ("limit", "sample", "only", "shard") if vars(arguments).get("all") else ()
+    )
+    if vars(arguments).get("all") or vars(arguments).get("no_until"):
+        flags |= dict.fromkeys(UNTIL_SETTINGS)
     flags |= {
         n: dict(v) if n in DICT_SETTINGS else v
         for n, v in vars(arguments).items()
@@ -185,13 +229,23 @@ def _recorded_command(storage: Storage, revision: str | None) -> tuple[dict[str,
     return record, f"{shard[1]}/{shard[2]}" if shard else None
 
 
+def _needs_its_suite(run: Storage, options: StorageOptions) -> BadInput:
+    parent = open_storage(slashed(run.address).rstrip("/").rpartition("/")[0] or "/", options)
+    suite = quoted(parent.label) if SUITE in parent.list().files else "SUITE"
+    return BadInput(
+        f"--until-best chooses among all the runs of a suite, and {run.label} is one run. To go on "
+        f"with the search, resume the suite: evalckpt resume {suite}. To finish this run by "
+        "itself, add --no-until."
+    )
+
+
 def resume(arguments: argparse.Namespace) -> int:
     """Continue a run or a suite, with its settings file as it is now and its earlier flags.
 
     This imports and calls the task and the scorers that the run names.
     """
     from evalckpt.cli.origin import origin_in, read_again
-    from evalckpt.cli.settings import relocated
+    from evalckpt.cli.settings import is_suite, overridden, relocated
 
     storage, revision = locate(arguments.path, arguments.storage_options)
     record, shard = _recorded_command(storage, revision)
@@ -202,6 +256,8 @@ def resume(arguments: argparse.Namespace) -> int:
     settings, origin = record["settings"], origin_in(record)
     if origin and revision is None:  # `RUN@N` resumes with its recorded settings.
         settings = read_again(origin, _flags(arguments)) or settings
+    if not is_suite(settings) and overridden(settings, _flags(arguments)).get("until_best"):
+        raise _needs_its_suite(storage, arguments.storage_options)
     if shard:
         settings["shard"] = shard
     path = arguments.path if revision is None else arguments.path.rpartition("@")[0]

@@ -4,15 +4,17 @@ import os
 import re
 import sys
 from collections.abc import Mapping
+from dataclasses import fields
 from typing import Any
 
 import pydantic
 
-from evalckpt.datasets.encodings import decode_text
 from evalckpt.errors import BadInput
+from evalckpt.formats.encodings import decode_text
 from evalckpt.fs import read_file
 from evalckpt.fs.storage import without_password
 from evalckpt.runner.arguments import FLAGS
+from evalckpt.runner.until import Until
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -25,11 +27,25 @@ _MODEL_ONLY = (
     "prompt system prompt_file system_file jinja "
     "base_url temperature max_tokens sampling price batch stream"
 ).split()
-DICT_SETTINGS = ("sampling", "config", "custom", "price", "prices", "budget", "rate")
+DICT_SETTINGS = "sampling judge_sampling config custom price prices budget rate".split()
 # A suite has several of each, as tables under the plural name or as a list under the singular.
 SUITE_AXES = {"models": "model", "datasets": "data"}
 SUITE_WIDE = ("workers", "budget", "rate", "shard", "progress", "dry_run")
-_PATH_SETTINGS = "file data prompt_file system_file task scorers metrics watch reuse".split()
+_LIST_SETTINGS = (
+    "scorers metrics lower_is_better inputs judge_fields only watch ignore reuse"
+).split()
+_BASELINES = ("until_against", "judge_against")
+_SINGLE_PATHS = ("data", "prompt_file", "system_file", "rubric_file", "task", *_BASELINES)
+_PATH_SETTINGS = (*_SINGLE_PATHS, "file", "scorers", "metrics", "watch", "reuse")
+# Giving one setting of a pair overrides the other.
+_ALTERNATIVES = (
+    {"prompt", "prompt_file"},
+    {"system", "system_file"},
+    {"rubric", "rubric_file"},
+    {"judge_scale", "judge_against"},
+)
+UNTIL_SETTINGS = tuple(f"until_{one.name}" for one in fields(Until))
+_QUESTIONS = ({"until_against", "until_tolerance"}, {"until_within"}, {"until_best"})
 _FLAGS = {keyword.name: keyword.metadata["flag"] for keyword in FLAGS}
 _NOT_RECORDED = {"shard", *(name for name, flag in _FLAGS.items() if not flag.is_remembered)}
 
@@ -62,6 +78,16 @@ class RunSettings(pydantic.BaseModel):
     stream: bool | None = None
     target: str | None = None
     scorers: list[str] | None = None
+    judge: str | None = None
+    rubric: str | None = None
+    rubric_file: str | None = None
+    judge_scale: list[float] | None = None
+    judge_against: str | None = None
+    judge_fields: list[str] | None = None
+    judge_base_url: str | None = None
+    judge_api_key_env: str | None = None
+    judge_sampling: dict[str, Any] | None = None
+    judge_batch: bool | None = None
     metrics: list[str] | None = None
     lower_is_better: list[str] | None = None
     key: str | None = None
@@ -70,11 +96,23 @@ class RunSettings(pydantic.BaseModel):
     shard: str | None = pydantic.Field(None, pattern=r"^\d{1,9}/\d{1,9}$")
     config: dict[str, Any] | None = None
     custom: dict[str, Any] | None = None
+    until_against: str | None = None
+    until_tolerance: float | None = None
+    until_within: float | None = None
+    until_best: bool | None = None
+    until_score: str | None = None
+    until_range: list[float] | None = None
 
     @property
     def keywords(self) -> dict[str, Any]:
         """The given settings that are passed to `evaluate` unchanged."""
         return self.model_dump(include={"config", "custom", *_FLAGS}, exclude_none=True)
+
+    @property
+    def until(self) -> Until | None:
+        given = self.model_dump(include=set(UNTIL_SETTINGS), exclude_none=True)
+        given = {name.removeprefix("until_"): v for name, v in given.items() if v is not False}
+        return Until(**given) if given else None
 
     @property
     def shard_pair(self) -> Any:
@@ -93,8 +131,20 @@ class RunSettings(pydantic.BaseModel):
             raise ValueError("--shuffle-options needs --target, which says which option is right")
         if self.shuffle_seed is not None and self.shuffle_options is None:
             raise ValueError("--shuffle-seed needs --shuffle-options")
-        if self.task and (stray := [n for n in _MODEL_ONLY if getattr(self, n) is not None]):
+        stray = [name for name in _MODEL_ONLY if getattr(self, name) is not None]
+        if self.judge and not self.judge_base_url and "base_url" in stray:
+            stray.remove("base_url")
+        if self.task and stray:
             raise ValueError(f"{stray[0]} is for --model; give a task's settings in --config")
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _has_a_whole_judge(self) -> "RunSettings":
+        given = [n for n, v in self if n.startswith(("rubric", "judge_")) and v is not None]
+        if given and not self.judge:
+            raise ValueError(f"--{given[0].replace('_', '-')} needs --judge, the judge's model")
+        if self.judge is not None and (self.rubric is None) == (self.rubric_file is None):
+            raise ValueError("--judge needs either --rubric or --rubric-file")
         return self
 
     def to_record(self) -> dict[str, Any]:
@@ -142,7 +192,7 @@ def with_absolute_paths(given: dict[str, Any], folder: str) -> dict[str, Any]:
         return absolute(name) if isinstance(name, str) and re.search(r"\.py:\w", name) else name
 
     found = dict(given)
-    for name in found.keys() & {"data", "prompt_file", "system_file", "task"}:
+    for name in found.keys() & _SINGLE_PATHS:
         found[name] = (function if name == "task" else absolute)(found[name])
     for name, anchor in (
         ("scorers", function),
@@ -188,10 +238,16 @@ def parsed(label: str, data: bytes, folder: str) -> Table:
 def _normalised(table: dict[str, Any], folder: str) -> dict[str, Any]:
     """Accept the spellings of flags, such as `base-url` and `scorer`, and a string for a list."""
     found = {name.replace("-", "_"): value for name, value in table.items()}
+    if isinstance(found.get("judge"), dict):
+        own = {name.replace("-", "_"): value for name, value in found.pop("judge").items()}
+        names = {"model": "judge", "rubric": "rubric", "rubric_file": "rubric_file"}
+        found |= {names.get(name, f"judge_{name}"): value for name, value in own.items()}
+    if isinstance(found.get("until"), dict):
+        found |= {f"until_{name}": value for name, value in found.pop("until").items()}
     for name in ("scorer", "metric"):
         if name in found and f"{name}s" not in found:
             found[f"{name}s"] = found.pop(name)
-    for name in "scorers metrics lower_is_better inputs only watch ignore reuse".split():
+    for name in _LIST_SETTINGS:
         if isinstance(found.get(name), str):
             found[name] = [found[name]]
     for plural, singular in SUITE_AXES.items():
@@ -207,9 +263,13 @@ def _normalised(table: dict[str, Any], folder: str) -> dict[str, Any]:
 
 def overridden(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
     """Apply `later` over `earlier`. Dict settings are merged, and all others are replaced."""
-    for pair in ({"prompt", "prompt_file"}, {"system", "system_file"}):
-        if later.keys() & pair:  # A prompt and a prompt file replace each other.
+    for pair in _ALTERNATIVES:
+        if later.keys() & pair:
             earlier = {name: value for name, value in earlier.items() if name not in pair}
+    for question in _QUESTIONS:
+        if any(map(later.get, question)):  # A new question replaces any other.
+            others = set.union(*_QUESTIONS) - question
+            earlier = {name: value for name, value in earlier.items() if name not in others}
     tables = [
         n
         for n in DICT_SETTINGS
@@ -242,6 +302,9 @@ def recordable(settings: Table) -> Table:
         kept["data"] = (
             list(map(without_password, data)) if isinstance(data, list) else without_password(data)
         )
+    for name in _BASELINES:
+        if isinstance(against := kept.get(name), str):
+            kept[name] = without_password(against)
     for plural in SUITE_AXES.keys() & kept.keys():
         kept[plural] = {name: recordable(own) for name, own in kept[plural].items()}
     return kept

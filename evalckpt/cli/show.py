@@ -18,7 +18,8 @@ from evalckpt.text import brief, count
 
 _JSON_FIELDS = (
     "key repeat status input output error scores explanations score_errors started seconds usage "
-    "metadata steps score_steps outage no_answers fallbacks conflicts"
+    "metadata steps score_steps outage "
+    "no_answers fallbacks conflicts raw_scores labels label_notes output_hash"
 ).split()
 _IMAGE = re.compile(
     r"(?:data:image/[\w.+-]+;base64,|\b(?=iVBORw0KGg|R0lGOD|UklGR)|(?<![\w+/])(?=/9j/))([\w+/]{60,}=*)",
@@ -125,7 +126,13 @@ def _sections(result: Result) -> Iterator[tuple[str, list[str]]]:
     yield "Outage", [result.outage] if result.outage else []
     yield "Metadata", _fields(result.metadata)
     explained = {name: f" ({why})" for name, why in result.explanations.items()}
-    yield "Scores", [_entry(n, _text(v) + explained.get(n, "")) for n, v in result.scores.items()]
+    raw = {name: _text(v) + explained.get(name, "") for name, v in result.raw_scores.items()}
+    labels = {
+        name: f"{_text(value)} (a label{f'; the scorer gave {raw[name]}' if name in raw else ''})"
+        for name, value in result.labels.items()
+    }
+    yield "Scores", [_entry(name, words) for name, words in (raw | labels).items()]
+    yield "Notes on labels", _fields(result.label_notes)
     for name, steps in result.score_steps.items():
         yield f"Steps of the scorer {brief(name)}", list(_steps(steps))
     for name, error in result.score_errors.items():

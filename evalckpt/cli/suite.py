@@ -159,6 +159,7 @@ def run_suite(
         Member(
             place,
             partial(prepare, place, own, folder, options, origin and origin | {"member": names}),
+            names["task"],
         )
         for place, (names, own) in zip(paths, members, strict=True)
     ]

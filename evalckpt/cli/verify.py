@@ -4,9 +4,10 @@ import argparse
 
 from evalckpt import text
 from evalckpt.cli.command import EXIT_FAILURE, EXIT_OK, Commands, add_command, print_result
-from evalckpt.store.folder import MARKER, has_marker
+from evalckpt.store.folder import LABELS, MARKER, has_marker
 from evalckpt.store.read.revisions import locate
-from evalckpt.store.read.view import Damage, RunReader
+from evalckpt.store.read.run_reader import RunReader
+from evalckpt.store.read.view import Damage
 
 
 def add_to(commands: Commands) -> None:
@@ -31,9 +32,12 @@ def verify(arguments: argparse.Namespace) -> int:
     ]
     if found:
         lines.append(text.table([["", "file", "offset", "reason"], *found]))
-    if recovery.damaged:
+    in_labels = [damage for damage in recovery.damaged if damage.file.startswith(f"{LABELS}/")]
+    if len(recovery.damaged) > len(in_labels):
         lines.append("Damaged records are skipped, and a resume runs their examples again.")
-    elif recovery.torn:
+    if in_labels:
+        lines.append("Each label is in two files, and is lost only if it is damaged in both.")
+    if recovery.torn and not recovery.damaged:
         lines.append("A torn tail is normal after a crash, or while the run is being written.")
     print_result(arguments, recovery, "\n".join(lines))
     return EXIT_FAILURE if recovery.damaged else EXIT_OK

@@ -12,12 +12,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from evalckpt.datasets import delimited, json_rows, yaml_rows
-from evalckpt.datasets.encodings import decode_text
 from evalckpt.datasets.fields import resolve
 from evalckpt.datasets.passages import questions_of, squad_questions
-from evalckpt.datasets.unpacking import Allowance, gunzip, parquet_rows
 from evalckpt.errors import BadInput
+from evalckpt.formats import delimited, json_rows, yaml_rows
+from evalckpt.formats.encodings import decode_text
+from evalckpt.formats.unpacking import Allowance, gunzip, parquet_rows, refuse_lfs_pointer
 from evalckpt.fs import PathLike, Storage, StorageOptions, open_storage, read_file
 from evalckpt.text import warn
 
@@ -31,7 +31,6 @@ _OTHER_FORMATS = (
 _OTHER_START = re.compile(
     rb"BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|ARROW1|%PDF-|SQLite format|<\?xml|(?i:<!doctype|<html)"
 )
-_LFS_POINTER = b"version https://git-lfs."
 _PLAIN_NAME = re.compile(r"\w[\w .()-]*")
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[{\["\]])')
 
@@ -46,10 +45,14 @@ class DataFile:
     places: list[str] = field(default_factory=list)  # each row's file and line, for a folder
     were_passages: bool = False  # whether passages other than SQuAD's were split into questions
 
-    def place(self, row: int) -> str:
+    def line(self, row: int) -> str:
+        """Name a row's place, without the file's name if there is only one file."""
         if self.places:
             return self.places[row]
-        return f"{self.label}, " + (f"line {self.lines[row]}" if self.lines else f"row {row + 1}")
+        return f"line {self.lines[row]}" if self.lines else f"row {row + 1}"
+
+    def place(self, row: int) -> str:
+        return self.line(row) if self.places else f"{self.label}, {self.line(row)}"
 
     @cached_property
     def fields(self) -> list[str]:
@@ -219,8 +222,7 @@ def parse_data_file(
     def is_row(document: Any) -> bool:
         return split_questions and bool(questions_of(document))
 
-    if data.startswith(_LFS_POINTER):
-        raise BadInput(f"{label} is a Git LFS pointer. Get the file itself with: git lfs pull")
+    refuse_lfs_pointer(data, label)
     if suffix == "parquet" or (data.startswith(b"PAR1") and data.endswith(b"PAR1")):
         file = DataFile(label, parquet_rows(data, label, allowance), None)
     elif data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):

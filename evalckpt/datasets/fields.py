@@ -15,13 +15,13 @@ def _normalized(name: object) -> str:
     return re.sub(r"[\s_-]+", " ", str(name)).strip().casefold()
 
 
-def _matching(name: str, fields: list[str]) -> list[str]:
+def matching(name: str, fields: list[str]) -> list[str]:
     return [name] if name in fields else [f for f in fields if _normalized(f) == _normalized(name)]
 
 
 def resolve(name: str, fields: Iterable[str]) -> str:
     """Return the field called `name`, or the only field that differs in case or spacing."""
-    fits = _matching(name, known := list(fields))
+    fits = matching(name, known := list(fields))
     if len(fits) > 1:
         raise BadInput(f"The field {name!r} could be any of {fits}. Spell it exactly.")
     if not fits:
@@ -33,11 +33,11 @@ def root_of(path: str, fields: Iterable[str]) -> str:
     """Return the longest start of `path` that names a field. A field's name may contain dots."""
     known = list(fields)
     ends = [len(path), *(mark.start() for mark in reversed(list(re.finditer(r"[.\[]", path))))]
-    return next((path[:end] for end in ends if _matching(path[:end], known)), path[: ends[-1]])
+    return next((path[:end] for end in ends if matching(path[:end], known)), path[: ends[-1]])
 
 
 def has_root(path: str, fields: Iterable[str]) -> bool:
-    return bool(_matching(root_of(path, known := list(fields)), known))
+    return bool(matching(root_of(path, known := list(fields)), known))
 
 
 def _follow(value: Any, link: str, path: str) -> Any:

@@ -1,7 +1,7 @@
 """The dependencies that inspection finds for a task or a scorer, and how to compare them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NamedTuple
@@ -28,6 +28,9 @@ class Declared(ABC):
 
     _uses_batches = False  # whether it spends its time waiting for a provider
     _has_prompts = False  # whether it fills prompts, and so may read an example's images
+    _scale: tuple[float, float] | None = None  # a scorer's lowest and highest score, if not yes/no
+    _baseline_label = ""  # the run whose outputs a scorer compares with
+    _baseline_hash: str | None = None  # for a judge, the hash of those outputs, or ""
 
     @staticmethod
     def has_prompts(value: Any) -> bool:
@@ -36,6 +39,15 @@ class Declared(ABC):
     @abstractmethod
     def settings(self) -> dict[str, Any]:
         """Return the settings that results depend on. Credentials are left out of their hash."""
+
+    def _for_start(
+        self, path: Any, inputs: list[str] | None, storage_options: Any, will_call: bool
+    ) -> Any:
+        """Return the scorer to use for one start of the run at `path`."""
+        return self
+
+    def _check_dataset(self, examples: Iterable[Any]) -> None:  # noqa: B027
+        """Raise `BadInput` if this scorer could use none of the examples with these ids."""
 
     def _check(self, example: Any) -> str:
         """Say why this callable cannot use an example, or raise `BadInput` to refuse the run."""

@@ -8,11 +8,10 @@ from typing import Any
 
 from evalckpt.dependencies import outline
 from evalckpt.dependencies.findings import Findings
+from evalckpt.dependencies.outline import DEF_AND_CLASS
 from evalckpt.dependencies.project import absolute_name, namespace_of
 from evalckpt.dependencies.source import parse, text_of
 from evalckpt.dependencies.uses import IMPORTED, OUTER, WRITE, Use, uses_in
-
-_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 def _find(module: str) -> tuple[str | None, Any]:
@@ -38,9 +37,9 @@ def _names_in(node: ast.AST) -> set[str]:
 
 def _affects(statement: ast.stmt, name: str, tree: ast.Module) -> bool:
     """Whether a module-level statement creates the name's value or changes it."""
-    if isinstance(statement, _DEFINITIONS):
+    if isinstance(statement, DEF_AND_CLASS):
         decorators = {n for decorator in statement.decorator_list for n in _names_in(decorator)}
-        registers = [s for s in tree.body if isinstance(s, _DEFINITIONS) and s.name in decorators]
+        registers = [s for s in tree.body if isinstance(s, DEF_AND_CLASS) and s.name in decorators]
         is_registered = name in decorators or any(name in _names_in(s) for s in registers)
         is_function = any(getattr(s, "name", None) == name for s in tree.body)
         return statement.name == name or (is_registered and not is_function)
@@ -87,7 +86,7 @@ class LazyImports:
         name, rest = names[0], names[1:]
         statements = [statement for statement in tree.body if _affects(statement, name, tree)]
         outside = [
-            node for s in tree.body if not isinstance(s, _DEFINITIONS) for node in ast.walk(s)
+            node for s in tree.body if not isinstance(s, DEF_AND_CLASS) for node in ast.walk(s)
         ]
         for node in outside:
             for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():

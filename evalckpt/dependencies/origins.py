@@ -13,9 +13,9 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 from uuid import UUID
 
-from evalckpt.dependencies.outline import dotted
+from evalckpt.dependencies.outline import DEF_AND_CLASS, dotted
 from evalckpt.dependencies.project import absolute_name, is_installed, namespace_of
-from evalckpt.dependencies.source import parse, text_of
+from evalckpt.dependencies.source import parse, sources_of
 
 GLOBAL, LOCAL, MEMBER = "global", "local", "member"  # the ways in which a name can be bound
 
@@ -32,7 +32,6 @@ _MAKES_RECORD = re.compile(
     r"(.*\.)?([A-Z]\w*|dict|replace|update|partial|add_argument|set_defaults)"
 )
 _LITERAL = re.compile(r"""(["']:|(: \w+)? =) r?("[^"]*"|'[^']*'|[\d.]+)(,|}|$)""")
-_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _IMPORTED_AT = time.time()
 
 Namespace = dict[str, Any]
@@ -76,7 +75,7 @@ def _bindings_in(node: Any, kind: str, scope: Any, line: int) -> Iterator[_Bindi
             is_flag = keyword.arg == "default" and flags
             name = flags[-1].lstrip("-").replace("-", "_") if is_flag else keyword.arg
             yield _Binding(MEMBER, name or "", keyword.value)
-    elif type(node) in _DEFINITIONS:
+    elif type(node) in DEF_AND_CLASS:
         is_global = any(type(statement) is ast.Global for statement in node.body)
         kind, scope = MEMBER if type(node) is ast.ClassDef else GLOBAL if is_global else LOCAL, node
     for child in ast.iter_child_nodes(node):
@@ -119,11 +118,8 @@ class Origins:
         self._volatile: dict[ast.expr, bool] = {}
 
     def _sources_of(self, namespace: Namespace) -> tuple[str, ...]:
-        """A module's source, or the cells of a notebook."""
         if id(namespace) not in self._sources:
-            cells, path = namespace.get("_ih"), namespace.get("__file__")  # `_ih` is IPython's.
-            texts = cells if type(cells) is list else [text_of(path)] if type(path) is str else []
-            self._sources[id(namespace)] = tuple(texts)
+            self._sources[id(namespace)] = tuple(sources_of(namespace))
         return self._sources[id(namespace)]
 
     def home_of(self, namespace: Namespace, name: str) -> tuple[Namespace, str]:

@@ -13,6 +13,7 @@ from evalckpt.dependencies.operational import UNKNOWN, why_operational, without_
 from evalckpt.records.encoding import digest
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+DEF_AND_CLASS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 _IGNORED_FIELDS = frozenset({"ctx", "kind", "type_comment", "type_params", "returns", "annotation"})
 _LOGGING = re.compile(

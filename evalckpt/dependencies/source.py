@@ -9,7 +9,7 @@ import __future__
 import ast
 import linecache
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from types import CodeType
 from typing import Any, NamedTuple
@@ -60,6 +60,12 @@ def text_of(path: str, namespace: dict[str, Any] | None = None) -> str:
     """A source file's current text, or "" if it cannot be found."""
     linecache.checkcache(path)
     return "".join(linecache.getlines(path, namespace))
+
+
+def sources_of(namespace: Mapping[str, Any]) -> list[str]:
+    """A module's source, or the cells of a notebook."""
+    cells, path = namespace.get("_ih"), namespace.get("__file__")  # `_ih` is IPython's.
+    return cells if type(cells) is list else [text_of(path)] if type(path) is str else []
 
 
 def _first_line(node: Any) -> int:

@@ -25,7 +25,7 @@ from evalckpt.dependencies.fingerprints import CODE, Dependencies, matches
 from evalckpt.dependencies.members import ABSENT, MAPPINGS, SEQUENCES, own_attributes
 from evalckpt.dependencies.origins import MEMBER
 from evalckpt.dependencies.project import Project, namespace_of
-from evalckpt.dependencies.source import parse, text_of
+from evalckpt.dependencies.source import parse, sources_of
 from evalckpt.dependencies.subjects import Inspection, Subject
 from evalckpt.dependencies.walk import Walk
 from evalckpt.records.secrets import environment_secrets
@@ -104,11 +104,6 @@ def _module_of(key: str) -> str:
     return key.removeprefix(_IMPORT).rpartition(".")[0]
 
 
-def _source_of(namespace: Mapping[str, Any]) -> list[str]:
-    cells, path = namespace.get("_ih"), namespace.get("__file__")  # `_ih` is IPython's.
-    return cells if type(cells) is list else [text_of(path)] if type(path) is str else []
-
-
 @lru_cache(64)
 def _literals(text: str) -> dict[Any, list[Any]]:
     """Return the literals that importing a module assigns, by name."""
@@ -141,7 +136,7 @@ def _is_as_written(ref: Reference) -> bool:
     kind = type(ref.value)
     if kind not in SCALARS and (kind not in (dict, list) or ref.value):
         return False
-    texts = (text for namespace in ref.homes for text in _source_of(namespace))
+    texts = (text for namespace in ref.homes for text in sources_of(namespace))
     return any(ref.value in _literals(text).get(ref.word, ()) for text in texts)
 
 
@@ -173,7 +168,7 @@ def _is_default(key: str, ref: Reference | None) -> bool:
         return key.startswith("$") and key[1:] not in os.environ
     namespaces = [*ref.homes, namespace_of(sys.modules.get("__main__"))]
     names = re.findall(r"\w+", ref.name)
-    texts = (text for namespace in namespaces for text in _source_of(namespace))
+    texts = (text for namespace in namespaces for text in sources_of(namespace))
     has_setter = any(not _set_by_functions(text).isdisjoint(names) for text in texts)
     return has_setter and (ref.value is ABSENT or _is_as_written(ref))
 

@@ -49,6 +49,14 @@ class Storage(ABC):
         """An address that is the same for every path that leads to this folder."""
         return self.address
 
+    def may_follow(self, path: str) -> bool:
+        """Whether a reader of this folder may open a path that one of its records names."""
+        return True
+
+    def confine(self, other: "Storage") -> "Storage":
+        """Return another folder, with the limits that a reader of this folder has."""
+        return other
+
     def create(self, name: str) -> GrowingFile:
         """Create a file to append to. Its name is durable on return."""
         raise NotImplementedError

@@ -10,8 +10,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from evalckpt.datasets.encodings import decode_text
-from evalckpt.datasets.json_rows import read_lines
+from evalckpt.formats.encodings import decode_text
+from evalckpt.formats.json_rows import read_lines
 from evalckpt.fs import Storage
 from evalckpt.importers import reading
 from evalckpt.importers.logs import Log, Reported, Sample

@@ -19,7 +19,10 @@ from evalckpt.store.read.view import Damage
 from evalckpt.store.values import DescribedError, Output
 
 _NAME = re.compile(r"(tmp\.)?checkpoint(_\d+)?\.jsonl")
-_RECORD_START = re.compile(rb'(?=\{"(?:_type": ?"langfun[\w.]*\.Example"|__context__"))')
+# A record with shared objects begins with `__context__`, and has its example under `__root__`.
+_RECORD_START = re.compile(
+    rb'(?<!"__root__": )(?=\{"(?:_type": ?"langfun[\w.]*\.Example"|__context__"))'
+)
 
 
 class _Error(msgspec.Struct):

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from evalckpt.datasets.encodings import decode_text
 from evalckpt.errors import BadInput
+from evalckpt.formats.encodings import decode_text
 from evalckpt.fs import Storage
 from evalckpt.records.schema import ScoreValue
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from evalckpt.datasets import DataFile, parse_data_file
 from evalckpt.datasets.cells import is_gap
 from evalckpt.datasets.fields import resolve
-from evalckpt.datasets.unpacking import Allowance
 from evalckpt.errors import BadInput
+from evalckpt.formats.unpacking import Allowance
 from evalckpt.fs import Storage
 from evalckpt.importers import reading
 from evalckpt.importers.logs import Log, Sample

@@ -1,7 +1,7 @@
 """Puts the limits together: every job, attempt, step and batch reserves and settles here."""
 
 import threading
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 
 from evalckpt.errors import BadInput
 from evalckpt.limits.budget import Budget, BudgetUsedUp, RoomToFinish
@@ -152,6 +152,9 @@ class Limits:
         self.has_call_limits = bool(shared.for_calls)
         # The run is over its budget, but it stops only once its paid batches are collected.
         self.delayed_stop: BaseException | None = None
+        # Once `until` has decided, a task that still waits to make its first call makes none.
+        self.is_decided: Callable[[], bool] = lambda: False
+        self._tasks_without_calls: set[int | None] = set()  # the ids of their jobs
         self._budget_stop: BaseException | None = None
         self._estimators: dict[Hashable, CostEstimator] = {}
         self._job_estimator = CostEstimator(Kind.JOB)
@@ -203,6 +206,8 @@ class Limits:
                 yield pause
                 if self.is_stopping(reservation.estimator.kind):
                     raise Halted
+                if reservation.job in self._tasks_without_calls and self.is_decided():
+                    raise Halted
         except BudgetUsedUp as used_up:
             if used_up.has_open_batches:
                 self.delayed_stop = used_up.error
@@ -230,6 +235,10 @@ class Limits:
             reservation.estimator.in_flight += 1
             if reservation.estimator is self._job_estimator and reservation.job:
                 self._job_costs[reservation.job] = {}
+            elif reservation.estimator.kind is Kind.TASK:
+                self._tasks_without_calls.add(reservation.job)
+            elif not reservation.estimator.has_steps:
+                self._tasks_without_calls.discard(reservation.job)
         return 0
 
     def stop_at_budget(self, cause: BaseException) -> None:
@@ -249,6 +258,8 @@ class Limits:
         with self.shared.lock:
             estimator.in_flight -= reservation.is_held
             reservation.is_held = False
+            if estimator.kind is Kind.TASK:
+                self._tasks_without_calls.discard(reservation.job)
             for limit in reservation.limits:
                 limit.settle(reservation, cost)
             if has_finished:

@@ -155,6 +155,7 @@ class LogReader:
         self._scanners: dict[str, Scanner] = {}
         self._numbers: dict[WriterId, int] = {}  # The parts of a series are numbered as one file.
         self.names: dict[WriterId, list[str]] = {}
+        self.skipped: dict[str, int] = {}  # files that are not read while they have these sizes
 
     @property
     def damaged(self) -> list[Damage]:
@@ -218,7 +219,7 @@ class LogReader:
     def _list(self, skip: WriterId | None) -> list[_Unread]:
         unread = []
         for name, writer, size in self._listing():
-            if writer == skip:
+            if writer == skip or self.skipped.get(name) == size:
                 continue
             scanner = self._scanners.get(name) or self._scanner(
                 name, writer, self._files.add(name, writer)

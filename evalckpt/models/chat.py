@@ -260,6 +260,11 @@ class Chat(Declared):
     def _request(self, body: Body, is_async: bool = False) -> ChatRequest:
         return ChatRequest(self._endpoint, body, self._uses_batches, is_async)
 
+    def _answer(self, messages: list[Message]) -> Answer:
+        """Like `complete`, but with the reply's details, such as why it ended."""
+        answer: Answer = self._request(self._body(self._with_system(messages, None), {})).ask()
+        return answer
+
     def complete(self, messages: Iterable[Any], **settings: Any) -> Message:
         """The assistant's next message, as a plain dict that can be appended to `messages`.
 

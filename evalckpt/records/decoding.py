@@ -29,7 +29,7 @@ def unpack(
 ) -> Any:
     """Return a stored value. With `fields`, only those members of a dict are decoded."""
     data = bytes(json)
-    tree = _parsed(data)
+    tree = parsed(data)
     if fields is not None and type(tree) is dict and TAG not in tree:
         tree = {name: member for name, member in tree.items() if name in fields}
     return decode(tree, read_blob) if b'"$"' in data else tree
@@ -42,9 +42,9 @@ def restore(json: bytes | msgspec.Raw, read_blob: ReadBlob, name: str) -> Any:
     """
     data = bytes(json)
     if b'"$"' not in data:
-        return _parsed(data)
+        return parsed(data)
     decoder = _Decoder(read_blob)
-    value = decoder.decode(_parsed(data))
+    value = decoder.decode(parsed(data))
     if decoder.not_rebuilt:
         fields, why = decoder.not_rebuilt[-1]
         warn(f"{name}{_path_to(fields, value) or ''} comes back as plain data: {why}")
@@ -63,7 +63,7 @@ def decode(tree: Any, read_blob: ReadBlob = _no_blobs) -> Any:
     return _Decoder(read_blob).decode(tree)
 
 
-def _parsed(data: bytes) -> Any:
+def parsed(data: bytes) -> Any:
     try:
         return _parse(data)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:

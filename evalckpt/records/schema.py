@@ -78,6 +78,9 @@ class Header(Record, tag="run"):
     scorer_parts: dict[str, dict[str, str]] = {}
     given_config_hash: str = ""  # the hash without a `Chat`'s settings, if `config` has those
     lower_is_better: list[str] = []  # names of scores, or of scorers for all their scores
+    scales: dict[str, tuple[float, float]] = {}  # a judge's lowest and highest score, by its name
+    baselines: dict[str, str] = {}  # the run that a judge compares with, by the judge's name
+    judges: dict[str, str] = {}  # by each judge's name, the hash of its baseline's outputs, or ""
     imported: str = ""  # the tool that made the results
     adopts: list[str] = []  # imported identities whose outputs are copied to this identity
     repeats: Annotated[int, msgspec.Meta(ge=1, le=MAX_REPEATS)] | None = None
@@ -195,6 +198,41 @@ class MetricsRecord(Record, tag="x-metrics"):
     metrics: dict[str, StoredMetric]
 
 
+class StoredDecision(Struct, omit_defaults=True):
+    """The members of a `Decision`, and what is needed to tell whether it still holds."""
+
+    outcome: str
+    score: str
+    n: int
+    total: int
+    last_key: Key  # the example at which the question was answered
+    calls: int = 0
+    range: tuple[float, float] = (0.0, 1.0)
+    tolerance: float | None = None
+    against: str | None = None
+    within: float | None = None
+    mean: float | None = None
+    failures: int = 0
+    rivals: tuple[str, ...] = ()
+    earlier_outputs: int = 0
+    calls_saved: int = 0
+    usd_saved: float | None = None
+    seconds_saved: float | None = None
+    baseline_path: str = ""  # where the baseline can be opened again, if it is another run
+    baseline_scoring: str = ""  # the hash of its identity and scorers, if it is a revision
+    baseline_hash: str = ""  # of its scores up to `last_key`, or of a table's whole file
+    baseline_is_table: bool = False
+
+
+class DecisionRecord(Record, tag="x-decision"):
+    """What `until` decided. It is valid only while the results have the hash `basis`."""
+
+    order: int
+    basis: str
+    prefix: str = ""  # the hash of the examples and scores up to the deciding one
+    decision: StoredDecision | None = None
+
+
 class FileRecord(Record, tag="file"):
     """The hash of a user's file when a writer checked it. File records are numbered separately."""
 
@@ -220,6 +258,8 @@ class Reading(Struct, frozen=True, gc=False):
     fallback: bool = False  # No statement marked the answer.
     conflict: bool = False  # The output also states a different answer.
     bad_target: bool = False  # The example's target is malformed, so there is no verdict.
+    order_decided: bool = False  # A judge's verdict on two outputs changed with their order.
+    against: str = ""  # the hash of the baseline's output that a judge compared with
 
 
 NO_READING = Reading()
@@ -241,10 +281,6 @@ class ScoreEntry(Struct, frozen=True, gc=False):
     older: "ScoreEntry | None"
     reading: Reading = NO_READING
     outage: str = ""
-
-    @property
-    def has_verdict(self) -> bool:
-        return not (self.failed or self.reading.bad_target)
 
     @property
     def rank(self) -> int:
@@ -338,18 +374,21 @@ class ScoreRecord(Record, tag="score"):
     fallback: bool = False
     conflict: bool = False
     bad_target: bool = False
+    order_decided: bool = False
+    against: str = ""
     is_earlier_work: bool = False  # as in `OutputRecord`
 
     @property
     def reading(self) -> Reading:
-        if not (self.answer or self.no_answer or self.fallback or self.conflict or self.bad_target):
-            return NO_READING
-        return Reading(self.answer, self.no_answer, self.fallback, self.conflict, self.bad_target)
+        flags = self.no_answer, self.fallback, self.conflict, self.bad_target, self.order_decided
+        has_any = self.answer or self.against or True in flags
+        return Reading(self.answer, *flags, self.against) if has_any else NO_READING
 
     def set_reading(self, reading: Reading) -> None:
         self.answer, self.no_answer = reading.answer, reading.no_answer
         self.fallback, self.conflict = reading.fallback, reading.conflict
-        self.bad_target = reading.bad_target
+        self.bad_target, self.order_decided = reading.bad_target, reading.order_decided
+        self.against = reading.against
 
 
 class ExampleEntry(Record, tag="example"):
@@ -458,7 +497,26 @@ class InFlight(Record, tag="flight"):
     alone: bool = False
 
 
-ControlRecord = Header | Dataset | Rerun | End | BatchRecord | MetricsRecord
+class LabelRecord(Struct, tag_field="kind", tag="label", omit_defaults=True, frozen=True):
+    """A person's value for one score of one output. It is kept in `labels`, outside the log."""
+
+    order: int  # one more than that of any earlier label for the key, repeat and score
+    key: Key
+    score: str
+    output: str  # the hash of the output's content
+    hash: str = ""  # the hash of the task's inputs
+    whole: str = ""  # the hash of the whole example
+    fields: tuple[str, ...] = ()  # a hash of each field of the example, with its name
+    repeat: Repeat = 0
+    value: ScoreValue = None  # None takes the label back.
+    note: str = ""
+    scale: tuple[float, float] | None = None  # the judge's, when the label was given
+    # For a judge that compares with a baseline:
+    baseline: str = ""  # the hash of all the baseline's outputs
+    against: str = ""  # the hash of the one that was compared with, if the judge gave a verdict
+
+
+ControlRecord = Header | Dataset | Rerun | End | BatchRecord | MetricsRecord | DecisionRecord
 Indexed = (
     ControlRecord
     | Chunk
@@ -489,6 +547,7 @@ _encode = msgspec.json.Encoder().encode
 decode_entry: Callable[[bytes], Any] = msgspec.json.Decoder(Indexed).decode
 decode_chunk = msgspec.json.Decoder(ChunkExamples).decode
 decode_full = msgspec.json.Decoder(Full).decode
+decode_label = msgspec.json.Decoder(LabelRecord).decode
 # ValueError covers msgspec's own errors and bad UTF-8.
 UNDECODABLE = (msgspec.DecodeError, ValueError, RecursionError)
 
@@ -508,7 +567,7 @@ def entry_of(record: Record) -> Any:
     return record
 
 
-def encode(record: Record) -> bytes:
+def encode(record: Record | LabelRecord) -> bytes:
     body = _encode(record)
     return body if body.isascii() else one_line(body)
 

@@ -25,6 +25,7 @@ _ENDINGS = (
     "hf_token",
     "session_token",
 )
+_LAST_WORDS = tuple(f"_{ending}" for ending in _ENDINGS)
 URL_PASSWORD = re.compile(r"(?<=://)([^\s/:@]*):([^\s/]+)@")
 # The parameters by which a URL grants access, as S3, Google Cloud and Azure sign one.
 _SIGNATURE = re.compile(
@@ -49,7 +50,7 @@ def is_secret_name(name: object) -> bool:
     if not isinstance(name, str):
         return False
     words = snake_case(name)
-    return words in _NAMES or any(f"_{words}".endswith(f"_{ending}") for ending in _ENDINGS)
+    return words in _NAMES or f"_{words}".endswith(_LAST_WORDS)
 
 
 def is_secret_value(value: object) -> bool:

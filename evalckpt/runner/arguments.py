@@ -4,12 +4,13 @@ import inspect
 import operator
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import KW_ONLY, dataclass, field, fields
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from functools import partial
 from itertools import permutations
 from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
+from evalckpt.analysis.history import is_score_of
 from evalckpt.analysis.metrics import Metric, MetricFunction, as_metrics
 from evalckpt.analysis.plain import members
 from evalckpt.analysis.run import Run
@@ -23,6 +24,7 @@ from evalckpt.fs import PathLike, StorageOptions
 from evalckpt.recording.prices import as_prices
 from evalckpt.records.schema import MAX_REPEATS, Key
 from evalckpt.records.secrets import environment_secrets
+from evalckpt.runner.until import Until, as_until
 from evalckpt.store.examples import Shard, as_key, as_shard
 from evalckpt.store.read.result import Result
 from evalckpt.store.rows import KeyOption, as_inputs, as_rows, is_sequence
@@ -65,7 +67,7 @@ class Scorer:
 
     @property
     def _ready_made(self) -> Any:
-        """The function, if it is a `Match` and not a user's subclass of it."""
+        """The function, if it is a `Match` or a `Judge`, and not a user's subclass of one."""
         is_ours = type(self.function).__module__.startswith("evalckpt.")
         return self.function if is_ours and isinstance(self.function, Declared) else None
 
@@ -73,6 +75,10 @@ class Scorer:
     def _explained(self) -> ScoreFunction:
         """The function that a run calls. For a `Match`, it also reports the answer that it read."""
         return getattr(self._ready_made, "_score", self.function)
+
+    @property
+    def _scale(self) -> tuple[float, float] | None:
+        return getattr(self._ready_made, "_scale", None)
 
     def __call__(self, example: Any, output: Any) -> Any:
         return self.function(example, output)
@@ -261,9 +267,15 @@ class Arguments:
         True, "Wait for batches. If not, submit, collect what is ready, and return.", flag=_SWITCH
     )
     repeats: int = _keyword(
-        1, "Samples for each example.", partial(_whole_number, least=1, most=MAX_REPEATS), _NUMBER
+        1, "Outputs for each example.", partial(_whole_number, least=1, most=MAX_REPEATS), _NUMBER
     )
     limit: int | None = _keyword(None, "Work on the first N examples only.", _whole_number, _NUMBER)
+    sample: int | None = _keyword(
+        None, "Work on N random examples only, the same N in every run.", _whole_number, _NUMBER
+    )
+    until: Until | None = _keyword(
+        None, "An `Until`: take examples in a random order, and end once it is answered.", as_until
+    )
     only: Iterable[Key] | None = _keyword(
         None, "Work on these keys only, or on the results of a filtered `Run`.", _only
     )
@@ -313,13 +325,14 @@ class Arguments:
             if check and not (value is None and one.default is None):
                 setattr(self, one.name, check(one.name, value))
         # The checks have converted these arguments, so they get more exact types here.
-        self.named_scorers = cast(dict[str, Scorer], self.scorers or {})
+        self.input_names = cast(list[str] | None, self.inputs)
+        scorers = cast(dict[str, Scorer], self.scorers or {})
+        self.named_scorers = {name: self._for_start(one) for name, one in scorers.items()}
         self.named_metrics = cast(dict[str, Metric], self.metrics or {})
         if clash := self.named_metrics.keys() & self.named_scorers.keys():
             raise BadInput(f"A scorer and a metric are both named {min(clash)!r}. Rename one.")
         self.wanted_repeats = cast(dict[Key, set[int] | None] | None, self.only)
         self.reused_paths = cast(list[str], self.reuse or [])
-        self.input_names = cast(list[str] | None, self.inputs)
         self._plain_chat = self._chat_without_indexes()
         if self._plain_chat and self.input_names:  # `Chat.fields` cannot tell that `x[0]` is code.
             named = cast(Declared, self.task)._fields_among(None)
@@ -337,11 +350,50 @@ class Arguments:
             )
         if self.rescore and not self.scorers:
             raise BadInput("There is no scorer to rescore with. Name the scorers too.")
+        if self.until:
+            self._check_until(self.until)
+
+    def _for_start(self, scorer: Scorer) -> Scorer:
+        if not isinstance(function := scorer.function, Declared):
+            return scorer
+        will_call = not (self.dry_run or self.offline)
+        own = function._for_start(self.path, self.input_names, self.storage_options, will_call)
+        return replace(scorer, function=own)
+
+    def range_for(self, until: Until) -> tuple[float, float] | None:
+        """Return the range that `until` gives for its score, or else that of a ready scorer."""
+        scorer = self.named_scorers.get(until.score or next(iter(self.named_scorers)))
+        return until.range or (scorer._scale if scorer else None)
+
+    def _check_until(self, until: Until) -> None:
+        if self.shard:
+            raise BadInput(
+                "A run that stops when its question is answered cannot be split into shards, since "
+                "the answer depends on all examples in one order. Use more workers or an executor."
+            )
+        if not self.named_scorers:
+            raise BadInput("There is no score to decide by. Name the scorers too.")
+        score, names = until.score, self.named_scorers
+        if score and not is_score_of(score, list(names)):
+            raise BadInput(
+                f"There is no score {score!r:.60} to decide by. The scorers are: "
+                f"{', '.join(names):.200}."
+            )
+        until._check_within_range(self.range_for(until) or (0, 1))
 
     @property
     def call_options(self) -> CallOptions:
         prices = cast(dict[str, dict[str, float]], self.prices or {})
         return CallOptions(bool(self.record), bool(self.offline), prices)
+
+    @property
+    def selects_a_part(self) -> bool:
+        return any(one is not None for one in (self.only, self.limit, self.sample, self.shard))
+
+    @property
+    def works_in_sample_order(self) -> bool:
+        """Whether examples are begun in the order of `sample_rank`, and not in the dataset's."""
+        return self.sample is not None or self.until is not None
 
     @property
     def has_workers_to_spare(self) -> bool:
@@ -390,6 +442,17 @@ class Arguments:
                 for name, one in self.named_scorers.items()
                 for score in one._lower_scores(name)
             ],
+            scales={name: one._scale for name, one in self.named_scorers.items() if one._scale},
+            baselines={
+                name: label
+                for name, one in self.named_scorers.items()
+                if (label := getattr(one._ready_made, "_baseline_label", ""))
+            },
+            judges={
+                name: baseline
+                for name, one in self.named_scorers.items()
+                if (baseline := getattr(one._ready_made, "_baseline_hash", None)) is not None
+            },
         )
 
 

@@ -6,7 +6,9 @@ from contextlib import closing, nullcontext, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from evalckpt.analysis.decision import decision_from
 from evalckpt.analysis.run import Run
+from evalckpt.analysis.run_summary import has_errors
 from evalckpt.dependencies.project import Project
 from evalckpt.errors import RunStopped
 from evalckpt.fs import open_storage
@@ -34,6 +36,8 @@ from evalckpt.runner.progress import Display, MemberProgress, Progress
 from evalckpt.runner.save_metrics import Measurer
 from evalckpt.runner.schedule import Scheduler
 from evalckpt.runner.signals import Signals
+from evalckpt.runner.single_rules import rule_for
+from evalckpt.runner.stopping import Pacer, StoppingRule, how_to_retry, save_decision
 from evalckpt.runner.suite_context import SuiteContext
 from evalckpt.store.checkpointer import PerExampleCheckpointer
 from evalckpt.store.folder import is_run
@@ -42,10 +46,14 @@ from evalckpt.store.read.saved_steps import RunSteps
 from evalckpt.store.read.view import View
 from evalckpt.store.rows import Place
 from evalckpt.store.write.recorder import Recorder
-from evalckpt.text import count, print_out, tell
+from evalckpt.text import ON_COMMAND_LINE, count, print_out, tell
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
+
+
+_MAY_END_SOONER = "the run ends sooner if its question is answered"
+_ANSWERED = "the saved results answer the question, so there is nothing to run"
 
 
 class Start(NamedTuple):
@@ -55,19 +63,21 @@ class Start(NamedTuple):
     launch: Any = None  # what `evalckpt resume` needs to start the run again
     place: Place | None = None  # says how messages name a row
     may_overlap: bool = True  # with the other runs of a suite
+    rule: StoppingRule | None = None  # answers `until`, if the run cannot do that by itself
 
 
 class Evaluation:
     """Opens a run, does the work that is left, and closes it. A suite passes `suite`."""
 
     def __init__(self, start: Start, suite: SuiteContext | None = None) -> None:
-        arguments, launch, place, may_overlap = start
+        arguments, launch, place, may_overlap, self._rule = start
         self.stop = Stop()
         self.signals = suite.signals if suite else Signals(self.stop)
         # A single worker has nothing to overlap with, so its run stays on the caller's thread.
         self.is_on_own_thread = bool(suite and may_overlap and arguments.has_workers_to_spare)
         self._suite = suite
         self._scheduler: Scheduler | None = None
+        self._pacer: Pacer | None = None
         self._storage = open_storage(arguments.path, arguments.storage_options)
         self._arguments = arguments
         self._place = place
@@ -113,6 +123,7 @@ class Evaluation:
                 for dependencies in self._all_dependencies.values()
                 for name in dependencies.ignore
             ]
+            self._rule = self._rule or rule_for(arguments)
             source = Source(arguments, self._place, ignore)
             say = (self._suite.progress if self._suite else Display(arguments.progress)).say
             if arguments.reuse and not is_run(self._storage):  # Fail before creating the run.
@@ -139,7 +150,12 @@ class Evaluation:
                 if isinstance(error, Exception) and self.stop.cause:
                     raise self.stop.cause from error
             raise
-        return Run(recorder.view())
+        run = Run(recorder.view().with_latest_labels())
+        # The command prints the whole summary, and a suite has a table of its runs.
+        if arguments.progress is not False and not (self._suite or ON_COMMAND_LINE.get()):
+            for note in run._agreement_notes():
+                say(note)
+        return run
 
     def _open_reused(self, say: Callable[[str], None]) -> list[RunSteps]:
         arguments = self._arguments
@@ -164,16 +180,23 @@ class Evaluation:
             if not arguments.dry_run:
                 empty_inbox(recorder, trackers.get(""), arguments.shard)
             jobs = source.jobs(recorder, planner, self._all_dependencies, progress.say)
+            if rule := self._rule:
+                examples = rule.begin(recorder.view(), source.selected_examples(), progress.say)
+                self._pacer = Pacer(rule, recorder, arguments, examples)
+            is_decided = bool(self._pacer and self._pacer.is_decided)
             # A finished run must still open if the runs that it reused are gone.
             has_work = not source.is_planned or any(planner.calls_left().values())
-            if self._reused is None and has_work:
+            if self._reused is None and has_work and not is_decided:
                 self._reused = self._open_reused(progress.say)
             if arguments.dry_run:
                 for _ in () if source.is_planned else jobs:
                     pass
                 lines = [*describe_all(self._all_dependencies, recorder), *recorder.notes]
-                lines += forecast(recorder, planner, arguments)
-                print_out("\n".join([*lines, f"Dry run of {label}: {planner.describe()}."]))
+                plan = _ANSWERED if is_decided else planner.describe()
+                lines += () if is_decided else forecast(recorder, planner, arguments)
+                if rule and not is_decided:
+                    plan += f"; {_MAY_END_SOONER}"
+                print_out("\n".join([*lines, f"Dry run of {label}: {plan}."]))
                 return
         for gap in dict.fromkeys(
             gap for dependencies in self._all_dependencies.values() for gap in dependencies.loud
@@ -182,7 +205,9 @@ class Evaluation:
         if recorder.has_saved_work:
             if adopted := recorder.adopter.adopted:
                 progress.say(f"Took over {count(adopted, 'imported output')}.")
-            if not (suite and source.is_planned) or any(planner.calls_left().values()):
+            if is_decided:
+                progress.say(f"Resuming {label}: {_ANSWERED}.")
+            elif not (suite and source.is_planned) or any(planner.calls_left().values()):
                 progress.say(f"Resuming {label}: {self._describe_plan(recorder, source, planner)}.")
             for note in recorder.notes:
                 progress.say(note)
@@ -190,11 +215,34 @@ class Evaluation:
         requests = recording(progress.note) if arguments.record else nullcontext()
         with closing(progress), watching_opens(list(trackers.values())), requests:
             self._work(checkpointer, trackers, jobs, progress)
+        with self._breakable(patient=False):
+            self._conclude(recorder, source, progress.say)
         if arguments.metrics is not None:
             with self._breakable(patient=False):
                 measurer = Measurer(recorder, self.stop, progress.say)
                 source.record(recorder)
                 measurer.measure(arguments.named_metrics, arguments.shard is not None)
+
+    def _conclude(self, recorder: Recorder, source: Source, say: Callable[[str], None]) -> None:
+        """Store and tell the answer to `until`. A run that was finished without it has none."""
+        arguments, pacer = self._arguments, self._pacer
+        if pacer is None:
+            if not arguments.selects_a_part:
+                save_decision(recorder, None)
+            return
+        if pacer.error:
+            raise pacer.error
+        decision = pacer.rule.conclude(recorder.view())
+        save_decision(recorder, decision, pacer.examples)
+        name = f"{self._storage.label}: " if self._suite else ""
+        if decision is None:
+            if pacer.has_run_out:
+                say(name + pacer.rule.describe_undecided())
+            return
+        recorder.decided_keys = {example.key for example in source.selected_examples()}
+        say(f"{name}{decision_from(decision)}")
+        if decision.failures and has_errors(Run(recorder.view())):
+            say(how_to_retry(source.selected_examples(), decision))
 
     def _describe_plan(self, recorder: Recorder, source: Source, planner: Planner) -> str:
         if source.is_planned:
@@ -205,6 +253,8 @@ class Evaluation:
             plan += "; its other examples will run"
         if source.continues_rerun:
             plan += "; this finishes an interrupted rerun, and does not begin it again"
+        if self._pacer:
+            plan += f"; {_MAY_END_SOONER}"
         if damaged := len(recorder.damage()[0]):
             plan += f"; skipped damage in {count(damaged, 'place')}"
         return plan
@@ -251,8 +301,10 @@ class Evaluation:
             self._loop,
             suite if self.is_on_own_thread else None,
         )
+        if pacer := self._pacer:
+            attempts.is_withdrawn, limits.is_decided = pacer.is_withdrawn, lambda: pacer.is_decided
         on_result = arguments.on_result and self._call_back
-        scheduler = Scheduler(recorder, engine, batches, stop, progress, on_result)
+        scheduler = Scheduler(recorder, engine, batches, stop, progress, on_result, pacer)
         self._scheduler = scheduler
         try:
             with self._breakable():
@@ -271,6 +323,8 @@ class Evaluation:
             progress.say(line)
         # If the error limit is reached by the very last jobs, the run has not stopped early.
         stopped_nothing = not (attempts.has_left_work or scheduler.has_skipped)
+        # A limit that is reached after the decision is not an early stop either.
+        stopped_nothing = stopped_nothing or bool(pacer and pacer.is_decided)
         if stop.cause is not None and not (isinstance(stop.cause, RunStopped) and stopped_nothing):
             raise stop.cause
         if batches.waiting:

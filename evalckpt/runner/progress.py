@@ -7,11 +7,11 @@ from array import array
 from collections.abc import Sequence
 from typing import Any
 
+from evalckpt.analysis.history import is_score_of
 from evalckpt.analysis.overview import batch_state, number
 from evalckpt.records.schema import MONEY, Error
 from evalckpt.runner.job.failures import OUTAGE
 from evalckpt.runner.plan.planner import Job, Planner
-from evalckpt.store.index.table import Rows
 from evalckpt.store.write.recorder import Recorder
 from evalckpt.text import amount, brief, count, tell
 
@@ -141,7 +141,7 @@ class Progress(Display):
         """Add the rows that have been finished or restored to the figures."""
         if not self._uncounted:
             return
-        rows = Rows(self._recorder.resolver.table, self._uncounted[:])
+        rows = self._recorder.resolver.rows(self._uncounted[:])
         del self._uncounted[:]
         self._counted += len(rows)
         self._given_up += rows.count("gave_up")
@@ -163,9 +163,10 @@ class Progress(Display):
     def _figures(self) -> list[str]:
         """Return the figures beside the bar. A narrow terminal shows only the first ones."""
         self._count()
-        means = []
+        means, lower = [], self._recorder.rules.header.lower_is_better
         for name, (total, rows) in list(self._sums.items())[:_SHOWN_SCORES]:
             given_up = 0 if name in self._graded else self._given_up
+            total += given_up if is_score_of(name, lower) else 0
             means.append(f"{brief(name, 24)} {number(total / (rows + given_up))}")
         parts, spending = [f"{self._failed:,} failed"], self._recorder.spending
         if (cost := spending.total().get(MONEY)) is not None:

@@ -29,7 +29,7 @@ class Measurer:
     def measure(self, metrics: Mapping[str, Metric], is_a_shard: bool) -> None:
         """Compute and store the metrics. In a sharded run, only the last shard to end does."""
         self._recorder.sync()
-        view = self._recorder.view()
+        view = self._recorder.view().with_latest_labels()
         if is_a_shard and not all(entry.position for entry in view.rows):
             return
         stored = stored_metrics(view, view.rows)

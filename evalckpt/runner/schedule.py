@@ -10,6 +10,7 @@ from evalckpt.runner.engines.base import Engine
 from evalckpt.runner.job.batch_queue import BatchQueue
 from evalckpt.runner.plan.planner import Job
 from evalckpt.runner.progress import Progress
+from evalckpt.runner.stopping import Pacer
 from evalckpt.store.examples import ExampleId
 from evalckpt.store.read.result import Result
 from evalckpt.store.write.recorder import Recorder
@@ -28,6 +29,7 @@ class Scheduler:
         stop: Stop,
         progress: Progress,
         on_result: Callable[[Result], object] | None,
+        pacer: Pacer | None = None,
     ) -> None:
         self.has_skipped = False  # whether a stop has left a job undone
         self.has_fed = False  # whether there was any job
@@ -38,6 +40,7 @@ class Scheduler:
         self._stop = stop
         self._progress = progress
         self._on_result = on_result
+        self._pacer = pacer
         self._in_flight = 0
         # Results for `on_result`, each with the number of records that must be durable first, and
         # its example if that example has no other job left.
@@ -46,13 +49,67 @@ class Scheduler:
     def run(self, jobs: Iterator[Job]) -> None:
         """Run all jobs. Those suspected of causing crashes run last, one at a time."""
         suspects: list[Job] = []
-        self._feed(self._without_suspects(jobs, suspects), self._engine.capacity)
+        if self._pacer:
+            self._feed_until_decided(jobs, self._pacer)
+        else:
+            self._feed(self._without_suspects(jobs, suspects), self._engine.capacity)
         self._feed(iter(sorted(suspects, key=lambda job: job.crashes_alone)), 1)
-        while self._batches.waiting and self._stop.cause is None:
-            if not (ready := self._batches.next_jobs(self._tick)):
-                break
-            self._feed(iter(ready), self._engine.capacity)
+        while self._continue_from_batches():
+            pass
         self.has_skipped = self.has_skipped or bool(self._batches.waiting)
+
+    def _continue_from_batches(self) -> bool:
+        """Wait for batches, and run the jobs that they let go on. Return whether there were any."""
+        if not self._batches.waiting or self._stop.cause is not None:
+            return False
+        if ready := self._batches.next_jobs(self._tick):
+            self._feed(iter(ready), self._engine.capacity)
+        return bool(ready)
+
+    def _feed_until_decided(self, jobs: Iterator[Job], pacer: Pacer) -> None:
+        engine = self._engine
+        # No job is queued behind a worker, where it would begin before the last result is judged.
+        capacity = engine.capacity if engine.takes_lists else engine.workers
+        self._feed(self._paced(jobs, pacer), capacity)
+        self.has_submitted_all = True
+
+    def _paced(self, jobs: Iterator[Job], pacer: Pacer) -> Iterator[Job]:
+        """Yield each job once it may begin. A job that is suspected of crashing runs alone."""
+        has_open_batches = self._recorder.has_open_batches
+        for job in jobs:
+            is_needed = pacer.offer(job) and self._wait_for_turn(job, pacer)
+            if is_needed or (has_open_batches and pacer.is_paid_for(job)):
+                if job.is_suspect:
+                    self._collect(0)
+                if pacer.is_decided and not pacer.is_paid_for(job):
+                    continue
+                pacer.began(job)
+                yield job
+                if job.is_suspect:
+                    self._collect(0)
+            elif pacer.is_decided:
+                if not has_open_batches:
+                    return
+            elif pacer.offer(job):  # An earlier example cannot be settled in this start.
+                self.has_skipped = True
+                return
+        pacer.offer(None)
+
+    def _wait_for_turn(self, job: Job, pacer: Pacer) -> bool:
+        """Wait until a job may begin. Return False if it is not needed, or would wait forever."""
+        while not pacer.is_decided:
+            if self._batches.waiting:
+                pacer.uses_batches = True
+            if pacer.may_begin(job, self._engine.workers):
+                return True
+            if self._stop.is_overdue or self._recorder.failure:
+                return False
+            if self._in_flight:
+                self._engine.flush()
+                self._collect(self._in_flight - 1)
+            elif self._stop.cause is not None or not self._continue_from_batches():
+                return False
+        return False
 
     def _tick(self) -> None:
         self._progress.refresh()
@@ -120,6 +177,8 @@ class Scheduler:
         if self._progress.is_shown:
             self._progress.add(recorder.resolver.fill_slot(job.id, job.repeat))
         finished = None if job.unfinished else job.id
+        if self._pacer:
+            self._pacer.finished(job)
         if not self._on_result:
             if finished:
                 recorder.finish_example(finished)

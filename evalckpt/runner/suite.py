@@ -2,7 +2,8 @@
 
 The caller's thread prepares each run, and calls `on_result`. A run that may overlap with others
 works on a thread of its own, and any other run on the caller's. The next run begins once all jobs
-of the earlier runs have been given a worker.
+of the earlier runs have been given a worker. With `Until(best=True)`, runs are opened again in
+rounds, as `BestRunSearch` plans them.
 """
 
 import contextvars
@@ -10,7 +11,7 @@ import math
 import re
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
 from queue import Empty
 from typing import NamedTuple
@@ -23,12 +24,13 @@ from evalckpt.limits.limiter import SharedLimits
 from evalckpt.limits.reservations import open_batch_reservation
 from evalckpt.limits.stop import LAST_SAVE_SECONDS, Stop
 from evalckpt.runner.arguments import Arguments
+from evalckpt.runner.best.search import BestRunSearch
 from evalckpt.runner.evaluation import Evaluation, Start
 from evalckpt.runner.progress import SuiteProgress
 from evalckpt.runner.signals import Signals
 from evalckpt.runner.suite_context import SuiteContext
 from evalckpt.store.planned import update_plan
-from evalckpt.store.read.view import RunReader
+from evalckpt.store.read.run_reader import RunReader
 from evalckpt.text import brief, count, tell
 
 _MOST_OPEN = 100  # Runs that only wait for batches pile up, and each holds a few files open.
@@ -39,7 +41,9 @@ _MEMBER_NAME = re.compile(r".*=.*|run(-[0-9a-f]{8})?")
 
 class Member(NamedTuple):
     path: str
-    prepare: Callable[[], Start]  # It is called when the run's turn has come.
+    prepare: Callable[[], Start]  # It is called each time that the run is opened.
+    task: str = ""  # Runs of tasks with different names are never compared.
+    is_slow_to_open: bool = False
 
 
 class Suite:
@@ -57,6 +61,7 @@ class Suite:
         limits = SharedLimits(shared.budget, shared.rate, shared.shard, len(members))
         root = open_storage(shared.path, shared.storage_options).label
         self._suite = SuiteContext(self._stop, Signals(self._stop), limits, progress, root)
+        self._search = BestRunSearch(self._suite, len(members))
 
     def run(self) -> None:
         stop, signals = self._stop, self._suite.signals
@@ -66,10 +71,8 @@ class Suite:
                     with signals.breakable(patient=False):
                         self._update_plan()
                         self._count_earlier_spending()
-                    for member in self._members:
-                        self._wait(self._has_room)
-                        if stop.cause is None:
-                            self._begin(member)
+                    self._run_all(self._members)
+                    self._run_rounds()
                 except BaseException as error:
                     self._end_all(error)
                 self._wait(lambda: not self._active)
@@ -78,6 +81,20 @@ class Suite:
             if stop.cause is not None:
                 raise stop.cause
         self._update_plan()
+
+    def _run_all(self, members: Iterable[Member]) -> None:
+        for member in members:
+            self._wait(self._has_room)
+            if self._stop.cause is None:
+                self._begin(member)
+        self._wait(lambda: not self._active or self._stop.cause is not None)
+
+    def _run_rounds(self) -> None:
+        members = {member.path: member for member in self._members}
+        tasks_of_failed = {members[path].task for path in self.problems}
+        rounds = self._search.rounds(tasks_of_failed, self.problems)
+        while self._stop.cause is None and (paths := next(rounds, None)) is not None:
+            self._run_all(map(members.__getitem__, paths))
 
     def _update_plan(self) -> None:
         """Let `status` know of the runs that have not begun."""
@@ -174,7 +191,9 @@ class Suite:
                 for other in self._active.values():
                     other.learn_state_so_far()
                 start = member.prepare()
-                evaluation = Evaluation(start, self._suite)
+                evaluation = self._search.evaluation(
+                    member.path, member.task, member.is_slow_to_open, start
+                )
         except Exception as error:
             self._ended(member, error)
             return
@@ -202,7 +221,9 @@ class Suite:
     def _ended(self, member: Member, outcome: Run | BaseException) -> None:
         if evaluation := self._active.pop(member.path, None):
             self._stop.remove_follower(evaluation.stop)
-        self._suite.progress.end_run()
+        if not (isinstance(outcome, Run) and self._search.has_more_openings(member.path)):
+            self._suite.progress.end_run()
+        self.runs.pop(member.path, None)
         if isinstance(outcome, Run):
             self.runs[member.path] = outcome
         elif not isinstance(outcome, Exception):

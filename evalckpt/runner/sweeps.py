@@ -19,9 +19,10 @@ from evalckpt.runner.arguments import Arguments, ScoreFunction, Task
 from evalckpt.runner.evaluate import publish_signature
 from evalckpt.runner.evaluation import Start
 from evalckpt.runner.suite import Member, Suite
+from evalckpt.runner.until import Until
 from evalckpt.store.examples import Shard, clone
 from evalckpt.store.read.result import Result
-from evalckpt.store.read.view import RunReader
+from evalckpt.store.read.run_reader import RunReader
 from evalckpt.store.rows import KeyOption, as_rows, is_sequence
 from evalckpt.store.settings.reconciliation import OnChange, config_hash
 from evalckpt.text import brief, tell
@@ -102,6 +103,15 @@ def _existing(root: Storage, wanted: Container[str]) -> dict[str, str]:
     return names
 
 
+def _task_names(points: dict[str, Any]) -> dict[str, str]:
+    """Return each config's `task` by path, unless the tasks themselves are the only choice."""
+    names = {
+        path: to_text(point.get("task", "")) if isinstance(point, Mapping) else ""
+        for path, point in points.items()
+    }
+    return names if len(set(names.values())) < len(names) else dict.fromkeys(names, "")
+
+
 def places(
     root: PathLike, options: StorageOptions, points: Iterable[tuple[dict[str, Any], Any]]
 ) -> dict[str, Any]:
@@ -150,6 +160,8 @@ class SweepKeywords(TypedDict, total=False):
     wait: bool
     repeats: int
     limit: int | None
+    sample: int | None
+    until: Until | None
     only: Iterable[Key] | None
     shard: Shard | None
     rerun: bool
@@ -188,7 +200,8 @@ def sweep(
     Args:
         root: A folder or an fsspec URL, which gets a folder for each run.
         examples: The examples, as for `evaluate`.
-        make_task: `make_task(config) -> task`, called once for each combination.
+        make_task: `make_task(config) -> task`, called once for each combination. With
+            `Until(best=True)`, it is called again in each round.
         overlap: Whether a run may begin while the last examples of the previous run are
             finishing. Pass False if `make_task` loads a model or sets a library's global.
     """
@@ -198,7 +211,7 @@ def sweep(
         rows = as_rows(examples)
         given["examples"] = rows if is_sequence(rows) else list(rows)
     given = {name: list(v) if isinstance(v, Iterator) else v for name, v in given.items()}
-    plain = {name: v for name, v in given.items() if name not in ("examples", "rescore")}
+    plain = {name: v for name, v in given.items() if name not in ("examples", "rescore", "until")}
     shared = Arguments(root, [], repr, **plain)
     may_overlap: list[bool] = []  # Filled in once there is a task to inspect.
 
@@ -214,7 +227,11 @@ def sweep(
         return Start(arguments, may_overlap=any(may_overlap))
 
     points = places(root, shared.storage_options, _combinations(config))
-    members = [Member(path, partial(prepare, path, point)) for path, point in points.items()]
+    tasks = _task_names(points)
+    members = [
+        Member(path, partial(prepare, path, point), tasks[path], is_slow_to_open=not overlap)
+        for path, point in points.items()
+    ]
     suite = Suite(shared, members, "To resume, run the same code again.")
     suite.run()
     suite.raise_problems()

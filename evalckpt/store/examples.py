@@ -48,6 +48,10 @@ def slot_of(key: Key, repeat: int) -> Slot:
     return (key, repeat) if repeat else key
 
 
+def key_of(slot: Slot) -> Key:
+    return slot[0] if isinstance(slot, tuple) else slot
+
+
 def as_key(key: Any, where: str = "The key") -> Key:
     if isinstance(key, str):
         text = str.__str__(key)

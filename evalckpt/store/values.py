@@ -48,6 +48,18 @@ class BadTarget(Score):
 
 
 @dataclass(frozen=True)
+class ComparedScore(Score):
+    """A judge's score for an output that it has compared with a baseline's."""
+
+    _: KW_ONLY
+    against: str = ""  # the hash of the baseline's output
+
+
+class OrderDecided(ComparedScore):
+    """The tie that a judge gives if its verdict on two outputs changes with their order."""
+
+
+@dataclass(frozen=True)
 class ReadScore(Score):
     """A ready scorer's score, with the answer that it read and how sure that reading is."""
 
@@ -66,7 +78,7 @@ class Verdict(NamedTuple):
     reading: Reading = NO_READING
 
 
-def _number(value: Any) -> Number | None:
+def as_number(value: Any) -> Number | None:
     """Convert a Python, numpy or torch number to a finite one that JSON can hold, or to None."""
     if type(value) is bool or (type(value) is float and math.isfinite(value)):
         return value
@@ -99,7 +111,7 @@ def as_usage(usage: Any) -> Usage:
         label = encodable(str(name))
         if isinstance(amount, Mapping):
             flat.update((f"{label}.{inner}", n) for inner, n in as_usage(amount).items())
-        elif (number := _number(amount)) is not None:
+        elif (number := as_number(amount)) is not None:
             flat[label] = number + 0  # True counts as 1.
     return flat
 
@@ -121,6 +133,8 @@ def _reading_of(returned: Any) -> Reading:
         return Reading(answer, False, bool(returned.is_fallback), bool(returned.has_conflict))
     if isinstance(returned, NoAnswer):
         return Reading(no_answer=True)
+    if isinstance(returned, ComparedScore):
+        return Reading(order_decided=isinstance(returned, OrderDecided), against=returned.against)
     return Reading(bad_target=True) if isinstance(returned, BadTarget) else NO_READING
 
 
@@ -140,7 +154,7 @@ def as_verdict(returned: Any) -> Verdict:
             if value.explanation is not None:
                 explanations[name] = _bounded(str(value.explanation))
             value = value.value
-        number = _number(value)
+        number = as_number(value)
         if number is None and value is not None:
             raise BadInput(
                 f"The score{f' {name!r}' if name else ''} is {value!r:.60}. A score must be a "

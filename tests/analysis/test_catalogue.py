@@ -6,7 +6,7 @@ import pytest
 import evalckpt
 from evalckpt.cli.main import main
 from evalckpt.fs.local import LocalStorage
-from evalckpt.store.read.view import RunReader
+from evalckpt.store.read.run_reader import RunReader
 from tests.rigs.evals import Eval, rows
 from tests.rigs.processes import finish
 

@@ -11,6 +11,7 @@ from scipy import stats
 
 import evalckpt
 from evalckpt.cli.main import main
+from tests.rigs.browser import opened
 
 HOSTILE = "=1|<b>*x*</b> [a](http://h) 5%_&#\\{}\n@you\x1b[0m"
 
@@ -106,6 +107,19 @@ def test_tables_follow_lower_is_better_and_show_metrics(path):
             runs.table(**wrong)
 
 
+def test_there_is_no_mean_over_unlike_scales_without_a_word(path):
+    for model, (right, mark) in {"wordy": (12, 8), "right": (36, 7)}.items():
+        make(path / "mixed", model, "sums", right)
+        for root, task, scale in (("mixed", "essay", 1), ("marks", "essay", 1), ("marks", "a", 10)):
+            make(path / root, model, task, 0, scorers={"ok": lambda n, o, m=mark * scale: m})
+    board = evalckpt.find_runs(path / "mixed").table()
+    assert board.best == [] and board.to_pandas()["mean"].isna().all()
+    assert "unlike scales: all run from 0 to 1 except essay." in repr(board)
+    assert "assume that the columns have the same scale" in repr(
+        evalckpt.find_runs(path / "marks").table()
+    )
+
+
 def test_runs_that_would_share_a_cell_get_rows_of_their_own(path):
     for heat in (0, 1):
         make(path, "m", "t", 9 - heat, config={"heat": heat})
@@ -166,3 +180,77 @@ def test_a_table_of_many_runs_holds_only_their_summaries(path):
     held, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert len(board.to_pandas()) == 8 and held < size and peak < 6 * size
+
+
+LOWER = {"scorers": {"toxic": evalckpt.Scorer(lambda n, output: output, lower_is_better=True)}}
+
+
+@pytest.mark.parametrize(
+    ("runs", "verdict"),
+    [
+        (
+            [(10, {}), (30, {})],
+            "b (75.0%) is the best, and its lead over a (25.0%) is beyond chance.",
+        ),
+        (
+            [(10, LOWER), (30, LOWER)],
+            "a (25.0%) is the best, and its lead over b (75.0%) is beyond chance. Lower is better.",
+        ),
+        (
+            [(29, {}), (30, {}), (2, {})],
+            "There is no clear winner: b (75.0%) and a (72.5%) are statistically tied.",
+        ),
+        (
+            [(2, {"limit": 20}), (15, {"limit": 20})],
+            "b (75.0%) leads so far, ahead of a (10.0%). Some runs are unfinished, so this may "
+            "change.",
+        ),
+        (
+            [(10, {}), (30, {}), (40, {"limit": 5})],
+            "b (75.0%) is the best of the rows that have a mean, and its lead over a (25.0%) is "
+            "beyond chance. c has no mean. Some runs are unfinished, so this may change.",
+        ),
+        (
+            [(20, {"fails": range(20, 40)})],
+            "a (100.0%) has no rival to be compared with. Some examples failed, and are left out.",
+        ),
+        (
+            [(9, {}), (9, {"config": {"task": "u"}})],
+            "There is no overall winner, since no row has a mean.",
+        ),
+    ],
+)
+def test_the_verdict_claims_only_what_the_tests_show(path, runs, verdict):
+    for model, (right, keywords) in zip("abc", runs, strict=False):
+        make(path, model, "t", right, **keywords)
+    board = evalckpt.find_runs(path).table()
+    assert board.verdict == verdict and verdict in repr(board)
+
+
+def test_the_verdict_says_when_runs_stopped_early(path):
+    good = make(path, "good", "t", 270, size=300)
+    make(path, "poor", "t", 30, size=300, until=evalckpt.Until(against=good))
+    assert evalckpt.find_runs(path).table().verdict == (
+        "good (90.0%) is the best, by the sequential test. Some runs stopped early, so their means "
+        "are rough."
+    )
+
+
+@pytest.mark.slow
+def test_a_wide_leaderboard_opens_with_who_won_and_keeps_names_in_view(path, tmp_path, chromium):
+    names = [f"organisation/{'a-long-name-' * 6}{end}" for end in ("v1", "v2")]
+    for name, right in zip(names, (1, 7), strict=True):
+        for task in range(12):
+            make(path, name, f"a_task_named_{task}", right, size=8)
+    evalckpt.find_runs(path).export(file := tmp_path / "board.html")
+    for width in (360, 1280):
+        with opened(file, width, 700) as page:
+            assert page.inner_text("#front h1 + p").startswith(f"{names[1]} (87.5%) is the best")
+            name, mean, *_, last = page.locator("#front tr:nth-child(2) td").all()
+            assert (name.inner_text(), mean.inner_text()) == (names[1], "87.5% *")
+            box, place = mean.bounding_box(), name.bounding_box()
+            assert box["x"] + box["width"] < width < last.bounding_box()["x"] and box["y"] < 600
+            assert name.evaluate("cell => cell.scrollWidth <= cell.clientWidth + 1")
+            page.eval_on_selector("#front .wide", "table => table.scrollTo(9999, 0)")
+            assert name.bounding_box() == pytest.approx(place, abs=1)
+            assert place["x"] + place["width"] <= last.bounding_box()["x"] < width

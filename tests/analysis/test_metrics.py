@@ -180,7 +180,16 @@ def test_holm_and_welch_are_those_of_statsmodels_and_scipy():
     a, b = ([random.gauss(0.3, spread) for _ in range(n)] for n, spread in ((40, 1), (25, 3)))
     parts = [(stats.sem(side), len(side)) for side in (a, b)]
     theirs = stats.ttest_ind(a, np.negative(b), equal_var=False).pvalue
-    assert estimates.welch_test(np.mean(a) + np.mean(b), parts) == pytest.approx(theirs, rel=0.01)
+    assert estimates.welch_test(np.mean(a) + np.mean(b), parts) == pytest.approx(theirs)
+    a, b = [1, 2, 3], [-1, 4, 9]
+    theirs = stats.ttest_ind(a, np.negative(b), equal_var=False).pvalue
+    assert estimates.welch_test(6, [(stats.sem(a), 3), (stats.sem(b), 3)]) == pytest.approx(theirs)
+
+
+@pytest.mark.parametrize("degrees", [1, 1.01, 1.5, 2.94, 7.3, 250.5, 1e6 + 0.5])
+def test_degrees_of_freedom_are_not_rounded(degrees):
+    for t in (0, 1e-9, 0.5, -1.7, 1.8, 2.7, 9, 30, 1e200):
+        assert estimates.t_test(t, degrees) == pytest.approx(2 * stats.t.sf(abs(t), degrees))
 
 
 def test_clustered_intervals_cover_the_truth():

@@ -26,16 +26,16 @@ def test_a_report_can_be_searched_filtered_sorted_and_opened(tmp_path, file, mad
             page.locator("#count").bounding_box()["y"]
             < page.locator("#examples").bounding_box()["y"]
         )
-        assert choose(page, show="correct: yes").inner_text("#count") == "1 to 50 of 700"
+        assert choose(page, show="correct: yes").inner_text("#count") == "1 to 50 of 700 examples"
         page.click("#next")
-        assert settle(page).inner_text("#count") == "51 to 100 of 700"
+        assert settle(page).inner_text("#count") == "51 to 100 of 700 examples"
         choose(page, show="length: in a range").fill("#least", "700")
         long = run.filter(lambda result: result.scores["length"] >= 700)
         choose(page, sort="length, lowest first")
         assert keys(page) == [str(k) for k in sorted(long, key=lambda k: len(long[k].output))]
         assert keys(choose(page, sort="in the dataset's order")) == list(map(str, long))
         page.click("text=see the 619 examples")
-        assert settle(page).inner_text("#count") == "1 to 50 of 619"
+        assert settle(page).inner_text("#count") == "1 to 50 of 619 examples"
         page.click("#clear")
         assert keys(search(page, "PEARS 1007 shop")) == ["1007"]
         assert page.locator("#examples .input mark").all_inner_texts() == [
@@ -59,7 +59,7 @@ def test_every_view_has_an_address_that_reload_back_and_forward_agree_with(attem
 
     with opened(file, address="#key=170") as page:
         seen = [state(page)]
-        assert seen[0][2:] == ("151 to 200 of 200", list(map(str, range(150, 200))), "170")
+        assert seen[0][2:] == ("151 to 200 of 200 examples", list(map(str, range(150, 200))), "170")
         for act in (
             lambda: page.keyboard.press("j"),
             lambda: page.keyboard.press("Escape"),
@@ -73,7 +73,7 @@ def test_every_view_has_an_address_that_reload_back_and_forward_agree_with(attem
             act()
             seen.append(state(page))
         assert [one[4] for one in seen[1:3] + seen[-2:]] == ["171", False, "199", "196"]
-        assert seen[2][2] == "151 to 200 of 200"
+        assert seen[2][2] == "151 to 200 of 200 examples"
         page.reload()
         assert state(page) == seen[-1]
         for expected in seen[-2::-1]:
@@ -104,11 +104,11 @@ def test_each_kind_of_trouble_has_a_filter_and_a_field_breaks_the_scores_down(pa
     run.export(file)
     with opened(file) as page:
         for label, wanted in {
-            "the task failed (1)": "1",
-            "the output was cut off (1)": "2",
-            "repeats disagree on ok (1)": "3",
-            "a scorer failed (1)": "4",
-            "pending (1)": "7",
+            "the task failed (1 example)": "1",
+            "the output was cut off (1 example)": "2",
+            "repeats disagree on ok (1 example)": "3",
+            "a scorer failed (1 example)": "4",
+            "pending (1 example)": "7",
             "ok: no": "35",
         }.items():
             assert keys(choose(page, show=label)) == list(wanted)
@@ -182,7 +182,7 @@ def test_a_comparison_shows_outputs_side_by_side(tmp_path, file, made_up):
     worse = compared.scores["correct"].worse
     with opened(file) as page:
         assert page.inner_text(".verdict") == compared.verdict
-        page.click(f"text={len(worse)} got worse")
+        page.click(f"text={len(worse)} examples got worse")
         assert keys(page) == list(map(str, worse[:50]))
         page.click("#examples tbody tr")
         left, right = settle(page).locator(".sides > div").all()
@@ -192,7 +192,7 @@ def test_a_comparison_shows_outputs_side_by_side(tmp_path, file, made_up):
 
 @pytest.mark.parametrize(
     ("keywords", "failed", "said"),
-    [({"limit": 100}, None, "10.0% → 20.0%"), ({}, 0, "55.0% → 10.0%")],
+    [({"limit": 100}, None, "10.0% ~ → 20.0% ~"), ({}, 0, "55.0% → 10.0%")],
 )
 def test_a_comparisons_chart_has_the_numbers_of_its_table(tmp_path, file, keywords, failed, said):
     scorers = {"ok": lambda n, output: output}
@@ -208,7 +208,9 @@ def test_a_comparisons_chart_has_the_numbers_of_its_table(tmp_path, file, keywor
     evalckpt.compare(a, b, failed=failed).export(file)
     with opened(file) as page:
         cells = page.locator("details table td").all_text_contents()[1:3]
-        assert page.inner_text(".big") == said == " → ".join(f"{float(cell):.1%}" for cell in cells)
+        figures = (cell.partition(" ") for cell in cells)  # An unfinished run's have a mark.
+        shares = [f"{float(number):.1%}{space}{mark}" for number, space, mark in figures]
+        assert page.inner_text(".big") == said == " → ".join(shares)
 
 
 def test_what_got_worse_is_counted_in_examples_and_an_edited_one_shows_both_inputs(tmp_path, file):

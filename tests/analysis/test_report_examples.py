@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import evalckpt
-from evalckpt.analysis.report import capacity, markup
+from evalckpt.analysis.report import capacity
 from tests.rigs.browser import choose, keys, opened, search, settle
 from tests.rigs.endpoint import reply, tool_call
 from tests.rigs.evals import Eval, rows
@@ -22,6 +22,11 @@ HOSTILE = (
 MARKDOWN = "**b** [a](javascript:alert(3)) ![i](http://example.invalid/i.png) "
 MARKDOWN += f"<http://example.invalid> {HOSTILE}"
 COLOURS = "node => (style => [style.color, style.backgroundColor])(getComputedStyle(node))"
+GAP_AFTER_LAST_LINE = """node => {
+  const range = new Range();
+  range.selectNode(node.lastChild);
+  return node.getBoundingClientRect().right - [...range.getClientRects()].at(-1).right;
+}"""
 
 
 @pytest.fixture
@@ -94,7 +99,7 @@ def test_hostile_text_stays_text_everywhere_and_the_page_fits(tmp_path, file, wi
             if page.is_visible("#front"):
                 page.click("#front a")
             settle(page).select_option("#by", index=1)
-            assert keys(choose(page, show="the task failed (1)")) == ["1"]
+            assert keys(choose(page, show="the task failed (1 example)")) == ["1"]
             assert HOSTILE in page.inner_text("#examples tbody")
             page.evaluate("for (const d of document.querySelectorAll('details')) d.open = true")
             search(choose(page, show="all examples"), "</script> (1)")
@@ -192,35 +197,15 @@ def test_the_message_shapes_of_anthropic_and_of_openais_responses_are_known(repo
 
 
 @slow
-def test_markdown_is_rendered_with_the_exact_text_a_click_away_and_hebrew_runs_leftwards(report):
+def test_markdown_is_styled_with_the_exact_text_a_click_away_and_hebrew_runs_leftwards(report):
     text = "## Plan\n\nUse **this**:\n\n```py\nif a < b:\n    pass\n```\n\nשלום עולם."
     with report({"marked": text, "plain": "مرحبا بالعالم"}) as page:
-        assert [page.inner_text(f".markdown {tag}").strip() for tag in ("h2", "strong", "pre")] == [
-            "Plan",
-            "this",
-            "if a < b:\n    pass",
-        ]
-        for last in (".markdown p:last-child", "dd:last-child .text"):
-            assert page.locator(last).evaluate("node => getComputedStyle(node).direction") == "rtl"
+        styled = [page.inner_text(f".markdown {tag}") for tag in ("h4", "strong", "pre code")]
+        assert styled == ["## Plan", "this", "if a < b:\n    pass\n"]
+        for block in page.locator("dialog dd .text").all():
+            assert block.evaluate(GAP_AFTER_LAST_LINE) < 2
         page.click("#exact")
         assert settle(page).inner_text("dialog pre") == text
-
-
-@pytest.mark.parametrize(
-    ("text", "html"),
-    [
-        ("2*3*4 = <<2*3*4=24>>24\n#### 24", None),
-        ("# a comment\ndef f(*args, **kwargs):\n    pass", None),
-        (
-            r"**So** 2*3*4 and \(x_1 \& y\) &lt;",
-            r"<p><strong>So</strong> 2*3*4 and \(x_1 \&amp; y\) &amp;lt;</p>",
-        ),
-        ("[a](http://h/) ![b](http://h/i)", "<p><u>a</u> (http://h/) [image b: http://h/i]</p>"),
-        ("3. a\n4. b", '<ol start="3">\n<li>a</li>\n<li>b</li>\n</ol>'),
-    ],
-)
-def test_rendering_changes_no_formula_and_leaves_no_link(text, html):
-    assert markup.rendered(text) == (html and html + "\n")
 
 
 def encoded(kind, size=(12, 7)):
@@ -258,7 +243,7 @@ def test_numbered_fields_are_shown_and_a_lost_blob_is_damage(path, file):
     with opened(file, address="#key=2") as page:
         assert "second" in page.inner_text("dialog dl") and headings(page) == ["damaged"]
         assert (
-            keys(choose(page, show="damaged (1)")) == ["2"]
+            keys(choose(page, show="damaged (1 example)")) == ["2"]
             and page.inner_text(".chip") == "damaged"
         )
 
@@ -271,9 +256,11 @@ def test_thousands_of_examples_are_all_there_whole_and_few_are_drawn(attempt, fi
     with opened(file, address="#key=7") as page:
         assert page.inner_text(
             "#count"
-        ) == "1 to 50 of 22,000" and "long " * 1200 + "the end" in page.inner_text("dialog")
+        ) == "1 to 50 of 22,000 examples" and "long " * 1200 + "the end" in page.inner_text(
+            "dialog"
+        )
         assert page.locator("*").count() < 2000 and page.locator(".omission").count() == 0
-        assert keys(choose(page, show="a scorer failed (2)")) == ["21998", "21999"]
+        assert keys(choose(page, show="a scorer failed (2 examples)")) == ["21998", "21999"]
         assert keys(search(page, "é21999")) == ["21999"]
 
 

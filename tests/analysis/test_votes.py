@@ -189,7 +189,7 @@ def test_the_report_filters_for_unsure_verdicts(path, tmp_path, chromium):
     with opened(tmp_path / "page.html") as page:
         page.get_by_role("link", name="3 verdicts rest on a fallback").click()
         assert keys(page) == ["0", "1", "2"]
-        assert keys(choose(page, show="the output states two answers (1)")) == ["2"]
+        assert keys(choose(page, show="the output states two answers (1 example)")) == ["2"]
 
 
 def board(root, measure, **runs):

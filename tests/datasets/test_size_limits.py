@@ -14,7 +14,7 @@ import pytest
 
 from evalckpt import BadInput, read_dataset
 from evalckpt.cli.main import main
-from evalckpt.datasets import unpacking
+from evalckpt.formats import unpacking
 from evalckpt.models import jinja_sandbox
 from evalckpt.models.prompt_values import PromptValues
 from evalckpt.models.prompts import JinjaPrompt

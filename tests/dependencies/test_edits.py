@@ -1,5 +1,6 @@
 """A project is run, edited and run again, in real processes."""
 
+import subprocess
 import sys
 
 import pytest
@@ -23,6 +24,14 @@ def test_a_harmless_edit_costs_no_call(case):
     assert outcome(case, matters=False) == "ok"
 
 
+@pytest.fixture(scope="module")
+def newest_python():
+    """A launch writes no bytecode, so each would otherwise compile the package again."""
+    python = needs.newest_python()
+    subprocess.run([*python, "-m", "compileall", "-q", needs.ROOT / "evalckpt"], check=True)
+    return python
+
+
 @pytest.mark.parametrize("order", [1, -1])
 @pytest.mark.parametrize(
     ("files", "edit"),
@@ -33,7 +42,7 @@ def test_a_harmless_edit_costs_no_call(case):
     ],
     ids=["super and private names", "an agent", "late imports"],
 )
-def test_another_python_is_no_change_and_hides_none(files, edit, order):
-    pythons = [(sys.executable,), needs.newest_python()][::order]
+def test_another_python_is_no_change_and_hides_none(files, edit, order, newest_python):
+    pythons = [(sys.executable,), newest_python][::order]
     assert outcome(Case("", files), False, pythons) == "ok"
     assert outcome(Case("", files, [edit]), True, pythons) == "ok"

@@ -16,10 +16,11 @@ import evalckpt
 from evalckpt.cli.main import main
 from evalckpt.errors import NotARun, StorageError
 from evalckpt.fs import open_storage
+from evalckpt.store.index import label_files
 from evalckpt.store.merge.merging import merge
 from evalckpt.store.merge.pruning import prune
 from evalckpt.store.planned import update_plan
-from evalckpt.store.read.view import RunReader
+from evalckpt.store.read.run_reader import RunReader
 from evalckpt.store.write import snapshots
 from tests.rigs.disk import ERRORS, FAULTS, POWER_CUTS, Disk
 from tests.rigs.endpoint import reply
@@ -341,6 +342,46 @@ class InASuite(Job):
         return super().check()
 
 
+class Decides(Evaluate):
+    """The last example answers the question of `until`."""
+
+    def run(self):
+        super().run(until=evalckpt.Until(within=6e5, range=(0, 1e6)))
+        assert evalckpt.open_run(self.path).decision.n == len(KEYS)
+
+    def check(self):
+        found = super().check()
+        assert len(found) == len(KEYS) or not (found and evalckpt.open_run(self.path).decision)
+        return found
+
+
+class Judged(Job):
+    """A judge compares each output with a baseline's in both orders, and prefers the run's own."""
+
+    def prepare(self):
+        self.baseline = self.path.parent.with_name(f"baseline-{self.path.parent.name}")
+        evalckpt.evaluate(self.baseline, KEYS, lambda key: "the baseline's", key=int, version=1)
+
+    def run(self):
+        JOB.set(self)
+        scorers = {"better": evalckpt.Judge(prefer_own, "Which is better?", against=self.baseline)}
+        task = uninspected(lambda key: self.call(key))
+        run = evalckpt.evaluate(self.path, KEYS, task, scorers=scorers, key=int, version=1)
+        self.acknowledged = outputs(run)
+        assert [result.scores for result in run.values()] == [{"better": 1}] * len(KEYS)
+
+    def check(self):
+        found = super().check()
+        results = evalckpt.open_run(self.path).values() if found else ()
+        assert all(result.scores in ({}, {"better": 1}) for result in results)
+        return found
+
+
+def prefer_own(prompt):
+    assert evalckpt.current().key not in JOB.get().acknowledged, "a verdict was paid for again"
+    return "Verdict: B" if prompt.index("the baseline's") < prompt.index("<output-b") else "A"
+
+
 class Adopt(Job):
     """Another tool has made two of the outputs."""
 
@@ -385,7 +426,8 @@ def attempt(job, fault, call):
     return job.disk.struck
 
 
-def explore(tmp_path, monkeypatch, kind, fault, ignored=()):
+def explore(tmp_path, monkeypatch, kind, fault, ignored=(), resumed=None):
+    """Many faults leave the same behind. Given a set, `resumed`, each such state resumes once."""
     for call in itertools.count():
         random = Random(f"{fault} {call}")
         job = kind(tmp_path / str(call) / "run", Disk(monkeypatch, random, ignored))
@@ -394,13 +436,17 @@ def explore(tmp_path, monkeypatch, kind, fault, ignored=()):
             return call
         if kind is Rerun and len(job.acknowledged) == len(KEYS):
             continue  # The rerun is over, so asking again would rightly start another.
+        if resumed is not None:
+            state = job.disk.state(job.path.parent), repr([job.made, job.acknowledged])
+            if state in resumed:
+                continue
+            resumed.add(state)
         attempt(job, random.choice(FAULTS), random.randrange(40))
         attempt(job, "dropped", None)
         assert len(job.check() or job.acknowledged) == len(KEYS)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize(
     "kind",
     [
@@ -408,10 +454,18 @@ def explore(tmp_path, monkeypatch, kind, fault, ignored=()):
         *(Workers, Lists, InASuite, Adopt, ManySnapshots),
     ],
 )
-def test_no_fault_loses_an_acknowledged_record_or_gives_a_wrong_one(
-    tmp_path, monkeypatch, kind, fault
-):
-    assert explore(tmp_path, monkeypatch, kind, fault) > 25
+def test_no_fault_loses_an_acknowledged_record_or_gives_a_wrong_one(tmp_path, monkeypatch, kind):
+    resumed = set()
+    for fault in FAULTS:
+        folder = tmp_path / fault.replace("/", "")
+        folder.mkdir()
+        assert explore(folder, monkeypatch, kind, fault, resumed=resumed) > 25, fault
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [Decides, Judged])
+def test_no_fault_shows_a_decision_or_a_verdict_without_its_grounds(tmp_path, monkeypatch, kind):
+    assert explore(tmp_path, monkeypatch, kind, "reordered") > 25
 
 
 @pytest.mark.slow
@@ -443,10 +497,12 @@ def test_the_harness_catches_a_removed_sync(tmp_path, monkeypatch, kind, removed
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("is_pruned", [False, True], ids=["merge", "prune"])
+@pytest.mark.filterwarnings("ignore:The labels are saved, but without the second copy")
 def test_a_copy_that_fails_leaves_nothing_wrong(tmp_path, monkeypatch, fault, is_pruned):
     job = Restart(tmp_path / "part", Disk(monkeypatch, Random(0)))
     job.prepare()
     job.run()
+    evalckpt.label(job.path, "long", {0: -1})
     if is_pruned:
         del job.acknowledged[1]
     for call in itertools.count():
@@ -466,10 +522,50 @@ def test_a_copy_that_fails_leaves_nothing_wrong(tmp_path, monkeypatch, fault, is
             assert disk.struck
             continue
         assert outputs(run).items() <= job.acknowledged.items()
+        assert 0 not in outputs(run) or run[0].scores["long"] == -1, "a label was left behind"
         assert run.state != "complete" or outputs(run) == job.acknowledged
         if not disk.struck:
             break
     assert run.state == "complete" and call > 15
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_no_fault_loses_an_acknowledged_label_or_saves_half_of_a_call(tmp_path, monkeypatch, fault):
+    warnings = []
+    monkeypatch.setattr(label_files, "warn", warnings.append)
+    calls = [{0: 1, 1: 1}, {0: None, 1: 2, 2: 2}]
+    states = [{}, {0: 1, 1: 1}, {1: 2, 2: 2}]
+
+    def shown(path):
+        run = evalckpt.open_run(path)
+        assert run.counts.done == len(KEYS) and not run.recovery.damaged
+        return {key: result.labels["good"] for key, result in run.items() if result.labels}
+
+    evalckpt.evaluate(tmp_path / "run", KEYS, str, key=int)
+    for call in itertools.count():
+        path = shutil.copytree(tmp_path / "run", tmp_path / str(call))
+        disk, acknowledged = Disk(monkeypatch, Random(call)), 0
+        warnings.clear()
+        disk.arm(fault, call)
+        try:
+            for labels in calls:
+                evalckpt.label(path, "good", labels)
+                acknowledged += 1
+        except StorageError:
+            assert disk.struck
+        else:
+            # If only the second copy fails, the labels are saved and a warning says so.
+            assert bool(warnings) == bool(disk.struck), "a failure was swallowed"
+        disk.power_cut(fault if fault in POWER_CUTS else "dropped")
+        assert shown(path) in states[acknowledged : acknowledged + 2]
+        if not disk.struck:
+            break
+        disk.arm("dropped", None)
+        for labels in calls[acknowledged:]:
+            evalckpt.label(path, "good", labels)
+        disk.power_cut("dropped")
+        assert shown(path) == states[-1]
+    assert call > 15
 
 
 @pytest.mark.parametrize("fault", FAULTS)

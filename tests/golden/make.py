@@ -133,6 +133,22 @@ def imported(path):
     evalckpt.evaluate(path, rows, str, key="id", version=1, metrics={"letters": letters})
 
 
+def judge_until_decided(path):
+    judge = evalckpt.Judge(lambda prompt: "It is fine.\nVerdict: 4", "How good?", scale=(1, 5))
+    until = evalckpt.Until(within=2)
+    return evalckpt.evaluate(
+        path, range(9), str, scorers={"judge": judge}, key=int, version=1, until=until
+    )
+
+
+def labelled(path):
+    """A judge's marks, one label, one label that was taken back, and a decision."""
+    first, second = [key for key, one in judge_until_decided(path).items() if one.scores][:2]
+    evalckpt.label(path, "judge", {first: 3, second: 1}, notes={first: "too kind"})
+    evalckpt.label(path, "judge", {second: None})
+    judge_until_decided(path)
+
+
 def merged(path):
     main(["merge", str(path), str(path.with_name("every-record"))])
 
@@ -189,7 +205,7 @@ if __name__ == "__main__":
         shutil.rmtree(folder / "locks")
         lines = [json.dumps(line) + "\n" for line in contents(folder)]
         folder.with_suffix(".expected").write_text("".join(lines))
-    for make in (packed, voted, imported):
+    for make in (packed, voted, imported, labelled):
         with about:
             make(Path(sys.argv[1], make.__name__))
         shutil.rmtree(Path(sys.argv[1], make.__name__, "locks"))

@@ -137,3 +137,14 @@ def test_damaged_checkpoints_import_what_is_whole_and_execute_nothing(script):
         [],
     )
     assert "not empty" in script.evalckpt("import", "root", "out", status=2).stderr
+
+
+def test_records_with_shared_objects_are_whole_if_a_kill_took_the_line_end_between_them(script):
+    def record(number):
+        example = {"_type": "langfun.core.eval.v2.example.Example", "id": number, "output": "x"}
+        return json.dumps({"__context__": {"shared_objects": []}, "__root__": example})
+
+    (folder := script.folder / "root/run_1/Eval/aaaa").mkdir(parents=True)
+    (folder / "checkpoint.jsonl").write_text(record(1) + record(2) + "\n")
+    assert "damaged" not in script.evalckpt("import", "root", "out").stdout
+    assert list(evalckpt.open_run(script.folder / "out")) == [1, 2]

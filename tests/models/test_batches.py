@@ -472,7 +472,8 @@ def sweep_of(path, provider, max_tokens=2, **keywords):
 def test_the_runs_of_a_suite_share_a_budget_that_is_just_enough(path, provider, max_tokens):
     runs = sweep_of(path, provider, max_tokens, budget={"usd": 18})
     assert [run.usage["usd"] for run in runs] == [6] * 3
-    assert max_tokens > 2 or provider.sizes() == [6] * 3
+    # A later run's batch may be split, if another run's calls hold some of the budget just then.
+    assert sum(provider.sizes()) == 18 and (max_tokens > 2 or provider.sizes()[0] == 6)
 
 
 def test_a_suite_does_not_wait(path, provider):

@@ -19,7 +19,7 @@ def running():
         yield _browsers[0]
         return
     program = needs.program("chromium", "chromium-browser", "google-chrome")
-    flags = [*QUIET, "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND"]
+    flags = [*QUIET, "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
     with sync_playwright() as playwright:
         _browsers.append(playwright.chromium.launch(executable_path=program, args=flags))
         try:
@@ -48,10 +48,19 @@ def opened(file, width=1280, height=900, scheme="light", address=""):
     }
 
 
+# Playwright's own waits look less and less often, up to half a second apart.
+_UNTIL_IDLE = """async () => {
+  const deadline = Date.now() + 20_000;
+  do {
+    if (Date.now() > deadline) throw new Error("The page is still busy.");
+    await new Promise((done) => setTimeout(done, 5));
+  } while (document.querySelector("[aria-busy=true]"));
+}"""
+
+
 def settle(page):
     """Wait until the page has drawn what its address asks for."""
-    page.evaluate("new Promise((done) => setTimeout(done))")
-    page.wait_for_selector("body:not([aria-busy=true])", state="attached")
+    page.evaluate(_UNTIL_IDLE)
     return page
 
 

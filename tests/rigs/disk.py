@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import shutil
 import stat
 import threading
@@ -15,6 +16,15 @@ ERRORS = {"no space": errno.ENOSPC, "I/O error": errno.EIO, "short write": errno
 POWER_CUTS = ("dropped", "reordered", "garbled")
 FAULTS = (*ERRORS, "kill", *POWER_CUTS)
 _SECTOR = 64  # small, so that a record spans several
+# Checksums, hashes, ids, times and folders, which differ between two runs that did the same.
+_BY_CHANCE = re.compile(rb'(?<=[":-])[0-9a-f]{8,}\b(?![.]\d)|(?<=:)\d+[.e][\de-]+|"/[^"]*/')
+
+
+def _outline(name, data):
+    if name.endswith(".jsonl"):
+        return _BY_CHANCE.sub(b"", data)
+    is_snapshot = data.startswith(b"evalckpt ")  # Its columns are binary, and full of times.
+    return tuple(re.findall(rb'"kind":"\w+"', data)) if is_snapshot else data
 
 
 class Disk:
@@ -105,6 +115,20 @@ class Disk:
                     if replaced is not None:
                         Path(name).write_bytes(replaced)
             self._names, self._paths = {}, {}
+
+    def state(self, folder):
+        """What a folder holds and how much of that is durable, without its ids and times."""
+        found = []
+        for parent, folders, files in os.walk(folder):
+            for name in (*folders, *files):
+                path, content = os.path.join(parent, name), ()
+                if name in files:
+                    data, inode = Path(path).read_bytes(), os.stat(path).st_ino
+                    size = self._synced[inode] if inode in self._paths else len(data)
+                    content = _outline(name, data[:size]), _outline(name, data[size:])
+                place = re.sub("[0-9a-f]{12,}", "", path.removeprefix(str(folder)))
+                found.append((place, path in self._names, content))
+        return frozenset(found)
 
     def _remains(self, data, how):
         if how == "dropped":

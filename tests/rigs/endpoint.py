@@ -203,9 +203,9 @@ def tool_call(name, **arguments):
 class Limited:
     """An `answer` that takes so many requests a second and refuses the rest, with no headers."""
 
-    def __init__(self, per_second, burst, seconds=0.05):
+    def __init__(self, per_second, burst):
         self.refusals = 0
-        self._per_second, self._burst, self._seconds = per_second, burst, seconds
+        self._per_second, self._burst = per_second, burst
         self._left, self._time, self._lock = burst, time.monotonic(), threading.Lock()
 
     def __call__(self, body):
@@ -216,5 +216,5 @@ class Limited:
                 self.refusals += 1
                 return 429, {"error": {"message": "Too many requests."}}, {}
             self._left -= 1
-        time.sleep(self._seconds)
+        time.sleep(0.05)
         return reply("ok")

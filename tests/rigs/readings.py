@@ -21,6 +21,7 @@ def reading(path, **keywords):
 def _all_of(result):
     try:
         values = result.input, result.output, result.metadata, result.explanations
+        values += (result.raw_scores, result.labels, result.label_notes)
         return repr([result.key, result.repeat, result.scores, values, list(result.steps)])
     except evalckpt.Damaged as error:
         return str(error)

@@ -18,24 +18,34 @@ and on Windows only if it is listed here.
 """
 
 FILES_THE_SAME_EVERYWHERE = {
+    "test_agreement.py",
     "test_apis.py",
     "test_docs.py",
+    "test_folder_notes.py",
+    "test_gate.py",
     "test_history.py",
+    "test_history_of_judges.py",
     "test_history_of_updates.py",
+    "test_labels_in_figures.py",
     "test_local_models.py",
     "test_metrics.py",
     "test_reader.py",
+    "test_report_heading.py",
+    "test_sequential.py",
     "test_statistics.py",
+    "test_stopped.py",
+    "test_votes.py",
     "test_writers.py",
 }
 TESTS_THE_SAME_EVERYWHERE = {
-    "test_a_gate_on_many_equal_scores_seldom_fails",
     "test_a_log_cut_at_any_byte_restores_every_whole_output",
     "test_a_record_inside_a_value_is_never_read_as_one_even_after_damage",
     "test_a_small_value_with_a_huge_stored_form_is_refused",
     "test_any_changed_byte_or_cut_of_the_snapshot_changes_nothing",
     "test_any_history_of_edited_files_ends_like_a_fresh_run",
     "test_any_history_of_unseen_edits_ends_like_a_fresh_run",
+    "test_each_revision_of_merged_shards_reads_as_if_they_had_shared_a_folder",
+    "test_every_revision_reads_as_it_did_before_the_merge",
     "test_no_flipped_bit_gives_a_wrong_value",
     "test_the_harness_catches_a_removed_sync",
 }
@@ -76,6 +86,11 @@ PARTS_FOR_WINDOWS = {
     "test_images.py": {
         "test_the_command_finds_images_beside_the_dataset_and_notices_another_folder",
     },
+    "test_labels.py": {
+        "test_damage_to_one_copy_loses_nothing_and_is_reported",
+        "test_labels_given_from_several_threads_during_a_run_are_in_its_result",
+        "test_many_label_files_are_read_from_a_cache_that_hides_no_change",
+    },
     "test_merge.py": {
         "test_a_damaged_run_merges_into_a_sound_one",
         "test_a_merge_goes_only_into_a_new_folder",
@@ -92,6 +107,8 @@ PARTS_FOR_WINDOWS = {
 # The other cases of these tests ask the same of the system.
 ONE_CASE_FOR_WINDOWS = {
     "test_a_killed_run_resumes_from_any_folder_and_keeps_its_limit": "tasks.py",
+    "test_a_project_of_each_format_resumes_and_then_notices_edits": "1",
+    "test_an_agent_of_each_format_reads_whole_and_updates_at_no_cost": "3",
     "test_an_examples_own_file_costs_only_its_own_call": "1-list",
     "test_an_export_has_a_column_that_only_its_last_row_has": "parquet",
     "test_an_example_that_kills_the_process_is_set_aside_until_a_rerun": (

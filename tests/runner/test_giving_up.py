@@ -118,3 +118,19 @@ def test_an_update_does_not_hide_that_a_reply_was_a_second_try(edited):
     edited.write("SUFFIX = ''\ndef task(n): return 1 / (step('ask', pay, n) - 1), SUFFIX")
     assert edited.run([0, 1], retries=1).retried_outputs == 1
     assert edited.set(SUFFIX="!").run([0, 1]).retried_outputs == 1 and edited.paid == []
+
+
+def test_giving_up_is_a_yes_where_lower_is_better(path, capsys):
+    def run(name, task, **keywords):
+        toxic = evalckpt.Scorer(lambda n, output: n % 4 == 0, lower_is_better=True)
+        delay = evalckpt.Scorer(lambda n, output: 5.5, lower_is_better=True)
+        return evaluate(path / name, task, scorers={"toxic": toxic, "delay": delay}, **keywords)
+
+    some, honest = run("some", one_in_four, progress=True), run("honest", lambda n: n)
+    assert "toxic 0.7500" in capsys.readouterr().err and 'as "yes" if lower' in repr(some)
+    assert some.summary()["toxic"].mean == some.to_pandas()["score.toxic"].mean() == 0.75
+    assert evalckpt.compare(honest, some).scores["toxic"].b == 0.75
+    assert pickle.loads(pickle.dumps(some[0])).scores == {"toxic": True}
+    assert run("all", lambda n: one_in_four(0)).summary()["toxic"].mean == 1
+    runs = evalckpt.find_runs(path)
+    assert runs.table().best == ["honest"] and "all" not in runs.table(score="delay").best

@@ -1,4 +1,4 @@
-"""Any history of edits, crashes, damage, copies, merges and prunes ends like a fresh run.
+"""Any history of edits, crashes, damage, copies, labels, merges and prunes ends like a fresh run.
 
 It also makes the fewest calls. Every call has a number, which is saved with what it made.
 """
@@ -22,7 +22,8 @@ from evalckpt.fs import open_storage
 from evalckpt.store.examples import in_shard
 from evalckpt.store.merge.merging import merge
 from evalckpt.store.merge.pruning import prune
-from evalckpt.store.read.view import RunReader
+from evalckpt.store.read.run_reader import RunReader
+from evalckpt.store.sampling import sample_rank
 from evalckpt.store.values import ReadScore
 from tests.rigs.evals import records, uninspected
 from tests.rigs.folds import fold
@@ -34,6 +35,7 @@ pytestmark = pytest.mark.usefixtures("empty_project")
 keys = st.integers(0, 5)
 small = st.integers(0, 2)
 shards = st.sampled_from([None, (0, 2), (1, 2)])
+samples = st.none() | st.integers(1, 3)
 crashes = st.none() | st.tuples(st.sampled_from(["task", "after step", "scorer"]), small)
 
 
@@ -54,6 +56,12 @@ class Model:
     rescored: set = field(default_factory=set)  # slots
     unfinished: set = field(default_factory=set)  # the configs that have an open rerun
     has_gaps: bool = False  # whether it is damaged or merged
+    labels: set = field(default_factory=set)  # (its number in the slot, whether taken back, piece)
+
+    def label_of(self, piece):
+        given = (one for one in self.labels if one[2] == tuple(piece))
+        number, is_taken_back, _ = max(given, default=(0, True, None))
+        return None if is_taken_back else number
 
     def drop(self, calls, is_replaced):
         for table in (self.steps, self.outputs, self.scores):
@@ -141,12 +149,13 @@ class History(RuleBasedStateMachine):
         assert not run.errors(), run
         return run
 
-    def wanted(self, shard=None):
+    def wanted(self, shard=None, sample=None):
+        drawn = sorted(self.dataset, key=sample_rank)[:sample]
         return [
             (self.config, key, row["question"], repeat)
             for key, row in self.dataset.items()
             for repeat in range(self.repeats)
-            if in_shard(key, shard)
+            if key in drawn and in_shard(key, shard)
         ]
 
     def score_of(self, piece):
@@ -155,6 +164,12 @@ class History(RuleBasedStateMachine):
     @rule(form=st.sampled_from([list, iter]), shard=shards, crash=crashes)
     def start_again(self, form, shard, crash):
         self.resume(form, shard, crash)
+
+    @rule(form=st.sampled_from([list, iter]), shard=shards, crash=crashes, size=st.integers(1, 3))
+    def start_again_on_a_sample(self, form, shard, crash, size):
+        before = set(self.run.outputs)
+        self.resume(form, shard, crash, sample=size)
+        assert self.run.outputs.keys() - before <= set(self.wanted(shard, size))
 
     @precondition(lambda self: self.repeats == 1)  # A list does not say which repeat each is.
     @rule(form=st.sampled_from([list, iter]), shard=shards, crash=crashes, size=st.integers(1, 3))
@@ -165,6 +180,16 @@ class History(RuleBasedStateMachine):
     def start_again_with_a_metric(self, shard, crash):
         self.resume(list, shard, crash, metrics={"all": evalckpt.Metric(checksum, resamples=2)})
 
+    @rule(form=st.sampled_from([list, iter]), crash=crashes, within=st.sampled_from([6000, 7000]))
+    def start_until_it_is_decided(self, form, crash, within):
+        before, until = set(self.run.outputs), evalckpt.Until(within=within, range=(0, 10_000))
+        with suppress(Crash):
+            decision = self.evaluate(self.run, form, crash, until=until).decision
+            assert decision == evalckpt.open_run(self.run.path).decision
+            n = examples_needed(within, self.dataset)
+            assert (decision and decision.n) == n
+            assert self.run.outputs.keys() - before <= set(self.wanted(sample=n))
+
     @rule(shard=shards, crash=crashes)
     def start_offline(self, shard, crash):
         with suppress(Crash):
@@ -172,37 +197,54 @@ class History(RuleBasedStateMachine):
             saved = self.run.steps.keys() & self.wanted(shard)
             assert all(self.score_of(piece) in self.run.scores for piece in saved)
 
-    def resume(self, form=list, shard=None, crash=None, **keywords):
+    def resume(self, form=list, shard=None, crash=None, sample=None, **keywords):
         """Returns whether it crashed."""
         try:
-            self.evaluate(self.run, form, crash, shard=shard, **keywords)
+            self.evaluate(self.run, form, crash, shard=shard, sample=sample, **keywords)
         except Crash:
             return True
-        assert all(self.score_of(piece) in self.run.scores for piece in self.wanted(shard))
-        if shard is None:
+        assert all(self.score_of(piece) in self.run.scores for piece in self.wanted(shard, sample))
+        if shard is None and sample is None:
             self.run.unfinished.discard(self.config)
         return False
 
-    @rule(what=st.sampled_from(["rerun", "rescore"]), shard=shards, crash=crashes, again=crashes)
-    def do_again(self, what, shard, crash, again):
+    @rule(
+        what=st.sampled_from(["rerun", "rescore"]),
+        shard=shards,
+        sample=samples,
+        crash=crashes,
+        again=crashes,
+    )
+    def do_again(self, what, shard, sample, crash, again):
         run = self.run
         if self.config in run.unfinished:
             self.resume()  # An unfinished rerun would be finished, not begun again.
-        slots = set(map(slot, self.wanted(shard)))
+        slots = set(map(slot, self.wanted(shard, sample)))
         calls = {call for name, call in run.scores.items() if slot(name[0]) in slots}
         if what == "rerun":
             tables = (run.steps, run.outputs)
             calls = {call for t in tables for piece, call in t.items() if slot(piece) in slots}
         run.drop(calls, is_replaced=True)
         (run.rerun if what == "rerun" else run.rescored).update(slots)
-        if self.resume(list, shard, crash, **{what: True}):
+        if self.resume(list, shard, crash, sample, **{what: True}):
             run.unfinished.add(self.config)
             if again:
-                self.resume(list, shard, again, **{what: True})
+                self.resume(list, shard, again, sample, **{what: True})
 
     @rule(key=keys, question=small, answer=small)
     def edit_or_add(self, key, question, answer):
         self.dataset[key] = {"id": key, "question": question, "answer": answer}
+
+    @precondition(lambda self: self.run.outputs)
+    @rule(choices=st.lists(st.tuples(keys, st.sampled_from([False, False, True])), min_size=1))
+    def label(self, choices):
+        run, labels = evalckpt.open_run(self.run.path), self.run.labels
+        done = [result for result in run.results() if result.status == "done"]
+        for choice, takes_back in choices[:3] if done else ():
+            piece = tuple(done[choice % len(done)].output)
+            number = 1 + max((n for n, _, one in labels if one[1::2] == piece[1::2]), default=0)
+            evalckpt.label(run, "s", {piece[1::2]: None if takes_back else number})
+            labels.add((number, takes_back, piece))
 
     @rule(key=keys)
     def remove_and_reorder(self, key):
@@ -221,6 +263,8 @@ class History(RuleBasedStateMachine):
             for line in file.read_bytes().splitlines()
             if b"\0" not in line
         ]
+        if not lines:  # A short log may be damaged throughout.
+            return
         file, line = lines[choice % len(lines)]
         file.write_bytes(file.read_bytes().replace(line, line[:-9] + bytes(9)))
         self.run.drop({made_by(json.loads(line))[0]}, is_replaced=False)
@@ -253,7 +297,7 @@ class History(RuleBasedStateMachine):
             merged_from(self.folder / str(next(self.numbers)), v) for v in (views, views[::-1])
         )
         assert vars(merged) | {"path": None} == vars(reversed_) | {"path": None}
-        for name in ("replaced", "rerun", "rescored", "unfinished"):
+        for name in ("replaced", "rerun", "rescored", "unfinished", "labels"):
             setattr(merged, name, getattr(self.run, name) | getattr(self.other, name))
         held = {*merged.steps.values(), *merged.outputs.values(), *merged.scores.values()}
         assert not held & merged.replaced, "what a rerun replaced has come back"
@@ -284,6 +328,7 @@ class History(RuleBasedStateMachine):
         check_nothing_is_lost(run, Model(path), self.run)
         self.run.replaced, self.run.rerun = run.replaced, run.rerun
         self.run.rescored, self.run.unfinished = run.rescored, run.unfinished & configs
+        self.run.labels = {one for one in run.labels if str(one[2][1]) not in forget}
         self.other = None  # It may hold what a rerun replaced, which a prune may have forgotten.
 
     @invariant()
@@ -298,11 +343,15 @@ class History(RuleBasedStateMachine):
             run = evalckpt.open_run(self.run.path)
             done = [result for result in run.results() if result.status == "done"]
             assert all(metric.value == checksum(done) for metric in run.metrics.values())
+            if run.decision:
+                first = sorted(run, key=sample_rank)[: run.decision.n]
+                assert all(result.scores for result in run.results() if result.key in first)
             for result in run.filter(lambda result: result.status == "done").results():
                 assert self.run.outputs[tuple(result.output)] == result.metadata["call"]
                 assert result.output[:2] == [run.config, result.key]
                 assert result.input is None or result.input["question"] == result.output[2]
-                assert result.fallbacks == [name for name, n in result.scores.items() if n % 2]
+                assert result.fallbacks == [name for name, n in result.raw_scores.items() if n % 2]
+                assert result.labels.get("s") == self.run.label_of(result.output)
                 for call, *_ in map(json.loads, result.explanations.values()):
                     assert call in self.run.scores.values()
 
@@ -312,9 +361,18 @@ class History(RuleBasedStateMachine):
                 assert fold(self.run.path) == fold(self.run.path, 0) == fold(self.run.path, 1)
             self.resume()
             fresh = self.evaluate(Model(self.folder / "fresh"))
+            labels = {(r.key, r.repeat): self.run.label_of(r.output) for r in fresh.results()}
+            evalckpt.label(fresh, "s", labels)
+            assert evalckpt.open_run(self.run.path).summary() == fresh.summary()
             assert list(evalckpt.open_run(self.run.path).results()) == list(fresh.results())
         finally:
             shutil.rmtree(self.folder)
+
+
+def examples_needed(within, dataset):
+    """The scores all lie at the low end of their range, so the interval hardly depends on them."""
+    needed = {7000: 2, 6000: 3}[within]
+    return needed if needed <= len(dataset) else None
 
 
 def made_by(record):

@@ -1,6 +1,6 @@
 """Any history of edits to the code, updates, restarts, reruns, budgets, batches, outages, offline
-starts, crashes, damage, merges and reuse ends like a fresh run that got the same replies. An update
-pays for no call on record."""
+starts, crashes, damage, labels, merges and reuse ends like a fresh run that got the same replies.
+An update pays for no call on record."""
 
 import itertools
 import json
@@ -19,7 +19,7 @@ import evalckpt
 from evalckpt.fs import open_storage
 from evalckpt.runner.job import batch_queue
 from evalckpt.store.merge.merging import merge
-from evalckpt.store.read.view import RunReader
+from evalckpt.store.read.run_reader import RunReader
 from tests.rigs.endpoint import reply as http_reply
 from tests.rigs.folds import fold
 from tests.rigs.histories import in_parts, run_histories
@@ -138,6 +138,7 @@ class History(RuleBasedStateMachine):
         self.is_held = False  # whether the provider is still working on every batch
         self.client = httpx.Client(transport=httpx.MockTransport(serve))
         self.failing = None  # the prompt, and perhaps the sample, that the server fails
+        self.labels = {}  # by key, repeat and output
 
     def may_crash(self):
         self.left -= 1
@@ -193,6 +194,9 @@ class History(RuleBasedStateMachine):
 
     def check(self):
         run, now = evalckpt.open_run(self.path), self.settings
+        labels = [self.labels.get((r.key, r.repeat, repr(r.output))) for r in run.results()]
+        assert [result.labels.get("judge") for result in run.results()] == labels
+        assert sum(score.labels for score in run.summary().values()) == sum(map(bool, labels))
         for result in run.filter(lambda result: result.status == "done").results():
             if None in result.output[0] or "null" in result.explanations.values():
                 assert result.outage, "a missing reply passes as a result"
@@ -206,7 +210,7 @@ class History(RuleBasedStateMachine):
             assert steps == replies or self.is_damaged
             for verdict in map(json.loads, result.explanations.values()):
                 assert verdict[2:] == [*slot[1:], "judge", json.dumps(result.output)]
-                assert result.scores == {"judge": now["threshold"]}
+                assert result.raw_scores == {"judge": now["threshold"]}
         return run
 
     @initialize(crash=crashes, asks_by=st.sampled_from(["client", "step", "batch"]))
@@ -282,6 +286,15 @@ class History(RuleBasedStateMachine):
         if is_whole and crash is None:
             assert run.counts.done == (4 if name == "parser" else 0)
 
+    @rule(choices=st.lists(st.integers(0, 3), min_size=1), takes_back=st.booleans())
+    def label(self, choices, takes_back):
+        run = evalckpt.open_run(self.path)
+        done = [result for result in run.results() if result.status == "done"]
+        for result in (done[choice % len(done)] for choice in choices if done):
+            value = None if takes_back else next(self.numbers)
+            evalckpt.label(run, "judge", {(result.key, result.repeat): value})
+            self.labels[result.key, result.repeat, repr(result.output)] = value
+
     @rule(choice=st.integers(0, 999))
     def damage_a_record(self, choice):
         lines = [
@@ -311,14 +324,17 @@ class History(RuleBasedStateMachine):
         merge(open_storage(self.path), views)
         self.check()
 
-    @precondition(lambda self: not self.is_damaged)
     @rule(crash=crashes, shard=shards)
     def go_on_in_a_run_that_reuses_this_one(self, crash, shard):
+        # Not a precondition, which Hypothesis needs to be the same whenever it repeats a history.
+        # The order of the log's lines can vary, and with it whether a step was damaged.
+        if self.is_damaged:
+            return
         outputs = [result.output for result in self.evaluate().results()]
         # An earlier revision keeps its outputs after a rerun, but their replies are not reused.
         redone = {key for identity, key in self.rerun_elsewhere if identity == self.identity}
         source, self.path = self.path, self.folder / str(next(self.numbers))
-        self.identities, self.rerun_elsewhere = set(), set()
+        self.identities, self.rerun_elsewhere, self.labels = set(), set(), {}
         self.evaluate(crash=crash, shard=shard, reuse=[source])
         run = self.evaluate(reuse=[source])
         shutil.rmtree(source)

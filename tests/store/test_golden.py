@@ -30,7 +30,7 @@ def test_a_run_of_each_format_opens_whole(version, name):
 
 
 def test_the_golden_run_holds_every_kind_of_record():
-    names = ("every-record", "project-runs/frame", "agent-run", "imported", "packed")
+    names = ("every-record", "project-runs/frame", "agent-run", "imported", "packed", "labelled")
     runs = [GOLDEN / f"format-{FORMAT}/{name}" for name in names]
     assert {record["kind"] for run in runs for record in records(run)} == KINDS
 
@@ -125,3 +125,15 @@ def test_a_run_of_each_format_keeps_its_votes_and_unsure_verdicts(version):
     run = evalckpt.open_run(GOLDEN / f"format-{version}/voted")
     assert run.fallbacks == run.conflicts == run.no_answers == {"m": 2}
     assert (run.bad_targets, run.summary()["m"].majority.mean) == ({"m": [2]}, 0.5)
+
+
+@pytest.mark.parametrize("version", range(3, FORMAT + 1))
+def test_a_run_of_each_format_keeps_its_verdicts_labels_and_decision(path, version):
+    shutil.copytree(GOLDEN / f"format-{version}/labelled", path)
+    steps = len(records(path, "step"))
+    for run in (evalckpt.open_run(path), make.judge_until_decided(path)):
+        (one,) = run.filter(lambda result: result.labels).values()
+        assert (one.scores, one.raw_scores) == ({"judge": 3}, {"judge": 4})
+        assert one.label_notes == {"judge": "too kind"}
+        assert (run.decision.outcome, run.decision.n, run.decision.mean) == ("precise", 1, 3)
+    assert len(records(path, "step")) == steps

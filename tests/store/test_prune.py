@@ -10,7 +10,7 @@ from evalckpt import Chat, Output, RunStopped
 from evalckpt.cli.main import main
 from evalckpt.fs import open_storage
 from evalckpt.records.schema import StepRecord
-from evalckpt.store.read.view import RunReader
+from evalckpt.store.read.run_reader import RunReader
 from evalckpt.store.write.inbox import Inbox, PendingStep
 from tests.golden import make
 from tests.rigs.evals import Eval, counts, outputs, records, rows, snapshot, uninspected

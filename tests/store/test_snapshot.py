@@ -45,7 +45,8 @@ def test_a_summary_decodes_no_record_and_a_look_up_only_its_own(attempt, path, d
 
 def test_any_changed_byte_or_cut_of_the_snapshot_changes_nothing(attempt, path):
     attempt.faults["é1?"] = ValueError("no")
-    attempt(rows(3), limit=2)
+    # Without a version, the header would hash each file of this checkout that pytest has imported.
+    attempt(rows(3), limit=2, version=1)
     whole, wanted = (path / "snapshot").read_bytes(), from_the_log(path)
     for position in range(len(whole)):
         for data in [flipped(whole, position), *[whole[:position]] * (position % 7 == 0)]:

@@ -13,7 +13,7 @@ from evalckpt.store.index import index
 from evalckpt.store.index.slots import SlotEntries
 from evalckpt.store.index.snapshot import SnapshotWriter
 from evalckpt.store.read.replays import Replays, Work
-from evalckpt.store.read.view import RunReader
+from evalckpt.store.read.run_reader import RunReader
 from evalckpt.store.write import recorder, snapshots
 from tests.rigs.evals import is_correct, outputs, rows
 from tests.rigs.processes import wait_until

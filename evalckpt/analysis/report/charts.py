@@ -1,8 +1,10 @@
 """Draws a card for each score and metric, as plain HTML that fits any width."""
 
 import statistics
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from html import escape
+from itertools import pairwise
 from urllib.parse import urlencode
 
 from evalckpt.analysis.differences import Difference
@@ -13,11 +15,13 @@ from evalckpt.analysis.overview import (
     left_out,
     number,
     percent,
+    repeat_rates,
     score_text,
     unsure_readings,
 )
-from evalckpt.analysis.report.model import Report
+from evalckpt.analysis.report.model import Report, Side
 from evalckpt.analysis.summary import ScoreSummary
+from evalckpt.analysis.unfinished import marked
 from evalckpt.text import brief, count, encodable
 
 _BINS = 24
@@ -40,13 +44,15 @@ def _bar(share: float, side: int, low: float | None = None, high: float | None =
 
 
 def _histogram(series: Sequence[Sequence[float]]) -> str:
-    values = [value for side in series for value in side]
-    low, high = min(values), max(values)
+    ordered = list(map(sorted, series))
+    low, high = min(side[0] for side in ordered), max(side[-1] for side in ordered)
     step = high / _BINS - low / _BINS or 1
-    counts = [[0] * _BINS for _ in series]
-    for tally, side in zip(counts, series, strict=True):
-        for value in side:
-            tally[min(int(value / step - low / step), _BINS - 1)] += 1
+
+    def bin_of(value: float) -> int:
+        return min(int(value / step - low / step), _BINS - 1)
+
+    edges = [[bisect_left(side, n, key=bin_of) for n in range(_BINS + 1)] for side in ordered]
+    counts = [[end - start for start, end in pairwise(side)] for side in edges]
     tallest = max(map(max, counts))
     bars = "".join(
         f'<div class="side{side}" style="height:{tally[n] / tallest:.1%}" '
@@ -54,7 +60,8 @@ def _histogram(series: Sequence[Sequence[float]]) -> str:
         for n in range(_BINS)
         for side, tally in enumerate(counts)
     )
-    medians = " → ".join(_trimmed(statistics.median(side)) for side in series)
+    middles = (side[(len(side) - 1) // 2 : len(side) // 2 + 1] for side in ordered)
+    medians = " → ".join(_trimmed(statistics.median(middle)) for middle in middles)
     labels = _trimmed(low), f"median {medians}", _trimmed(high)
     axis = "".join(f"<span>{label}</span>" for label in labels)
     return f'<div class="histogram">{bars}</div><div class="axis">{axis}</div>'
@@ -68,8 +75,7 @@ def _trimmed(value: float) -> str:
 
 def _unsure_links(report: Report, name: str) -> list[str]:
     """A line with links to the verdicts that rest on a fallback and to conflicting answers."""
-    side = report.sides[0]
-    rows = side.view.select(side.rows)
+    rows = report.sides[0].result_table
     fallbacks, conflicts = (
         rows.count_by_scorer(n).get(name, 0) for n in ("fallbacks", "conflicts")
     )
@@ -78,36 +84,46 @@ def _unsure_links(report: Report, name: str) -> list[str]:
     return [", ".join(links)] if links else []
 
 
+def _bad_examples_link(report: Report, name: str) -> list[str]:
+    """A line with a link to the examples that have a yes/no score's worse value in any repeat."""
+    (side,) = report.sides
+    word, better = ("yes", 0) if side.view.is_lower_better(name) else ("no", 1)
+    column = side.column(name)
+    bad = len(column) - column.count(None) - column.count(float(better))
+    words = f"see the {count(bad, 'example')} with a “{word}”"
+    return [link(words, run=report.name, show=f"{word}:{brief(name, 200)}")] if bad else []
+
+
 def _score(report: Report, name: str, score: ScoreSummary) -> str:
     if score.mean is None:
         return "<p>no scores yet</p>"
-    omitted = "" if left_out(score) == "none" else f"; left out: {left_out(score)}"
+    (side,) = report.sides
+    is_lower_better = side.view.is_lower_better(name)
+    direction = ["lower is better"] if is_lower_better else []
+    unit = "repeats " if side.view.has_repeats else ""
+    omitted = "" if left_out(score) == "none" else f"; {unit}left out: {left_out(score)}"
     if score.yes is None or score.low is None or score.high is None:
         span = "" if score.low is None else f", 95% interval {interval(score.low, score.high)}"
-        chart = _histogram([report.sides[0].samples[name].values])
-        caption = f"<p>the mean of {score.n:,}{span}{omitted}</p>"
-        return f'<p class="big">{_trimmed(score.mean)}</p>{chart}{caption}'
-    wrong = sum(mean < 1 for mean in report.sides[0].means[name].values())
-    lines = [f"95% interval {percent(score.low)} to {percent(score.high)}{omitted}"]
-    rates = [f"pass@{k} {percent(rate)}" for k, rate in list(score.pass_at_k.items())[1:][-3:]]
-    if vote := score.majority:
-        span = f"{percent(vote.low)} to {percent(vote.high)}"
-        rates.append(f"maj@{vote.k} {percent(vote.mean)} (95% interval {span})")
-    rates += [] if score.pass_all is None else [f"right every time {percent(score.pass_all)}"]
-    lines += [", ".join(rates)] if rates else []
-    if wrong:
-        address = {"run": report.name, "show": f"no:{brief(name, 200)}"}
-        lines.append(link(f"see the {count(wrong, 'example')} with a “no”", **address))
-    lines += _unsure_links(report, name)
-    chart = _bar(score.mean, 0, score.low, score.high)
-    return f'<p class="big">{score_text(score)}</p>{chart}<p>{"</p><p>".join(lines)}</p>'
+        mean, chart = _trimmed(score.mean), _histogram([side.samples[name].values])
+        lines = [f"the mean of {count(score.n, side.unit)}{span}{omitted}", *direction]
+    else:
+        mean, chart = score_text(score), _bar(score.mean, 0, score.low, score.high)
+        span = f"95% interval {percent(score.low)} to {percent(score.high)}"
+        lines = [f"over {count(score.n, 'repeat')}, {span}{omitted}" if unit else span + omitted]
+        rates = repeat_rates(score, is_lower_better, percent, list(score.pass_at_k)[1:][-3:])
+        lines += direction + ([f"of the examples: {', '.join(rates)}"] if rates else [])
+        lines += _bad_examples_link(report, name) + _unsure_links(report, name)
+    return (
+        f'<p class="big">{marked(mean, side.is_partial)}</p>{chart}<p>{"</p><p>".join(lines)}</p>'
+    )
 
 
-def _metric(metric: MetricValue) -> str:
+def _metric(metric: MetricValue, side: Side) -> str:
     if metric.value is None:
         return f'<p class="bad">{escape(brief(metric.error or "", 300))}</p>'
     span = "" if metric.low is None else f", 95% interval {interval(metric.low, metric.high)}"
-    return f'<p class="big">{_trimmed(metric.value)}</p><p>over {metric.n:,} results{span}</p>'
+    value = marked(_trimmed(metric.value), side.is_partial)
+    return f'<p class="big">{value}</p><p>over {count(metric.n, side.unit)}{span}</p>'
 
 
 def _difference(report: Report, name: str, diff: Difference, is_a_score: bool) -> str:
@@ -119,18 +135,26 @@ def _difference(report: Report, name: str, diff: Difference, is_a_score: bool) -
         chart = _histogram([[side[key] for key in a if key in b] for side in (a, b)])
     verb = "scored" if diff.rescored else "got"
     changes = [
-        link(f"{len(diff[way]):,} {verb} {way}", run=report.name, show=brief(f"{way}:{name}", 220))
+        link(
+            f"{count(len(diff[way]), 'example')} {verb} {way}",
+            run=report.name,
+            show=brief(f"{way}:{name}", 220),
+        )
         for way in ("better", "worse")
         if diff[way]
     ]
-    first, second = (figure(value, diff.is_share) for value in (diff.a, diff.b))
+    is_partial = any(side.is_partial for side in report.sides)
+    first, second = (marked(figure(mean, diff.is_share), is_partial) for mean in (diff.a, diff.b))
     chance = (
         "beyond chance" if diff.beyond_chance else "not beyond chance" if diff.gain else "level"
     )
+    if diff.stopped_early:
+        chance = f"{chance} by the sequential test" if diff.test else "not tested"
     chance = "by different scorers" if diff.rescored else chance
     return (
         f'<p class="big"><span class="a">{first}</span> → <span class="b">{second}</span></p>'
-        f"{chart}<p>on the {diff.n:,} in both, {chance}</p><p>{', '.join(changes)}</p>"
+        f"{chart}<p>on the {count(diff.n, 'example')} in both, {chance}</p>"
+        f"<p>{', '.join(changes)}</p>"
     )
 
 
@@ -145,16 +169,18 @@ def _cards(report: Report) -> Iterator[tuple[str, str]]:
     else:
         (side,) = report.sides
         yield from ((name, _score(report, name, score)) for name, score in side.summary.items())
-        yield from ((name, _metric(metric)) for name, metric in side.metrics.items())
+        yield from ((name, _metric(metric, side)) for name, metric in side.metrics.items())
 
 
-def draw(report: Report, seconds: list[float]) -> str:
+def draw(report: Report, seconds: Sequence[float]) -> str:
     """All the cards of a report. `seconds` has the time that each example took."""
     cards = list(_cards(report))
     if more := len(cards[_MAX_CARDS:]):
         cards[_MAX_CARDS:] = [(f"{more:,} more", "<p>in the table below</p>")]
     if not report.paired and (timed := [one for one in seconds if one]) and max(timed) >= 0.05:
-        cards.append(("seconds for each example", _histogram([timed])))
+        title = "seconds for each example"
+        title += ", summed over its repeats" if report.sides[0].view.has_repeats else ""
+        cards.append((title, _histogram([timed])))
     return "".join(
         f"<figure><figcaption>{escape(brief(title))}</figcaption>{card}</figure>"
         for title, card in cards

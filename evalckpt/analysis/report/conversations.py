@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,9 +49,7 @@ def _call(call: Any) -> Box:
     fields = members(call) or {"arguments": call}
     function = members(fields.get("function")) or fields
     arguments = function.get("arguments", function.get("input", ""))
-    with suppress(ValueError, RecursionError):
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    if not isinstance(arguments, str):
+    if not isinstance(arguments, str):  # A text stays as it is, since parsing changes numbers.
         arguments = json.dumps(to_plain(arguments), ensure_ascii=False, indent=1)
     name = function.get("name") or fields.get("function") or "a tool"
     return Box(

@@ -2,15 +2,18 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from evalckpt.analysis import overview
 from evalckpt.analysis.plain import members, to_text
+from evalckpt.analysis.report import selections
 from evalckpt.analysis.report.conversations import Box, Parts, turn
 from evalckpt.analysis.report.nodes import Node, Presenter
 from evalckpt.errors import Damaged, MissingExtra
 from evalckpt.records.schema import MONEY, Error, ResultEntry
 from evalckpt.store.read.result import Result, Step, with_new_messages
+from evalckpt.store.read.rules import has_given_up
 from evalckpt.store.read.view import View
 from evalckpt.text import brief, printable
 
@@ -50,17 +53,33 @@ def _target(example: Any) -> list[str] | None:
     return None
 
 
+def _add_selections(view: View, entries: list[ResultEntry], repeats: list[dict[str, Any]]) -> None:
+    """Give each repeat the filters that it matches, so that the page can open the right one."""
+    for shape, rows in view.select(entries).groups:
+        if names := selections.of_shape(shape):
+            for row in rows:
+                repeats[row]["selections"] = names
+
+
 class Example:
-    """One example of a report. `entries` has its repeats' index entries in each run."""
+    """One example of a report. `entries` has its repeats' index entries in each run.
+
+    With `can_label`, each output comes with the hash that a label for it must name.
+    """
 
     def __init__(
-        self, presenter: Presenter, views: Sequence[View], entries: Sequence[list[ResultEntry]]
+        self,
+        presenter: Presenter,
+        views: Sequence[View],
+        entries: Sequence[list[ResultEntry]],
+        can_label: bool = True,
     ) -> None:
         self.is_damaged = False
         self.amounts = {"seconds": 0.0, "cost": 0.0}  # summed over the repeats
         self._presenter = presenter
         self._views = views
         self._entries = entries
+        self._can_label = can_label
 
     def _read(self, read: Callable[[], Any]) -> Any:
         """Call `read`, or return an error box if the value is damaged or needs a package."""
@@ -74,7 +93,9 @@ class Example:
 
     def _input(self, view: View, results: list[Result], entries: list[ResultEntry]) -> Any:
         found = self._read(lambda: next((v for r in results if (v := r.input) is not None), None))
-        return view.recorded_fields(entries[0]) or None if found is None and entries else found
+        if found is None and entries:
+            return view.recorded_fields(entries[0]) or None
+        return found
 
     def _error(self, error: Error) -> Node:
         return {
@@ -83,24 +104,33 @@ class Example:
         }
 
     def _verdicts(self, result: Result) -> Iterator[dict[str, Any]]:
-        explanations = result.explanations
+        """Each score. With `is_label`, `value` is a label and `raw` is what the scorer gave."""
+        explanations, labels = result.explanations, result.labels
         for name, value in result.scores.items():
-            why = explanations.get(name)
-            yield {"name": brief(name, 200), "value": value} | (
-                {"why": self._presenter.text(why)} if why else {}
-            )
+            found: dict[str, Any] = {"name": brief(name, 200), "value": value}
+            if why := explanations.get(name):
+                found["why"] = self._presenter.text(why)
+            if name in labels:
+                found |= {"is_label": True, "raw": result.raw_scores.get(name)}
+                if note := result.label_notes.get(name):
+                    found["note"] = self._presenter.plain(note)
+                    if self._can_label and found["note"] != note:
+                        found["exact_note"] = note  # for an undo to put back
+            yield found
         for name, error in result.score_errors.items():
             yield {"name": brief(name, 200), "error": self._error(error)}
 
     def _repeat(self, view: View, entry: ResultEntry, result: Result) -> dict[str, Any]:
         value, read = self._presenter.value, self._read
-        self.amounts["seconds"] += result.seconds or 0
-        self.amounts["cost"] += result.usage.get(MONEY, 0)
+        amounts = {"seconds": result.seconds or 0, "cost": result.usage.get(MONEY, 0)}
+        for name, amount in amounts.items():
+            self.amounts[name] += amount
         found = {
             "repeat": result.repeat,
             "verdicts": list(self._verdicts(result)),
             "cost": overview.costs(result.seconds, result.usage),
-            "status": result.status,
+            "amounts": {name: float(f"{one:.4g}") for name, one in amounts.items() if one},
+            "status": "gave up" if has_given_up(entry) else result.status,
         }
         if result.status == "done":
             found["output"] = value(output := read(lambda: result.output))
@@ -109,6 +139,9 @@ class Example:
             )
             found["is_cut_off"] = view.rules.is_cut_off(entry)
             found["outage"] = brief(result.outage or "", 300)
+            if self._can_label and found["status"] == "done":
+                with suppress(Damaged):
+                    found["output_hash"] = result.output_hash
         if result.error:
             found["error"] = self._error(result.error)
         if steps := read(lambda: _steps(result.steps)):
@@ -128,6 +161,8 @@ class Example:
             if is_edited or not any(one is not None for one in inputs):
                 inputs.append(self._input(view, results, entries))
             sides.append([self._repeat(view, *pair) for pair in zip(entries, results, strict=True)])
+            if len(entries) > 1:
+                _add_selections(view, entries, sides[-1])
         inputs = inputs if is_edited else inputs[-1:]
         return {
             "inputs": [None if one is None else self._presenter.value(one) for one in inputs],

@@ -2,7 +2,7 @@
 
 A node is a string, or a dict with one of these keys:
 
-    text, html   Markdown: the exact text, and the rendered HTML
+    text, html   Markdown: the text, and the same text with styles
     code         text for a fixed-width font
     image        the number of an image
     fields       pairs of a name and a node
@@ -24,7 +24,7 @@ from evalckpt.text import brief, printable
 
 Node = Any
 
-_THINKING = re.compile(r"\s*<(think|thinking|reasoning)>(.*?)(?:</\1>|\Z)(.*)", re.DOTALL)
+_THINKING = re.compile(r"\s*<(think|thinking|reasoning)>.*?(?:</\1>\n*|\Z)", re.DOTALL)
 _SCALARS = (int, float, bool, type(None))
 _LONGEST_ITEM = 60  # A list of shorter texts and numbers is written on one line.
 
@@ -58,11 +58,8 @@ class Presenter:
         if "data:image/" in text and len(parts := self._with_images(text)) > 1:
             return {"items": [part for part in parts if part]}
         if "<" in text[:20] and (match := _THINKING.match(text)):
-            thoughts = Box("reasoning", "reasoning", match[2].strip())
-            return {
-                "items": [self.value(thoughts), self._prose(match[3].strip())],
-                "text": self.plain(text),
-            }
+            thoughts = {"box": "reasoning", "kind": "reasoning", "of": self._prose(match[0])}
+            return {"items": [thoughts, self._prose(text[match.end() :])], "text": self.plain(text)}
         return self._prose(text)
 
     def _prose(self, text: str) -> Node:
@@ -111,4 +108,6 @@ class Presenter:
 def _is_short(item: Any) -> bool:
     if type(item) in (list, tuple):
         return all(map(_is_short, item))
-    return type(item) in _SCALARS or (type(item) is str and len(item) <= _LONGEST_ITEM)
+    if type(item) is str:  # JSON would double a backslash, and escape a quote or a line break.
+        return len(item) <= _LONGEST_ITEM and json.dumps(item, ensure_ascii=False) == f'"{item}"'
+    return type(item) in _SCALARS

@@ -17,8 +17,9 @@ from evalckpt.analysis.plain import to_text
 from evalckpt.analysis.report import selections
 from evalckpt.analysis.report.capacity import Capacity, fair_share
 from evalckpt.analysis.report.examples import Example
+from evalckpt.analysis.report.facets import breakdown, facets_of
 from evalckpt.analysis.report.images import ImageStore, Picture
-from evalckpt.analysis.report.model import Report
+from evalckpt.analysis.report.model import Report, scale_of
 from evalckpt.analysis.report.nodes import Presenter
 from evalckpt.analysis.report.selections import FAILURES, Selection
 from evalckpt.records.schema import Key
@@ -66,7 +67,8 @@ def _fill(
     longest, size, stored, packed = presenter.longest, 0, 0, 0
     for number, key in enumerate(contents.keys, 1):
         presenter.longest = longest and longest * (_FAILURE_LENGTH_FACTOR if key in failures else 1)
-        example = Example(presenter, views, [side.entries.get(key, []) for side in report.sides])
+        entries = [side.entries.get(key, []) for side in report.sides]
+        example = Example(presenter, views, entries, can_label=False)
         shown = example.to_json(key in edited)
         if example.is_damaged:
             contents.damaged.add(key)
@@ -160,8 +162,11 @@ def _first_difference(a: str, b: str) -> int:
     )
 
 
-def _labels(url_keys: list[str]) -> list[tuple[int, str]]:
-    """Labels for long or unprintable keys. A shortened key keeps the part that sets it apart."""
+def key_labels(url_keys: list[str]) -> list[tuple[int, str]]:
+    """Labels for the keys that are long, unprintable or empty, or that have spaces at an end.
+
+    A shortened key keeps the part that sets it apart.
+    """
     long = sorted((text, n) for n, text in enumerate(url_keys) if len(text) > _LONGEST_LABEL)
     labels = {n: printable(t) for n, t in enumerate(url_keys) if not t.isprintable()}
     seen: Counter[str] = Counter()
@@ -173,6 +178,9 @@ def _labels(url_keys: list[str]) -> list[tuple[int, str]]:
             label = f"{text[:8]}…{text[split - 6 : split + 14]}…{text[-8:]}"
         seen[label] += 1
         labels[number] = printable(label) + (f" ({seen[label]})" if seen[label] > 1 else "")
+    for number, text in enumerate(url_keys):
+        if not text or text != text.strip(" "):
+            labels[number] = f'"{labels.get(number, text)}"'
     return list(labels.items())
 
 
@@ -186,13 +194,14 @@ def _index(report: Report, contents: Contents, named: dict[str, Selection]) -> d
 
     return {
         "keys": url_keys,
-        "labels": _labels(url_keys),
+        "labels": key_labels(url_keys),
         "starts": contents.starts,
         "paths": [printable(side.path) for side in report.sides],
         "is_cut": bool(contents.omissions),
         "scores": [
             {"name": brief(name, 200), "is_share": is_share}
             | {"is_lower_better": any(side.view.is_lower_better(name) for side in report.sides)}
+            | scale_of(name, report.sides)
             | {"values": [list(map(side.means.get(name, {}).get, keys)) for side in report.sides]}
             for name, is_share in report.scores.items()
         ],
@@ -206,16 +215,11 @@ def _index(report: Report, contents: Contents, named: dict[str, Selection]) -> d
             for name, one in named.items()
         ],
         "facets": [
-            {"name": brief(name, 200), "table": selections.breakdown(report, name, ordered)}
-            | {"rows": list(map(rows, ordered.values()))}
-            for name, groups in selections.facets(report).items()
-            for ordered in [dict(sorted(groups.items(), key=lambda item: _natural_order(item[0])))]
+            {"name": brief(name, 200), "table": breakdown(report, name, groups)}
+            | {"rows": [rows(map(report.keys.__getitem__, some)) for some in groups.values()]}
+            for name, groups in facets_of(report).items()
         ],
     }
-
-
-def _natural_order(value: str) -> tuple[int, str]:
-    return len(value) if value.isdigit() else _LONGEST_LABEL, value
 
 
 def pack(report: Report, capacity: Capacity) -> Contents:

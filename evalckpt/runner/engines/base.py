@@ -31,6 +31,7 @@ class Engine(ABC):
     is_inline = False  # whether `submit` finishes the job before it returns
     is_full = False  # whether to wait before the next `submit`, although there is capacity
     is_closing = False
+    takes_lists = False
 
     def __init__(
         self,

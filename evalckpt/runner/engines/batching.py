@@ -27,8 +27,11 @@ def handing_back(run: RunJob) -> RunJob:
 
 
 class Batching(Engine):
+    takes_lists = True
+
     def __init__(self, calls: Engine, scoring: Engine, size: int) -> None:
         self.finished = scoring.finished
+        self.workers = calls.workers
         self._calls = calls
         self._scoring = scoring
         self._size = size

@@ -2,6 +2,7 @@
 
 import threading
 from collections import Counter
+from collections.abc import Callable
 from time import monotonic, perf_counter, time
 
 from evalckpt.calls.context import ACTIVE, Current
@@ -75,13 +76,20 @@ class Attempts:
         self.counts = CallCounts()
         self.failures = FailureHandler(recorder, limits.stop, retries, on_error)
         self.has_left_work = False  # whether a stop or the budget has kept a call from being made
+        # With `until`, this says whether a job that has not begun is no longer needed.
+        self.is_withdrawn: Callable[[Job], bool] | None = None
         self._recorder = recorder
         self._limits, self._stop = limits, limits.stop
         self._batches = batches
         self._is_update = bool(recorder.rules.header.replays)
 
     async def wait_to_begin(
-        self, caller: Caller, kind: Kind, reservation: Reservation | None, pause: float = 0
+        self,
+        caller: Caller,
+        job: Job,
+        kind: Kind,
+        reservation: Reservation | None,
+        pause: float = 0,
     ) -> bool:
         """Wait for a retry's pause, the storage and the limits. Return whether to go ahead."""
         limits, until = self._limits, monotonic() + pause
@@ -92,8 +100,12 @@ class Attempts:
                 await caller.block(self._recorder.wait_until_ready)
             if limits.is_stopping(kind):
                 raise Halted
+            if self.is_withdrawn and self.is_withdrawn(job):
+                return False
             for seconds in limits.reserve(reservation) if reservation else ():
                 await caller.sleep(seconds)
+                if self.is_withdrawn and self.is_withdrawn(job):
+                    return False
         except Halted:
             self.has_left_work = True
             return False
@@ -113,8 +125,10 @@ class Attempts:
         while True:
             if self._limits.has_call_limits:
                 reservation = self._reservation(callee, job)
-            if pause or reservation or stop.cause is not None or not self._recorder.is_ready():
-                if not await self.wait_to_begin(caller, callee.estimator.kind, reservation, pause):
+            may_wait = pause or reservation or self.is_withdrawn or stop.cause is not None
+            if may_wait or not self._recorder.is_ready():
+                kind = callee.estimator.kind
+                if not await self.wait_to_begin(caller, job, kind, reservation, pause):
                     return None
                 if reservation:
                     callee.shrink(job, reservation.size)

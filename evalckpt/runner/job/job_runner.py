@@ -82,7 +82,7 @@ class JobRunner:
             # A job that may be crashing the process takes all workers, so no other is blamed.
             size = workers.size if workers and job.is_suspect else 1
             reservation = limits.for_job(id(job), not (is_list or job.entry), workers, size)
-            if not await self._attempts.wait_to_begin(caller, Kind.JOB, reservation):
+            if not await self._attempts.wait_to_begin(caller, job, Kind.JOB, reservation):
                 return None
             entry = None
             try:
@@ -95,7 +95,7 @@ class JobRunner:
 
     async def _run_with_flight_records(self, job: Job, caller: Caller) -> ResultEntry | None:
         recorder = self._recorder
-        if not (job.entry or await self._attempts.wait_to_begin(caller, Kind.TASK, None)):
+        if not (job.entry or await self._attempts.wait_to_begin(caller, job, Kind.TASK, None)):
             return None
         recorder.record_in_flight(job, began=True, alone=job.is_suspect)
         if not recorder.survives_kills and (job.crashes or time.monotonic() < self._cautious_until):

@@ -9,8 +9,8 @@ from evalckpt.fs import Storage, StorageOptions, open_storage
 from evalckpt.records.schema import Header
 from evalckpt.store.folder import MARKERS, candidates, is_inside
 from evalckpt.store.read.headers import config_changes
+from evalckpt.store.read.run_reader import RunReader
 from evalckpt.store.read.saved_steps import RunSteps
-from evalckpt.store.read.view import RunReader
 from evalckpt.text import brief, count, keyword
 
 

@@ -28,9 +28,10 @@ from evalckpt.runner.plan.planner import Job
 from evalckpt.store.checkpointer import PerExampleCheckpointer
 from evalckpt.store.examples import Shard, in_shard, slot_of
 from evalckpt.store.read.replays import Replays, Work
-from evalckpt.store.read.result import joined_pieces, of_score, with_inner_steps
+from evalckpt.store.read.result import joined_pieces
 from evalckpt.store.read.rules import Rejection, Rules, identity_of
 from evalckpt.store.read.saved_steps import content_of, sample_of
+from evalckpt.store.read.steps import of_score, with_inner_steps
 from evalckpt.store.settings.earlier_steps import earlier_sources
 from evalckpt.store.values import Verdict, add_usage
 from evalckpt.store.write.copying import inherited_step, read_score

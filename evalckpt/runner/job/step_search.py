@@ -28,9 +28,9 @@ from evalckpt.records.schema import Key, StepEntry
 from evalckpt.runner.job.reuse import Reuse
 from evalckpt.store.examples import Slot, slot_of
 from evalckpt.store.read.replays import Work
-from evalckpt.store.read.result import with_inner_steps
 from evalckpt.store.read.rules import identity_of
 from evalckpt.store.read.saved_steps import RunSteps, content_of, sample_of
+from evalckpt.store.read.steps import with_inner_steps
 from evalckpt.store.settings.reconciliation import cache_salt
 from evalckpt.store.write.recorder import Recorder
 

@@ -22,12 +22,12 @@ class TargetCounts:
     A scorer's `_check` says what is wrong with one target, or raises to refuse the whole run.
     """
 
-    def __init__(self, scorers: Mapping[str, Any], is_sample: bool = False) -> None:
-        """With `is_sample`, no single example raises, since it may never be run."""
+    def __init__(self, scorers: Mapping[str, Any], is_survey: bool = False) -> None:
+        """With `is_survey`, no single example raises, since it may never be run."""
         self.size = 0
         self.bad: Counter[str] = Counter()
         self._scorers = scorers
-        self._is_sample = is_sample
+        self._is_survey = is_survey
         self._first: dict[str, tuple[list[Key], str]] = {}  # some keys, and the first one's problem
 
     def add(self, example: ExampleId, row: Any) -> None:
@@ -36,7 +36,7 @@ class TargetCounts:
             try:
                 problem = scorer._check(row)
             except BadInput as error:
-                if not self._is_sample:
+                if not self._is_survey:
                     raise BadInput(
                         f"The scorer {name!r} could never accept an output for the example "
                         f"{example.key!r:.60}. {error}"

@@ -28,6 +28,7 @@ from evalckpt.store.examples import Shard, Slot, in_shard, slot_of
 from evalckpt.store.folder import BLOBS, COPIES, LOG, too_new
 from evalckpt.store.index.directory import AnyKey, Chunks, DictDirectory, Directory
 from evalckpt.store.index.file_table import FileTable
+from evalckpt.store.index.label_files import LabelFiles
 from evalckpt.store.index.slots import ADDERS, SlotEntries
 from evalckpt.store.index.snapshot import GeneralRecord, LogState, Snapshot, read_snapshot
 from evalckpt.store.index.table import ResultTable
@@ -61,6 +62,7 @@ class Index:
         self.blobs = Blobs(storage, lambda name: index.blob_records(name))
         self.chunks = Chunks(self.files, keeps=shard is None)
         self.user_files = FileTable()
+        self.label_files = LabelFiles(storage)
         self.totals = Totals()
         self.directory = DictDirectory() if reads_only else Directory()
         self.table = ResultTable()  # A `Resolver` brings the table up to date.
@@ -92,6 +94,7 @@ class Index:
                     changed = changed or bool(lines)
             if changed:
                 self._check_last_blobs(skip)
+        self.label_files.refresh()
         return changed
 
     @contextmanager
@@ -313,6 +316,13 @@ class Index:
                     dropped.append(key)
             self._slots.drop(dropped)
 
+    def unload_all(self, most: int) -> None:
+        """Drop every key's entries if more than `most` keys are loaded. This is for readers."""
+        with self.lock:
+            if len(self._loaded) > most:
+                self._slots, self._loaded = SlotEntries(set(self.lost)), {}
+                self._has_all, self._foreign, self._loads = False, None, 0
+
     def _look_up(self, key: AnyKey) -> SlotEntries:
         with self.lock:
             if key in self._loaded:  # Another thread has just loaded the key.
@@ -387,7 +397,8 @@ class Index:
         damaged = [damage for reader in log_first for damage in reader.damaged]
         damaged += sorted(self._invalid, key=lambda damage: (damage.file, damage.offset))
         torn = [tail for reader in log_first for tail in reader.torn]
-        return damaged + self.blobs.damaged, torn + list(self.lost.values())
+        damaged += self.blobs.damaged + self.label_files.damaged
+        return damaged, torn + list(self.lost.values()) + self.label_files.torn
 
     def writers(self) -> list[WriterId]:
         read = {writer for reader in self._readers for writer in reader.names}

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from hashlib import blake2b
-from itertools import chain
+from itertools import chain, count
 from typing import Any, NamedTuple
 
 from msgspec import Struct
@@ -39,14 +39,16 @@ class Shape(Struct, frozen=True, omit_defaults=True):
     has_input: bool = False  # whether the output's record also holds the example
     has_files: bool = False  # whether the row depends on files that belong to its example alone
     is_settled: bool = False  # whether a resume has nothing to do or to check for the row
-    # Each of the next four lists the ready scorers that:
+    # Each of the next five lists the ready scorers that:
     no_answers: tuple[str, ...] = ()  # found no answer in the output
     fallbacks: tuple[str, ...] = ()  # read an answer that no statement marked
     conflicts: tuple[str, ...] = ()  # found two different answers
     bad_targets: tuple[str, ...] = ()  # could not use the example's target
+    order_decided: tuple[str, ...] = ()  # gave another verdict when two outputs changed places
     # In a run with repeats, the scorers that read an answer which can vote. The row stores the
     # `answer_number` of each such answer after the numbers of its scores.
     voters: tuple[str, ...] = ()
+    labelled: tuple[str, ...] = ()  # the scores that are labels. Only a `LabelledRow` has any.
 
     @property
     def has_numbers(self) -> bool:
@@ -71,10 +73,20 @@ def answer_number(answer: str) -> float:
     return int.from_bytes(blake2b(answer.encode(), digest_size=6).digest(), "big")
 
 
+class LabelledRow(NamedTuple):
+    """A row with its labels applied. The table's columns hold only what the scorers gave."""
+
+    key_number: int
+    code: int
+    numbers: list[float]
+    labels: tuple[Any, ...]  # the `Label` of each labelled score
+
+
 class ResultTable:
     """The columns. Zeros in them describe a key that has no records, whose rows are pending."""
 
     def __init__(self, rules_hash: str = "") -> None:
+        self.width: int | None = None  # how many rows each key has, set by `Resolver`
         self.rules_hash = rules_hash  # Rows that were computed by other rules are of no use.
         self.file_records = 0  # how many `file` records the rows have been checked against
         self.shapes = [Shape("pending")]
@@ -94,6 +106,8 @@ class ResultTable:
         self.order = array("I")  # the rows of all examples, in order
         # The number of each key whose rows have been written since the table was made or loaded.
         self.changes = array("I")
+        # By key, the rows as labels make them, and what they were computed from. Never saved.
+        self.labelled: dict[Any, tuple[Any, dict[int, LabelledRow]]] = {}
 
     def code_of(self, shape: Shape) -> int:
         if shape not in self._codes:
@@ -152,30 +166,49 @@ class Cursor(NamedTuple):
     table: ResultTable
     changes: int  # the length of `table.changes`
     stored: Sequence[int]  # the table's number for each row of the selection
+    labelled: dict[int, LabelledRow]
 
 
 class Rows:
     """A selection of a table's rows. Its methods number them from 0, in the selection's order."""
 
-    def __init__(self, table: ResultTable, stored: Sequence[int]) -> None:
+    def __init__(
+        self,
+        table: ResultTable,
+        stored: Sequence[int],
+        labelled: dict[int, LabelledRow] | None = None,
+    ) -> None:
+        """`labelled` has the rows that labels change, by the table's number for them."""
         self.shapes = table.shapes
         self._table = table
         self._stored = stored  # the table's number for each row
-        self.cursor = Cursor(table, len(table.changes), stored)
+        self._labelled = labelled or {}
+        self.cursor = Cursor(table, len(table.changes), stored, self._labelled)
 
     def __len__(self) -> int:
         return len(self._stored)
 
+    def part(self, rows: Iterable[int]) -> "Rows":
+        """Return the selection of some of these rows."""
+        return Rows(self._table, list(map(self._stored.__getitem__, rows)), self._labelled)
+
     def changed_since(self, cursor: Cursor) -> list[int]:
         """Return the rows that may differ from those of the selection that gave the cursor.
 
-        A row is listed if its key has had new records, or if it belongs to another slot than
-        before. After a change of settings or a rerun, every row is listed.
+        A row is listed if its key has had new records, if its labels have changed, or if it belongs
+        to another slot than before. After a change of settings or a rerun, every row is listed.
         """
         table, before = self._table, cursor.stored
         if cursor.table is not table:
             return list(range(len(self)))
-        written = set(chain.from_iterable(map(table.rows_of, table.changes[cursor.changes :])))
+        old, new = cursor.labelled, self._labelled
+        keys = {*table.changes[cursor.changes :]}
+        relabelled = [one for n, one in (old | new).items() if old.get(n) != new.get(n)]
+        keys.update(one.key_number for one in relabelled)
+        if before is self._stored is table.order and (width := table.width):
+            places = sorted(table.places[key] for key in keys if key < len(table.places))
+            return [p * width + repeat for p in places if p >= 0 for repeat in range(width)]
+        written = set(chain.from_iterable(map(table.rows_of, keys)))
         return [
             row
             for row, stored in enumerate(self._stored)
@@ -184,7 +217,39 @@ class Rows:
 
     def codes_of(self, rows: range) -> list[int]:
         """Return the index into `shapes` of each of these rows."""
-        return list(map(self._table.codes.__getitem__, self._stored[rows.start : rows.stop]))
+        return list(self._codes(self._stored[rows.start : rows.stop]))
+
+    def _codes(self, stored: Sequence[int]) -> Iterator[int]:
+        codes = map(self._table.codes.__getitem__, stored)
+        return map(self._labelled_codes.get, stored, codes) if self._labelled else codes
+
+    @cached_property
+    def _labelled_codes(self) -> dict[int, int]:
+        return {stored: row.code for stored, row in self._labelled.items()}
+
+    def _numbers(self, group: Group, column: int) -> Iterator[float]:
+        stored = map(self._stored.__getitem__, group.rows)
+        if group.shape.labelled:
+            return (self._labelled[one].numbers[column] for one in stored)
+        return map(self._table.numbers[column].__getitem__, stored)
+
+    def labels(self) -> list[Any]:
+        """Return the `Label`s of these rows, in the order of the rows."""
+        if not self._labelled:
+            return []
+        if self._stored is self._table.order:
+            rows = sorted(self._labelled.items(), key=self._place)
+            return [label for _, row in rows for label in row.labels]
+        found = filter(None, map(self._labelled.get, self._stored))
+        return [label for row in found for label in row.labels]
+
+    def _place(self, item: tuple[int, LabelledRow]) -> tuple[int, int]:
+        return self._table.places[item[1].key_number], item[0]
+
+    def labels_of(self, row: int) -> tuple[Any, ...]:
+        """Return the `Label`s of one row."""
+        found = self._labelled.get(self._stored[row])
+        return found.labels if found else ()
 
     def positions_of(self, rows: Iterable[int]) -> list[int]:
         data, size, from_bytes = self._table.positions, POSITION_BYTES, int.from_bytes
@@ -194,9 +259,9 @@ class Rows:
     @cached_property
     def groups(self) -> list[Group]:
         """The rows grouped by shape, in the order of each shape's first row."""
-        found, codes = [array("I") for _ in self.shapes], self._table.codes
-        for row, stored in enumerate(self._stored):
-            found[codes[stored]].append(row)
+        found = [array("I") for _ in self.shapes]
+        for row, code in enumerate(self._codes(self._stored)):
+            found[code].append(row)
         groups = (Group(*pair) for pair in zip(self.shapes, found, strict=False) if pair[1])
         return sorted(groups, key=lambda group: group.rows[0])
 
@@ -215,32 +280,37 @@ class Rows:
         """Return the rows that name a scorer in a member of the shape."""
         return sorted(chain(*(rows for s, rows in self.groups if scorer in getattr(s, member))))
 
+    def with_status(self, status: str) -> Iterator[int]:
+        """Yield the rows that have a status, group by group and so in no particular order."""
+        return chain(*(rows for shape, rows in self.groups if shape.status == status))
+
     def with_errors(self) -> list[int]:
         """Return the rows whose task failed, followed by the rows where a scorer failed."""
-        failed = chain(*(rows for shape, rows in self.groups if shape.status == "failed"))
         unscored = chain(*(rows for shape, rows in self.groups if shape.score_errors))
-        return sorted(failed) + sorted(unscored)
+        return sorted(self.with_status("failed")) + sorted(unscored)
 
     def scores(self, group: Group) -> Iterator[tuple[str, list[Any]]]:
         """Yield each score's name and values. A single value applies to all rows of the group."""
-        columns, stored = iter(self._table.numbers), self._stored
+        columns = count()
         for name, value in group.shape.scores:
             if isinstance(value, str):
-                column = next(columns)
-                numbers = [column[stored[row]] for row in group.rows]
-                yield name, numbers if value == "float" else list(map(int, numbers))
+                numbers = self._numbers(group, next(columns))
+                yield name, list(numbers if value == "float" else map(int, numbers))
             else:
                 yield name, [value]
 
     def answers(self, group: Group, scorer: str) -> Iterator[float]:
         """Yield the `answer_number` of each row. The scorer must be among the group's `voters`."""
         before = sum(isinstance(value, str) for _, value in group.shape.scores)
-        column = self._table.numbers[before + group.shape.voters.index(scorer)]
-        return map(column.__getitem__, map(self._stored.__getitem__, group.rows))
+        return self._numbers(group, before + group.shape.voters.index(scorer))
 
     def scores_of(self, row: int) -> dict[str, ScoreValue]:
-        columns, stored = iter(self._table.numbers), self._stored[row]
+        stored = self._stored[row]
+        if labelled := self._labelled.get(stored):
+            code, numbers = labelled.code, iter(labelled.numbers)
+        else:
+            code, numbers = self._table.codes[stored], (c[stored] for c in self._table.numbers)
         return {
-            name: _NUMBER_TYPES[value](next(columns)[stored]) if isinstance(value, str) else value
-            for name, value in self.shapes[self._table.codes[stored]].scores
+            name: _NUMBER_TYPES[value](next(numbers)) if isinstance(value, str) else value
+            for name, value in self.shapes[code].scores
         }

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from evalckpt.records.schema import Rerun, ResultEntry, ScoreEntry, StepEntry, StepRecord
 from evalckpt.store.examples import Slot
 from evalckpt.store.merge.plan import Part
+from evalckpt.store.read.labels import valid_labels
 from evalckpt.store.read.replays import Replays, Work
 from evalckpt.store.read.rules import Rejection, Rules, identity_of, is_final, score_entries_of
 
@@ -133,10 +134,11 @@ class Choice:
         return self.replaced_work.covers(_content(record), record.generation)
 
     def best(self, candidates: list[Candidate], whole: str) -> Candidate:
-        def rank(candidate: Candidate) -> tuple[bool, int, int]:
+        def rank(candidate: Candidate) -> tuple[bool, int, int, int]:
             source, entry, _ = candidate
             scores = sum(score.rank for score in source.rules.score_entries(entry, whole).values())
-            return is_final(entry), entry.generation, scores
+            labels = len(valid_labels(source.rules, entry, whole))
+            return is_final(entry), entry.generation, scores, labels
 
         best = max(candidates, key=rank)
         self.replaced_work.kept_generations.append(best.entry.generation)

@@ -32,8 +32,8 @@ from evalckpt.store.merge.step_copier import StepCopier, in_log_order
 from evalckpt.store.read.costs import batch_of, latest_batches
 from evalckpt.store.read.dataset import Known
 from evalckpt.store.read.replays import Work
-from evalckpt.store.read.result import of_result, of_score
 from evalckpt.store.read.rules import Discarded, Rules, identity_of, is_final
+from evalckpt.store.read.steps import of_result, of_score
 from evalckpt.store.write import reruns
 from evalckpt.store.write.copying import RecordCopier, read_score, score_for
 from evalckpt.store.write.journal import Journal

@@ -21,7 +21,8 @@ from evalckpt.store.merge.selection import NO_SETTINGS, Selection, may_replay_fo
 from evalckpt.store.read.dataset import Columns, Known, RecordedDataset
 from evalckpt.store.read.revisions import revisions_with_pruned, scorings_of
 from evalckpt.store.read.rules import Rules
-from evalckpt.store.read.view import View, changed_scorers, settings_differences
+from evalckpt.store.read.view import View
+from evalckpt.store.read.view_differences import changed_scorers, settings_differences
 
 
 def check_same_settings(runs: Sequence[View]) -> None:
@@ -177,6 +178,11 @@ class MergedRevision:
                 if name in headers[part].scorer_parts
             },
             lower_is_better=sorted({name for h in headers.values() for name in h.lower_is_better}),
+            scales={n: headers[part].scales[n] for n, part in owners if n in headers[part].scales},
+            baselines={
+                n: headers[part].baselines[n] for n, part in owners if n in headers[part].baselines
+            },
+            judges={n: headers[part].judges[n] for n, part in owners if n in headers[part].judges},
             repeats=max(header.repeats or 0 for header in headers.values()) or None,
             lock="all",
         )

@@ -13,14 +13,15 @@ from evalckpt.errors import BadInput, NotARun
 from evalckpt.fs import Storage
 from evalckpt.records.schema import Rerun
 from evalckpt.store import folder
-from evalckpt.store.examples import slot_of
+from evalckpt.store.examples import key_of, slot_of
 from evalckpt.store.merge.earlier_keys import EarlierKeys
 from evalckpt.store.merge.merging import write_copy
 from evalckpt.store.merge.plan import MergePlan
-from evalckpt.store.merge.selection import Pruned, key_of, without_keys
+from evalckpt.store.merge.selection import Pruned, without_keys
 from evalckpt.store.read.headers import headers_of
 from evalckpt.store.read.rules import identity_of
-from evalckpt.store.read.view import RunReader, View
+from evalckpt.store.read.run_reader import RunReader
+from evalckpt.store.read.view import View
 from evalckpt.store.write.inbox import Inbox
 from evalckpt.text import brief, count
 
@@ -123,7 +124,7 @@ def _keys_of(view: View) -> set[str]:
     slots = [*saved.results, *saved.steps, *saved.requests, *saved.attempts, *saved.examples]
     slots += (target for _, rerun in index.control_records(Rerun) for target in rerun.targets)
     slots += (one.key for name in index.chunks.places for one in index.chunks.ids(name))
-    return {str(key_of(slot)) for slot in slots}
+    return {str(key_of(slot)) for slot in (*slots, *view.rules.labels)}
 
 
 def _check_keys(source: Storage, runs: list[Storage], forget: Collection[str]) -> None:

@@ -13,17 +13,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from evalckpt.records.schema import FINGERPRINTS, FORMAT, Header, Key, OutputEntry, ResultEntry
-from evalckpt.store.examples import Slot, slot_of
+from evalckpt.store.examples import Slot, key_of, slot_of
 from evalckpt.store.index.index import Index
 from evalckpt.store.read.headers import headers_of
 from evalckpt.store.read.rules import identity_of, is_final, score_entries_of
 from evalckpt.store.read.view import View
 
 NO_SETTINGS = "pruned"  # the config hash of a dropped revision's header, which matches no config
-
-
-def key_of(slot: Slot) -> Key:
-    return slot[0] if isinstance(slot, tuple) else slot
 
 
 class Selection:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from evalckpt.records.schema import Attempt, StepRecord
 from evalckpt.store.merge.choosing import SavedSteps, Source
 from evalckpt.store.read.replays import Work
-from evalckpt.store.read.result import Nested
+from evalckpt.store.read.steps import Nested
 
 
 def in_log_order(steps: Nested) -> list[StepRecord]:

@@ -7,6 +7,7 @@ its `Result`.
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
+from itertools import count
 from typing import Any
 
 import msgspec
@@ -21,6 +22,7 @@ from evalckpt.store.read.view import View
 Wanted = Mapping[str, Collection[str] | None]
 
 _STEPS = ("steps", "score_steps")
+LABEL_MEMBERS = ("raw_score", "label", "label_note")
 _ROWS_AT_ONCE = 512
 _BLOB_BYTES_AT_ONCE = 8 << 20
 
@@ -40,6 +42,9 @@ class Values(msgspec.Struct, gc=False):
     status: str = "done"
     error: str | None = None
     score: Any = None
+    raw_score: Any = None  # only of the scores that have labels anywhere in the run
+    label: Any = None
+    label_note: Any = None
     score_error: Any = None
     explanation: Any = None
     # A record's own `steps` has only call ids. The unused name keeps msgspec from decoding it here.
@@ -91,6 +96,26 @@ def read_values(
     view: View, result_table: Rows, entry_at: Callable[[int], ResultEntry], wanted: Wanted
 ) -> Iterator[list[Values]]:
     """Yield the values of the rows in order, a few megabytes at a time."""
+    batches = _read_batches(view, result_table, entry_at, wanted)
+    names = sorted({label.score for label in view.labels()})
+    if not names or wanted.keys().isdisjoint(LABEL_MEMBERS):
+        yield from batches
+        return
+    rows, scored = count(), [name for name in names if name not in view.label_only_scores]
+    for batch in batches:
+        for values, row in zip(batch, rows, strict=False):
+            labels = result_table.labels_of(row)
+            raw = values.score or result_table.scores_of(row)
+            raw = raw | {label.score: label.raw_value for label in labels}
+            values.raw_score = {name: raw.get(name) for name in scored}
+            values.label = dict.fromkeys(names) | {label.score: label.value for label in labels}
+            values.label_note = {label.score: label.note for label in labels if label.note}
+        yield batch
+
+
+def _read_batches(
+    view: View, result_table: Rows, entry_at: Callable[[int], ResultEntry], wanted: Wanted
+) -> Iterator[list[Values]]:
     index = view.rules.index
     needs_results = any(name in wanted for name in ("explanation", *_STEPS))
     is_plain = [

@@ -4,7 +4,7 @@ import struct
 from bisect import bisect_right
 from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import accumulate, chain
 from typing import Any
 
@@ -36,6 +36,15 @@ def add_fields(chunk: Chunk, number: int, columns: Columns) -> None:
         fields[name] = [value for _, value in codes], numbers
     if fields:
         chunk.fields = msgspec.Raw(msgspec.json.encode(fields))
+
+
+def _fields_in(index: Index, chunk: str) -> list[dict[str, Any]]:
+    """Return the fields of each example of a chunk, or an empty list if the chunk has none."""
+    with suppress(*UNDECODABLE, IndexError):
+        fields = msgspec.json.decode(index.chunks.record(chunk).fields, type=ChunkFields)
+        columns = [[values[n] for n in numbers] for values, numbers in fields.values()]
+        return [dict(zip(fields, row, strict=True)) for row in zip(*columns, strict=False)]
+    return []
 
 
 def overlay(ids: Iterable[ExampleId], older: Known) -> Known:
@@ -73,6 +82,7 @@ class RecordedDataset:
         self.has_gaps = not self._records or not all(map(self._is_whole, self._records))
         self.least_size = self._records[-1].size if self._records else 0
         self._chunk = lru_cache(1)(index.chunks.ids)
+        self._chunk_fields = lru_cache(1)(partial(_fields_in, index))
 
     def _is_whole(self, record: Dataset) -> bool:
         return all(chunk in self._index.chunks for chunk in record.chunks)
@@ -114,15 +124,20 @@ class RecordedDataset:
 
     def fields(self, wanted: Container[Key]) -> dict[ExampleId, dict[str, Any]]:
         """Return the recorded fields of these examples, which may never have run."""
-        found: dict[ExampleId, dict[str, Any]] = {}
-        for name in self._index.chunks.places:
-            with suppress(*UNDECODABLE, IndexError):  # A chunk need not have any fields.
-                json = self._index.chunks.record(name).fields
-                fields = msgspec.json.decode(json, type=ChunkFields).items()
-                for place, one in enumerate(self._chunk(name)):
-                    if one.key in wanted:
-                        found[one] = {n: values[numbers[place]] for n, (values, numbers) in fields}
-        return found
+        return {
+            one: fields
+            for name in self._index.chunks.places
+            if (rows := self._chunk_fields(name))
+            for one, fields in zip(self._chunk(name), rows, strict=False)
+            if one.key in wanted
+        }
+
+    def fields_at(self, place: int) -> dict[str, Any]:
+        """Return the recorded fields of one example. The dataset must have `chunk_names`."""
+        names, starts = self._starts or ([], [])
+        number = bisect_right(starts, place) - 1
+        rows, offset = self._chunk_fields(names[number]), place - starts[number]
+        return rows[offset] if offset < len(rows) else {}
 
     def chunk_names(self) -> list[str] | None:
         """Return the chunks' names if the dataset is exactly those chunks in their order."""

@@ -19,15 +19,16 @@ def _finished(rows: list[ResultEntry]) -> list[ResultEntry]:
     return sorted(entries, key=lambda entry: key_order(entry.key))
 
 
-def _facts(view: View, entry: ResultEntry) -> list[Any]:
-    return [str(entry.key), entry.repeat, view.whole(entry), sorted(view.scores(entry).items())]
+def _facts(view: View, entry: ResultEntry, with_labels: bool = True) -> list[Any]:
+    scores = view.scores(entry) if with_labels else view.raw_scores(entry)
+    return [str(entry.key), entry.repeat, view.whole(entry), sorted(scores.items())]
 
 
-def basis_of(view: View, rows: list[ResultEntry]) -> str:
+def basis_of(view: View, rows: list[ResultEntry], with_labels: bool = True) -> str:
     """Return a hash of everything that a metric is given. A record's id stands for its content."""
     found = sha256()
     for entry in _finished(rows):
-        found.update(msgspec.json.encode([entry.id, *_facts(view, entry)]))
+        found.update(msgspec.json.encode([entry.id, *_facts(view, entry, with_labels)]))
     return found.hexdigest()[:24]
 
 

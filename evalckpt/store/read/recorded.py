@@ -7,8 +7,9 @@ from evalckpt.errors import Damaged
 from evalckpt.records.schema import NULL, OutputEntry, ResultEntry, ScoreRecord, StepRecord
 from evalckpt.store.examples import ExampleId, slot_of
 from evalckpt.store.read.dataset import RecordedDataset
-from evalckpt.store.read.result import Nested, joined_pieces, of_result, of_score
+from evalckpt.store.read.result import joined_pieces
 from evalckpt.store.read.rules import Rules
+from evalckpt.store.read.steps import Nested, of_result, of_score
 
 
 class RecordedAttempt(NamedTuple):

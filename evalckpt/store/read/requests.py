@@ -6,7 +6,8 @@ from evalckpt.errors import Damaged
 from evalckpt.records.request_differences import Parts, request_parts
 from evalckpt.records.schema import NULL, ResultEntry
 from evalckpt.store.examples import slot_of
-from evalckpt.store.read.result import Nested, joined_pieces, of_result, of_score
+from evalckpt.store.read.result import joined_pieces
+from evalckpt.store.read.steps import Nested, of_result, of_score
 from evalckpt.store.read.view import View
 
 

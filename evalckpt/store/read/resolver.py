@@ -5,6 +5,7 @@ key has had new records or its example has been edited, and all rows are when th
 """
 
 from array import array
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from hashlib import sha256
@@ -16,11 +17,20 @@ from zlib import crc32
 import msgspec
 
 from evalckpt.log.files import WriterId
-from evalckpt.records.schema import NO_READING, Key, OutputEntry, Reading, ResultEntry
-from evalckpt.store.examples import ExampleId
+from evalckpt.records.schema import NO_READING, Key, LabelRecord, OutputEntry, Reading, ResultEntry
+from evalckpt.store.examples import ExampleId, key_of, slot_of
 from evalckpt.store.ids import CHUNK_SIZE
-from evalckpt.store.index.table import STALE, ResultTable, Rows, Shape, answer_number, split_scores
+from evalckpt.store.index.table import (
+    STALE,
+    LabelledRow,
+    ResultTable,
+    Rows,
+    Shape,
+    answer_number,
+    split_scores,
+)
 from evalckpt.store.read.dataset import RecordedDataset
+from evalckpt.store.read.labels import describe_labels, valid_labels, with_labels
 from evalckpt.store.read.rules import STATUS, Pending, Rules, flatten, has_given_up
 
 _MOST_REMEMBERED = 20_000
@@ -44,6 +54,7 @@ def _findings(readings: dict[str, Reading]) -> dict[str, Any]:
         "fallbacks": tuple(name for name, reading in pairs if reading.fallback),
         "conflicts": tuple(name for name, reading in pairs if reading.conflict),
         "bad_targets": tuple(name for name, reading in pairs if reading.bad_target),
+        "order_decided": tuple(name for name, reading in pairs if reading.order_decided),
     }
 
 
@@ -59,8 +70,9 @@ class Resolver:
         # How many rows each example has, or `None` if each has as many as were saved for it.
         self.width = rules.header.repeats or (None if rules.index.totals.has_repeats else 1)
         self._last_writer = last_writer
-        self._edited: dict[Key, str] = {}  # examples that changed outside the task's inputs
+        self.edited: dict[Key, str] = {}  # examples that changed outside the task's inputs
         self._may_remember = self._is_laid_out = False
+        self._labelled: dict[int, LabelledRow] = {}
         # Rows that `_row` has computed, by the few traits that a plain output's row depends on.
         self._remembered: dict[tuple[int, str, bool, bool], tuple[int, list[float], Any]] = {}
 
@@ -85,7 +97,7 @@ class Resolver:
         if entry is None:
             return Pending(0, "", key, example.hash, repeat, example.whole)
         if entry.whole != example.whole:
-            self._edited[key] = example.whole
+            self.edited[key] = example.whole
         return entry
 
     def entries(self) -> list[ResultEntry]:
@@ -93,9 +105,16 @@ class Resolver:
         self._index.load_all()
         return [self.entry(one, r) for one in self.dataset for r in range(self._repeats(one.key))]
 
+    def entries_of(self, key: Key) -> list[ResultEntry]:
+        """Return the record that answers each repeat of one example of the laid-out dataset."""
+        if (place := self.place_of(key)) < 0:
+            return []
+        example = next(self.dataset.at([place]))
+        return [self.entry(example, repeat) for repeat in range(self._repeats(key))]
+
     def whole(self, entry: ResultEntry) -> str:
         """Return the hash of a record's whole example, as the dataset has the example."""
-        return self._edited.get(entry.key, entry.whole)
+        return self.edited.get(entry.key, entry.whole)
 
     def _repeats(self, key: Key) -> int:
         return self.width or self._index.of(key).repeats.get(key, 1)
@@ -124,7 +143,7 @@ class Resolver:
             if known := self._remembered.get(traits):
                 return known[0], entry.position, known[1]
         has_files = self._index.totals.has_own_files and bool(rules.files_read(slot))
-        shape, numbers = self._shape(entry, example.whole, has_files)
+        shape, numbers = self._shape(entry, example.whole, has_files, {})
         code = self.table.code_of(shape)
         if entry is None:
             return code, 0, numbers
@@ -134,7 +153,11 @@ class Resolver:
         return code, entry.position, numbers
 
     def _shape(
-        self, entry: ResultEntry | None, whole: str, has_files: bool
+        self,
+        entry: ResultEntry | None,
+        whole: str,
+        has_files: bool,
+        labels: dict[str, LabelRecord],
     ) -> tuple[Shape, list[float]]:
         rules = self.rules
         if entry is None:
@@ -142,7 +165,7 @@ class Resolver:
         if type(entry) is not OutputEntry:
             return Shape(STATUS[type(entry)], gave_up=has_given_up(entry), has_files=has_files), []
         score_entries, holder = rules.score_entries(entry, whole), rules.input_record(entry, whole)
-        scores, numbers = split_scores(flatten(entry, score_entries, whole))
+        scores, numbers = split_scores(with_labels(flatten(entry, score_entries, whole), labels))
         answered = tuple(name for name, score in score_entries.items() if not score.failed)
         has_outage = bool(entry.outage) or any(score.outage for score in score_entries.values())
         needs_check = holder is None or bool(entry.blobs or holder.input_blobs or has_files)
@@ -163,6 +186,7 @@ class Resolver:
             is_settled=not (needs_check or has_outage)
             and len(answered) == len(rules.header.scorers),
             voters=tuple(votes or ()),
+            labelled=tuple(labels),
             **(_findings(readings) if readings else {}),
         ), numbers
 
@@ -183,6 +207,7 @@ class Resolver:
             self.table.filled_at[number] = STALE  # The key's other rows may be out of date.
             row = self.table.rows_of(number)[repeat]
             self.table.put(row, *self._row(example, repeat))
+            self._update_labelled_rows(example)
             return row
 
     def _prepare(self, numbers: Sequence[int]) -> None:
@@ -307,7 +332,60 @@ class Resolver:
             table, stale = self.table, self._stale_places()
             if stale:
                 self._fill(self.dataset.at(stale), [table.keys[place] for place in stale])
-            return Rows(table, table.order)
+            table.width, self._labelled = self.width, self._labelled_rows()
+            return Rows(table, table.order, self._labelled)
+
+    # Labels
+
+    @cached_property
+    def _labels_by_key(self) -> dict[Key, list[frozenset[LabelRecord]]]:
+        found = defaultdict(list)
+        for slot, labels in self.rules.labels.items():
+            found[key_of(slot)].append(labels)
+        return dict(found)
+
+    def _labelled_rows(self) -> dict[int, LabelledRow]:
+        """Return the rows that labels change. The table must be up to date.
+
+        A key's rows are computed again only if it has new labels or records, or has been edited.
+        """
+        table, stale = self.table, dict[int, Any]()
+        known, table.labelled = table.labelled, {}
+        for key, labels in self._labels_by_key.items():
+            if (place := self.place_of(key)) >= 0:
+                columns = table.spans, table.filled_at, table.example_hashes
+                basis = [labels, table.file_records, *(c[table.keys[place]] for c in columns)]
+                if key in known and known[key][0] == basis:
+                    table.labelled[key] = known[key]
+                else:
+                    stale[place] = basis
+        places = sorted(stale)
+        for place, example in zip(places, self.dataset.at(places), strict=True):
+            table.labelled[example.key] = stale[place], self._labelled_rows_of(example)
+        return {stored: row for _, rows in table.labelled.values() for stored, row in rows.items()}
+
+    def _labelled_rows_of(self, example: ExampleId) -> dict[int, LabelledRow]:
+        """Return those rows of an example that labels change, by the table's number for them."""
+        rules, whole, found = self.rules, example.whole, {}
+        number = self._index.directory.number(example.key)
+        for repeat, row in enumerate(self.table.rows_of(number)):
+            entry = rules.entry(slot_of(example.key, repeat), example.hash)
+            if entry and (labels := valid_labels(rules, entry, whole)):
+                shape, numbers = self._shape(entry, whole, False, labels)
+                scores = flatten(entry, rules.score_entries(entry, whole), whole)
+                described = tuple(describe_labels(rules, entry, whole, scores, labels))
+                found[row] = LabelledRow(number, self.table.code_of(shape), numbers, described)
+        return found
+
+    def _update_labelled_rows(self, example: ExampleId) -> None:
+        """Compute an example's labelled rows for `rows`, while a writer is at work."""
+        if self.rules.labels and example.key in self._labels_by_key:
+            with self._index.lock:
+                self._labelled.update(self._labelled_rows_of(example))
+
+    def rows(self, stored: Sequence[int]) -> Rows:
+        """Return rows that `fill_slot`, `settled_places` or `settled_rows` has found finished."""
+        return Rows(self.table, stored, self._labelled)
 
     # Finding rows
 
@@ -315,7 +393,8 @@ class Resolver:
         """Return the rows of these records' slots. The table must be up to date."""
         spans, numbers = self.table.spans, self._index.numbers([entry.key for entry in entries])
         pairs = zip(entries, numbers, strict=True)
-        return Rows(self.table, [(spans[number] >> 32) + entry.repeat for entry, number in pairs])
+        stored = [(spans[number] >> 32) + entry.repeat for entry, number in pairs]
+        return Rows(self.table, stored, self._labelled)
 
     def place_of(self, key: Key) -> int:
         """Return a key's place in the laid-out dataset, or -1 if the dataset lacks the key."""
@@ -331,6 +410,9 @@ class Resolver:
             flags = bytearray(map(all, zip(*[iter(flags)] * self.width, strict=True)))
         for place in self._stale_places():
             flags[place] = False
+        labelled = sorted(p for p in map(self.place_of, self._labels_by_key) if p >= 0 and flags[p])
+        for example in self.dataset.at(labelled):
+            self._update_labelled_rows(example)
         return flags
 
     def settled_rows(self, example: ExampleId) -> range | None:
@@ -339,7 +421,10 @@ class Resolver:
         if not (0 <= number < len(table.spans) and self._is_current(example, number)):
             return None
         rows = table.rows_of(number)
-        return rows if all(table.shapes[table.codes[row]].is_settled for row in rows) else None
+        if not all(table.shapes[table.codes[row]].is_settled for row in rows):
+            return None
+        self._update_labelled_rows(example)
+        return rows
 
     def places_with_records(self, places: Iterable[int]) -> list[int]:
         """Return those places of the laid-out dataset whose examples have any record."""

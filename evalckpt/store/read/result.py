@@ -1,6 +1,6 @@
 """One slot's result and the steps that led to it, read from the log when they are asked for."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from msgspec import Raw
 from msgspec.structs import replace
 
-from evalckpt.compat import format1
 from evalckpt.errors import Damaged
 from evalckpt.records.conversation import Message, joined
 from evalckpt.records.decoding import unpack
@@ -17,18 +16,16 @@ from evalckpt.records.schema import (
     NULL,
     Error,
     Key,
+    LabelRecord,
     ResultEntry,
     ScoreEntry,
-    ScoreRecord,
-    StepEntry,
     StepRecord,
     Usage,
 )
 from evalckpt.store.examples import Slot, slot_of
-from evalckpt.store.read.replays import Replays, Work
-from evalckpt.store.read.rules import STATUS, Rules, Scores, flatten, given_scores, identity_of
-
-Nested = list[tuple[StepRecord, int]]  # steps in the order in which they began, with their depths
+from evalckpt.store.read.labels import output_hash, valid_labels, with_labels
+from evalckpt.store.read.rules import STATUS, Rules, Scores, flatten, given_scores
+from evalckpt.store.read.steps import Nested, of_result, of_score
 
 
 @dataclass(frozen=True)
@@ -50,75 +47,6 @@ class Step:
     model: str | None = None  # the model that a request asked for
     # Whether the step was copied from earlier work, such as another revision, at no new cost.
     replayed: bool = field(default=False, repr=False, compare=False)
-
-
-def _nested(rules: Rules, calls: Iterable[str], steps: list[StepEntry]) -> Nested:
-    """Return the steps of these calls, each followed by the steps that were made inside it.
-
-    A call stands for the last of the `steps` that has its id. Inner steps are saved before the step
-    that encloses them.
-    """
-    order = rules.index.order
-    by_call: dict[str, list[StepEntry]] = {}
-    for step in sorted(steps, key=lambda step: order(step.position), reverse=True):
-        by_call.setdefault(step.call, []).append(step)
-    found: Nested = []
-    waiting: list[tuple[str, int, Any]] = [(call, 0, None) for call in calls][::-1]
-    while waiting:
-        call, depth, outer = waiting.pop()
-        earlier = (s for s in by_call.get(call, ()) if not outer or order(s.position) < outer)
-        if entry := next(earlier, None):
-            found.append((record := rules.read(entry.position), depth))
-            waiting += [(c, depth + 1, order(entry.position)) for c in record.inside or ()][::-1]
-    return found
-
-
-def _saved_up_to(rules: Rules, record: Any, position: int, scorer: str) -> list[StepEntry]:
-    """Return the steps of one scorer, or of the task, in a record's slot up to a position."""
-    order = rules.index.order
-    return [
-        step
-        for step in rules.index.steps(slot_of(record.key, record.repeat))
-        if (step.hash, step.scorer) == (record.hash, scorer)
-        and order(step.position) <= order(position)
-    ]
-
-
-def with_inner_steps(rules: Rules, step: StepEntry) -> Nested:
-    """Return a step's record, followed by the records of the steps made inside it."""
-    if not (record := rules.read(step.position)).inside:
-        return [(record, 0)]
-    steps = _saved_up_to(rules, step, step.position, step.scorer)
-    return _nested(rules, [step.call], [s for s in steps if identity_of(s) == identity_of(step)])
-
-
-def _outermost(rules: Rules, steps: list[StepEntry]) -> Nested:
-    """Nest steps that no result lists. They come in the order in which they ended."""
-    inner = {call for step in steps for call in rules.read(step.position).inside or ()}
-    return _nested(rules, dict.fromkeys(s.call for s in steps if s.call not in inner), steps)
-
-
-def of_result(rules: Rules, entry: ResultEntry) -> Nested:
-    """Return the task's steps that led to a result, or a pending slot's steps so far."""
-    slot, order = slot_of(entry.key, entry.repeat), rules.index.order
-    if not rules.index.steps(slot):
-        return []
-    if not entry.position:
-        return _outermost(rules, Replays(rules).usable(Work(slot, entry.hash))[0])
-    steps = _saved_up_to(rules, entry, entry.position, "")
-    steps = [step for step in steps if identity_of(step) == identity_of(entry)]
-    if calls := rules.read(entry.position).steps:
-        return _nested(rules, calls, steps)
-    endings: list[Any] = [(other, other.position) for other in rules.index.chain(slot)]
-    with rules.index.lock:
-        endings += rules.index.of(slot).attempts.get(slot, ())
-    return _outermost(rules, format1.steps_of_result(entry, steps, endings, order))
-
-
-def of_score(rules: Rules, entry: ResultEntry, score: ScoreRecord, position: int) -> Nested:
-    """Return the steps that a scorer made for the score at a position."""
-    steps = _saved_up_to(rules, entry, position, score.scorer) if score.steps else []
-    return _nested(rules, score.steps or (), [s for s in steps if s.given == score.given])
 
 
 def joined_pieces(
@@ -218,6 +146,8 @@ class _Detached(NamedTuple):
     example: Raw
     blobs: dict[str, bytes]
     steps: dict[str, list[Step]] | None  # by scorer, with "" for the task; None if damaged
+    labels: dict[str, LabelRecord] = {}
+    output_hash: str | None = None
 
     def read(self, position: int) -> Any:
         return self.records[position]
@@ -252,9 +182,8 @@ class Result:
         run: Rules | _Detached,
         entry: ResultEntry,
         whole: str,
-        given_up_scores: Collection[str] = (),
+        given_up_scores: Scores | None = None,
     ) -> None:
-        # The names of the scores that are "no" because the task gave up.
         self._given_up_scores = given_up_scores
         self._run = run
         self._entry = entry
@@ -287,9 +216,14 @@ class Result:
             None, [entry.position, *(score.position for score in score_entries.values())]
         )
         records, steps = {position: run.read(position) for position in positions}, None
+        output = None
+        with suppress(Damaged):
+            output = self.output_hash
         with suppress(Damaged):
             steps = {"": self.steps, **self.score_steps}
-        detached = _Detached(records, score_entries, self._json("input"), blobs, steps)
+        detached = _Detached(
+            records, score_entries, self._json("input"), blobs, steps, self._labels(), output
+        )
         return Result, (
             detached,
             replace(entry, score_entries=None, older=None),
@@ -330,10 +264,42 @@ class Result:
 
     @property
     def scores(self) -> Scores:
-        """The scores by name. A scorer that returns a dict gives `<scorer>.<member>` for each."""
+        """The scores by name, with any label in place of the scorer's value.
+
+        A scorer that returns a dict gives `<scorer>.<member>` for each member.
+        """
+        return with_labels(self.raw_scores, self._labels())
+
+    @property
+    def raw_scores(self) -> Scores:
+        """The scores as the scorers gave them, without labels."""
         if self._given_up_scores:
-            return dict.fromkeys(self._given_up_scores, False)
+            return dict(self._given_up_scores)
         return flatten(self._entry, self._run.score_entries(self._entry, self._whole), self._whole)
+
+    def _labels(self) -> dict[str, LabelRecord]:
+        if isinstance(self._run, _Detached):
+            return self._run.labels
+        return valid_labels(self._run, self._entry, self._whole)
+
+    @property
+    def labels(self) -> Scores:
+        """The labels that people have given to this output, by score name."""
+        labels = self._labels()
+        scores = with_labels(self.raw_scores, labels) if labels else {}
+        return {name: scores[name] for name in labels}
+
+    @property
+    def label_notes(self) -> dict[str, str]:
+        """The notes that were given with labels, by score name."""
+        return {name: label.note for name, label in self._labels().items() if label.note}
+
+    @property
+    def output_hash(self) -> str | None:
+        """The hash of all that a label of this output is bound to, or `None`."""
+        if isinstance(self._run, _Detached):
+            return self._run.output_hash
+        return output_hash(self._run, self._entry, self._whole) if self.status == "done" else None
 
     def _score_records(self) -> list[Any]:
         score_entries = self._run.score_entries(self._entry, self._whole).values()

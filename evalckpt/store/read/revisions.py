@@ -5,6 +5,7 @@ The sets of scorers that a revision has had are its *scorings*, named `RUN@2.1`,
 
 import os
 import re
+from collections.abc import Callable
 from typing import NamedTuple
 
 from evalckpt.errors import NotARun
@@ -83,13 +84,22 @@ def revision_of(index: Index, name: str) -> Revision:
     return scorings[int(scoring) - 1]
 
 
-def locate(path: PathLike, options: StorageOptions) -> tuple[Storage, str | None]:
+def locate(
+    path: PathLike,
+    options: StorageOptions,
+    confine: Callable[[Storage], Storage] = lambda folder: folder,
+) -> tuple[Storage, str | None]:
     """Return a run's folder, and the name of the revision that the path ends in, if any.
 
-    If a folder is really named `RUN@2`, the path means that folder.
+    If a folder is really named `RUN@2`, the path means that folder. Each folder is passed through
+    `confine` before it is read.
     """
-    storage = open_storage(path, options)
+    storage = confine(open_storage(path, options))
     match = re.fullmatch(r"(.+)@(\d{1,9}(?:\.\d{1,9})?)", os.fspath(path), re.DOTALL)
-    if match and not any(storage.list()) and is_run(run := open_storage(match[1], options)):
+    if (
+        match
+        and not any(storage.list())
+        and is_run(run := confine(open_storage(match[1], options)))
+    ):
         return run, match[2]
     return storage, None

@@ -22,9 +22,11 @@ from evalckpt.records.schema import (
     ResultEntry,
     ScoreEntry,
     ScoreValue,
+    StepRecord,
 )
 from evalckpt.store.examples import ExampleId, Slot, slot_of
 from evalckpt.store.index.index import Index
+from evalckpt.store.index.label_files import Labels
 
 # Whose records are accepted, and from which generation on. A key is an identity, or for scores
 # the pair of a scorer's name and fingerprint.
@@ -129,10 +131,12 @@ def flatten(entry: ResultEntry, score_entries: dict[str, ScoreEntry], whole: str
 class Rules:
     """Picks the records that count under the settings in one header."""
 
-    def __init__(self, index: Index, header: Header) -> None:
+    def __init__(self, index: Index, header: Header, labels: Labels | None = None) -> None:
         self.index = index  # Only the store may use the index.
         self.header = header
+        self.labels = index.label_files.labels if labels is None else labels
         self.read, self.read_blob = index.read, index.blobs.read
+        self.unlogged: Mapping[Slot, list[StepRecord]] = {}  # See `UnloggedSteps`.
         self.are_intact = index.blobs.are_intact
         self.stamp = stamp_of(header)
         self.identities = [header.identity, *header.accepts]  # in order of preference

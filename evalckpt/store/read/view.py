@@ -2,13 +2,12 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import Any
 
-from evalckpt.fs import Storage, lock, system
 from evalckpt.log.files import WriterId
 from evalckpt.log.reader import Damage as Damage
 from evalckpt.records.schema import (
@@ -19,34 +18,22 @@ from evalckpt.records.schema import (
     ResultEntry,
     ScoreEntry,
     ScoreValue,
-    Usage,
 )
-from evalckpt.store.examples import ExampleId, Shard, slot_of
+from evalckpt.store.examples import ExampleId, slot_of
 from evalckpt.store.folder import COPIES, LOG, require_run
 from evalckpt.store.index.index import Index
+from evalckpt.store.index.label_files import Labels
 from evalckpt.store.index.table import Rows
 from evalckpt.store.index.totals import Spending
-from evalckpt.store.read.costs import latest_batches, spent_by_shard
+from evalckpt.store.read.costs import latest_batches
 from evalckpt.store.read.dataset import RecordedDataset
-from evalckpt.store.read.headers import (
-    current_header,
-    differences,
-    headers_of,
-    is_same_scorer,
-    task_changes,
-)
+from evalckpt.store.read.headers import differences, task_changes
+from evalckpt.store.read.labels import Label, valid_labels, with_labels
 from evalckpt.store.read.resolver import Resolver
 from evalckpt.store.read.result import Result
-from evalckpt.store.read.revisions import (
-    Revision,
-    revision_of,
-    revisions_of,
-    scoring_id,
-    scorings_of,
-)
+from evalckpt.store.read.revisions import Revision, revisions_of, scoring_id, scorings_of
 from evalckpt.store.read.rules import Rules, Scores, flatten, has_given_up
 from evalckpt.store.read.starts import Calls, Start, calls_by_payer, starts_of
-from evalckpt.text import brief
 
 
 @dataclass(frozen=True)
@@ -136,8 +123,27 @@ class View:
         """Whether single rows are found more quickly without `rows`."""
         return self.width is not None and "rows" not in vars(self)
 
+    def examples(self) -> Iterator[ExampleId]:
+        return iter(self._resolver.dataset)
+
     def keys(self) -> Iterator[Key]:
         return (example.key for example in self._resolver.dataset)
+
+    def keys_at(self, places: Iterable[int]) -> Iterator[Key]:
+        """Yield the keys at these places of the dataset. Rising places are quickest."""
+        return (example.key for example in self._resolver.dataset.at(places))
+
+    def place_of(self, key: Key) -> int:
+        """Return a key's place in the dataset, or -1 if the dataset lacks the key."""
+        return self._resolver.place_of(key) if self.result_table else -1
+
+    @property
+    def version(self) -> object:
+        """Two views from one reader have equal versions only if they show the same."""
+        index = self._index
+        # Reading a past revision loads every record, and work on a later one does not change it.
+        records = (index.writers(), list(index.ends())) if self.last_writer else index.added
+        return records, self.rules.labels, self._is_live, len(index.damage()[0])
 
     def entry_at(self, row: int) -> ResultEntry:
         """Return the record that answers one row."""
@@ -148,9 +154,32 @@ class View:
 
     def look_up(self, key: Key) -> ResultEntry:
         """Return the record that answers an example's first repeat. Needs `can_look_up`."""
-        if not self.result_table or (place := self._resolver.place_of(key)) < 0:
+        if (place := self.place_of(key)) < 0:
             raise KeyError(key)
         return self.entry_at(place * (self.width or 1))
+
+    def entries_of(self, key: Key) -> list[ResultEntry]:
+        """Return the record that answers each repeat of an example, or none for an unknown key."""
+        return self._resolver.entries_of(key) if self.result_table else []
+
+    def stored_outputs(self, key: Key, repeat: int) -> list[Result]:
+        """Return every output that a slot has had, also those that no longer count."""
+        entries = self._index.chain(slot_of(key, repeat))
+        return [Result(self.rules, one, one.whole) for one in entries if type(one) is OutputEntry]
+
+    def labels(self, score: str | None = None) -> list[Label]:
+        """Return the labels that count, for one score or for all, in dataset order."""
+        return [one for one in self.result_table.labels() if score in (None, one.score)]
+
+    def with_latest_labels(self) -> "View":
+        """Return this view with the labels that the run has now. It has the same results."""
+        if (labels := self._index.label_files.refresh()) is self.rules.labels:
+            return self
+        rules = Rules(self._index, self.header, labels)
+        view = View(rules, self._is_live, self._own, self.revision)
+        # Records that count in this view must also count in the new one.
+        view._resolver.edited = self._resolver.edited
+        return view
 
     def bookmark(self) -> Callable[[], "View"]:
         """Return a function that opens this view again, ignoring all later records.
@@ -158,7 +187,7 @@ class View:
         The function holds no results, so it takes little memory.
         """
         storage, header, is_live, own = self.storage, self.header, self._is_live, self._own
-        revision, extent = self.revision, dict(self._index.files.sizes)
+        revision, labels, extent = self.revision, self.rules.labels, dict(self._index.files.sizes)
         for folder in (LOG, COPIES) if own else ():
             listed = storage.list(folder).files.items()
             extent |= {f"{folder}/{name}": n for name, n in listed if WriterId.of(name) == own}
@@ -168,7 +197,7 @@ class View:
             index = Index(storage, reads_only=True)
             index.files.extent = extent
             index.refresh()
-            return View(Rules(index, header), is_live, own, revision)
+            return View(Rules(index, header, labels), is_live, own, revision)
 
         return reopen
 
@@ -222,14 +251,14 @@ class View:
 
     def at(self, revision: Revision) -> "View":
         """Return the view of another revision of the run."""
-        return _view_at(self._index, revision, self._is_live)
+        return view_at(self._index, revision, self._is_live, self.rules.labels)
 
     def changes(self) -> list[str]:
         """Describe how the settings differ from those of the revision before."""
         headers = [revision.header for revision in self.revisions()]
         return next(
             (
-                _differences(self._index, before, self._index, after)
+                header_differences(self._index, before, self._index, after)
                 for before, after in pairwise(headers)
                 if after.identity == self.header.identity
             ),
@@ -238,19 +267,32 @@ class View:
 
     @cached_property
     def _pending_fields(self) -> dict[ExampleId, dict[str, Any]]:
-        return RecordedDataset(self._index).fields({e.key for e in self.rows if not e.position})
+        pending = self.result_table.with_status("pending")
+        if self.can_look_up and self.width:
+            places = sorted({row // self.width for row in pending})
+            keys = set(self.keys_at(places))
+        else:
+            keys = {entry.key for entry in self.rows if not entry.position}
+        return RecordedDataset(self._index).fields(keys)
 
     def recorded_fields(self, entry: ResultEntry) -> dict[str, Any]:
         """Return the fields that the dataset records for an example that has not run."""
+        dataset = self._resolver.dataset
+        if self.can_look_up and dataset.chunk_names() is not None:
+            return {} if entry.position else dataset.fields_at(self.place_of(entry.key))
         return self._pending_fields.get(ExampleId(entry.key, entry.hash, entry.whole), {})
 
     def result(self, entry: ResultEntry) -> Result:
-        names = self.yes_or_no_scores if has_given_up(entry) else ()
-        return Result(self.rules, entry, self.whole(entry), names)
+        scores = self.given_up_scores if has_given_up(entry) else None
+        return Result(self.rules, entry, self.whole(entry), scores)
 
     def scores(self, entry: ResultEntry) -> Scores:
+        labels = valid_labels(self.rules, entry, self.whole(entry))
+        return with_labels(self.raw_scores(entry), labels)
+
+    def raw_scores(self, entry: ResultEntry) -> Scores:
         if has_given_up(entry):
-            return dict.fromkeys(self.yes_or_no_scores, False)
+            return dict(self.given_up_scores)
         return flatten(entry, self.score_entries(entry), self.whole(entry))
 
     @cached_property
@@ -264,7 +306,38 @@ class View:
         for scorer in self.header.scorers:
             if not any(f"{name}.".startswith(f"{scorer}.") for name in values):
                 values[scorer] = set()
-        return [name for name, seen in values.items() if seen <= {0, 1, None}]
+        partial = self.partly_labelled_scores
+        return [n for n, seen in values.items() if seen <= {0, 1, None} and n not in partial]
+
+    @cached_property
+    def partly_labelled_scores(self) -> set[str]:
+        """The scores that only labels give, to only some outputs.
+
+        A failed task does not count as the worst value for these.
+        """
+        names = self.label_only_scores
+        shapes = [s for s, _ in self.result_table.groups if s.status == "done"] if names else []
+        return {name for name in names if any(name not in shape.labelled for shape in shapes)}
+
+    @cached_property
+    def label_only_scores(self) -> set[str]:
+        """The names of the scores that no scorer gives, which only labelled outputs have."""
+        labels = self.labels()
+        names = {one.score for one in labels}
+        names -= {one.score for one in labels if one.raw_value is not None}
+        for shape, _ in self.result_table.groups if names else ():
+            names -= {name for name, _ in shape.scores if name not in shape.labelled}
+        # A scorer that has failed on every output has no value yet, but does give its score.
+        answered = (
+            {n for shape, _ in self.result_table.groups for n in shape.answered} if names else set()
+        )
+        return names - (self.header.scorers.keys() - answered)
+
+    @cached_property
+    def given_up_scores(self) -> Scores:
+        """The scores of a result that the task gave up on: the worst, where that is known."""
+        worst: Scores = {name: self.is_lower_better(name) for name in self.yes_or_no_scores}
+        return worst | {n: span[self.is_lower_better(n)] for n, span in self.header.scales.items()}
 
     @cached_property
     def voting_scores(self) -> set[str]:
@@ -318,14 +391,15 @@ class View:
     @cached_property
     def restored(self) -> int:
         """How many outputs were made by other writers than `own`."""
-        done = [rows for shape, rows in self.result_table.groups if shape.status == "done"]
+        table = self.result_table
         if self._own is None:
-            return sum(map(len, done))
-        writers = map(self._index.files.writer, self.result_table.positions_of(chain(*done)))
+            return count_rows(table, None).done
+        writers = map(self._index.files.writer, table.positions_of(table.with_status("done")))
         return sum(writer != self._own for writer in writers)
 
     def verify(self) -> Recovery:
         """Check every blob that is in use, and count only the outputs that are intact."""
+        self._index.label_files.verify()
         blobs, rows = self._index.blobs, self.rows
         blobs.check(name for entry in rows for name in self.rules.blobs(entry, self.whole(entry)))
         saved = self._index.all.steps
@@ -335,116 +409,18 @@ class View:
         return Recovery(intact, *self._index.damage())
 
 
-def _view_at(index: Index, revision: Revision, is_live: bool | None) -> View:
+def view_at(
+    index: Index, revision: Revision, is_live: bool | None, labels: Labels | None = None
+) -> View:
     is_present = revision.last_writer is None
-    return View(Rules(index, revision.header), is_present and is_live, None, revision)
+    return View(Rules(index, revision.header, labels), is_present and is_live, None, revision)
 
 
-def _differences(index_a: Index, a: Header, index_b: Index, b: Header) -> list[str]:
+def header_differences(index_a: Index, a: Header, index_b: Index, b: Header) -> list[str]:
+    """Describe how two headers differ in their config, their task and its files."""
     changes = task_changes(a, b)
     files_a, files_b = (i.user_files.files_of(h.identity) for i, h in [(index_a, a), (index_b, b)])
     changes |= {
         name: "changed" for name, hashes in files_a.items() if files_b.get(name, hashes) != hashes
     }
     return differences(a, b, changes)
-
-
-def settings_differences(a: View, b: View) -> list[str]:
-    """Describe how two runs differ in their config, their task and its files."""
-    return _differences(a.rules.index, a.header, b.rules.index, b.header)
-
-
-def changed_scorers(a: View, b: View) -> list[str]:
-    """Return the names of the scorers that both runs have, but in different versions."""
-
-    def is_same(name: str) -> bool:
-        if (
-            a.storage.address == b.storage.address
-            and a.header.scorers[name] == b.header.scorers[name]
-        ):
-            return True
-        files_a, files_b = a.files(a.header.scorers[name]), b.files(b.header.scorers[name])
-        has_same_files = all(
-            files_b.get(file, hashes) == hashes for file, hashes in files_a.items()
-        )
-        return has_same_files and is_same_scorer(a.header, b.header, name)
-
-    return [name for name in a.header.scorers if name in b.header.scorers and not is_same(name)]
-
-
-def surely_changed_scorers(a: View, b: View) -> list[str]:
-    """Like `changed_scorers`, but without the scorers whose fingerprints cannot be compared.
-
-    If only one of two runs is from the first release, even an unchanged scorer looks changed.
-    """
-    return [
-        name
-        for name in changed_scorers(a, b)
-        if a.storage.address == b.storage.address
-        or (name in a.header.scorer_parts) == (name in b.header.scorer_parts)
-    ]
-
-
-def scorer_differences(a: View, b: View) -> list[str]:
-    """Describe which scorers were changed, added and removed between two views."""
-    old, new = a.header.scorers, b.header.scorers
-    kinds = dict.fromkeys(changed_scorers(a, b), "changed")
-    kinds |= {name: "added" for name in new if name not in old}
-    kinds |= {name: "removed" for name in old if name not in new}
-    return [f"scorer: {brief(name)} ({kind})" for name, kind in kinds.items()]
-
-
-def is_being_written(index: Index) -> bool | None:
-    """Return whether a writer is at work, or `None` if one on another machine may be."""
-    ended = index.ends()
-    last_of_shard = {
-        header.lock: (writer, header) for writer, header in index.control_records(Header)
-    }
-    answers: list[bool | None] = []
-    for name, (writer, header) in last_of_shard.items():
-        if writer not in ended and name.replace("-", "").isalnum():
-            held = lock.is_held(index.storage, name)
-            here = header.about.get("host") == system.host_name()
-            # A bucket's lock is a local file, which a writer in another container would not share.
-            sure = here and index.storage.lock_folder
-            answers.append(held if held or sure else None)
-    return True if True in answers else None if None in answers else False
-
-
-class RunReader:
-    """Reads a run, even while it is being written. Each `view` reads only what is new.
-
-    To follow a live run, keep `view().result_table.cursor`, and pass it to `changed_since` of a
-    later view's `result_table`.
-    """
-
-    def __init__(self, storage: Storage, revision: str | int | None = None) -> None:
-        require_run(storage)
-        self._revision = None if revision is None else str(revision)
-        self._index = Index(storage, reads_only=True)
-
-    def headers(self) -> list[Header]:
-        """Return the run's headers, up to the last header of the reader's revision."""
-        self._index.refresh()
-        headers = headers_of(self._index)
-        if self._revision is not None:
-            wanted = revision_of(self._index, self._revision).header
-            while headers and scoring_id(headers[-1]) != scoring_id(wanted):
-                headers.pop()
-            return headers or [wanted]
-        return headers
-
-    def spending(self, shard: Shard | None) -> tuple[Usage, list[BatchRecord]]:
-        """Return a shard's spending and the run's batches, as of the last `headers` or `view`."""
-        return spent_by_shard(self._index, shard), list(latest_batches(self._index).values())
-
-    def view(self) -> View:
-        """Return the run as it is at this moment. Earlier views must not be used any more."""
-        index = self._index
-        index.refresh()
-        # A writer may have written its last records just before it released its lock.
-        while (is_live := is_being_written(index)) is False and index.refresh():
-            pass
-        if self._revision is not None:
-            return _view_at(index, revision_of(index, self._revision), is_live)
-        return View(Rules(index, current_header(index)), is_live)

@@ -59,6 +59,9 @@ class Settings:
     on_change: OnChange = "refuse"
     declared: dict[str, Any] = field(default_factory=dict)  # the task's settings, if it is a `Chat`
     lower_is_better: list[str] = field(default_factory=list)
+    scales: dict[str, tuple[float, float]] = field(default_factory=dict)  # as in `Header`
+    baselines: dict[str, str] = field(default_factory=dict)
+    judges: dict[str, str] = field(default_factory=dict)
     imported: str = ""  # the tool whose results are being imported
     checker: Checker | None = None  # runs the code against the record
 
@@ -375,7 +378,11 @@ class Reconciliation:
 
     def _set_scorers(self, before: Header | None) -> None:
         header, settings = self.header, self._settings
+        header.scales, header.baselines = settings.scales, settings.baselines
+        header.judges = settings.judges
         if settings.scorers is None and before:
+            header.scales, header.baselines = before.scales, before.baselines
+            header.judges = before.judges
             header.scorers, header.scorer_parts = before.scorers, before.scorer_parts
         given = settings.scorers or {}
         for name, (scorer, config) in given.items():
@@ -408,7 +415,9 @@ class Reconciliation:
         files, parts = [], dict(scorer.parts)
         if before and name in before.scorers:
             why = ", ".join(describe_changes(self._scorer_changes(before, name, scorer, config)))
-            if SETTINGS in scorer.parts and not scorer.codes:
+            if SETTINGS in scorer.parts and not scorer.codes and scorer.follows_files:
+                why = "its rubric, settings or baseline. Only requests that differ are paid for"
+            elif SETTINGS in scorer.parts and not scorer.codes:
                 why = "its settings, or evalckpt's rules for it. That costs no call"
             elif scorer.follows_files and not finding.differences:
                 finding = self._explain(before, name)

@@ -53,7 +53,7 @@ class Inbox:
     def put(self, name: str, step: PendingStep) -> None:
         self._storage.put(f"{INBOX}/{name}", frame(0, msgspec.json.encode(step)))
 
-    def _read(self, name: str) -> PendingStep | None:
+    def read(self, name: str) -> PendingStep | None:
         line = self._storage.read(f"{INBOX}/{name}").rstrip()
         with suppress(*UNDECODABLE):
             return msgspec.json.decode(line, type=PendingStep) if is_whole(line) else None
@@ -63,13 +63,17 @@ class Inbox:
         """Yield an attempt's steps in order, with None for a damaged one."""
         with suppress(FileNotFoundError):
             for number in count():
-                yield self._read(f"{name}-{number}")
+                yield self.read(f"{name}-{number}")
+
+    def names(self) -> list[str]:
+        """Return the names of all files. Those of one attempt are in the order of its steps."""
+        names = [name for name in self._storage.list(INBOX).files if not name.startswith(TEMPORARY)]
+        return sorted(names, key=lambda name: (len(name), name))
 
     def everything(self) -> Iterator[tuple[str, PendingStep | None]]:
-        names = [name for name in self._storage.list(INBOX).files if not name.startswith(TEMPORARY)]
-        for name in sorted(names, key=lambda name: (len(name), name)):
+        for name in self.names():
             with suppress(FileNotFoundError):  # Another shard's driver has taken it.
-                yield name, self._read(name)
+                yield name, self.read(name)
 
     def remove(self, name: str) -> None:
         with suppress(EvalckptError):  # A file that stays is recognised by its id next time.

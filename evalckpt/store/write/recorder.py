@@ -21,7 +21,7 @@ from evalckpt.store.examples import ExampleId, Shard, lock_name_of, slot_of
 from evalckpt.store.ids import Ids
 from evalckpt.store.index.file_table import FileChecker
 from evalckpt.store.index.index import Index
-from evalckpt.store.read.costs import spent_by_shard
+from evalckpt.store.read.costs import latest_batches, spent_by_shard
 from evalckpt.store.read.dataset import (
     Columns,
     Known,
@@ -31,7 +31,8 @@ from evalckpt.store.read.dataset import (
 from evalckpt.store.read.headers import current_header
 from evalckpt.store.read.resolver import Resolver
 from evalckpt.store.read.rules import Rules
-from evalckpt.store.read.view import View, is_being_written
+from evalckpt.store.read.run_reader import is_being_written
+from evalckpt.store.read.view import View
 from evalckpt.store.rows import DatasetPass
 from evalckpt.store.settings.equivalent_hashes import EquivalentHashes
 from evalckpt.store.settings.reconciliation import Reconciliation, Settings
@@ -77,6 +78,8 @@ class Recorder:
         self._run_lock: Lock | None = None
         self._known: Known | None = None
         self._finished: list[ExampleId] = []
+        # The examples that `until` was given, once it has decided. Their rerun is then finished.
+        self.decided_keys: set[schema.Key] = set()
         self.new_id = itertools.count(int.from_bytes(os.urandom(6), "big")).__next__
         # Every check that can refuse the run comes before the first write.
         unmarked = folder.needs_marker(storage)
@@ -152,6 +155,10 @@ class Recorder:
     @property
     def has_repeats(self) -> bool:
         return self._index.totals.has_repeats
+
+    @property
+    def has_open_batches(self) -> bool:
+        return any(not batch.is_closed for batch in latest_batches(self._index).values())
 
     def spent_by_shard(self) -> Usage:
         return spent_by_shard(self._index, self.shard)
@@ -324,6 +331,9 @@ class Recorder:
     def record_metrics(self, basis: str, metrics: dict[str, schema.StoredMetric]) -> None:
         self._journal.append_control(schema.MetricsRecord(0, basis, metrics))
 
+    def record_decision(self, record: schema.DecisionRecord) -> None:
+        self._journal.append_control(record)
+
     # Workers' steps
 
     def address(self, options: StorageOptions) -> Address:
@@ -391,7 +401,9 @@ class Recorder:
             if not died and not self.failure:
                 if self.shard and not stopped and self.rules.open_reruns:
                     self._index.refresh(skip=self._journal.writer)  # Other shards share the rerun.
-                end = schema.End(0, [] if stopped else self._open_reruns().finished(), stopped)
+                end = schema.End(
+                    0, [] if stopped else self._open_reruns().finished(self.decided_keys), stopped
+                )
         finally:
             try:
                 with closing(self._snapshots):
@@ -409,11 +421,14 @@ class Recorder:
             self._run_lock = None
 
     def view(self) -> View:
-        """The run as it is now, with what other shards have written meanwhile."""
+        """The run as it is now, with what other shards have written meanwhile.
+
+        It has the labels that the run had when it was opened, since `until` has used those.
+        """
         rules, index, own = self.rules, self._index, self._journal.writer
         if self.shard:
             index.refresh(skip=own)
-            rules = Rules(index, rules.header)
+            rules = Rules(index, rules.header, rules.labels)
             if current_header(index).identity != rules.header.identity:
                 warn(
                     f"Another writer has started {index.storage.label} with different settings. "

@@ -5,7 +5,7 @@ asking for the same rerun continues it, and does not void the results that it ha
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from msgspec.structs import replace
 
@@ -79,11 +79,11 @@ class OpenReruns:
                 begun |= own
         return begun
 
-    def finished(self) -> list[str]:
+    def finished(self, unneeded: Container[Key] = ()) -> list[str]:
         """Return the ids of the reruns that are done, except those wholly in other shards."""
         return sorted(
             name
             for (name, _), targets in self._targets.items()
-            if not any(map(self._is_unfinished, targets))
+            if not any(self._is_unfinished(one) for one in targets if one[0] not in unneeded)
             and (self._in_shard(targets) or not targets)
         )

@@ -1,4 +1,4 @@
-// Creates elements and formats numbers. Strings become text nodes, never markup.
+// Creates elements. Strings become text nodes, never markup.
 
 export const byId = (id) => document.getElementById(id);
 
@@ -11,22 +11,8 @@ export function element(tag, className, ...children) {
 
 export const withProperties = (node, properties) => Object.assign(node, properties);
 
-export const formatCount = (number) => number.toLocaleString("en");
-
-// Rounds for display, but never so that a fraction looks like a whole number.
-export function formatValue(value) {
-  if (value === null || value === undefined) return "n/a";
-  if (typeof value === "boolean") return value ? "yes" : "no";
-  if (Math.abs(value) >= 1e15) return String(value);
-  const digits =
-    Math.abs(value) >= 100 ? { maximumFractionDigits: 2 } : { maximumSignificantDigits: 5 };
-  const text = value.toLocaleString("en", digits);
-  return Number.isInteger(value) || text.includes(".") ? text : String(value);
+// `patch` tells nodes apart by their keys.
+export function withKey(node, key) {
+  node.dataset.key = key;
+  return node;
 }
-
-export function setOptions(select, options, chosen) {
-  select.replaceChildren(...options.map(([value, label]) => new Option(label, value)));
-  select.value = options.some(([value]) => value === chosen) ? chosen : "";
-}
-
-export const sideName = (report, side) => (report.paths.length > 1 ? "ab"[side] : "");

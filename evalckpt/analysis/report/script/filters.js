@@ -1,6 +1,7 @@
-// Filters and sorts the examples as the URL asks.
-import { formatCount, sideName } from "./dom.js";
-import { textsOf, wordsOf } from "./search.js";
+// Filters and sorts the examples of an exported report as the URL asks.
+import { isInRange, QUERY } from "./address.js";
+import { sideName } from "./formats.js";
+import { wordsOf } from "./search.js";
 
 // One column for each score of each run.
 function columnsOf(report) {
@@ -13,16 +14,11 @@ function columnsOf(report) {
   );
 }
 
-function isInRange(value, { least, most }) {
-  return (
-    value !== null && !(value < Number.parseFloat(least)) && !(value > Number.parseFloat(most))
-  );
-}
-
 function makeFilters(report) {
   const filters = report.selections.map(({ name, label, rows }) => ({
     name,
-    label: `${label} (${formatCount(rows.length)})`,
+    label,
+    count: rows.length,
     rows: () => rows,
   }));
   for (const { name, values, isShare } of columnsOf(report)) {
@@ -73,25 +69,31 @@ function sorted(rows, { values, direction }) {
 
 export const facetOf = (report, state) => report.facets.find(({ name }) => name === state.by);
 
-// In the URL a value has ":" before it, since an empty parameter would be dropped.
-export const valuesOf = (facet) => facet.table.slice(1).map(([value]) => `:${value}`);
+export const valuesOf = (facet) => facet.table.slice(1).map(([value]) => value);
 
-export async function matches(report, state) {
+async function findMatches(report, state) {
   let rows =
     filtersOf(report)
       .find(({ name }) => name === state.show)
       ?.rows(state) ?? report.rows;
   const facet = facetOf(report, state);
-  const group = facet?.rows[valuesOf(facet).indexOf(state.is)];
+  const group = facet?.rows[valuesOf(facet).findIndex((value) => `:${value}` === state.is)];
   if (group) {
     const members = new Set(group);
     rows = rows.filter((row) => members.has(row));
   }
   const words = wordsOf(state.q);
   if (words.length) {
-    const texts = await textsOf(report);
+    const texts = await report.texts();
     rows = rows.filter((row) => words.every((word) => word.test(texts[row])));
   }
   const order = ordersOf(report).find(({ name }) => name === state.sort);
   return order ? sorted(rows, order) : rows;
+}
+
+// The rows that match, in order. The last answer is kept, since paging asks for it again.
+export function matches(report, state) {
+  const query = JSON.stringify(QUERY.map((name) => state[name]));
+  if (report.matched?.query !== query) report.matched = { query, rows: findMatches(report, state) };
+  return report.matched.rows;
 }

@@ -1,7 +1,6 @@
 // Finds words in examples, and highlights them.
 
 const LOOKALIKES = ["'‘’‚‛′ʼ`´", '"“”„‟″«»', "-‐‑‒–—−"];
-const BLOCKS_AT_ONCE = 4;
 
 function pattern(word) {
   return Array.from(word, (char) => {
@@ -27,50 +26,55 @@ export function textOf(node) {
 
 const errorText = (error) => (error ? `${error.line}\n${textOf(error.trace)}` : "");
 
-export function allText(example) {
-  const parts = example.inputs.map(textOf);
-  for (const one of example.sides.flat()) {
-    parts.push(...[one.output, one.steps, one.judging, one.metadata].map(textOf));
-    parts.push(errorText(one.error));
-    for (const verdict of one.verdicts ?? []) {
-      parts.push(textOf(verdict.why), errorText(verdict.error));
-    }
+export function repeatText(one) {
+  const parts = [one.output, one.steps, one.judging, one.metadata].map(textOf);
+  parts.push(errorText(one.error));
+  for (const { why, error, note } of one.verdicts ?? []) {
+    parts.push(textOf(why), errorText(error), textOf(note));
   }
   return parts.join("\n");
 }
 
-async function readTexts(report) {
-  const texts = [];
-  for (let first = 0; first < report.starts.length; first += BLOCKS_AT_ONCE) {
-    const numbers = report.starts.slice(first, first + BLOCKS_AT_ONCE).map((_, n) => first + n);
-    for (const block of await Promise.all(numbers.map((number) => report.readBlock(number)))) {
-      for (const example of block) texts.push(`${report.keys[texts.length]}\n${allText(example)}`);
-    }
+export const allText = (example) =>
+  [...example.inputs.map(textOf), ...example.sides.flat().map(repeatText)].join("\n");
+
+// The text nodes under `root`, in groups. Those of one styled text are read as one.
+function textGroups(root) {
+  const [walker, groups] = [document.createTreeWalker(root, NodeFilter.SHOW_TEXT), new Map()];
+  while (walker.nextNode()) {
+    const node = walker.currentNode;
+    if (node.parentElement.closest("h3, dt, button, .chip")) continue;
+    const whole = node.parentElement.closest(".markdown") ?? node;
+    if (!groups.has(whole)) groups.set(whole, []);
+    groups.get(whole).push(node);
   }
-  return texts;
+  return groups.values();
 }
 
-// Each example's searchable text. It is read once, a few blocks at a time, to stay responsive.
-export function textsOf(report) {
-  report.texts ??= readTexts(report);
-  return report.texts;
+// Marks the part of each match that lies in each node. Going backwards keeps the offsets valid.
+function markMatches(nodes, regex) {
+  const text = nodes.map((node) => node.data).join("");
+  const found = [...text.matchAll(regex)].slice(0, 500).reverse();
+  let nodeEnd = text.length;
+  for (const node of nodes.toReversed()) {
+    const nodeStart = nodeEnd - node.length;
+    for (const match of found) {
+      const start = Math.max(match.index, nodeStart);
+      const end = Math.min(match.index + match[0].length, nodeEnd);
+      if (start >= end) continue;
+      const range = new Range();
+      range.setStart(node, start - nodeStart);
+      range.setEnd(node, end - nodeStart);
+      range.surroundContents(document.createElement("mark"));
+    }
+    nodeEnd = nodeStart;
+  }
 }
 
 export function highlight(root, words) {
   const any = anyOf(words);
   if (!any) return root;
-  const walker = document.createTreeWalker(root, NodeFilter.SHOW_TEXT);
-  const nodes = [];
-  while (walker.nextNode()) nodes.push(walker.currentNode);
-  for (const node of nodes) {
-    if (node.parentElement.closest("h3, dt, button, .chip")) continue;
-    for (const match of [...node.data.matchAll(any)].slice(0, 500).reverse()) {
-      const range = new Range();
-      range.setStart(node, match.index);
-      range.setEnd(node, match.index + match[0].length);
-      range.surroundContents(document.createElement("mark"));
-    }
-  }
+  for (const nodes of textGroups(root)) markMatches(nodes, any);
   for (const folded of root.querySelectorAll("details:has(mark)")) folded.open = true;
   return root;
 }

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from evalckpt.datasets.json_rows import Rows, unwrapped
 from evalckpt.errors import BadInput
 from evalckpt.extras import require
+from evalckpt.formats.json_rows import Rows, unwrapped
 
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 

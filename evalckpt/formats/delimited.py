@@ -7,8 +7,8 @@ from collections import Counter
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from evalckpt.datasets.headers import example_like
 from evalckpt.errors import BadInput
+from evalckpt.formats.headers import example_like
 from evalckpt.text import count, keyword, warn
 
 _SEPARATORS = ",;\t|"

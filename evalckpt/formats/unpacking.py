@@ -18,6 +18,12 @@ _BYTES_PER_CELL = 8  # Even an empty cell of a table becomes a pointer in a Pyth
 _MAX_BATCH_ROWS = 65_536
 
 
+def refuse_lfs_pointer(data: bytes, label: str) -> None:
+    """Raise `BadInput` if a checkout has only Git LFS's pointer in place of the file."""
+    if data.startswith(b"version https://git-lfs."):
+        raise BadInput(f"{label} is a Git LFS pointer. Get the file itself with: git lfs pull")
+
+
 class Allowance:
     """How much the files of one dataset may unpack to. `ceiling` holds however large they are."""
 

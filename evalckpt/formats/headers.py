@@ -8,7 +8,8 @@ from statistics import median
 _NUMBER = re.compile(r"[-+$]?\d[\d,. ]*%?")
 _SENTENCE_WORDS, _SENTENCE_CHARACTERS = 6, 40
 _USUAL_NAME = re.compile(
-    r"(?!(the|an?) )(.{0,20}[ _-])?(id|question|answer|prompt|input|output|target|label|text)s?",
+    r"(?!(the|an?) )(.{0,20}[ _-])?"
+    r"(id|key|question|answer|prompt|input|output|target|label|text)s?",
     re.IGNORECASE,
 )
 _SENTENCE_ENDS = tuple(".?!\u3002\uff1f\uff01")
