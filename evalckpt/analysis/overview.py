@@ -1,26 +1,19 @@
 """Describes a run in a few lines, which are the same for a terminal, a notebook and a report."""
 
 import re
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from html import escape
-from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 from evalckpt import text
 from evalckpt.analysis.metrics import MetricValue
 from evalckpt.analysis.summary import ScoreSummary
 from evalckpt.analysis.unfinished import marked
-from evalckpt.records.schema import MONEY, BatchRecord, Key
-from evalckpt.store.index.totals import Spending
-from evalckpt.store.read.result import Result
+from evalckpt.records.schema import MONEY, Key
 from evalckpt.store.read.view import Counts
 
 _SHOWN_KEYS = 8
-_MAX_ERRORS = 5
-_MAX_BATCHES = 10
-_MAX_KEYS = 10
 _INDENTED = ' style="white-space:pre-wrap;font-family:monospace"'
 _MARKUP = re.compile(
     r"[\\`*\[\]<>|&~#$@!]|(?<![^\W_])_|_(?![^\W_])|://|(?<=www)\.|^[-+]\s|(?<=^\d)[.)] "
@@ -198,54 +191,8 @@ def pass_rates(summary: Mapping[str, ScoreSummary], lower_is_better: Collection[
     ]
 
 
-def absent_metrics(metrics: Mapping[str, MetricValue], last_names: list[str]) -> list[str]:
-    """Notes on the metrics that are out of date or have failed."""
-    if last_names and not metrics:
-        names = text.brief(", ".join(last_names), 200)
-        return [f"The results have changed since {names} was worked out, so it is not shown."]
-    failures = {name: metric.error for name, metric in metrics.items() if metric.error}
-    return [f"The metric {name} failed: {text.brief(why, 300)}" for name, why in failures.items()]
-
-
 def directions(lower_is_better: list[str]) -> list[str]:
     return [f"Lower is better for {', '.join(lower_is_better)}."] if lower_is_better else []
-
-
-def commonest_errors(
-    errors: Mapping[str, list[int]], result_at: Callable[[int], Result]
-) -> list[str]:
-    """Notes on the first kinds of error, given the rows that have each kind."""
-    notes = []
-    for kind, rows in list(errors.items())[:_MAX_ERRORS]:
-        first = result_at(rows[0])
-        error = first.error or first.score_errors[kind.partition(" in scorer ")[2]]
-        key, message = text.brief(repr(first.key), 60), text.brief(error.message, 160)
-        example = f"key {key}: {message}".removesuffix(": ")
-        notes.append(f"{len(rows):,} x {text.brief(kind)}, such as {example}")
-    if len(errors) > _MAX_ERRORS:
-        notes.append(f"and {text.count(len(errors) - _MAX_ERRORS, 'more kind')} of error")
-    return notes
-
-
-def staleness_notes(earlier_outputs: int, damaged: int) -> list[str]:
-    """Notes on outputs from earlier settings, and on damage."""
-    notes = []
-    if earlier_outputs:
-        verb = "is" if earlier_outputs == 1 else "are"
-        notes.append(f"{text.count(earlier_outputs, 'output')} {verb} from earlier settings.")
-    if damaged:
-        places = text.count(damaged, "place")
-        notes.append(f"Damage was found and skipped in {places}: see `evalckpt verify`.")
-    return notes
-
-
-def no_answer_notes(cut_off: int, no_answers: Mapping[str, int]) -> list[str]:
-    """Notes on outputs that were cut off, or that state no answer."""
-    notes = [f"The token limit cut off {text.count(cut_off, 'output')}."] if cut_off else []
-    for name, n in no_answers.items():
-        verb = "states" if n == 1 else "state"
-        notes.append(f"{text.brief(name)}: {text.count(n, 'output')} {verb} no answer.")
-    return notes
 
 
 def unsure_readings(fallbacks: int, conflicts: int) -> str:
@@ -255,87 +202,6 @@ def unsure_readings(fallbacks: int, conflicts: int) -> str:
     if conflicts:
         parts.append(f"{text.count(conflicts, 'output')} {state} two different answers")
     return ", and ".join(parts)
-
-
-def unsure_note(scorer: str, fallbacks: int, conflicts: int, first: Result) -> str:
-    """The note on a scorer's unsure readings, of which `first` is one."""
-    repeat = f", repeat {first.repeat}" if first.repeat else ""
-    return (
-        f"{text.brief(scorer)}: {unsure_readings(fallbacks, conflicts)}. Check what was read: "
-        f"filter for them in the report, or see key {text.brief(repr(first.key), 60)}{repeat} "
-        "with `evalckpt show`."
-    )
-
-
-def bad_target_note(scorer: str, size: int, keys: list[Key], why: str) -> str:
-    """The note on `size` examples whose targets are malformed. `why` explains the first."""
-    named = [text.brief(repr(key), 60) for key in keys[:_MAX_KEYS]]
-    more = f" and {size - len(named):,} more" if size > len(named) else ""
-    which = (
-        f"1 example is unscored until its malformed target is mended: key {named[0]}."
-        if size == 1
-        else f"{size:,} examples are unscored until their malformed targets are mended: keys "
-        f"{', '.join(named)}{more}. For key {named[0]}:"
-    )
-    return f"{text.brief(scorer)}: {which} {text.brief(why, 300)}"
-
-
-def retry_notes(given_up: int, retried: int, has_lower_is_better: bool) -> list[str]:
-    """Notes on examples that the task gave up on, and on outputs that needed a retry."""
-    notes = []
-    if given_up:
-        other = ', or as "yes" if lower is better' if has_lower_is_better else ""
-        notes.append(f'The task gave up on {given_up:,}, which yes/no scores count as "no"{other}.')
-    if retried:
-        notes.append(f"{text.count(retried, 'output')} came only after a failed try.")
-    return notes
-
-
-def outage_notes(outages: int, first: Result | None) -> list[str]:
-    if first is None:
-        return []
-    key, how = text.brief(repr(first.key), 60), text.brief(first.outage or "", 200)
-    return [
-        f"{text.count(outages, 'result')} came during an outage, and will be tried again at the "
-        f"next start. For key {key}: {how}"
-    ]
-
-
-def changed_model(change: tuple[str, list[str]]) -> str:
-    """Say that the replies for one requested model have come from several."""
-    model, names = change
-    named = text.brief(", ".join(names), 300)
-    return f"The replies for {text.brief(model)} name different models: {named}."
-
-
-def spending(paid: Spending, seconds: float) -> list[str]:
-    """Notes on what the run spent, and on the requests whose cost is unknown."""
-    usage, priced = paid.total(), paid.priced_models()
-    unpriced = [f"some requests to {m}" if m in priced else m for m in paid.unpriced_models()]
-    names = sorted(usage, key=lambda name: name != MONEY)
-    spent = [text.amount(usage[name], name) for name in names if usage[name]]
-    if seconds >= 0.05:
-        spent.append(f"{text.duration(seconds)} in task calls")
-    notes = [f"The whole run spent {', '.join(spent)}."] if spent else []
-    if unpriced:
-        left_out = ", and is left out of that" if usage.get(MONEY) else ""
-        notes.append(f"The cost of {text.brief(', '.join(unpriced), 200)} is unknown{left_out}.")
-        if find_spec("genai_prices") is None:
-            notes[-1] += " For a table of prices: pip install genai-prices"
-    return notes
-
-
-def batch_state(batch: BatchRecord) -> str:
-    size = text.count(batch.size, "request")
-    size = f"{batch.finished:,} of {size}" if batch.finished else size
-    age = text.duration(max(time.time() - batch.time, 0))
-    return f"{text.brief(batch.state)}, {size}, {age} old"
-
-
-def batches(waiting: list[BatchRecord]) -> list[str]:
-    notes = [f"Batch {text.brief(b.id or b.name)}: {batch_state(b)}." for b in waiting]
-    more = len(notes) - _MAX_BATCHES
-    return notes[:_MAX_BATCHES] + ([f"and {more:,} more"] if more > 0 else [])
 
 
 def as_text(overview: Overview) -> str:

@@ -2,18 +2,18 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import chain, product
 from typing import TYPE_CHECKING, Any, overload
 
-from evalckpt.analysis import export, label_messages, overview, step_table, table
+from evalckpt.analysis import export, label_messages, overview, run_notes, step_table, table
 from evalckpt.analysis.agreement import Agreement, agreement_of
 from evalckpt.analysis.baseline import valid_decision
 from evalckpt.analysis.decision import Decision, decision_from
+from evalckpt.analysis.grouping import Field, Grouping
 from evalckpt.analysis.history import Figures, History
 from evalckpt.analysis.metrics import MetricValue, value_of
-from evalckpt.analysis.plain import to_text
 from evalckpt.analysis.population import Population
 from evalckpt.analysis.summary import ScoreSummary, collect_from, summarise
 from evalckpt.analysis.unfinished import is_partial, partial_notes, withdrawn_notes
@@ -23,7 +23,7 @@ from evalckpt.fs import PathLike, StorageOptions
 from evalckpt.records.decoding import decode
 from evalckpt.records.schema import Key, ResultEntry, Usage
 from evalckpt.store.index.table import Rows
-from evalckpt.store.read.bulk import Values, Wanted, read_values, values_of
+from evalckpt.store.read.bulk import Values, Wanted, read_values
 from evalckpt.store.read.decisions import last_decision
 from evalckpt.store.read.labels import labelled_slots
 from evalckpt.store.read.metrics import last_metric_names, stored_metrics
@@ -39,7 +39,6 @@ if TYPE_CHECKING:
     from evalckpt.analysis.report.model import Report, Side
 
 Summary = dict[str, ScoreSummary]
-Field = str | Callable[[Result], Hashable]
 
 
 class Run(overview.Shown, Mapping[Key, Result]):
@@ -85,6 +84,9 @@ class Run(overview.Shown, Mapping[Key, Result]):
 
     def _result(self, entry: ResultEntry) -> Result:
         return self._view.result(entry)
+
+    def _result_at(self, row: int) -> Result:
+        return self._result(self._entry_at(row))
 
     @cached_property
     def _first(self) -> dict[Key, ResultEntry]:
@@ -312,10 +314,10 @@ class Run(overview.Shown, Mapping[Key, Result]):
         each of its values. Examples that share a value of `cluster`, such as the questions about
         one passage, are not treated as independent.
         """
-        clusters = None if cluster is None else self._clusters(cluster)
+        clusters = None if cluster is None else self._grouping().clusters(cluster)
         if by is None:
             return self._summary(failed, clusters)
-        groups = self._groups(by).items()
+        groups = self._grouping().groups(by).items()
         return {value: Run(self._view, rows)._summary(failed, clusters) for value, rows in groups}
 
     def _summary(self, failed: float | None, clusters: dict[Key, int] | None) -> Summary:
@@ -342,45 +344,11 @@ class Run(overview.Shown, Mapping[Key, Result]):
             n: summarise(s, self.counts, view.has_repeats, clusters) for n, s in samples.items()
         }
 
-    def _clusters(self, field: Field) -> dict[Key, int]:
-        """Number each example's cluster. An example with no value forms its own cluster."""
-        groups = self._groups(field)
-        alone = {entry.key: -1 - n for n, entry in enumerate(groups.pop(None, ()))}
-        return alone | {entry.key: n for n, rows in enumerate(groups.values()) for entry in rows}
-
-    def _groups(self, by: Field) -> dict[Any, list[ResultEntry]]:
-        if callable(by):
-            return self._grouped(map(by, self.results()))
-        for column in table.columns_meant_by(str(by)):
-            groups = self._grouped(self._column(column))
-            if set(groups) != {None}:
-                return groups
-        if not self.counts.done:
-            return groups
-        columns = table.Columns(["input", "output", "metadata"])
-        sample = next(self._result(entry) for entry in self._rows if entry.position)
-        names = ", ".join(columns.slice([values_of(sample, columns.wanted)]).columns)
-        raise BadInput(f"No result has a field {by!r:.60}. The first one has: {names}.")
+    def _grouping(self) -> Grouping:
+        return Grouping(self._view, self._rows, self._read, bool(self.counts.done))
 
     def _read(self, wanted: Wanted) -> Iterator[list[Values]]:
         return read_values(self._view, self._result_table, self._entry_at, wanted)
-
-    def _column(self, name: str) -> Iterator[Any]:
-        entries, slices = self._rows, table.Columns([name]).slices(self._read)
-        for entry, value in zip(
-            entries, (v for one in slices for v in one.column(name)), strict=True
-        ):
-            if value is None and not entry.position and name.startswith("input."):
-                value = self._view.recorded_fields(entry).get(name.removeprefix("input."))
-            yield value
-
-    def _grouped(self, values: Iterable[Any]) -> dict[Any, list[ResultEntry]]:
-        groups = defaultdict(list)
-        for entry, value in zip(self._rows, values, strict=True):
-            if isinstance(value, float) and value != value:
-                value = None  # No two NaNs are equal.
-            groups[value if isinstance(value, Hashable) else to_text(value)].append(entry)
-        return dict(groups)
 
     def agreement(self, score: str | None = None) -> Agreement:
         """Compare a score's labels with what its scorer gave. The default is the first with labels.
@@ -416,13 +384,10 @@ class Run(overview.Shown, Mapping[Key, Result]):
 
         A scorer's errors are listed as `<type> in scorer <name>`.
         """
-        return {
-            kind: [self._result(self._entry_at(row)) for row in rows]
-            for kind, rows in self._error_rows().items()
-        }
+        return {kind: list(map(self._result_at, rows)) for kind, rows in self._error_rows().items()}
 
     def _error_kinds(self, row: int) -> Sequence[str]:
-        return error_kinds(self._result(self._entry_at(row)))
+        return error_kinds(self._result_at(row))
 
     def _error_rows(self) -> dict[str, list[int]]:
         kinds = defaultdict(list)
@@ -507,33 +472,10 @@ class Run(overview.Shown, Mapping[Key, Result]):
             else f"a selection of {len(self._result_table):,} of its {size:,} results; {words}"
         )
 
-    def _error_notes(self) -> list[str]:
-        return overview.commonest_errors(
-            self._error_rows(), lambda row: self._result(self._entry_at(row))
-        )
-
     def _metric_notes(self) -> list[str]:
-        is_whole = self._selection is None
-        return (
-            overview.absent_metrics(self.metrics, last_metric_names(self._view)) if is_whole else []
-        )
-
-    def _first_outage(self) -> Result | None:
-        rows = (rows[0] for shape, rows in self._result_table.groups if shape.has_outage)
-        return next((self._result(self._entry_at(row)) for row in rows), None)
-
-    def _first_flagged_by(self, scorer: str, member: str) -> Result:
-        return self._result(self._entry_at(self._result_table.flagged_by(scorer, member)[0]))
-
-    def _reading_notes(self) -> Iterator[str]:
-        """Yield the notes on unsure readings and on malformed targets."""
-        fallbacks, conflicts = self.fallbacks, self.conflicts
-        for name in fallbacks | conflicts:
-            first = self._first_flagged_by(name, "fallbacks" if name in fallbacks else "conflicts")
-            yield overview.unsure_note(name, fallbacks.get(name, 0), conflicts.get(name, 0), first)
-        for name, keys in self.bad_targets.items():
-            why = self._first_flagged_by(name, "bad_targets").explanations.get(name, "")
-            yield overview.bad_target_note(name, len(keys), keys, why)
+        if self._selection is not None:
+            return []
+        return run_notes.absent_metrics(self.metrics, last_metric_names(self._view))
 
     @property
     def _is_withdrawn(self) -> bool:
@@ -542,31 +484,32 @@ class Run(overview.Shown, Mapping[Key, Result]):
         return is_undecided and self.state != "running"
 
     def _overview(self) -> overview.Overview:
-        summary = self.summary()
+        summary, rows = self.summary(), self._result_table
         notes = [str(self.decision)] if self.decision else []
         notes += withdrawn_notes(["The run"] if self._is_withdrawn else [])
         if any(score.n for score in summary.values()) or self.metrics:
             notes += partial_notes([("The run", self.counts, self._stopped_early)])
         notes += (f"{name}: {wins}" for name, wins in self.wins.items())
         lower = [name for name in summary if self._view.is_lower_better(name)]
-        notes += overview.pass_rates(summary, lower) + self._error_notes()
-        notes += overview.outage_notes(self.outages, self._first_outage())
+        notes += overview.pass_rates(summary, lower)
+        notes += run_notes.commonest_errors(self._error_rows(), self._result_at)
+        notes += run_notes.outages(rows, self._result_at)
         notes += self._metric_notes()
         notes += overview.directions(
             lower + [n for n, m in self.metrics.items() if m.lower_is_better]
         )
-        notes += overview.no_answer_notes(self.cut_off, self.no_answers)
-        notes += self._reading_notes()
-        notes += label_messages.summary_notes(self._view, summary, self._result_table.labels())
+        notes += run_notes.missing_answers(rows)
+        notes += run_notes.unsure_answers(rows, self._result_at)
+        notes += run_notes.bad_targets(self.bad_targets, rows, self._result_at)
+        notes += label_messages.summary_notes(self._view, summary, rows.labels())
         notes += self._agreement_notes()
         notes += label_messages.unused_notes(self._view) if self._selection is None else ()
-        given_up = self._result_table.count("gave_up")
-        notes += overview.retry_notes(given_up, self.retried_outputs, bool(lower))
+        notes += run_notes.retries(rows, bool(lower))
         notes += [f"changed: {line}" for line in self.changes] if self._view.revision else []
-        notes += overview.staleness_notes(self.earlier_outputs, len(self._view.damage()[0]))
-        notes += map(overview.changed_model, self._view.rules.changed_models().items())
-        notes += overview.spending(self._view.spending, self.seconds)
-        notes += overview.batches(self._view.open_batches())
+        notes += run_notes.staleness(self.earlier_outputs, len(self._view.damage()[0]))
+        notes += map(run_notes.changed_model, self._view.rules.changed_models().items())
+        notes += run_notes.spending(self._view.spending, self.seconds)
+        notes += run_notes.batches(self._view.open_batches())
         scores = overview.score_table(summary, self.metrics, is_partial(self.counts))
         return overview.Overview(f"{self.path}: {self._progress()}", scores, notes)
 

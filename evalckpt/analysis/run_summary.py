@@ -158,5 +158,6 @@ class UnloadedRun(Run):
 
 def opened(run: Run) -> Run:
     """Return the run in full for brief use. An unloaded run itself stays unloaded."""
-    is_small = isinstance(run, UnloadedRun) and "_view" not in vars(run)
-    return Run(run.reopen()) if isinstance(run, UnloadedRun) and is_small else run
+    if isinstance(run, UnloadedRun) and "_view" not in vars(run):
+        return Run(run.reopen())
+    return run

@@ -13,6 +13,7 @@ from evalckpt.analysis import agreement, overview
 from evalckpt.analysis.catalogue import Runs, scan
 from evalckpt.analysis.gate import GateResult
 from evalckpt.analysis.run import Run, view_of
+from evalckpt.analysis.run_notes import batch_state
 from evalckpt.analysis.run_summary import UnloadedRun, has_errors, opened
 from evalckpt.analysis.thresholds import Threshold, check_thresholds
 from evalckpt.analysis.unfinished import is_partial, marked
@@ -186,7 +187,7 @@ class _ProgressWatcher:
         means = {name: overview.number(score.mean) for name, score in data["scores"].items()}
         parts += [f"{name} {marked(mean, is_partial(counts))}" for name, mean in means.items()]
         parts += [text.amount(run.usage[MONEY], MONEY)] if MONEY in run.usage else []
-        parts += [f"batch {overview.batch_state(b)}" for b in view_of(run).open_batches()[:3]]
+        parts += [f"batch {batch_state(b)}" for b in view_of(run).open_batches()[:3]]
         parts += [] if rate is None else [f"{rate:,.1f} a second"]
         parts += [] if left is None else [f"{text.duration(left)} left"]
         state = overview.state_text(data["state"])

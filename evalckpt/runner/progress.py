@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from evalckpt.analysis.history import is_score_of
-from evalckpt.analysis.overview import batch_state, number
+from evalckpt.analysis.overview import number
+from evalckpt.analysis.run_notes import batch_state
 from evalckpt.records.schema import MONEY, Error
 from evalckpt.runner.job.failures import OUTAGE
 from evalckpt.runner.plan.planner import Job, Planner

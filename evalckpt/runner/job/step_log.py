@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
-from evalckpt.analysis.overview import changed_model
+from evalckpt.analysis.run_notes import changed_model
 from evalckpt.calls.attempt_steps import AttemptSteps
 from evalckpt.calls.cache import (
     ANY_FUNCTION,

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from evalckpt.analysis.overview import bad_target_note
+from evalckpt.analysis.run_notes import bad_target_note
 from evalckpt.errors import BadInput
 from evalckpt.records.schema import Key
 from evalckpt.store.examples import ExampleId
