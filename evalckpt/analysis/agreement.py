@@ -18,7 +18,7 @@ from evalckpt.store.read.view_differences import changed_scorers
 
 Pairs = Sequence[tuple[float, float]]  # a label, and the scorer's own value
 
-_MOST_SKIPPED = 3  # A longer stretch without labels is not taken for a slip in a review.
+_MOST_SKIPPED = 3  # If at most this many labels are missing, the run's summary asks for them.
 
 
 @dataclass(frozen=True, repr=False)
@@ -96,7 +96,7 @@ def _is_same_output(a: View, b: View, label: Label) -> bool:
 class _Estimate(NamedTuple):
     corrected: Corrected | None
     remark: str = ""  # why there is no estimate, or what it leaves out
-    is_urgent: bool = False  # whether a few more labels would help, so that a summary says so
+    shows_in_summary: bool = False  # true if only a few labels are missing
 
 
 def _to_label(keys: list[Key], view: View) -> str:
@@ -109,11 +109,11 @@ def _why_no_estimate(sample: RandomSample, view: View) -> str:
         "Outputs have changed since they were labelled, and the remaining labels are not a random "
         "sample."
         if sample.is_outdated
-        else "It needs enough labels from the start of the sample order, with no example skipped."
+        else "That needs enough labels from the start of the sample order, with none skipped."
     )
     return (
-        f"{reason} To get one, label {_to_label(sample.missing, view)}. A review, `sample` and "
-        "`export --sample` go in that order."
+        f"{reason} To get one, label {_to_label(sample.missing, view)}. The viewer's review, "
+        "`sample` and `export --sample` all follow the sample order."
     )
 
 
@@ -180,11 +180,11 @@ def agreement_of(population: Population, score: str, summary: ScoreSummary | Non
     else:
         line = f"{name}: there is no scorer's value to compare the labels with."
     examples = len({label.key for label in labels})
-    corrected, remark, is_urgent = _estimate(population, score, summary, examples)
+    corrected, remark, shows_in_summary = _estimate(population, score, summary, examples)
     if corrected:
         line += _estimate_text(corrected, population.name, summary.yes is not None)
     details = []
-    if is_urgent:
+    if shows_in_summary:
         line += f" {remark}"
     elif remark:
         details.append(remark)

@@ -6,7 +6,7 @@ from hashlib import sha256
 
 import msgspec
 
-from evalckpt.errors import EvalckptError
+from evalckpt.errors import BadInput, EvalckptError
 from evalckpt.fs import read_file
 from evalckpt.records.schema import Key, StoredDecision
 from evalckpt.store.examples import ExampleId
@@ -46,6 +46,14 @@ class Baseline:
                 scores = [(r.status, r.scores.get(decision.score)) for r in self.results[entry.key]]
                 found.update(msgspec.json.encode([str(entry.key), scores]))
         return found.hexdigest()[:24]
+
+
+def nothing_in_common(baseline: str, what: str, shares_keys: bool) -> BadInput:
+    why = "the examples with the same keys differ" if shares_keys else "no key is in both"
+    return BadInput(
+        f"This run and {baseline} have no {what} in common: {why}. Give both the same examples and "
+        "the same key."
+    )
 
 
 def scoring_hash(view: View) -> str:

@@ -351,7 +351,9 @@ class Comparison(Shown):
                 f"that. {way_out}, or name other scores with --score."
             )
         decision, lost = self._decision, self._shortfalls
-        if decision and not stopped.is_random_part(opened(self.b), lost.pending + lost.absent):
+        if decision and not stopped.lacks_only_later_examples(
+            opened(self.b), lost.pending + lost.absent
+        ):
             result.failures.append(gate.NOT_RANDOM)
         elif decision:
             lost = lost._replace(pending=[])

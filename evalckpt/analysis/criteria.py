@@ -1,7 +1,7 @@
 """The criteria by which `until` stops one run. Each is given the examples in the sample order.
 
 An example is one observation: the mean of its repeats, as `Scale` gives them. A result with no
-score never helps the claim that is being tested.
+score counts as the worst score, so it never makes this run look better.
 """
 
 import math

@@ -58,7 +58,8 @@ class Decision:
         if self.outcome == "no worse":
             return f"On {score}, this run is no worse than {other}, within {self.tolerance:g}"
         if self.outcome == "best":
-            return f"On {score}, this run is the best against {brief(', '.join(self.rivals), 600)}"
+            rivals = brief(", ".join(self.rivals), 600)
+            return f"On {score}, this run is the best, ahead of {rivals}"
         if self.outcome == "beaten":
             return f"On {score}, this run is beaten" + (f" by {other}" if other else "")
         return f"On {score}, this run is {self.outcome} than {other}"

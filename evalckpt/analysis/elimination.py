@@ -50,7 +50,7 @@ class Elimination:
                 wins.append((-test.evidence, winner, loser))
         if not wins:
             return
-        # Runs might beat each other in a circle, so a run that was just dropped beats no other.
+        # Runs might beat each other in a circle, so ignore a win by a run that was just dropped.
         for _, winner, loser in sorted(wins):
             if winner not in self.beaten and loser not in self.beaten:
                 self.beaten[loser] = Defeat(self.n, winner)

@@ -22,7 +22,7 @@ from evalckpt.store.read.bulk import Values
 from evalckpt.store.read.view import View
 
 TABLE_SUFFIXES = ("jsonl", "ndjson", "csv", "parquet")
-STOPPED_EARLY = "stopped_early"
+STOPPED_EARLY_COLUMN = "stopped_early"
 
 _BATCH_BYTES = 16 << 20
 # Text that a spreadsheet would run as a formula. A plain signed number is harmless.
@@ -75,12 +75,12 @@ class ExportColumns(Columns):
     def slice(self, rows: list[Values]) -> Slice:
         one = super().slice(rows)
         if self._stopped:
-            one.columns[STOPPED_EARLY] = [row.run in self._stopped for row in rows]
+            one.columns[STOPPED_EARLY_COLUMN] = [row.run in self._stopped for row in rows]
         return one
 
     def arrange(self, seen: Kinds, warns: bool = True) -> Kinds:
         kinds = super().arrange(seen, warns)
-        return kinds | {STOPPED_EARLY: {bool}} if self._stopped else kinds
+        return kinds | {STOPPED_EARLY_COLUMN: {bool}} if self._stopped else kinds
 
 
 class RunColumns(ExportColumns):

@@ -20,7 +20,13 @@ from typing import Any
 
 import msgspec
 
-from evalckpt.analysis.export import STOPPED_EARLY, TABLE_SUFFIXES, inert, suffix_of, without_guard
+from evalckpt.analysis.export import (
+    STOPPED_EARLY_COLUMN,
+    TABLE_SUFFIXES,
+    inert,
+    suffix_of,
+    without_guard,
+)
 from evalckpt.analysis.run import Run, open_run
 from evalckpt.dependencies.fingerprints import Dependencies
 from evalckpt.dependencies.project import Project
@@ -308,7 +314,9 @@ def _run(label: str, records: list[dict[str, Any]], places: list[str], is_csv: b
         own = {name: value for name, value in own.items() if name not in from_labels}
         rows.append(_Row(keys[number], repeats[number], status, own, error, *values, labels))
     config = _group(records[0], "config")
-    marks = _scores([record.get(STOPPED_EARLY) for record in records], places, STOPPED_EARLY)
+    marks = _scores(
+        [record.get(STOPPED_EARLY_COLUMN) for record in records], places, STOPPED_EARLY_COLUMN
+    )
     return ExportedRun(label, rows, config if isinstance(config, dict) else {}, any(marks))
 
 

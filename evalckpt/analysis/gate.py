@@ -63,7 +63,8 @@ def is_at_most(amount: float, limit: float) -> bool:
 
 def counts_giving_up(view: View, name: str, diff: Difference, failed: float | None) -> bool:
     """Whether a score's mean already counts against a run each result that it gave up on."""
-    if name in view.header.scales:  # The worst mark is at the end that the run itself calls worse.
+    if name in view.header.scales:
+        # A give-up gets the worst mark by the run's own direction, so the directions must match.
         return diff.lower_is_better == view.is_lower_better(name)
     if name in view.yes_or_no_scores:
         return diff.is_share and not diff.lower_is_better
@@ -150,7 +151,8 @@ def check_difference(
 def check_after_stop(name: str, diff: Difference, allowed: float, strict: bool) -> GateResult:
     """Judge a score or metric on a question that `until` did not answer before it stopped b.
 
-    So few examples seldom show a drop beyond chance, and so chance does not excuse one.
+    A stopped run has too few examples to show that a drop is real, so any drop beyond the tolerance
+    fails.
     """
     if is_at_most(-diff.gain, allowed) or diff.beyond_chance or diff.p_value is None:
         return check_difference(name, diff, allowed, strict, ())
@@ -190,7 +192,9 @@ def check_decision(
     return GateResult([f"{finding}, where {limit} would pass. Finish the run{advice}."], [])
 
 
-def sound_scores(view: View, entry: ResultEntry, with_labels: bool = True) -> dict[str, float]:
+def scores_without_outages(
+    view: View, entry: ResultEntry, with_labels: bool = True
+) -> dict[str, float]:
     """Return an output's scores, without those that are missing or were made during an outage."""
     if type(entry) is not OutputEntry or entry.outage:
         return {}
@@ -238,8 +242,12 @@ def shortfalls(a: Rows, b: Rows, already_counted: Collection[str]) -> Shortfalls
         others = [entry for entry in in_b if is_final(entry)]
         given_up = sum(map(has_given_up, others))
         # b has not lost a score that a has only from a label.
-        scored_a = Counter(n for e in finished for n in sound_scores(view_a, e, with_labels=False))
-        scored_b = Counter(name for entry in others for name in sound_scores(view_b, entry))
+        scored_a = Counter(
+            n for e in finished for n in scores_without_outages(view_a, e, with_labels=False)
+        )
+        scored_b = Counter(
+            name for entry in others for name in scores_without_outages(view_b, entry)
+        )
         for name, times in scored_a.items():
             counted = given_up if name in already_counted else 0
             # Shares are compared, since the runs may have different numbers of repeats.

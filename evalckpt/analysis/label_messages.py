@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from evalckpt.analysis.overview import key_list
 from evalckpt.analysis.summary import Samples, ScoreSummary
 from evalckpt.records.schema import LabelRecord
-from evalckpt.store.read.labels import Label, misfit, standing_labels
+from evalckpt.store.read.labels import Label, expected_value_text, standing_labels
 from evalckpt.store.read.view import View
 from evalckpt.text import brief, count
 
@@ -44,7 +44,7 @@ def unused_notes(view: View) -> Iterator[str]:
 
 
 def _why_unused(view: View, label: LabelRecord) -> str:
-    if wanted := misfit(view.header, label):
+    if wanted := expected_value_text(view.header, label):
         return f"the judge {brief(label.score)} now takes {wanted}"
     if label.baseline or label.score in view.header.baselines:
         return "the output, the example or the baseline's output has changed"

@@ -91,7 +91,7 @@ class ScoreRows:
             is_unlabelled[row] = False
         labelled.sort(key=sample_rank)
         ranks, examples = list(map(sample_rank, labelled)), firsts.count(True)
-        # Ten times as many labels in the sample order always outweigh those chosen selectively.
+        # Labelling this many gaps always makes the labels a random sample, so look no further.
         most = 10 * (len(labelled) + FEWEST_LABELS)
         slots = compress(self._population.slots(), is_unlabelled)
         gaps = heapq.nsmallest(most, slots, lambda slot: sample_rank(slot[0]))

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Sequence
 
 from evalckpt.analysis.estimates import mean_of
+from evalckpt.analysis.history import is_score_of
 from evalckpt.errors import BadInput
 from evalckpt.records.schema import Key
 from evalckpt.store.read.decisions import SlotResult
 from evalckpt.text import ON_COMMAND_LINE
 
-_MOST_WITHOUT_THE_SCORE = 20  # After this many outputs that lack a score, its name is wrong.
+_MOST_WITHOUT_THE_SCORE = 20  # If this many outputs lack the score, its name must be misspelt.
 
 
 def until_option(name: str, in_python: str = "", as_flag: str = "") -> str:
@@ -21,7 +22,7 @@ def until_option(name: str, in_python: str = "", as_flag: str = "") -> str:
 class Scale:
     """Turns results into numbers from 0 (worst) to 1 (best).
 
-    If `score` names a scorer that returns a dict, it becomes the first member of the first result.
+    If `score` names a scorer that returns a dict, `score` is replaced by the dict's first member.
     """
 
     def __init__(
@@ -64,12 +65,21 @@ class Scale:
     def values(self, key: Key, results: Sequence[SlotResult]) -> list[float | None]:
         return [self.value(key, result) for result in results]
 
+    def baseline_values(
+        self, key: Key, results: Sequence[SlotResult], run: str = "The baseline"
+    ) -> list[float | None]:
+        """Like `values`, but a give-up is the worst score, and not a missing one."""
+        return [0.0 if one.status == "gave up" else self.value(key, one, run) for one in results]
+
+    def scaled_tolerance(self, tolerance: float | None) -> float | None:
+        return None if tolerance is None else tolerance / self.width
+
     def expect_score(self) -> None:
         """Take `score` as the exact name of a score, however many results lack it."""
         self._has_seen_score = True
 
     def _find_score(self, names: list[str]) -> None:
-        if found := [name for name in names if f"{name}.".startswith(f"{self.score}.")]:
+        if found := [name for name in names if is_score_of(name, [self.score])]:
             self.score = self.score if self.score in found else found[0]
             self._has_seen_score = True
         elif any(name.partition(".")[0] == self.score.partition(".")[0] for name in names):

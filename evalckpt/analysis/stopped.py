@@ -51,7 +51,7 @@ def _negated(values: Sequence[float]) -> list[float]:
 
 
 def _tested(diff: Difference, gains: _Gains, width: float, wants_interval: bool) -> Difference:
-    # Evidence that is against the sign of the final difference supports no claim.
+    # Test only in the direction of the observed difference.
     for_claim = gains.least if diff.gain > 0 else _negated(gains.most)
     p_value = p_value_of_gain(for_claim) if diff.gain else 1.0
     diff = replace(diff, p_value=p_value, test=SEQUENTIAL)
@@ -91,7 +91,7 @@ def _was_beaten_by(decision: StoredDecision, view: View, other: View) -> bool:
 
 
 def _replay(run: Run, other: Run, score: str, is_lower_better: bool) -> _Replay | None:
-    """Repeat the test that stopped `run`, and return its scores if `other` leads to its decision.
+    """Repeat the test that stopped `run` against `other`. Return its scores if it decides alike.
 
     Scores are compared, and not paths, since `other` may be a copy or a table of the baseline.
     """
@@ -109,9 +109,7 @@ def _replay(run: Run, other: Run, score: str, is_lower_better: bool) -> _Replay 
     own, baseline = Baseline(view, keys), Baseline(other_view, keys & {e.key for e in other_rows})
     scale = Scale(score, decision.range, lambda _: is_lower_better)
     scale.expect_score()
-    criterion = PairedCriterion(
-        None if decision.tolerance is None else decision.tolerance / scale.width
-    )
+    criterion = PairedCriterion(scale.scaled_tolerance(decision.tolerance))
     found = _Replay(decision, {}, [], [])
     for entry in rows:
         key = entry.key
@@ -121,10 +119,7 @@ def _replay(run: Run, other: Run, score: str, is_lower_better: bool) -> _Replay 
             continue
         try:
             values = scale.values(key, own.results[key])
-            others = [
-                0.0 if result.status == "gave up" else scale.value(key, result)
-                for result in baseline.results[key]
-            ]
+            others = scale.baseline_values(key, baseline.results[key])
         except BadInput:  # The other run has a value outside the range.
             return None
         if any(value is not None for value in (*values, *others)):
@@ -147,7 +142,7 @@ def decision_against(run: Run, baseline: Run, scores: Mapping[str, Difference]) 
     return decision if _replay(run, baseline, decision.score, is_lower_better) else None
 
 
-def is_random_part(run: Run, lacking: Iterable[Key]) -> bool:
+def lacks_only_later_examples(run: Run, lacking: Iterable[Key]) -> bool:
     """Whether all the examples that a stopped run lacks come after its decision in sample order."""
     if (decision := last_decision(view_of(run))) is None:
         return False

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from evalckpt.analysis.catalogue import Runs
-from evalckpt.analysis.gate import GateResult, is_at_most, sound_scores
+from evalckpt.analysis.gate import GateResult, is_at_most, scores_without_outages
 from evalckpt.analysis.history import is_score_of
 from evalckpt.analysis.overview import figure
 from evalckpt.analysis.run import Run, rows_of, view_of
@@ -36,7 +36,7 @@ class _Estimate(NamedTuple):
 def _score(run: Run, threshold: Threshold) -> _Estimate | str:
     """Estimate a score, with the worst value for each result that lacks it, or say why not."""
     view, rows = rows_of(run)
-    values = [sound_scores(view, entry).get(threshold.name) for entry in rows]
+    values = [scores_without_outages(view, entry).get(threshold.name) for entry in rows]
     scale, missing = view.header.scales.get(threshold.name), values.count(None)
     is_share = {0, 1, None}.issuperset([*values, *(scale or ())])
     if missing == len(values):

@@ -34,12 +34,13 @@ class Wins(Fields):
             finding = f"This run is {'better' if self.wins > self.losses else 'worse'}"
         losses = "1 loss" if self.losses == 1 else f"{self.losses:,} losses"
         p_value = "p < 0.0001" if self.p_value < 1e-4 else f"p = {self.p_value:.2g}"
-        failed = f" The task's {count(self.failed, 'failure')} counted as lost."
+        failed = f" The losses include {count(self.failed, 'failure')} of the task."
         return (
             f"{count(self.wins, 'win')}, {count(self.ties, 'tie')} and {losses} against "
             f"{brief(self.against, 200)}. {finding} (sign test, {p_value}). "
-            f"In {self.order_decided:,} of {count(self.compared, 'comparison')} the order decided "
-            f"the verdict, which counts as a tie.{failed if self.failed else ''}"
+            f"In {self.order_decided:,} of {count(self.compared, 'comparison')} the verdict "
+            "changed when the outputs were swapped, which counts as a tie."
+            + (failed if self.failed else "")
         )
 
 

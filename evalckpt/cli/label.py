@@ -52,7 +52,7 @@ def _change_lines(
             yield f"{kind.capitalize()}: {key_list(dict.fromkeys(changes[kind]))}."
     if superseded:
         yield (
-            "Left as in the run, where the label has changed since the export: "
+            "Not changed, since the run's label is newer than this export: "
             f"{key_list(dict.fromkeys(superseded))}. To change such a label, export the run again."
         )
 

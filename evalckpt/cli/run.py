@@ -47,7 +47,8 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
     add(
         "--inputs", nargs="+", action="extend", metavar="FIELD", help="the fields the task is given"
     )
-    add("--model", metavar="NAME", help="a model at an OpenAI-compatible endpoint; 4 retries")
+    model = "a model at an OpenAI-compatible endpoint; --retries then defaults to 4"
+    add("--model", metavar="NAME", help=model)
     add("--prompt", metavar="TEMPLATE", help="with fields in braces, such as {question}")
     add("--system", metavar="TEMPLATE", help="a system prompt")
     add("--prompt-file", metavar="FILE", help="a file with the prompt")
@@ -80,7 +81,8 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
     add("--shard", metavar="I/N", help="part I of N only, counted from 0")
 
     add = parser.add_argument_group("a judge", argument_default=argparse.SUPPRESS).add_argument
-    add("--judge", metavar="MODEL", help="a model that scores each output as `judge`; 4 retries")
+    judge = "a model that scores each output as `judge`; --retries then defaults to 4"
+    add("--judge", metavar="MODEL", help=judge)
     add("--rubric", metavar="TEXT", help="what it judges; may have fields in braces")
     add("--rubric-file", metavar="FILE", help="a file with the rubric")
     marks = "give a mark, and not a yes or no"
@@ -96,7 +98,8 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("when to stop", argument_default=argparse.SUPPRESS).add_argument
     against = "once this run is better or worse than that run, revision or exported table"
     add("--until-against", metavar="RUN", help=against)
-    add("--until-tolerance", type=amount, metavar="T", help="or no worse by more than T")
+    no_worse = "also once this run is shown to be at most T worse"
+    add("--until-tolerance", type=amount, metavar="T", help=no_worse)
     add("--until-within", type=amount, metavar="W", help="once the mean is known to within W")
     add("--until-best", action="store_true", help="in a suite, once one model is the best")
     add("--until-score", metavar="NAME", help="the score to go by; the first by default")

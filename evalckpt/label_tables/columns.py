@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from evalckpt import text
-from evalckpt.analysis.export import STOPPED_EARLY
+from evalckpt.analysis.export import STOPPED_EARLY_COLUMN
 from evalckpt.analysis.history import is_score_of
 from evalckpt.analysis.label_checks import LABEL_CHECK
 from evalckpt.analysis.plain import members
@@ -49,7 +49,7 @@ def _parts(column: str) -> tuple[str, str]:
 
 def _is_exported(column: str) -> bool:
     group, _ = _parts(column)
-    return is_group(group) or group in (STOPPED_EARLY, LABEL_CHECK)
+    return is_group(group) or group in (STOPPED_EARLY_COLUMN, LABEL_CHECK)
 
 
 def _looks_like_labels(file: DataFile, column: str) -> bool:

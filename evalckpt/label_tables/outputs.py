@@ -15,7 +15,7 @@ from evalckpt.store.read.result import Result
 from evalckpt.store.read.view import View
 
 Cells = Mapping[str, Any]  # a row's cells, by the export's name for each column of the output
-Texts = list[tuple[str, str]]  # what an export would write in each of those cells, and what it has
+Texts = list[tuple[str, str]]  # for each such cell, the text of an export and the table's own text
 
 
 def _texts(cells: Cells, result: Result) -> Texts:

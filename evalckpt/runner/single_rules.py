@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from evalckpt.analysis.baseline import Baseline, scoring_hash, table_hash
+from evalckpt.analysis.baseline import Baseline, nothing_in_common, scoring_hash, table_hash
 from evalckpt.analysis.criteria import Criterion, PairedCriterion, PrecisionCriterion
 from evalckpt.analysis.exported import ExportedRun, open_baseline, with_keys_like
 from evalckpt.analysis.history import is_score_of
@@ -46,7 +46,7 @@ class _SingleRule(StoppingRule):
         self._total = 0
         self._last_key: Key = ""
 
-    def review(self, saved: Iterator[Settled]) -> None:
+    def decide_from_saved(self, saved: Iterator[Settled]) -> None:
         fresh = copy.deepcopy(self._criterion), copy.copy(self._scale)
         for example, results in saved:
             self.take(example, results)
@@ -142,10 +142,7 @@ class Against(_SingleRule):
         scale.score = scale.score if scale.score in names else found[0]
         own_scale, who = copy.copy(scale), f"The baseline {label}"
         own_scale.expect_score()
-        return {
-            key: [0.0 if r.status == "gave up" else own_scale.value(key, r, who) for r in some]
-            for key, some in results.items()
-        }
+        return {key: own_scale.baseline_values(key, some, who) for key, some in results.items()}
 
     def begin(
         self, view: View, examples: list[ExampleId], say: Callable[[str], None]
@@ -157,11 +154,7 @@ class Against(_SingleRule):
         shared = list(filter(self._baseline.has, examples))
         if examples and not shared:
             has_keys = any(example.key in self._values for example in examples)
-            why = "the examples with the same keys differ" if has_keys else "no key is in both"
-            raise BadInput(
-                f"This run and the baseline {self._label} have no finished example in common: "
-                f"{why}. Give both the same examples and the same key."
-            )
+            raise nothing_in_common(f"the baseline {self._label}", "finished example", has_keys)
         if left_out := len(examples) - len(shared):
             say(
                 f"Leaving out {count(left_out, 'example')} that the baseline {self._label} has "
@@ -173,10 +166,7 @@ class Against(_SingleRule):
                     f"The scorer {name!r} is not the same as in the baseline {self._label}, so a "
                     "difference may come from the scorer."
                 )
-        tolerance = self._until.tolerance
-        self._criterion = PairedCriterion(
-            None if tolerance is None else tolerance / self._scale.width
-        )
+        self._criterion = PairedCriterion(self._scale.scaled_tolerance(self._until.tolerance))
         self._total = len(shared)
         return shared
 
@@ -214,7 +204,7 @@ class Against(_SingleRule):
         return (
             f"The examples ran out before a decision: after {count(self._total, 'example')}, this "
             f"run is not shown to be better or worse than {self._label} on {self._scale.score!r}"
-            + ("." if tolerance is None else f", nor to be no worse by more than {tolerance:g}.")
+            + ("." if tolerance is None else f", and a loss above {tolerance:g} is not ruled out.")
         )
 
 

@@ -54,7 +54,7 @@ class StoppingRule(ABC):
         """Return those of the selected examples that the rule can use, still in sample order."""
 
     @abstractmethod
-    def review(self, saved: Iterator[Settled]) -> None:
+    def decide_from_saved(self, saved: Iterator[Settled]) -> None:
         """Decide from the saved results if they suffice, before any failure is tried again.
 
         If they do not, the rule must forget them, since `take` starts at the first example.
@@ -99,7 +99,7 @@ class Pacer:
         self._taken = 0
         self._round_end = 0
         self.error: BadInput | None = None  # why the rule cannot use a score
-        rule.review(self._settled(0))
+        rule.decide_from_saved(self._settled(0))
 
     def _settled(self, start: int) -> Iterator[Settled]:
         """Yield the examples from a place on, up to the first that has a pending repeat."""

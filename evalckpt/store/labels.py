@@ -9,11 +9,11 @@ from evalckpt.records.schema import Key, LabelRecord, OutputEntry, ResultEntry
 from evalckpt.store.examples import as_key, slot_of
 from evalckpt.store.index.label_files import write_labels
 from evalckpt.store.read.labels import (
+    compared_with,
     content_hash,
     example_fields,
-    misfit,
+    expected_value_text,
     output_hash,
-    pair_of,
     valid_labels,
 )
 from evalckpt.store.read.rules import STATUS
@@ -130,7 +130,7 @@ def _record(view: View, score: str, entry: ResultEntry, label: NewLabel) -> Labe
             "baseline output now. No label was saved. Read it again, and label that."
         )
     earlier = rules.labels.get(slot_of(entry.key, entry.repeat), ())
-    pair = pair_of(rules, entry, whole, score)
+    pair = compared_with(rules, entry, whole, score)
     record = LabelRecord(
         order=1 + max((one.order for one in earlier if one.score == score), default=0),
         key=entry.key,
@@ -146,7 +146,7 @@ def _record(view: View, score: str, entry: ResultEntry, label: NewLabel) -> Labe
         baseline=pair.baseline,
         against=pair.against,
     )
-    if wanted := misfit(view.header, record):
+    if wanted := expected_value_text(view.header, record):
         raise BadInput(
             f"{_name(view, entry)} is given the label {value!r}, but the judge {score!r:.60} "
             f"takes {wanted}. No label was saved."

@@ -28,7 +28,7 @@ class ConfinedStorage(Storage):
 
     @property
     def lock_folder(self) -> str | None:  # type: ignore[override]
-        """Locks are probed by their paths, so there are none if a link among them leads out."""
+        """The folder of locks, or `None` if a link in it leads out. Probes bypass `_check`."""
         if path := self._folder.lock_folder:
             with suppress(EvalckptError):
                 for name in self.list(locks := os.path.basename(path)).files:

@@ -111,7 +111,7 @@ class Paired:
     def __init__(self, baseline):
         self.criterion, self.baseline = PairedCriterion(), baseline
 
-    def review(self, saved):
+    def decide_from_saved(self, saved):
         assert not list(saved)
 
     def take(self, example, results):

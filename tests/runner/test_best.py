@@ -345,7 +345,7 @@ def test_the_winners_of_separate_searches_name_their_rivals_and_are_not_both_sho
 
     good, poor = world.sweep(("good", "poor"))
     assert good.decision.rivals == (poor.path,) and shown()[1] == ["good"]
-    assert f"is the best against {poor.path}, decided" in repr(world.open("good"))
+    assert f"is the best, ahead of {poor.path}, decided" in repr(world.open("good"))
     world.sweep(("fair", "weak"), sample=8)
     assert shown()[1] == []
     assert world.sweep(("fair", "poor"))[0].decision.outcome == "best"

@@ -40,7 +40,7 @@ class Group:
         self._elimination = Elimination(self.candidates)
         self._round_end = 0
 
-    def review(self) -> None:
+    def decide_from_saved(self) -> None:
         """Decide from the saved results. If they do not suffice, failures are tried again."""
         saved = {candidate: dict(candidate.results) for candidate in self.candidates.values()}
         self.advance()

@@ -32,7 +32,7 @@ class NoCalls(StoppingRule):
     ) -> list[ExampleId]:
         return examples
 
-    def review(self, saved: Iterator[Settled]) -> None:
+    def decide_from_saved(self, saved: Iterator[Settled]) -> None:
         """The group reads the results, since it needs those of all runs."""
 
     def take(self, example: ExampleId, results: list[SlotResult]) -> None:

@@ -121,7 +121,7 @@ class BestRunSearch:
         """
         groups = self._groups(tasks_of_failed)
         for group in groups:
-            group.review()
+            group.decide_from_saved()
         while groups:
             paths: list[str] = []
             for group in list(groups):
@@ -150,7 +150,7 @@ class BestRunSearch:
             states = [self._states[path] for path in sorted(paths, key=order.__getitem__)]
             if states[0].task in tasks_of_failed:
                 self._suite.progress.note(
-                    "The best cannot be found while one of its rivals cannot be opened."
+                    "The search for a task's best run is skipped, since one run cannot be opened."
                 )
                 continue
             if seen.setdefault((question, states[0].content), paths) is not paths:

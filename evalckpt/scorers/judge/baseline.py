@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
+from evalckpt.analysis.baseline import nothing_in_common
 from evalckpt.analysis.run import Run, open_run, rows_of
 from evalckpt.analysis.run_summary import opened
 from evalckpt.errors import BadInput, Damaged, NotARun
@@ -53,7 +54,10 @@ class BaselineOutputs:
         self.hash = digest([self._repeats, sorted(facts)])
 
     def _has(self, example: ExampleId) -> bool:
-        """Whether the baseline has this example, or one that gave its task the same input."""
+        """Whether the baseline has this example, or one that gave its task the same input.
+
+        Only outputs are compared, so unlike for `until`, an edited reference does not matter.
+        """
         own = self._examples.get(example.key)
         return own is not None and (own.hash == example.hash or own.whole in (example.whole, ""))
 
@@ -65,11 +69,7 @@ class BaselineOutputs:
             keys.append(example.key)
         if keys:
             has_keys = any(key in self._examples for key in keys)
-            why = "the examples with the same keys differ" if has_keys else "no key is in both"
-            raise BadInput(
-                f"This run and the judge's baseline {self.label} have no example in common: {why}. "
-                "Give both the same examples and the same key."
-            )
+            raise nothing_in_common(f"the judge's baseline {self.label}", "example", has_keys)
 
     def output_for(self, example: ExampleId, repeat: int) -> Any:
         """Return the output to compare with. A baseline with fewer repeats uses them in turn."""

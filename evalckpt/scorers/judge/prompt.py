@@ -23,7 +23,7 @@ _OUTPUT_OR_LABEL = re.compile(
     "^(id|idx|key)$|output|response|completion|prediction|generation|chosen|rejected|model"
     "|label|annotat|human|score|rating|grade|verdict|judge|winner|prefer|result|correct"
 )
-_LETTERS_FOR_DIGITS = str.maketrans("0123456789", "ghjkmnpqrs")  # A code must not read as a mark.
+_LETTERS_FOR_DIGITS = str.maketrans("0123456789", "ghjkmnpqrs")  # Digits could be read as a mark.
 
 _TEMPLATE = """\
 {task}

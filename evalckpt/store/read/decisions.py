@@ -119,7 +119,7 @@ def has_decision_records(rules: Rules) -> bool:
 def last_decision(view: View) -> StoredDecision | None:
     """Return the decision that `until` last made for a revision, even if it is out of date.
 
-    A revision that has kept another's outputs has also kept the point at which they stop.
+    A revision that keeps an earlier revision's outputs also inherits its decision.
     """
     records = view.rules.index.control_records(DecisionRecord)
     headers = dict(view.rules.index.control_records(Header)) if records else {}

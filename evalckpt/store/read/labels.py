@@ -38,7 +38,7 @@ class Label(NamedTuple):
         return self.raw_value not in (None, self.value)
 
 
-class Pair(NamedTuple):
+class ComparedWith(NamedTuple):
     """What a judge compares an output with, as in `LabelRecord`. Empty for any other scorer."""
 
     baseline: str = ""
@@ -55,7 +55,7 @@ def content_hash(rules: Rules, entry: ResultEntry) -> str:
 
 def output_hash(rules: Rules, entry: ResultEntry, whole: str) -> str:
     """Return a hash of the content, the task's inputs and the outputs that judges compare with."""
-    pairs = (pair_of(rules, entry, whole, name) for name in sorted(rules.header.baselines))
+    pairs = (compared_with(rules, entry, whole, name) for name in sorted(rules.header.baselines))
     others = [pair.against or pair.baseline for pair in pairs]
     return digest_tree([content_hash(rules, entry), entry.hash, *others])
 
@@ -75,20 +75,20 @@ def has_same_fields(rules: Rules, entry: ResultEntry, whole: str, label: LabelRe
     return False
 
 
-def pair_of(rules: Rules, entry: ResultEntry, whole: str, score: str) -> Pair:
+def compared_with(rules: Rules, entry: ResultEntry, whole: str, score: str) -> ComparedWith:
     """Return what a score's judge compares an output with."""
     if not (baseline := rules.header.judges.get(score)):
-        return Pair()
+        return ComparedWith()
     verdict = rules.score_entries(entry, whole).get(score)
-    return Pair(baseline, verdict.reading.against if verdict else "")
+    return ComparedWith(baseline, verdict.reading.against if verdict else "")
 
 
-def _is_for_pair(label: LabelRecord, pair: Pair | LabelRecord) -> bool:
+def _is_for_pair(label: LabelRecord, pair: ComparedWith | LabelRecord) -> bool:
     is_same_output = label.against != "" and label.against == pair.against
     return is_same_output or label.baseline == pair.baseline
 
 
-def misfit(header: Header, label: LabelRecord) -> str:
+def expected_value_text(header: Header, label: LabelRecord) -> str:
     """Return what a label's judge takes, such as "yes or no", if the label is not that, or ""."""
     value, scale = label.value, header.scales.get(label.score)
     if value is None or not (scale or label.score in header.judges):
@@ -122,10 +122,10 @@ def latest_labels(rules: Rules, entry: ResultEntry, whole: str) -> dict[str, Lab
         for label in sorted(given, key=_precedence)
         if label.output == output
         and (label.hash == entry.hash or has_same_fields(rules, entry, whole, label))
-        and not misfit(rules.header, label)
+        and not expected_value_text(rules.header, label)
         and (
             label.score not in rules.header.scorers
-            or _is_for_pair(label, pair_of(rules, entry, whole, label.score))
+            or _is_for_pair(label, compared_with(rules, entry, whole, label.score))
         )
     }
 

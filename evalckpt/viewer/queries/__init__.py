@@ -132,7 +132,7 @@ class RunQueries:
     def page(self, state: State) -> dict[str, Any]:
         """The examples that the URL asks for. `progress` says if more may yet be found."""
         with self.viewing():
-            self._follower.hurry(wanted := self._listing.scans_for(state))
+            self._follower.prioritise(wanted := self._listing.scans_for(state))
             matches, place = self._listing.matches(state), None
             if "key" in state:
                 place = self._place_of(state["key"])

@@ -86,7 +86,7 @@ class Follower:
     def close(self) -> None:
         self._is_closed = True
 
-    def hurry(self, scans: list[Scan]) -> None:
+    def prioritise(self, scans: list[Scan]) -> None:
         """Put the scans that a request needs first, and advance them for a moment."""
         self._wanted = scans
         self._has_news |= any(not scan.is_done for scan in self.scans.standing)

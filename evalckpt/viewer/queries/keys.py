@@ -27,8 +27,7 @@ def url_key(view: View, key: Key) -> str:
 
 def key_from_url(view: View, text: str) -> Key:
     """Parse a key from the URL. If the run has no such key, return the text itself."""
-    unescaped = re.sub(r"\\u(d[89a-f][0-9a-f]{2})", lambda match: chr(int(match[1], 16)), text)
-    for key in (_as_number(text), text, text[1:-1], unescaped):
+    for key in (_as_number(text), text, text[1:-1]):
         if key is not None and view.place_of(key) >= 0 and url_key(view, key) == text:
             return key
     return text

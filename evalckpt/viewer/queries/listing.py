@@ -49,7 +49,10 @@ def _mask(size: int, places: Iterable[int]) -> bytearray:
 
 
 class Choice(NamedTuple):
-    """A filter that the page offers. `mask` must not hold the listing, or that is freed late."""
+    """A filter that the page offers.
+
+    `mask` must not refer to the `Listing`, since that cycle would delay freeing it.
+    """
 
     label: str
     mask: Callable[[State], Mask]
@@ -148,7 +151,7 @@ class Listing:
             f"{way}:{name}": f"{name}, {words}"
             for name in names
             for way, words in _DIRECTIONS.items()
-        } | {"sample": "in the sample's order"}
+        } | {"sample": "in sample order"}
 
     def _scan_for_order(self, order: str) -> KeyScan | ValueScan | None:
         side, (way, _, name) = self._side, order.partition(":")
