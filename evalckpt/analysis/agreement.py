@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 from evalckpt import text
 from evalckpt.analysis.correction import FEWEST_LABELS, Corrected, cohens_kappa
 from evalckpt.analysis.history import is_score_of
+from evalckpt.analysis.label_messages import why_unused
 from evalckpt.analysis.overview import Overview, Shown, figure, key_list, percent
 from evalckpt.analysis.population import Population
 from evalckpt.analysis.random_sample import RandomSample, ScoreRows
 from evalckpt.analysis.summary import ScoreSummary
 from evalckpt.records.schema import Key
-from evalckpt.store.read.labels import Label, labelled_slots
+from evalckpt.store.read.labels import Label, standing_labels
 from evalckpt.store.read.view import View
 from evalckpt.store.read.view_differences import changed_scorers
 
@@ -154,12 +155,16 @@ def _estimate_text(corrected: Corrected, population: str, is_share: bool) -> str
 
 
 def _why_no_labels(population: Population, score: str) -> str:
-    given = {(key, n) for key, n, name in labelled_slots(population.view.rules) if name == score}
-    if not (outdated := given.intersection(population.slots()) if population.whole else given):
+    view = population.view
+    given = {
+        (one.key, one.repeat): one for one in standing_labels(view.rules) if one.score == score
+    }
+    if not (outdated := given.keys() & population.slots() if population.whole else given.keys()):
         return "there are no labels."
+    reasons = ", or ".join(sorted({why_unused(view, given[slot]) for slot in outdated}))
     return (
-        f"the run has {text.count(len(outdated), 'label')}, but none counts any longer, since the "
-        "output or the example has changed. Label the new outputs."
+        f"the run has {text.count(len(outdated), 'label')}, but none counts any longer, since "
+        f"{reasons}. Label the outputs again."
     )
 
 

@@ -1,5 +1,6 @@
 """`Decision`: what a run that was given `until` has found out."""
 
+import math
 from dataclasses import dataclass, field, fields
 
 from evalckpt.records.schema import StoredDecision
@@ -54,7 +55,10 @@ class Decision:
     def _finding(self) -> str:
         score, other = repr(self.score), self.against
         if self.outcome == "precise":
-            return f"The mean of {score} is known to within {self.within:g}, at {self.mean:.3g}"
+            # The mean is given to one more decimal place than the first digit of `within`.
+            places = max(0, 1 - math.floor(math.log10(self.within or 1)))
+            mean = f"{self.mean:,.{places}f}"
+            return f"The mean of {score} is known to within {self.within:g}, at {mean}"
         if self.outcome == "no worse":
             return f"On {score}, this run is no worse than {other}, within {self.tolerance:g}"
         if self.outcome == "best":

@@ -33,7 +33,7 @@ from evalckpt.dependencies.project import Project
 from evalckpt.errors import BadInput
 from evalckpt.formats import delimited, json_rows
 from evalckpt.formats.encodings import decode_text
-from evalckpt.formats.spreadsheets import MAYBE_THOUSANDS
+from evalckpt.formats.spreadsheets import BLANK_CELLS, MAYBE_THOUSANDS, as_yes_or_no
 from evalckpt.formats.unpacking import Allowance, parquet_rows, refuse_lfs_pointer
 from evalckpt.fs import PathLike, StorageOptions, open_storage, read_file
 from evalckpt.records.encoding import pack
@@ -52,7 +52,6 @@ from evalckpt.text import brief
 
 _INTEGER = re.compile(r"0|-?[1-9]\d{0,76}")
 _DECIMAL_COMMA = re.compile(r"[+-]?\d+,\d+([eE][+-]?\d+)?")
-_WORDS = {"true": True, "false": False} | dict.fromkeys(("", "nan", "null", "none", "na", "n/a"))
 _STATUSES = {"done": "done", "failed": "failed", "damaged": "failed", "pending": "pending"}
 _AGAIN = "Write it again with: evalckpt export RUN FILE --columns key,status,score"
 
@@ -198,8 +197,10 @@ def _scores(cells: list[Any], places: list[str], column: str) -> list[ScoreValue
         value = cell
         if isinstance(cell, str):
             word = cell.strip().lower()
-            if word in _WORDS:
-                return _WORDS[word]
+            if word in BLANK_CELLS:
+                return None
+            if (yes_or_no := as_yes_or_no(word)) is not None:
+                return yes_or_no
             with suppress(ValueError):
                 value = float(word.replace(",", ".") if has_decimal_commas else word)
         if _is_blank(value):

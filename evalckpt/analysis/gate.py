@@ -12,7 +12,7 @@ from evalckpt.analysis import estimates
 from evalckpt.analysis.decision import Decision
 from evalckpt.analysis.differences import Difference
 from evalckpt.analysis.history import is_score_of
-from evalckpt.analysis.overview import key_list, points
+from evalckpt.analysis.overview import digits_to_tell_apart, key_list, points
 from evalckpt.analysis.plain import to_text
 from evalckpt.analysis.request_changes import Rows
 from evalckpt.analysis.stopped import SEQUENTIAL
@@ -90,6 +90,11 @@ def _largest_loss(diff: Difference, values: Collection[float]) -> float | None:
     return max([*losses, unseen * (fall + diff.gain) - diff.gain])
 
 
+def _loss_and_limit(loss: float, allowed: float, is_share: bool) -> tuple[str, str]:
+    digits = digits_to_tell_apart(abs(loss), allowed, is_share)
+    return points(loss, is_share, digits), points(allowed, is_share, digits)
+
+
 def _not_shown(name: str, diff: Difference, allowed: float, loss: float | None) -> str:
     start = f"{brief(name)} is not shown to be within the tolerance ({figures(diff)})"
     if loss is None:
@@ -99,10 +104,10 @@ def _not_shown(name: str, diff: Difference, allowed: float, loss: float | None) 
         advice = "The drop itself is larger than that, so more examples are unlikely to help."
     elif is_at_most(allowed, -diff.gain):
         advice = "Give a larger tolerance: this one leaves no room for the interval's width."
+    most, limit = _loss_and_limit(loss, allowed, diff.is_share)
     return (
-        f"{start}: on {count(diff.n, 'example')} it may be worse by up to "
-        f"{points(loss, diff.is_share)}, where {points(allowed, diff.is_share)} would pass. "
-        + advice
+        f"{start}: on {count(diff.n, 'example')} it may be worse by up to {most}, where {limit} "
+        f"would pass. {advice}"
     )
 
 
@@ -120,8 +125,9 @@ def _why_a_drop_passes(name: str, diff: Difference, allowed: float) -> str:
 
 
 def _too_large(name: str, diff: Difference, allowed: float) -> str:
-    more = f", where {points(allowed, diff.is_share)} would pass" if allowed else ""
-    return f"{brief(name)} is worse by {points(diff.gain, diff.is_share)} ({figures(diff)}){more}."
+    loss, limit = _loss_and_limit(diff.gain, allowed, diff.is_share)
+    more = f", where {limit} would pass" if allowed else ""
+    return f"{brief(name)} is worse by {loss} ({figures(diff)}){more}."
 
 
 def _untested(diff: Difference) -> str:

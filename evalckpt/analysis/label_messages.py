@@ -35,7 +35,7 @@ def unused_notes(view: View) -> Iterator[str]:
     """Yield a note for each reason why labels that the run has do not count in this view."""
     used = {(one.key, one.repeat, one.score) for one in view.labels()}
     reasons = {
-        slot: _why_unused(view, one)
+        slot: why_unused(view, one)
         for one in standing_labels(view.rules)
         if (slot := (one.key, one.repeat, one.score)) not in used
     }
@@ -43,7 +43,8 @@ def unused_notes(view: View) -> Iterator[str]:
         yield f"{count(size, 'label')} {'is' if size == 1 else 'are'} not counted, since {reason}."
 
 
-def _why_unused(view: View, label: LabelRecord) -> str:
+def why_unused(view: View, label: LabelRecord) -> str:
+    """Say why a label does not count in this view, in words that can follow "since"."""
     if wanted := expected_value_text(view.header, label):
         return f"the judge {brief(label.score)} now takes {wanted}"
     if label.baseline or label.score in view.header.baselines:

@@ -14,6 +14,7 @@ from evalckpt.records.schema import MONEY, Key
 from evalckpt.store.read.view import Counts
 
 _SHOWN_KEYS = 8
+_MOST_EXTRA_DIGITS = 8  # Beyond these, two figures differ only by floating-point error.
 _INDENTED = ' style="white-space:pre-wrap;font-family:monospace"'
 _MARKUP = re.compile(
     r"[\\`*\[\]<>|&~#$@!]|(?<![^\W_])_|_(?![^\W_])|://|(?<=www)\.|^[-+]\s|(?<=^\d)[.)] "
@@ -44,14 +45,14 @@ class Shown(ABC):
         printer.text(repr(self))
 
 
-def number(value: float | None, sign: str = "") -> str:
+def number(value: float | None, sign: str = "", more_digits: int = 0) -> str:
     """Format a number for a table. With `sign="+"`, a positive one has a plus sign."""
     if value is None:
         return "-"
     if value and not 1e-3 <= abs(value) < 1e9:
-        return f"{value:{sign}.3g}"
+        return f"{value:{sign}.{3 + more_digits}g}"
     digits = 0 if type(value) is int else 4 if abs(value) < 10 else 2
-    return f"{value:{sign},.{_digits_needed(value, digits, 1)}f}"
+    return f"{value:{sign},.{_digits_needed(value, digits + more_digits, 1)}f}"
 
 
 def _digits_needed(value: float, digits: int, *bounds: float) -> int:
@@ -61,18 +62,29 @@ def _digits_needed(value: float, digits: int, *bounds: float) -> int:
     return digits
 
 
-def percent(share: float) -> str:
-    return f"{share * 100:.{_digits_needed(share * 100, 1, 0, 100)}f}%"
+def percent(share: float, more_digits: int = 0) -> str:
+    return f"{share * 100:.{_digits_needed(share * 100, 1 + more_digits, 0, 100)}f}%"
 
 
-def figure(value: float | None, is_share: bool) -> str:
+def figure(value: float | None, is_share: bool, more_digits: int = 0) -> str:
     """Format a value: as a percentage for a yes/no score, and otherwise as a number."""
-    return percent(value) if is_share and value is not None else number(value)
+    if is_share and value is not None:
+        return percent(value, more_digits)
+    return number(value, more_digits=more_digits)
 
 
-def points(difference: float, is_share: bool) -> str:
+def points(difference: float, is_share: bool, more_digits: int = 0) -> str:
     """Format the size of a difference: in percentage points for a yes/no score."""
-    return f"{percent(abs(difference))[:-1]} points" if is_share else number(abs(difference))
+    return figure(abs(difference), is_share, more_digits).replace("%", " points")
+
+
+def digits_to_tell_apart(value: float, limit: float, is_share: bool) -> int:
+    """Return the `more_digits` that keep a value which misses a limit from reading as the limit."""
+
+    def differ(more: int) -> bool:
+        return figure(float(value), is_share, more) != figure(float(limit), is_share, more)
+
+    return next(filter(differ, range(_MOST_EXTRA_DIGITS)), 0)
 
 
 def score_text(score: ScoreSummary) -> str:

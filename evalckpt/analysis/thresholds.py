@@ -1,12 +1,13 @@
 """A gate that needs no baseline: whether a run's scores and metrics clear fixed bounds."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from evalckpt.analysis.catalogue import Runs
 from evalckpt.analysis.gate import GateResult, is_at_most, scores_without_outages
 from evalckpt.analysis.history import is_score_of
-from evalckpt.analysis.overview import figure
+from evalckpt.analysis.overview import digits_to_tell_apart, figure
 from evalckpt.analysis.run import Run, rows_of, view_of
 from evalckpt.analysis.run_summary import opened
 from evalckpt.analysis.summary import Samples, summarise
@@ -77,23 +78,24 @@ def _check(run: Run, threshold: Threshold, strict: bool) -> GateResult:
         found = _score(run, threshold)
     if isinstance(found, str):
         return GateResult([f"{name} cannot be checked: {found}"], [])
-    state = f"{name} is {figure(found.value, found.is_share)}"
+    end = found.high if threshold.is_upper else found.low
+    missed = end if strict and threshold.admits(found.value) else found.value
+    digits = 0 if missed is None else digits_to_tell_apart(missed, threshold.bound, found.is_share)
+    show = partial(figure, is_share=found.is_share, more_digits=digits)
+    state = f"{name} is {show(found.value)}"
     if found.missing:
         state += (
             f" when {found.counted_as} is counted for the "
             f"{count(found.missing, 'result')} with no score (failed, given up, unscored or "
             "pending)"
         )
-    bound = f"at {'most' if threshold.is_upper else 'least'} "
-    bound += figure(threshold.bound, found.is_share)
+    bound = f"at {'most' if threshold.is_upper else 'least'} {show(threshold.bound)}"
     if not threshold.admits(found.value):
         return GateResult([f"{state}, but must be {bound}."], [])
-    end = found.high if threshold.is_upper else found.low
     if strict and (end is None or not threshold.admits(end)):
         doubt = "it has no interval. Check it without --strict"
         if end is not None:
-            doubt = f"its 95% interval reaches {figure(end, found.is_share)}"
-            doubt += ". More examples would help"
+            doubt = f"its 95% interval reaches {show(end)}. More examples would help"
         return GateResult([f"{state}, but is not shown to be {bound}: {doubt}."], [])
     return GateResult([], [f"{state}, which is {bound}."])
 

@@ -10,6 +10,7 @@ from evalckpt.analysis.run import Run, open_run, view_of
 from evalckpt.cli.command import EXIT_FAILURE, EXIT_OK, Commands, add_command, print_result
 from evalckpt.datasets import read_data_file
 from evalckpt.errors import BadInput
+from evalckpt.fs import options_for
 from evalckpt.label_tables.columns import find_columns
 from evalckpt.label_tables.reading import read_labels
 from evalckpt.records.schema import Key
@@ -73,7 +74,7 @@ def _outdated_note(lines: list[str], has_check: bool) -> str:
 def label(arguments: argparse.Namespace) -> int:
     """Give a run people's labels from a table, such as its CSV export with a column added."""
     run = open_run(arguments.path, storage_options=arguments.storage_options)
-    options = arguments.storage_options if "://" in arguments.file else None
+    options = options_for(arguments.file, arguments.storage_options)
     file = read_data_file(
         arguments.file, arguments.encoding, options, arguments.columns, split_questions=False
     )

@@ -19,7 +19,7 @@ from evalckpt.datasets import DataFile
 from evalckpt.datasets.fields import has_root, resolve, root_of
 from evalckpt.errors import BadInput
 from evalckpt.formats.encodings import decode_text
-from evalckpt.fs import StorageOptions, read_file
+from evalckpt.fs import StorageOptions, options_for, read_file
 from evalckpt.models.chat import Chat
 from evalckpt.models.images import is_image_name
 from evalckpt.models.prompts import as_text_advice
@@ -151,7 +151,7 @@ def metrics_named(names: list[str], lower: Container[str] = ()) -> dict[str, Met
 
 def _read_prompt_file(path: str, storage_options: StorageOptions) -> str:
     """A file's text with LF line ends, and without the final one that editors add."""
-    label, data = read_file(path, storage_options if "://" in path else None)
+    label, data = read_file(path, options_for(path, storage_options))
     return decode_text(data, label, None).replace("\r\n", "\n").removesuffix("\n")
 
 

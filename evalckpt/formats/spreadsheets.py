@@ -10,6 +10,7 @@ _NO = """no n false f nein falsch nee onwaar non faux falso não nao nie fałsz 
     falskt falsk usann epätosi ei hamis nem hayır yanlış нет ложь 否 いいえ 아니오 ✗ ✘ ❌ 👎"""  # noqa: RUF001
 _WORDS = {word.upper(): True for word in _YES.split()} | {w.upper(): False for w in _NO.split()}
 
+BLANK_CELLS = ("", "-", "na", "n/a", "#n/a", "nan", "null", "none")  # in lower case
 MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d{1,3})?", re.ASCII)

@@ -35,6 +35,11 @@ def open_parent(path: PathLike, options: StorageOptions = None) -> tuple[Storage
     return open_storage(f"{folder}/" if folder.endswith(":/") else folder or ".", options), name
 
 
+def options_for(path: PathLike, options: StorageOptions) -> StorageOptions:
+    """Return a run's storage options for another path that it names, unless that path is local."""
+    return options if "://" in str(path) else None
+
+
 def read_file(path: PathLike, options: StorageOptions = None) -> tuple[str, bytes]:
     """Read a user's file. Returns a name for messages, without credentials, and the content."""
     label, query = os.fspath(path), ""

@@ -18,6 +18,7 @@ from evalckpt.formats.spreadsheets import as_decimal
 from evalckpt.label_tables.columns import LabelColumns
 from evalckpt.label_tables.values import is_blank
 from evalckpt.records.schema import Key
+from evalckpt.store.labels import default_repeat
 from evalckpt.store.read.result import Result
 
 _WHOLE_NUMBER = re.compile(r"\+?(-?\d{1,76})(?:[.,]0*)?", re.ASCII)
@@ -99,7 +100,7 @@ class ResultFinder:
                     f"is one of several rows for the example {key!r:.80}. Say which output each "
                     "is for in a column named repeat, counting from 0."
                 )
-            cell = 0
+            cell = default_repeat(entries)
         if (repeat := as_decimal(str(cell))) not in range(len(entries)):
             raise BadInput(
                 f"has the repeat {cell!r:.60}, but those of the example {key!r:.80} go from 0 to "

@@ -7,18 +7,17 @@ from typing import Any, NamedTuple
 from evalckpt.analysis.export import without_guard
 from evalckpt.datasets.cells import is_gap
 from evalckpt.errors import BadInput
-from evalckpt.formats.spreadsheets import MAYBE_THOUSANDS, as_decimal, as_yes_or_no
+from evalckpt.formats.spreadsheets import BLANK_CELLS, MAYBE_THOUSANDS, as_decimal, as_yes_or_no
 from evalckpt.records.schema import ScoreValue
 from evalckpt.store.read.view import View
 
 _REMOVE = "remove"
 _VERDICTS = {"pass": True, "fail": False, "correct": True, "incorrect": False}
 _VERDICTS |= {"right": True, "wrong": False}
-_BLANKS = ("", "-", "na", "n/a", "#n/a", "nan", "null", "none")
 
 
 def is_blank(cell: Any) -> bool:
-    return is_gap(cell) or (isinstance(cell, str) and cell.strip().lower() in _BLANKS)
+    return is_gap(cell) or (isinstance(cell, str) and cell.strip().lower() in BLANK_CELLS)
 
 
 class _Meanings(NamedTuple):

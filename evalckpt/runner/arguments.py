@@ -77,8 +77,15 @@ class Scorer:
         return getattr(self._ready_made, "_score", self.function)
 
     @property
+    def _with_our_scores(self) -> Declared | None:
+        """The function, if it is a `Match` or a `Judge`, or a subclass with the same `__call__`."""
+        if not isinstance(self.function, Declared):
+            return None
+        return self.function if self.function.__call__.__module__.startswith("evalckpt.") else None
+
+    @property
     def _scale(self) -> tuple[float, float] | None:
-        return getattr(self._ready_made, "_scale", None)
+        return getattr(self._with_our_scores, "_scale", None)
 
     def __call__(self, example: Any, output: Any) -> Any:
         return self.function(example, output)
@@ -446,12 +453,12 @@ class Arguments:
             baselines={
                 name: label
                 for name, one in self.named_scorers.items()
-                if (label := getattr(one._ready_made, "_baseline_label", ""))
+                if (label := getattr(one._with_our_scores, "_baseline_label", ""))
             },
             judges={
                 name: baseline
                 for name, one in self.named_scorers.items()
-                if (baseline := getattr(one._ready_made, "_baseline_hash", None)) is not None
+                if (baseline := getattr(one._with_our_scores, "_baseline_hash", None)) is not None
             },
         )
 

@@ -32,7 +32,7 @@ from evalckpt.runner.job.step_log import empty_inbox
 from evalckpt.runner.job.step_search import StepSearch
 from evalckpt.runner.plan.planner import Job, Planner
 from evalckpt.runner.plan.source import Source
-from evalckpt.runner.progress import Display, MemberProgress, Progress
+from evalckpt.runner.progress import RESUMING, Display, MemberProgress, Progress
 from evalckpt.runner.save_metrics import Measurer
 from evalckpt.runner.schedule import Scheduler
 from evalckpt.runner.signals import Signals
@@ -206,9 +206,11 @@ class Evaluation:
             if adopted := recorder.adopter.adopted:
                 progress.say(f"Took over {count(adopted, 'imported output')}.")
             if is_decided:
-                progress.say(f"Resuming {label}: {_ANSWERED}.")
+                progress.say(f"{RESUMING} {label}: {_ANSWERED}.")
             elif not (suite and source.is_planned) or any(planner.calls_left().values()):
-                progress.say(f"Resuming {label}: {self._describe_plan(recorder, source, planner)}.")
+                progress.say(
+                    f"{RESUMING} {label}: {self._describe_plan(recorder, source, planner)}."
+                )
             for note in recorder.notes:
                 progress.say(note)
         progress.start(planner.selected if source.is_planned else None)

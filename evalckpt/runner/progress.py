@@ -16,6 +16,7 @@ from evalckpt.runner.plan.planner import Job, Planner
 from evalckpt.store.write.recorder import Recorder
 from evalckpt.text import amount, brief, count, tell
 
+RESUMING = "Resuming"  # the first word of the note on what a start has left to do
 _SHOWN_SCORES = 3
 _SHOWN_ERRORS = 5
 

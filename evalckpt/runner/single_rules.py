@@ -9,11 +9,12 @@ from evalckpt.analysis.baseline import Baseline, nothing_in_common, scoring_hash
 from evalckpt.analysis.criteria import Criterion, PairedCriterion, PrecisionCriterion
 from evalckpt.analysis.exported import ExportedRun, open_baseline, with_keys_like
 from evalckpt.analysis.history import is_score_of
+from evalckpt.analysis.overview import digits_to_tell_apart, number
 from evalckpt.analysis.run import Run, rows_of
 from evalckpt.analysis.run_summary import opened
 from evalckpt.analysis.scale import Scale, until_option
 from evalckpt.errors import BadInput, EvalckptError
-from evalckpt.fs import PathLike
+from evalckpt.fs import PathLike, options_for
 from evalckpt.records.schema import Key, StoredDecision
 from evalckpt.runner.arguments import Arguments
 from evalckpt.runner.stopping import Settled, StoppingRule
@@ -91,11 +92,11 @@ class Within(_SingleRule):
         return decision
 
     def describe_undecided(self) -> str:
-        reach = min(self._criterion.reach, 1) * self._scale.width
+        reach, within = min(self._criterion.reach, 1) * self._scale.width, self._until.within or 0
+        shown = number(reach, more_digits=digits_to_tell_apart(reach, within, is_share=False))
         return (
             f"The examples ran out before a decision: after {count(self._total, 'example')}, the "
-            f"mean of {self._scale.score!r} is known to within {reach:.2g}, not "
-            f"{self._until.within:g}."
+            f"mean of {self._scale.score!r} is known to within {shown}, not {within:g}."
         )
 
 
@@ -106,7 +107,7 @@ class Against(_SingleRule):
 
     def __init__(self, arguments: Arguments, until: Until, against: Run | PathLike) -> None:
         super().__init__(arguments, until)
-        options = arguments.storage_options if "://" in str(_name_of(against)) else None
+        options = options_for(_name_of(against), arguments.storage_options)
         run = opened(against if isinstance(against, Run) else open_baseline(against, options))
         self._label, self._scoring = run.path, ""
         self._read(run)

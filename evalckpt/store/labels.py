@@ -1,6 +1,6 @@
 """Giving labels: checking them against the outputs that a view shows, and saving them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
@@ -72,12 +72,17 @@ def _name(view: View, entry: ResultEntry) -> str:
     return f"The example {entry.key!r:.80}{repeat}"
 
 
+def default_repeat(entries: Sequence[ResultEntry]) -> int:
+    """Return the repeat that a key alone means, which is the first with an output."""
+    return next((one.repeat for one in entries if type(one) is OutputEntry), 0)
+
+
 def _output_for(view: View, label: NewLabel) -> ResultEntry:
     key, repeat = as_key(label.key, "A label's key"), label.repeat
     if not (entries := view.entries_of(key)):
         raise BadInput(f"{view.label} has no example with the key {key!r:.80}.{_hint(view, key)}")
     if repeat is None:
-        repeat = next((one.repeat for one in entries if type(one) is OutputEntry), 0)
+        repeat = default_repeat(entries)
     if isinstance(repeat, bool) or repeat not in range(len(entries)):
         raise BadInput(
             f"The example {key!r:.80} has {count(len(entries), 'repeat')}, numbered from 0, so it "

@@ -62,9 +62,10 @@ def test_keys_pair_whatever_the_format_did_to_them(keys):
         assert compared.only_in_a == compared.only_in_b == []
 
 
-def test_a_table_that_a_spreadsheet_saved_again_reads_like_a_clean_one():
+@pytest.mark.parametrize(("yes", "no"), [("TRUE", "FALSE"), ("WAHR", "FALSCH"), ("VRAI", "FAUX")])
+def test_a_table_that_a_spreadsheet_saved_again_reads_like_a_clean_one(yes, no):
     run = make("a", 20, ["007", "1.50", "=x"])
-    text = "\ufeffKey;score.ok;score.delay\r\n7;TRUE;20,5\r\n1.5;FALSE;21\r\n=x;TRUE;22,125\r\n"
+    text = f"\ufeffKey;score.ok;score.delay\r\n7;{yes};20,5\r\n1.5;{no};21\r\n=x;{yes};22,125\r\n"
     Path("a.csv").write_bytes(text.encode())
     scores = evalckpt.compare("a.csv", run).scores
     assert (scores["ok"].n, scores["ok"].difference) == (3, 0)
@@ -76,7 +77,7 @@ def test_a_table_that_a_spreadsheet_saved_again_reads_like_a_clean_one():
     [
         ("", "has no rows"),
         ("id,correct\na,yes\n", "needs the column key"),
-        ("key,score.ok\na,WAHR\n", "line 2 has 'WAHR' for score.ok"),
+        ("key,score.ok\na,maybe\n", "line 2 has 'maybe' for score.ok"),
         ("key;score.ok\na;1,234\n", "line 2 has '1,234' for score.ok"),
         ("key,repeat,score.ok\na,0,True\na,0,True\n", "the same key 'a'"),
         ("key,score.ok\n,True\n", "line 2 has no key"),

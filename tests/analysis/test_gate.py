@@ -254,6 +254,16 @@ def status(*flags):
     return main(["status", "a", *flags])
 
 
+def test_a_figure_that_just_misses_its_limit_does_not_read_as_the_limit(make, capsys):
+    make("a", 80), make("b", 70)
+    assert status("--at-least", "ok=0.8004") == gate("--tolerance", "0.0999") == 1
+    assert status("--strict", "--at-least", "ok=0.7112") == 1
+    printed = capsys.readouterr().out
+    assert "ok is 80.00%, but must be at least 80.04%." in printed
+    assert "worse by 10.00 points (70.0% against 80.0%), where 9.99 points would pass" in printed
+    assert "to be at least 71.120%: its 95% interval reaches 71.117%" in printed
+
+
 def test_a_threshold_needs_no_baseline(make, capsys):
     make("a", 80, metrics={"size": len})
     assert [status("--at-least", f"ok={v}") for v in ("0.8", "80%", "0.81")] == [0, 0, 1]

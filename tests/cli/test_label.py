@@ -196,7 +196,7 @@ def test_an_old_export_changes_only_the_labels_that_were_edited_in_it(path, give
     printed, run = give(None), evalckpt.open_run(path)
     assert labels(path) == {"a": False, "b": False, "c": True, "e": True}
     assert run["b"].label_notes == run["c"].label_notes == {"correct": "new"}
-    assert "Changed: 'a'." in printed and "since the export: 'b', 'd'." in printed
+    assert "Changed: 'a'." in printed and "newer than this export: 'b', 'd'." in printed
     fill(path, "label_note.correct", ["", "", "mine"])
     give(None)
     assert evalckpt.open_run(path)["c"].label_notes == {"correct": "mine"}
@@ -236,3 +236,10 @@ def test_a_judges_scale_bounds_the_labels_and_the_interval(path, give):
     give("key,clear\n" + "".join(f"{key},5\n" for key in run.sample(20)))
     corrected = evalckpt.open_run(path).agreement().corrected
     assert 4 < corrected.low < corrected.mean == corrected.high == 5
+
+
+def test_a_row_with_no_repeat_labels_the_first_repeat_that_has_an_output(path, give):
+    run_of(path, task=lambda row: 1 / evalckpt.current().repeat, repeats=2, max_errors=None)
+    give("key,correct\na,no\n")
+    labelled = [(r.key, r.repeat) for r in evalckpt.open_run(path).results() if r.labels]
+    assert labelled == [("a", 1)]

@@ -188,6 +188,13 @@ def test_within_holds_on_the_far_side_of_a_perfect_score(ask):
     assert score.mean == 1 and 0.95 <= score.low < 0.951
 
 
+def test_a_mean_and_its_precision_have_the_digits_that_matter(ask, capsys):
+    decision = ask(always(1234.5), Until(within=2, range=(1230, 1240))).decision
+    assert "is known to within 2, at 1,234.5, decided" in str(decision)
+    assert ask(lambda key: key % 2, Until(within=0.0686), "short").decision is None
+    assert "is known to within 0.06864, not 0.0686." in capsys.readouterr().err
+
+
 def test_equal_values_at_the_start_do_not_end_a_run(ask):
     assert ask(always(7), Until(within=0.5, range=(0, 10))).decision.n == 50
 

@@ -175,7 +175,8 @@ def test_wins_need_both_orders_and_failures_never_help(tmp_path, endpoint, chat)
     run = evalckpt.open_run(run.path)
     assert list(run.wins["j"].values())[1:] == [1, 3, 3, pytest.approx(0.625), 5, 1, 2]
     assert run.summary()["j"].mean == pytest.approx(2.5 / 7)
-    assert "1 win, 3 ties and 3 losses" in repr(run) and "1 of 5 comparisons the order" in repr(run)
+    assert "1 win, 3 ties and 3 losses" in repr(run)
+    assert "In 1 of 5 comparisons the verdict changed when the outputs were swapped" in repr(run)
     assert main(["merge", str(tmp_path / "merged"), run.path]) in (0, 1)
     assert evalckpt.open_run(tmp_path / "merged").wins == run.wins
 
@@ -220,6 +221,27 @@ def test_both_orders_go_into_one_batch(tmp_path, provider):
         judge = Judge(chat, "Better?", against=base)
         assert scores(run_with(tmp_path / str(name), ["good"] * 4, judge)) == [1] * 4
     assert sizes == [8] and provider.sizes() == [8]
+
+
+def test_a_subclass_keeps_the_baseline_unless_it_gives_scores_of_its_own(tmp_path, chat):
+    class Preset(Judge):
+        def __init__(self, against):
+            super().__init__(chat, "Better?", against=against)
+
+    class Doubled(Preset):
+        def __call__(self, example, output):
+            return 2 * super().__call__(example, output).value
+
+    base = run_with(tmp_path / "base", ["bad"] * 4)
+    assert run_with(tmp_path / "a", ["good"] * 4, Preset(base.path)).wins["j"].wins == 4
+    doubled = run_with(tmp_path / "b", ["good"] * 4, Doubled(base.path))
+    assert scores(doubled) == [2] * 4 and doubled.wins == {}
+
+
+def test_an_exported_table_is_no_baseline_for_a_judge(path, tmp_path, chat):
+    run_with(tmp_path / "base", ["bad"] * 4).export(table := tmp_path / "base.csv")
+    with pytest.raises(BadInput, match=r"must be a run, but .* names an exported table"):
+        run_with(path, ["good"] * 4, Judge(chat, "Better?", against=table))
 
 
 def test_until_and_give_ups_know_the_scale(path):

@@ -383,5 +383,6 @@ def test_a_label_does_not_count_while_the_judge_has_another_scale(path):
     run = judged(path, "Verdict: 3", scale=(1, 5))
     assert labels(run) == {} and run.summary()["ok"].mean == 3
     assert "2 labels are not counted, since the judge ok now takes a number from 1" in repr(run)
+    assert "any longer, since the judge ok now takes a number from 1" in str(run.agreement())
     label(run, "ok", {3: 1})
     assert labels(judged(path, "Verdict: no")) == {(1, 0): True, (2, 0): True}

@@ -12,7 +12,7 @@ from evalckpt.records.schema import Key, StoredDecision
 from evalckpt.runner.arguments import Arguments
 from evalckpt.runner.evaluation import Evaluation, Start
 from evalckpt.runner.plan.source import Source
-from evalckpt.runner.progress import SuiteProgress
+from evalckpt.runner.progress import RESUMING, SuiteProgress
 from evalckpt.runner.stopping import Settled, StoppingRule
 from evalckpt.runner.suite_context import SuiteContext
 from evalckpt.store.examples import ExampleId
@@ -102,7 +102,7 @@ class OpeningProgress(SuiteProgress):
         self._is_first_opening = is_first_opening
 
     def say(self, message: str) -> None:
-        if not message.startswith("Resuming "):  # That would describe one opening, and not the run.
+        if not message.startswith(RESUMING):  # That would describe one opening, and not the run.
             self._suite.note(message)
 
     def begin_run(self, size: int | None, restored: int) -> None:

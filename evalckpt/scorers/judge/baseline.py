@@ -5,10 +5,11 @@ from contextlib import suppress
 from typing import Any
 
 from evalckpt.analysis.baseline import nothing_in_common
+from evalckpt.analysis.exported import is_table
 from evalckpt.analysis.run import Run, open_run, rows_of
 from evalckpt.analysis.run_summary import opened
 from evalckpt.errors import BadInput, Damaged, NotARun
-from evalckpt.fs import PathLike, StorageOptions
+from evalckpt.fs import PathLike, StorageOptions, options_for
 from evalckpt.records.encoding import digest
 from evalckpt.records.schema import Key, OutputEntry
 from evalckpt.store.examples import ExampleId
@@ -21,8 +22,14 @@ class NoBaseline(Exception):
 def _open(against: Run | PathLike, options: StorageOptions) -> Run:
     if isinstance(against, Run):
         return opened(against)
+    options = options_for(against, options)
+    if is_table(against, options):
+        raise BadInput(
+            f"A judge's baseline must be a run, but {str(against)!r:.200} names an exported table. "
+            "Give the run's folder."
+        )
     try:
-        return open_run(against, storage_options=options if "://" in str(against) else None)
+        return open_run(against, storage_options=options)
     except NotARun as error:
         raise BadInput(f"The judge's baseline cannot be read. {error} Run it first.") from None
 
