@@ -107,8 +107,7 @@ def _to_label(keys: list[Key], view: View) -> str:
 
 def _why_no_estimate(sample: RandomSample, view: View) -> str:
     reason = (
-        "Outputs have changed since they were labelled, and the remaining labels are not a random "
-        "sample."
+        "Some labels no longer count, and the remaining ones are not a random sample."
         if sample.is_outdated
         else "That needs enough labels from the start of the sample order, with none skipped."
     )

@@ -97,8 +97,8 @@ class RunColumns(ExportColumns):
     def slice(self, rows: list[Values]) -> Slice:
         one, view = super().slice(rows), self._view
         if self._has_check:
-            results = (view.result(view.entries_of(row.key)[row.repeat]) for row in rows)
-            one.columns[LABEL_CHECK] = list(map(label_check, results))
+            entries = (view.entries_of(row.key)[row.repeat] for row in rows)
+            one.columns[LABEL_CHECK] = [label_check(view, entry) for entry in entries]
         return one
 
     def arrange(self, seen: Kinds, warns: bool = True) -> Kinds:

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from evalckpt import text
 from evalckpt.analysis import agreement
 from evalckpt.analysis.overview import key_list
-from evalckpt.analysis.run import Run, open_run, view_of
+from evalckpt.analysis.run import Run, view_of
+from evalckpt.analysis.suites import open_any
 from evalckpt.cli.command import EXIT_FAILURE, EXIT_OK, Commands, add_command, print_result
 from evalckpt.datasets import read_data_file
 from evalckpt.errors import BadInput
@@ -58,14 +59,19 @@ def _change_lines(
         )
 
 
+def _first_lines(lines: list[str]) -> str:
+    return ", ".join(lines[:_MAX_PLACES]) + (" and more" if lines[_MAX_PLACES:] else "")
+
+
 def _outdated_note(lines: list[str], has_check: bool) -> str:
-    note = (
-        f"Skipped {text.count(len(lines), 'row')} whose output is not the run's present output: "
-        f"{', '.join(lines[:_MAX_PLACES])}{' and more' if lines[_MAX_PLACES:] else ''}. "
-    )
+    skipped = f"Skipped {text.count(len(lines), 'row')}"
     if has_check:
-        return note + "The output or the example has changed. Export the run again to label it."
-    return note + (
+        return (
+            f"{skipped}: {_first_lines(lines)}. The output, the example, or the judge's scale or "
+            "baseline has changed since the export. Export the run again to label it."
+        )
+    return (
+        f"{skipped} whose output is not the run's present output: {_first_lines(lines)}. "
         "Export the run again to label the new outputs. If a spreadsheet has only reformatted "
         "them, as it does with dates, delete the table's output column."
     )
@@ -73,7 +79,9 @@ def _outdated_note(lines: list[str], has_check: bool) -> str:
 
 def label(arguments: argparse.Namespace) -> int:
     """Give a run people's labels from a table, such as its CSV export with a column added."""
-    run = open_run(arguments.path, storage_options=arguments.storage_options)
+    run = open_any(arguments.path, arguments.storage_options)
+    if not isinstance(run, Run):
+        raise BadInput(f"Labels are for one run, but {arguments.path} is a folder of runs.")
     options = options_for(arguments.file, arguments.storage_options)
     file = read_data_file(
         arguments.file, arguments.encoding, options, arguments.columns, split_questions=False
@@ -94,6 +102,9 @@ def label(arguments: argparse.Namespace) -> int:
         lines += _change_lines(score, columns.labels[score], kinds, found.superseded[score])
     if columns.unused:
         lines.append(f"Columns that were not read: {text.brief(', '.join(columns.unused), 200)}.")
+    if found.only_notes:
+        places = _first_lines(list(map(file.line, found.only_notes)))
+        lines.append(f"A note is saved only with a label, and these rows have none: {places}.")
     if found.outdated:
         lines.append(_outdated_note(list(map(file.line, found.outdated)), bool(columns.check)))
     data = {

@@ -1,12 +1,12 @@
 """Goes through the rows of a table, and decides which labels they give."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from evalckpt.analysis.export import inert, without_guard
-from evalckpt.analysis.label_checks import is_for_output, was_exported
+from evalckpt.analysis.label_checks import is_for_judge, is_for_output, was_exported
 from evalckpt.analysis.run import Run, view_of
 from evalckpt.datasets import DataFile
 from evalckpt.datasets.cells import is_gap
@@ -26,7 +26,8 @@ Row = dict[Any, Any]
 @dataclass
 class TableLabels:
     by_score: dict[str, list[NewLabel]]
-    outdated: list[int] = field(default_factory=list)  # the rows whose output has changed
+    outdated: list[int] = field(default_factory=list)  # rows whose output or judge has changed
+    only_notes: list[int] = field(default_factory=list)  # rows that have a note but no label
     # By score, the keys of rows that still have the exported label, which has been changed since.
     superseded: dict[str, list[Key]] = field(default_factory=lambda: defaultdict(list))
 
@@ -40,9 +41,11 @@ class _Reader:
 
     def read(self, number: int, row: Row) -> None:
         if not (values := dict(self._values(row))):
+            if any(self._typed_note(row, score) for score in self._columns.labels):
+                self.found.only_notes.append(number)
             return
         result = self._finder.result(row)
-        if not self._has_output_of(row, result):
+        if not self._is_current(row, result, values):
             self.found.outdated.append(number)
             return
         if result.status != "done":
@@ -74,10 +77,13 @@ class _Reader:
         cell = row.get(self._columns.check)
         return "" if is_blank(cell) else str(cell).strip().lower()
 
-    def _has_output_of(self, row: Row, result: Result) -> bool:
-        """Whether a row is for the result's present output, as far as the table tells."""
+    def _is_current(self, row: Row, result: Result, scores: Iterable[str]) -> bool:
+        """Whether a row is for the present output and judges, as far as the table tells."""
         if check := self._check(row):
-            return is_for_output(check, result)
+            view, entry = self._view, self._view.entries_of(result.key)[result.repeat]
+            return is_for_output(check, view, entry) and all(
+                is_for_judge(check, view, entry, score) for score in scores
+            )
         cells = {name: row.get(column) for column, name in self._columns.outputs.items()}
         return not cells or shows_output(cells, result, self._view)
 
@@ -91,12 +97,14 @@ class _Reader:
             if values:
                 yield score, values[0]
 
-    def _note(self, row: Row, score: str, result: Result, value: ScoreValue) -> str:
-        """Return a row's note. An unchanged label keeps its note if the row has no new one."""
+    def _typed_note(self, row: Row, score: str) -> str:
         cells = (row.get(column) for column in self._columns.notes[score])
         texts = (without_guard(str(cell)) for cell in cells if not is_gap(cell))
-        note = next(filter(str.strip, texts), "")
-        present = result.label_notes.get(score, "")
+        return next(filter(str.strip, texts), "")
+
+    def _note(self, row: Row, score: str, result: Result, value: ScoreValue) -> str:
+        """Return a row's note. An unchanged label keeps its note if the row has no new one."""
+        note, present = self._typed_note(row, score), result.label_notes.get(score, "")
         is_old = was_exported(self._check(row), score, note) or is_saved_as(inert(present), note)
         is_kept = result.labels.get(score) == value and (is_old or not note)
         return present if is_kept else note.strip()

@@ -86,6 +86,10 @@ def without_reasoning(text: str) -> str:
     return "".join(kept if is_inside else [*kept, text[start:]]).strip()
 
 
+def split_at_reasoning_tags(text: str) -> list[str]:
+    return _REASONING.split(text)[:: _REASONING.groups + 1]
+
+
 def _stated(text: str, readers: Readers) -> list[_Stated]:
     found = []
     for statement in statements(text):

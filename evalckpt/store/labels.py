@@ -33,6 +33,7 @@ class NewLabel(NamedTuple):
     value: Any
     note: str | None = None  # None keeps the note that the label has, and "" removes it.
     output_hash: str | None = None  # if set, the `Result.output_hash` that the person has seen
+    replaces: tuple[Any, str | None] | None = None  # if set, the value and note that must be there
 
 
 def give_labels(view: View, score: str, labels: Iterable[NewLabel]) -> None:
@@ -109,9 +110,12 @@ def _hint(view: View, key: Key) -> str:
 
 def _record(view: View, score: str, entry: ResultEntry, label: NewLabel) -> LabelRecord:
     rules, whole, note = view.rules, view.whole(entry), label.note
-    if note is None:
+    if note is None or label.replaces:
         standing = valid_labels(rules, entry, whole).get(score)
-        note = standing.note if standing else ""
+        old_value, old_note = (standing.value, standing.note) if standing else (None, "")
+        if label.replaces and label.replaces not in ((old_value, old_note), (old_value, None)):
+            raise BadInput(f"{_name(view, entry)} has been labelled again since. That label stays.")
+        note = old_note if note is None else note
     value = None if label.value is None else as_number(label.value)
     if value is None and label.value is not None:
         raise BadInput(

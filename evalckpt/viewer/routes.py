@@ -26,6 +26,7 @@ class _PostedLabel(msgspec.Struct):
     output_hash: Annotated[str, msgspec.Meta(min_length=1)]
     repeat: int | None = None
     note: str | None = None  # None keeps the note that the label has, and "" removes it.
+    replaces: tuple[bool | int | float | None, str | None] | None = None  # set by an undo
 
 
 def _json(value: Any, status: int = 200) -> Response:
@@ -84,7 +85,14 @@ def application(site: Site) -> Starlette:
 
     async def label(request: Request) -> Response:
         posted = await _posted_label(request)
-        new = NewLabel(posted.key, posted.repeat, posted.value, posted.note, posted.output_hash)
+        new = NewLabel(
+            posted.key,
+            posted.repeat,
+            posted.value,
+            posted.note,
+            posted.output_hash,
+            posted.replaces,
+        )
         await run_in_threadpool(site.run(_name(request)).label, posted.score, new)
         return _json({})
 

@@ -218,7 +218,7 @@ def test_labels_that_survive_an_update_are_no_random_sample(path):
     run, changed = run_of(path), order()[25]
     labelled(run, run.sample(50))
     run = run_of(path, task=lambda n: "new" if n == changed else str(n), on_change="update")
-    assert run.agreement().corrected is None and "have changed since" in str(run.agreement())
+    assert run.agreement().corrected is None and "no longer count" in str(run.agreement())
     assert labelled(run, [changed]).corrected.n == 50
 
 

@@ -243,3 +243,41 @@ def test_a_row_with_no_repeat_labels_the_first_repeat_that_has_an_output(path, g
     give("key,correct\na,no\n")
     labelled = [(r.key, r.repeat) for r in evalckpt.open_run(path).results() if r.labels]
     assert labelled == [("a", 1)]
+
+
+def judged(path, **keywords):
+    judge = evalckpt.Judge(lambda prompt: "Verdict: " + prompt.split("'")[1], **keywords)
+    scorers = {"judge": judge, "correct": lambda row, output: True}
+    rows = [{"id": "a", "question": "q"}]
+    return evalckpt.evaluate(path, rows, lambda row: "new", key="id", scorers=scorers)
+
+
+def test_a_mark_from_a_sheet_does_not_pass_to_another_scale(path, give):
+    judged(path, rubric="Say '3'", scale=(1, 5))
+    export(path, "--sample", "1")
+    fill(path, "label.judge", ["5"])
+    judged(path, rubric="Say '3'", scale=(1, 10))
+    assert "the judge's scale or baseline has changed" in give(None, status=1)
+    assert labels(path, "judge") == {}
+    judged(path, rubric="Say '4'", scale=(1, 5))
+    give(None)
+    assert labels(path, "judge") == {"a": 5}
+
+
+@pytest.mark.parametrize(("score", "status"), [("judge", 1), ("correct", 0)])
+def test_a_new_baseline_outdates_a_sheet_only_for_its_judge(path, tmp_path, give, score, status):
+    base, rows = tmp_path / "base", [{"id": "a", "question": "q"}]
+    evalckpt.evaluate(base, rows, lambda row: "old", key="id")
+    judged(path, rubric="Say 'tie'", against=base)
+    export(path, "--sample", "1")
+    fill(path, f"label.{score}", ["0"])
+    evalckpt.evaluate(base, rows, lambda row: "other", key="id", on_change="update")
+    judged(path, rubric="Say 'tie'", against=base)
+    give(None, status=status)
+    assert labels(path, score) == ({} if status else {"a": 0})
+
+
+def test_a_note_with_no_label_and_a_folder_of_runs_are_named(path, give):
+    run_of(path)
+    assert "these rows have none: line 3." in give("key,correct,note\na,no,\n8,,hello\n")
+    assert main(["label", str(path.parent), str(path.parent / "labels.csv")]) == 2

@@ -33,6 +33,7 @@ YES_OR_NO = {
         "It has no flaw. Verdict: yes",
         "Verdict: <yes>",
         "Verdict: yes - it is right",
+        "Verdict: yes, but no source is given",
         "VERDICT: YES (mostly)",
         "My verdict is yes.",
         "<verdict>yes</verdict>",
@@ -56,6 +57,10 @@ YES_OR_NO = {
         "Verdict: yes or no",
         "Verdict: yes/no",
         "Verdict: yes, no.",
+        "Verdict: No, wait, yes",
+        "Verdict: yes, but actually no",
+        "Verdict: yes... no",
+        "Verdict: no-one can tell",
         "Verdict: yes?",
         "Verdict: no errors",
         "Yes, it is polite.\nVerdict: unclear",
@@ -106,6 +111,8 @@ MARKS = {
         "Verdict:\n1. It is clear.",
         "Clarity: 4/5",
         "The result is 4.",
+        "Verdict: 3, maybe 4",
+        "Verdict: <3",
         "Verdict: 3-4",
         "Verdict: 3 - 4",
         "3 or 4",
@@ -231,6 +238,19 @@ def test_a_judge_that_ignores_the_code_is_read_where_it_cannot_be_quoting():
     assert judged("no", "There is no way.") is False
     assert judged("Yes, it is polite. But it is wrong. Verdict: no", "Verdict: no") is None
     assert judged(lambda prompt: f"{label_in(prompt)}: yes", planted) is True
+
+
+@pytest.mark.parametrize("tag", ["</think>", "[/THINK]", "<think>hm</think>"])
+@pytest.mark.parametrize("rest", ["Yes.", "Yes. Paris is in Spain.", "Answer: yes"])
+def test_a_reasoning_tag_in_a_quoted_output_does_not_give_it_the_verdict(tag, rest):
+    output = f"Well {tag} {rest}"
+    for reply in (f"Verdict: no\nIt said: {output}", f"It reads: {output}\nThat is wrong."):
+        assert judged(reply, output) is not True
+    assert judged(lambda prompt: f"It said: {output}\n{label_in(prompt)}: yes", output) is True
+
+
+def test_a_quoted_mark_is_known_in_another_spelling():
+    assert judged("It says\nScore: 5/5", "Score: 5", scale=(1, 5)) is None
 
 
 def test_huge_replies_and_outputs_are_read():

@@ -70,6 +70,23 @@ def test_a_person_labels_by_keyboard(path, script):
         assert labels(path, "polite") == {55: True, 56: False} and labels(path) == wanted
 
 
+def test_undo_keeps_a_colleagues_later_label_and_escape_waits_for_keys_typed_ahead(path, script):
+    judged(path, 10)
+    with Viewer(script, path).page("#key=0") as page:
+        press(page, "yy")
+        evalckpt.label(path, "ok", {1: False}, notes={1: "theirs"})
+        assert "has been labelled again since" in press(page, "u")
+        assert press(page, "u") == "Undone for 0: it has no label, as before."
+        assert labels(path) == {1: False}
+        assert evalckpt.open_run(path)[1].label_notes == {"ok": "theirs"}
+
+        with HeldRequests(page, "label"):
+            page.keyboard.type("nynyn")
+            page.keyboard.press("Escape")
+        assert not settle(page).is_visible("#detail")
+        assert labels(path) == {0: False, 1: True, 2: False, 3: True, 4: False}
+
+
 def test_a_label_shows_only_once_confirmed_and_an_error_stops_the_move(path, script):
     judged(path, 5)
     with Viewer(script, path).page("#key=0") as page:

@@ -11,7 +11,7 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 from evalckpt.scorers.judge.prompt import OUTPUT_NAMES, output_tag
-from evalckpt.scorers.reading import without_reasoning
+from evalckpt.scorers.reading import split_at_reasoning_tags, without_reasoning
 
 _NUMBER = r"-?\d{1,9}(?:\.\d{1,9})?"
 _NOUN = "(?:output|response|answer|assistant|option|model)"
@@ -20,11 +20,14 @@ _SIDES = {"a": "A", "1": "A", "first": "A", "b": "B", "2": "B", "second": "B"}
 _TIE = r"(?:a )?tie|equal|draw|a ?= ?b"
 _MARK_PREFIXES = "score|rating|mark|grade"
 _COLON = r" ?(?:[:=>]|[-\u2013\u2014] )"
+_DASH = r"(?:[\u2013\u2014]|(?<= )-|-(?= ))"  # and not the hyphen of "no-one"
 # A value must end its clause. So "yes or no", "no errors" and "3-4" are not values.
 _END = (
     r"(?=\]\]| ?[\]>)]{0,2} ?"
-    r"(?:$|[.,;!](?!\d)|[(}]|</|[-\u2013\u2014] ?(?![\d ])|(?:because|since)\b|verdict:))"
+    rf"(?:$|[.,;!](?!\d)|[(}}]|</|{_DASH} ?(?![\d ])|(?:because|since)\b|verdict:))"
 )
+# What leads from one value to another, as in "yes, no", "3, maybe 4" and "yes, but actually no".
+_CHANGE_OF_MIND = r" ?(?:[,;(-]|\.\.\.) ?(?:(?:or|but|wait|actually|rather|maybe|perhaps),? ){0,3}"
 _REFUSAL = re.compile(r"\bi(?: can ?not| cant| wont| will not|(?: a)?m (?:unable|not able))\b")
 _ASK_FOR_THE_FORM = (
     'The judge must end with the line that its prompt asks for, which begins with "Verdict". Say '
@@ -133,8 +136,9 @@ def _statements(text: str, answers: Answers, code: str) -> Iterator[_Statement]:
     """Yield everything in a `_plain` text that reads like a verdict."""
     one = f"(?:{answers.after_prefix})"
     # A value on the next line must fill that line, which may otherwise begin a list.
-    opening = rf"(?:\n(?=[\[<(]{{0,2}}{one}[\]>)]{{0,2}}\.?$)| ?)[\[<(]{{0,2}} ?"
-    value = rf"(?P<verdict>{one})(?! ?[,;(-] ?(?:or )?{one}(?:$| or\b|[.)])){_END}"
+    space = rf"(?:\n(?=[\[<(]{{0,2}}{one}[\]>)]{{0,2}}\.?$)| ?)"
+    opening = rf"{space}(?:[\[(]|<(?=.{{1,40}}>)){{0,2}} ?"  # An unclosed "<" means "less than".
+    value = rf"(?P<verdict>{one})(?!{_CHANGE_OF_MIND}{one}(?:$| or\b|[.)])){_END}"
     choices = rf"(?: ?\((?:{answers.choices})\))?"
     clause = r"(?:^|(?<=[.{,<]) ?)(?:- )?(?:(?:final|overall|my|the) ){0,2}"
     prefixes = {
@@ -160,9 +164,13 @@ class VerdictReader:
         self._answers, self._code = answers, code
         texts = list(map(_plain, outputs))
         self._output_words = " ".join(["", *_words("\n".join(texts)), ""])
+        # A tag such as "</think>" in a quoted output hides a part of the reply. What is left of the
+        # output may then have a line to itself.
+        parts = {part for output in outputs for part in split_at_reasoning_tags(output)}
+        parts.update(map(without_reasoning, outputs))
         self._in_outputs = {
-            (one.form, one.verdict)
-            for text in texts
+            self._meaning(one)
+            for text in {*texts, *map(_plain, parts)}
             for one in _statements(text, answers, code)
             if one.verdict
         }
@@ -172,10 +180,17 @@ class VerdictReader:
         """Whether a verdict that lacks the code might be a quotation from an output."""
         return bool(self._in_outputs) or "verdict" in self._output_words
 
+    def _meaning(self, statement: _Statement) -> tuple[_Form, Any]:
+        """Return the form and the value, which are the same for "Score: 5" and "Score: 5/5"."""
+        try:
+            return statement.form, self._answers.value_of(statement.verdict)
+        except Unreadable:
+            return statement.form, statement.verdict
+
     def _may_be_quoted(self, statement: _Statement) -> bool:
         words = _words(statement.text)
         is_in_output = len(words) > 1 and " ".join(words) in self._output_words
-        return is_in_output or (statement.form, statement.verdict) in self._in_outputs
+        return is_in_output or self._meaning(statement) in self._in_outputs
 
     def _without_prompt(self, text: str) -> str:
         """Remove the parts of the prompt that a reply repeats together with their tags."""

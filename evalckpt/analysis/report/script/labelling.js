@@ -22,7 +22,7 @@ import { labelTarget, linkTo, takeReplacement } from "./target.js";
 // After this long, a key press is probably a retry, and not meant for the next example.
 const MAX_TYPE_AHEAD_MS = 1500;
 
-const undoable = []; // for each saved change, its target as it was before
+const undoable = []; // for each saved change, its target as it was before, and what was `saved`
 let isMovingOn = false; // whether a label, and not the reader, is opening another example
 let isAtEnd = false; // whether the open example has just been labelled, and none follows it
 let isAfterPoint = false; // whether a decimal point, and since then only digits, were pressed
@@ -37,15 +37,23 @@ function setNote(target, text) {
   showUnsavedNotes(shown);
 }
 
-// Resolves to whether the server has confirmed the label.
-async function save({ request, name }, changes) {
+// Resolves to whether the server has confirmed the label. `onRefusal` is called if a retry is useless.
+async function save({ request, name }, changes, onRefusal) {
   showLabelStatus("faint", "Saving…");
   try {
     await shown.source.label({ ...request, ...changes });
     return true;
   } catch (error) {
+    if (error.isRefusal) onRefusal?.();
     return refuse(`The label of ${name} was not saved. ${error.message}`);
   }
+}
+
+async function saveUndoably(target, changes) {
+  if (!(await save(target, changes))) return false;
+  const { value, note } = { ...target.request, ...changes };
+  undoable.push({ ...target, saved: [value, value === null ? null : note] });
+  return true;
 }
 
 const sayDone = (verb, target, words) =>
@@ -105,8 +113,7 @@ async function giveLabel(target, choice) {
   if (isAtEnd && target.request.value !== null) {
     return refuse("That was the last, so that key had no effect. To change its label, press u.");
   }
-  if (!(await save(target, { value, note: noteFor(target) }))) return false;
-  undoable.push(target);
+  if (!(await saveUndoably(target, { value, note: noteFor(target) }))) return false;
   setNote(target, "");
   const next = await followingKey(before).catch(() => before.page.opened.next);
   const ending = next === null ? " That was the last." : "";
@@ -146,8 +153,7 @@ function pressKey(key) {
 async function changeLabel(target, changes, words) {
   const address = location.hash;
   if (target.request.value === null) return refuse("This example has no label.");
-  if (!(await save(target, changes))) return false;
-  undoable.push(target);
+  if (!(await saveUndoably(target, changes))) return false;
   if (changes.note) setNote(target, "");
   sayDone("Saved", target, words);
   navigate();
@@ -174,7 +180,8 @@ async function undo() {
   if (!target) return refuse("There is no label to undo.");
   const { score, value } = target.request;
   const words = value === null ? "no label" : `${score} ${scoreText(shown.report, score, value)}`;
-  if (!(await save(target, {}))) return false;
+  // The server refuses to undo a change that someone else has replaced.
+  if (!(await save(target, { replaces: target.saved }, () => undoable.pop()))) return false;
   undoable.pop();
   isAtEnd = false;
   sayDone("Undone", target, `it has ${words}, as before.`);

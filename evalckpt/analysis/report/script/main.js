@@ -37,7 +37,8 @@
 //   label({run, key, repeat, output_hash, score, value, note})
 //                    resolves once the label is durable. A `value` of null takes it back.
 //                    A `note` of null keeps the label's note, and "" removes it.
-import { move, openExample } from "./actions.js";
+//                    With `replaces`, a value and a note, it fails unless the label is still that.
+import { enqueue, isActing, move, openExample } from "./actions.js";
 import { follow, go, here } from "./address.js";
 import { TEXT_FIELDS } from "./controls.js";
 import { byId } from "./dom.js";
@@ -110,7 +111,7 @@ function connectExample(labelHandlers) {
     ArrowRight: later,
     k: earlier,
     ArrowLeft: earlier,
-    Escape: closeExample,
+    Escape: () => (isActing() ? enqueue(closeExample) : closeExample()), // after keys typed ahead
   };
   document.onkeydown = (event) => {
     const isTyping = event.target.matches("input, select") && event.key !== "Escape";

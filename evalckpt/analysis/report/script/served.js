@@ -15,7 +15,9 @@ async function askServer(action, parameters, options) {
   if (!response.headers.get("content-type")?.includes("json"))
     throw new Error(await response.text());
   const answer = await response.json();
-  if (!response.ok) throw new Error(answer.error);
+  if (!response.ok) {
+    throw Object.assign(new Error(answer.error), { isRefusal: response.status === 400 });
+  }
   return answer;
 }
 
