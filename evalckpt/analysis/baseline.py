@@ -1,15 +1,18 @@
 """The run that `Until(against=...)` compares with, and whether a decision still holds for it."""
 
+import os
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from hashlib import sha256
 
 import msgspec
 
 from evalckpt.errors import BadInput, EvalckptError
-from evalckpt.fs import read_file
+from evalckpt.fs import Storage, read_file
 from evalckpt.records.schema import Key, StoredDecision
 from evalckpt.store.examples import ExampleId
+from evalckpt.store.folder import is_run
 from evalckpt.store.read.decisions import (
     PENDING,
     SlotResult,
@@ -67,19 +70,40 @@ def table_hash(path: str) -> str:
     return sha256(read_file(path, None)[1].replace(b"\r\n", b"\n")).hexdigest()[:24]
 
 
+def path_from_run(folder: Storage, path: str) -> str:
+    """Return a baseline's path relative to a run's folder, or "" if they are not on one disk."""
+    if path and "://" not in path and "://" not in folder.address:
+        with suppress(ValueError):  # On Windows, they may be on different drives.
+            return os.path.relpath(path, folder.address).replace(os.sep, "/")
+    return ""
+
+
+def baseline_path(folder: Storage, decision: StoredDecision) -> str:
+    """Return where a decision's baseline is now. A run that was copied with it follows the copy."""
+    if decision.baseline_from_run and "://" not in folder.address:
+        beside = os.path.normpath(os.path.join(folder.address, decision.baseline_from_run))
+        if beside != decision.baseline_path and folder.may_follow(beside):
+            if decision.baseline_is_table:
+                return beside if os.path.isfile(beside) else decision.baseline_path
+            with suppress(EvalckptError):
+                if is_run(locate(beside, None, folder.confine)[0]):
+                    return beside
+    return decision.baseline_path
+
+
 def _baseline_views(view: View, decision: StoredDecision) -> Iterable[View]:
     if decision.baseline_scoring:
         earlier = map(view.at, view.scorings())
         return (one for one in earlier if scoring_hash(one) == decision.baseline_scoring)
-    if not decision.baseline_path:
+    if not (path := baseline_path(view.storage, decision)):
         return []
-    return [RunReader(*locate(decision.baseline_path, None, view.storage.confine)).view()]
+    return [RunReader(*locate(path, None, view.storage.confine)).view()]
 
 
 def is_out_of_reach(view: View, decision: StoredDecision) -> bool:
     """Whether the decision's baseline lies where this reader must not look, as in the viewer."""
     is_elsewhere = bool(decision.baseline_path) and not decision.baseline_scoring
-    return is_elsewhere and not view.storage.may_follow(decision.baseline_path)
+    return is_elsewhere and not view.storage.may_follow(baseline_path(view.storage, decision))
 
 
 def valid_decision(view: View) -> StoredDecision | None:
@@ -91,7 +115,7 @@ def valid_decision(view: View) -> StoredDecision | None:
     keys = {entry.key for entry in rows_up_to(view, decision)}
     try:
         if decision.baseline_is_table:
-            is_same = table_hash(decision.baseline_path) == decision.baseline_hash
+            is_same = table_hash(baseline_path(view.storage, decision)) == decision.baseline_hash
             return decision if is_same else None
         for other in _baseline_views(view, decision):
             if Baseline(other, keys).hash_for(view, decision) != decision.baseline_hash:

@@ -12,7 +12,7 @@ from evalckpt.analysis.plain import to_text
 from evalckpt.analysis.ranking import Ranking
 from evalckpt.analysis.run import Run
 from evalckpt.analysis.run_summary import UnloadedRun, flat, summary_of
-from evalckpt.analysis.unfinished import is_partial, marked, partial_notes, withdrawn_notes
+from evalckpt.analysis.unfinished import marked, partial_notes, withdrawn_notes
 from evalckpt.errors import EvalckptError
 from evalckpt.extras import require
 from evalckpt.fs import PathLike, Storage, StorageOptions, open_storage
@@ -150,7 +150,7 @@ class Runs(Shown, list[Run]):
             row += [f"{counts.done:,}", f"{counts.failed:,}", pending]
             means = [_with_error(s and (s.mean, s.stderr)) for s in map(summary.get, scores)]
             means += [_with_error(m and (m.value, m.stderr)) for m in map(run.metrics.get, metrics)]
-            table.append(row + [marked(mean, is_partial(counts)) for mean in means])
+            table.append(row + [marked(mean, run._is_partial) for mean in means])
             facts = summary_of(run)
             parts += [(name, counts, facts.stopped_early)] if scores or metrics else []
             notes += [f"{name}: {facts.decision}"] if facts.decision else []

@@ -13,7 +13,6 @@ from evalckpt.analysis import (
     label_messages,
     overview,
     stopped,
-    unfinished,
 )
 from evalckpt.analysis.differences import Difference
 from evalckpt.analysis.estimates import mean_of
@@ -350,13 +349,8 @@ class Comparison(Shown):
                 f"The scorers differ for {brief(', '.join(changed))}, so b cannot be judged on "
                 f"that. {way_out}, or name other scores with --score."
             )
-        decision, lost = self._decision, self._shortfalls
-        if decision and not stopped.lacks_only_later_examples(
-            opened(self.b), lost.pending + lost.absent
-        ):
-            result.failures.append(gate.NOT_RANDOM)
-        elif decision:
-            lost = lost._replace(pending=[])
+        decision, (lost, why_lacking) = self._decision, self._unexcused_shortfalls()
+        result.failures.extend(why_lacking)
         scores = {name: diff for name, diff in self.scores.items() if name not in changed}
         if decision and (name := decision.score) in scores:
             tests = scores.pop(name), self._on_all_examples[name]
@@ -368,9 +362,13 @@ class Comparison(Shown):
         for name, diff in [*scores.items(), *self.metrics.items()]:
             if decision:
                 add(name, gate.check_after_stop(name, diff, allowed[name], False))
+            elif self.a._stopped_early:
+                add(name, gate.check_after_stop(name, diff, allowed[name], strict, "a"))
             else:
                 values = self._values[name] if diff is scores.get(name) else ()
                 add(name, gate.check_difference(name, diff, allowed[name], strict, values))
+        for name, diff in self.scores.items():
+            result.remarks.extend(gate.idle_tolerance_remarks(name, diff, allowed[name]))
         if edited := [n for n, diff in self.scores.items() if diff.rescored and n not in changed]:
             result.remarks.append(
                 f"The scorer of {brief(', '.join(edited))} was edited, but gives the same scores."
@@ -380,6 +378,17 @@ class Comparison(Shown):
         if not result.failures and not any(diff.n for _, diff in self._differences()):
             result.failures.append("No score could be compared.")
         return result
+
+    def _unexcused_shortfalls(self) -> tuple[gate.Shortfalls, list[str]]:
+        """Return what b lacks beyond what a decision excuses, and any reason why none does."""
+        lost = self._shortfalls
+        if not self._decision:
+            return lost, [gate.NO_DECISION] if lost.pending and self.b._stopped_early else []
+        b = opened(self.b)
+        lost = lost.with_pending(stopped.keys_awaiting_scores(b))
+        if stopped.lacks_only_later_examples(b, lost.pending + lost.absent):
+            return lost._replace(pending=[]), []
+        return lost, [gate.NOT_RANDOM]
 
     def _has_other_scorer(self, name: str) -> bool:
         """Whether a score's scorer differs, and is not seen to score the same outputs alike."""
@@ -474,7 +483,7 @@ class Comparison(Shown):
         write_page(file, self._report(leading))
 
     def _row(self, name: str, diff: Difference) -> list[str]:
-        is_partial = any(unfinished.is_partial(run.counts) for run in (self.a, self.b))
+        is_partial = any(run._is_partial for run in (self.a, self.b))
         return table_row(name, diff, is_partial, diff is self.metrics.get(name))
 
     def _overview(self, with_keys: bool = True) -> Overview:

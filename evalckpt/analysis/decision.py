@@ -26,6 +26,7 @@ class Decision:
     mean: float | None = None  # of the `n` examples, if the question was `within`
     failures: int = 0  # results with no score among the `n`, which counted as the worst score
     rivals: tuple[str, ...] = ()  # the runs among which this one is the best
+    rival_failures: int = 0  # the `failures` of those runs
     earlier_outputs: int = 0  # outputs among the `n` that were kept from earlier settings
     calls_saved: int = field(default=0, compare=False)
     usd_saved: float | None = field(default=None, compare=False)  # an estimate, like the next
@@ -47,6 +48,11 @@ class Decision:
         if self.failures:
             sentence += f"; {count(self.failures, 'failed or unscored result')} counted as the "
             sentence += "worst score"
+        if self.rival_failures:
+            sentence += (
+                f"; its rivals had {count(self.rival_failures, 'failed or unscored result')}"
+            )
+            sentence += ", which counted against them"
         if self.earlier_outputs:
             sentence += f"; it rests on {count(self.earlier_outputs, 'output')} kept from earlier "
             sentence += "settings, which the present code and config did not make"

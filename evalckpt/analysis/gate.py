@@ -29,6 +29,10 @@ NOT_RANDOM = (
     "`until` decided on a part of a's examples that is not random, such as one that `limit` or "
     "`only` selects. Use `sample` to cap the cost, or finish the run."
 )
+NO_DECISION = (
+    "`until` stopped b, but b has no decision against a on its present results. Run it with "
+    "`until` against a, or finish it."
+)
 
 
 class GateResult(NamedTuple):
@@ -55,6 +59,16 @@ def tolerance_by_name(tolerance: Tolerance, names: Sequence[str]) -> dict[str, f
         if not (isinstance(amount, int | float) and 0 <= amount < math.inf):
             raise BadInput(f"A tolerance is a loss of 0 or more, such as 0.02, not {amount!r:.60}.")
     return {name: given.get(name, given.get("", 0)) for name in names}
+
+
+def idle_tolerance_remarks(name: str, diff: Difference, allowed: float) -> list[str]:
+    """Point out a tolerance that was probably meant as a percentage."""
+    if not (diff.is_share and allowed > 1):
+        return []
+    return [
+        f"No drop in {brief(name)} can exceed its tolerance of {points(allowed, True)}. For "
+        f"{allowed:g} points, write {allowed / 100:g} or {allowed:g}%."
+    ]
 
 
 def is_at_most(amount: float, limit: float) -> bool:
@@ -154,15 +168,17 @@ def check_difference(
     return GateResult([], [_why_a_drop_passes(name, diff, allowed)] if diff.gain < 0 else [])
 
 
-def check_after_stop(name: str, diff: Difference, allowed: float, strict: bool) -> GateResult:
-    """Judge a score or metric on a question that `until` did not answer before it stopped b.
+def check_after_stop(
+    name: str, diff: Difference, allowed: float, strict: bool, side: str = "b"
+) -> GateResult:
+    """Judge a score or metric on a question that `until` did not answer before it stopped `side`.
 
     A stopped run has too few examples to show that a drop is real, so any drop beyond the tolerance
     fails.
     """
     if is_at_most(-diff.gain, allowed) or diff.beyond_chance or diff.p_value is None:
         return check_difference(name, diff, allowed, strict, ())
-    advice = "b stopped too early to tell whether that is chance. Finish the run."
+    advice = f"{side} stopped too early to tell whether that is chance. Finish the run."
     return GateResult([f"{_too_large(name, diff, allowed)} {advice}"], [])
 
 
@@ -219,6 +235,12 @@ class Shortfalls(NamedTuple):
     absent: list[Key]  # not in the dataset of `b`
     given_up: dict[str, list[Key]]  # by the name of the score that `b` lacks because it gave up
     unscored: dict[str, list[Key]]  # by the name of the score that `b` lacks for any other reason
+
+    def with_pending(self, keys: Collection[Key]) -> "Shortfalls":
+        """Count these examples as pending, and not as unscored."""
+        moved = {key: None for some in self.unscored.values() for key in some if key in keys}
+        unscored = {n: [k for k in some if k not in moved] for n, some in self.unscored.items()}
+        return self._replace(pending=[*self.pending, *moved], unscored=unscored)
 
 
 def _by_key(rows: list[ResultEntry]) -> dict[Key, list[ResultEntry]]:

@@ -153,7 +153,10 @@ def _cells(row: HistoryRow, scores: list[str], note: str) -> list[tuple[str, str
         ("date", f"{row.date.astimezone():%Y-%m-%d %H:%M}" if row.date else ""),
         ("commit", (row.commit or "")[:7]),
         ("done", f"{row.counts.done:,}"),
-        *((name, marked(mean, is_partial(row.counts))) for name, mean in means.items()),
+        *(
+            (name, marked(mean, is_partial(row.counts, row.stopped_early)))
+            for name, mean in means.items()
+        ),
         ("paid", _calls_and_cost(row.paid_calls, row.paid)),
         ("replayed", _calls_and_cost(row.replayed_calls, row.replayed or {})),
         ("note", note),

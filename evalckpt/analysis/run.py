@@ -294,7 +294,12 @@ class Run(overview.Shown, Mapping[Key, Result]):
         view = self._view
         if not (self.decision or last_decision(view)):
             return False
-        return is_partial(count_rows(view.result_table, view.total))
+        counts = count_rows(view.result_table, view.total)
+        return bool(counts.done + counts.failed) and not view.is_complete()
+
+    @property
+    def _is_partial(self) -> bool:
+        return is_partial(self.counts, self._stopped_early)
 
     @overload
     def summary(
@@ -450,7 +455,7 @@ class Run(overview.Shown, Mapping[Key, Result]):
             self.metrics,
             settings,
             [one for one in tables if one.table],
-            is_partial(self.counts),
+            self._is_partial,
         )
 
     def _report(self, name: str = "") -> "Report":
@@ -510,7 +515,7 @@ class Run(overview.Shown, Mapping[Key, Result]):
         notes += map(run_notes.changed_model, self._view.rules.changed_models().items())
         notes += run_notes.spending(self._view.spending, self.seconds)
         notes += run_notes.batches(self._view.open_batches())
-        scores = overview.score_table(summary, self.metrics, is_partial(self.counts))
+        scores = overview.score_table(summary, self.metrics, self._is_partial)
         return overview.Overview(f"{self.path}: {self._progress()}", scores, notes)
 
 

@@ -20,9 +20,9 @@ from evalckpt.analysis.sequential import (
 )
 from evalckpt.analysis.unfinished import partial_notes
 from evalckpt.errors import BadInput
-from evalckpt.records.schema import Key, StoredDecision
+from evalckpt.records.schema import Key, OutputEntry, StoredDecision
 from evalckpt.store.examples import ExampleId
-from evalckpt.store.read.decisions import last_decision, rows_up_to
+from evalckpt.store.read.decisions import PENDING, last_decision, rows_up_to, slot_result
 from evalckpt.store.read.view import View
 from evalckpt.store.sampling import sample_rank
 from evalckpt.text import brief, count
@@ -140,6 +140,13 @@ def decision_against(run: Run, baseline: Run, scores: Mapping[str, Difference]) 
         return None
     is_lower_better = scores[decision.score].lower_is_better
     return decision if _replay(run, baseline, decision.score, is_lower_better) else None
+
+
+def keys_awaiting_scores(run: Run) -> set[Key]:
+    """Return the examples with an output that some scorer has not been given yet."""
+    view, rows = rows_of(run)
+    outputs = (entry for entry in rows if type(entry) is OutputEntry)
+    return {e.key for e in outputs if slot_result(view.rules, e, view.whole(e)) is PENDING}
 
 
 def lacks_only_later_examples(run: Run, lacking: Iterable[Key]) -> bool:

@@ -40,6 +40,11 @@ def _score(run: Run, threshold: Threshold) -> _Estimate | str:
     values = [scores_without_outages(view, entry).get(threshold.name) for entry in rows]
     scale, missing = view.header.scales.get(threshold.name), values.count(None)
     is_share = {0, 1, None}.issuperset([*values, *(scale or ())])
+    if threshold.name in view.yes_or_no_scores and not 0 <= threshold.bound <= 1:
+        raise BadInput(
+            f"{brief(threshold.name)} is a yes/no score, so its threshold is a share from 0 to 1, "
+            f"such as 0.8 or 80%, and not {threshold.bound:g}."
+        )
     if missing == len(values):
         return "no result has that score."
     if missing and not (is_share or scale):

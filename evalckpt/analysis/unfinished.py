@@ -13,9 +13,13 @@ PEEKING = (
 STOPPING_BIAS = "Such a mean tends to be too good for a winner, and too poor for a loser."
 
 
-def is_partial(counts: Counts) -> bool:
-    """Return whether a run has some results, but not yet all."""
-    return bool(counts.done + counts.failed) and (counts.pending > 0 or counts.total is None)
+def is_partial(counts: Counts, is_stopped: bool) -> bool:
+    """Return whether a run has some results, but not yet all.
+
+    After an edit to a scorer, `until` may stop a run that has all its outputs but not all scores.
+    """
+    has_begun = bool(counts.done + counts.failed)
+    return has_begun and (is_stopped or counts.pending > 0 or counts.total is None)
 
 
 def marked(figure: str, is_partial: bool) -> str:
@@ -25,7 +29,9 @@ def marked(figure: str, is_partial: bool) -> str:
 
 def partial_notes(runs: Iterable[tuple[str, Counts, bool]]) -> list[str]:
     """Explain the mark, given each run's name, its counts, and whether `until` stopped it."""
-    partial = [(name, is_stopped) for name, counts, is_stopped in runs if is_partial(counts)]
+    partial = [
+        (name, is_stopped) for name, counts, is_stopped in runs if is_partial(counts, is_stopped)
+    ]
     notes = []
     if stopped := [name for name, is_stopped in partial if is_stopped]:
         notes.append(f"{PARTIAL_MARK} {_listed(stopped)} stopped early. {STOPPING_BIAS}")

@@ -32,6 +32,8 @@ def export(arguments: argparse.Namespace) -> int:
         return _report_on_folder(arguments, run)
     damaged = len(run.recovery.damaged)
     line = f"Wrote {arguments.out}: {overview.progress(run.counts)}."
+    if run._stopped_early and arguments.sample is None:
+        line += " `until` stopped this run. For a baseline, finish it first with --no-until."
     if damaged:
         line += f" Skipped damage in {text.count(damaged, 'place')}: see `evalckpt verify`."
     print_result(arguments, {"path": arguments.out, "counts": run.counts, "damaged": damaged}, line)

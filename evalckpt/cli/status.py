@@ -16,7 +16,7 @@ from evalckpt.analysis.run import Run, view_of
 from evalckpt.analysis.run_notes import batch_state
 from evalckpt.analysis.run_summary import UnloadedRun, has_errors, opened
 from evalckpt.analysis.thresholds import Threshold, check_thresholds
-from evalckpt.analysis.unfinished import is_partial, marked
+from evalckpt.analysis.unfinished import marked
 from evalckpt.cli.command import (
     EXIT_FAILURE,
     EXIT_OK,
@@ -148,7 +148,7 @@ def _by_field(run: Run, field: str) -> tuple[list[dict[str, Any]], list[str]]:
     groups, table = run.summary(by=field), list[list[str]]()
     labels = text.briefs(list(map(str, groups)), 40)
     for label, scores in zip(labels, groups.values(), strict=True):
-        heading, *rows = overview.score_table(scores, None, is_partial(run.counts)) or [[]]
+        heading, *rows = overview.score_table(scores, None, run._is_partial) or [[]]
         if heading and not table:
             table.append([field, *heading])
         table += [[label, *row] for row in rows]
@@ -185,7 +185,7 @@ class _ProgressWatcher:
         data: dict[str, Any] = run_as_json(run) | {"rate": rate, "seconds_left": left}
         parts = [overview.progress(counts)]
         means = {name: overview.number(score.mean) for name, score in data["scores"].items()}
-        parts += [f"{name} {marked(mean, is_partial(counts))}" for name, mean in means.items()]
+        parts += [f"{name} {marked(mean, run._is_partial)}" for name, mean in means.items()]
         parts += [text.amount(run.usage[MONEY], MONEY)] if MONEY in run.usage else []
         parts += [f"batch {batch_state(b)}" for b in view_of(run).open_batches()[:3]]
         parts += [] if rate is None else [f"{rate:,.1f} a second"]

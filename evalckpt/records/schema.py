@@ -214,6 +214,7 @@ class StoredDecision(Struct, omit_defaults=True):
     mean: float | None = None
     failures: int = 0
     rivals: tuple[str, ...] = ()
+    rival_failures: int = 0
     earlier_outputs: int = 0
     calls_saved: int = 0
     usd_saved: float | None = None
@@ -222,6 +223,7 @@ class StoredDecision(Struct, omit_defaults=True):
     baseline_scoring: str = ""  # the hash of its identity and scorers, if it is a revision
     baseline_hash: str = ""  # of its scores up to `last_key`, or of a table's whole file
     baseline_is_table: bool = False
+    baseline_from_run: str = ""  # `baseline_path`, relative to the run's folder
 
 
 class DecisionRecord(Record, tag="x-decision"):

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from evalckpt.analysis.decision import decision_from
 from evalckpt.analysis.run import Run
-from evalckpt.analysis.run_summary import has_errors
 from evalckpt.dependencies.project import Project
 from evalckpt.errors import RunStopped
 from evalckpt.fs import open_storage
@@ -37,7 +36,7 @@ from evalckpt.runner.save_metrics import Measurer
 from evalckpt.runner.schedule import Scheduler
 from evalckpt.runner.signals import Signals
 from evalckpt.runner.single_rules import rule_for
-from evalckpt.runner.stopping import Pacer, StoppingRule, how_to_retry, save_decision
+from evalckpt.runner.stopping import Pacer, StoppingRule, retry_advice, save_decision
 from evalckpt.runner.suite_context import SuiteContext
 from evalckpt.store.checkpointer import PerExampleCheckpointer
 from evalckpt.store.folder import is_run
@@ -243,8 +242,8 @@ class Evaluation:
             return
         recorder.decided_keys = {example.key for example in source.selected_examples()}
         say(f"{name}{decision_from(decision)}")
-        if decision.failures and has_errors(Run(recorder.view())):
-            say(how_to_retry(source.selected_examples(), decision))
+        for advice in retry_advice(recorder.view(), source.selected_examples(), decision):
+            say(advice)
 
     def _describe_plan(self, recorder: Recorder, source: Source, planner: Planner) -> str:
         if source.is_planned:

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
+from evalckpt.analysis.baseline import path_from_run
 from evalckpt.errors import BadInput
 from evalckpt.records.schema import Key, StoredDecision
 from evalckpt.runner.arguments import Arguments
@@ -20,6 +21,7 @@ from evalckpt.store.read.decisions import (
     rows_up_to,
     stored_decision,
 )
+from evalckpt.store.read.rules import has_given_up
 from evalckpt.store.read.view import View
 from evalckpt.store.values import add_usage
 from evalckpt.store.write.recorder import Recorder
@@ -183,18 +185,28 @@ def save_decision(
         taken = [entry for entry in rows_up_to(view, decision) if entry.key in keys]
         decision.earlier_outputs = view.select(taken).count("is_earlier")
         _add_savings(view, decision, keys)
+        decision.baseline_from_run = path_from_run(view.storage, decision.baseline_path)
     # A writer that stores nothing would leave a run that was killed marked as interrupted.
     is_interrupted = decision and View(view.rules).state() == "interrupted"
     if decision != stored_decision(view) or is_interrupted:
         recorder.record_decision(decision_record(view, decision))
 
 
-def how_to_retry(selected: list[ExampleId], decision: StoredDecision) -> str:
-    size = 1 + [example.key for example in selected].index(decision.last_key)
-    way = f"sample={size} in place of until"
+def retry_advice(view: View, selected: list[ExampleId], decision: StoredDecision) -> list[str]:
+    """Say how to try a decided run's failures again, including those of calls in flight."""
+    table = view.result_table
+    entries = (view.entry_at(row) for row in table.with_errors())
+    failed = {entry.key for entry in entries if not has_given_up(entry)}
+    with_outages = (rows for shape, rows in table.groups if shape.has_outage)
+    failed.update(view.entry_at(row).key for rows in with_outages for row in rows)
+    places = {example.key: place for place, example in enumerate(selected)}
+    if not (failed := failed & places.keys()):
+        return []
+    size = 1 + max(places[key] for key in (*failed, decision.last_key))
+    way = f"run once with sample={size} in place of until"
     if ON_COMMAND_LINE.get():
-        way = f"--no-until --sample {size}"
-    return f"To try the failures again, run once with {way}, and then as before."
+        way = f"use `evalckpt run` once with --no-until --sample {size}"
+    return [f"To try the failures again, {way}, and then as before."]
 
 
 def _add_savings(view: View, decision: StoredDecision, keys: set[Key]) -> None:

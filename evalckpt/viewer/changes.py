@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from evalckpt.analysis.baseline import baseline_path
 from evalckpt.errors import EvalckptError
 from evalckpt.fs import Storage
 from evalckpt.records.schema import StoredDecision
@@ -111,7 +112,8 @@ class RunWatcher:
     def _list_baseline(self) -> object:
         """A value that changes when the baseline's files do, or `None` if they cannot be seen."""
         decision = self._decision
-        if not (decision and (path := decision.baseline_path) and self._storage.may_follow(path)):
+        path = baseline_path(self._storage, decision) if decision else ""
+        if not (decision and path and self._storage.may_follow(path)):
             return None
         with suppress(EvalckptError, OSError):
             if decision.baseline_is_table:

@@ -10,7 +10,7 @@ from evalckpt.analysis.catalogue import Runs, find_folders, relative_name
 from evalckpt.analysis.report.elements import front_html, table_html
 from evalckpt.analysis.run import Run
 from evalckpt.analysis.run_summary import UnloadedRun
-from evalckpt.analysis.unfinished import is_partial, marked
+from evalckpt.analysis.unfinished import marked
 from evalckpt.fs import Storage
 from evalckpt.records.schema import MONEY
 from evalckpt.store.folder import MARKERS
@@ -38,7 +38,7 @@ def message_html(title: str, message: str) -> str:
 
 def _first_score(run: Run) -> str:
     for name, score in run.summary().items():
-        return f"{text.brief(name)}: {marked(overview.score_text(score), is_partial(run.counts))}"
+        return f"{text.brief(name)}: {marked(overview.score_text(score), run._is_partial)}"
     return "-"
 
 

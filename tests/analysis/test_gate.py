@@ -329,6 +329,36 @@ def test_a_metric_with_no_resamples_is_judged_by_its_value(make, capsys):
     assert "no resamples" in printed and "no interval" in printed and "More examples" not in printed
 
 
+def test_a_run_that_until_stopped_with_all_its_outputs_is_a_stopped_run(make):
+    make("a", 270, size=300).export("a.csv", columns=["key", "score"])
+    make("b", 270, size=300)
+    until = evalckpt.Until(against="a.csv", tolerance=0.1)
+    b = make("b", 270, size=300, scorers={"ok": lambda n, output: bool(output)}, until=until)
+    assert b.decision.outcome == "no worse" and b.counts.done == 300 > b.summary()["ok"].n
+    compared = evalckpt.compare("a.csv", b)
+    assert compared.scores["ok"].test == "sequential" and compared.regressions(0.1) == []
+    assert "~ The run stopped early" in repr(b)
+
+
+def test_a_stopped_run_is_no_lenient_baseline_and_needs_a_decision_to_be_excused(make, capsys):
+    poor = make("poor", 0, size=300)
+    assert make("a", 300, size=300, until=evalckpt.Until(against=poor)).counts.done < 20
+    assert main(["export", "a", "a.csv"]) == 0 and "finish it first" in capsys.readouterr().out
+    b = make("b", 180, size=300)
+    for baseline in ("a", "a.csv"):
+        (reason,) = evalckpt.compare(baseline, b).regressions(0.02)
+        assert "a stopped too early to tell whether that is chance" in reason
+    assert "b has no decision against a" in evalckpt.compare(b, "a").regressions()[0]
+
+
+def test_a_percentage_without_its_sign_is_pointed_out(make, capsys):
+    make("a", 100), make("b", 0)
+    assert gate("--tolerance", "2") == 0
+    assert "For 2 points, write 0.02 or 2%." in capsys.readouterr().out
+    assert status("--at-most", "ok=5") == status("--at-least", "ok=80") == 2
+    assert "such as 0.8 or 80%, and not 5." in capsys.readouterr().err
+
+
 def test_a_score_in_another_case_is_named(make, tmp_path):
     (tmp_path / "a.csv").write_text("key,score.OK\n0,1\n")
     compared = evalckpt.compare("a.csv", make("b", 1, size=1))

@@ -351,3 +351,11 @@ def test_the_winners_of_separate_searches_name_their_rivals_and_are_not_both_sho
     assert world.sweep(("fair", "poor"))[0].decision.outcome == "best"
     board, winners = shown()
     assert winners == [] and "each the best only in a separate search" in repr(board)
+
+
+def test_the_winner_says_that_its_rivals_results_failed(world):
+    world.answer = lambda model, number: is_right(model, number) / (model != "good")
+    fair, good = world.sweep(("fair", "good"), max_errors=None)
+    assert (fair.decision.outcome, fair.decision.failures) == ("best", 0)
+    assert fair.decision.rival_failures == good.decision.failures == good.decision.n
+    assert f"its rivals had {good.decision.n} failed or unscored results" in str(fair.decision)

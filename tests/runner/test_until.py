@@ -195,6 +195,36 @@ def test_a_mean_and_its_precision_have_the_digits_that_matter(ask, capsys):
     assert "is known to within 0.06864, not 0.0686." in capsys.readouterr().err
 
 
+def test_a_decided_run_says_how_to_retry_a_failure_that_came_after_its_decision(ask, capsys):
+    until = ask.against(always(False))
+    ask(failing({ORDER[11]}, always(True)), sample=12)
+    decision = ask(always(True), until).decision
+    assert (decision.n, decision.failures, ask.calls) == (9, 0, [])
+    assert "run once with sample=12 in place of until" in capsys.readouterr().err
+    ask(always(True), sample=12)
+    assert ask.calls == [ORDER[11]] and not ask(always(True), until).errors()
+    assert "failures again" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("baseline", ["base", "base.csv"])
+def test_in_a_copied_project_a_decision_follows_the_copy_of_its_baseline(tmp_path, baseline):
+    first, second = Runs(tmp_path / "first"), Runs(tmp_path / "second")
+
+    def set_baseline(project, answer):
+        project(answer, name="base", rerun=True).export(project.folder / "base.csv")
+
+    set_baseline(first, always(False))
+    first(always(True), Until(against=first.folder / baseline))
+    shutil.copytree(first.folder, second.folder)
+    shutil.copytree(first.folder / "run", tmp_path / "alone" / "run")
+    set_baseline(first, always(True))
+    assert second.decision().outcome == "better"
+    assert first.decision() is None and Runs(tmp_path / "alone").decision() is None
+    set_baseline(first, always(False))
+    set_baseline(second, always(True))
+    assert second.decision() is None
+
+
 def test_equal_values_at_the_start_do_not_end_a_run(ask):
     assert ask(always(7), Until(within=0.5, range=(0, 10))).decision.n == 50
 

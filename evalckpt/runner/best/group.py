@@ -122,7 +122,9 @@ class Group:
         if defeat:
             decision.against = self.candidates[defeat.by].label
         else:
-            decision.rivals = tuple(sorted(self.candidates[p].label for p in elimination.beaten))
+            rivals = [self.candidates[path] for path in elimination.beaten]
+            decision.rivals = tuple(sorted(rival.label for rival in rivals))
+            decision.rival_failures = sum(rival.failures for rival in rivals)
         return decision
 
     def deciding_rival(self, candidate: Candidate) -> Candidate:

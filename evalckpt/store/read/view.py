@@ -361,13 +361,18 @@ class View:
     def has_repeats(self) -> bool:
         return (self.header.repeats or 1) > 1 or self._index.totals.has_repeats
 
+    def is_complete(self) -> bool:
+        """Whether every slot has a result, and every scorer has had its turn on every output."""
+        if self.total is None or count_rows(self.result_table, self.total).pending:
+            return False
+        done = (shape for shape, _ in self.result_table.groups if shape.status == "done")
+        return all(len(s.answered) + s.score_errors == len(self.header.scorers) for s in done)
+
     def state(self) -> str:
         if self._is_live:
             return "running"
-        if self.total is not None and not count_rows(self.result_table, self.total).pending:
-            done = (shape for shape, _ in self.result_table.groups if shape.status == "done")
-            if all(len(s.answered) + s.score_errors == len(self.header.scorers) for s in done):
-                return "complete"
+        if self.is_complete():
+            return "complete"
         if self._is_live is None:
             return "unknown"
         last = self.last_writer or max(self._index.writers(), default=None)
