@@ -19,7 +19,7 @@ from evalckpt.store.read.view_differences import changed_scorers
 
 Pairs = Sequence[tuple[float, float]]  # a label, and the scorer's own value
 
-_MOST_SKIPPED = 3  # If at most this many labels are missing, the run's summary asks for them.
+_FEW_MISSING = 3  # If at most this many labels are missing, the run's summary asks for them.
 
 
 @dataclass(frozen=True, repr=False)
@@ -130,7 +130,7 @@ def _estimate(
     sample = rows.random_sample()
     if sample.missing:
         remark = f"There is no corrected estimate. {_why_no_estimate(sample, view)}"
-        return _Estimate(None, remark, len(sample.missing) <= _MOST_SKIPPED)
+        return _Estimate(None, remark, len(sample.missing) <= _FEW_MISSING)
     if len(sample.keys) < FEWEST_LABELS:
         return _Estimate(None, "There is no corrected estimate until every repeat has a label.")
     corrected = rows.corrected(sample.keys)
@@ -141,7 +141,7 @@ def _estimate(
         f"the random sample ends at the first example with no label. To extend it, label "
         f"{_to_label(sample.skipped, view)}."
     )
-    return _Estimate(corrected, remark, len(sample.skipped) <= _MOST_SKIPPED)
+    return _Estimate(corrected, remark, len(sample.skipped) <= _FEW_MISSING)
 
 
 def _estimate_text(corrected: Corrected, population: str, is_share: bool) -> str:

@@ -368,7 +368,7 @@ class Comparison(Shown):
                 values = self._values[name] if diff is scores.get(name) else ()
                 add(name, gate.check_difference(name, diff, allowed[name], strict, values))
         for name, diff in self.scores.items():
-            result.remarks.extend(gate.idle_tolerance_remarks(name, diff, allowed[name]))
+            result.remarks.extend(gate.oversized_tolerance_remarks(name, diff, allowed[name]))
         if edited := [n for n, diff in self.scores.items() if diff.rescored and n not in changed]:
             result.remarks.append(
                 f"The scorer of {brief(', '.join(edited))} was edited, but gives the same scores."
@@ -380,7 +380,7 @@ class Comparison(Shown):
         return result
 
     def _unexcused_shortfalls(self) -> tuple[gate.Shortfalls, list[str]]:
-        """Return what b lacks beyond what a decision excuses, and any reason why none does."""
+        """Return the shortfalls that no decision of b excuses, and a line that says why."""
         lost = self._shortfalls
         if not self._decision:
             return lost, [gate.NO_DECISION] if lost.pending and self.b._stopped_early else []

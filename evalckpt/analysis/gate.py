@@ -30,8 +30,8 @@ NOT_RANDOM = (
     "`only` selects. Use `sample` to cap the cost, or finish the run."
 )
 NO_DECISION = (
-    "`until` stopped b, but b has no decision against a on its present results. Run it with "
-    "`until` against a, or finish it."
+    "`until` stopped run b, but its decision is out of date or was not made against run a. Run b "
+    "with `until` against run a, or finish b."
 )
 
 
@@ -61,13 +61,13 @@ def tolerance_by_name(tolerance: Tolerance, names: Sequence[str]) -> dict[str, f
     return {name: given.get(name, given.get("", 0)) for name in names}
 
 
-def idle_tolerance_remarks(name: str, diff: Difference, allowed: float) -> list[str]:
+def oversized_tolerance_remarks(name: str, diff: Difference, allowed: float) -> list[str]:
     """Point out a tolerance that was probably meant as a percentage."""
-    if not (diff.is_share and allowed > 1):
+    if not (diff.is_share and allowed >= 1):
         return []
     return [
-        f"No drop in {brief(name)} can exceed its tolerance of {points(allowed, True)}. For "
-        f"{allowed:g} points, write {allowed / 100:g} or {allowed:g}%."
+        f"No drop in {brief(name)} can exceed its tolerance of {points(allowed, True)}. If you "
+        f"meant a percentage, write {allowed:g}% or {allowed / 100:g}."
     ]
 
 
@@ -178,7 +178,7 @@ def check_after_stop(
     """
     if is_at_most(-diff.gain, allowed) or diff.beyond_chance or diff.p_value is None:
         return check_difference(name, diff, allowed, strict, ())
-    advice = f"{side} stopped too early to tell whether that is chance. Finish the run."
+    advice = f"Run {side} stopped too early to tell whether that is chance. Finish run {side}."
     return GateResult([f"{_too_large(name, diff, allowed)} {advice}"], [])
 
 
@@ -206,8 +206,9 @@ def check_decision(
         return GateResult([finding], [])
     if not is_at_most(-diff.gain, allowed):
         return GateResult([f"{finding} {_too_large(name, diff, allowed)}"], [])
-    loss, limit = _largest_loss(diff, ()) or 0, points(allowed, diff.is_share)
-    finding += f" It may be worse by up to {points(loss, diff.is_share)}"
+    loss = _largest_loss(diff, ()) or 0
+    most, limit = _loss_and_limit(loss, allowed, diff.is_share)
+    finding += f" It may be worse by up to {most}"
     if is_at_most(loss, allowed):
         return GateResult([], [f"{finding}, which is within the tolerance of {limit}."])
     advice = "" if is_at_most(allowed, asked) else ", or give `until` that tolerance"

@@ -294,8 +294,7 @@ class Run(overview.Shown, Mapping[Key, Result]):
         view = self._view
         if not (self.decision or last_decision(view)):
             return False
-        counts = count_rows(view.result_table, view.total)
-        return bool(counts.done + counts.failed) and not view.is_complete()
+        return is_partial(count_rows(view.result_table, view.total), not view.is_complete())
 
     @property
     def _is_partial(self) -> bool:

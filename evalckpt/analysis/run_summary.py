@@ -65,8 +65,7 @@ def _scorer_parts(view: View) -> dict[str, dict[str, str]]:
 
 def has_errors(run: Run) -> bool:
     """Return whether a task or a scorer failed or met an outage. Giving up is no error."""
-    result_table = select(run)
-    return len(result_table.with_errors()) > result_table.count("gave_up") or bool(run.outages)
+    return next(select(run).to_try_again(), None) is not None
 
 
 def _examples(run: Run) -> tuple[dict[Key, str], set[Key]]:

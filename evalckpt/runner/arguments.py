@@ -77,7 +77,7 @@ class Scorer:
         return getattr(self._ready_made, "_score", self.function)
 
     @property
-    def _with_our_scores(self) -> Declared | None:
+    def _ready_made_or_subclass(self) -> Declared | None:
         """The function, if it is a `Match` or a `Judge`, or a subclass with the same `__call__`."""
         if not isinstance(self.function, Declared):
             return None
@@ -85,7 +85,7 @@ class Scorer:
 
     @property
     def _scale(self) -> tuple[float, float] | None:
-        return getattr(self._with_our_scores, "_scale", None)
+        return getattr(self._ready_made_or_subclass, "_scale", None)
 
     def __call__(self, example: Any, output: Any) -> Any:
         return self.function(example, output)
@@ -453,12 +453,13 @@ class Arguments:
             baselines={
                 name: label
                 for name, one in self.named_scorers.items()
-                if (label := getattr(one._with_our_scores, "_baseline_label", ""))
+                if (label := getattr(one._ready_made_or_subclass, "_baseline_label", ""))
             },
             judges={
                 name: baseline
                 for name, one in self.named_scorers.items()
-                if (baseline := getattr(one._with_our_scores, "_baseline_hash", None)) is not None
+                if (baseline := getattr(one._ready_made_or_subclass, "_baseline_hash", None))
+                is not None
             },
         )
 

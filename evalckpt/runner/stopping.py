@@ -17,11 +17,11 @@ from evalckpt.store.read.decisions import (
     SlotResult,
     decision_record,
     has_decision_records,
+    last_decision,
     results_of,
     rows_up_to,
     stored_decision,
 )
-from evalckpt.store.read.rules import has_given_up
 from evalckpt.store.read.view import View
 from evalckpt.store.values import add_usage
 from evalckpt.store.write.recorder import Recorder
@@ -188,17 +188,15 @@ def save_decision(
         decision.baseline_from_run = path_from_run(view.storage, decision.baseline_path)
     # A writer that stores nothing would leave a run that was killed marked as interrupted.
     is_interrupted = decision and View(view.rules).state() == "interrupted"
-    if decision != stored_decision(view) or is_interrupted:
+    # An outdated decision marks a run as stopped early, until the run is finished.
+    is_finished = decision is None and last_decision(view) and view.is_complete()
+    if decision != stored_decision(view) or is_interrupted or is_finished:
         recorder.record_decision(decision_record(view, decision))
 
 
 def retry_advice(view: View, selected: list[ExampleId], decision: StoredDecision) -> list[str]:
     """Say how to try a decided run's failures again, including those of calls in flight."""
-    table = view.result_table
-    entries = (view.entry_at(row) for row in table.with_errors())
-    failed = {entry.key for entry in entries if not has_given_up(entry)}
-    with_outages = (rows for shape, rows in table.groups if shape.has_outage)
-    failed.update(view.entry_at(row).key for rows in with_outages for row in rows)
+    failed = {view.entry_at(row).key for row in view.result_table.to_try_again()}
     places = {example.key: place for place, example in enumerate(selected)}
     if not (failed := failed & places.keys()):
         return []

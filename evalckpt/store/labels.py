@@ -33,7 +33,7 @@ class NewLabel(NamedTuple):
     value: Any
     note: str | None = None  # None keeps the note that the label has, and "" removes it.
     output_hash: str | None = None  # if set, the `Result.output_hash` that the person has seen
-    replaces: tuple[Any, str | None] | None = None  # if set, the value and note that must be there
+    replaces: tuple[Any, str] | None = None  # if set, the value and note that must be there
 
 
 def give_labels(view: View, score: str, labels: Iterable[NewLabel]) -> None:
@@ -110,10 +110,15 @@ def _hint(view: View, key: Key) -> str:
 
 def _record(view: View, score: str, entry: ResultEntry, label: NewLabel) -> LabelRecord:
     rules, whole, note = view.rules, view.whole(entry), label.note
+    if label.output_hash and label.output_hash != output_hash(rules, entry, whole):
+        raise BadInput(
+            f"{_name(view, entry)} has changed since it was read: it has another output, input or "
+            "baseline output now. No label was saved. Read it again, and label that."
+        )
     if note is None or label.replaces:
         standing = valid_labels(rules, entry, whole).get(score)
         old_value, old_note = (standing.value, standing.note) if standing else (None, "")
-        if label.replaces and label.replaces not in ((old_value, old_note), (old_value, None)):
+        if label.replaces and label.replaces != (old_value, old_note):
             raise BadInput(f"{_name(view, entry)} has been labelled again since. That label stays.")
         note = old_note if note is None else note
     value = None if label.value is None else as_number(label.value)
@@ -132,11 +137,6 @@ def _record(view: View, score: str, entry: ResultEntry, label: NewLabel) -> Labe
         raise BadInput(
             f"{_name(view, entry)} is given the note {note!r:.60}. A note must be a text of at "
             f"most {_LONGEST_NOTE:,} characters. No label was saved."
-        )
-    if label.output_hash and label.output_hash != output_hash(rules, entry, whole):
-        raise BadInput(
-            f"{_name(view, entry)} has changed since it was read: it has another output, input or "
-            "baseline output now. No label was saved. Read it again, and label that."
         )
     earlier = rules.labels.get(slot_of(entry.key, entry.repeat), ())
     pair = compared_with(rules, entry, whole, score)

@@ -28,7 +28,10 @@ class ConfinedStorage(Storage):
 
     @property
     def lock_folder(self) -> str | None:  # type: ignore[override]
-        """The folder of locks, or `None` if a link in it leads out. Probes bypass `_check`."""
+        """The folder of locks, or `None` if a link in it leads out.
+
+        Locks are probed by path, without `_check`, so the links are checked here.
+        """
         if path := self._folder.lock_folder:
             with suppress(EvalckptError):
                 for name in self.list(locks := os.path.basename(path)).files:

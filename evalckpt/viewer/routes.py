@@ -26,7 +26,7 @@ class _PostedLabel(msgspec.Struct):
     output_hash: Annotated[str, msgspec.Meta(min_length=1)]
     repeat: int | None = None
     note: str | None = None  # None keeps the note that the label has, and "" removes it.
-    replaces: tuple[bool | int | float | None, str | None] | None = None  # set by an undo
+    replaces: tuple[bool | int | float | None, str] | None = None  # set by an undo
 
 
 def _json(value: Any, status: int = 200) -> Response:

@@ -348,13 +348,20 @@ def test_a_stopped_run_is_no_lenient_baseline_and_needs_a_decision_to_be_excused
     for baseline in ("a", "a.csv"):
         (reason,) = evalckpt.compare(baseline, b).regressions(0.02)
         assert "a stopped too early to tell whether that is chance" in reason
-    assert "b has no decision against a" in evalckpt.compare(b, "a").regressions()[0]
+    assert "was not made against run a" in evalckpt.compare(b, "a").regressions()[0]
+
+
+def test_a_finished_run_does_not_become_a_stopped_one_again(make):
+    make("a", 100, until=evalckpt.Until(against=make("poor", 0)))
+    make("a", 100)
+    a = make("a", 100, scorers={"ok": lambda n, output: output, "new": lambda n, _: n}, sample=30)
+    assert a.state == "partial" and "stopped early" not in repr(a)
 
 
 def test_a_percentage_without_its_sign_is_pointed_out(make, capsys):
     make("a", 100), make("b", 0)
     assert gate("--tolerance", "2") == 0
-    assert "For 2 points, write 0.02 or 2%." in capsys.readouterr().out
+    assert "If you meant a percentage, write 2% or 0.02." in capsys.readouterr().out
     assert status("--at-most", "ok=5") == status("--at-least", "ok=80") == 2
     assert "such as 0.8 or 80%, and not 5." in capsys.readouterr().err
 

@@ -34,6 +34,7 @@ YES_OR_NO = {
         "Verdict: <yes>",
         "Verdict: yes - it is right",
         "Verdict: yes, but no source is given",
+        "Verdict: yes--it is right",
         "VERDICT: YES (mostly)",
         "My verdict is yes.",
         "<verdict>yes</verdict>",
@@ -60,6 +61,8 @@ YES_OR_NO = {
         "Verdict: No, wait, yes",
         "Verdict: yes, but actually no",
         "Verdict: yes... no",
+        "Verdict: no, wait, yes!",
+        "Verdict: yes, but actually no, it is wrong",
         "Verdict: no-one can tell",
         "Verdict: yes?",
         "Verdict: no errors",
@@ -89,6 +92,7 @@ MARKS = {
         "4",
         "4/5",
         "Verdict: 4 out of 5",
+        "Verdict: 4-Good",
         "**Score:** 4.",
         "Rating: [[4]]",
         '{"score": 4, "reason": "2 typos"}',
@@ -251,6 +255,16 @@ def test_a_reasoning_tag_in_a_quoted_output_does_not_give_it_the_verdict(tag, re
 
 def test_a_quoted_mark_is_known_in_another_spelling():
     assert judged("It says\nScore: 5/5", "Score: 5", scale=(1, 5)) is None
+
+
+def test_another_word_for_the_outputs_verdict_is_no_quotation():
+    assert judged("Yes", "True") is True and judged("No.", "False") is False
+    assert VerdictReader(A_OR_B, ["1", "2"], "code").read("A") == "A"
+
+
+@pytest.mark.parametrize(("mark", "value"), [("<3", None), ("<3>", 3)])
+def test_a_mark_after_the_code_is_read_like_any_other(mark, value):
+    assert judged(lambda prompt: f"{label_in(prompt)}: {mark}", "Score: 5", scale=(1, 5)) == value
 
 
 def test_huge_replies_and_outputs_are_read():

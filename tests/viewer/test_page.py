@@ -74,10 +74,10 @@ def test_undo_keeps_a_colleagues_later_label_and_escape_waits_for_keys_typed_ahe
     judged(path, 10)
     with Viewer(script, path).page("#key=0") as page:
         press(page, "yy")
-        evalckpt.label(path, "ok", {1: False}, notes={1: "theirs"})
+        evalckpt.label(path, "ok", {1: True}, notes={1: "theirs"})
         assert "has been labelled again since" in press(page, "u")
         assert press(page, "u") == "Undone for 0: it has no label, as before."
-        assert labels(path) == {1: False}
+        assert labels(path) == {1: True}
         assert evalckpt.open_run(path)[1].label_notes == {"ok": "theirs"}
 
         with HeldRequests(page, "label"):

@@ -20,7 +20,7 @@ _SIDES = {"a": "A", "1": "A", "first": "A", "b": "B", "2": "B", "second": "B"}
 _TIE = r"(?:a )?tie|equal|draw|a ?= ?b"
 _MARK_PREFIXES = "score|rating|mark|grade"
 _COLON = r" ?(?:[:=>]|[-\u2013\u2014] )"
-_DASH = r"(?:[\u2013\u2014]|(?<= )-|-(?= ))"  # and not the hyphen of "no-one"
+_DASH = r"(?!(?<=[a-z])-[a-z])[-\u2013\u2014]"  # but not the hyphen of "no-one"
 # A value must end its clause. So "yes or no", "no errors" and "3-4" are not values.
 _END = (
     r"(?=\]\]| ?[\]>)]{0,2} ?"
@@ -116,6 +116,12 @@ class _Statement(NamedTuple):
     text: str
     start: int
 
+    @property
+    def meaning(self) -> tuple[_Form, float | str]:
+        """The form and the verdict, which are the same for "Score: 5" and "Score: 5/5"."""
+        mark = re.match(_NUMBER, self.verdict)
+        return self.form, float(mark[0]) if mark else self.verdict
+
 
 def _plain(text: str) -> str:
     """Return the text in lower case, without the marks of Markdown and the quotes of JSON.
@@ -138,11 +144,11 @@ def _statements(text: str, answers: Answers, code: str) -> Iterator[_Statement]:
     # A value on the next line must fill that line, which may otherwise begin a list.
     space = rf"(?:\n(?=[\[<(]{{0,2}}{one}[\]>)]{{0,2}}\.?$)| ?)"
     opening = rf"{space}(?:[\[(]|<(?=.{{1,40}}>)){{0,2}} ?"  # An unclosed "<" means "less than".
-    value = rf"(?P<verdict>{one})(?!{_CHANGE_OF_MIND}{one}(?:$| or\b|[.)])){_END}"
+    value = rf"(?P<verdict>{one})(?!{_CHANGE_OF_MIND}{one}(?:$| or\b|[.)!]|, )){_END}"
     choices = rf"(?: ?\((?:{answers.choices})\))?"
     clause = r"(?:^|(?<=[.{,<]) ?)(?:- )?(?:(?:final|overall|my|the) ){0,2}"
     prefixes = {
-        _Form.WITH_CODE: rf"verdict\W{{0,3}}{code}{choices}[^\w\n-]{{0,3}}(?:- )?",
+        _Form.WITH_CODE: rf"verdict\W{{0,3}}{code}{choices}[^\w\n<-]{{0,3}}(?:- )?",
         _Form.AS_ASKED: rf"\bverdict{choices}(?:{_COLON}| is\b:?|$)|\[(?=\[{one}\]\])",
         _Form.OTHER_PREFIX: rf"{clause}(?:decision|judge?ment|{answers.prefixes}){choices}"
         rf"(?:{_COLON}|(?: output| one)? is\b:?)",
@@ -164,12 +170,12 @@ class VerdictReader:
         self._answers, self._code = answers, code
         texts = list(map(_plain, outputs))
         self._output_words = " ".join(["", *_words("\n".join(texts)), ""])
-        # A tag such as "</think>" in a quoted output hides a part of the reply. What is left of the
-        # output may then have a line to itself.
+        # A tag such as "</think>" in a quoted output hides a part of the reply. The rest of the
+        # output can then look like a verdict on its own line, so each part is checked too.
         parts = {part for output in outputs for part in split_at_reasoning_tags(output)}
         parts.update(map(without_reasoning, outputs))
         self._in_outputs = {
-            self._meaning(one)
+            one.meaning
             for text in {*texts, *map(_plain, parts)}
             for one in _statements(text, answers, code)
             if one.verdict
@@ -180,17 +186,10 @@ class VerdictReader:
         """Whether a verdict that lacks the code might be a quotation from an output."""
         return bool(self._in_outputs) or "verdict" in self._output_words
 
-    def _meaning(self, statement: _Statement) -> tuple[_Form, Any]:
-        """Return the form and the value, which are the same for "Score: 5" and "Score: 5/5"."""
-        try:
-            return statement.form, self._answers.value_of(statement.verdict)
-        except Unreadable:
-            return statement.form, statement.verdict
-
     def _may_be_quoted(self, statement: _Statement) -> bool:
         words = _words(statement.text)
         is_in_output = len(words) > 1 and " ".join(words) in self._output_words
-        return is_in_output or self._meaning(statement) in self._in_outputs
+        return is_in_output or statement.meaning in self._in_outputs
 
     def _without_prompt(self, text: str) -> str:
         """Remove the parts of the prompt that a reply repeats together with their tags."""

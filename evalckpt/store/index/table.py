@@ -289,6 +289,13 @@ class Rows:
         unscored = chain(*(rows for shape, rows in self.groups if shape.score_errors))
         return sorted(self.with_status("failed")) + sorted(unscored)
 
+    def to_try_again(self) -> Iterator[int]:
+        """Yield the rows whose task or scorer failed or met an outage. Giving up is no failure."""
+        for shape, rows in self.groups:
+            has_failed = shape.status == "failed" and not shape.gave_up
+            if has_failed or shape.score_errors or shape.has_outage:
+                yield from rows
+
     def scores(self, group: Group) -> Iterator[tuple[str, list[Any]]]:
         """Yield each score's name and values. A single value applies to all rows of the group."""
         columns = count()

@@ -51,8 +51,9 @@ async function save({ request, name }, changes, onRefusal) {
 
 async function saveUndoably(target, changes) {
   if (!(await save(target, changes))) return false;
-  const { value, note } = { ...target.request, ...changes };
-  undoable.push({ ...target, saved: [value, value === null ? null : note] });
+  const { value } = { ...target.request, ...changes };
+  const note = value === null ? "" : (changes.note ?? target.request.note);
+  undoable.push({ ...target, saved: [value, note] });
   return true;
 }
 
