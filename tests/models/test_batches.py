@@ -17,7 +17,7 @@ import evalckpt
 from evalckpt import Batch, Chat, NotAccepted, Output, RunStopped
 from evalckpt.cli.main import main
 from evalckpt.models import openai_batches
-from evalckpt.runner.job import batch_queue
+from evalckpt.runner.job import batch_queue, batch_replies
 from tests.rigs import needs
 from tests.rigs.endpoint import reply
 from tests.rigs.evals import counts, outputs
@@ -474,6 +474,21 @@ def test_the_runs_of_a_suite_share_a_budget_that_is_just_enough(path, provider, 
     assert [run.usage["usd"] for run in runs] == [6] * 3
     # A later run's batch may be split, if another run's calls hold some of the budget just then.
     assert sum(provider.sizes()) == 18 and (max_tokens > 2 or provider.sizes()[0] == 6)
+
+
+def test_a_batch_counts_against_the_budget_once_while_it_is_collected(path, provider, monkeypatch):
+    """Otherwise another run of a suite may find the budget used up just then."""
+    save_all, left = batch_replies.ReplySaver.save_all, []
+
+    def watched(saver, status):
+        budget = saver._limits.shared.budget
+        before, saved = budget.left("usd"), save_all(saver, status)
+        left.append((before, budget.left("usd")))
+        return saved
+
+    monkeypatch.setattr(batch_replies.ReplySaver, "save_all", watched)
+    assert ask(path, provider, budget={"usd": 8}).usage["usd"] == 5
+    assert left[-1] == (3, 3)
 
 
 def test_a_suite_does_not_wait(path, provider):

@@ -244,9 +244,11 @@ class BatchQueue:
                 limits.stop_at_budget(used_up.error)
             return None
 
-    def _reserve_open_batches(self) -> None:
+    def _reserve_open_batches(self, except_for: str = "") -> None:
         batches, shared = self._batches, self._limits.shared
-        sizes = {batch.name: batches.own_size(batch) for batch in batches.open()}
+        sizes = {
+            one.name: batches.own_size(one) for one in batches.open() if one.name != except_for
+        }
         with shared.lock:
             shared.reserve_open_batches(self._run, batches.latest.values(), sizes)
             if not self._sent:
@@ -373,8 +375,16 @@ class BatchQueue:
 
     def _collect(self, provider: Provider, batch: BatchRecord, status: BatchStatus) -> None:
         awaited = self._sent.get(batch.name, {})
-        # This returns once the answers are durable, as they must be before the batch is closed.
-        refusals, spent = ReplySaver(self._recorder, self._limits, provider, batch).save_all(status)
+        saver = ReplySaver(self._recorder, self._limits, provider, batch)
+        try:
+            # This returns once the answers are durable, as they must be before the batch is closed.
+            refusals, spent = saver.save_all(status)
+            # Another run of a suite must never see both the batch's cost and its reservation.
+            with self._limits.shared.lock:
+                saver.count_costs()
+                self._reserve_open_batches(except_for=batch.name)
+        finally:
+            saver.count_costs()
         for id_ in refusals.keys() & awaited.keys():
             self._deliver(awaited.pop(id_), refusals[id_])
         unanswered, answered = len(awaited), sum(one is None for one in refusals.values())

@@ -26,6 +26,7 @@ class ReplySaver:
     ) -> None:
         self._recorder, self._limits = recorder, limits
         self._provider, self._batch = provider, batch
+        self._costs: list[tuple[Usage, bool]] = []  # of each saved reply, and whether it answered
 
     def save_all(self, status: BatchStatus) -> tuple[dict[str, Refusal | None], Usage]:
         """Save the replies durably.
@@ -60,9 +61,15 @@ class ReplySaver:
             attempt.spent, attempt.keep_steps = refusal.usage, True
             attempt.scorer_name, attempt.model = request.scorer_name, request.model
             self._recorder.batches.charge(attempt)
-        unreserved = self._limits.for_batch(CostEstimator(Kind.BATCH, self._provider.model), 1)
-        self._limits.settle(unreserved, reply.usage or {}, has_finished=refusal is None)
+        self._costs.append((reply.usage or {}, refusal is None))
         return refusal
+
+    def count_costs(self) -> None:
+        """Count against the budget what has been saved since this was last called."""
+        costs, self._costs = self._costs, []
+        for usage, is_answer in costs:
+            unreserved = self._limits.for_batch(CostEstimator(Kind.BATCH, self._provider.model), 1)
+            self._limits.settle(unreserved, usage, has_finished=is_answer)
 
     def _save_answer(self, request: RequestEntry, answer: Answer) -> None:
         record = StepRecord(**asdict(self._recorder.rules.read(request.position)), batched=True)
