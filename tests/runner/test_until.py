@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import shutil
 import threading
 import time
@@ -72,6 +73,11 @@ def ask(tmp_path):
     return Runs(tmp_path)
 
 
+def without_time(text):
+    """On a busy machine even instant calls add up to a second, which a decision then mentions."""
+    return re.sub(r" \(about [\d.]+ s of call time\)| and [\d.]+ s of call time", "", text)
+
+
 def as_async(call):
     async def task(row):
         await asyncio.sleep(0)
@@ -99,13 +105,14 @@ def test_one_worker_stops_at_the_deciding_example(ask, capsys, share, outcome, t
         f"On 's', this run is {outcome} than {until.against.path}, decided after {n} of 200 "
         f"examples, which saved {200 - n} of 200 calls."
     )
-    assert capsys.readouterr().err == f"{sentence}\n" and sentence in repr(run)
+    assert without_time(capsys.readouterr().err) == f"{sentence}\n"
+    assert sentence in without_time(repr(run))
 
 
 def test_the_sentence_has_the_dollars_saved(ask):
     run = ask(always(evalckpt.Output(True, usage={"usd": 0.5})), ask.against(always(False)))
     assert (run.decision.n, run.decision.usd_saved) == (9, 95.5)
-    assert str(run.decision).endswith("saved 191 of 200 calls (about $95.50).")
+    assert without_time(str(run.decision)).endswith("saved 191 of 200 calls (about $95.50).")
 
 
 def test_workers_and_the_order_of_finishing_change_nothing(ask):
