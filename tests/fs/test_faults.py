@@ -1,7 +1,9 @@
 """Fail each I/O call in turn, fail again during the resume, and check what is left."""
 
+import errno
 import itertools
 import json
+import os
 import shutil
 from concurrent.futures import Executor, Future
 from contextvars import ContextVar
@@ -14,7 +16,9 @@ import pytest
 
 import evalckpt
 from evalckpt.cli.main import main
+from evalckpt.dependencies.file_hashes import can_be_trusted, signature_of
 from evalckpt.errors import NotARun, StorageError
+from evalckpt.fs import disk as system_calls
 from evalckpt.fs import open_storage
 from evalckpt.store.index import label_files
 from evalckpt.store.merge.merging import merge
@@ -25,6 +29,7 @@ from evalckpt.store.write import snapshots
 from tests.rigs.disk import ERRORS, FAULTS, POWER_CUTS, Disk
 from tests.rigs.endpoint import reply
 from tests.rigs.evals import outputs, uninspected
+from tests.rigs.processes import wait_until
 from tests.rigs.readings import check_snapshot
 
 pytestmark = pytest.mark.usefixtures("empty_project")
@@ -492,6 +497,28 @@ def test_no_fault_submits_a_request_twice(tmp_path, monkeypatch, provider, fault
 def test_the_harness_catches_a_removed_sync(tmp_path, monkeypatch, kind, removed):
     with pytest.raises(AssertionError, match="an acknowledged output was lost"):
         explore(tmp_path, monkeypatch, kind, "dropped", ignored=[removed])
+
+
+def test_a_record_that_only_a_failed_write_left_is_synced_before_a_resume_relies_on_it(
+    tmp_path, monkeypatch
+):
+    job = EditedFile(tmp_path / "job" / "run", Disk(monkeypatch, Random(0)))
+    job.prepare()
+    # A file that has only just been edited would be recorded again by the resume.
+    wait_until(lambda: can_be_trusted(signature_of(str(job.inputs / "2.txt"))))
+    write = system_calls.write
+
+    def write_all_but_the_line_end(descriptor, data):
+        if b'"kind":"file"' in bytes(data) and b"2.txt" in bytes(data):
+            os.write(descriptor, bytes(data)[:-1])
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write(descriptor, data)
+
+    full_disk = mock.patch.object(system_calls, "write", write_all_but_the_line_end)
+    with full_disk, pytest.raises(StorageError):
+        job.run()
+    attempt(job, "dropped", None)
+    assert len(job.check()) == len(KEYS)
 
 
 @pytest.mark.slow

@@ -220,7 +220,9 @@ class Journal:
             for log in (self._pack, self._copies, self.log):
                 if log:
                     files.callback(log.close)
-            if end is None or self.failure:
+            # A failed write may have left a readable record in the copy alone. With no end record,
+            # the next writer syncs the copy before it relies on that record.
+            if end is None or self.failure or (self._copies and self._copies.failure):
                 return
             if self._order or end.finished:
                 self.sync()  # An end record promises that all earlier records are durable.
