@@ -14,8 +14,16 @@ from evalckpt.log import writer
 from tests.rigs import needs, shards
 from tests.rigs.evals import Eval, outputs, rows
 from tests.rigs.processes import finish
+from tests.rigs.s3 import Server
 
 pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def own_s3(tmp_path_factory):
+    """A server that a test may kill. After a restart, it can keep a core busy until it ends."""
+    with Server(tmp_path_factory.mktemp("s3")) as server:
+        yield server
 
 
 def replay(script, s3, recordings, url, **options):
@@ -40,41 +48,40 @@ def test_an_eval_is_killed_and_resumed_from_an_empty_folder(script, s3, made_up)
     assert {calls[key] for key in saved} == {1} and not any((script.folder / "empty").iterdir())
 
 
-def test_a_passing_outage_is_ridden_out_and_holds_back_new_calls(script, s3, made_up):
-    url = s3.url()
-    child = replay(script, s3, made_up, url)
+def test_a_passing_outage_is_ridden_out_and_holds_back_new_calls(script, own_s3, made_up):
+    url = own_s3.url()
+    child = replay(script, own_s3, made_up, url)
     script.wait_for_calls(child, 300)
-    s3.stop()
+    own_s3.stop()
     try:
         time.sleep(5)
         held = len(script.calls)
         time.sleep(1)
         assert len(script.calls) == held < 1319
     finally:
-        s3.start()
+        own_s3.start()
     assert "700 of 1,319" in finish(child).stdout and len(script.calls) == 1319
-    run = evalckpt.open_run(url, storage_options=s3.options)
+    run = evalckpt.open_run(url, storage_options=own_s3.options)
     assert (run.counts.done, run.recovery.damaged) == (1319, [])
 
 
-def test_a_lasting_outage_stops_the_run_with_bounded_memory_and_is_no_empty_run(s3, monkeypatch):
+def test_a_lasting_outage_stops_the_run_with_bounded_memory_and_is_no_empty_run(
+    own_s3, monkeypatch
+):
     monkeypatch.setattr(remote, "OUTAGE_SECONDS", 1)
     monkeypatch.setattr(writer, "MAX_UNSAVED_BYTES", 100_000)
-    url, calls = s3.url(), itertools.count()
+    url, calls = own_s3.url(), itertools.count()
 
     def task(n):
         if next(calls) == 5:
-            s3.stop()
+            own_s3.stop()
         return "x" * 10_000
 
-    try:
-        with pytest.raises(StorageError, match=f"Cannot write {url}/log"):
-            evalckpt.evaluate(url, range(10_000), task, storage_options=s3.options)
-        assert next(calls) <= 12
-        with pytest.raises(StorageError, match="Cannot list"):
-            evalckpt.evaluate(url, range(10_000), task, storage_options=s3.options)
-    finally:
-        s3.start()
+    with pytest.raises(StorageError, match=f"Cannot write {url}/log"):
+        evalckpt.evaluate(url, range(10_000), task, storage_options=own_s3.options)
+    assert next(calls) <= 12
+    with pytest.raises(StorageError, match="Cannot list"):
+        evalckpt.evaluate(url, range(10_000), task, storage_options=own_s3.options)
 
 
 def test_shards_share_a_bucket_and_the_commands_work_on_it(script, s3):
@@ -105,7 +112,7 @@ def test_wrong_credentials_are_refused_before_any_call_and_never_shown(s3):
     assert attempt.calls == [] and "wrong-one" not in str(raised.value)
 
 
-def test_a_second_ctrl_c_leaves_a_bucket_that_is_down_and_says_what_is_unsaved(script, s3):
+def test_a_second_ctrl_c_leaves_a_bucket_that_is_down_and_says_what_is_unsaved(script, own_s3):
     script.write("""
         def task(n):
             note(n)
@@ -114,18 +121,15 @@ def test_a_second_ctrl_c_leaves_a_bucket_that_is_down_and_says_what_is_unsaved(s
             time.sleep(0.01)
         evalckpt.evaluate(sys.argv[1], range(10_000), task, version=1)
     """)
-    child = script.start(s3.url(), env=s3.environment)
+    child = script.start(own_s3.url(), env=own_s3.environment)
     script.wait_for_calls(child, 1)
-    s3.stop()
-    try:
-        (script.folder / "down").touch()
-        script.wait_for_calls(child, 20)
-        child.send_signal(signal.SIGINT)
-        assert "Stopping" in child.stderr.readline() + child.stderr.readline()
-        child.send_signal(signal.SIGINT)
-        printed = finish(child, -2).stderr
-    finally:
-        s3.start()
+    own_s3.stop()
+    (script.folder / "down").touch()
+    script.wait_for_calls(child, 20)
+    child.send_signal(signal.SIGINT)
+    assert "Stopping" in child.stderr.readline() + child.stderr.readline()
+    child.send_signal(signal.SIGINT)
+    printed = finish(child, -2).stderr
     assert "while the storage did not answer" in printed and "Cannot write" not in printed
     unsaved = int(re.search(r"(\d+) finished outputs could not be saved", printed)[1])
     assert len(script.calls) - 1 <= unsaved <= len(script.calls)

@@ -48,7 +48,8 @@ class Server:
         }
 
     def url(self):
-        return f"s3://runs/{next(self._runs)}"
+        # A machine has one lock for each URL, whichever server that URL is on.
+        return f"s3://runs/{self._ports[3]}-{next(self._runs)}"
 
     def start(self):
         import s3fs
