@@ -18,8 +18,8 @@ from workload import DATA
 
 import evalckpt
 from evalckpt.analysis.criteria import PairedCriterion
-from evalckpt.analysis.elimination import Elimination
 from evalckpt.store.sampling import sample_rank
+from tests.rigs.elimination import eliminate
 
 MODELS = ("175b_verification", "6b_verification", "175b_finetuning", "6b_finetuning")  # best first
 WALKED_ORDERS, REAL_ORDERS, WORKERS = 2000, 9, (1, 16)
@@ -44,12 +44,7 @@ def walk_pair(rows: list[Row], models: tuple[str, ...]) -> Ending:
 
 
 def walk_all(rows: list[Row], models: tuple[str, ...]) -> Ending:
-    elimination, calls = Elimination(models), 0
-    for row in rows:
-        calls += len(elimination.remaining)
-        elimination.add(row)
-        if elimination.best:
-            break
+    elimination, calls = eliminate(models, rows)
     return calls, elimination.best
 
 

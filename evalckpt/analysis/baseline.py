@@ -51,6 +51,12 @@ class Baseline:
         return found.hexdigest()[:24]
 
 
+def baseline_hash(baseline: View, view: View, decision: StoredDecision) -> str:
+    """Return `Baseline.hash_for`, reading only the results that the decision used."""
+    keys = {entry.key for entry in rows_up_to(view, decision)}
+    return Baseline(baseline, keys).hash_for(view, decision)
+
+
 def nothing_in_common(baseline: str, what: str, shares_keys: bool) -> BadInput:
     why = "the examples with the same keys differ" if shares_keys else "no key is in both"
     return BadInput(
@@ -112,13 +118,12 @@ def valid_decision(view: View) -> StoredDecision | None:
         return None
     if is_out_of_reach(view, decision):
         return decision
-    keys = {entry.key for entry in rows_up_to(view, decision)}
     try:
         if decision.baseline_is_table:
             is_same = table_hash(baseline_path(view.storage, decision)) == decision.baseline_hash
             return decision if is_same else None
         for other in _baseline_views(view, decision):
-            if Baseline(other, keys).hash_for(view, decision) != decision.baseline_hash:
+            if baseline_hash(other, view, decision) != decision.baseline_hash:
                 return None
     except EvalckptError:  # A baseline that was moved or removed has not changed.
         pass

@@ -166,8 +166,7 @@ class Run(overview.Shown, Mapping[Key, Result]):
 
     def _history_overview(self) -> overview.Overview | None:
         """The history for `status` and the report, or `None` if it is one row with no note."""
-        is_shown = self._view.scorings()[1:] or self._view.header.custom is not None
-        return self.history()._overview() if is_shown else None
+        return self.history()._overview() if self._view.has_history() else None
 
     @property
     def changes(self) -> list[str]:

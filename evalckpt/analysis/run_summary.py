@@ -74,9 +74,7 @@ def _examples(run: Run) -> tuple[dict[Key, str], set[Key]]:
     if not run._can_look_up:
         rows = rows_of(run)[1]
         return {e.key: view.whole(e) for e in rows}, {e.key for e in rows if not e.position}
-    width = view.width or 1
-    places = {row // width for row in view.result_table.with_status("pending")}
-    return {one.key: one.whole for one in view.examples()}, set(view.keys_at(sorted(places)))
+    return {one.key: one.whole for one in view.examples()}, view.pending_keys()
 
 
 def summary_of(run: Run) -> RunSummary:

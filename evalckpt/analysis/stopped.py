@@ -6,7 +6,7 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from evalckpt.analysis import differences
-from evalckpt.analysis.baseline import Baseline, valid_decision
+from evalckpt.analysis.baseline import Baseline, baseline_hash, valid_decision
 from evalckpt.analysis.criteria import PairedCriterion
 from evalckpt.analysis.decision import Decision
 from evalckpt.analysis.differences import Difference
@@ -86,8 +86,7 @@ def _was_beaten_by(decision: StoredDecision, view: View, other: View) -> bool:
         return other.storage.label == decision.against
     if PurePath(decision.baseline_path).name != PurePath(other.storage.address).name:
         return False
-    keys = {entry.key for entry in rows_up_to(view, decision)}
-    return Baseline(other, keys).hash_for(view, decision) == decision.baseline_hash
+    return baseline_hash(other, view, decision) == decision.baseline_hash
 
 
 def _replay(run: Run, other: Run, score: str, is_lower_better: bool) -> _Replay | None:

@@ -240,9 +240,10 @@ class Evaluation:
             if pacer.has_run_out:
                 say(name + pacer.rule.describe_undecided())
             return
-        recorder.decided_keys = {example.key for example in source.selected_examples()}
+        selected = source.selected_examples()
+        recorder.decided_keys = {example.key for example in selected}
         say(f"{name}{decision_from(decision)}")
-        for advice in retry_advice(recorder.view(), source.selected_examples(), decision):
+        for advice in retry_advice(recorder.view(), selected, decision):
             say(advice)
 
     def _describe_plan(self, recorder: Recorder, source: Source, planner: Planner) -> str:

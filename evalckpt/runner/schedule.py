@@ -75,7 +75,7 @@ class Scheduler:
 
     def _paced(self, jobs: Iterator[Job], pacer: Pacer) -> Iterator[Job]:
         """Yield each job once it may begin. A job that is suspected of crashing runs alone."""
-        has_open_batches = self._recorder.has_open_batches
+        has_open_batches = bool(self._recorder.batches.open())
         for job in jobs:
             is_needed = pacer.offer(job) and self._wait_for_turn(job, pacer)
             if is_needed or (has_open_batches and pacer.is_paid_for(job)):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from evalckpt.analysis.baseline import path_from_run
 from evalckpt.errors import BadInput
-from evalckpt.records.schema import Key, StoredDecision
+from evalckpt.records.schema import MONEY, Key, StoredDecision
 from evalckpt.runner.arguments import Arguments
 from evalckpt.runner.plan.planner import Job
 from evalckpt.store.examples import ExampleId
@@ -214,5 +214,5 @@ def _add_savings(view: View, decision: StoredDecision, keys: set[Key]) -> None:
     costs, each = sample_costs(view.rules), dict[str, float]()
     for name in ("", *view.header.scorers):
         add_usage(each, costs.usage.get(name, {}))
-    decision.usd_saved = each["usd"] * left if "usd" in each else None
+    decision.usd_saved = each[MONEY] * left if MONEY in each else None
     decision.seconds_saved = costs.seconds * left

@@ -11,7 +11,6 @@ import pytest
 
 import evalckpt
 from evalckpt.analysis.criteria import PairedCriterion, PrecisionCriterion
-from evalckpt.analysis.elimination import Elimination
 from evalckpt.analysis.sequential import (
     DECISIVE,
     BettingTest,
@@ -24,6 +23,7 @@ from evalckpt.runner.plan.planner import Job
 from evalckpt.store.examples import ExampleId
 from evalckpt.store.read.decisions import PENDING, SlotResult
 from tests.rigs import gsm8k
+from tests.rigs.elimination import eliminate
 
 
 def coins(random, chance, size):
@@ -36,17 +36,6 @@ def outcome_of(pairs, tolerance=None):
         if criterion.outcome is None:
             criterion.add([own], [other])
     return criterion.outcome
-
-
-def eliminate(names, rows):
-    """Return the finished elimination, and the calls that it needed."""
-    elimination, calls = Elimination(names), 0
-    for row in rows:
-        calls += len(elimination.remaining)
-        elimination.add(row)
-        if elimination.best:
-            break
-    return elimination, calls
 
 
 def test_the_evidence_is_the_mean_wealth_of_the_gamblers_at_its_highest():

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def own_s3(tmp_path_factory):
-    """A server that a test may kill. After a restart, it can keep a core busy until it ends."""
+    """A server that a test may kill."""
     with Server(tmp_path_factory.mktemp("s3")) as server:
         yield server
 

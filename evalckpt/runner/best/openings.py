@@ -36,7 +36,7 @@ class NoCalls(StoppingRule):
         """The group reads the results, since it needs those of all runs."""
 
     def take(self, example: ExampleId, results: list[SlotResult]) -> None:
-        """See `review`."""
+        """See `decide_from_saved`."""
 
     @property
     def is_decided(self) -> bool:

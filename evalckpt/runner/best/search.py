@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-from evalckpt.analysis.baseline import Baseline, scoring_hash
+from evalckpt.analysis.baseline import baseline_hash, scoring_hash
 from evalckpt.analysis.scale import until_option
 from evalckpt.dependencies.fingerprints import Declared
 from evalckpt.errors import BadInput
@@ -27,7 +27,6 @@ from evalckpt.runner.single_rules import scale_for, too_few_runs
 from evalckpt.runner.stopping import FIRST_BATCH_ROUND, settled_results
 from evalckpt.runner.suite_context import SuiteContext
 from evalckpt.store.examples import ExampleId
-from evalckpt.store.read.decisions import rows_up_to
 from evalckpt.store.read.run_reader import RunReader
 from evalckpt.store.read.view import View
 from evalckpt.store.write.recorder import Recorder
@@ -170,11 +169,9 @@ class BestRunSearch:
         rival = group.deciding_rival(state.candidate)
         storage, views = self._states[rival.path].storage, [(state, view)]
         if "://" not in storage.address:  # A bucket cannot be opened with only its address.
-            keys = {row.key for row in rows_up_to(view, decision)}
             views.append((self._states[rival.path], rival_view := RunReader(storage).view()))
-            baseline = Baseline(rival_view, keys)
             decision.baseline_path = storage.address
-            decision.baseline_hash = baseline.hash_for(view, decision)
+            decision.baseline_hash = baseline_hash(rival_view, view, decision)
         if any(one.labels != _labels_of(one.candidate, shown) for one, shown in views):
             self._suite.progress.note(
                 "Labels were given during the search. Run again to decide with them."

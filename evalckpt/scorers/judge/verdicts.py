@@ -176,7 +176,7 @@ class VerdictReader:
         parts.update(map(without_reasoning, outputs))
         self._in_outputs = {
             one.meaning
-            for text in {*texts, *map(_plain, parts)}
+            for text in {*texts, *map(_plain, parts.difference(outputs))}
             for one in _statements(text, answers, code)
             if one.verdict
         }

@@ -218,6 +218,10 @@ class View:
         """Return every revision under each set of scorers that it has had."""
         return [one for revision in self.revisions() for one in scorings_of(self._index, revision)]
 
+    def has_history(self) -> bool:
+        """Whether the run's history has more to show than one row with no note."""
+        return len(self.scorings()) > 1 or self.header.custom is not None
+
     def starts(self) -> list[Start]:
         return starts_of(self._index)
 
@@ -265,15 +269,16 @@ class View:
             [],
         )
 
+    def pending_keys(self) -> set[Key]:
+        """Return the keys of the examples with a pending repeat."""
+        if self.can_look_up and self.width:
+            places = {row // self.width for row in self.result_table.with_status("pending")}
+            return set(self.keys_at(sorted(places)))
+        return {entry.key for entry in self.rows if not entry.position}
+
     @cached_property
     def _pending_fields(self) -> dict[ExampleId, dict[str, Any]]:
-        pending = self.result_table.with_status("pending")
-        if self.can_look_up and self.width:
-            places = sorted({row // self.width for row in pending})
-            keys = set(self.keys_at(places))
-        else:
-            keys = {entry.key for entry in self.rows if not entry.position}
-        return RecordedDataset(self._index).fields(keys)
+        return RecordedDataset(self._index).fields(self.pending_keys())
 
     def recorded_fields(self, entry: ResultEntry) -> dict[str, Any]:
         """Return the fields that the dataset records for an example that has not run."""

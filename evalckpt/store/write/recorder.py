@@ -21,7 +21,7 @@ from evalckpt.store.examples import ExampleId, Shard, lock_name_of, slot_of
 from evalckpt.store.ids import Ids
 from evalckpt.store.index.file_table import FileChecker
 from evalckpt.store.index.index import Index
-from evalckpt.store.read.costs import latest_batches, spent_by_shard
+from evalckpt.store.read.costs import spent_by_shard
 from evalckpt.store.read.dataset import (
     Columns,
     Known,
@@ -155,10 +155,6 @@ class Recorder:
     @property
     def has_repeats(self) -> bool:
         return self._index.totals.has_repeats
-
-    @property
-    def has_open_batches(self) -> bool:
-        return any(not batch.is_closed for batch in latest_batches(self._index).values())
 
     def spent_by_shard(self) -> Usage:
         return spent_by_shard(self._index, self.shard)

@@ -31,9 +31,8 @@ class _Figures(NamedTuple):
 
 
 def _needs_every_record(view: View) -> bool:
-    has_history = view.scorings()[1:] or view.header.custom is not None
     has_metrics_or_decision = last_metric_names(view) or has_decision_records(view.rules)
-    return bool(has_history or has_metrics_or_decision or view.rules.labels)
+    return bool(view.has_history() or has_metrics_or_decision or view.rules.labels)
 
 
 class SlowFigures:
